@@ -57,6 +57,10 @@ class Attempt(Message):
     gpus: int
     healthy: bool
     """With `gpus`, what the old agent saw. The new one must see no less."""
+    engines: dict[str, str] = Field(default_factory=dict)
+    """The replicas that were ready there, and their models."""
+    slurm_works: bool = False
+    began_at: float = 0.0
     looked_at: float
     watched: float = 0.0
     """Seconds, without those for which the control plane was down."""

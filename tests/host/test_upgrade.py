@@ -12,7 +12,7 @@ import pytest
 from llmgw.host import machine, systemd
 from llmgw.host.slurm import gate
 from llmgw.host.tasks import in_background
-from llmgw.host.upgrade import trial
+from llmgw.host.upgrade import trial, unit
 from llmgw.host.upgrade.guard import Guard
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import GUARD_UNIT, Trials
@@ -32,6 +32,8 @@ class Node:
             self.add(name)
         self.releases.switch("old")
         (root / "units").mkdir()
+        self.unit, self.loaded = root / "units/llmgw-agent.service", "old unit of run\n"
+        self.unit.write_text(self.loaded)
         monkeypatch.setattr(systemd, "UNITS", root / "units")
         monkeypatch.setattr(gate, "PROLOG", root / "hooks/prolog")
         monkeypatch.setattr(systemd, "systemctl", self.systemctl)
@@ -43,6 +45,8 @@ class Node:
     def add(self, name):
         (folder := self.root / "releases" / name / "bin").mkdir(parents=True)
         shutil.copy(shutil.which("sleep"), folder / "sleep")
+        (folder / "python").write_text(f'#!/bin/sh\necho "{name} unit of $4"\n')
+        (folder / "python").chmod(0o755)
 
     def run_from(self, name):
         process = subprocess.Popen([self.root / "releases" / name / "bin/sleep", "600"])
@@ -51,16 +55,19 @@ class Node:
         return process
 
     def systemctl(self, *arguments):
+        if arguments == ("daemon-reload",):
+            self.loaded = self.unit.read_text()
         if arguments == ("restart", "llmgw-agent.service"):
             if self.agent:
                 self.agent.kill()
             self.agent = self.run_from(name := self.releases.current())
             self._patch.setattr(sys, "executable", str(self.root / "releases" / name / "bin/python"))
+            assert self.loaded == f"{name} unit of run\n", "a release starts under its own unit"
             self.started.append(name)
         return f"MainPID={self.agent.pid}"
 
     def try_new(self, patience=600):
-        self.trials.arm("one", "new", patience)
+        self.trials.arm("one", "new", patience, "run")
         watching = in_background(self.guard.watch)
         until(lambda: "new" in self.started)
         return watching
@@ -80,14 +87,15 @@ def test_a_kept_release_stays_and_a_repeated_order_changes_nothing(node):
     watching = node.try_new()
     assert f"{node.root}/releases/old/bin/python" in (systemd.UNITS / GUARD_UNIT).read_text()
     with pytest.raises(Unavailable, match="has yet to end"):
-        node.trials.arm("two", "new", 600)
+        node.trials.arm("two", "new", 600, "run")
     with pytest.raises(Refused, match="had ended"):
         node.trials.keep("two")
     for _ in range(2):
-        node.trials.arm("one", "new", 600)
+        node.trials.arm("one", "new", 600, "run")
         node.trials.keep("one")
         watching.result(60)
     assert (node.started, node.trials.report().state, node.guarded) == (["old", "new"], "kept", False)
+    assert [file.read_text() for file in systemd.UNITS.iterdir()] == ["new unit of run\n"]
 
 
 def test_a_release_that_is_not_kept_in_time_is_rolled_back_and_can_no_longer_be_kept(node):
@@ -123,12 +131,14 @@ def test_a_full_disk_does_not_keep_the_old_agent_from_coming_back(node, monkeypa
     ("state", "link"), [("armed", "old"), ("trying", "old"), ("trying", "new"), ("undoing", "new")]
 )
 def test_after_a_reboot_at_any_point_the_link_is_back_before_the_agent_starts(node, monkeypatch, state, link):
-    node.trials.arm("one", "new", 600)
+    node.trials.arm("one", "new", 600, "run")
     node.trials.write(node.trials.read(), state=state)
     node.releases.switch(link)
+    if link == "new":
+        unit.switch(link)
     monkeypatch.setattr(machine, "boot_id", lambda: "another")
     node.guard.before()
-    assert node.releases.current() == "old"
+    assert (node.releases.current(), node.loaded) == ("old", "old unit of run\n")
     node.guard.watch()
     assert (node.started, node.trials.read().state, node.guarded) == (["old"], "undone", False)
 
@@ -140,7 +150,14 @@ def test_nothing_is_switched_if_the_guard_cannot_start(node, monkeypatch):
 
     monkeypatch.setattr(systemd, "systemctl", systemctl)
     with pytest.raises(Refused, match="no guard"):
-        node.trials.arm("one", "new", 600)
+        node.trials.arm("one", "new", 600, "run")
+    assert (node.releases.current(), node.trials.read(), node.guarded) == ("old", None, False)
+
+
+def test_nothing_is_switched_to_a_release_whose_python_does_not_run(node):
+    (node.releases.folder / "new/bin/python").write_text("#!/bin/sh\necho too old a glibc >&2; exit 1\n")
+    with pytest.raises(Refused, match="new does not run here: too old a glibc"):
+        node.trials.arm("one", "new", 600, "run")
     assert (node.releases.current(), node.trials.read(), node.guarded) == ("old", None, False)
 
 

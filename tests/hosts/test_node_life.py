@@ -136,7 +136,10 @@ def trial_on(host):
 
 
 def runs(host, release):
-    """By the link, and by the agent's own program."""
+    """By the link, by the agent's own program, and by a limit that its unit gave it."""
+    limits = host.run("cat /proc/$(systemctl show --value -p MainPID llmgw-agent)/limits", check=False).stdout
+    if (f" {next_release.FILES} " in limits) != release.startswith(next_release.VERSION):
+        return False
     program = "/proc/$(systemctl show --value -p MainPID llmgw-agent)/exe"
     found = host.run(f"readlink -f /opt/llmgw/current {program}", check=False).stdout.split()
     return len(found) == 2 and all(f"/releases/{release}/" in f"{each}/" for each in found)

@@ -10,6 +10,8 @@ from llmgw import __version__
 
 VERSION = "99.0.0"
 FAULT = "/etc/next-release-fault"
+FILES = 4321
+"""The `LimitNOFILE` of its agent's unit."""
 
 _CHANGES = {
     "__init__.py": (__version__, VERSION),
@@ -17,6 +19,7 @@ _CHANGES = {
     "proto/calls.py": ("    rank: int = 0\n", "    rank: int = 0\n    later: int = 7\n"),
     "proto/door.py": ("    away: bool\n", "    later: int = 7\n    away: bool\n"),
     "proto/reports.py": ("    address: Host\n", "    later: int = 7\n    address: Host\n"),
+    "host/upgrade/unit.py": ('"1048576"', f'"{FILES}"'),
     "agent/main.py": (
         "import asyncio\n",
         f"""import os, time

@@ -12,6 +12,7 @@ from llmgw.host import exporter, systemd
 from llmgw.host.doctor import examine
 from llmgw.host.files import explain, private_dir, write_atomic
 from llmgw.host.network import management_address
+from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Trials
 from llmgw.proto import yamlfile
@@ -48,22 +49,10 @@ def accept(setup: Setup, _: str) -> str:
 
 def start(setup: Setup, _: str) -> str:
     _write_config(setup.config)
-    unit = systemd.service(
-        "llmgw agent",
-        [INSTALL_ROOT / "current/bin/llmgw", "agent", "run", "--config", AGENT_CONFIG],
-        {
-            "Environment": systemd.quoted(f"LLMGW_SETUP={setup.run}"),
-            # Runners outlive the agent, and an engine that runs out of memory must not take it along.
-            "KillMode": "process",
-            "OOMPolicy": "continue",
-            "LimitNOFILE": "1048576",
-            "LimitMEMLOCK": "infinity",
-        },
-    )
     trials = Trials(Releases(INSTALL_ROOT))
     # An upgrade's guard would take this restart for a crash.
     trials.call_off()
-    systemd.install(AGENT_UNIT, unit)
+    systemd.install(AGENT_UNIT, unit.text(setup.run))
     systemd.systemctl("restart", AGENT_UNIT)
     trials.remove_unused()
     return ""

@@ -43,7 +43,8 @@ class Upgrades:
     @implements(calls.TRY_RELEASE, give_up_after=6)
     async def try_release(self, switch: Switch) -> None:
         await in_thread(lambda tell: self._copy(switch.release, tell))
-        await off_loop(lambda: self._trials.arm(switch.attempt, switch.release.name, switch.patience))
+        name, setup = switch.release.name, self._site.setup
+        await off_loop(lambda: self._trials.arm(switch.attempt, name, switch.patience, setup))
 
     @implements(calls.KEEP_RELEASE)
     async def keep_release(self, verdict: Verdict) -> None:

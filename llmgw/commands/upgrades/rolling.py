@@ -1,6 +1,7 @@
 """Decides an upgrade's next step, from the stored roll and the nodes' reports."""
 
 import secrets
+import time
 from collections import Counter
 from typing import Any
 
@@ -12,7 +13,7 @@ from llmgw.proto.config import Timings
 from llmgw.proto.events import SYSTEM
 from llmgw.proto.onboarding import AGENT_UNIT
 from llmgw.proto.upgrades import UPGRADE, Attempt, Done, Fetch, Release, Roll, Stage, Stop, Switch, Turn
-from llmgw.store import claims, events, nodes, operations, upgrades
+from llmgw.store import claims, events, nodes, operations, replicas, slurm, upgrades
 
 AT_ONCE = 8
 """Nodes that copy the bundle together. Only one at a time switches to it."""
@@ -51,6 +52,39 @@ def note(db: Connection, done: Done) -> None:
 
 def _sight(db: Connection, node: nodes.Node) -> tuple[int, claims.Claim | None]:
     return sum(not gpu.unusable for gpu in node.machine.gpus), claims.get(db, node.id, claims.HEALTH)
+
+
+def _ready(db: Connection, node: str) -> dict[str, bool]:
+    """Of each replica that is meant to serve there."""
+    return {
+        replica.id: shard.status is not None and shard.status.state == "ready"
+        for replica in replicas.on_node(db, node)
+        for shard in replica.shards
+        if replica.phase == "serving" and shard.node == node
+    }
+
+
+def _slurm_fault(db: Connection, node: str) -> str | None:
+    report = slurm.report(db, node)
+    if report and report.error:
+        return f"an error of Slurm's: {report.error}"
+    return "nothing on its Slurm jobs" if slurm.member(db, node) and not (report and report.tenancy) else None
+
+
+def _harm(db: Connection, node: nodes.Node, attempt: Attempt) -> str | None:
+    """What worked under the old agent, and does not under the new. Kept, it would spread over the fleet."""
+    gpus, sick = _sight(db, node)
+    if sick and attempt.healthy:
+        return sick.reason
+    if gpus < attempt.gpus:
+        return f"{gpus} usable GPUs, where the old one found {attempt.gpus}"
+    ready = _ready(db, node.id)
+    for id, model in attempt.engines.items():
+        # The events outlast a replica's row, and tell a loss from a stop that the planner chose.
+        losses = (f"stopping replica {id}: % no longer has it", f"replica {id} failed: %")
+        if ready.get(id) is False or any(events.count(db, model, like, attempt.began_at) for like in losses):
+            return f"that replica {id} no longer serves"
+    return _slurm_fault(db, node.id) if attempt.slurm_works else None
 
 
 class _Rolling:
@@ -151,10 +185,21 @@ class _Rolling:
 
     def _begin_trial(self, stop: Stop, number: int, timings: Timings, now: float) -> Turn:
         gpus, sick = _sight(self._db, nodes.require(self._db, stop.node))
-        id = secrets.token_hex(8)
-        self._change(
-            attempt=Attempt(id=id, node=stop.node, number=number, gpus=gpus, healthy=not sick, looked_at=now)
+        ready = _ready(self._db, stop.node)
+        attempt = Attempt(
+            id=secrets.token_hex(8),
+            node=stop.node,
+            number=number,
+            gpus=gpus,
+            healthy=not sick,
+            engines={
+                each.id: each.model for each in replicas.on_node(self._db, stop.node) if ready.get(each.id)
+            },
+            slurm_works=_slurm_fault(self._db, stop.node) is None,
+            began_at=time.time(),
+            looked_at=now,
         )
+        self._change(attempt=attempt)
         self._mark(stop.node, "trying")
         turn = self.follow_trial(timings, now)
         assert turn is not None, "a trial that has just begun has not ended"
@@ -212,9 +257,7 @@ class _Rolling:
     def _judge(self, node: nodes.Node, timings: Timings, now: float) -> tuple[str, str]:
         assert self._roll.attempt is not None
         heard_at = self._roll.attempt.heard_at or now
-        attempt, (gpus, sick) = self._watch(heard_at=heard_at), _sight(self._db, node)
-        if gpus < attempt.gpus or (sick and attempt.healthy):
-            found = sick.reason if sick else f"{gpus} usable GPUs, where the old one found {attempt.gpus}"
+        if found := _harm(self._db, node, self._watch(heard_at=heard_at)):
             complaint = self._watch(complaint=f"the new agent reports {found}").complaint
             return "wait", f"{node.id} rolls back unless this clears: {complaint}"
         if node.seen_at < heard_at + timings.upgrade_settle:

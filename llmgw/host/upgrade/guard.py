@@ -15,6 +15,7 @@ import psutil
 
 from llmgw.host import machine, systemd
 from llmgw.host.logs import log_to_stderr
+from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Record, Trials, overdue
 from llmgw.proto.errors import Refused
@@ -82,6 +83,7 @@ class Guard:
                 )
                 log.info("switching from %s to %s", record.old, record.new)
                 self._releases.switch(record.new)
+                unit.switch("new")
                 systemd.systemctl("restart", AGENT_UNIT)
                 return self._trials.write(record, deadline=time.monotonic() + record.patience)
             except (Refused, OSError) as error:
@@ -111,6 +113,7 @@ class Guard:
             # Any other release was put there by `node add`.
             if self._releases.current() == now.new:
                 self._releases.switch(now.old)
+            unit.switch("old")
             if now.state != "undoing":
                 now = now.model_copy(update={"state": "undoing", "cause": cause, "why": why[:1000]})
                 # A full disk must not keep the old agent from coming back.

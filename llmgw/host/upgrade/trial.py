@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from llmgw.host import machine, systemd
 from llmgw.host.files import write_atomic
+from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.onboarding import AGENT_UNIT
@@ -58,7 +59,7 @@ class Trials:
         write_atomic(self._file, record.model_dump_json(), 0o644)
         return record
 
-    def arm(self, attempt: str, new: str, patience: float) -> None:
+    def arm(self, attempt: str, new: str, patience: float, setup: str) -> None:
         """Safe to repeat. Only the guard switches, so no release is ever tried without one."""
         with self.releases.turn():
             earlier, old = self.read(), self.releases.running()
@@ -74,6 +75,7 @@ class Trials:
             if not self.releases.has(new):
                 raise Unavailable(f"{new} was removed before it could be tried")
             self.releases.prepare_link(old)
+            unit.prepare(unit.of_release(self.releases.folder / new, setup))
             record = Record(
                 attempt=attempt, old=old, new=new, state="armed", patience=patience, boot_id=machine.boot_id()
             )
@@ -102,6 +104,7 @@ class Trials:
     def call_off(self) -> None:
         """Leaves the link as it is. The caller has the turn."""
         self._file.unlink(missing_ok=True)
+        unit.forget()
         if (systemd.UNITS / GUARD_UNIT).exists():
             with suppress(Refused):
                 systemd.systemctl("stop", GUARD_UNIT)
@@ -109,9 +112,10 @@ class Trials:
 
     @staticmethod
     def remove_guard() -> None:
-        if (unit := systemd.UNITS / GUARD_UNIT).exists():
+        unit.forget()
+        if (file := systemd.UNITS / GUARD_UNIT).exists():
             systemd.systemctl("disable", "--no-reload", GUARD_UNIT)
-            unit.unlink()
+            file.unlink()
             systemd.systemctl("daemon-reload")
 
     def tidy(self, older_than: float) -> list[str]:
