@@ -135,7 +135,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A restore waits to be confirmed
-          description: "`llmgw server confirm-restore` lists how the nodes differ from the backup."
+          description: "`llmgw server confirm-restore --dry-run` lists how the nodes differ from the backup."
       - alert: LlmgwOperationsFailing
         # A drain or a hold fails only when an operator calls it off.
         expr: max by (job, kind) (increase(llmgw_operation_failures_total{kind!~"DrainNode|HoldDomain"}[30m])) > 0

@@ -61,7 +61,8 @@ def restore(
         f"to {settings.state_dir}\nwarning: {VALID_AGAIN}\n"
         "Next: make sure that the old server is off, and that the address which nodes dial leads here. Then\n"
         f"  llmgw server init{flag}   (without systemd: `server run` and `gateway run`)\n"
-        f"  llmgw server confirm-restore{flag}   (shows what the nodes have that the backup does not)"
+        f"  llmgw server confirm-restore --dry-run{flag}   (shows what the nodes have that the backup does not)\n"
+        f"  llmgw server confirm-restore{flag}   (lets the cluster stop or rewrite that)"
     )
     if as_json:
         places = {"config": str(path), "state_dir": str(settings.state_dir)}
@@ -88,7 +89,10 @@ def confirm_restore(
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
 ) -> None:
-    """Show how the nodes differ from the restored backup, and let the cluster act on it."""
+    """Show how the nodes differ from the restored backup, and let the cluster act on it.
+
+    It asks first on a terminal. In a script, running it is the confirmation; --dry-run only looks.
+    """
     from llmgw.proto.restore import VALID_AGAIN
 
     server = connect(config, admin, token_file)
@@ -103,6 +107,7 @@ def confirm_restore(
     say(f"The backup is of {format_moment(seen['taken_at'])}\nwarning: {VALID_AGAIN}")
     if dry_run:
         return
+    # No answer is read from a pipe: it may never close, or hold the rest of the script that runs this.
     if not yes and sys.stdin.isatty() and not typer.confirm("Confirm the restore?", err=True):
         raise Refused("not confirmed; the engines keep serving, and the restore keeps waiting")
     server.post("/restore/confirm", {"digest": seen["digest"]})

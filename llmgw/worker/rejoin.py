@@ -15,7 +15,7 @@ from llmgw.commands.restore import found, waiting
 from llmgw.commands.restore.differences import differences
 from llmgw.proto.calls import CONTROL_QUEUE
 from llmgw.proto.errors import Unavailable
-from llmgw.proto.restore import OWNER
+from llmgw.proto.restore import LOOK, OWNER
 from llmgw.security.identity import Identity, Role
 from llmgw.store import certificates, claims, events, operations, restores, routes
 from llmgw.store.operations import SYSTEM
@@ -86,7 +86,8 @@ def take_back(db: Connection, cluster: Cluster, settled: bool) -> None:
     if (due := _due(db, settled)) is None:
         return
     intake, revoked = Intake(cluster), certificates.revoked(db)
-    found.adopt(db, [each for each in due if each.key not in revoked])
+    found.adopt(db, admitted := [each for each in due if each.key not in revoked])
+    found.stop_the_rest(db, admitted)
     for each in due:
         restores.forget_node(db, each.node)
         claims.lift(db, each.node, OWNER)
@@ -96,7 +97,7 @@ def take_back(db: Connection, cluster: Cluster, settled: bool) -> None:
     if restores.held(db).everything:
         restores.change(db, paused=False)
         events.record(db, SYSTEM, "the restore is complete, and operations run again")
-        reason, now = "not yet compared with the backup; see `llmgw server confirm-restore`", time.time()
+        reason, now = f"not yet compared with the backup; see {LOOK}", time.time()
         for id in waiting.unheard(db, restores.aside(db)):
             claim = claims.Claim(
                 node=id, owner=OWNER, effect="cordon", reason=reason, author=SYSTEM, since=now

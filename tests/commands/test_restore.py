@@ -1,15 +1,21 @@
 """A restored store meets nodes that have moved on."""
 
+import re
 import time
+from pathlib import Path
 
 import pytest
 
+import llmgw
+from llmgw.activities.node.site import Site as NodeSite
+from llmgw.activities.node.slurm_machine import SlurmMachine
 from llmgw.commands import accounts, drains, nodes
 from llmgw.commands.restore import found, waiting
 from llmgw.commands.slurm import cluster as slurm
 from llmgw.commands.slurm import handover
 from llmgw.commands.slurm.orders import Picture
 from llmgw.proto.accounts import NewAccount
+from llmgw.proto.config import AgentConfig
 from llmgw.proto.errors import Refused
 from llmgw.proto.maintenance import DrainRequest
 from llmgw.proto.reports import InstalledEngine, Load, Machine, NodeReport, ShardReport
@@ -109,7 +115,8 @@ def test_newer_replicas_stay_routed_and_one_of_a_known_model_is_replaced_without
     site.report("n2", shards={"chat-newer": shard(), "other-newer": shard("other")})
     assert site.differences() == [
         f"n1: replica {site.replica.id} of chat has gone since; another is started, if its model wants one",
-        "n2: replica chat-newer of chat is newer than the backup; it serves until the backup's version replaces it",
+        "n2: replica chat-newer of chat is newer than the backup; "
+        "it is stopped once chat has the 1 replica that the store wants",
         "n2: replica other-newer of other is newer than the backup; it is stopped",
     ]
     assert site.paused()
@@ -134,6 +141,24 @@ def test_a_replica_on_several_nodes_is_routed_at_its_first_rank_and_kept_only_if
     site.confirm()
     assert site.phases() == {site.replica.id: "serving", "both": "serving", "half": "stopping"}
     assert replicas.get(db, "both").nodes == ["n2", "n1"]
+
+
+def test_a_replica_on_several_nodes_that_is_not_kept_is_stopped_on_each_of_them(site, db):
+    site.restore()
+    site.report("n1", shards=site.kept | {"wide": shard("other", rank=1, ranks=2)})
+    site.report("n2", shards={"wide": shard("other", ranks=2)})
+    site.confirm()
+    assert (site.phases()["wide"], replicas.get(db, "wide").nodes) == ("stopping", ["n2", "n1"])
+
+
+def test_no_hint_gives_the_command_that_confirms_as_the_way_to_look(site, db):
+    site.restore()
+    hints = [waiting.view(db).summary, (Path(llmgw.__file__).parents[1] / "deploy/alerts.yml").read_text()]
+    with pytest.raises(Refused) as changed:
+        waiting.confirm(db, "ann", ConfirmRequest(digest="another"))
+    site.confirm()
+    hints += [str(changed.value), claims.get(db, "n1", "restore").reason]
+    assert [re.findall(r"confirm-restore(.*?)`", hint) for hint in hints] == [[" --dry-run"]] * 4
 
 
 def test_a_confirmation_covers_only_what_was_seen(site, db):
@@ -205,6 +230,55 @@ def test_a_newer_user_is_named_and_keeps_its_uid(site, db):
     assert accounts.add(db, "ann", NewAccount(login="dave")).uid == bob.uid + 2
     assert accounts.add(db, "ann", NewAccount(login="carol")).uid == bob.uid + 1
     assert "carol" not in "".join(site.differences())
+
+
+def test_an_agent_reports_the_users_and_the_lend_that_it_has_on_disk(site, db, tmp_path):
+    site.with_slurm("alice")
+    backed_up = db.begin_nested()
+    carol = accounts.add(db, "ann", NewAccount(login="carol"))
+    orders = Picture.read(db).orders("n2")
+    backed_up.rollback()
+    node = NodeSite(AgentConfig(node="n2", servers=["127.0.0.1"], data_dir=tmp_path / "n2"))
+    SlurmMachine(node)._keep(orders, applied=orders.digest, tried=orders.digest)
+    node.runners.ledger.expect(lend := Posture(want="open", number=7))
+    node.runners.ledger.give_to_slurm(lend)
+    sent = NodeReport(slurm=SlurmMachine(node).observe()).model_dump_json(exclude_none=True)
+    site.restore()
+    site.report("n2", slurm=NodeReport.model_validate_json(sent).slurm)
+    assert site.differences()[:2] == [
+        "n2: it was lent to Slurm after the backup; it is taken back once its jobs have ended",
+        "n2: it has users that the backup lacks: carol; they are locked; their files stay",
+    ]
+    assert accounts.add(db, "ann", NewAccount(login="dave")).uid == carol.uid + 1
+
+
+def test_a_user_who_was_added_again_before_any_node_reported_its_uid_is_named(site, db):
+    met = site.with_slurm()
+    site.restore()
+    uid = accounts.add(db, "ann", NewAccount(login="carol")).uid
+    site.report("n2", slurm=met.model_copy(update={"accounts": [UnixLogin(login="carol", uid=uid + 1)]}))
+    assert (
+        "n2: it has users with another uid than the store's: carol; they are locked there"
+        in site.differences()
+    )
+
+
+def test_a_newer_lend_is_not_promised_its_jobs_when_confirming_would_end_them(site, db, state):
+    lent = Tenancy(slurm_has_it=True, number=7, jobs=1)
+    without_slurm = db.begin_nested()
+    site.restore()
+    site.report("n2", slurm=SlurmReport(applied="newer", tenancy=lent))
+    assert "its jobs are lost unless `llmgw ctl slurm enable` comes first" in site.differences()[0]
+    without_slurm.rollback()
+
+    met = site.with_slurm()
+    drains.drain(db, state.config, "ann", "n2", DrainRequest(deadline=0))
+    site.restore()
+    site.report("n2", slurm=met.model_copy(update={"tenancy": lent}))
+    (difference,) = site.differences()
+    assert re.search("its jobs are requeued from .* for the drain by operator", difference)
+    site.confirm()
+    assert handover.advance(db, "n2").posture.requeue
 
 
 @pytest.mark.parametrize(

@@ -7,16 +7,21 @@ from llmgw.artifacts import bundle_releases
 from llmgw.artifacts.bundle import Bundle
 from llmgw.artifacts.cache import Cache
 from llmgw.commands import claims as claim_commands
+from llmgw.commands.restore import waiting
+from llmgw.commands.slurm import cluster as slurm
 from llmgw.commands.upgrades import requests, rolling
 from llmgw.proto.calls import Outcome
 from llmgw.proto.config import Timings
 from llmgw.proto.errors import Refused
 from llmgw.proto.events import EventQuery
 from llmgw.proto.files import Blob
-from llmgw.proto.reports import Gpu, Health, TrialReport
+from llmgw.proto.reports import Gpu, Health, ShardReport, TrialReport
+from llmgw.proto.slurm import EnableRequest
+from llmgw.proto.slurm_node import SlurmReport, Tenancy
 from llmgw.proto.upgrades import Done, Fetch, Release, UpgradeRequest
-from llmgw.store import events, nodes, operations
-from tests.support.stored import add_node
+from llmgw.store import events, nodes, operations, replicas
+from llmgw.worker.door.intake import Intake
+from tests.support.stored import READY, add_model, add_node, reconcile, serve_all
 
 NEW = Release(name="new", blob=Blob(name="b", size=1, sha256="5" * 64), unpacked_size=1)
 
@@ -151,6 +156,63 @@ def test_a_new_agent_that_sees_less_than_the_old_one_is_never_kept(db, words):
         assert fleet.look().do == "wait"
     fleet.trial(turn, "undone", "old", cause="timeout", why="not confirmed")
     assert words in fleet.until("fail").step
+
+
+@pytest.mark.parametrize(
+    ("state_after", "kept"),
+    [("ready", True), ("drained", True), ("backoff", False), ("failed", False), (None, False)],
+)
+def test_a_release_that_costs_a_node_an_engine_is_not_kept(db, state, state_after, kept):
+    fleet = Fleet(db, a="r1")
+    fleet.report("a", gpus=[])
+    add_model(db)
+    reconcile(db, state)
+    serve_all(db)
+    (replica,) = replicas.every(db)
+    fleet.start()
+    fleet.until("wait")
+    if state_after == "drained":
+        replicas.stop(db, replica.id, "a is draining")
+    else:
+        seen = ShardReport(model="m", status=READY.model_copy(update={"state": state_after}))
+        Intake(state)._store_shards(db, "a", {replica.id: seen} if state_after else {}, True)
+    if state_after not in ("ready", "backoff"):
+        replicas.release(db, replica.id)
+    fleet.now += Timings().upgrade_settle
+    fleet.report("a")
+    turn = fleet.look()
+    assert (turn.do == "keep", f"{replica.id} no longer serves" in turn.step) == (kept, not kept)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "do"),
+    [("", "", "keep"), ("", "no slurmd", "wait"), ("no slurmd", "no slurmd", "keep"), ("", None, "wait")],
+)
+def test_a_release_that_loses_its_hold_on_slurm_is_not_kept(db, before, after, do):
+    def report(error):
+        sent = None if error is None else SlurmReport(error=error, tenancy=Tenancy(jobs=0))
+        slurm.follow_report(db, "a", sent, first=True)
+
+    fleet = Fleet(db, a="r1")
+    slurm.enable(db, "ann", EnableRequest(controller="a", nodes=["a"]))
+    report(before)
+    fleet.start()
+    fleet.until("wait")
+    report(after)
+    fleet.now += Timings().upgrade_settle
+    fleet.report("a")
+    assert fleet.look().do == do
+
+
+def test_a_roll_that_a_backup_caught_half_way_takes_no_node_back_to_its_release(db):
+    fleet = Fleet(db, a="r1", b="r1")
+    fleet.start()
+    fleet.until("switch")
+    waiting.begin(db, time.time())
+    for name in ("a", "b"):
+        fleet.report(name, release="newer still")
+    turn = fleet.look()
+    assert (turn.do, turn.step.endswith("again\n0 upgraded, 2 not reached")) == ("fail", True)
 
 
 def test_an_agent_that_reports_once_and_falls_silent_is_not_kept_and_the_roll_ends(db):

@@ -6,12 +6,13 @@ from sqlalchemy import Connection
 
 from llmgw.commands.restore.found import adoptable
 from llmgw.commands.slurm.orders import GONE, Picture
+from llmgw.proto.readable import format_moment
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.restore import Difference
+from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.slurm_node import SlurmOrders, SlurmReport, Tenancy
-from llmgw.store import claims, nodes, replicas, restores
+from llmgw.store import claims, models, nodes, replicas, restores
 from llmgw.store.restores import Aside
-from llmgw.store.slurm import Member
 
 _Found = Iterator[tuple[str, str]]
 """What differs, and what confirming does."""
@@ -31,7 +32,7 @@ def differences(db: Connection, aside: Sequence[Aside]) -> list[Difference]:
             "node": iter(()) if each.key in expected else _node(node, each.key),
             "replica": _replicas(db, each.node, report, kept),
             "engine": _engines(node, report),
-            "lend": _lend(picture.members.get(each.node), slurm.tenancy or Tenancy()),
+            "lend": _lend(db, picture, each.node, slurm.tenancy or Tenancy()),
             "user": _users(orders, slurm),
             "slurm": _files(orders, slurm),
         }
@@ -54,7 +55,7 @@ def _replicas(db: Connection, node: str, report: NodeReport, kept: set[str]) -> 
     shards, stored = report.shards or {}, {each.id: each for each in replicas.on_node(db, node)}
     for id, shard in sorted(shards.items()):
         if id not in stored:
-            then = "it serves until the backup's version replaces it" if id in kept else "it is stopped"
+            then = _fate_of_kept(db, shard.model) if id in kept else "it is stopped"
             yield f"replica {id} of {shard.model} is newer than the backup", then
         elif stored[id].phase not in replicas.ACTIVE:
             yield f"replica {id} of {shard.model} runs, and the store has it stopping", "it is stopped"
@@ -71,6 +72,12 @@ def _replicas(db: Connection, node: str, report: NodeReport, kept: set[str]) -> 
             yield f"it has replicas, and the store has a drain by {claim.owner}", "they are moved or stopped"
 
 
+def _fate_of_kept(db: Connection, model: str) -> str:
+    """A model that was scaled up since shrinks again, so not every replica gets a successor."""
+    wanted = models.require(db, model).wanted
+    return f"it is stopped once {model} has the {wanted} replica{'s' * (wanted != 1)} that the store wants"
+
+
 def _engines(node: nodes.Node | None, report: NodeReport) -> _Found:
     for name, has in sorted((report.engines or {}).items()):
         had = node.engines.get(name) if node else None
@@ -79,11 +86,24 @@ def _engines(node: nodes.Node | None, report: NodeReport) -> _Found:
             yield what, "it gets the one that the restored settings choose"
 
 
-def _lend(member: Member | None, seen: Tenancy) -> _Found:
+def _fate_of_jobs(db: Connection, picture: Picture, node: str) -> str:
+    if picture.settings.controller is None:
+        return "Slurm is off in the store, so its jobs are lost unless `llmgw ctl slurm enable` comes first"
+    ends = [(c.deadline, c.owner) for c in claims.on_node(db, node) if c.deadline and c.owner != SLURM]
+    if not ends:
+        return "it is taken back once its jobs have ended"
+    deadline, owner = min(ends)
+    return (
+        f"it is taken back, and its jobs are requeued from {format_moment(deadline)} for the drain by {owner}"
+    )
+
+
+def _lend(db: Connection, picture: Picture, node: str, seen: Tenancy) -> _Found:
+    member = picture.members.get(node)
     lent = member is not None and member.phase != "llmgw"
     asked = member.posture.number if member and member.posture else -1
     if seen.slurm_has_it and not lent:
-        yield "it was lent to Slurm after the backup", "it is taken back once its jobs have ended"
+        yield "it was lent to Slurm after the backup", _fate_of_jobs(db, picture, node)
     elif member and member.phase == "lent" and not seen.slurm_has_it:
         yield "it was taken back from Slurm after the backup", "it is lent again"
     elif member and lent and seen.number is not None and seen.number > asked:
@@ -94,11 +114,13 @@ def _lend(member: Member | None, seen: Tenancy) -> _Found:
 def _users(orders: SlurmOrders | None, report: SlurmReport) -> _Found:
     if orders is None or orders.users is None or report.accounts is None:
         return
-    wanted = {user.login for user in orders.users.users if not user.locked}
-    active = {user.login for user in report.accounts if not user.locked}
-    if newer := sorted(active - wanted):
+    wanted = {user.login: user.uid for user in orders.users.users if not user.locked}
+    active = {user.login: user.uid for user in report.accounts if not user.locked}
+    if other := sorted(login for login, uid in active.items() if wanted.get(login, uid) != uid):
+        yield f"it has users with another uid than the store's: {', '.join(other)}", "they are locked there"
+    if newer := sorted(active.keys() - wanted.keys()):
         yield f"it has users that the backup lacks: {', '.join(newer)}", "they are locked; their files stay"
-    if gone := sorted(wanted - active):
+    if gone := sorted(wanted.keys() - active.keys()):
         yield f"the backup has users that it has locked or lacks: {', '.join(gone)}", "they can log in"
 
 

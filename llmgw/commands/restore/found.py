@@ -24,13 +24,22 @@ def _ready(shard: ShardReport) -> bool:
     return shard.status is not None and shard.status.state == "ready"
 
 
-def adoptable(db: Connection, aside: Sequence[Aside]) -> dict[str, list[_Part]]:
-    """Those that are whole, answer, and belong to a model that the store runs. Each has its parts by rank."""
+def _unknown(db: Connection, aside: Sequence[Aside]) -> dict[str, list[_Part]]:
+    """Each has its parts by rank."""
     found = defaultdict(list)
     for each in aside:
         for id, shard in (each.report.shards or {}).items() if each.report else ():
             found[id].append(_Part(each.node, shard))
     known = {replica.id for replica in replicas.every(db)}
+    return {id: sorted(parts, key=lambda p: p.shard.rank) for id, parts in found.items() if id not in known}
+
+
+def _places(parts: list[_Part]) -> tuple[fleet.Shard, ...]:
+    return tuple(fleet.Shard(part.node, tuple(part.shard.gpus)) for part in parts)
+
+
+def adoptable(db: Connection, aside: Sequence[Aside]) -> dict[str, list[_Part]]:
+    """Those that are whole, answer, and belong to a model that the store runs."""
     wanted = {model.name for model in models.every(db) if not model.deleted and not model.spec.endpoints}
 
     def whole(parts: list[_Part]) -> bool:
@@ -38,12 +47,7 @@ def adoptable(db: Connection, aside: Sequence[Aside]) -> dict[str, list[_Part]]:
         in_rank = [part.shard.rank for part in parts] == list(range(first.ranks))
         return in_rank and all(_ready(part.shard) for part in parts) and first.model in wanted
 
-    ranked = {id: sorted(parts, key=lambda part: part.shard.rank) for id, parts in found.items()}
-    return {
-        id: parts
-        for id, parts in ranked.items()
-        if id not in known and parts[0].shard.engine and whole(parts)
-    }
+    return {id: parts for id, parts in _unknown(db, aside).items() if parts[0].shard.engine and whole(parts)}
 
 
 def adopt(db: Connection, aside: Sequence[Aside]) -> None:
@@ -56,8 +60,15 @@ def adopt(db: Connection, aside: Sequence[Aside]) -> None:
             versions[first.model] = models.add_version(db, current.spec, current.weights)
         needs = first.model_dump(include={"engine", "gpu_memory", "memory", "power"})
         profile = Profile.model_construct(**needs, nodes=len(parts), gpus=len(first.gpus))
-        places = tuple(fleet.Shard(part.node, tuple(part.shard.gpus)) for part in parts)
-        replicas.reserve(db, fleet.Start(first.model, versions[first.model], profile, places), id)
+        replicas.reserve(db, fleet.Start(first.model, versions[first.model], profile, _places(parts)), id)
+
+
+def stop_the_rest(db: Connection, aside: Sequence[Aside]) -> None:
+    """Those on several nodes. Taken in node by node, all but the first part would be left with no owner."""
+    for id, parts in _unknown(db, aside).items():
+        if len(parts) > 1:
+            start = fleet.Start(parts[0].shard.model, replicas.STRAY, Profile(), _places(parts))
+            replicas.stop(db, replicas.reserve(db, start, id), "the cluster has no record of it")
 
 
 def route_ready(db: Connection, node: str) -> None:

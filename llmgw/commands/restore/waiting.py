@@ -6,11 +6,12 @@ from sqlalchemy import Connection, delete
 
 from llmgw.artifacts.cache import key_of
 from llmgw.commands.restore.differences import differences
+from llmgw.commands.upgrades import requests as upgrades
 from llmgw.proto.accounts import UIDS, Account
 from llmgw.proto.errors import Refused
 from llmgw.proto.readable import format_moment
 from llmgw.proto.reports import NodeReport
-from llmgw.proto.restore import VALID_AGAIN, ConfirmRequest, RestoreView
+from llmgw.proto.restore import LOOK, VALID_AGAIN, ConfirmRequest, RestoreView
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
@@ -24,6 +25,7 @@ def begin(db: Connection, taken_at: float) -> None:
     """On a store that has just come out of a backup."""
     for table in (servers, report_streams, sign_ins):
         db.execute(delete(table))
+    upgrades.abandon(db, "the store was restored from a backup; run `llmgw node upgrade` again")
     # One that only had its certificate then may have joined since.
     certified = {name for role, name, _ in certificates.expiries(db) if role == Role.NODE.value}
     restores.begin(db, taken_at, certified | {id for id, _, _ in nodes.last_seen(db)})
@@ -80,7 +82,7 @@ def view(db: Connection) -> RestoreView:
     causes += [f"{len(silent)} not heard from yet"] if silent else []
     stopped = "no operation runs" if restore.paused else "nothing is done on those"
     summary = (
-        f"a restore waits, and {stopped}: {'; '.join(causes)}. `llmgw server confirm-restore` lists what differs"
+        f"a restore waits, and {stopped}: {'; '.join(causes)}. {LOOK} lists what differs"
         if causes
         else "a restore waits a few seconds for nodes that joined after the backup, and for Temporal"
     )
@@ -105,7 +107,7 @@ def confirm(db: Connection, author: str, request: ConfirmRequest) -> RestoreView
     if not seen.waiting:
         raise Refused(seen.summary)
     if request.digest != seen.digest:
-        raise Refused("the differences have changed; run `llmgw server confirm-restore` again to see them")
+        raise Refused(f"the differences have changed, so nothing is confirmed; {LOOK} lists them")
     restores.confirm_heard(db)
     for each in seen.differences:
         events.record(db, author, f"accepted for {each.node}: {each.what}; {each.then}", node=each.node)

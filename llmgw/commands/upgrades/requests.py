@@ -102,6 +102,16 @@ def cancel(db: Connection, author: str) -> UpgradeView:
     return last(db)
 
 
+def abandon(db: Connection, why: str) -> None:
+    """For a roll that the fleet may have left far behind, and that would take nodes back to its release.
+
+    A node that is on trial is never told to keep the release, so its guard rolls it back.
+    """
+    if roll := upgrades.under_way(db):
+        stops = [s.model_copy(update={"state": "waiting"}) if s.state == "trying" else s for s in roll.stops]
+        upgrades.save(db, roll.model_copy(update={"stops": stops, "attempt": None, "failure": why}))
+
+
 def _rows(stops: list[Stop], releases: Mapping[str, Release]) -> list[NodeUpgrade]:
     names = {platform: release.name for platform, release in releases.items()}
     return [NodeUpgrade(**dict(stop), to=names.get(stop.platform)) for stop in stops]
