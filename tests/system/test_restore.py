@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from llmgw.proto import yamlfile
-from llmgw.worker.embedded.process import VERSION
 from tests.support.cluster import Cluster, alive, chat_model
 from tests.support.temporal import Temporal
 from tests.support.waiting import until
@@ -100,4 +99,4 @@ def test_nodes_that_agree_rejoin_by_themselves_and_a_new_temporal_takes_over_a_d
         (stop,) = [event for event in new.get("/events") if event["what"].startswith("stopping replica")]
         assert stop["at"] >= drain["deadline"]
         databases = {each.name for each in new.folder.glob("temporal/*.db")}
-        assert databases == {f"temporal-{VERSION}.db", "temporal-99.0.db"}
+        assert databases == {"temporal-99.0.db"}

@@ -10,3 +10,12 @@ def test_with_no_namespace_the_server_refuses_unless_loopback_is_accepted(tmp_pa
         process.EmbeddedTemporal(tmp_path, loopback_accepted=False)
     process.EmbeddedTemporal(tmp_path, loopback_accepted=True)
     assert "any local user" in caplog.text
+
+
+def test_going_back_to_an_earlier_temporal_never_finds_its_stale_workflows(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "can_isolate", lambda: True)
+    own = [f"temporal-{process.VERSION}.db{end}" for end in ("", "-wal")]
+    for name in (*own, "temporal-0.9.db", "temporal-0.9.db-wal", "temporal.log"):
+        (tmp_path / name).touch()
+    assert process.EmbeddedTemporal(tmp_path, loopback_accepted=False).own_database() == tmp_path / own[0]
+    assert {file.name for file in tmp_path.iterdir()} == {*own, "temporal.log"}

@@ -64,11 +64,20 @@ class EmbeddedTemporal:
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped = threading.Event()
 
+    def own_database(self) -> Path:
+        """Temporal cannot migrate its database, so each version has its own. The sweep refills an empty one."""
+        own = self._folder / f"temporal-{VERSION}.db"
+        # On going back to that version, its workflows would go on from where they were, unaware of all since.
+        for other in self._folder.glob("temporal-*.db*"):
+            if not other.name.startswith(own.name):
+                other.unlink()
+        return own
+
     def keep_running(self, cache: Cache) -> None:
         """Blocks until `stop`. Raises if Temporal cannot be had, or keeps dying."""
         program = fetch(cache, lambda _: None)
-        # Temporal cannot migrate its database, so each version has its own. The sweep refills an empty one.
-        command = [str(program), "server", "start-dev", "--db-filename", f"temporal-{VERSION}.db"]
+        database = self.own_database()
+        command = [str(program), "server", "start-dev", "--db-filename", database.name]
         command += [
             "--sqlite-pragma",
             "journal_mode=WAL",
@@ -99,7 +108,8 @@ class EmbeddedTemporal:
             words = output.read_text(errors="replace").strip().rpartition("\n")[2][:500]
             if quick_deaths >= 5:
                 raise Refused(
-                    f"the embedded Temporal keeps stopping: {words or 'is the disk full?'} (see {output})"
+                    f"the embedded Temporal keeps stopping: {words or 'is the disk full?'} (see {output}). "
+                    f"If its database is damaged, delete {database}*; operations carry on from the store"
                 )
             log.warning("the embedded Temporal stopped, and starts again; its last words: %s", words)
             self._stopped.wait(0.5 * quick_deaths)
