@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support import site_slurm
+from tests.support import next_release, site_slurm
 from tests.support.load import steady_load
 from tests.support.site_slurm import job_state, state
 from tests.support.slurm_room import began, end, set_up_slurm, slurm_node, slurm_room, submit, watching
@@ -163,6 +163,65 @@ def test_a_schedules_window_lends_keeps_a_long_job_out_and_takes_the_node_back(r
     assert not began(room, job)
     assert node not in head.run("scontrol show reservation").stdout
     head.run(f"scancel {job}")
+
+
+@pytest.mark.long
+def test_a_restore_leaves_a_newer_lend_and_user_alone_until_it_is_confirmed(room, head, tmp_path):
+    _, node = busy_and_idle(room)
+    pid = room.engine_pid()
+    room.run("server", "backup", tmp_path / "backup")
+    room.run("ctl", "accounts", "add", "bob")
+    uid = until(lambda: room.hosts[node].run("id -u bob", check=False).stdout.strip(), "the user")
+    slurm(room, "lend", node)
+    job = submit(room, node)
+    until(lambda: began(room, job), "the job")
+    room.kill("server")
+    for name in ("store", "authority", "pki"):
+        (room.folder / name).rename(tmp_path / name)
+    room.run("server", "restore", tmp_path / "backup")
+    room.start_server()
+
+    def locked():
+        return "nologin" in room.hosts[node].run("getent passwd bob").stdout
+
+    until(lambda: not room.get("/restore")["unheard"], "every node's report")
+    seen = room.get("/restore")
+    own = {each["kind"]: each["what"] for each in seen["differences"] if each["node"] == node}
+    assert (own["lend"], own["user"]) == (
+        "it was lent to Slurm after the backup",
+        "it has users that the backup lacks: bob",
+    )
+    assert (seen["paused"], locked(), state(head, node) in ("mixed", "allocated")) == (True, False, True)
+    room.run("server", "confirm-restore", "--yes")
+    until(lambda: locked() and state(head, node) == "draining", "the take-back")
+    assert job_state(head, job) == "RUNNING"
+    end(room, job)
+    until(lambda: slurm_node(room, node)["phase"] == "llmgw")
+    assert room.admin.post("/accounts", {"login": "bob"})["uid"] == int(uid)
+    assert room.engine_pid() == pid
+
+
+@pytest.mark.long
+def test_an_upgrade_leaves_a_lent_nodes_job_and_the_controller_running(room, head, tmp_path_factory):
+    _, node = busy_and_idle(room)
+    slurm(room, "lend", node)
+    job = submit(room, node)
+    until(lambda: began(room, job), "the job")
+    room.kill("server")
+    room.env |= next_release.write(tmp_path_factory.mktemp("next"))
+    room.start_server()
+    room.run("ctl", "operations", "slurm")
+
+    def daemons():
+        return [host.run("pgrep -x 'slurmd|slurmctld|munged'").stdout for host in room.hosts.values()]
+
+    before, pid = daemons(), room.engine_pid()
+    assert "3 upgraded" in room.run("node", "upgrade", "--all").stderr
+    assert (daemons(), room.engine_pid(), job_state(head, job)) == (before, pid, "RUNNING")
+    assert (slurm_node(room, node)["phase"], slurm_node(room, node)["jobs"]) == ("lent", 1)
+    end(room, job)
+    slurm(room, "reclaim", node)
+    assert room.node(node)["state"] == "ready"
 
 
 def test_disable_takes_back_a_lent_node_and_stops_the_daemons(room, head):
