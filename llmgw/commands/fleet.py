@@ -11,8 +11,28 @@ from llmgw.engines.profiles import profiles_of
 from llmgw.placement.explain import in_words
 from llmgw.proto import fleet, slurm
 from llmgw.proto.config import ServerConfig
+from llmgw.proto.reports import Machine
 from llmgw.proto.views import EngineView, NodeView
 from llmgw.store import claims, holds, labels, models, nodes, operations, replicas, routes
+from llmgw.store.parsed import Parsed
+
+
+def _usable(machine: Machine, foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ...]:
+    return tuple(
+        fleet.Gpu(
+            gpu.index,
+            gpu.gpu_class,
+            gpu.memory,
+            foreign.get(gpu.index, 0),
+            gpu.power_limit,
+            gpu.unified_memory,
+        )
+        for gpu in machine.gpus
+        if not gpu.unusable
+    )
+
+
+_gpus = Parsed(_usable)
 
 
 def _node(
@@ -23,18 +43,7 @@ def _node(
     return fleet.Node(
         id=node.id,
         labels=labels.merged(machine.labels, overrides),
-        gpus=tuple(
-            fleet.Gpu(
-                gpu.index,
-                gpu.gpu_class,
-                gpu.memory,
-                foreign.get(gpu.index, 0),
-                gpu.power_limit,
-                gpu.unified_memory,
-            )
-            for gpu in machine.gpus
-            if not gpu.unusable
-        ),
+        gpus=_gpus.of(node.id, machine, foreign),
         memory=max(0, machine.memory - node.load.foreign_memory),
         engines=frozenset(
             name for name, each in engines.items() if each.version or each.state == "installing"
@@ -104,18 +113,21 @@ def _replica(replica: replicas.Replica) -> fleet.Replica:
     )
 
 
+_replicas = Parsed(_replica)
+
+
 def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = ()) -> fleet.Fleet:
     """`views`, of every node and from this transaction, save working out the engines' states again."""
     stored, every = replicas.every(db), nodes.every(db)
     held, overrides = claims.by_node(db), labels.by_node(db)
-    if not (engines := {view.id: view.engines for view in views}):
-        installing = installs.by_id(db)
-        engines = {node.id: installs.states(config, node, installing) for node in every}
+    engines = {view.id: view.engines for view in views} or installs.states_of_all(db, config, every)
+    _gpus.keep_only(engines)
+    _replicas.keep_only({replica.id for replica in stored})
     machines = tuple(_node(node, overrides[node.id], engines[node.id], held[node.id]) for node in every)
     return fleet.Fleet(
         nodes=machines,
         models=tuple(_models(db, stored, kinds_of(machines))),
-        replicas=tuple(_replica(replica) for replica in stored if replica.reserved),
+        replicas=tuple(_replicas.of(replica.id, replica) for replica in stored if replica.reserved),
         facility=config.facility,
         holds=frozenset(hold.domain for hold in holds.every(db)),
     )

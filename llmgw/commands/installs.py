@@ -17,10 +17,13 @@ from llmgw.store import engine_builds, events, nodes, operations, replicas
 from llmgw.store.engine_builds import Choice
 from llmgw.store.nodes import Node
 from llmgw.store.operations import SYSTEM, Operation
+from llmgw.store.parsed import Parsed
 
 MOST_ATTEMPTS = 8
 """At one install in unchanged circumstances, before it waits for the operator."""
 _NO_SETTINGS = EngineSettings()
+_wishes = {engine: Parsed(builds.wanted) for engine in ENGINES}
+_abilities = {engine: Parsed(builds.runs_on) for engine in ENGINES}
 
 
 class Records(dict[str, Operation]):
@@ -53,7 +56,7 @@ def _wanted(config: ServerConfig, node: Node, engine: EngineName, records: Recor
         return None
     choice = records.choices.get((node.id, engine))
     settings = config.engines.get(engine, _NO_SETTINGS)
-    wanted = builds.wanted(engine, settings, machine, choice.build if choice else "auto")
+    wanted = _wishes[engine].of(node.id, engine, settings, machine, choice.build if choice else "auto")
     broken = machine.gpus and all(gpu.unusable for gpu in machine.gpus)
     if broken and have and have.build in llamacpp.CUDA_OF and not choice and not wanted.off:
         # Otherwise a fault of the GPUs would swap it for the CPU's build, and their repair swap it back.
@@ -182,7 +185,7 @@ def _view(config: ServerConfig, node: Node, engine: EngineName, records: Records
     elif wanted.target is None and wanted.detail:
         fields["state"] = "unsupported"
     if have and not wanted.off:
-        classes = set(builds.runs_on(engine, have, node.machine)) - wanted.classes_off
+        classes = set(_abilities[engine].of(node.id, engine, have, node.machine)) - wanted.classes_off
         if wanted.target and not target and have.build:
             classes &= set(wanted.gpu_classes)
         if classes or engine == llamacpp.NAME:
@@ -193,3 +196,14 @@ def _view(config: ServerConfig, node: Node, engine: EngineName, records: Records
 def states(config: ServerConfig, node: Node, installs: Records) -> dict[str, EngineView]:
     """`version` is the one in use, which an install that is under way or has failed leaves as it was."""
     return {engine: view for engine in ENGINES if (view := _view(config, node, engine, installs))}
+
+
+def states_of_all(
+    db: Connection, config: ServerConfig, every: list[Node]
+) -> dict[str, dict[str, EngineView]]:
+    records = by_id(db)
+    found = {node.id: states(config, node, records) for node in every}
+    for engine in ENGINES:
+        _wishes[engine].keep_only(found)
+        _abilities[engine].keep_only(found)
+    return found

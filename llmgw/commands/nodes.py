@@ -71,7 +71,7 @@ def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> li
             release=node.machine.release,
             cpus=node.machine.cpus,
             memory=node.machine.memory,
-            gpus=[GpuView.model_validate(gpu.model_dump()) for gpu in node.machine.gpus],
+            gpus=[GpuView.model_validate(gpu, from_attributes=True) for gpu in node.machine.gpus],
             engines=installs.states(config, node, installing),
             fabrics=node.machine.fabrics,
             replicas=hosted[node.id],

@@ -3,10 +3,11 @@
 from sqlalchemy import Connection
 
 from llmgw.commands.model_status import model_state, sleeps
-from llmgw.engines.slots import slots
+from llmgw.engines.slots import engine_slots
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.routes import EndpointBackend, ReplicaBackend, Route, RouteTable
 from llmgw.store import keys, models, nodes, replicas, servers
+from llmgw.store.parsed import Parsed
 
 
 def backend_of(replica: replicas.Replica, address: str) -> ReplicaBackend | None:
@@ -22,8 +23,11 @@ def find_backend(db: Connection, replica: replicas.Replica) -> ReplicaBackend | 
     return backend_of(replica, node.machine.address) if node and replica.reserved else None
 
 
-def _routed(spec: ModelSpec, replica: replicas.Replica, address: str) -> ReplicaBackend | None:
-    details = {"engine": replica.profile.engine, "slots": slots(spec, replica.profile)}
+def _routed(slots: int | None, replica: replicas.Replica, address: str) -> ReplicaBackend | None:
+    details = {
+        "engine": replica.profile.engine,
+        "slots": engine_slots(replica.profile) if slots is None else slots,
+    }
     backend = backend_of(replica, address)
     return backend and backend.model_copy(update=details)
 
@@ -37,9 +41,13 @@ def _endpoints(spec: ModelSpec) -> list[EndpointBackend]:
     ]
 
 
+_backends = Parsed(_routed)
+
+
 def table(db: Connection) -> RouteTable:
     addresses = nodes.addresses(db)
     by_model = replicas.by_model(db)
+    _backends.keep_only({replica.id for own in by_model.values() for replica in own})
     routes = []
     for model in models.every(db):
         if model.deleted:
@@ -57,7 +65,7 @@ def table(db: Connection) -> RouteTable:
                 wakes=sleeps(model) and state not in ("failed", "unplaced"),
                 replicas=[]
                 if spec.endpoints
-                else [b for r in routed if (b := _routed(spec, r, addresses[r.nodes[0]]))],
+                else [b for r in routed if (b := _backends.of(r.id, spec.slots, r, addresses[r.nodes[0]]))],
                 doubted=[replica.id for replica in routed if not replica.answers],
                 endpoints=_endpoints(spec),
                 # Only the state: the details name nodes and paths, which are not for clients.

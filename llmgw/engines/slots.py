@@ -12,8 +12,10 @@ BATCHING_TARGET = 32
 
 
 def slots(spec: ModelSpec, profile: Profile) -> int:
-    if spec.slots is not None:
-        return spec.slots
+    return engine_slots(profile) if spec.slots is None else spec.slots
+
+
+def engine_slots(profile: Profile) -> int:
     if profile.engine == "llamacpp":
         return llamacpp.slots(profile)
     try:

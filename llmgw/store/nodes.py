@@ -29,21 +29,30 @@ class Node(Message):
 
 _EVERY = select(*unparsed(nodes)).order_by(nodes.c.id)
 _ONE = _EVERY.where(nodes.c.id == bindparam("id"))
+_LAST_SEEN = select(nodes.c.id, nodes.c.presence, nodes.c.seen_at)
+_SILENT = select(nodes.c.id).where(nodes.c.presence != "here")
 _machines = Parsed(Machine.model_validate_json)
+_loads = Parsed(Load.model_validate_json)
+_engines = Parsed(lambda text: {name: InstalledEngine(**each) for name, each in json.loads(text).items()})
 
 
 def _node(row: Row[Any]) -> Node:
-    parts = {
-        "machine": _machines.of(row.id, row.machine),
-        "load": Load.model_validate_json(row.load),
-        "engines": json.loads(row.engines),
-    }
-    return Node.model_validate(row._asdict() | parts)
+    id = row.id
+    return Node(
+        id=id,
+        machine=_machines.of(id, row.machine),
+        load=_loads.of(id, row.load),
+        engines=_engines.of(id, row.engines),
+        presence=row.presence,
+        key=row.key,
+        seen_at=row.seen_at,
+    )
 
 
 def every(db: Connection) -> list[Node]:
     found = {row.id: _node(row) for row in db.execute(_EVERY).all()}
-    _machines.keep_only(found)
+    for known in (_machines, _loads, _engines):
+        known.keep_only(found)
     return list(found.values())
 
 
@@ -77,9 +86,11 @@ def set_presence(db: Connection, id: str, presence: Presence) -> None:
 
 
 def last_seen(db: Connection) -> list[tuple[str, Presence, float]]:
-    return [
-        (row[0], row[1], row[2]) for row in db.execute(select(nodes.c.id, nodes.c.presence, nodes.c.seen_at))
-    ]
+    return [(id, presence, at) for id, presence, at in db.execute(_LAST_SEEN).all()]
+
+
+def silent(db: Connection) -> set[str]:
+    return set(db.scalars(_SILENT))
 
 
 def heard(db: Connection, times: Mapping[str, float], loads: Mapping[str, Load]) -> None:

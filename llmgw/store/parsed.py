@@ -1,10 +1,10 @@
-"""Rows as objects, made once for as long as the row stays the same.
+"""Rows as objects, and what follows from them, made once for as long as the rows stay the same.
 
 Parsing a large fleet costs far more than reading it, and little of it changes between two readings. Every row
 is still read and compared each time, so nothing here can be stale.
 """
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from typing import Any, Generic, TypeVar
 
 from sqlalchemy import JSON, ColumnElement, Table, Text, cast
@@ -18,16 +18,17 @@ def unparsed(table: Table) -> list[ColumnElement[Any]]:
 
 
 class Parsed(Generic[T]):
-    """Threads share it. At worst, two of them parse the same row."""
+    """Threads share it. At worst, two of them make the same thing. Nobody may change what it gives."""
 
-    def __init__(self, parse: Callable[[Any], T]) -> None:
-        self._parse = parse
-        self._known: dict[str, tuple[Hashable, T]] = {}
+    def __init__(self, make: Callable[..., T]) -> None:
+        self._make = make
+        self._known: dict[str, tuple[tuple[object, ...], T]] = {}
 
-    def of(self, id: str, raw: Hashable) -> T:
+    def of(self, id: str, *inputs: object) -> T:
+        """An input that is the same object as last time costs nothing to compare."""
         known = self._known.get(id)
-        if known is None or known[0] != raw:
-            known = self._known[id] = raw, self._parse(raw)
+        if known is None or known[0] != inputs:
+            known = self._known[id] = inputs, self._make(*inputs)
         return known[1]
 
     def keep_only(self, ids: Collection[str]) -> None:

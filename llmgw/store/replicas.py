@@ -79,7 +79,7 @@ _ON_NODE = _EVERY.where(
 )
 
 
-def _parse(rows: Sequence[Row[Any]]) -> Replica:
+def _parse(*rows: Row[Any]) -> Replica:
     parts = [
         Shard(node=row.node, gpus=json.loads(row.gpus), status=json.loads(row.status or "null"))
         for row in rows
@@ -98,7 +98,7 @@ def _find(db: Connection, query: Select[Any], **values: str) -> list[Replica]:
         rows[row[0]].append(row)
     if query is _EVERY:
         _parsed.keep_only(rows)
-    return [_parsed.of(id, tuple(own)) for id, own in rows.items()]
+    return [_parsed.of(id, *own) for id, own in rows.items()]
 
 
 def every(db: Connection) -> list[Replica]:

@@ -22,11 +22,7 @@ AT_ONCE = 128
 
 def _in_doubt(db: Connection) -> dict[str, tuple[bool, list[ReplicaBackend]]]:
     """What is recorded of each, and the runners to ask. One that does not serve yet never will without its agent."""
-    silent = {
-        id: nodes.require(db, id).machine.address
-        for id, presence, _ in nodes.last_seen(db)
-        if presence != "here"
-    }
+    silent = {id: nodes.require(db, id).machine.address for id in nodes.silent(db)}
     found = {}
     for replica in (replica for node in silent for replica in replicas.on_node(db, node)):
         runners = [

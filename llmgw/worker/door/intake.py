@@ -23,6 +23,7 @@ from llmgw.store.operations import SYSTEM
 
 MOST_STRAYS = 64
 _STORED = ("machine", "load", "engines")
+_URGENT = NodeReport.model_fields.keys() - {"load"}
 
 
 class Intake:
@@ -47,7 +48,7 @@ class Intake:
         self._heard[node] = time.time()
         if report.load is not None:
             self._loads[node] = report.load
-        if first or any(value is not None for name, value in report if name != "load"):
+        if first or any(getattr(report, name) is not None for name in _URGENT):
             await self._cluster.store.write(self._store, holder, report, first, stream)
 
     async def flush(self) -> None:
@@ -63,9 +64,8 @@ class Intake:
     @staticmethod
     def _store_routine(db: Connection, heard: dict[str, float], loads: dict[str, Load]) -> None:
         nodes.heard(db, heard, loads)
-        for id, presence, _ in nodes.last_seen(db):
-            if presence != "here" and id in heard:
-                _welcome_back(db, id)
+        for id in sorted(nodes.silent(db) & heard.keys()):
+            _welcome_back(db, id)
 
     def _store(
         self, db: Connection, holder: Holder, report: NodeReport, first: bool, stream: str | None
@@ -138,7 +138,7 @@ class Intake:
 def _welcome_back(db: Connection, node: str) -> None:
     nodes.set_presence(db, node, "here")
     events.record(db, SYSTEM, f"node {node} is back", node=node)
-    silent = {id for id, presence, _ in nodes.last_seen(db) if presence != "here"}
+    silent = nodes.silent(db)
     for replica in replicas.on_node(db, node):
         if not replica.answers and silent.isdisjoint(replica.nodes):
             replicas.set_answers(db, replica.id, True)
