@@ -85,8 +85,8 @@ def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
         request = {"cache": str(cache.root), "platform": platform, "python": str(python)}
         request["work"] = str(cache.folder("building", platform))
         try:
-            bases = (entry.base for entry in _entries(cache, platform))
-            if not (base := next((b for b in bases if b.key == base_key and cache.has(b.blob)), None)):
+            bases = (entry.base for entry in _entries(cache, platform) if entry.base.key == base_key)
+            if not (base := next((b for b in bases if cache.gather([b.blob], on_transfer)), None)):
                 cache.need_room(_BUILD_ROOM, "building the bundle")
                 lock = conda.fetch(cache, PYTHON, platform, on_transfer)
                 conda.install(cache, lock, work / "python", on_transfer)

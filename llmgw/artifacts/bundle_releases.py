@@ -104,7 +104,7 @@ def _from_url(cache: Cache, platform: str, releases: str, on_transfer: OnTransfe
             # Asked each time, because a version can be published again.
             content = patiently(lambda: describe(client), Meter(name, None, on_transfer).beat)
         except Unavailable:
-            if (last := cache.recall("releases", key, Bundle)) and cache.has(last.blob):
+            if (last := cache.recall("releases", key, Bundle)) and cache.gather([last.blob], on_transfer):
                 return last
             raise
         bundle = _parse(content, platform)

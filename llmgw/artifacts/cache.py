@@ -106,6 +106,10 @@ class Cache:
         """Whether they can all be had without their source. A server among several asks the others."""
         return all(map(self.has, blobs))
 
+    def pull(self, sha256: str, name: str, on_transfer: OnTransfer) -> bool:
+        """Whether another server gave the file. Here there is none."""
+        return False
+
     def held(self, blob: Blob) -> int:
         """How many of the blob's bytes are here, those of an unfinished transfer included."""
         if self.has(blob):

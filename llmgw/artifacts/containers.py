@@ -101,7 +101,7 @@ def fetch(
 
     def get(name: str) -> Blob:
         held = cache.path(digests[name])
-        if held.is_file():
+        if held.is_file() or cache.pull(digests[name], name, on_transfer):
             return Blob(name=name, size=held.stat().st_size, sha256=digests[name])
         try:
             if name == PYXIS:

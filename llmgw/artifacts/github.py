@@ -114,7 +114,7 @@ def fetch(
 
     def known() -> Blob | None:
         blob = cache.recall("github", key, Blob)
-        return blob if blob and cache.has(blob) else None
+        return blob if blob and cache.gather([blob], on_transfer) else None
 
     if blob := known():
         return blob

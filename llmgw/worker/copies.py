@@ -5,7 +5,6 @@ import logging
 import time
 
 from llmgw.commands.cluster import Cluster
-from llmgw.commands.peers import PooledCache
 from llmgw.host.tasks import off_loop
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.store import servers
@@ -34,7 +33,6 @@ class Copies:
                 log.warning("cannot keep a copy of another server's file: %s", error)
 
     def catch_up(self) -> None:
-        assert isinstance(self._cache, PooledCache)
         with self._store.reading() as db:
             wanted = servers.files_in_use(db)
         now = time.monotonic()
