@@ -17,19 +17,22 @@ MODELS = 10
 PER_NODE = 2
 IDLE = 60
 """A poll and the server's tidying each come round once a minute."""
+CALM = 15
+"""Temporal goes on working for some seconds after the last replica has started."""
 
 
-def grow(fleet, size):
-    """The control plane's CPU milliseconds for each node that joins and is given its replicas."""
-    added, before = size - len(fleet.nodes), sum(fleet.cpu().values())
+def grow(fleet, size, at_rest):
+    """CPU milliseconds for each node that joins and is given its replicas, above what the others cost at rest."""
+    added, before, began = size - len(fleet.nodes), sum(fleet.cpu().values()), time.monotonic()
     fleet.grow(size)
     fleet.apply([model(number, size * PER_NODE // MODELS) for number in range(MODELS)])
-    return (sum(fleet.cpu().values()) - before) / added * 1000
+    anyway = sum(at_rest[0].values()) / 100 * (time.monotonic() - began)
+    return (sum(fleet.cpu().values()) - before - anyway) / added * 1000
 
 
 def idle(fleet, seconds):
     """Percent of a core and megabytes, by part."""
-    time.sleep(2)
+    time.sleep(CALM)
     before, began = fleet.cpu(), time.monotonic()
     time.sleep(seconds)
     took = time.monotonic() - began
@@ -74,12 +77,12 @@ def main():
         fleet.grow(1)
         fleet.apply([model(0, PER_NODE)])
         one = idle(fleet, 15)
-        joining_small = grow(fleet, STEP)
+        joining_small = grow(fleet, STEP, one)
         small = idle(fleet, 30)
         # Only the first and the last nodes start their replicas step by step, which would take minutes for all.
         fleet.grow(NODES - STEP)
         fleet.seed([f"m{number}" for number in range(MODELS)], (NODES - STEP) * PER_NODE // MODELS)
-        joining_large = grow(fleet, NODES)
+        joining_large = grow(fleet, NODES, idle(fleet, 30))
         cpu, memory = large = idle(fleet, IDLE)
         report(f"idle with {NODES} nodes and {fleet.engines()} replicas, CPU", [sum(cpu.values())], "%", 30)
         report("idle, resident memory", [sum(memory.values())], "MB", 1500)

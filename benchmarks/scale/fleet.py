@@ -92,10 +92,13 @@ class Fleet:
             self.nodes.append(node)
             self._runners.add(node)
             self._running.append(self._start(node.run()))
+        # Each question to the admin API costs the server a reading of the whole fleet, so the nodes are asked first.
+        self.until(lambda: all(node.reported for node in new), "the nodes' reports")
         self.until(lambda: [n["state"] for n in self.admin.get("/nodes")] == ["ready"] * size, "the nodes", 1)
 
     def apply(self, specs):
         self.admin.post("/apply", {"models": specs})
+        self.until(lambda: self.engines() >= sum(spec["replicas"] for spec in specs), "the engines")
         self.settle()
 
     def seed(self, names, count):

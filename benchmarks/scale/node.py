@@ -89,6 +89,7 @@ class Node:
         self.name = name
         self.credentials = credentials
         self.shards = {}
+        self.reported = False
         self.broken = []
         """Why a stream or a poll ended in an error."""
         self._server = server
@@ -130,7 +131,7 @@ class Node:
             await call.write(report.model_dump_json(exclude_none=True).encode())
             if not isinstance(await call.read(), bytes):
                 raise EOFError("the door closed the stream")
-            sent = shards
+            sent, self.reported = shards, True
             for id, shard in shards.items():
                 if shard.status.state == "loading" and id in self.shards:
                     self.show(id, shard.model, shard.gpus, "ready")
