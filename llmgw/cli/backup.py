@@ -29,6 +29,9 @@ TAKEN_UP_WITHIN = 60.0
 
 def backup(
     file: Annotated[Path, typer.Argument(help="The file to write. An earlier backup there is replaced.")],
+    safety_copy: Annotated[
+        Path | None, typer.Option(help="Take the store from this copy, which a migration left.")
+    ] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -36,7 +39,9 @@ def backup(
     from llmgw.worker import backup, units
 
     path = find_config(config)
-    origin = backup.write(load_config(config), units.environment_file(path) if path else None, file)
+    origin = backup.write(
+        load_config(config), units.environment_file(path) if path else None, file, safety_copy
+    )
     size = file.stat().st_size
     say(f"Wrote {file} ({format_size(size)}). Whoever has it is root on every node; keep it off this machine")
     if as_json:
@@ -64,6 +69,11 @@ def restore(
         f"  llmgw server confirm-restore --dry-run{flag}   (shows what the nodes have that the backup does not)\n"
         f"  llmgw server confirm-restore{flag}   (lets the cluster stop or rewrite that)"
     )
+    if temporal := settings.temporal:
+        say(
+            f"warning: once started, it ends every llmgw workflow in the namespace {temporal.namespace} at "
+            f"{temporal.address}. If this is a rehearsal, first write `temporal: null` in {path}"
+        )
     if as_json:
         places = {"config": str(path), "state_dir": str(settings.state_dir)}
         show_json(places | {"taken_at": manifest.taken_at, "release": manifest.release})

@@ -47,7 +47,7 @@ def run(folder: Path, nodes: int, flags: dict[str, str], *, with_model: bool, pl
     if in_use(lock):
         raise Refused(running)
     config, content = settle(file, flags)
-    if in_use(config.state_dir / "server.lock"):
+    if in_use(config.server_lock):
         raise Refused(f"a server already runs on {config.state_dir}; stop it, or choose another --dir")
     for listener in [listen_on(Address.parse(getattr(config, key)), flag_of(key)) for key in LISTENERS]:
         listener.close()

@@ -1,6 +1,7 @@
 """`llmgw server`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,8 @@ import typer
 from llmgw.cli import backup, servers
 from llmgw.cli.config import SYSTEM_CONFIG, ConfigOption, find_config, load_config, pass_down, read_bytes
 from llmgw.cli.output import say
+from llmgw.cli.passwords import ask_secret
+from llmgw.proto.errors import Refused
 
 if TYPE_CHECKING:
     from llmgw.proto.config import ServerConfig
@@ -46,7 +49,7 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
     import shlex
 
     from llmgw.worker import units
-    from llmgw.worker.state import open_state
+    from llmgw.worker.state import EarlierServerRuns, open_beside_server
 
     if not no_systemd:
         units.check_machine()
@@ -61,7 +64,9 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
         files.append((units.environment_file(path), units.environment_text(os.environ), 0o600))
     for file in files:
         _write_unless_there(*file)
-    open_state(settings).store.close()
+    # The store is then migrated when the server restarts, and not under it.
+    with suppress(EarlierServerRuns):
+        open_beside_server(settings).store.close()
     say(f"The cluster's state is in {settings.state_dir}")
     flag = "" if path == SYSTEM_CONFIG else f" --config {shlex.quote(str(path))}"
     if no_systemd:
@@ -88,21 +93,39 @@ def join(
     from llmgw.host.files import write_atomic
     from llmgw.proto import yamlfile
     from llmgw.proto.config import ServerConfig
-    from llmgw.worker import growth, units
+    from llmgw.proto.services import with_password, without_secrets
+    from llmgw.worker import invitations, units
+    from llmgw.worker.state import open_state
 
     if not no_systemd:
         units.check_machine()
-    invitation, (path, own) = growth.read_invitation(read_bytes(file), file), settings_at(config)
-    if advertise:
-        invitation.settings["advertise"] = advertise
-    text = read_bytes(path) if path.exists() else yamlfile.dump({"state_dir": str(own.state_dir)}).encode()
-    text = text.rstrip(b"\n") + b"\n" + growth.settings_to_add(invitation, own).encode()
-    name = f"{path}, with the invitation's settings added"
-    growth.accept(invitation, yamlfile.parse(text, ServerConfig, name=name, folder=path.parent))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Only for its owner, since it may hold the store's password and Temporal's key.
-    write_atomic(path, text)
-    say(f"This machine has joined. Delete {file}")
+    invitation, (path, own) = invitations.read(read_bytes(file), file), settings_at(config)
+    joined = invitations.has_joined(invitation, own)
+    if advertise and advertise != own.advertise and (joined or "advertise" in own.model_fields_set):
+        raise Refused(
+            f"`join` keeps this machine's settings; write `advertise: {advertise}` in {path} yourself"
+        )
+    if joined:
+        say("This machine has joined already")
+        init(path, no_systemd)
+        return
+    url = own.store or invitation.store
+    if invitation.needs_password and not own.store:
+        url = with_password(url, ask_secret(f"Password for {without_secrets(url)}"))
+    with invitations.opened(invitation, url, file) as contents:
+        if advertise:
+            contents.settings["advertise"] = advertise
+        first = yamlfile.dump({"state_dir": str(own.state_dir)}).encode()
+        text = (read_bytes(path) if path.exists() else first).rstrip(b"\n") + b"\n"
+        text += invitations.settings_to_add(contents, own).encode()
+        name = f"{path}, with the invitation's settings added"
+        settings = yamlfile.parse(text, ServerConfig, name=name, folder=path.parent)
+        invitations.write_secrets(contents, settings)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Only for its owner, since it may hold the store's password and Temporal's key.
+        write_atomic(path.resolve(), text)
+        open_state(settings).store.close()
+    say(f"This machine has joined, and {file} is spent")
     init(path, no_systemd)
 
 

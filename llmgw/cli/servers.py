@@ -29,21 +29,23 @@ def invite(
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the authority, secrets and settings that `server join` needs on another machine."""
+    """Write the sealed secrets and settings that let one machine run `server join` within an hour."""
     from llmgw.host.files import write_atomic
-    from llmgw.worker import growth
+    from llmgw.worker import invitations
 
     if os.path.lexists(file):
         raise BadInput(f"{file} exists; name a new file")
     if not file.parent.is_dir():
         raise BadInput(f"there is no folder {file.parent}")
-    write_atomic(file, growth.invite(load_config(config)).model_dump_json(indent=1))
+    invitation = invitations.invite(load_config(config))
+    write_atomic(file, invitation.model_dump_json(indent=1))
+    asks = ". It asks for the store's password" if invitation.needs_password else ""
     say(
-        f"Wrote {file}. Whoever has it is root on every node.\n"
-        "Next: copy it to the new server, run `sudo llmgw server join FILE` there, and delete both copies"
+        f"Wrote {file}. It works once, within an hour.\n"
+        f"Next: copy it to the new server, and run `sudo llmgw server join FILE` there{asks}"
     )
     if as_json:
-        show_json({"file": str(file)})
+        show_json({"file": str(file), "expires_at": invitation.expires_at})
 
 
 def list_servers(config: ConfigOption = None, as_json: JsonOption = False) -> None:
@@ -90,4 +92,7 @@ def revoke_gateway(
     from llmgw.worker import growth
 
     growth.revoke_gateway(load_config(config), name)
-    say(f"Revoked the certificate of gateway {name}")
+    say(
+        f"Revoked the certificate of gateway {name}. Stop it too: until that certificate expires, "
+        "it can go on serving with the routes and keys that it has"
+    )

@@ -126,6 +126,10 @@ class ServerConfig(Settings):
         return self
 
     @property
+    def server_lock(self) -> Path:
+        return self.state_dir / "server.lock"
+
+    @property
     def admin_token_file(self) -> Path:
         return self.state_dir / "admin.token"
 

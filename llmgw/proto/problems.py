@@ -30,7 +30,7 @@ _LIMITS = {
     "string_pattern_mismatch": "is empty, too long, or holds a space or a character that it may not",
 }
 # A slip of indentation or punctuation can carry a secret into the value of another key.
-_SECRET = re.compile(r"(?i)(api[_-]?key\s*[:=]\s*)[^\s'\"]+|(://)[^/\s]*(?=@)")
+_SECRET = re.compile(r"(?i)(api[_-]?key\s*[:=]\s*+)(?!VALUE`)[^\s'\"]+|(://)[^/\s]*(?=@)")
 
 
 class Problem(NamedTuple):

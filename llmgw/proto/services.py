@@ -2,7 +2,7 @@
 
 import re
 from typing import Annotated, Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
@@ -42,6 +42,21 @@ def passwords_in(url: str) -> list[str]:
     """Each as it is written, and as it is meant."""
     written = re.findall(r"://[^:@/]*:([^@/]+)@", url) + re.findall(r"password=([^&]+)", url)
     return [*written, *map(unquote, written)]
+
+
+def split_password(url: str) -> tuple[str, str | None]:
+    """The URL with no password of any kind, and the role's. Parameters such as `sslmode` stay."""
+    match = _URL.fullmatch(url)
+    assert match is not None
+    given = dict(pair.split("=") for pair in url[match.end("place") + 1 :].split("&") if pair)
+    inline = re.match(r"[a-z]+://[^:@/]*:([^@/]+)@", url)
+    password = given.get("password") or (inline and inline[1])
+    kept = "&".join(f"{name}={value}" for name, value in given.items() if not name.endswith("password"))
+    return without_secrets(url) + (f"?{kept}" if kept else ""), unquote(password) if password else None
+
+
+def with_password(url: str, password: str) -> str:
+    return f"{url}{'&' if '?' in url else '?'}password={quote(password, safe='')}"
 
 
 StoreUrl = Annotated[str, AfterValidator(_check_url), PlainSerializer(without_secrets, when_used="json")]

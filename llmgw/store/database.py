@@ -54,6 +54,7 @@ class Store:
             self.migrate()
 
     def migrate(self) -> None:
+        """Keeps no copy; `snapshot.migrate_safely` does."""
         with self.reading() as db:
             if schema.format_of(db) == schema.HEAD:
                 return
@@ -62,9 +63,7 @@ class Store:
             # Again, since another server may have had its turn first.
             if (found := schema.format_of(db)) == schema.HEAD:
                 return
-            if found is not None:
-                self._database.before_migrating(found)
-            elif tables := inspect(db).get_table_names():
+            if found is None and (tables := inspect(db).get_table_names()):
                 raise Refused(
                     f"{self.place} holds another program's tables, such as {min(tables)}; "
                     "give llmgw a database of its own"

@@ -165,9 +165,6 @@ class Postgres:
             words = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", words)
         return words
 
-    def before_migrating(self, found: str) -> None:
-        """A migration that fails is rolled back whole. To go back after one that worked, restore a dump."""
-
     def listen(self, on_write: Callable[[], None]) -> None:
         threading.Thread(target=self._listen, args=(on_write,), daemon=True).start()
 

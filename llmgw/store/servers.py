@@ -2,7 +2,7 @@
 
 import time
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select, update
 
 from llmgw.proto.base import Message
 from llmgw.store.database import upsert
@@ -53,6 +53,11 @@ def leads(db: Connection, id: str) -> bool:
 
 def beat(db: Connection, server: Server) -> None:
     upsert(db, servers, {"id": server.id}, **server.model_dump(exclude={"id"}) | {"seen_at": time.time()})
+
+
+def leave(db: Connection, id: str) -> None:
+    """Counts as down from now on."""
+    db.execute(update(servers).filter_by(id=id).values(seen_at=time.time() - DOWN_AFTER))
 
 
 def forget(db: Connection, last_seen_before: float) -> None:

@@ -1,4 +1,4 @@
-"""One-time links, and browser sessions. Only digests are stored."""
+"""One-time links, browser sessions and servers' invitations. Of what their holders show, only digests are stored."""
 
 import time
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 from llmgw.security import tokens
 from llmgw.store.tables.access import sign_ins
 
-Kind = Literal["link", "session"]
+Kind = Literal["link", "session", "invitation"]
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,17 @@ class SignIn:
     kind: Kind
     login: str
     token: str | None
-    """The digest of the personal token that it came from, and that it does not outlive."""
+    """The digest of the personal token that it came from, and that it does not outlive. Or an invitation's key."""
     used_at: float
     expires_at: float
 
 
-def add(db: Connection, kind: Kind, login: str, expires_at: float, token: str | None = None) -> str:
+def forget_expired(db: Connection) -> None:
     db.execute(delete(sign_ins).where(sign_ins.c.expires_at < time.time()))
+
+
+def add(db: Connection, kind: Kind, login: str, expires_at: float, token: str | None = None) -> str:
+    forget_expired(db)
     secret = tokens.new_token()
     row = {"kind": kind, "login": login, "token": token, "used_at": time.time(), "expires_at": expires_at}
     db.execute(insert(sign_ins).values(sha256=tokens.digest(secret), **row))

@@ -1,11 +1,12 @@
 """Copies a store that is in use into an SQLite file, as it was at one moment."""
 
+import os
 from contextlib import closing
 from pathlib import Path
 
 from sqlalchemy import JSON, Column, Connection, MetaData, Table, insert, inspect, select
 
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import Refused, Unavailable
 from llmgw.store import schema
 from llmgw.store.database import Store
 from llmgw.store.move import BATCH
@@ -35,3 +36,24 @@ def snapshot(store: Store, file: Path) -> str:
             for rows in source.execute(select(table)).mappings().partitions(BATCH):
                 target.execute(insert(table), [dict(row) for row in rows])
     return found
+
+
+def migrate_safely(store: Store, folder: Path) -> None:
+    """First keeps a copy in `folder` that the earlier release can open."""
+    with store.reading() as db:
+        earlier = schema.format_of(db) not in (None, schema.HEAD)
+    if earlier:
+        partial = folder / "safety-copy.partial"
+        try:
+            partial.unlink(missing_ok=True)
+            os.close(os.open(partial, os.O_CREAT, 0o600))
+            # Another server may have migrated it meanwhile, and then has the copy.
+            if (found := snapshot(store, partial)) != schema.HEAD:
+                partial.replace(folder / f"llmgw.format-{found}.db")
+        except (OSError, Unavailable) as error:
+            raise Unavailable(
+                f"the store is not migrated, because its safety copy cannot be made in {folder}: {error}"
+            ) from None
+        finally:
+            partial.unlink(missing_ok=True)
+    store.migrate()

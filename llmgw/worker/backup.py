@@ -88,12 +88,18 @@ def _check_target(file: Path) -> None:
     raise BadInput(f"{file} exists and is not a backup, so it is not replaced; name another file")
 
 
-def write(config: ServerConfig, environment: Path | None, file: Path) -> Origin:
-    """An earlier backup at `file` is replaced only by a whole one."""
+def write(
+    config: ServerConfig, environment: Path | None, file: Path, safety_copy: Path | None = None
+) -> Origin:
+    """An earlier backup at `file` is replaced only by a whole one. `safety_copy` stands in for the store."""
     _check_target(file := file.resolve())
     place, folder = _place_of_store(config), state.authority_file(config).parent
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name[:100]}.") as scratch:
         taken_at, packed = time.time(), Path(scratch, "backup")
+        if safety_copy:
+            if not safety_copy.is_file():
+                raise BadInput(f"there is no file {safety_copy}; look in {state.sqlite_file(config).parent}")
+            place, taken_at = safety_copy, safety_copy.stat().st_mtime
         with closing(Store(place, migrate=False)) as store:
             store_format = snapshot(store, Path(scratch, STORE))
         manifest = Manifest(

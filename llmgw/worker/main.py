@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def run(config: ServerConfig) -> None:
-    lock = config.state_dir / "server.lock"
+    lock = config.server_lock
     taken = f"a server already runs on {config.state_dir}; stop it first, or use another `state_dir`"
     if in_use(lock):
         raise Refused(taken)

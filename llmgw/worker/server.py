@@ -5,7 +5,7 @@ import logging
 import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -33,9 +33,11 @@ from llmgw.commands.cluster import Cluster
 from llmgw.host.tasks import first_of, told_to_stop
 from llmgw.proto.calls import CONTROL_QUEUE, server_queue
 from llmgw.proto.config import ServerConfig
+from llmgw.proto.errors import Unavailable
 from llmgw.proto.maintenance import FACILITY
 from llmgw.relay.sockets import allow_many_sockets
 from llmgw.store import operations
+from llmgw.store.servers import leave
 from llmgw.worker.copies import Copies
 from llmgw.worker.door.server import Door
 from llmgw.worker.probes import Probes
@@ -59,6 +61,7 @@ from llmgw.workflows.upgrade_nodes import UpgradeNodes
 
 log = logging.getLogger(__name__)
 
+LEAVE_WITHIN = 2.0
 WORKFLOWS = [
     Reconcile,
     Replica,
@@ -190,6 +193,10 @@ async def _serve(
         door.run(),
         temporal_lasts(),
     )
+    if cluster.store.shared:
+        # Or a restart with a new `advertise` would find its former self still up, and refuse to run beside it.
+        with suppress(Unavailable, TimeoutError):
+            await asyncio.wait_for(cluster.store.write(leave, own.id), LEAVE_WITHIN)
 
 
 def serve(

@@ -12,7 +12,7 @@ from llmgw.artifacts.cache import Cache, default_root
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.peers import PooledCache
 from llmgw.commands.servers import server_id
-from llmgw.host.files import locked, private_dir, write_atomic
+from llmgw.host.files import in_use, locked, private_dir, write_atomic
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Refused
 from llmgw.security import keys
@@ -22,8 +22,13 @@ from llmgw.security.identity import Identity, Role
 from llmgw.security.tokens import kept_secret
 from llmgw.store import schema, servers
 from llmgw.store.database import Store
+from llmgw.store.snapshot import migrate_safely
 
 SHARED_SECRETS = ("task.secret", "cluster.secret")
+
+
+class EarlierServerRuns(Refused):
+    pass
 
 
 def sqlite_file(config: ServerConfig) -> Path:
@@ -43,13 +48,14 @@ def fingerprint_of(authority: bytes) -> str:
     return hashlib.sha256(x509.load_pem_x509_certificate(authority).tbs_certificate_bytes).hexdigest()
 
 
-def open_state(config: ServerConfig) -> Cluster:
+def open_state(config: ServerConfig, *, may_migrate: bool = True) -> Cluster:
     """Makes whatever is missing, and keeps the rest."""
     root = private_dir(config.state_dir)
     with locked(root / "setup.lock"):
         private_dir(root / "store")
         store = _open_postgres(config, config.store) if config.store else _open_sqlite(config)
         try:
+            _bring_up_to_date(config, store, may_migrate)
             authority = _open_authority(config, store)
         except Refused:
             store.close()
@@ -73,12 +79,24 @@ def open_state(config: ServerConfig) -> Cluster:
     return cluster
 
 
+def open_beside_server(config: ServerConfig) -> Cluster:
+    return open_state(config, may_migrate=not in_use(config.server_lock))
+
+
+def open_existing(config: ServerConfig) -> Cluster:
+    if not authority_file(config).exists():
+        raise Refused(
+            f"{config.state_dir} holds no cluster; run this on a server, or `llmgw server init` first"
+        )
+    return open_beside_server(config)
+
+
 def _open_sqlite(config: ServerConfig) -> Store:
     if (mark := postgres_mark(config)).exists():
         raise Refused(
             f"this cluster's store is at {mark.read_text().strip()}, but server.yaml has no `store`; put it back"
         )
-    return Store(sqlite_file(config))
+    return Store(sqlite_file(config), migrate=False)
 
 
 def _open_postgres(config: ServerConfig, url: str) -> Store:
@@ -87,20 +105,22 @@ def _open_postgres(config: ServerConfig, url: str) -> Store:
             f"server.yaml has `store`, but this cluster's data is in {sqlite_file(config)}; "
             "`llmgw server move-store` moves it to PostgreSQL"
         )
-    store, mark = Store(url, migrate=False), postgres_mark(config)
-    try:
-        with store.reading() as db:
-            empty = schema.format_of(db) is None
-        if empty and mark.exists():
-            raise Refused(
-                f"{store.place} is empty, and this cluster's store was at {mark.read_text().strip()}. Correct "
-                f"`store` or restore the database. To start afresh, which stops every replica, delete {mark}"
-            )
-        store.migrate()
-    except Refused:
-        store.close()
-        raise
-    return store
+    return Store(url, migrate=False)
+
+
+def _bring_up_to_date(config: ServerConfig, store: Store, may_migrate: bool) -> None:
+    with store.reading() as db:
+        found = schema.format_of(db)
+    if found is None and (mark := postgres_mark(config)).exists():
+        raise Refused(
+            f"{store.place} is empty, and this cluster's store was at {mark.read_text().strip()}. Correct "
+            f"`store` or restore the database. To start afresh, which stops every replica, delete {mark}"
+        )
+    if found not in (None, schema.HEAD) and not may_migrate:
+        raise EarlierServerRuns(
+            "the server that runs here is of an earlier release; `llmgw server init` restarts it on this one"
+        )
+    migrate_safely(store, sqlite_file(config).parent)
 
 
 def _open_authority(config: ServerConfig, store: Store) -> Authority:

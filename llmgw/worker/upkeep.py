@@ -10,7 +10,7 @@ from llmgw.commands import installs
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.servers import check_company
 from llmgw.proto.errors import Unavailable
-from llmgw.store import claims, events, models, nodes, operations, schema, servers
+from llmgw.store import claims, events, models, nodes, operations, schema, servers, sign_ins
 from llmgw.store.nodes import Presence
 from llmgw.store.servers import Server
 from llmgw.worker.silence import Silence
@@ -96,6 +96,7 @@ class Upkeep:
         models.forget_deleted(db, now - OPERATIONS_KEPT)
         events.forget(db, now - EVENTS_KEPT)
         servers.forget(db, now - SERVERS_KEPT)
+        sign_ins.forget_expired(db)
 
 
 async def keep_beating(cluster: Cluster, own: Server) -> None:

@@ -1,25 +1,31 @@
 """Moving to PostgreSQL, and adding servers and gateways. No server runs here."""
 
 import json
+import time
 from contextlib import closing
 
 import pytest
 from sqlalchemy import select
 from typer.testing import CliRunner
 
+from llmgw.api.metrics import control
 from llmgw.cli.config import load_config
 from llmgw.cli.main import app
 from llmgw.commands import servers
-from llmgw.host.files import sole_user
+from llmgw.host.files import sole_user, write_atomic
 from llmgw.proto import yamlfile
 from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.security.authority import Authority
+from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
-from llmgw.store import certificates, events, move
+from llmgw.store import certificates, events, move, sign_ins
+from llmgw.store.servers import leave
 from llmgw.store.tables import metadata
+from llmgw.worker import invitations
 from llmgw.worker.state import open_state
 from tests.monitoring import busy
 from tests.support.pki import credentials_for
+from tests.support.postgres import PASSWORD
 
 pytestmark = pytest.mark.real
 
@@ -37,9 +43,9 @@ class Machine:
             yamlfile.dump({"state_dir": "state", "agent_listen": "127.0.0.1:7443", **settings})
         )
 
-    def run(self, *words):
+    def run(self, *words, typed=PASSWORD):
         command = ["server", *map(str, words), "--config", str(self.file)]
-        return CliRunner().invoke(app, command, catch_exceptions=False)
+        return CliRunner().invoke(app, command, input=typed, catch_exceptions=False)
 
     def open(self):
         cluster = open_state(load_config(self.file))
@@ -145,6 +151,8 @@ def test_a_joined_server_has_the_clusters_authority_secrets_and_settings_and_a_k
     second = Machine(tmp_path / "second", agent_listen="127.0.0.1:7444")
     for _ in range(2):
         second.run("join", invitation, "--no-systemd", "--advertise", "b.example")
+    with pytest.raises(Refused, match=r"write `advertise: c\.example` in"):
+        second.run("join", invitation, "--no-systemd", "--advertise", "c.example")
     one, other = first.open(), second.open()
     for name in ("admin.token", "authority/ca.pem", "authority/task.secret", "authority/cluster.secret"):
         assert (second.folder / "state" / name).read_bytes() == (first.folder / "state" / name).read_bytes()
@@ -163,7 +171,7 @@ def test_a_joined_server_has_the_clusters_authority_secrets_and_settings_and_a_k
         first.run("invite", invitation)
 
 
-def test_no_machine_becomes_a_server_of_the_wrong_cluster(first, old, tmp_path):
+def test_no_machine_becomes_a_server_of_the_wrong_cluster(first, old, tmp_path, monkeypatch):
     with pytest.raises(Refused, match="need both `store` and `temporal`"):
         old.run("invite", tmp_path / "invitation")
     first.run("invite", invitation := tmp_path / "invitation")
@@ -177,7 +185,64 @@ def test_no_machine_becomes_a_server_of_the_wrong_cluster(first, old, tmp_path):
     (tmp_path / "half").write_bytes(invitation.read_bytes()[:500])
     with pytest.raises(BadInput, match="is not a whole invitation"):
         stranger.run("join", tmp_path / "half", "--no-systemd")
+    with monkeypatch.context() as patch, pytest.raises(Refused, match="Joining would migrate the store"):
+        patch.setattr("llmgw.store.schema.HEAD", "9999")
+        stranger.run("join", invitation, "--no-systemd")
     stranger.run("join", invitation, "--no-systemd")
+
+
+def test_an_invitation_holds_no_secret_and_works_once_within_its_hour(first, tmp_path, monkeypatch):
+    first.run("invite", invitation := tmp_path / "invitation")
+    secrets = ["hunter", "sesame", "PRIVATE KEY", (first.folder / "state/admin.token").read_text().strip()]
+    assert [secret for secret in secrets if secret in invitation.read_text()] == []
+    second, third = Machine(tmp_path / "second"), Machine(tmp_path / "third")
+    with pytest.raises(BadInput, match=r"Password for postgresql://llmgw@.*none was given"):
+        second.run("join", invitation, "--no-systemd", typed="")
+    with pytest.raises(Refused, match="password authentication failed") as refusal:
+        second.run("join", invitation, "--no-systemd", typed="sesame")
+    assert "sesame" not in str(refusal.value)
+    second.run("join", invitation, "--no-systemd")
+    with pytest.raises(Refused, match="was used already; write another"):
+        third.run("join", invitation, "--no-systemd")
+
+    monkeypatch.setattr(invitations, "LIFE", -1)
+    first.run("invite", late := tmp_path / "late")
+    with pytest.raises(Refused, match="has expired"):
+        third.run("join", late, "--no-systemd")
+    assert not (third.folder / "state").exists()
+    assert first.rows()["sign_ins"]
+    with closing(open_state(load_config(first.file)).store) as store, store.writing() as db:
+        sign_ins.forget_expired(db)
+    assert not first.rows()["sign_ins"]
+
+
+def test_a_join_that_is_cut_short_starts_no_server_with_secrets_of_its_own_and_can_be_repeated(
+    first, tmp_path, monkeypatch
+):
+    first.run("invite", invitation := tmp_path / "invitation")
+    second = Machine(tmp_path / "second", store=load_config(first.file).store, temporal=TEMPORAL)
+    for name in ("task.secret", "cluster.secret"):
+
+        def write(path, content, name=name):
+            write_atomic(path, content if path.name != name else 1 / 0)
+
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(invitations, "write_atomic", write)
+            second.run("join", invitation, "--no-systemd")
+        with pytest.raises(Refused, match="`llmgw server join FILE` here"):
+            second.open()
+    second.run("join", invitation, "--no-systemd", typed="")
+    secret = "state/authority/cluster.secret"
+    assert (second.folder / secret).read_text() == (first.folder / secret).read_text()
+
+
+def test_a_server_that_has_left_is_not_in_the_way_of_its_new_self(first):
+    config = load_config(first.file)
+    renamed = config.model_copy(update={"advertise": "127.0.0.1"})
+    with closing(open_state(config).store) as store, store.writing() as db:
+        leave(db, servers.enter(db, config).id)
+        servers.enter(db, renamed)
+    assert [each["state"] for each in json.loads(first.run("list", "--json").stdout)] == ["down", "up"]
 
 
 @pytest.mark.parametrize("temporal", [None, TEMPORAL | {"namespace": "other"}])
@@ -190,6 +255,16 @@ def test_a_server_with_another_temporal_is_refused(first, temporal):
             Refused, match="with the namespace llmgw; servers that share a store need the same"
         ):
             servers.enter(db, second)
+
+
+def test_the_certificate_of_a_server_that_left_the_list_raises_no_alert(first):
+    cluster = open_state(config := load_config(first.file))
+    with closing(cluster.store) as store, store.writing() as db:
+        servers.enter(db, config)
+        certificates.record(db, "key", Identity(Role.SERVER, "retired-head"), (now := time.time()) + 86400)
+        *_, ends = control.measure(db, cluster, now)
+    days = {sample.labels["role"]: (sample.value - now) / 86400 for sample in ends.samples}
+    assert days["server"] == pytest.approx(30, abs=0.1)
 
 
 def test_two_servers_cannot_advertise_one_address(first):

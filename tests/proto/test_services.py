@@ -5,6 +5,7 @@ import pytest
 from llmgw.proto import yamlfile
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import BadInput
+from llmgw.proto.services import split_password
 
 
 def read(text):
@@ -24,6 +25,23 @@ def test_the_stores_password_and_temporals_key_show_in_no_dump(url, shown):
     config = read(f"store: {url}\ntemporal: {{address: t, api_key: sesame}}")
     assert config.model_dump(mode="json")["store"] == shown
     assert "sesame" not in repr(config) + config.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("url", "rest", "password"),
+    [
+        ("postgres://u:a:b?c%40@db/x?sslmode=require", "postgresql://u@db/x?sslmode=require", "a:b?c@"),
+        ("postgresql:///x?password=a%26&host=/run&sslpassword=b", "postgresql:///x?host=/run", "a&"),
+        ("postgresql://u@db:5432,db2/x", "postgresql://u@db:5432,db2/x", None),
+    ],
+)
+def test_a_url_without_its_password_still_says_how_to_connect(url, rest, password):
+    assert split_password(url) == (rest, password)
+
+
+def test_the_advice_for_a_missing_space_is_not_hidden_like_a_key():
+    with pytest.raises(BadInput, match="write `api_key: VALUE`, with a space after the colon"):
+        read("temporal: {address: t, api_key:sesame}")
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,23 @@ def test_a_backup_is_of_one_moment_and_holds_up_no_writer(state, tmp_path, monke
         assert (routes.revision(db), len(written)) == (1, 1)
 
 
+def test_a_migrations_safety_copy_becomes_a_backup_for_the_earlier_release(
+    state, tmp_path, next_release, monkeypatch
+):
+    with state.store.writing() as db:
+        fill(db, state)
+    before, copy = rows(state.store), state.config.state_dir / f"store/llmgw.format-{schema.HEAD}.db"
+    with pytest.raises(BadInput, match="there is no file"):
+        backup.write(state.config, None, tmp_path / "backup", copy)
+    next_release()
+    open_state(state.config).store.close()
+    backup.write(state.config, None, tmp_path / "backup", copy)
+    monkeypatch.undo()
+    config = restore_to(tmp_path / "new", tmp_path / "backup", "store: null\n")
+    with closing(open_state(config).store) as store:
+        assert rows(store) == before
+
+
 def test_a_newer_release_backs_up_without_migrating_and_migrates_what_it_restores(
     state, tmp_path, next_release
 ):

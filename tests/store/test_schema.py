@@ -4,10 +4,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from llmgw.host.files import sole_user
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.store import holds, routes, schema
 from llmgw.store.database import Store
 from llmgw.store.tables import metadata
+from llmgw.worker.state import open_existing, open_state
 
 
 def test_the_migrations_give_the_tables_that_the_code_uses(db):
@@ -43,26 +45,37 @@ def next_release(tmp_path, monkeypatch):
     return release
 
 
-def test_a_migration_leaves_a_copy_that_the_earlier_release_opens(tmp_path, next_release, monkeypatch):
-    with Store(tmp_path / "s.db").writing() as db:
+def test_a_migration_leaves_a_copy_that_the_earlier_release_opens(state, next_release, monkeypatch):
+    with state.store.writing() as db:
         routes.changed(db)
-    copy = tmp_path / f"s.format-{schema.HEAD}.db"
+    copy = state.config.state_dir / f"store/llmgw.format-{schema.HEAD}.db"
     next_release()
-    with Store(tmp_path / "s.db").reading() as db:
+    open_state(state.config).store.close()
+    with state.store.reading() as db:
         assert (schema.format_of(db), routes.revision(db)) == ("9000", 0)
+    assert copy.stat().st_mode & 0o777 == 0o600
+    assert not list(copy.parent.glob("*partial*"))
     monkeypatch.undo()
     with Store(copy).reading() as db:
         assert routes.revision(db) == 1
-    assert copy.stat().st_mode & 0o777 == 0o600
 
 
-def test_nothing_is_migrated_without_the_copy(tmp_path, next_release):
-    store, earlier = Store(tmp_path / "s.db"), schema.HEAD
-    (tmp_path / f"s.format-{earlier}.db").mkdir()
+def test_nothing_is_migrated_without_the_copy(state, next_release):
+    earlier = schema.HEAD
+    (state.config.state_dir / f"store/llmgw.format-{earlier}.db").mkdir()
     next_release()
     with pytest.raises(Unavailable, match=r"not migrated, because its safety copy"):
-        store.migrate()
-    with store.reading() as db:
+        open_state(state.config)
+    with state.store.reading() as db:
+        assert schema.format_of(db) == earlier
+
+
+def test_no_command_migrates_the_store_under_an_earlier_releases_server(state, next_release):
+    earlier = schema.HEAD
+    next_release()
+    with sole_user(state.config.server_lock, ""), pytest.raises(Refused, match="is of an earlier release"):
+        open_existing(state.config)
+    with state.store.reading() as db:
         assert schema.format_of(db) == earlier
 
 

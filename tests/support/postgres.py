@@ -14,6 +14,7 @@ import psutil
 import psycopg
 
 from llmgw.store.database import Store
+from llmgw.store.schema import HEAD
 from llmgw.store.tables import metadata
 from tests.support import debian
 from tests.support.cluster import free_port
@@ -90,6 +91,7 @@ class Postgres:
             self.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'")
             emptying = [f'DELETE FROM "{table}"' for table in metadata.tables]
             emptying += ["SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S'"]
+            emptying += [f"UPDATE alembic_version SET version_num = '{HEAD}'"]
             self.sql(";".join(emptying), name)
 
     def start(self):

@@ -20,15 +20,15 @@ class Servers:
         folder, doors = Path(folder), [f"{host}:{free_port()}" for _ in range(count)]
         self.each = []
         for number, door in enumerate(doors):
-            own = settings | {"agent_listen": door}
-            own |= {} if number else {"store": store, "temporal": temporal}
+            own = settings | {"agent_listen": door, "store": store}
+            own |= {} if number else {"temporal": temporal}
             its_cache = folder / f"cache{number}" if number and own_caches else cache
             self.each.append(Cluster(folder / f"server{number}", its_cache, **own))
         first, *others = self.each
         first.run("server", "init", "--no-systemd")
-        first.run("server", "invite", folder / "invitation")
-        for other in others:
-            other.run("server", "join", folder / "invitation", "--no-systemd")
+        for number, other in enumerate(others, 1):
+            first.run("server", "invite", invitation := folder / f"invitation{number}")
+            other.run("server", "join", invitation, "--no-systemd")
 
     def __enter__(self):
         return self

@@ -29,7 +29,11 @@ def in_place_of(old, folder, file, key, **own):
     same = {name: old.settings[name] for name in ("admin_listen", "agent_listen")}
     new = Cluster(folder, old.cache, **same)
     new.config.write_text(yamlfile.dump({"state_dir": str(folder), "listen": new.settings["listen"]} | own))
-    assert "are valid again" in new.run("server", "restore", file).stderr
+    said = new.run("server", "restore", file).stderr
+    assert ("are valid again" in said, "ends every llmgw workflow" in said) == (
+        True,
+        "temporal" in old.settings,
+    )
     new._key = key
     new.start_server()
     return new

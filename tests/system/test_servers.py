@@ -70,5 +70,7 @@ def test_nodes_operations_and_files_carry_on_when_a_server_freezes_and_when_one_
     assert not [event for event in b.ctl("events") if event["what"].endswith(" is lost")]
     # The second server has converted nothing: it went on with the copy that it took from the first.
     assert not (b.cache / "notes" / "served").exists()
+    b.kill("server", signal.SIGTERM)
+    assert servers.states()[b.door] == "down"
     logs = a.output("server") + b.output("server")
     assert not [secret for secret in (PASSWORD, "hunter", API_KEY) if secret in logs]

@@ -3,15 +3,13 @@
 import asyncio
 import os
 from contextlib import closing
-from types import SimpleNamespace
 
 import grpc
 import pytest
 
-from llmgw.artifacts import child, weights
-from llmgw.commands import peers, servers
+from llmgw.artifacts import child, conda, containers, exporter, weights
+from llmgw.commands import peers
 from llmgw.proto import door
-from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import NotFound, Refused
 from llmgw.proto.files import Blob
 from llmgw.proto.reports import Health, NodeReport
@@ -19,16 +17,14 @@ from llmgw.proto.weights import SourceFile, Weights
 from llmgw.store import nodes, operations
 from llmgw.uplink.channel import dial
 from llmgw.uplink.files import Doors
-from llmgw.worker import growth
 from llmgw.worker.copies import Copies
 from llmgw.worker.door import guard
-from llmgw.worker.door.server import Door
-from llmgw.worker.state import open_state
-from llmgw.worker.upstream import Upstream
 from tests.artifacts.models import save_gguf
 from tests.support import stored
 from tests.support.cluster import free_port
-from tests.support.pki import credentials_for
+from tests.support.doors import doors
+from tests.support.github import StandInGitHub, publish_exporter
+from tests.support.slurm_site import publish_containers
 
 pytestmark = pytest.mark.real
 
@@ -36,32 +32,10 @@ CONTENT = os.urandom(3 * 2**20 + 1)
 
 
 @pytest.fixture
-async def both(tmp_path, postgres, monkeypatch):
-    monkeypatch.delenv("LLMGW_CACHE", raising=False)
-    # No loop beats or reads the store here.
-    monkeypatch.setattr("llmgw.store.servers.DOWN_AFTER", 3600)
-    monkeypatch.setattr(guard, "STALE_AFTER", 3600)
-    made = []
+async def both(tmp_path, postgres):
     with postgres.blank_store() as url:
-        for name in "ab":
-            config = ServerConfig(
-                state_dir=tmp_path / name,
-                cache_dir=tmp_path / f"cache-{name}",
-                agent_listen=f"127.0.0.1:{free_port()}",
-                store=url,
-                temporal={"address": f"127.0.0.1:{free_port()}"},
-            )
-            if made:
-                growth.accept(growth.invite(made[0].config), config)
-            cluster = open_state(config)
-            await cluster.store.write(servers.enter, config)
-            await (opened := Door(cluster, Upstream(config.temporal))).open()
-            node = credentials_for(cluster.authority, tmp_path / f"node-{name}", "node", "n1")
-            made.append(SimpleNamespace(**vars(cluster), door=opened, address=config.agent_listen, node=node))
-        yield made
-        for server in made:
-            await server.door._server.stop(None)
-            server.store.close()
+        async with doors(tmp_path, url, *[{"address": f"127.0.0.1:{free_port()}"}] * 2) as made:
+            yield made
 
 
 async def granted(server):
@@ -151,6 +125,25 @@ async def test_weights_on_one_servers_disk_are_prepared_by_that_server_and_outli
     assert (
         await asyncio.to_thread(peers.prepare_weights, b.cache, model, lambda _: None, "llamacpp") == served
     )
+
+
+async def test_release_files_that_one_server_has_need_no_network_on_another(both, tmp_path):
+    def fetch(cache):
+        platform = conda.host_platform()
+        return (
+            exporter.fetch(cache, platform, github.url, lambda _: None),
+            containers.fetch(cache, github.url, platform, "deb", digests, lambda _: None),
+        )
+
+    a, b = both
+    with StandInGitHub(tmp_path / "github") as github:
+        publish_exporter(github.folder, b"program")
+        digests = publish_containers(github.folder, tmp_path)
+        program, orders = await asyncio.to_thread(fetch, a.cache)
+        github.asked.clear()
+        assert await asyncio.to_thread(fetch, b.cache) == (program, orders)
+        assert github.asked == []
+    assert all(map(b.cache.has, (program, orders.enroot, orders.pyxis)))
 
 
 @pytest.mark.parametrize("method", [door.HOLDS, door.NOTE, door.PREPARE])

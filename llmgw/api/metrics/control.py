@@ -13,7 +13,7 @@ from llmgw.commands.slurm import status
 from llmgw.commands.slurm.orders import Picture
 from llmgw.proto.slurm import Phase
 from llmgw.security.identity import Role
-from llmgw.store import certificates, failures, nodes, operations, slurm
+from llmgw.store import certificates, failures, nodes, operations, servers, slurm
 
 ENDING_KINDS = (
     "Replica",
@@ -40,7 +40,7 @@ def measure(db: Connection, cluster: Cluster, now: float) -> Iterator[Metric]:
         "certificate_expiry_timestamp_seconds",
         "When the first certificate of each role ends.",
         "role",
-        {"authority": cluster.authority.expires_at} | _expiries(db, now),
+        {"authority": cluster.authority.expires_at} | _expiries(db, now, cluster.store.shared),
     )
 
 
@@ -51,10 +51,14 @@ def _slurm(db: Connection) -> Iterator[Metric]:
     yield single("slurm_errors", "What keeps Slurm from being set up.", len(picture.errors) if picture else 0)
 
 
-def _expiries(db: Connection, now: float) -> dict[str, float]:
+def _expiries(db: Connection, now: float, shared: bool) -> dict[str, float]:
     joined = {id for id, _, _ in nodes.last_seen(db)}
+    # A retired server leaves the list a day before its certificate would raise the alert.
+    listed = {server.name[:63] for server in servers.every(db)}
     first: dict[str, float] = {}
     for role, name, ends in certificates.expiries(db):
+        if role == Role.SERVER and shared and name not in listed:
+            continue
         if name in joined if role == Role.NODE else ends > now - RETIRED_AFTER:
             first[role] = min(ends, first.get(role, ends))
     return first

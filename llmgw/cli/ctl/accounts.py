@@ -9,6 +9,7 @@ import typer
 from llmgw.cli.client import connect, segment
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.output import one_line, show, show_json, show_table
+from llmgw.cli.passwords import ask_secret
 from llmgw.proto.errors import BadInput
 
 app = typer.Typer(help="Accounts, their passwords and ssh keys.", no_args_is_help=True, callback=pass_down)
@@ -108,26 +109,6 @@ def change(
     _show(account, "changed", as_json)
 
 
-def _ask_secret(prompt: str, *, twice: bool = False) -> str:
-    """Never from an argument, which `ps` and the shell's history would show."""
-    try:
-        if sys.stdin.isatty():
-            from getpass import getpass
-
-            secret = getpass(f"{prompt}: ")
-            if twice and getpass("Again: ") != secret:
-                raise BadInput("the two passwords differ; nothing was changed")
-        else:
-            secret = sys.stdin.buffer.readline(4096).decode("utf-8-sig").rstrip("\r\n")
-    except UnicodeError:
-        raise BadInput("the password is not UTF-8 text; nothing was changed") from None
-    except EOFError:
-        secret = ""
-    if not secret:
-        raise BadInput(f"{prompt}: none was given; type it at a terminal, or pipe it in as one line")
-    return secret
-
-
 @app.command()
 def password(
     login: Annotated[str | None, typer.Argument(metavar="[LOGIN]", help="Default: your own account.")] = None,
@@ -148,11 +129,11 @@ def password(
     if remove:
         account = client.delete(f"/passwords/{segment(login)}")
     elif me["account"] and login == me["login"]:
-        current = _ask_secret("Current password") if me["account"]["has_password"] else ""
-        new = _ask_secret("New password", twice=True)
+        current = ask_secret("Current password") if me["account"]["has_password"] else ""
+        new = ask_secret("New password", twice=True)
         account = client.post("/me/password", {"current": current, "password": new})
     else:
-        new = _ask_secret(f"New password for {one_line(login)}", twice=True)
+        new = ask_secret(f"New password for {one_line(login)}", twice=True)
         account = client.post(f"/passwords/{segment(login)}", {"password": new})
     _show(account, "password removed" if remove else "password set", as_json)
 

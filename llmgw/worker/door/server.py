@@ -20,6 +20,7 @@ from llmgw.worker.door.guard import Guard
 from llmgw.worker.door.intake import Intake
 from llmgw.worker.door.publisher import Publisher
 from llmgw.worker.door.service import DoorService
+from llmgw.worker.door.temporal_link import TemporalLink
 from llmgw.worker.door.traffic import TIDY_EVERY, Traffic
 from llmgw.worker.upstream import Upstream
 
@@ -98,15 +99,18 @@ class Door:
         self._publisher = Publisher(cluster.store)
         # Kept across restarts, or tasks that are under way could no longer be answered.
         secret = kept_secret(cluster.config.state_dir / "authority" / "task.secret").encode()
-        self._proxy = temporal.TemporalProxy(upstream, self._guard, secret)
+        self._link = TemporalLink(cluster, upstream)
+        proxy = temporal.TemporalProxy(self._link, self._guard, secret)
         service = DoorService(cluster, self._guard, self._intake, self._publisher)
         self._traffic = Traffic(cluster.store, self._guard)
         self._server = grpc.aio.server(
-            handlers=[_Methods(service, Files(cluster, self._guard), self._traffic, self._proxy)],
+            handlers=[_Methods(service, Files(cluster, self._guard), self._traffic, proxy)],
             options=_OPTIONS,
         )
 
     async def open(self) -> None:
+        # First, so that a server with the wrong Temporal has started nothing there.
+        await self._link.check()
         await self._guard.refresh()
         await self._publisher.refresh()
         address = self._cluster.config.agent_listen
@@ -122,13 +126,13 @@ class Door:
             await first_of(
                 _repeat(self._guard.refresh, store.watch()),
                 _repeat(self._publisher.refresh, self._publisher.stale),
-                _repeat(self._proxy.check, asyncio.Event(), CHECK_TEMPORAL_EVERY),
+                _repeat(self._link.check, asyncio.Event(), CHECK_TEMPORAL_EVERY),
                 _repeat(self._intake.flush, asyncio.Event()),
                 _repeat(self._traffic.tidy, asyncio.Event(), TIDY_EVERY),
             )
         finally:
             await self._server.stop(None)
-            await self._proxy.close()
+            await self._link.close()
 
 
 async def _repeat(job: Callable[[], Awaitable[None]], sooner: asyncio.Event, every: float = EVERY) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import logging
 from typing import Any
 
 import grpc
@@ -12,12 +11,10 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 
 from llmgw.proto.calls import NAMESPACE, node_queue
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import Unavailable
 from llmgw.security.identity import Role
 from llmgw.worker.door.guard import Context, Guard
-from llmgw.worker.upstream import Upstream
-
-log = logging.getLogger(__name__)
+from llmgw.worker.door.temporal_link import RELAYED, TemporalLink
 
 PREFIX = "/temporal.api."
 _WORKFLOW_SERVICE = f"{PREFIX}workflowservice.v1.WorkflowService/"
@@ -33,48 +30,13 @@ _ANSWER_FIELDS = {"result", "details", "failure", "last_heartbeat_details"}
 _HEADERS = {"client-name", "client-version", "supported-server-versions", "supported-features"}
 _SEAL = 32
 _DENIED = grpc.StatusCode.PERMISSION_DENIED
-_FIXES = {
-    grpc.StatusCode.NOT_FOUND: "make it with `temporal operator namespace create --namespace {}`",
-    grpc.StatusCode.UNAUTHENTICATED: "check `temporal.api_key` in server.yaml",
-    _DENIED: "check that `temporal.api_key` or the certificate of `temporal.tls` may use the namespace {}",
-}
 
 
 class TemporalProxy:
-    def __init__(self, upstream: Upstream, guard: Guard, secret: bytes) -> None:
-        self._upstream = upstream
+    def __init__(self, link: TemporalLink, guard: Guard, secret: bytes) -> None:
+        self._link = link
         self._guard = guard
         self._secret = secret
-        self._identity, self._channel = upstream.identity(), upstream.dial()
-        self._complaint: str | None = None
-
-    async def check(self) -> None:
-        """Takes up renewed TLS files, and says in the log why a Temporal cluster cannot be used."""
-        if (settings := self._upstream.settings) is None:
-            return
-        complaint = None
-        try:
-            if (identity := self._upstream.identity()) != self._identity:
-                # The calls that are under way keep the old channel open until they end.
-                self._identity, self._channel = identity, self._upstream.dial()
-            describe: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
-                f"{_WORKFLOW_SERVICE}DescribeNamespace"
-            )
-            request = api.DescribeNamespaceRequest(namespace=settings.namespace).SerializeToString()
-            await describe(request, timeout=10, metadata=self._upstream.headers)
-        except Refused as error:
-            complaint = str(error)
-        except grpc.aio.AioRpcError as error:
-            fix = _FIXES.get(error.code(), "check `temporal.address` and `temporal.tls` in server.yaml")
-            complaint = f"{error.details()}; {fix.format(settings.namespace)}"
-        if complaint and complaint != self._complaint:
-            log.warning("cannot use Temporal at %s: %s", settings.address, complaint)
-        elif self._complaint and not complaint:
-            log.info("Temporal at %s answers again", settings.address)
-        self._complaint = complaint
-
-    async def close(self) -> None:
-        await self._channel.close()
 
     async def call(self, method: str, request: bytes, context: Context) -> bytes:
         role, name = (await self._guard.admit(context, Role.SERVER, Role.NODE)).identity
@@ -101,7 +63,7 @@ class TemporalProxy:
         if name == "GetSystemInfo":
             return await self._forward(method, b"", context)
         if name == "DescribeNamespace":
-            describe = api.DescribeNamespaceRequest(namespace=self._upstream.namespace)
+            describe = api.DescribeNamespaceRequest(namespace=self._link.namespace)
             return await self._forward(method, describe.SerializeToString(), context)
         if name == "PollActivityTaskQueue":
             return await self._poll(
@@ -109,7 +71,7 @@ class TemporalProxy:
             )
         if name == "ShutdownWorker":
             shutdown = api.ShutdownWorkerRequest(
-                namespace=self._upstream.namespace,
+                namespace=self._link.namespace,
                 identity=node,
                 worker_instance_key=f"{node}/{api.ShutdownWorkerRequest.FromString(request).worker_instance_key}",
                 task_queue=node_queue(node),
@@ -123,7 +85,7 @@ class TemporalProxy:
         if not hmac.compare_digest(seal, self._seal(node, token)):
             await context.abort(_DENIED, f"that task was not given to {node}")
         kept = {field.name: value for field, value in given.ListFields() if field.name in _ANSWER_FIELDS}
-        answer = _ANSWERS[name](namespace=self._upstream.namespace, identity=node, task_token=token, **kept)
+        answer = _ANSWERS[name](namespace=self._link.namespace, identity=node, task_token=token, **kept)
         return await self._forward(method, answer.SerializeToString(), context)
 
     async def _poll(
@@ -133,7 +95,7 @@ class TemporalProxy:
         if (given.namespace, given.task_queue.name) != (NAMESPACE, node_queue(node)):
             await context.abort(_DENIED, f"{node} may poll only {node_queue(node)}")
         poll = api.PollActivityTaskQueueRequest(
-            namespace=self._upstream.namespace,
+            namespace=self._link.namespace,
             identity=node,
             task_queue=TaskQueue(name=node_queue(node), kind=TaskQueueKind.TASK_QUEUE_KIND_NORMAL),
             worker_instance_key=f"{node}/{given.worker_instance_key}",
@@ -152,15 +114,14 @@ class TemporalProxy:
         return hmac.digest(self._secret, node.encode() + b"\0" + token, "sha256")
 
     async def _forward(self, method: str, request: bytes, context: Context) -> bytes:
-        headers = tuple((key, value) for key, value in context.invocation_metadata() or () if key in _HEADERS)
-        upstream: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method)
+        given = dict(context.invocation_metadata() or ())
+        headers = tuple((key, str(value)) for key, value in given.items() if key in _HEADERS)
         try:
-            reply = await upstream(
-                request,
-                timeout=context.time_remaining(),
-                metadata=headers + self._upstream.headers,
-                wait_for_ready=True,
+            reply = await self._link.call(
+                method, request, headers, context.time_remaining(), relayed=RELAYED in given
             )
+        except Unavailable as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except grpc.aio.AioRpcError as error:
             details = tuple(
                 item for item in error.trailing_metadata() or () if item[0] == "grpc-status-details-bin"
