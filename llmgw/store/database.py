@@ -29,18 +29,22 @@ def upsert(db: Connection, table: Table, key: dict[str, Any], /, **values: Any) 
         db.execute(insert(table).values(**key, **values))
 
 
-def _database(place: Path | str) -> "Sqlite | Postgres":
+def _database(place: Path | str, one_file: bool) -> "Sqlite | Postgres":
     if isinstance(place, Path):
-        return Sqlite(place)
+        return Sqlite(place, one_file=one_file)
     from llmgw.store.postgres import Postgres  # Here, so that a server on SQLite never loads the driver.
 
     return Postgres(place)
 
 
 class Store:
-    def __init__(self, place: Path | str, *, migrate: bool = True) -> None:
-        """`place` is an SQLite file, or PostgreSQL's URL."""
-        self._database = _database(place)
+    def __init__(self, place: Path | str, *, migrate: bool = True, one_file: bool = False) -> None:
+        """`place` is an SQLite file, or PostgreSQL's URL.
+
+        `one_file` is for a copy that will be moved. Otherwise a commit goes to SQLite's log beside the file, and
+        a full disk can leave it there with no error.
+        """
+        self._database = _database(place, one_file)
         self.place = self._database.place
         """With no password."""
         self.shared = not isinstance(place, Path)

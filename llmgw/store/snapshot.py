@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import JSON, Column, Connection, MetaData, Table, insert, inspect, select
 
+from llmgw.host.files import sync_folder
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.store import schema
 from llmgw.store.database import Store
@@ -27,7 +28,8 @@ def tables_in(db: Connection) -> list[Table]:
 
 def snapshot(store: Store, file: Path) -> str:
     """Gives its format. The store is only read, and in one transaction, so no writer waits."""
-    with store.reading() as source, closing(Store(file, migrate=False)) as copy, copy.writing() as target:
+    copy = Store(file, migrate=False, one_file=True)
+    with closing(copy), store.reading() as source, copy.writing() as target:
         if (found := schema.format_of(source)) is None:
             raise Refused(f"{store.place} is empty, so there is nothing to back up")
         schema.migrator(found)(target)
@@ -38,6 +40,12 @@ def snapshot(store: Store, file: Path) -> str:
     return found
 
 
+def _remove(file: Path) -> None:
+    """With its logs, which SQLite would apply to the next file of that name."""
+    for end in ("-journal", "-wal", "-shm", ""):
+        Path(f"{file}{end}").unlink(missing_ok=True)
+
+
 def migrate_safely(store: Store, folder: Path) -> None:
     """First keeps a copy in `folder` that the earlier release can open."""
     with store.reading() as db:
@@ -45,15 +53,17 @@ def migrate_safely(store: Store, folder: Path) -> None:
     if earlier:
         partial = folder / "safety-copy.partial"
         try:
-            partial.unlink(missing_ok=True)
+            _remove(partial)
             os.close(os.open(partial, os.O_CREAT, 0o600))
             # Another server may have migrated it meanwhile, and then has the copy.
             if (found := snapshot(store, partial)) != schema.HEAD:
-                partial.replace(folder / f"llmgw.format-{found}.db")
+                _remove(kept := folder / f"llmgw.format-{found}.db")
+                partial.replace(kept)
+                sync_folder(folder)
         except (OSError, Unavailable) as error:
             raise Unavailable(
                 f"the store is not migrated, because its safety copy cannot be made in {folder}: {error}"
             ) from None
         finally:
-            partial.unlink(missing_ok=True)
+            _remove(partial)
     store.migrate()

@@ -2,21 +2,22 @@
 
 import sqlite3
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy import URL, Connection, create_engine, event
 
 
-def _prepare(connection: sqlite3.Connection, _: object) -> None:
+def _prepare(journal: str, connection: sqlite3.Connection, _: object) -> None:
     # The driver's own BEGIN comes too late for a read to be one snapshot, so `begin` issues it.
     connection.isolation_level = None
-    connection.execute("PRAGMA journal_mode=WAL")
+    connection.execute(f"PRAGMA journal_mode={journal}")
     # An acknowledged command must survive a power cut.
     connection.execute("PRAGMA synchronous=FULL")
 
 
 class Sqlite:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, one_file: bool = False) -> None:
         self.place = str(path)
         self.engine = create_engine(
             URL.create("sqlite", database=str(path)),
@@ -24,7 +25,7 @@ class Sqlite:
             max_overflow=-1,
             hide_parameters=True,
         )
-        event.listen(self.engine, "connect", _prepare)
+        event.listen(self.engine, "connect", partial(_prepare, "DELETE" if one_file else "WAL"))
 
     def begin(self, *, writing: bool) -> Connection:
         db = self.engine.connect()
