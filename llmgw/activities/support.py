@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from llmgw.artifacts.cache import WrongDigest
 from llmgw.host.files import explain
 from llmgw.host.tasks import off_loop
 from llmgw.proto.calls import REFUSED, Call, In, Out
@@ -23,6 +24,7 @@ Method = Callable[[Self, In], Awaitable[Out]]
 
 HEARTBEAT_EVERY = 0.5
 UNEXPECTED_ATTEMPTS = 4
+DAMAGED_ATTEMPTS = 6
 # The operation shows these errors. Any other category would also put a traceback into the log.
 _EXPECTED = ApplicationErrorCategory.BENIGN
 
@@ -45,6 +47,7 @@ def implements(
     """Makes a method the activity `call`.
 
     `Refused` ends it. `Unavailable` is retried for ever, or until attempt `give_up_after`.
+    A file that keeps arriving damaged ends it too, since waiting mends no file.
     """
 
     def decorate(method: Method[Self, In, Out]) -> Method[Self, In, Out]:
@@ -56,7 +59,8 @@ def implements(
             try:
                 return await method(self, argument)
             except Unavailable as error:
-                if give_up_after is None or info.attempt < give_up_after:
+                limit = give_up_after or (DAMAGED_ATTEMPTS if isinstance(error, WrongDigest) else None)
+                if limit is None or info.attempt < limit:
                     raise ApplicationError(str(error), type="Unavailable", category=_EXPECTED) from None
                 raise final(error) from None
             except Refused as error:
