@@ -111,7 +111,13 @@ def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
 
 
 def _entries(cache: Cache, platform: str) -> list[_Entry]:
-    return (cache.recall("bundles", platform, _Built) or _Built()).entries
+    """Every server's, so that all give their nodes the same bundle, and thereby the same release."""
+    found: dict[tuple[str, str], _Entry] = {}
+    for built in cache.recall_all("bundles", platform, _Built):
+        for entry in built.entries:
+            if not found.setdefault(key := (entry.base.key, entry.source), entry).bundle:
+                found[key] = entry
+    return list(found.values())
 
 
 def _record(cache: Cache, platform: str, new: _Entry) -> None:

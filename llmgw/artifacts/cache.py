@@ -244,12 +244,23 @@ class Cache:
             return model.model_validate_json(self.find_note(kind, key) or b"")
         return None
 
+    def recall_all(self, kind: str, key: str, model: type[_Note]) -> list[_Note]:
+        """For a note that is a list, to which each of several servers may have added."""
+        found = []
+        for content in self.find_notes(kind, key):
+            with suppress(ValidationError):
+                found.append(model.model_validate_json(content or b""))
+        return found
+
     def remember(self, kind: str, key: str, note: BaseModel) -> None:
         if self.own_note(kind, key) != (content := note.model_dump_json().encode()):
             self.keep_note(kind, key, content)
 
     def find_note(self, kind: str, key: str) -> bytes | None:
         return self.own_note(kind, key)
+
+    def find_notes(self, kind: str, key: str) -> list[bytes | None]:
+        return [self.find_note(kind, key)]
 
     def own_note(self, kind: str, key: str) -> bytes | None:
         with explained(self.root), suppress(FileNotFoundError):

@@ -83,6 +83,11 @@ class PooledCache(Cache):
             self._share(kind, key, note)
         return note
 
+    def find_notes(self, kind: str, key: str) -> list[bytes | None]:
+        with self._store.reading() as db:
+            shared = cache_notes.get(db, kind, key)
+        return [shared, self.find_note(kind, key)]
+
     def keep_note(self, kind: str, key: str, content: bytes) -> None:
         super().keep_note(kind, key, content)
         if kind not in _OWN_NOTES:

@@ -7,7 +7,7 @@ from contextlib import closing
 import grpc
 import pytest
 
-from llmgw.artifacts import child, conda, containers, exporter, weights
+from llmgw.artifacts import bundle, child, conda, containers, exporter, weights
 from llmgw.commands import peers
 from llmgw.proto import door
 from llmgw.proto.errors import NotFound, Refused
@@ -100,6 +100,22 @@ async def test_a_server_takes_from_another_before_it_turns_to_the_source(both):
     assert await asyncio.to_thread(b.cache.recall, "pins", "abc", Blob) == blob
     await asyncio.to_thread(b.cache.receive, blob, lambda _: pytest.fail("it downloaded"), lambda _: None)
     assert b.cache.has(blob)
+
+
+async def test_a_server_that_built_an_earlier_bundle_takes_the_newer_one_from_the_server_that_built_it(
+    both, monkeypatch
+):
+    a, b = both
+    monkeypatch.setattr(bundle.bundle_source, "dependencies", dict)
+    key = bundle.key_of(bundle._BASE_VERSION, bundle.PYTHON, {})
+    for server, source in ((b, "earlier"), (a, bundle.bundle_source.digest())):
+        built = bundle.Bundle(blob=server.cache.put("bundle", source.encode()), release="1", unpacked_size=1)
+        base = bundle._Base(key=key, blob=built.blob, unpacked_size=1)
+        entry = bundle._Entry(source=source, base=base, bundle=built)
+        await asyncio.to_thread(bundle._record, server.cache, "linux-64", entry)
+    monkeypatch.setattr(conda, "tool", lambda *_: pytest.fail("it built its own"))
+    assert await asyncio.to_thread(bundle.build, b.cache, "linux-64", lambda _: None) == built
+    assert b.cache.has(built.blob)
 
 
 async def test_weights_on_one_servers_disk_are_prepared_by_that_server_and_outlive_it(
