@@ -12,7 +12,7 @@ from llmgw.host.tasks import in_background, lasting
 from llmgw.proto.address import Address
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Refused
-from llmgw.worker.embedded.process import EmbeddedTemporal
+from llmgw.worker.embedded.process import EmbeddedTemporal, forget_databases
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ def run(config: ServerConfig) -> None:
     private_dir(config.state_dir)
     with sole_user(lock, taken):
         if config.temporal:
+            forget_databases(config.state_dir / "temporal")
             with lasting():
                 from llmgw.worker.server import serve
 

@@ -1,7 +1,12 @@
+from contextlib import nullcontext
+
 import pytest
 
+from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Refused
+from llmgw.worker import main
 from llmgw.worker.embedded import process
+from tests.support.cluster import free_port
 
 
 def test_with_no_namespace_the_server_refuses_unless_loopback_is_accepted(tmp_path, monkeypatch, caplog):
@@ -19,3 +24,15 @@ def test_going_back_to_an_earlier_temporal_never_finds_its_stale_workflows(tmp_p
         (tmp_path / name).touch()
     assert process.EmbeddedTemporal(tmp_path, loopback_accepted=False).own_database() == tmp_path / own[0]
     assert {file.name for file in tmp_path.iterdir()} == {*own, "temporal.log"}
+
+
+def test_nor_does_going_back_from_a_temporal_of_your_own(tmp_path, monkeypatch):
+    (stale := tmp_path / "temporal" / f"temporal-{process.VERSION}.db").parent.mkdir()
+    stale.touch()
+    listeners = {key: f"127.0.0.1:{free_port()}" for key in ("admin_listen", "agent_listen")}
+    config = ServerConfig(state_dir=tmp_path, temporal={"address": "127.0.0.1:1"}, **listeners)
+    monkeypatch.setattr("llmgw.worker.server.serve", lambda _, admin, *rest: admin.close() or 1 / 0)
+    monkeypatch.setattr(main, "lasting", nullcontext)
+    with pytest.raises(ZeroDivisionError):
+        main.run(config)
+    assert not stale.exists()

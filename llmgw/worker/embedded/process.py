@@ -46,6 +46,13 @@ def can_isolate() -> bool:
     return subprocess.run([*_JAIL, "isolated"], capture_output=True, check=False).returncode == 0
 
 
+def forget_databases(folder: Path, but: Path | None = None) -> None:
+    """On going back to one, its workflows would go on from where they were, unaware of all since."""
+    for file in folder.glob("temporal-*.db*"):
+        if not (but and file.name.startswith(but.name)):
+            file.unlink()
+
+
 class EmbeddedTemporal:
     def __init__(self, folder: Path, *, loopback_accepted: bool) -> None:
         self._folder = private_dir(folder)
@@ -67,10 +74,7 @@ class EmbeddedTemporal:
     def own_database(self) -> Path:
         """Temporal cannot migrate its database, so each version has its own. The sweep refills an empty one."""
         own = self._folder / f"temporal-{VERSION}.db"
-        # On going back to that version, its workflows would go on from where they were, unaware of all since.
-        for other in self._folder.glob("temporal-*.db*"):
-            if not other.name.startswith(own.name):
-                other.unlink()
+        forget_databases(self._folder, but=own)
         return own
 
     def keep_running(self, cache: Cache) -> None:
