@@ -56,6 +56,7 @@ def restore(
     """Make this machine the cluster's server, from a backup. Keeps the settings it has, and starts nothing."""
     from llmgw.cli.server import settings_at
     from llmgw.proto.restore import VALID_AGAIN
+    from llmgw.worker.listeners import fixed_listeners
     from llmgw.worker.restore import restore
 
     path, own = settings_at(config)
@@ -69,6 +70,11 @@ def restore(
         f"  llmgw server confirm-restore --dry-run{flag}   (shows what the nodes have that the backup does not)\n"
         f"  llmgw server confirm-restore{flag}   (lets the cluster stop or rewrite that)"
     )
+    for key in (*fixed_listeners(settings), "advertise"):
+        if key not in own.model_fields_set and (address := getattr(settings, key)):
+            say(
+                f"warning: `{key}: {address}` is the old machine's; if it is not this one's, change it in {path}"
+            )
     if temporal := settings.temporal:
         say(
             f"warning: once started, it ends every llmgw workflow in the namespace {temporal.namespace} at "

@@ -106,13 +106,14 @@ def join(
             f"`join` keeps this machine's settings; write `advertise: {advertise}` in {path} yourself"
         )
     if joined:
+        invitations.join_again(invitation, own, path)
         say("This machine has joined already")
         init(path, no_systemd)
         return
     url = own.store or invitation.store
     if invitation.needs_password and not own.store:
         url = with_password(url, ask_secret(f"Password for {without_secrets(url)}"))
-    with invitations.opened(invitation, url, file) as contents:
+    with invitations.opened(invitation, url, own, file) as contents:
         if advertise:
             contents.settings["advertise"] = advertise
         first = yamlfile.dump({"state_dir": str(own.state_dir)}).encode()
@@ -125,7 +126,15 @@ def join(
         # Only for its owner, since it may hold the store's password and Temporal's key.
         write_atomic(path.resolve(), text)
         open_state(settings).store.close()
-    say(f"This machine has joined, and {file} is spent")
+    say(
+        f"This machine has joined. Delete {file} and its copies: an earlier backup of the store still opens it"
+    )
+    for key in contents.widened:
+        if key not in own.model_fields_set:
+            say(
+                f"warning: `{key}` is {getattr(settings, key)}, where the inviting server listens on one address "
+                f"only; to do the same here, change it in {path} and restart the services"
+            )
     init(path, no_systemd)
 
 

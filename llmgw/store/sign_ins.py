@@ -45,6 +45,10 @@ def touch(db: Connection, sha256: str) -> None:
     db.execute(update(sign_ins).filter_by(sha256=sha256).values(used_at=time.time()))
 
 
+def claim(db: Connection, sha256: str, login: str) -> None:
+    db.execute(update(sign_ins).filter_by(sha256=sha256).values(login=login))
+
+
 def remove(db: Connection, sha256: str) -> None:
     db.execute(delete(sign_ins).filter_by(sha256=sha256))
 

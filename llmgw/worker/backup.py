@@ -56,10 +56,11 @@ def _settings(config: ServerConfig) -> dict[str, Any]:
     return settings
 
 
-def _tls(config: ServerConfig) -> dict[str, str]:
+def tls_files(config: ServerConfig) -> dict[str, Path]:
+    """By their names in a backup."""
     sections = {"temporal": config.temporal and config.temporal.secured_by, "gateway": config.gateway.tls}
     return {
-        f"{section}-{key}.pem": path.read_text()
+        f"{section}-{key}.pem": path
         for section, keys in NAMED_FILES.items()
         for key in keys
         if (path := getattr(sections[section], key, None))
@@ -111,7 +112,7 @@ def write(
             environment=environment.read_text() if environment and environment.exists() else None,
             admin_token=config.admin_token_file.read_text(),
             authority={each.name: each.read_text() for each in folder.glob("[!.]*") if each.is_file()},
-            tls=_tls(config),
+            tls={name: path.read_text() for name, path in tls_files(config).items()},
         )
         try:
             _pack(packed, manifest, Path(scratch, STORE))

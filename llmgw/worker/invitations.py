@@ -1,5 +1,6 @@
 """Adding a server. The file is sealed with a key that the store keeps for an hour, and for one join."""
 
+import socket
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -10,6 +11,7 @@ from cryptography.fernet import Fernet, InvalidToken
 from pydantic import Field, ValidationError
 from sqlalchemy import Connection
 
+from llmgw.host import machine
 from llmgw.host.files import private_dir, write_atomic
 from llmgw.proto import yamlfile
 from llmgw.proto.address import Address
@@ -22,10 +24,10 @@ from llmgw.store import events, schema, servers, sign_ins
 from llmgw.store.database import Store
 from llmgw.store.operations import SYSTEM
 from llmgw.worker import state
+from llmgw.worker.listeners import fixed_listeners
 
 LIFE = 3600.0
 _FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
-_LISTENERS = ("listen", "admin_listen", "agent_listen")
 _TLS_FILES = ("ca", "cert", "key")
 _NOT_WHOLE = "{} is not a whole invitation; `llmgw server invite FILE` writes one"
 
@@ -37,6 +39,8 @@ class Contents(Message):
     admin_token: str
     authority: dict[_FileName, str]
     temporal_tls: dict[_FileName, str]
+    widened: list[str]
+    """The listeners that had one of the inviting machine's addresses, and so get every address here."""
 
 
 class Invitation(Message):
@@ -76,10 +80,10 @@ def _contents(config: ServerConfig) -> Contents:
     settings = config.model_dump(
         mode="json", exclude_unset=True, exclude={"state_dir", "cache_dir", "advertise"}
     )
-    for key in _LISTENERS:
+    widened = fixed_listeners(config)
+    for key in widened:
         address = Address.parse(getattr(config, key))
-        if not (address.is_wildcard or address.is_loopback):
-            settings[key] = str(address._replace(host="::" if ":" in address.host else "0.0.0.0"))
+        settings[key] = str(address._replace(host="::" if ":" in address.host else "0.0.0.0"))
     if not Address.parse(config.admin_listen).is_loopback:
         # Opening the admin API to the network is a choice for each machine.
         del settings["admin_listen"], settings["admin_remote"]
@@ -89,6 +93,7 @@ def _contents(config: ServerConfig) -> Contents:
     tls, folder = config.temporal and config.temporal.secured_by, state.authority_file(config).parent
     return Contents(
         settings=settings,
+        widened=[key for key in widened if key in settings],
         admin_token=config.admin_token_file.read_text(),
         authority={file.name: file.read_text() for file in folder.glob("[!.]*") if file.is_file()},
         temporal_tls={name: path.read_text() for name in _TLS_FILES if (path := getattr(tls, name, None))},
@@ -114,28 +119,62 @@ def has_joined(invitation: Invitation, own: ServerConfig) -> bool:
     return state.postgres_mark(own).exists() and file.exists() and bool(own.store and own.temporal)
 
 
+def join_again(invitation: Invitation, own: ServerConfig, path: Path) -> None:
+    """For a machine that has the secrets. Its store must be the inviting server's, which a restore may have changed."""
+    assert own.store
+    same = split_password(own.store)[0] == invitation.store
+    try:
+        with closing(Store(own.store, migrate=False)) as store, store.writing() as db:
+            if schema.format_of(db) == schema.HEAD and _find(db, invitation, own):
+                same = True
+                _spend(db, invitation)
+    except Unavailable:
+        if same:
+            raise
+    if not same:
+        raise Refused(
+            f"this machine has joined, but the invitation is for the store {invitation.store}, and `store` in "
+            f"{path} is not known to be that one. If the cluster was restored into it, change that line and run "
+            "this again; if it is the same database, `llmgw server init` starts the server"
+        )
+
+
 @contextmanager
-def opened(invitation: Invitation, url: str, name: Path) -> Iterator[Contents]:
-    """It is spent only if the block ends well, so that a join that is cut short can be run again."""
+def opened(invitation: Invitation, url: str, own: ServerConfig, name: Path) -> Iterator[Contents]:
+    """It is spent only if the block ends well. Until then it is this machine's, which can run the join again."""
     with closing(Store(url, migrate=False)) as store:
         try:
-            with store.reading() as db:
-                key = _key(db, invitation, store.place)
+            with store.writing() as db:
+                key = _key(db, invitation, own, store.place)
+                try:
+                    contents = Contents.model_validate_json(Fernet(key).decrypt(invitation.sealed))
+                except (InvalidToken, ValueError):
+                    raise BadInput(_NOT_WHOLE.format(name)) from None
+                sign_ins.claim(db, tokens.digest(invitation.ticket), _claimant(own))
         except Unavailable as error:
             raise Refused(
                 f"{error}. If this machine reaches it otherwise, say so with `store` in server.yaml"
             ) from None
-        try:
-            contents = Contents.model_validate_json(Fernet(key).decrypt(invitation.sealed))
-        except (InvalidToken, ValueError):
-            raise BadInput(_NOT_WHOLE.format(name)) from None
         yield contents
         with store.writing() as db:
-            sign_ins.remove(db, tokens.digest(invitation.ticket))
-            events.record(db, SYSTEM, "an invitation for another server was used")
+            _spend(db, invitation)
 
 
-def _key(db: Connection, invitation: Invitation, place: str) -> str:
+def _claimant(own: ServerConfig) -> str:
+    return f"{socket.gethostname()}:{machine.machine_id()}:{own.state_dir}"
+
+
+def _find(db: Connection, invitation: Invitation, own: ServerConfig) -> sign_ins.SignIn | None:
+    found = sign_ins.find(db, "invitation", invitation.ticket)
+    return found if found and found.login in ("", _claimant(own)) else None
+
+
+def _spend(db: Connection, invitation: Invitation) -> None:
+    sign_ins.remove(db, tokens.digest(invitation.ticket))
+    events.record(db, SYSTEM, "an invitation for another server was used")
+
+
+def _key(db: Connection, invitation: Invitation, own: ServerConfig, place: str) -> str:
     if (used := schema.format_of(db)) not in (None, schema.HEAD):
         raise Refused(
             f"this llmgw is newer than the cluster's, whose store has format {used}. Joining would migrate the "
@@ -143,7 +182,7 @@ def _key(db: Connection, invitation: Invitation, place: str) -> str:
         )
     if used is None or servers.authority_of(db) != invitation.authority:
         raise Refused(f"{place} is not the store of the cluster that wrote the invitation")
-    if (found := sign_ins.find(db, "invitation", invitation.ticket)) and found.token:
+    if (found := _find(db, invitation, own)) and found.token:
         return found.token
     why = "has expired" if invitation.expires_at <= time.time() else "was used already"
     raise Refused(

@@ -20,7 +20,7 @@ from llmgw.worker import backup, state, units
 from llmgw.worker.backup import Manifest
 
 _TLS = "restored-tls"
-_SIGNS_OF_A_CLUSTER = ("store", "authority", "pki", _TLS)
+_SIGNS_OF_A_CLUSTER = ("store", "authority", "pki")
 
 
 def restore(file: Path, path: Path, own: ServerConfig) -> tuple[Manifest, ServerConfig]:
@@ -40,6 +40,7 @@ def restore(file: Path, path: Path, own: ServerConfig) -> tuple[Manifest, Server
             if config.store:
                 _to_postgres(staged, config.store)
             undo.pop_all()
+            _bring_back_tls(manifest, config)
             # The authority comes last. Without it no node gets in, so half a restore can stop nothing.
             for part in sorted(Path(scratch).iterdir(), key=lambda part: part.name == "authority"):
                 part.replace(root / part.name)
@@ -88,9 +89,8 @@ def _stage(file: Path, manifest: Manifest, staged: ServerConfig) -> None:
     with closing(Store(copied)) as store, store.writing() as db:
         waiting.begin(db, manifest.taken_at)
     write_atomic(staged.admin_token_file, manifest.admin_token)
-    for folder, files in (("authority", manifest.authority), (_TLS, manifest.tls)):
-        for name, content in files.items():
-            write_atomic(private_dir(staged.state_dir / folder) / name, content)
+    for name, content in manifest.authority.items():
+        write_atomic(private_dir(staged.state_dir / "authority") / name, content)
 
 
 def _write_settings(path: Path, text: bytes, manifest: Manifest, undo: ExitStack) -> None:
@@ -106,6 +106,18 @@ def _write_settings(path: Path, text: bytes, manifest: Manifest, undo: ExitStack
     if manifest.environment is not None and not os.path.lexists(environment):
         undo.callback(environment.unlink, missing_ok=True)
         write_atomic(environment, manifest.environment)
+
+
+def _bring_back_tls(manifest: Manifest, config: ServerConfig) -> None:
+    """Also where settings that were kept name files of a state directory that is gone, as `join` writes them."""
+    for name, path in backup.tls_files(config).items():
+        if name in manifest.tls and path.is_relative_to(config.state_dir) and _is_free(path):
+            private_dir(path.parent)
+            write_atomic(path, manifest.tls[name])
+
+
+def _is_free(path: Path) -> bool:
+    return path.parent.name == _TLS or not os.path.lexists(path)
 
 
 def _to_postgres(staged: ServerConfig, url: str) -> None:

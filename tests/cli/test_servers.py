@@ -231,9 +231,36 @@ def test_a_join_that_is_cut_short_starts_no_server_with_secrets_of_its_own_and_c
             second.run("join", invitation, "--no-systemd")
         with pytest.raises(Refused, match="`llmgw server join FILE` here"):
             second.open()
+    with pytest.raises(Refused, match="was used already"):
+        Machine(tmp_path / "third").run("join", invitation, "--no-systemd")
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(invitations, "_spend", lambda *_: 1 / 0)
+        second.run("join", invitation, "--no-systemd")
     second.run("join", invitation, "--no-systemd", typed="")
+    assert not first.rows()["sign_ins"]
     secret = "state/authority/cluster.secret"
     assert (second.folder / secret).read_text() == (first.folder / secret).read_text()
+
+
+def test_a_server_does_not_join_again_on_the_store_from_before_a_restore(first, tmp_path, postgres):
+    first.run("invite", tmp_path / "old")
+    (second := Machine(tmp_path / "second")).run("join", tmp_path / "old", "--no-systemd")
+    first.run("backup", tmp_path / "backup")
+    restored = Machine(tmp_path / "restored", store=(url := postgres.database()))
+    restored.run("restore", tmp_path / "backup")
+    restored.run("invite", invitation := tmp_path / "new")
+    with pytest.raises(Refused, match="If the cluster was restored into it, change that line"):
+        second.run("join", invitation, "--no-systemd")
+    second.configure(store=f"{url}?connect_timeout=9", temporal=TEMPORAL)
+    assert "has joined already" in second.run("join", invitation, "--no-systemd").stderr
+
+
+def test_a_join_says_which_listeners_it_opens_wider_than_the_first_servers(first, tmp_path):
+    fixed = {"listen": "192.0.2.1:8080", "agent_listen": "192.0.2.1:7443"}
+    first.configure(store=load_config(first.file).store, temporal=TEMPORAL, **fixed)
+    first.run("invite", invitation := tmp_path / "invitation")
+    said = Machine(tmp_path / "second").run("join", invitation, "--no-systemd").stderr
+    assert "`listen` is 0.0.0.0:8080" in said and "`agent_listen`" not in said
 
 
 def test_a_server_that_has_left_is_not_in_the_way_of_its_new_self(first):

@@ -1,12 +1,17 @@
 import json
+import re
+import subprocess
+import sys
 import threading
 import zipfile
 from contextlib import closing
 
 import pytest
 from sqlalchemy import select
+from typer.testing import CliRunner
 
 from llmgw.cli.config import load_config
+from llmgw.cli.main import app
 from llmgw.cli.server import settings_at
 from llmgw.host.files import sole_user
 from llmgw.proto import yamlfile
@@ -102,6 +107,35 @@ def test_a_backup_is_of_one_moment_and_holds_up_no_writer(state, tmp_path, monke
         assert (routes.revision(db), len(written)) == (1, 1)
 
 
+ON_A_SMALL_DISK = """
+import shutil, sqlite3, sys
+from pathlib import Path
+from llmgw.proto.errors import Unavailable
+from llmgw.store.database import Store
+from llmgw.store.snapshot import snapshot
+
+for name in ("first.db", "second.db"):
+    try:
+        snapshot(Store(Path(sys.argv[1])), Path("small", name))
+    except Unavailable as error:
+        print(str(error).rpartition(": ")[2])
+    else:
+        print(*sqlite3.connect(shutil.copy(Path("small", name), ".")).execute("PRAGMA integrity_check").fetchone())
+"""
+
+
+def test_a_copy_on_a_disk_that_is_nearly_full_is_whole_or_refused(local, tmp_path):
+    snapshot.snapshot(local.store, tmp_path / "sample.db")
+    (tmp_path / "small").mkdir()
+    private = ["unshare", "-Urm", "sh", "-c"]
+    mount = f"mount -t tmpfs -o size={(tmp_path / 'sample.db').stat().st_size * 3 // 2} none small"
+    if subprocess.run([*private, mount], cwd=tmp_path).returncode:
+        pytest.skip("this machine gives no mount namespace")
+    script = [f'{mount} && exec "$0" -c "$@"', sys.executable, ON_A_SMALL_DISK, local.store.place]
+    done = subprocess.run([*private, *script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["ok", "its disk is full; free some space and try again"], done.stderr
+
+
 def test_a_migrations_safety_copy_becomes_a_backup_for_the_earlier_release(
     state, tmp_path, next_release, monkeypatch
 ):
@@ -156,6 +190,22 @@ def test_the_settings_come_back_with_their_secrets_and_files_and_the_machines_ow
         assert (folder / "server.env").read_text() == "the text of server.env"
         assert (folder / "server.yaml").stat().st_mode & 0o077 == 0
     assert "# mine" in (folder / "server.yaml").read_text()
+    joined = "temporal: {address: 127.0.0.1:1, tls: {ca: state/temporal-tls/ca.pem}}"
+    ca = restore_to(tmp_path / "back", tmp_path / "backup", joined).temporal.tls.ca
+    assert (ca.parent.name, ca.read_text()) == ("temporal-tls", "the text of ca")
+
+
+def test_a_restore_names_the_old_machines_addresses_that_it_brings_back(local, tmp_path):
+    addresses = {"advertise": "old.example", "listen": "192.0.2.1:8080", "agent_listen": "192.0.2.1:7443"}
+    backup.write(ServerConfig(state_dir=local.config.state_dir, **addresses), None, tmp_path / "backup")
+    (path := tmp_path / "server.yaml").write_text("state_dir: new\nlisten: 192.0.2.2:8080")
+    said = (
+        CliRunner().invoke(app, ["server", "restore", str(tmp_path / "backup"), "--config", str(path)]).stderr
+    )
+    assert re.findall("`(.*)` is the old machine's", said) == [
+        "agent_listen: 192.0.2.1:7443",
+        "advertise: old.example",
+    ]
 
 
 def test_a_backup_that_fails_leaves_the_earlier_one_and_no_other_file_is_replaced(

@@ -32,7 +32,7 @@ async def doors(folder, url, *temporals):
                 temporal=temporal,
             )
             if made:
-                with invitations.opened(invitations.invite(made[0].config), url, folder) as contents:
+                with invitations.opened(invitations.invite(made[0].config), url, config, folder) as contents:
                     invitations.write_secrets(contents, config)
             cluster = open_state(config)
             stack.callback(cluster.store.close)
