@@ -91,14 +91,29 @@ class Hub:
         )
 
     def commit(self) -> str:
-        revision = quote(self.revision, safe="")
+        return self._commit_of(self.revision)
+
+    def _commit_of(self, revision: str) -> str:
+        revision = quote(revision, safe="")
         answer, _ = self._ask(f"{self._endpoint}/api/models/{self.repository}/revision/{revision}")
         if not isinstance(answer, dict) or not COMMIT.fullmatch(commit := str(answer.get("sha"))):
             raise self._not_the_hub()
         return commit
 
     def files(self) -> dict[str, _Entry]:
-        base = f"{self._endpoint}/api/models/{self.repository}/tree/{self.revision}"
+        try:
+            return self._list(self.revision)
+        except NotFound:
+            if self.answered:
+                raise
+            # A mirror may list only the main branch. That serves if the branch is still at this commit.
+            entries = self._list("main")
+            if self._commit_of("main") != self.revision:
+                raise
+            return entries
+
+    def _list(self, revision: str) -> dict[str, _Entry]:
+        base = f"{self._endpoint}/api/models/{self.repository}/tree/{revision}"
         entries: list[_Entry] = []
         query = "recursive=true"
         while len(entries) <= MAX_FILES:

@@ -50,6 +50,17 @@ def test_a_pin_names_the_commit_and_the_shape_and_downloads_no_weights(cache, hu
     assert weights.pin(cache, "hf:org/model").source.endswith(commit)
 
 
+def test_a_mirror_that_lists_only_main_serves_its_commit_and_no_earlier_one(cache, hub, model):
+    hub.lists_commits = False
+    pinned = weights.pin(cache, "hf:org/model")
+    assert served_bytes(cache, pinned) == model.read_bytes()
+
+    save_gguf(model)
+    hub.add("org/model", model.parent)
+    with pytest.raises(NotFound, match=pinned.source.removeprefix("hf:")):
+        examine(cache, pinned.source)
+
+
 @pytest.mark.parametrize(
     ("files", "quant", "chosen"),
     [

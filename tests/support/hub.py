@@ -66,6 +66,7 @@ class StandInHub:
     def __init__(self):
         self.requests: list[Request] = []
         self.honours_range = True
+        self.lists_commits = True
         self.outage: int | str | None = None
         """A status to answer everything with, or "silent" to answer nothing."""
         self._repositories = {}
@@ -145,6 +146,8 @@ class _Handler(BaseHTTPRequestHandler):
         allowed = to_storage or authorization == f"Bearer {TOKEN}"
         if repository is None or (repository.access == "private" and not allowed):
             return self.answer(404 if allowed else 401, headers={"X-Error-Code": "RepoNotFound"})
+        if action == "tree" and revision != "main" and not hub.lists_commits:
+            return self.answer(404)
         if revision not in ("main", repository.commit):
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         if action == "revision":
