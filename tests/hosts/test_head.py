@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import certifi
 import httpx
 import pytest
 
@@ -48,8 +47,6 @@ class Install:
     def boot(self, lab):
         (head,) = lab.boot("head", binds={"/srv": self.prefix, "/var/cache/llmgw": self.cache})
         head.run("ln -s /srv/bin/llmgw /usr/local/bin/llmgw")
-        # As on any machine that has run `make install`. rattler needs some authority even to install offline.
-        head.write("/etc/ssl/certs/ca-certificates.crt", Path(certifi.where()).read_bytes())
         return head
 
 
