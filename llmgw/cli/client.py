@@ -79,8 +79,8 @@ class Admin:
             connection.close()
             self._blame_config()
             raise Unavailable(
-                f"no server answers at {self.base_url} ({_cause(error)}); start one with `llmgw up` or "
-                "`llmgw server run`, or name yours with --config or --admin"
+                f"no server answers at {self.base_url} ({_cause(error)}); start one with `llmgw up`, "
+                "`llmgw server run` or `systemctl start llmgw-server`, or name yours with --config or --admin"
             ) from None
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
         try:
