@@ -177,6 +177,8 @@ def connect(config: Path | None = None, admin: str | None = None, token_file: Pa
         token = _checked(value, source)
 
     used = None if address and token else find_config(config)
+    if token and used and os.access(used, os.F_OK) and not os.access(used, os.R_OK):
+        raise BadInput(f"permission denied for {used}; name the server with --admin or LLMGW_ADMIN instead")
     listen, kept = _where(used)
     if not token:
         try:

@@ -1,6 +1,7 @@
 """Finding and reading files of settings, and the options that many commands share."""
 
 import os
+import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -137,3 +138,10 @@ def load_config(given: Path | None) -> "ServerConfig":
 
     path = find_config(given)
     return read_file(path, ServerConfig) if path else ServerConfig()
+
+
+def warn_if_exposed(settings: "ServerConfig", path: Path | None) -> None:
+    from llmgw.cli.output import say
+
+    if settings.holds_secrets and path and path.stat().st_mode & stat.S_IROTH:
+        say(f"warning: every user can read the password or key in {path}; run `chmod 600` on it")

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from llmgw.cli import backup, servers
-from llmgw.cli.config import SYSTEM_CONFIG, ConfigOption, find_config, load_config, pass_down, read_bytes
+from llmgw.cli.config import (
+    SYSTEM_CONFIG,
+    ConfigOption,
+    find_config,
+    load_config,
+    pass_down,
+    read_bytes,
+    warn_if_exposed,
+)
 from llmgw.cli.output import say
 from llmgw.cli.passwords import ask_secret
 from llmgw.proto.errors import Refused
@@ -54,6 +62,7 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
     if not no_systemd:
         units.check_machine()
     path, settings = settings_at(config)
+    warn_if_exposed(settings, path)
     files = [
         (path, _TEMPLATE.format(state_dir=json.dumps(str(settings.state_dir), ensure_ascii=False)), 0o644)
     ]
@@ -162,8 +171,7 @@ def run(
     if temporal_on_loopback:
         settings = settings.model_copy(update={"temporal_on_loopback": True})
     log_to_stderr()
-    if settings.holds_secrets and (path := find_config(config)) and path.stat().st_mode & 0o004:
-        say(f"warning: every user can read the password or key in {path}; run `chmod 600` on it")
+    warn_if_exposed(settings, find_config(config))
     serve(settings)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from llmgw.cli.config import ConfigOption, JsonOption, load_config
+from llmgw.cli.config import ConfigOption, JsonOption, find_config, load_config, warn_if_exposed
 from llmgw.cli.output import say, show_json, show_table
 from llmgw.proto.errors import BadInput, Refused
 
@@ -16,7 +16,8 @@ def move_store(config: ConfigOption = None, as_json: JsonOption = False) -> None
     """Move the store from SQLite to the empty PostgreSQL database that `store` names. Stop the server first."""
     from llmgw.worker import growth
 
-    counts, kept = growth.move_store(load_config(config))
+    warn_if_exposed(settings := load_config(config), find_config(config))
+    counts, kept = growth.move_store(settings)
     say(
         f"Moved and compared {sum(counts.values()):,} rows. The old store is kept as {kept}\nNext: start the server"
     )

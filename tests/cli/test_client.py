@@ -37,6 +37,17 @@ def test_the_config_is_the_flag_then_the_variable_then_the_system_then_the_last_
         files.load_config(None)
 
 
+def test_a_user_with_a_token_who_may_not_read_the_config_is_not_sent_to_sudo(tmp_path, monkeypatch):
+    (config := tmp_path / "server.yaml").touch()
+    monkeypatch.setenv("LLMGW_ADMIN_TOKEN", "llmgw-pat-mine")
+    monkeypatch.delenv("LLMGW_ADMIN", raising=False)
+    # Root may read any file.
+    monkeypatch.setattr(client.os, "access", lambda _, mode: mode != client.os.R_OK)
+    with pytest.raises(BadInput, match="name the server with --admin or LLMGW_ADMIN"):
+        client.connect(config)
+    assert client.connect(config, "127.0.0.1:81").base_url == "http://127.0.0.1:81"
+
+
 @pytest.mark.parametrize(
     ("given", "url"),
     [

@@ -111,6 +111,15 @@ def test_a_moved_store_has_every_row_and_no_slip_brings_back_an_old_or_an_empty_
         old.open()
 
 
+@pytest.mark.parametrize("mode", [0o644, 0o640])
+def test_a_password_that_every_user_can_read_is_pointed_out(old, postgres, mode):
+    old.file.chmod(mode)
+    assert "chmod" not in old.run("init", "--no-systemd").stderr
+    old.configure(store=postgres.database())
+    for command in (["move-store"], ["init", "--no-systemd"]):
+        assert ("run `chmod 600` on it" in old.run(*command).stderr) == (mode == 0o644)
+
+
 def test_a_move_that_is_refused_or_cut_short_loses_nothing_and_can_be_repeated(
     old, first, postgres, monkeypatch
 ):
