@@ -9,6 +9,8 @@ from llmgw.security.identity import SERVER_NAME
 PING_EVERY_MS = 4000
 PING_PATIENCE_MS = 5000
 CONNECT_PATIENCE_MS = 5000
+NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
+"""gRPC follows what it receives with a ping, to size its window. For reports, that doubles the packets."""
 
 _OPTIONS = (
     ("grpc.ssl_target_name_override", SERVER_NAME),
@@ -36,8 +38,9 @@ def _tls(credentials: Credentials, renewing: bool) -> grpc.ChannelCredentials:
 
 def dial(server: str, credentials: Credentials, *, renewing: bool = False) -> grpc.aio.Channel:
     """Open one for each attempt, so that a renewed certificate is picked up."""
-    return grpc.aio.secure_channel(server, _tls(credentials, renewing), _OPTIONS)
+    return grpc.aio.secure_channel(server, _tls(credentials, renewing), (*_OPTIONS, NO_BANDWIDTH_PROBES))
 
 
 def dial_blocking(server: str, credentials: Credentials) -> grpc.Channel:
+    """Files come this way, so it keeps the probes."""
     return grpc.secure_channel(server, _tls(credentials, False), _OPTIONS)

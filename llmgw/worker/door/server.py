@@ -14,6 +14,7 @@ from llmgw.proto import door
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.security.credentials import Credentials
 from llmgw.security.tokens import kept_secret
+from llmgw.uplink.channel import NO_BANDWIDTH_PROBES
 from llmgw.worker.door import temporal
 from llmgw.worker.door.files import Files
 from llmgw.worker.door.guard import Guard
@@ -37,6 +38,7 @@ _OPTIONS = (
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
     ("grpc.http2.max_ping_strikes", 0),
+    NO_BANDWIDTH_PROBES,
 )
 
 
