@@ -11,6 +11,9 @@ settings.load_profile("seeded")
 # A shell's `&` hands SIGINT over as ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Only one of the first three needs the hosts' system. On a fresh machine the others would idle while it is built.
+FIRST = ["hosts/node_life", "system/up", "system/moves", "hosts/slurm", "hosts/node_add", "chaos/short_run"]
+
 
 def _no_skips_in_ci(report):
     if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
@@ -31,10 +34,13 @@ def pytest_make_collect_report():
 
 def pytest_collection_modifyitems(items):
     """Files run side by side. With the long ones first, no worker is left alone with one at the end."""
-    longest = {f"test_{name}.py" for name in ("slurm", "node_add", "moves", "up", "node_life", "short_run")}
-    items.sort(
-        key=lambda item: (item.path.name not in longest, item.path.parent.name not in ("hosts", "system"))
-    )
+
+    def place(item):
+        folder = item.path.parent.name
+        name = f"{folder}/{item.path.stem.removeprefix('test_')}"
+        return FIRST.index(name) if name in FIRST else len(FIRST) + (folder not in ("hosts", "system"))
+
+    items.sort(key=place)
 
 
 @pytest.fixture(scope="session")

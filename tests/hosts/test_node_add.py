@@ -68,6 +68,7 @@ def test_each_fault_has_its_own_message_and_fix(room, harm, mend, words):
     assert not room.node("spare")
 
 
+@pytest.mark.long
 def test_a_wrong_user_a_closed_port_and_a_missing_key_file_are_told_apart(room):
     address = room.lab.hosts[1].address
     as_sudo = room.add(address, status=1, env={"SUDO_USER": "someone"}).stderr
@@ -78,6 +79,7 @@ def test_a_wrong_user_a_closed_port_and_a_missing_key_file_are_told_apart(room):
     assert "cannot read --identity" in refusal(room, f"admin@{address}", "--identity", "/no/such/key")
 
 
+@pytest.mark.long
 def test_doctors_problem_stops_it_unless_it_is_ignored_and_no_join_points_to_the_journal(room):
     host, nowhere = room.lab.hosts[2], ("--server", f"{room.lab.address}:2")
     stopped = refusal(room, host, *nowhere)

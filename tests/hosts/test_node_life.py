@@ -174,7 +174,9 @@ def test_a_release_that_cannot_start_stops_the_roll_and_is_rolled_back(room):
     assert room.answers()
 
 
-@pytest.mark.parametrize("mishap", ["did not confirm", "restarted during the trial"])
+@pytest.mark.parametrize(
+    "mishap", ["did not confirm", pytest.param("restarted during the trial", marks=pytest.mark.long)]
+)
 def test_a_node_whose_new_agent_never_reports_rolls_itself_back(room, mishap):
     host, before = serving_host(room), releases(room)
     earlier = trial_on(host)["attempt"]

@@ -115,6 +115,7 @@ def _link(source, target):
         shutil.copy2(source, target)
 
 
+@pytest.mark.long
 def test_a_silent_node_is_marked_and_its_replica_replaced_and_stopped_on_its_return(new_cluster):
     cluster = new_cluster(timings={"unreachable_after": "4s", "lost_after": "6s"}).start(["n1", "n2"])
     cluster.apply(chat_model())

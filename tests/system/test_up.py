@@ -132,6 +132,7 @@ def test_a_prefetched_cache_needs_no_network_and_only_downloads_ask_the_proxy(ne
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
+@pytest.mark.long
 def test_a_full_disk_is_named_and_loses_nothing(new_cluster, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
