@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import certifi
+
 from llmgw.artifacts.progress import BEAT_SECONDS
 from llmgw.host.files import explain
 from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
@@ -19,6 +21,8 @@ from llmgw.proto.files import OnTransfer, Transfer
 _ERRORS = {kind.__name__: kind for kind in (Refused, BadInput, NotFound, Unavailable)}
 PR_SET_PDEATHSIG = 1
 MFD_CLOEXEC = 1
+CA_STORES = ("ssl/certs/*", "ssl/*.pem", "pki/tls/certs/*", "pki/ca-trust/extracted/pem/*")
+"""Under /etc."""
 
 
 def _in_memory() -> BinaryIO:
@@ -27,6 +31,14 @@ def _in_memory() -> BinaryIO:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return os.fdopen(descriptor, "w+b")
+
+
+def _environment() -> dict[str, str]:
+    """On a machine with no CA store, rattler panics and uv fails, even to install with no network."""
+    named = os.environ.get("SSL_CERT_FILE") or os.environ.get("SSL_CERT_DIR")
+    if named or any(any(Path("/etc").glob(store)) for store in CA_STORES):
+        return dict(os.environ)
+    return os.environ | {"SSL_CERT_FILE": certifi.where()}
 
 
 def run(module: str, request: dict[str, Any], what: str, on_transfer: OnTransfer) -> Any:
@@ -41,7 +53,7 @@ def run(module: str, request: dict[str, Any], what: str, on_transfer: OnTransfer
         command = [sys.executable, "-P", "-m", module, str(os.getpid())]
         # A group of its own, so that Ctrl-C stops the parent, which then ends it, and is not seen as a crash.
         with subprocess.Popen(
-            command, stdin=asked, stdout=subprocess.PIPE, stderr=errors, process_group=0
+            command, stdin=asked, stdout=subprocess.PIPE, stderr=errors, env=_environment(), process_group=0
         ) as process:
             assert process.stdout is not None
             poller = select.poll()

@@ -9,7 +9,6 @@ import shutil
 from pathlib import Path
 from typing import Any, cast
 
-import certifi
 import rattler
 from rattler import exceptions
 
@@ -117,18 +116,9 @@ async def _install(request: dict[str, Any]) -> None:
     ctypes.CDLL(None).syncfs(os.open(prefix, os.O_RDONLY))
 
 
-def _find_authorities() -> None:
-    """rattler panics on a machine with no CA store, even to install with no network."""
-    try:
-        rattler.Client(timeout=1)
-    except ValueError:
-        os.environ["SSL_CERT_FILE"] = certifi.where()
-
-
 def _handle(request: dict[str, Any], _: OnTransfer) -> object:
     if request["do"] == "locate":
         return rattler.Channel(request["channel"]).base_url.rstrip("/")
-    _find_authorities()
     if request["do"] == "solve":
         return asyncio.run(_solve(request)).model_dump()
     return asyncio.run(_install(request))

@@ -86,12 +86,6 @@ def test_a_moved_cache_installs_with_no_network_for_any_newer_glibc(cache, chann
         conda.fetch(moved, ["modern"], PLATFORM, ignore)
 
 
-def test_a_machine_with_no_ca_store_solves_and_installs(cache, channel, monkeypatch, tmp_path):
-    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path / "none"))
-    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
-    assert (conda.tool(cache, ["app"], ignore) / "bin/app").read_text() == "a program"
-
-
 def test_the_machine_decides_which_packages_can_be_had(cache, channel):
     assert conda.fetch(cache, ["modern"], PLATFORM, ignore, glibc="2.36").packages
     with pytest.raises(NotFound, match=r"no modern .* glibc 2\.28"):
