@@ -15,7 +15,7 @@ from llmgw.artifacts.cache import Cache
 from llmgw.worker.embedded import process as temporal
 from tests.artifacts.models import save_gguf
 from tests.support import debian, nvidia, postgres
-from tests.support.cluster import LLMGW, PLAIN_HTTP
+from tests.support.cluster import LLMGW, PLAIN_HTTP, answers
 from tests.support.hosts import Host, Lab, _side_by_side
 from tests.support.postgres import Postgres
 from tests.support.servers import Servers
@@ -66,9 +66,23 @@ def keep_mounts_private():
 
 
 def start_server(server):
-    """In a session of its own, as a service is. The kernel shares the CPU by session, and the hosts have dozens."""
-    server.spawn("server", "server", "run", program=["setsid", *LLMGW])
-    until(lambda: server._healthy("server", server.admin_url), "the server", 300)
+    """As its unit would: again when it ends for want of the store, which another fault may have taken.
+
+    It gets a session of its own. The kernel shares the CPU by session, and the hosts have dozens.
+    """
+
+    def spawn():
+        server.spawn("server", "server", "run", program=["setsid", *LLMGW])
+
+    def serves():
+        if server.processes["server"].poll() is not None:
+            said = server.output("server")
+            assert said.splitlines()[-1].startswith("llmgw: cannot use the store"), said
+            spawn()
+        return answers(server.admin_url)
+
+    spawn()
+    until(serves, "the server", 300)
 
 
 class Machine(Host):

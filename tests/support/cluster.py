@@ -56,6 +56,11 @@ def alive(pid):
         return False
 
 
+def answers(url):
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", **PLAIN_HTTP).status_code == 200
+
+
 def gguf_of(cache_root, source):
     cache = Cache(cache_root)
     served = weights.prepare(cache, weights.pin(cache, source), lambda _: None)
@@ -134,8 +139,7 @@ class Cluster:
 
     def _healthy(self, name, url):
         assert self.processes[name].poll() is None, self.output(name)
-        with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health", **PLAIN_HTTP).status_code == 200
+        return answers(url)
 
     def start_server(self):
         self.spawn("server", "server", "run")
