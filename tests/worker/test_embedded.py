@@ -2,6 +2,7 @@ from contextlib import nullcontext
 
 import pytest
 
+from llmgw.artifacts.cache import Cache
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Refused
 from llmgw.worker import main
@@ -36,3 +37,9 @@ def test_nor_does_going_back_from_a_temporal_of_your_own(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         main.run(config)
     assert not stale.exists()
+
+
+@pytest.mark.real
+def test_the_pinned_temporal_knows_every_setting_since_it_ignores_a_wrong_name(shared_cache):
+    program = process.fetch(Cache(shared_cache), lambda _: None).read_bytes()
+    assert [name for name in process._SETTINGS if name.encode() not in program] == []

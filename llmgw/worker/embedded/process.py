@@ -34,6 +34,8 @@ _SETTINGS = {
     "history.cacheTTL": '"5m"',
     "history.eventsCacheTTL": '"5m"',
     "history.cacheBackgroundEvict": '{"Enabled": true}',
+    # The least allowed. It holds events for replication to other clusters, and takes tens of MB as it fills.
+    "history.xdcCacheMaxSizeBytes": 64 * 1024,
 }
 _JAIL = [sys.executable, "-I", "-S", jail.__file__]
 
