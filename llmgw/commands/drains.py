@@ -4,13 +4,14 @@ import time
 
 from sqlalchemy import Connection
 
+from llmgw.commands import facility
 from llmgw.commands.events import terms
 from llmgw.commands.slurm.handover import jobs_in_the_way
 from llmgw.proto import slurm
 from llmgw.proto.config import ServerConfig
-from llmgw.proto.maintenance import OPERATOR, DrainRequest, Moving, Standing, drain_ref
+from llmgw.proto.maintenance import HOLD, OPERATOR, DrainRequest, Moving, Standing, drain_ref
 from llmgw.proto.readable import format_moment
-from llmgw.store import claims, events, intent_times, nodes, replicas
+from llmgw.store import claims, events, holds, intent_times, nodes, replicas
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
 
@@ -60,6 +61,11 @@ def standing(db: Connection, id: str, owner: str, generation: int) -> Standing:
         return Standing(generation=generation, words=f"{id} was removed", ended=True)
     if claim and claim.effect != "drain" and owner == slurm.OWNER:
         return Standing(generation=generation, words=f"no engine is left on {id}", ended=True)
+    if claim is None and owner.startswith(HOLD):
+        # A hold can be seen empty, and released, before the drains of its nodes have looked again.
+        domain = owner.removeprefix(HOLD)
+        if not holds.get(db, domain) and not facility.cut_short(db, domain):
+            return Standing(generation=generation, words=f"{domain} is released", ended=True)
     if claim is None or claim.effect != "drain":
         return Standing(
             generation=generation, words=f"the drain of {id} was called off", ended=True, failed=True

@@ -85,6 +85,12 @@ def release(db: Connection, author: str, domain: str, now: float | None = None) 
     )
 
 
+def cut_short(db: Connection, domain: str) -> bool:
+    """Whether the domain was still draining when it was last released."""
+    operation = operations.get(db, hold_ref(domain).id)
+    return HoldEnd.model_validate((operation and operation.intent) or {}).cut_short
+
+
 def _note(db: Connection, author: str, domain: str, what: str, inside: list[str], now: float) -> None:
     intent_times.stamp(db, hold_ref(domain).id, now)
     events.record(db, author, what, nodes=inside)

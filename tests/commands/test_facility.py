@@ -109,6 +109,30 @@ def test_a_drain_that_is_released_before_the_rack_is_empty_does_not_end_well(db,
     assert released_after(drain=True) == (True, False)
 
 
+@pytest.mark.parametrize("emptied", [True, False])
+def test_a_nodes_drain_that_looks_only_after_the_release_ends_as_its_hold_does(db, state, emptied):
+    add_node(db, "n1", labels={RACK: "r1"})
+    add_model(db)
+    settle(db, state)
+    add_node(db, "n2")
+    hold(db, state, "rack:r1", drain=True)
+    if emptied:
+        settle(db, state)
+    facility.release(db, "test", "rack:r1")
+    drains.drain(db, state.config, "test", "n2", DrainRequest())
+    settle(db, state)
+    assert replicas.on_node(db, "n1")
+    end = drains.standing(db, "n1", "hold:rack:r1", 0)
+    assert (end.ended, end.failed) == (True, not emptied)
+
+
+def test_a_node_that_leaves_a_held_domain_is_not_called_drained(db, state):
+    add_node(db, "n1", labels={RACK: "r1"})
+    hold(db, state, "rack:r1", drain=True)
+    label(db, "n1", RACK)
+    assert drains.standing(db, "n1", "hold:rack:r1", 0).failed
+
+
 def test_a_domain_that_has_only_lost_its_labels_is_not_called_safe(db, state):
     add_node(db, "n1", labels={RACK: "r1"})
     hold(db, state, "rack:r1", drain=True)

@@ -12,7 +12,6 @@ from llmgw.proto.calls import Ref
 from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.maintenance import (
     OPERATOR,
-    HoldEnd,
     HoldRequest,
     ReleaseRequest,
     Signalled,
@@ -87,8 +86,7 @@ def hold_standing(db: Connection, ref: Ref) -> Standing:
     generation = operations.acknowledge(db, ref.id)
     if held := holds.get(db, ref.subject):
         return Standing(generation=generation, words=facility.standing(db, held)[1])
-    operation = operations.get(db, ref.id)
     # Whoever waits for the domain to be empty may cut its power as soon as this ends well.
-    early = HoldEnd.model_validate((operation and operation.intent) or {}).cut_short
+    early = facility.cut_short(db, ref.subject)
     words = f"{ref.subject} is released" + ", and was not yet empty: do not power it off" * early
     return Standing(generation=generation, words=words, ended=True, failed=early)
