@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import warnings
 from collections.abc import Callable
 from functools import cache
 
@@ -17,6 +18,9 @@ from llmgw.security.identity import SERVER_NAME
 from llmgw.uplink.channel import CONNECT_PATIENCE_MS, PING_EVERY_MS, PING_PATIENCE_MS
 
 log = logging.getLogger(__name__)
+
+# The SDK warns whenever an activity ends just as it is cancelled, and Python remembers each text that it shows.
+warnings.filterwarnings("ignore", "Cannot find activity to cancel", module=r"temporalio\.")
 
 
 @cache
