@@ -127,7 +127,6 @@ def main():
         report("the control plane's CPU", [(sum(fleet.cpu().values()) - before) / took * 100], "% of a core")
         failed = outcomes.total() - outcomes[200]
         report(f"of {outcomes.total():,} requests {dict(outcomes)}", [failed], "failed", 0)
-        report(
-            "nodes taken for silent, failed replicas and broken streams", [len(fleet.troubles())], "in all", 0
-        )
+        troubles = fleet.troubles()
+        report(f"silent nodes, failures and broken streams {troubles[:3]}", [len(troubles)], "in all", 0)
         judge(samples)

@@ -150,7 +150,10 @@ class Fleet:
 
     def troubles(self):
         """What the nodes or the server took for a fault. Nothing that a benchmark does should be one."""
-        recorded = [event["what"] for event in self.admin.get("/events", kind="system", limit=1000)]
+        recorded, older = [], {}
+        while page := self.admin.get("/events", kind="system", limit=1000, **older):
+            recorded += [event["what"] for event in page]
+            older = {"before": page[0]["id"]}
         faults = [what for what in recorded if re.search(r" is (unreachable|lost)$| failed: ", what)]
         return faults + [why for node in self.nodes for why in node.broken]
 
