@@ -15,9 +15,10 @@ from benchmarks.figures import report
 from llmgw.artifacts import conda, weights
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.layout import lay_out
-from llmgw.engines import llamacpp
-from llmgw.engines.launch.llamacpp import ALLOCATOR, PROMPT_CACHE_MIB, SLOTS, command
-from llmgw.engines.memory import memory_need
+from llmgw.engines.launch import Setting
+from llmgw.engines.llamacpp import builds as llamacpp
+from llmgw.engines.llamacpp.command import ALLOCATOR, PROMPT_CACHE_MIB, SLOTS, launch
+from llmgw.engines.profiles import memory_need
 from llmgw.proto.calls import ShardSpec
 from llmgw.proto.models import Profile
 from llmgw.proto.runner import ENGINE_SOCKET
@@ -59,7 +60,7 @@ def engine(program, model, task, context, folder):
         backoff=1,
         finish_streams=1,
     )
-    line = command(str(program), str(model), shard)
+    line = launch(shard, Setting(str(program), str(model), home="")).command
     process = subprocess.Popen(
         line, cwd=folder, env=ALLOCATOR, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
@@ -114,7 +115,10 @@ def peak(pid):
 
 def main(names=CASES):
     cache = Cache(cache_folder())
-    program = conda.tool(cache, llamacpp.packages(llamacpp.DEFAULT_VERSION), ignore) / llamacpp.PROGRAM
+    program = (
+        conda.tool(cache, [llamacpp.packages(llamacpp.DEFAULT_VERSION, "cpu").spec], ignore)
+        / llamacpp.PROGRAM
+    )
     for name in names:
         source, contexts = CASES[name]
         with tempfile.TemporaryDirectory() as temporary:

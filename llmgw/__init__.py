@@ -1,3 +1,3 @@
 """One OpenAI-compatible endpoint over a room of GPU machines."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -9,7 +9,9 @@ from packaging.requirements import Requirement
 from llmgw.artifacts import conda, github, package_sets, web
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.package_sets import Ask, Listed
-from llmgw.engines import cuda, llamacpp, sglang, toolchain, vllm
+from llmgw.engines import cuda, toolchain
+from llmgw.engines.packages import CondaPackage, ReleasedWheel, Wheels
+from llmgw.engines.registry import ENGINES
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import NotFound
 from llmgw.proto.files import Blob, OnTransfer
@@ -20,8 +22,9 @@ _BUILT_FOR_ONE_CUDA = ("torch", "torchaudio", "torchcodec", "torchvision")
 
 
 def fetch(cache: Cache, config: ServerConfig, target: Target, on_transfer: OnTransfer) -> EnginePackages:
-    if target.engine == llamacpp.NAME:
-        return _llamacpp(cache, target, on_transfer)
+    wanted = ENGINES[target.engine].builds.packages(target.version, target.build)
+    if isinstance(wanted, CondaPackage):
+        return _from_conda(cache, target, wanted, on_transfer)
     ask, listed = resolve(cache, config, target, on_transfer)
     wheels = package_sets.fetch(cache, ask, listed, on_transfer)
     specs = cuda.PYTHON + toolchain.packages(wheel.name for wheel in wheels)
@@ -29,36 +32,41 @@ def fetch(cache: Cache, config: ServerConfig, target: Target, on_transfer: OnTra
     return EnginePackages(target=target, version=target.version, lock=lock, wheels=wheels)
 
 
-def _llamacpp(cache: Cache, target: Target, on_transfer: OnTransfer) -> EnginePackages:
-    specs, needs = llamacpp.packages(target.version, target.build), llamacpp.CUDA_OF.get(target.build)
+def _from_conda(
+    cache: Cache, target: Target, wanted: CondaPackage, on_transfer: OnTransfer
+) -> EnginePackages:
+    specs, needs = [wanted.spec], wanted.cuda
     if needs:
         try:
             conda.solve(cache, specs, target.platform, on_transfer, glibc=target.glibc, cuda=needs)
         except NotFound as error:
             raise Unsupported(
-                f"{error} Change engines.llamacpp.version in server.yaml, or choose another build"
+                f"{error} Change engines.{target.engine}.version in server.yaml, or choose another build"
             ) from None
     lock = conda.fetch(cache, specs, target.platform, on_transfer, glibc=target.glibc, cuda=needs)
-    version = next(each.record["version"] for each in lock.packages if each.record["name"] == "llama.cpp")
+    version = next(each.record["version"] for each in lock.packages if each.record["name"] == wanted.name)
     return EnginePackages(target=target, version=version, lock=lock)
 
 
 def resolve(
     cache: Cache, config: ServerConfig, target: Target, on_transfer: OnTransfer
 ) -> tuple[Ask, list[Listed]]:
-    """For vLLM and SGLang. Of the wheels, it downloads only the one from a GitHub release."""
+    """Of the wheels, it downloads only the one from a GitHub release."""
     title, index = str(target), config.package_index
-    if target.build == "cu129":
-        wheel = _released_wheel(cache, config, target, on_transfer)
+    wanted = ENGINES[target.engine].builds.packages(target.version, target.build)
+    assert isinstance(wanted, Wheels), "only wheels are resolved"
+    if wanted.released:
+        wheel = _released_wheel(cache, config, target, wanted.released, on_transfer)
         torch = _torch_requirements(cache, wheel)
-        tied, tied_to = sorted({each.name for each in torch}), f"{config.pytorch_index.rstrip('/')}/cu129"
+        tied, tied_to = (
+            sorted({each.name for each in torch}),
+            f"{config.pytorch_index.rstrip('/')}/{wanted.released.torch_build}",
+        )
         ask = Ask(
             title, list(map(str, torch)), target.platform, index, tied=tied, tied_to=tied_to, given=wheel
         )
     else:
-        # Some of SGLang's dependencies are only ever pre-releases.
-        pinned = [f"{target.engine}=={target.version}"]
-        ask = Ask(title, pinned, target.platform, index, prereleases=target.engine == sglang.NAME)
+        ask = Ask(title, [wanted.requirement], target.platform, index, prereleases=wanted.prereleases)
     try:
         return ask, package_sets.resolve(cache, ask, target.glibc, on_transfer)
     except NotFound as error:
@@ -69,19 +77,20 @@ def resolve(
         ) from None
 
 
-def _released_wheel(cache: Cache, config: ServerConfig, target: Target, on_transfer: OnTransfer) -> Blob:
-    release = github.Release(config.github, vllm.REPOSITORY, f"v{target.version}")
+def _released_wheel(
+    cache: Cache, config: ServerConfig, target: Target, wanted: ReleasedWheel, on_transfer: OnTransfer
+) -> Blob:
+    release = github.Release(config.github, wanted.repository, wanted.tag)
     try:
         assets = {each.name: each for each in github.assets(cache, release, on_transfer)}
     except NotFound as error:
-        raise Unsupported(f"{error}. {vllm.TO_GET_CUDA_12}") from None
-    # The tag for glibc varies from release to release.
-    names = [name for name in assets if re.fullmatch(r"vllm-[\w.]+\+cu129-[\w.-]+\.whl", name)]
+        raise Unsupported(f"{error}. {wanted.way_out}") from None
+    names = [name for name in assets if re.fullmatch(wanted.pattern, name)]
     if (name := package_sets.best(names, target.platform, target.glibc)) is None:
         github.forget_assets(cache, release)  # Wheels are often uploaded some time after the release.
         raise Unsupported(
-            f"vLLM's release {release.tag} has no CUDA 12.9 wheel for {target.platform} with glibc "
-            f"{target.glibc}. {vllm.TO_GET_CUDA_12}"
+            f"{ENGINES[target.engine].title}'s release {release.tag} has no {wanted.described_as} for "
+            f"{target.platform} with glibc {target.glibc}. {wanted.way_out}"
         )
     file = Listed(name=name, url=release.url(name), size=assets[name].size, sha256=assets[name].sha256)
     with web.new_client() as client:

@@ -7,44 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.artifacts import child
-from llmgw.engines import llamacpp, sglang, toolchain, vllm
+from llmgw.engines.registry import ENGINES
 from llmgw.proto.errors import Refused
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.readable import format_duration
 
 _WIDTH, _VOCABULARY = 256, 256
-
-# Small whole numbers, so that every sum is exact in 16 bits and the answer is known.
-_TORCH = """
-import torch
-threes = torch.full((64, 64), 3.0, dtype=torch.float16, device="cuda")
-assert (got := (threes @ threes).float().mean().item()) == 576, f"a product of matrices gave {got}, not 576"
-"""
-_OWN_KERNELS = {
-    vllm.NAME: """
-from vllm import _custom_ops
-normed = torch.full((64, 64), 0.0, dtype=torch.float16, device="cuda")
-_custom_ops.rms_norm(normed, threes, torch.full((64,), 2.0, dtype=torch.float16, device="cuda"), 1e-6)
-assert abs((got := normed.float().mean().item()) - 2) < 0.01, f"vLLM's own kernel gave {got}, not 2"
-""",
-    # This loads the kernels for the GPU at hand. Calling one could start a compiler.
-    sglang.NAME: "import sglang, sgl_kernel",
-}
-# Triton builds its binding to the driver on first use. The rest is built as FlashInfer builds its kernels.
-_TRITON = """
-import triton
-triton.runtime.driver.active.get_current_target()
-"""
-NVCC = """
-import os, subprocess
-cuda = os.environ["CUDA_HOME"]
-with open("k.cu", "w") as source:
-    source.write("#include <curand_kernel.h>\\n__global__ void k(float *x) { *x = 1; }")
-subprocess.run([f"{cuda}/bin/nvcc", f"-I{cuda}/include", "-Xcompiler=-fPIC", "-c", "k.cu"], check=True)
-libraries = [f"-L{cuda}/lib64", f"-L{cuda}/lib64/stubs", "-lcudart", "-lcuda"]
-subprocess.run(["c++", "-shared", "k.o", *libraries, "-o", "k.so"], check=True)
-"""
-_PROGRAMS = {each.NAME: each.PROGRAM for each in (llamacpp, vllm, sglang)}
 
 
 def _tiny_model(path: Path) -> None:
@@ -76,23 +44,17 @@ def _tiny_model(path: Path) -> None:
 
 def _handle(request: dict[str, Any], _: OnTransfer) -> None:
     engine, prefix, uuid = request["engine"], Path(request["prefix"]), request["uuid"]
-    if not os.access(prefix / _PROGRAMS[engine], os.X_OK):
-        raise Refused(f"the packages hold no {_PROGRAMS[engine]}; name another version in server.yaml")
+    builds = ENGINES[engine].builds
+    if not os.access(prefix / builds.PROGRAM, os.X_OK):
+        raise Refused(f"the packages hold no {builds.PROGRAM}; name another version in server.yaml")
+    proof = builds.proof(prefix, on_gpu=bool(uuid))
     # Inside the prefix, so that what a killed proof leaves behind is cleaned up with it.
     with tempfile.TemporaryDirectory(prefix=".proof-", dir=prefix) as home:
         env = {"PATH": f"{prefix}/bin:{os.defpath}", "HOME": home, "CUDA_VISIBLE_DEVICES": uuid or ""}
-        if engine == llamacpp.NAME:
-            _tiny_model(Path(home, "tiny.gguf"))
-            # With the device named, it fails where it would otherwise fall back to Vulkan or the CPU.
-            command = [f"{prefix}/bin/llama-bench", "--device", "CUDA0" if uuid else "none", "-ngl", "99"]
-            command += ["-m", "tiny.gguf", "-p", "32", "-n", "4", "-r", "1", "-t", "1", "--verbose"]
-        else:
-            command = [f"{prefix}/bin/python", "-I", "-c", _TORCH + _OWN_KERNELS[engine]]
-            if cuda_home := toolchain.cuda_home(prefix):
-                env["CUDA_HOME"] = cuda_home
-                command[-1] += _TRITON + NVCC
+        if proof.model_file:
+            _tiny_model(Path(home, proof.model_file))
         try:
-            ran = child.program(command, Path(home), env, request["seconds"])
+            ran = child.program(proof.command, Path(home), env | proof.env, request["seconds"])
         except subprocess.TimeoutExpired:
             raise Refused(f"{request['what']} did not end in {format_duration(request['seconds'])}") from None
     if ran.returncode:

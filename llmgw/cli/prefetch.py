@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from llmgw.proto.config import ServerConfig
     from llmgw.proto.installs import Target
 
-_BUILDS = ("vllm:cu13", "vllm:cu129", "sglang:cu13", "llamacpp:cuda130", "llamacpp:cuda129", "llamacpp:cpu")
 _PLATFORMS = {
     "linux-64": ("x86-64", "x86_64", "amd64", "linux/amd64", "linux-x86_64"),
     "linux-aarch64": ("aarch64", "arm64", "linux/arm64"),
@@ -32,24 +31,26 @@ def _targets(settings: "ServerConfig", asked: list[str], platforms: list[str], g
     """Each build in every version that the configuration names, and llama.cpp for the CPU."""
     from llmgw.artifacts.conda import DEFAULT_GLIBC
     from llmgw.engines.builds import version_of
+    from llmgw.engines.packages import CondaPackage
+    from llmgw.engines.registry import ENGINES
     from llmgw.proto.config import EngineSettings
     from llmgw.proto.installs import Target
     from llmgw.proto.names import BUILDS, engine_named
 
     if not re.fullmatch(r"2\.[0-9]{2}", glibc):
         raise BadInput(f"--glibc is a version such as 2.35, not {glibc!r}; `ldd --version` shows a node's")
+    known = [f"{name}:{build}" for name, engine in ENGINES.items() for build in engine.builds.PUBLISHED]
     targets = []
     for given in ["llamacpp:cpu", *asked]:
         name, _, build = given.partition(":")
-        if (engine := engine_named(name)) is None or f"{engine}:{build}" not in _BUILDS:
-            raise BadInput(f"--engine is one of {', '.join(_BUILDS)}, not {given!r}")
+        if (engine := engine_named(name)) is None or f"{engine}:{build}" not in known:
+            raise BadInput(f"--engine is one of {', '.join(known)}, not {given!r}")
         chosen = settings.engines.get(engine, EngineSettings())
         overrides = [each for each in chosen.by_gpu_class.values() if each not in BUILDS[engine]]
         for named in [chosen.version, *(overrides if build != "cpu" else [])]:
-            version, oldest = (
-                version_of(engine, build, named),
-                DEFAULT_GLIBC if engine == "llamacpp" else glibc,
-            )
+            version = version_of(engine, build, named)
+            from_conda = isinstance(ENGINES[engine].builds.packages(version, build), CondaPackage)
+            oldest = DEFAULT_GLIBC if from_conda else glibc
             targets += [
                 Target(engine=engine, version=version, build=build, platform=platform, glibc=oldest)
                 for platform in platforms
@@ -108,6 +109,7 @@ def prefetch(
     from llmgw.cli.follow import transfers
     from llmgw.cli.local import MODEL
     from llmgw.engines.profiles import engines_for
+    from llmgw.engines.registry import ENGINES
     from llmgw.proto.models import ModelsFile, ModelSpec
     from llmgw.worker.embedded import process as temporal
 
@@ -150,7 +152,7 @@ def prefetch(
     for target in targets:
         with transfers(f"{target} for {target.platform}", plain=plain) as tell:
             version = engine_packages.fetch(cache, settings, target, tell).version
-        name = target.engine.replace("llamacpp", "llama.cpp")
+        name = ENGINES[target.engine].title
         build = f" ({target.build})" * (target.build != "cpu")
         fetched.append(f"{name} {version}{build} for {target.platform}")
     for spec, model in pinned:

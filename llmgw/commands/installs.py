@@ -5,8 +5,9 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.artifacts.cache import key_of
-from llmgw.engines import builds, llamacpp
+from llmgw.engines import builds
 from llmgw.engines.builds import Wanted
+from llmgw.engines.packages import CPU
 from llmgw.proto.calls import install_ref, replica_ref
 from llmgw.proto.config import EngineSettings, ServerConfig
 from llmgw.proto.errors import BadInput, Refused
@@ -58,7 +59,8 @@ def _wanted(config: ServerConfig, node: Node, engine: EngineName, records: Recor
     settings = config.engines.get(engine, _NO_SETTINGS)
     wanted = _wishes[engine].of(node.id, engine, settings, machine, choice.build if choice else "auto")
     broken = machine.gpus and all(gpu.unusable for gpu in machine.gpus)
-    if broken and have and have.build in llamacpp.CUDA_OF and not choice and not wanted.off:
+    could_fall_back = have and have.build not in (None, CPU) and builds.runs_on_cpu(engine)
+    if broken and could_fall_back and not choice and not wanted.off:
         # Otherwise a fault of the GPUs would swap it for the CPU's build, and their repair swap it back.
         return Wanted()
     return wanted
@@ -188,7 +190,7 @@ def _view(config: ServerConfig, node: Node, engine: EngineName, records: Records
         classes = set(_abilities[engine].of(node.id, engine, have, node.machine)) - wanted.classes_off
         if wanted.target and not target and have.build:
             classes &= set(wanted.gpu_classes)
-        if classes or engine == llamacpp.NAME:
+        if classes or builds.runs_on_cpu(engine):
             fields |= {"version": have.version, "build": have.build, "gpu_classes": sorted(classes)}
     return EngineView.model_validate(fields)
 

@@ -1,1 +1,1 @@
-"""What llmgw knows about each engine. Pure."""
+"""What llmgw knows about each engine: one folder each, behind `protocol.Engine`. Pure."""

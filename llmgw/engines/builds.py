@@ -1,19 +1,15 @@
 """Which version and build of an engine a node should have, and which of its GPUs that serves."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from llmgw.engines import llamacpp, sglang, vllm
 from llmgw.engines.cuda import Build, NoBuild
+from llmgw.engines.packages import CPU
+from llmgw.engines.registry import ENGINES
 from llmgw.proto.config import EngineSettings
 from llmgw.proto.installs import Target
 from llmgw.proto.names import BUILDS
 from llmgw.proto.reports import InstalledEngine, Machine
-
-_Chooser = Callable[[str, str | None, list[str | None], str], Build | NoBuild]
-_CHOOSERS: dict[str, _Chooser] = {each.NAME: each.choose_build for each in (llamacpp, vllm, sglang)}
-_DEFAULTS = {each.NAME: each.DEFAULT_VERSION for each in (llamacpp, vllm, sglang)}
 
 
 @dataclass(frozen=True)
@@ -29,7 +25,11 @@ class Wanted:
 
 
 def version_of(engine: str, build: str, named: str | None) -> str:
-    return named or (llamacpp.DEFAULT_CUDA_VERSION if build in llamacpp.CUDA_OF else _DEFAULTS[engine])
+    return named or ENGINES[engine].builds.default_version(build)
+
+
+def runs_on_cpu(engine: str) -> bool:
+    return CPU in ENGINES[engine].builds.PUBLISHED
 
 
 def _classes(machine: Machine) -> dict[str, list[str | None]]:
@@ -67,7 +67,9 @@ def wanted(engine: str, settings: EngineSettings, machine: Machine, choice: str 
 
     def choose(version: str | None, build: str, names: list[str]) -> Build | NoBuild:
         capabilities = [each for name in names for each in classes[name]]
-        return _CHOOSERS[engine](version or _DEFAULTS[engine], machine.driver_version, capabilities, build)
+        return ENGINES[engine].builds.choose(
+            version_of(engine, build, version), machine.driver_version, capabilities, build
+        )
 
     def target(version: str | None, build: str) -> Target:
         fields = {"engine": engine, "version": version_of(engine, build, version), "build": build}
@@ -82,7 +84,7 @@ def wanted(engine: str, settings: EngineSettings, machine: Machine, choice: str 
             remarks.append(f"not for {name}: server.yaml gives it another version or build than {served[0]}")
         elif isinstance(result := choose(*asked(name), [*served, name]), Build):
             served, chosen = [*served, name], result
-        elif asked(name)[1] != llamacpp.CPU:
+        elif asked(name)[1] != CPU:
             remarks.append(f"not for {name}: {result}" if len(classes) > 1 else str(result))
     if chosen:
         remarks += [chosen.caveat] if chosen.caveat else []
@@ -90,8 +92,8 @@ def wanted(engine: str, settings: EngineSettings, machine: Machine, choice: str 
         return Wanted(made, sorted(served), "; ".join(remarks), classes_off=frozenset(off))
     version, build = asked(candidates[0] if candidates else "")
     # A CUDA build that is asked for everywhere says nothing of the nodes that have no GPU.
-    if engine == llamacpp.NAME and (build not in llamacpp.CUDA_OF or (not classes and choice == "auto")):
-        return Wanted(target(version, llamacpp.CPU), [], "; ".join(remarks), classes_off=frozenset(off))
+    if runs_on_cpu(engine) and (build in ("auto", CPU) or (not classes and choice == "auto")):
+        return Wanted(target(version, CPU), [], "; ".join(remarks), classes_off=frozenset(off))
     return Wanted(detail="; ".join(remarks) or str(choose(version, build, [])), classes_off=frozenset(off))
 
 
@@ -110,6 +112,7 @@ def runs_on(engine: str, have: InstalledEngine, machine: Machine) -> list[str]:
         for name, capabilities in _classes(machine).items()
         if have.build is None
         or isinstance(
-            _CHOOSERS[engine](have.version, machine.driver_version, capabilities, have.build), Build
+            ENGINES[engine].builds.choose(have.version, machine.driver_version, capabilities, have.build),
+            Build,
         )
     )

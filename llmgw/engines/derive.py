@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
-from llmgw.engines import llamacpp, vllm
-from llmgw.engines.memory import GIB, Workload, need_of
+from llmgw.engines.memory import GIB, Workload
 from llmgw.engines.node_kinds import NodeKind
+from llmgw.engines.registry import ENGINES
+from llmgw.proto.estimate import Need
 from llmgw.proto.models import Profile
 from llmgw.proto.names import EngineName
 from llmgw.proto.weights import Shape
@@ -20,6 +22,11 @@ SHARE_REQUESTS = 16
 _USABLE = 0.9
 """Of a GPU. vLLM takes no less when it has the GPU whole."""
 _STEP = GIB // 4
+
+
+def need_of(work: Workload, profile: Profile, gpu_size: int | None = None) -> Need | None:
+    """None when the engine cannot have these weights. An unknown GPU counts as a large one."""
+    return ENGINES[profile.engine].memory.need(work, profile, gpu_size)
 
 
 @lru_cache(maxsize=4096)
@@ -39,7 +46,7 @@ def derive(
         for profile, _ in fits:
             if profile not in profiles:
                 profiles.append(profile)
-    if llamacpp.NAME in engines and (not kinds or (work.gguf_size or 0) <= CPU_LIMIT):
+    if "llamacpp" in engines and (not kinds or (work.gguf_size or 0) <= CPU_LIMIT):
         profiles.append(Profile())
     return tuple(profiles)
 
@@ -53,7 +60,7 @@ def _smallest(
         need = need_of(work, profile, kind.memory)
         if need is None or need.total > usable:
             continue
-        roomy = need_of(work, profile, kind.memory, SHARE_REQUESTS) or need
+        roomy = need_of(replace(work, requests=SHARE_REQUESTS), profile, kind.memory) or need
         share = math.ceil(roomy.total / _STEP) * _STEP
         if kind.unified or (nodes == gpus == 1 and share <= kind.memory // 2):
             # Whole, a GPU with unified memory would take the host's with it.
@@ -68,7 +75,7 @@ def _smallest(
 
 def _splits(shape: Shape, engine: str, count: int) -> Iterator[tuple[int, int]]:
     """Nodes and GPUs on each, the fewest first."""
-    if engine != vllm.NAME:
+    if engine != "vllm":
         yield from ((1, gpus) for gpus in range(1, min(count, 64) + 1))  # It splits by layers.
         return
     sizes = [gpus for gpus in range(1, min(count, 64) + 1) if gpus == 1 or _divides(shape, gpus)]

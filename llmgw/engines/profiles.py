@@ -1,9 +1,9 @@
 """Completes what a model's entry leaves out, from its weights."""
 
-from llmgw.engines import launch, llamacpp
-from llmgw.engines.derive import CPU_LIMIT, derive
-from llmgw.engines.memory import Workload, memory_need, need_of
+from llmgw.engines.derive import CPU_LIMIT, derive, need_of
+from llmgw.engines.memory import Workload
 from llmgw.engines.node_kinds import NodeKind
+from llmgw.engines.registry import ENGINES
 from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.estimate import Estimate, ProfileEstimate
 from llmgw.proto.models import ModelSpec, Profile
@@ -20,9 +20,15 @@ def context_of(spec: ModelSpec, weights: Weights) -> int:
     )
 
 
+def memory_need(weights: Weights, context: int, profile: Profile) -> int | None:
+    work = Workload.of(weights, context)
+    need = need_of(work, profile) if work else None
+    return need.total if need else None
+
+
 def check_profiles(spec: ModelSpec) -> None:
     for profile in spec.profiles:
-        launch.check(profile)
+        ENGINES[profile.engine].command.check(spec, profile)
 
 
 def check_context(spec: ModelSpec, weights: Weights) -> None:
@@ -36,11 +42,11 @@ def check_context(spec: ModelSpec, weights: Weights) -> None:
 def check_engines(spec: ModelSpec, weights: Weights, gpus: tuple[NodeKind, ...]) -> None:
     """Refuses a model whose weights its engines cannot load."""
     named = {profile.engine for profile in spec.profiles}
-    if weights.unconvertible and llamacpp.NAME in named:
+    if weights.unconvertible and "llamacpp" in named:
         raise Refused(weights.unconvertible)
     if weights.unconvertible and not named and not gpus:
         raise Refused(f"{weights.unconvertible}. vLLM needs no conversion, but no node has a GPU")
-    if weights.format == "gguf" and (others := sorted(named - {llamacpp.NAME})):
+    if weights.format == "gguf" and (others := sorted(named - {"llamacpp"})):
         raise BadInput(f"its weights are GGUF, and {others[0]} needs safetensors; write `engine: llamacpp`")
     if weights.format == "safetensors" and weights.shape is None and not named:
         raise BadInput(

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from llmgw.engines import llamacpp, sglang, vllm
 from llmgw.relay.errors import ApiError
 
 MAX_DEPTH = 128
@@ -51,9 +50,9 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _RUNNING = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 _COUNTING: dict[str, dict[str, Any]] = {
     "": {"stream_options": {"include_usage": True}},
-    llamacpp.NAME: {"stream_options": {"include_usage": True}, "timings_per_token": True},
-    vllm.NAME: _RUNNING,
-    sglang.NAME: _RUNNING,
+    "llamacpp": {"stream_options": {"include_usage": True}, "timings_per_token": True},
+    "vllm": _RUNNING,
+    "sglang": _RUNNING,
 }
 _ENDINGS = {engine: b"," + msgspec.json.encode(more)[1:] for engine, more in _COUNTING.items()}
 RUNNING_USAGE = frozenset(engine for engine, more in _COUNTING.items() if more is _RUNNING)

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from llmgw.engines import llamacpp, sglang, vllm
 from llmgw.gateway.apis import CHAT, Api
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
@@ -16,11 +15,11 @@ from llmgw.relay.errors import UpstreamError
 
 _OPEN_ENDED: dict[str, dict[str, bool]] = {
     # It goes on from a last message of the assistant's without being told to.
-    llamacpp.NAME: {},
+    "llamacpp": {},
     # It refuses the first flag without the second.
-    vllm.NAME: {"continue_final_message": True, "add_generation_prompt": False},
+    "vllm": {"continue_final_message": True, "add_generation_prompt": False},
     # Without the flag it would take the message for the user's.
-    sglang.NAME: {"continue_final_message": True},
+    "sglang": {"continue_final_message": True},
 }
 _UNREADABLE_VALUE = object()
 _MAXIMA = ("max_completion_tokens", "max_tokens", "n_predict")
@@ -55,9 +54,7 @@ class Continuation:
 
     def _maxima(self, engine: str) -> dict[str, int]:
         given = {name: most for name in _MAXIMA if isinstance(most := self._get(name), int) and most > 0}
-        by_default = (
-            not self._chat and engine in (vllm.NAME, sglang.NAME) and "max_tokens" not in self._fields
-        )
+        by_default = not self._chat and engine in ("vllm", "sglang") and "max_tokens" not in self._fields
         return given | {"max_tokens": _DEFAULT_COMPLETION} if by_default else given
 
     def ending(self, engine: str) -> bytes | None:
@@ -132,11 +129,11 @@ class Continuation:
             fields["min_tokens"] = max(least - made, 0)
         if self._chat:
             messages, last = self._messages(), self._last_message()
-            if last.get("role") == "assistant" and (engine == llamacpp.NAME or self._prefilled()):
+            if last.get("role") == "assistant" and (engine == "llamacpp" or self._prefilled()):
                 messages.pop()
             else:
                 last = {"role": "assistant", "content": ""}
-            if engine == vllm.NAME:
+            if engine == "vllm":
                 # It renders the message with the model's template, and many of those trim it.
                 text, overlap = text.rstrip(), text[len(text.rstrip()) :]
             fields["messages"] = [*messages, last | {"content": last["content"] + text}]

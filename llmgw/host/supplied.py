@@ -4,12 +4,12 @@ import os
 import re
 from pathlib import Path
 
+from llmgw.engines.registry import ENGINES
 from llmgw.host.probe import NoAnswer, Probe, TooSlow
 from llmgw.proto.reports import InstalledEngine
 
 UNKNOWN = InstalledEngine(version="unknown", supplied=True)
 FLAGS = {"llamacpp": "--llamacpp-bin", "vllm": "--vllm-bin", "sglang": "--sglang-python"}
-_ARGUMENTS = {"sglang": ["-c", "from importlib.metadata import version; print(version('sglang'))"]}
 _VERSION = re.compile(r"^(?:version: )?(b?[0-9][0-9A-Za-z.+-]{0,60})(?: \(\w+\))?$", re.MULTILINE)
 
 
@@ -17,7 +17,7 @@ def try_out(engine: str, program: Path, probe: Probe, timeout: float) -> Install
     # As bare as an engine's, so that a program that needs the caller's LD_LIBRARY_PATH fails here already.
     env = {"PATH": os.defpath}
     try:
-        answer = probe.run([program, *_ARGUMENTS.get(engine, ["--version"])], timeout, env)
+        answer = probe.run([program, *ENGINES[engine].builds.ASK_VERSION], timeout, env)
     except TooSlow:
         # It did start. vLLM imports all of torch before it names its version.
         return UNKNOWN

@@ -1,14 +1,15 @@
 """`models.yaml`: what the operator wants served."""
 
+import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from llmgw.proto.base import Settings
 from llmgw.proto.names import EngineName, Name
 from llmgw.proto.units import Duration, Power, Size
-from llmgw.proto.weights import Source
+from llmgw.proto.weights import Source, Task
 
 MAX_REPLICAS = 10_000
 Count = Annotated[int, Field(ge=0, le=MAX_REPLICAS)]
@@ -29,10 +30,38 @@ def _check_endpoint(url: str) -> str:
     return url.rstrip("/")
 
 
-def _check_argument(text: str) -> str:
+def _check_text(text: str) -> str:
     if "\0" in text:
-        raise ValueError("an argument cannot hold a NUL character")
+        raise ValueError("it cannot hold a NUL character")
     return text
+
+
+def _check_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,127}", name):
+        # It is not quoted, because `TOKEN=secret` is the usual mistake.
+        raise ValueError("a variable's name has only letters, digits and underscores; write NAME: value")
+    return name
+
+
+def _listed(given: object) -> object:
+    """Arguments may be one line of text, which `apply` splits as a shell would."""
+    items = [given] if isinstance(given, str) else given
+    if isinstance(items, dict) or (
+        isinstance(items, list) and any(isinstance(i, dict | list) for i in items)
+    ):
+        raise ValueError(
+            "write flags and their values as a list, such as [--dtype, half], and put JSON in single quotes, "
+            """such as [--speculative-config, '{"method": "mtp"}']"""
+        )
+    return items
+
+
+Text = Annotated[str, Field(max_length=2**16), AfterValidator(_check_text)]
+Arguments = Annotated[list[Annotated[str, AfterValidator(_check_text)]], BeforeValidator(_listed)]
+Context = Annotated[int, Field(ge=16, le=2**24)]
+Slots = Annotated[int, Field(ge=1, le=100_000)]
+SourceText = Annotated[str, AfterValidator(_check_source)]
+ParserName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")]
 
 
 class Profile(Settings):
@@ -49,7 +78,11 @@ class Profile(Settings):
     power: Power | None = None
     keep_within: Literal["site", "room", "row", "rack", "pdu"] | None = None
     selector: dict[str, str] = Field(default_factory=dict)
-    args: list[Annotated[str, AfterValidator(_check_argument)]] = Field(default_factory=list)
+    args: Arguments = Field(default_factory=list)
+    context: Context | None = None
+    """Tokens per request. Left out, it is the model's, or else what fits."""
+    slots: Slots | None = None
+    """Requests that the engine works on at a time. Left out, it is the model's, or else the engine's default."""
 
     @property
     def gpu_count(self) -> int:
@@ -77,14 +110,29 @@ class ReplicaRange(Settings):
 class ModelSpec(Settings):
     name: Name
     aliases: list[Name] = Field(default_factory=list, max_length=100)
-    source: Annotated[str, AfterValidator(_check_source)] | None = None
+    source: SourceText | None = None
     replicas: Count | ReplicaRange = 1
-    context: int | None = Field(None, ge=16, le=2**24)
-    """Tokens per request."""
-    slots: int | None = Field(None, ge=1, le=100_000)
+    context: Context | None = None
+    """Tokens per request. Default: the model's own limit, or what fits."""
+    slots: Slots | None = None
     """Requests that a gateway gives each replica or endpoint at a time. Default: what the engine takes."""
     priority: int = Field(0, ge=-(10**6), le=10**6)
     keep_serving: Count = 0
+    engine: EngineName | None = None
+    """The only engine that runs it."""
+    args: Arguments = Field(default_factory=list)
+    """They come before each profile's own."""
+    env: dict[Annotated[str, AfterValidator(_check_variable)], Text] = Field(
+        default_factory=dict, max_length=100, repr=False
+    )
+    """Any value may be a secret."""
+    task: Task | None = None
+    tool_parser: ParserName | None = None
+    """Default: derived from the weights. `none` turns it off."""
+    reasoning_parser: ParserName | None = None
+    trust_remote_code: bool = False
+    adapters: dict[Name, SourceText] = Field(default_factory=dict, max_length=64)
+    """The source of each LoRA adapter, by the name that clients call it by."""
     profiles: list[Profile] = Field(default_factory=list)
     endpoints: list[Annotated[str, AfterValidator(_check_endpoint)]] = Field(default_factory=list)
     api_key: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)

@@ -2,7 +2,7 @@
 
 import re
 from difflib import SequenceMatcher
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, StringConstraints
 
@@ -26,14 +26,17 @@ def check_name(value: str) -> str:
     return value
 
 
-Engine = Literal["llamacpp", "vllm", "sglang"]
-ENGINES: tuple[Engine, ...] = ("llamacpp", "vllm", "sglang")
 BUILDS = {
     "llamacpp": ("auto", "cuda130", "cuda129", "cpu", "none"),
     "vllm": ("auto", "cu13", "cu129", "none"),
     "sglang": ("auto", "none"),
 }
-"""What the operator can choose."""
+"""Each engine, by the name of its folder in `llmgw/engines`, and the builds that the operator can choose."""
+ENGINES = tuple(BUILDS)
+if TYPE_CHECKING:
+    Engine = str
+else:
+    Engine = Literal[ENGINES]
 LOCATION_PREFIX = "llmgw.io/"
 LOCATIONS = ("site", "room", "row", "rack", "pdu")
 

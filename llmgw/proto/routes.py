@@ -5,6 +5,21 @@ from pydantic import Field
 from llmgw.proto.base import Message
 
 
+class Dialect(Message):
+    """Where an engine's API differs from the others', in the ways that a gateway must know."""
+
+    usage_per_chunk: bool = False
+    """With `continuous_usage_stats`, each chunk of a stream has the usage so far."""
+    timings_per_chunk: bool = False
+    """With `timings_per_token`, each chunk has timings that count the tokens so far."""
+    continues_with: tuple[tuple[str, bool], ...] | None = None
+    """The fields that make it go on from a last message of the assistant's. None if it cannot."""
+    trims_prefill: bool = False
+    """It renders that message with the model's template, which may drop the spaces at its end."""
+    completion_tokens: int | None = None
+    """The `max_tokens` of a completion that gives none."""
+
+
 class ReplicaBackend(Message):
     """A runner, reached over mutual TLS."""
 

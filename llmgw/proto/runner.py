@@ -94,6 +94,9 @@ class RunnerSpec(Message):
     command: list[str]
     env: dict[str, str] = Field(default_factory=dict)
     """The engine's whole environment."""
+    secrets: list[str] = Field(default_factory=list)
+    """The names of the variables whose values must stay out of the log."""
+    engine: str = ""
     host: str
     """The address to listen on. The port is the one in an earlier status file if it is free, else any."""
     pki: Path

@@ -72,6 +72,15 @@ class Shape(Message):
     """An encoder, which is not, has no KV cache."""
 
 
+class Adapter(Message):
+    """A LoRA adapter's source as it was at `apply`."""
+
+    source: str
+    format: Literal["gguf", "safetensors"]
+    files: list[SourceFile]
+    rank: int
+
+
 class Weights(Message):
     """A source as it was at `apply`. Equal values mean equal bytes."""
 
@@ -90,9 +99,18 @@ class Weights(Message):
     """Why llama.cpp cannot have these safetensors."""
     checkpoint_size: int | None = None
     """Bytes that vLLM and SGLang load of safetensors."""
+    classes: list[str] = Field(default_factory=list)
+    """The `architectures` in config.json, such as Qwen3ForCausalLM. Engines choose their code by these."""
+    chat_template: str | None = None
+    mistral_format: bool = False
+    """The files are Mistral's own: params.json and consolidated tensors."""
+    projector: SourceFile | None = None
+    """The file that lets a GGUF model see or hear. It is not among `files`."""
+    adapters: dict[str, Adapter] = Field(default_factory=dict)
+    """By the name that clients call each by."""
 
 
-class ServedWeights(Message):
+class ServedFiles(Message):
     """What a node loads: files from the cache, laid out under their names, or a path that it already sees."""
 
     entry: str
@@ -102,3 +120,15 @@ class ServedWeights(Message):
     """For each blob that belongs in a subfolder, by its name, its path."""
     shared_files: dict[str, int] = Field(default_factory=dict)
     """The size of each file that a shared folder must hold."""
+
+
+class ServedWeights(ServedFiles):
+    """A model's files, and those that an engine loads beside them."""
+
+    projector: str | None = None
+    """The name of one of `blobs`, or an absolute path."""
+    adapters: dict[str, ServedFiles] = Field(default_factory=dict)
+
+    @property
+    def all_blobs(self) -> list[Blob]:
+        return [blob for part in (self, *self.adapters.values()) for blob in part.blobs]

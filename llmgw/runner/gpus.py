@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from llmgw.engines.launch.common import fraction
+from llmgw.engines.launch import fraction
 from llmgw.host.files import locked
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.nvidia_xml import Card

@@ -7,7 +7,10 @@ import pytest
 
 from llmgw.artifacts import conda, engine_packages, package_sets, proof, wheels
 from llmgw.artifacts.cache import Cache, WrongDigest
-from llmgw.engines import cuda, llamacpp, sglang, toolchain, vllm
+from llmgw.engines import cuda, toolchain
+from llmgw.engines.llamacpp import builds as llamacpp
+from llmgw.engines.sglang import builds as sglang
+from llmgw.engines.vllm import builds as vllm
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.installs import Target, Unsupported
@@ -111,7 +114,7 @@ def test_an_install_that_was_cut_while_unpacking_is_completed_and_a_hanging_proo
 
 @pytest.mark.real
 def test_llamacpp_runs_the_proofs_model_and_fails_the_proof_when_it_cannot_use_the_gpu(shared_cache):
-    prefix = conda.tool(Cache(shared_cache), llamacpp.packages(llamacpp.DEFAULT_VERSION), quiet)
+    prefix = conda.tool(Cache(shared_cache), [llamacpp.packages(llamacpp.DEFAULT_VERSION, "cpu").spec], quiet)
     proof.computes("llamacpp", prefix, None, "computing", quiet)
     with pytest.raises(Refused, match="CUDA0"):
         proof.computes("llamacpp", prefix, "GPU-1", "computing", quiet)
@@ -137,9 +140,9 @@ def test_the_real_default_sets_resolve_to_hashed_wheels_for_cuda_13(engine, shar
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("build", "needs"), llamacpp.CUDA_OF.items())
+@pytest.mark.parametrize(("build", "needs"), [("cuda129", "12.9"), ("cuda130", "13.0")])
 def test_the_real_cuda_builds_of_llamacpp_solve(build, needs, shared_cache):
-    specs = llamacpp.packages(llamacpp.DEFAULT_CUDA_VERSION, build)
+    specs = [llamacpp.packages(llamacpp.default_version(build), build).spec]
     lock = conda.solve(Cache(shared_cache), specs, "linux-64", quiet, cuda=needs)
     records = {package.record["name"]: package.record for package in lock.packages}
     assert records["llama.cpp"]["build"].startswith(build)

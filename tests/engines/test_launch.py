@@ -2,17 +2,28 @@ import itertools
 
 import pytest
 
-from llmgw.engines.launch import LAUNCHERS, check
-from llmgw.engines.launch.common import Setting
+from llmgw.engines.launch import Setting
+from llmgw.engines.registry import ENGINES
 from llmgw.proto.calls import Rendezvous, ShardSpec
 from llmgw.proto.errors import BadInput
-from llmgw.proto.models import Profile
+from llmgw.proto.models import ModelSpec, Profile
 from tests.support.gpu_engine import known_flags
 
 MEETING = Rendezvous(host="fd00::1", port=61000, own_address="fd00::2")
 SETTING = Setting(
-    "/e/bin/x", "/w", "/h", ["GPU-a"], 80 * 2**30, 61020, "ib0", ["mlx5_0", "mlx5_1"], "/e/cuda"
+    "/e/bin/x",
+    "/w",
+    "/h",
+    gpus=["GPU-a"],
+    gpu_size=80 * 2**30,
+    port=61020,
+    interface="ib0",
+    cuda_home="/e/cuda",
 )
+
+
+def check(profile, **model):
+    ENGINES[profile.engine].command.check(ModelSpec(name="m", source="hf:org/model", **model), profile)
 
 
 def launch(engine, task="generate", rank=0, **profile):
@@ -21,7 +32,7 @@ def launch(engine, task="generate", rank=0, **profile):
     times = {"load_timeout": 1, "backoff": 1, "finish_streams": 1}
     place = {"node": "n", "gpus": [0], "rank": rank, "rendezvous": MEETING if profile.nodes > 1 else None}
     shard = ShardSpec(replica="r", model="-a:b", task=task, context=64, profile=profile, **times, **place)
-    return LAUNCHERS[engine].launch(shard, SETTING)
+    return ENGINES[engine].command.launch(shard, SETTING)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -58,14 +69,13 @@ def test_the_command_line_follows_the_profile(engine, profile, words):
         ("vllm", {"args": ["--hos=0.0.0.0"]}, "--host"),
         ("vllm", {"args": ["--api_key", "k"]}, "--api-key"),
         ("vllm", {"args": ["-n2"]}, "use `nodes`"),
-        ("vllm", {"args": ["other.example"]}, "must be flags"),
         ("vllm", {"args": ["--gpu-memory-utilization", "1"], "gpu_memory": "1GiB"}, "share"),
-        ("vllm", {"args": ["-tp", "3"], "gpus": 2}, "must be 2"),
+        ("vllm", {"args": ["-tp", "3"], "gpus": 2}, "must take 2"),
         ("vllm", {"args": ["-pp", "0"]}, "above 0"),
         ("vllm", {"gpus": 0}, "needs a GPU"),
         ("sglang", {"args": ["--model", "x"]}, "use `source`"),
         ("sglang", {"args": ["--config", "x.yaml"]}, "--config"),
-        ("sglang", {"args": ["--dp-size", "2"]}, "use `replicas`"),
+        ("sglang", {"args": ["--dp-size", "2"], "nodes": 2}, "use `replicas`"),
         ("llamacpp", {"nodes": 2}, "one node"),
     ],
 )

@@ -1,7 +1,9 @@
 import pytest
 
 from llmgw.artifacts.weights_config import shape_of
-from llmgw.engines.memory import Workload, kv_bytes, memory_need, need_of
+from llmgw.engines.derive import need_of
+from llmgw.engines.memory import Workload, kv_bytes
+from llmgw.engines.profiles import memory_need
 from llmgw.proto.models import Profile
 from tests.engines import shapes
 from tests.engines.shapes import GIB, H100, LLAMA_8B, checkpoint, quantised

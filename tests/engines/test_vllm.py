@@ -1,6 +1,6 @@
 import pytest
 
-from llmgw.engines.vllm import choose_build
+from llmgw.engines.vllm.builds import choose
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ from llmgw.engines.vllm import choose_build
     ],
 )
 def test_the_build_is_the_newest_that_the_driver_runs(version, driver, capabilities, build, limited):
-    chosen = choose_build(version, driver, capabilities)
+    chosen = choose(version, driver, capabilities)
     assert (chosen.name, bool(chosen.caveat)) == (build, limited)
 
 
@@ -30,5 +30,5 @@ def test_the_build_is_the_newest_that_the_driver_runs(version, driver, capabilit
     ],
 )
 def test_where_no_build_runs_it_says_why_and_what_to_do(version, driver, capabilities, reason, way_out):
-    refusal = choose_build(version, driver, capabilities)
+    refusal = choose(version, driver, capabilities)
     assert reason in refusal.reason and way_out in refusal.way_out

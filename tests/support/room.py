@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from llmgw.artifacts import bundle, conda
 from llmgw.artifacts.cache import Cache
-from llmgw.engines import llamacpp
+from llmgw.engines.llamacpp import builds as llamacpp
 from llmgw.worker.embedded import process as temporal
 from tests.support.cluster import QUICK_CHAT, Cluster, gguf_of
 
@@ -13,7 +13,7 @@ from tests.support.cluster import QUICK_CHAT, Cluster, gguf_of
 def prefetch(cache_root):
     cache, platform = Cache(cache_root), conda.host_platform()
     temporal.fetch(cache, lambda _: None)
-    conda.fetch(cache, llamacpp.packages(llamacpp.DEFAULT_VERSION), platform, lambda _: None)
+    conda.fetch(cache, [llamacpp.packages(llamacpp.DEFAULT_VERSION, "cpu").spec], platform, lambda _: None)
     bundle.build(cache, platform, lambda _: None)
     gguf_of(cache_root, QUICK_CHAT)
 

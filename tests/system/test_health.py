@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from llmgw.engines import llamacpp
+from llmgw.engines.llamacpp import builds as llamacpp
 from llmgw.host.installs import Installs
 from tests.support.cluster import chat_model
 from tests.support.nvidia import NvidiaSmi, gpus

@@ -9,7 +9,7 @@ from llmgw.activities.support import implements
 from llmgw.commands import installs, onboarding
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.nodes import state_of
-from llmgw.engines import llamacpp
+from llmgw.engines.builds import runs_on_cpu
 from llmgw.proto import onboarding as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.errors import Refused
@@ -75,7 +75,7 @@ class Joining:
         node = nodes.require(db, visit.config.node)
         engines = installs.states(self._config, node, installs.by_id(db))
         awaited = [
-            e for name, e in engines.items() if name == llamacpp.NAME or visit.onboarding.options.wait_for_all
+            e for name, e in engines.items() if runs_on_cpu(name) or visit.onboarding.options.wait_for_all
         ]
         if failed := [engine.detail for engine in awaited if engine.state == "failed"]:
             raise Refused(f"{node.id} has joined, but {'; '.join(failed)}")

@@ -14,7 +14,7 @@ from llmgw.activities.support import implements, in_thread, tell_transfer
 from llmgw.artifacts import bundle, exporter
 from llmgw.commands import nodes, onboarding, servers
 from llmgw.commands.cluster import Cluster
-from llmgw.engines import vllm
+from llmgw.engines.vllm import builds as vllm
 from llmgw.host.tasks import off_loop
 from llmgw.proto import onboarding as calls
 from llmgw.proto.address import Address

@@ -8,7 +8,9 @@ from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import conda, proof, wheels
 from llmgw.artifacts.cache import exclusive, key_of
 from llmgw.artifacts.progress import Meter, patiently
-from llmgw.engines import llamacpp, toolchain
+from llmgw.engines import toolchain
+from llmgw.engines.packages import CPU
+from llmgw.engines.registry import ENGINES
 from llmgw.host.installs import Install
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.proto import installs as calls
@@ -67,8 +69,8 @@ class Engines:
         # One at a time: together they could take the room that each had counted on.
         with exclusive(site.config.data_dir / "proof.lock", meter.beat):
             os.utime(prefix)
-            if target.build == llamacpp.CPU:
-                proof.starts(prefix / llamacpp.PROGRAM)
+            if target.build == CPU:
+                proof.starts(prefix / ENGINES[target.engine].builds.PROGRAM)
             elif not trial.gpu_classes:
                 raise Refused("there is no GPU to prove it on")
             for name in trial.gpu_classes:

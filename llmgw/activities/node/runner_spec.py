@@ -6,8 +6,8 @@ from pathlib import Path
 from llmgw.activities.node.site import Site
 from llmgw.artifacts.layout import lay_out, parts_of
 from llmgw.engines import toolchain
-from llmgw.engines.launch import LAUNCHERS
-from llmgw.engines.launch.common import Setting
+from llmgw.engines.launch import Setting
+from llmgw.engines.registry import ENGINES
 from llmgw.host import engine_user, machine, rendezvous
 from llmgw.host.files import private_dir
 from llmgw.host.ledger import Entry
@@ -33,7 +33,7 @@ def _program(site: Site, engine: str) -> Path:
     install = site.installs.current().get(engine)
     if install is None:
         raise Refused(f"{engine} is not installed on {site.config.node}")
-    return site.installs.prefix(engine, install.prefix) / LAUNCHERS[engine].PROGRAM
+    return site.installs.prefix(engine, install.prefix) / ENGINES[engine].builds.PROGRAM
 
 
 def _files_of(served: ServedWeights, entry: Path, folder: Path) -> list[Path]:
@@ -69,7 +69,7 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         for gpu in site.gpus
         if gpu.uuid in entry.gpus
     ]
-    meets_alone = engine == "sglang" and shard.rendezvous is None
+    meets_alone = ENGINES[engine].command.NEEDS_PORTS and shard.rendezvous is None
     setting = Setting(
         program=str(program),
         weights=str(weights),
@@ -78,10 +78,10 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         gpu_size=min(sizes, default=None),
         port=site.runners.ledger.port_of(shard.replica, rendezvous.free_port) if meets_alone else None,
         interface=_interface(shard),
-        adapters=adapters_of(site, shard) if shard.rendezvous else (),
+        rdma_adapters=adapters_of(site, shard) if shard.rendezvous else (),
         cuda_home=toolchain.cuda_home(program.parent.parent),
     )
-    launch = LAUNCHERS[engine].launch(shard, setting)
+    launch = ENGINES[engine].command.launch(shard, setting)
     gpus = GpuUse(
         uuids=list(entry.gpus),
         nvidia_smi=site.config.nvidia_smi and site.config.nvidia_smi.absolute(),
@@ -111,7 +111,8 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         rank=shard.rank if shard.rendezvous else None,
         watch=None if shard.rank else watch,
         alias=launch.alias,
-        hints=dict(launch.hints),
+        engine=engine,
+        hints={known.words: known.fix for known in ENGINES[engine].failures},
         load_timeout=shard.load_timeout,
         backoff=shard.backoff,
         finish_streams=shard.finish_streams,

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from llmgw.engines import vllm
 from llmgw.engines.cuda import NoBuild
+from llmgw.engines.vllm import builds as vllm
 from llmgw.host.doctor.gpus import Survey
 from llmgw.host.doctor.levels import ok, problem, warning
 from llmgw.host.probe import Probe
@@ -32,16 +32,16 @@ def supplied(settings: MachineSettings) -> Check:
 
 def vllm_fits(settings: MachineSettings, version: str | None, survey: Survey) -> Check:
     version, verdict = version or vllm.DEFAULT_VERSION, survey.verdict
-    if vllm.NAME in settings.disable_engines or not settings.serve:
+    if "vllm" in settings.disable_engines or not settings.serve:
         return ok("vllm", "not wanted on this node")
-    if vllm.NAME in settings.supplied_engines:
+    if "vllm" in settings.supplied_engines:
         return ok("vllm", "supplied, so llmgw installs none")
     if not verdict.gpus and verdict.faults:
         return warning("vllm", "cannot tell while the GPUs cannot be seen", "Mend the driver first")
     if not verdict.gpus:
         return ok("vllm", "not needed without a GPU")
     capabilities = [gpu.compute_capability for gpu in verdict.gpus if not gpu.unusable]
-    build = vllm.choose_build(version, verdict.baseline.driver, capabilities)
+    build = vllm.choose(version, verdict.baseline.driver, capabilities)
     if isinstance(build, NoBuild):
         return warning("vllm", build.reason, build.way_out)
     detail = f"{version} can run, in its {build.name} build"

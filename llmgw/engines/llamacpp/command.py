@@ -1,12 +1,15 @@
-"""Starting llama.cpp."""
+"""llama.cpp's command line."""
 
-from llmgw.engines.launch.common import Launch, Setting, base_env
+from llmgw.engines import arguments
+from llmgw.engines.arguments import Layout
+from llmgw.engines.launch import Launch, Setting, base_env
 from llmgw.proto.calls import ShardSpec
 from llmgw.proto.errors import BadInput
-from llmgw.proto.models import Profile
+from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
+from llmgw.proto.weights import Weights
 
-PROGRAM = "bin/llama-server"
+NEEDS_PORTS = False
 
 SLOTS = 4
 """Requests that one replica works on at a time. Others wait in its queue."""
@@ -21,13 +24,10 @@ CHECKPOINTS = 4
 """Copies that each slot keeps of a sliding window or a recurrent state. The default, 32, can outweigh a model."""
 
 _OURS = {
-    "--host": "llmgw gives the engine a private socket",
-    "--port": "llmgw gives the engine a private socket",
-    "--api-key": "keys belong to the gateway; see `llmgw ctl keys`",
-    "--api-key-file": "keys belong to the gateway; see `llmgw ctl keys`",
-    "--api-prefix": "the gateway expects the usual paths",
-    "--ssl-key-file": "the runner speaks TLS for the engine",
-    "--ssl-cert-file": "the runner speaks TLS for the engine",
+    **dict.fromkeys(("--host", "--port"), arguments.SOCKET),
+    **dict.fromkeys(("--api-key", "--api-key-file"), arguments.KEYS),
+    **dict.fromkeys(("--ssl-key-file", "--ssl-cert-file"), arguments.TLS),
+    "--api-prefix": arguments.PATHS,
     **dict.fromkeys(("-m", "--model", "-mu", "--model-url", "-hf", "-hfr", "--hf-repo"), "use `source`"),
     **dict.fromkeys(("-c", "--ctx-size"), "use `context`"),
     **dict.fromkeys(("-a", "--alias"), "use `name`"),
@@ -35,28 +35,46 @@ _OURS = {
 _PARALLEL = ("-np", "--parallel")
 
 
-def check(profile: Profile) -> None:
+def check(spec: ModelSpec, profile: Profile) -> None:
     if profile.nodes > 1:
         raise BadInput("llama.cpp runs on one node; remove `nodes`")
     for argument in profile.args:
         flag = argument.partition("=")[0].replace("_", "-")
         if flag in _OURS:
             raise BadInput(f"`args` cannot hold {flag}: {_OURS[flag]}")
+        if spec.adapters and flag in ("--lora", "--lora-scaled"):
+            raise BadInput(f"`args` cannot hold {flag}: list every adapter under `adapters`")
     slots(profile)
 
 
+def layout(profile: Profile) -> Layout:
+    """Each GPU gets whole layers."""
+    return Layout(pipeline=max(profile.gpu_count, 1))
+
+
 def slots(profile: Profile) -> int:
+    """Each slot reserves a whole context, so only `--parallel` gives it more than the default."""
     given = [
         value for flag, value in zip(profile.args, [*profile.args[1:], ""], strict=False) if flag in _PARALLEL
     ]
     if given and not (given[-1].isascii() and given[-1].isdigit() and 0 < int(given[-1]) <= 256):
         raise BadInput("--parallel needs a number from 1 to 256 as the next item of `args`")
-    return int(given[-1]) if given else SLOTS
+    return int(given[-1]) if given else min(profile.slots or SLOTS, SLOTS)
 
 
-def command(program: str, model_file: str, shard: ShardSpec) -> list[str]:
+def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: str | None) -> list[str]:
+    return []
+
+
+def _command(shard: ShardSpec, setting: Setting) -> list[str]:
     count = slots(shard.profile)
-    line = [program, "--model", model_file, "--host", ENGINE_SOCKET, "--no-webui", "--no-slots", "--offline"]
+    line = [setting.program, "--model", setting.weights, "--host", ENGINE_SOCKET]
+    line += ["--no-webui", "--no-slots", "--offline"]
+    if setting.projector:
+        line += ["--mmproj", setting.projector]
+    if setting.lora_adapters:
+        paths = ",".join(f'"{path.replace(chr(34), chr(34) * 2)}"' for path in setting.lora_adapters.values())
+        line += ["--lora", paths, "--lora-init-without-apply"]
     # It reads commas in an alias as a list. The name only labels answers, so any spelling will do.
     line += ["--alias", shard.model.replace(",", "_")]
     # The context is divided among the slots. Without --parallel they share one pool, and a request that
@@ -74,7 +92,7 @@ def command(program: str, model_file: str, shard: ShardSpec) -> list[str]:
 
 def launch(shard: ShardSpec, setting: Setting) -> Launch:
     return Launch(
-        command(setting.program, setting.weights, shard),
+        _command(shard, setting),
         # The CUDA builds have Vulkan too, which knows nothing of CUDA_VISIBLE_DEVICES and would see every GPU.
         base_env(setting) | ALLOCATOR | {"GGML_VK_VISIBLE_DEVICES": ""},
         counters=("llamacpp:n_decode_total",),

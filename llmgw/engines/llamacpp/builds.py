@@ -1,23 +1,36 @@
 """llama.cpp: its packages, and which of them a machine can run."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from llmgw.engines.cuda import CUDA_12, CUDA_13, UNKNOWN_DRIVER, UPGRADE, Build, NoBuild, cuda_12_9, numbers
+from llmgw.engines.packages import CPU, CondaPackage
+from llmgw.engines.proof import Proof
 
-NAME = "llamacpp"
 DEFAULT_VERSION = "9222"
-DEFAULT_CUDA_VERSION = f"<={DEFAULT_VERSION}"
-"""Not every version is published in every build."""
 PROGRAM = "bin/llama-server"
-CPU = "cpu"
-CUDA_OF = {"cuda129": "12.9", "cuda130": "13.0"}
+ASK_VERSION: tuple[str, ...] = ("--version",)
+_CUDA_OF = {"cuda130": "13.0", "cuda129": "12.9"}
+PUBLISHED: tuple[str, ...] = (*_CUDA_OF, CPU)
 
 
-def packages(version: str, build: str = CPU) -> list[str]:
-    return [f"llama.cpp {version} {build}*"]
+def default_version(build: str) -> str:
+    """Not every version is published for CUDA, so there it is the newest that is."""
+    return f"<={DEFAULT_VERSION}" if build in _CUDA_OF else DEFAULT_VERSION
 
 
-def choose_build(
+def packages(version: str, build: str) -> CondaPackage:
+    return CondaPackage("llama.cpp", f"llama.cpp {version} {build}*", _CUDA_OF.get(build))
+
+
+def proof(prefix: Path, on_gpu: bool) -> Proof:
+    # With the device named, it fails where it would otherwise fall back to Vulkan or the CPU.
+    command = [f"{prefix}/bin/llama-bench", "--device", "CUDA0" if on_gpu else "none", "-ngl", "99"]
+    command += ["-m", "tiny.gguf", "-p", "32", "-n", "4", "-r", "1", "-t", "1", "--verbose"]
+    return Proof(command, model_file="tiny.gguf")
+
+
+def choose(
     version: str, driver: str | None, capabilities: Iterable[str | None], build: str = "auto"
 ) -> Build | NoBuild:
     """The CUDA build for these GPUs. The CPU's is what is left where there is none."""

@@ -1,25 +1,55 @@
 """vLLM: which of its builds a machine can run."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from llmgw.engines.cuda import CUDA_12, CUDA_13, UNKNOWN_DRIVER, UPGRADE, Build, NoBuild, cuda_12_9, numbers
+from llmgw.engines.packages import ReleasedWheel, Wheels
+from llmgw.engines.proof import Proof, with_torch
 
-NAME = "vllm"
 DEFAULT_VERSION = "0.32.0"
 LAST_WITH_CUDA_12 = "0.32.0"
 PROGRAM = "bin/vllm"
-REPOSITORY = "vllm-project/vllm"
-"""On GitHub, whose releases hold the CUDA 12.9 wheels."""
+ASK_VERSION: tuple[str, ...] = ("--version",)
+PUBLISHED: tuple[str, ...] = ("cu13", "cu129")
 TO_GET_CUDA_12 = f"{UPGRADE}, or set engines.vllm.version to {LAST_WITH_CUDA_12} in server.yaml"
 
 _IN_BOTH = frozenset({"7.5", "8.0", "8.6", "8.9", "9.0", "10.0", "12.0"})
 _IN_CUDA_13 = _IN_BOTH | {"10.3", "12.1"}
+_OWN_KERNEL = """
+from vllm import _custom_ops
+normed = torch.full((64, 64), 0.0, dtype=torch.float16, device="cuda")
+_custom_ops.rms_norm(normed, threes, torch.full((64,), 2.0, dtype=torch.float16, device="cuda"), 1e-6)
+assert abs((got := normed.float().mean().item()) - 2) < 0.01, f"vLLM's own kernel gave {got}, not 2"
+"""
 
 
-def choose_build(
+def default_version(build: str) -> str:
+    return DEFAULT_VERSION
+
+
+def packages(version: str, build: str) -> Wheels:
+    if build != "cu129":
+        return Wheels(f"vllm=={version}")
+    released = ReleasedWheel(
+        repository="vllm-project/vllm",
+        tag=f"v{version}",
+        # The tag for glibc varies from release to release.
+        pattern=r"vllm-[\w.]+\+cu129-[\w.-]+\.whl",
+        described_as="CUDA 12.9 wheel",
+        torch_build="cu129",
+        way_out=TO_GET_CUDA_12,
+    )
+    return Wheels(f"vllm=={version}", released=released)
+
+
+def proof(prefix: Path, on_gpu: bool) -> Proof:
+    return with_torch(prefix, _OWN_KERNEL)
+
+
+def choose(
     version: str, driver: str | None, capabilities: Iterable[str | None], build: str = "auto"
 ) -> Build | NoBuild:
-    """`capabilities` has the compute capability of each GPU that it would run on, None where unknown."""
     wanted = set(capabilities)
     known = {each for each in wanted if each}
     if not wanted:

@@ -1,0 +1,89 @@
+"""Reads the operator's `args`, and refuses those that would take over what llmgw sets."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from llmgw.proto.errors import BadInput
+from llmgw.proto.models import Profile
+
+SOCKET = "llmgw gives the engine a private socket"
+KEYS = "keys belong to the gateway; see `llmgw ctl keys`"
+TLS = "the runner speaks TLS for the engine"
+PATHS = "the gateway expects the usual paths"
+RANKS = "llmgw sets the ranks and their rendezvous; use `nodes`"
+DEVICES = "llmgw chooses the GPUs; use `gpus`"
+SHARE = "`gpu_memory` sets the engine's share of the GPU; remove one of the two"
+CONFIG = "a file could override what llmgw sets; list its settings in `args`"
+
+BATCHING_SLOTS = 256
+"""For vLLM and SGLang. Past it, requests wait where keys take turns, and not in the engine."""
+ADAPTERS_AT_ONCE = 8
+"""LoRA adapters that vLLM and SGLang keep on the GPU. Others wait in the host's memory."""
+
+
+class Layout(NamedTuple):
+    """How a replica divides its GPUs. The product of the three sizes is their number."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    data: int = 1
+    """Copies of the attention layers, each with requests and a KV cache of its own."""
+    shares_experts: bool = False
+    """Whether those copies divide the experts' weights among them."""
+
+
+def _uses(args: Sequence[str], names: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each use of one of `names` and its value, in any spelling that argparse takes, abbreviations too."""
+    for argument, following in zip(args, [*args[1:], ""], strict=False):
+        flag, equals, value = argument.partition("=")
+        flag = flag.partition(".")[0].replace("_", "-")
+        for name in sorted(names, key=len):
+            abbreviated = flag.startswith("--") and len(flag) > 2 and name.startswith(flag)
+            joined = len(name) == 2 and flag[:2] == name and flag[2:].isdigit()
+            if joined:
+                yield name, flag[2:]
+                break
+            if flag == name or abbreviated:
+                yield name, value if equals else following
+                break
+
+
+def has(profile: Profile, *names: str) -> bool:
+    return any(_uses(profile.args, names))
+
+
+def value_in(profile: Profile, *names: str) -> str | None:
+    """The last one given, which is the one that counts."""
+    values = [value for _, value in _uses(profile.args, names)]
+    return values[-1] if values else None
+
+
+def number_in(profile: Profile, *names: str) -> int | None:
+    number = None
+    for name, value in _uses(profile.args, names):
+        if not (value.isascii() and value.isdigit() and len(value) < 6 and int(value)):
+            raise BadInput(f"{name} needs a number above 0 as the next item of `args`")
+        number = int(value)
+    return number
+
+
+def refuse(profile: Profile, ours: Mapping[str, str]) -> None:
+    """`ours` has the reason for each flag."""
+    for name, _ in _uses(profile.args, ours):
+        raise BadInput(f"`args` cannot hold {name}: {ours[name]}")
+
+
+def divide(profile: Profile, tensor: int | None, pipeline: int | None, data: int = 1) -> tuple[int, int]:
+    """The tensor- and pipeline-parallel sizes. Left open, a node is one stage of a pipeline."""
+    if not profile.gpu_count:
+        raise BadInput(f"{profile.engine} needs a GPU; set `gpus` to 1 or more, or use `engine: llamacpp`")
+    total = profile.gpu_count * profile.nodes
+    each = total // data
+    tensor = tensor or (each // pipeline if pipeline else min(each, profile.gpu_count)) or 1
+    pipeline = pipeline or each // tensor or 1
+    if tensor * pipeline * data != total:
+        raise BadInput(
+            f"the tensor-, pipeline- and data-parallel sizes in `args` take {tensor * pipeline * data} GPUs, "
+            f"and must take {total}, which is `gpus` times `nodes`; correct them, or leave them out"
+        )
+    return tensor, pipeline

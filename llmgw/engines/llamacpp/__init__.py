@@ -1,0 +1,21 @@
+"""llama.cpp."""
+
+from llmgw.engines.llamacpp import builds, command, failures, memory, parsers
+from llmgw.engines.protocol import Engine
+from llmgw.proto.routes import Dialect
+
+ENGINE = Engine(
+    name="llamacpp",
+    title="llama.cpp",
+    format="gguf",
+    builds=builds,
+    command=command,
+    memory=memory,
+    parsers=parsers,
+    failures=failures.KNOWN,
+    dialect=Dialect(
+        timings_per_chunk=True,
+        # It goes on from a last message of the assistant's without being told to.
+        continues_with=(),
+    ),
+)

@@ -1,0 +1,90 @@
+"""What an engine's folder provides. Each part is a module of that folder."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from llmgw.engines.arguments import Layout
+from llmgw.engines.cuda import Build, NoBuild
+from llmgw.engines.failures import KnownFailure
+from llmgw.engines.launch import Launch, Setting
+from llmgw.engines.memory import Workload
+from llmgw.engines.packages import CondaPackage, Wheels
+from llmgw.engines.parsers import Parsers
+from llmgw.engines.proof import Proof
+from llmgw.proto.calls import ShardSpec
+from llmgw.proto.estimate import Need
+from llmgw.proto.models import ModelSpec, Profile
+from llmgw.proto.routes import Dialect
+from llmgw.proto.weights import Weights
+
+
+class Builds(Protocol):
+    """Which packages a machine needs, and how an install shows that it works."""
+
+    PROGRAM: str
+    """Inside an install."""
+    ASK_VERSION: tuple[str, ...]
+    """The arguments that make `PROGRAM` print the engine's version."""
+    PUBLISHED: tuple[str, ...]
+    """Every build's name. The one named `cpu`, if any, is for machines that no other suits."""
+
+    def default_version(self, build: str) -> str: ...
+
+    def choose(
+        self, version: str, driver: str | None, capabilities: Iterable[str | None], build: str = "auto"
+    ) -> Build | NoBuild:
+        """`capabilities` has the compute capability of each GPU that it would run on, None where unknown."""
+
+    def packages(self, version: str, build: str) -> CondaPackage | Wheels: ...
+
+    def proof(self, prefix: Path, on_gpu: bool) -> Proof: ...
+
+
+class Command(Protocol):
+    """The engine's command line and environment."""
+
+    NEEDS_PORTS: bool
+    """Whether it needs a block of ports even on one node."""
+
+    def check(self, spec: ModelSpec, profile: Profile) -> None:
+        """Refuses what the engine cannot run, and `args` or `env` that would take over what llmgw sets."""
+
+    def layout(self, profile: Profile) -> Layout: ...
+
+    def slots(self, profile: Profile) -> int:
+        """How many requests a replica works on at a time."""
+
+    def model_args(
+        self, spec: ModelSpec, weights: Weights, profile: Profile, capability: str | None
+    ) -> list[str]:
+        """The arguments that follow from the model and from the GPUs' compute capability. The server adds them."""
+
+    def launch(self, shard: ShardSpec, setting: Setting) -> Launch:
+        """The whole command line, with the paths, ports and GPUs that only the node knows."""
+
+
+class Memory(Protocol):
+    def need(self, work: Workload, profile: Profile, gpu_size: int | None) -> Need | None:
+        """None when the engine cannot load these weights."""
+
+
+class ParserChoice(Protocol):
+    def choose(self, spec: ModelSpec, weights: Weights) -> Parsers:
+        """Those that the model names, or else those that its weights call for. Refuses an unknown name."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    title: str
+    """As its makers spell it."""
+    format: Literal["gguf", "safetensors"]
+    """Of the weights that it loads."""
+    builds: Builds
+    command: Command
+    memory: Memory
+    parsers: ParserChoice
+    failures: Sequence[KnownFailure]
+    dialect: Dialect

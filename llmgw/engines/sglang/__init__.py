@@ -1,0 +1,22 @@
+"""SGLang."""
+
+from llmgw.engines.protocol import Engine
+from llmgw.engines.sglang import builds, command, failures, memory, parsers
+from llmgw.proto.routes import Dialect
+
+ENGINE = Engine(
+    name="sglang",
+    title="SGLang",
+    format="safetensors",
+    builds=builds,
+    command=command,
+    memory=memory,
+    parsers=parsers,
+    failures=failures.KNOWN,
+    dialect=Dialect(
+        usage_per_chunk=True,
+        # Without it, SGLang would take the message for the user's.
+        continues_with=(("continue_final_message", True),),
+        completion_tokens=16,
+    ),
+)

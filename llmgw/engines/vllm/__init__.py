@@ -1,0 +1,23 @@
+"""vLLM."""
+
+from llmgw.engines.protocol import Engine
+from llmgw.engines.vllm import builds, command, failures, memory, parsers
+from llmgw.proto.routes import Dialect
+
+ENGINE = Engine(
+    name="vllm",
+    title="vLLM",
+    format="safetensors",
+    builds=builds,
+    command=command,
+    memory=memory,
+    parsers=parsers,
+    failures=failures.KNOWN,
+    dialect=Dialect(
+        usage_per_chunk=True,
+        # It refuses the first field without the second.
+        continues_with=(("continue_final_message", True), ("add_generation_prompt", False)),
+        trims_prefill=True,
+        completion_tokens=16,
+    ),
+)
