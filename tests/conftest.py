@@ -32,6 +32,17 @@ def pytest_make_collect_report():
     return _no_skips_in_ci((yield))
 
 
+def _runs_a_real_engine(item):
+    return any(mark.name in ("vllm", "sglang") for mark in item.iter_markers())
+
+
+def pytest_itemcollected(item):
+    if _runs_a_real_engine(item):
+        item.add_marker(pytest.mark.real)
+        # Whichever of them comes first downloads and installs the engine.
+        item.add_marker(pytest.mark.timeout(3600))
+
+
 def pytest_collection_modifyitems(items):
     """Files run side by side. With the long ones first, no worker is left alone with one at the end."""
 
@@ -40,7 +51,8 @@ def pytest_collection_modifyitems(items):
         name = f"{folder}/{item.path.stem.removeprefix('test_')}"
         return FIRST.index(name) if name in FIRST else len(FIRST) + (folder not in ("hosts", "system"))
 
-    items.sort(key=place)
+    # The real engines take every core that they can get, which would starve a cluster beside them.
+    items.sort(key=lambda item: (_runs_a_real_engine(item), place(item)))
 
 
 @pytest.fixture(scope="session")
