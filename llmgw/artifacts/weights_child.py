@@ -9,8 +9,9 @@ from llmgw.artifacts.convert.conversion import OUTPUT_TYPES, Conversion
 from llmgw.artifacts.convert.safetensors import INDEX, SINGLE
 from llmgw.artifacts.layout import blob_name, parts_of
 from llmgw.artifacts.progress import Meter
+from llmgw.artifacts.shape import shape_of
 from llmgw.artifacts.tree import LocalTree, Tree, plain_name
-from llmgw.artifacts.weights_config import shape_of, task_of
+from llmgw.artifacts.weights_config import task_of
 from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.weights import ServedWeights, Source, Weights

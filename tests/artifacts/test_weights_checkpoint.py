@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from llmgw.artifacts import weights
 from llmgw.artifacts.layout import lay_out
+from llmgw.artifacts.shape import shape_of
 from llmgw.artifacts.weights_child import examine
-from llmgw.artifacts.weights_config import shape_of
 from llmgw.engines.memory import kv_bytes
 from llmgw.engines.profiles import estimate
 from llmgw.proto.errors import BadInput, NotFound, Refused

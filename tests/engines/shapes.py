@@ -1,6 +1,6 @@
 """The figures in well-known models' config.json, and fleets to run them on."""
 
-from llmgw.artifacts.weights_config import shape_of
+from llmgw.artifacts.shape import shape_of
 from llmgw.engines.node_kinds import NodeKind
 from llmgw.proto.weights import Weights
 

@@ -1,6 +1,6 @@
 import pytest
 
-from llmgw.artifacts.weights_config import shape_of
+from llmgw.artifacts.shape import shape_of
 from llmgw.engines.derive import need_of
 from llmgw.engines.memory import Workload, kv_bytes
 from llmgw.engines.profiles import memory_need
