@@ -59,7 +59,15 @@ def shape_of(config: dict[str, Any]) -> Shape | None:
         expert_width=figure("moe_intermediate_size"),
         experts_used=figure("num_experts_per_tok", "experts_per_token", "moe_topk", "top_k_experts"),
         causal="bert" not in architecture and architecture != "mpnet",
+        quantization=_quantization(config, text),
     )
+
+
+def _quantization(config: dict[str, Any], text: dict[str, Any]) -> str:
+    settings = config.get("quantization_config") or text.get("quantization_config")
+    if not isinstance(settings, dict):
+        return ""
+    return str(settings.get("quant_algo") or settings.get("quant_method") or "").lower()[:40]
 
 
 def _max_context(config: dict[str, Any], text: dict[str, Any]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from sqlalchemy import Connection
 
 from llmgw.commands import installs
-from llmgw.engines.node_kinds import NodeKind, kinds_of
+from llmgw.engines.node_kinds import Hardware, hardware_of
 from llmgw.engines.profiles import profiles_of
 from llmgw.placement.explain import in_words
 from llmgw.proto import fleet, slurm
@@ -26,6 +26,7 @@ def _usable(machine: Machine, foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ..
             foreign.get(gpu.index, 0),
             gpu.power_limit,
             gpu.unified_memory,
+            gpu.compute_capability,
         )
         for gpu in machine.gpus
         if not gpu.unusable
@@ -45,6 +46,7 @@ def _node(
         labels=labels.merged(machine.labels, overrides),
         gpus=_gpus.of(node.id, machine, foreign),
         memory=max(0, machine.memory - node.load.foreign_memory),
+        total_memory=machine.memory,
         engines=frozenset(
             name for name, each in engines.items() if each.version or each.state == "installing"
         ),
@@ -66,7 +68,7 @@ def _node(
     )
 
 
-def _models(db: Connection, stored: list[replicas.Replica], gpus: tuple[NodeKind, ...]) -> list[fleet.Model]:
+def _models(db: Connection, stored: list[replicas.Replica], hardware: Hardware) -> list[fleet.Model]:
     failures = defaultdict(list)
     for replica in stored:
         if replica.retry_at is not None:
@@ -81,13 +83,13 @@ def _models(db: Connection, stored: list[replicas.Replica], gpus: tuple[NodeKind
         if model.previous and not current.served:
             good = models.version(db, model.name, model.previous)
             assert good.weights is not None, "only a version with weights can have served"
-            profiles = profiles_of(good.spec, good.weights, gpus)
+            profiles = profiles_of(good.spec, good.weights, hardware)
             fallback = fleet.Fallback(good.version, profiles, tuple(failures[model.name, good.version]))
         found.append(
             fleet.Model(
                 name=model.name,
                 replicas=model.wanted,
-                profiles=profiles_of(model.spec, current.weights, gpus),
+                profiles=profiles_of(model.spec, current.weights, hardware),
                 version=model.version,
                 priority=model.spec.priority,
                 failures=tuple(failures[model.name, model.version]),
@@ -126,7 +128,7 @@ def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = (
     machines = tuple(_node(node, overrides[node.id], engines[node.id], held[node.id]) for node in every)
     return fleet.Fleet(
         nodes=machines,
-        models=tuple(_models(db, stored, kinds_of(machines))),
+        models=tuple(_models(db, stored, hardware_of(machines))),
         replicas=tuple(_replicas.of(replica.id, replica) for replica in stored if replica.reserved),
         facility=config.facility,
         holds=frozenset(hold.domain for hold in holds.every(db)),

@@ -9,7 +9,7 @@ from llmgw.artifacts import weights as sources
 from llmgw.commands import fleet, insight, installs
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.model_status import NEEDS_CONSENT, operation_id, serving
-from llmgw.engines.node_kinds import NodeKind, kinds_of
+from llmgw.engines.node_kinds import NodeKind, hardware_of
 from llmgw.engines.profiles import check_context, check_engines, check_profiles, estimate
 from llmgw.placement import dry_run
 from llmgw.proto.config import ServerConfig
@@ -23,8 +23,8 @@ from llmgw.store import events, models, operations, replicas
 
 async def apply(cluster: Cluster, author: str, request: ApplyRequest) -> list[ModelChange]:
     """All of the models are stored, or none is. Models that are not named are left alone."""
-    gpus = kinds_of((await cluster.store.read(fleet.snapshot, cluster.config)).nodes)
-    pinned = [(spec, await asyncio.to_thread(_pin, cluster, spec, gpus)) for spec in request.models]
+    hardware = hardware_of((await cluster.store.read(fleet.snapshot, cluster.config)).nodes)
+    pinned = [(spec, await asyncio.to_thread(_pin, cluster, spec, hardware.gpus)) for spec in request.models]
 
     def store_all(db: Connection) -> list[ModelChange]:
         changes = [store_model(db, author, spec, weights, request.may_interrupt) for spec, weights in pinned]
@@ -32,7 +32,9 @@ async def apply(cluster: Cluster, author: str, request: ApplyRequest) -> list[Mo
         installs.retry(db, cluster.config)
         for place, (spec, weights) in enumerate(pinned):
             if weights:
-                changes[place] = changes[place].model_copy(update={"estimate": estimate(spec, weights, gpus)})
+                changes[place] = changes[place].model_copy(
+                    update={"estimate": estimate(spec, weights, hardware)}
+                )
             if request.stage and weights:
                 operations.request(db, stage_ref(spec.name), author)
                 events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)

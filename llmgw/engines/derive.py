@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from llmgw.engines.memory import GIB, Workload
-from llmgw.engines.node_kinds import NodeKind
+from llmgw.engines.node_kinds import MAX_NODES, NodeKind
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.estimate import Need
 from llmgw.proto.models import Profile
@@ -15,7 +15,6 @@ from llmgw.proto.weights import Shape
 
 CPU_LIMIT = 4 * GIB
 """With GPUs in the fleet, larger weights wait for one. On a CPU they would look healthy and crawl."""
-MAX_NODES = 16
 SHARE_REQUESTS = 16
 """A share's KV cache cannot grow into the rest of the GPU, so it gets more than the least."""
 

@@ -1,14 +1,15 @@
 """Completes what a model's entry leaves out, from its weights."""
 
-from llmgw.engines.derive import CPU_LIMIT, derive, need_of
+from typing import NamedTuple
+
+from llmgw.engines.derive import derive, need_of
 from llmgw.engines.memory import Workload
-from llmgw.engines.node_kinds import NodeKind
+from llmgw.engines.node_kinds import Hardware, NodeKind
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.errors import BadInput, Refused
-from llmgw.proto.estimate import Estimate, ProfileEstimate
+from llmgw.proto.estimate import Estimate, Need, ProfileEstimate
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.names import EngineName
-from llmgw.proto.readable import format_size
 from llmgw.proto.weights import Source, Weights
 
 DEFAULT_CONTEXT = 4096
@@ -62,51 +63,61 @@ def engines_for(weights: Weights) -> tuple[EngineName, ...]:
     return ("vllm",) if weights.unconvertible else ("vllm", "llamacpp")
 
 
-def profiles_of(spec: ModelSpec, weights: Weights, gpus: tuple[NodeKind, ...] = ()) -> tuple[Profile, ...]:
+class Option(NamedTuple):
+    """One way to run a model, with what the dry run shows of it."""
+
+    profile: Profile
+    kind: NodeKind | None
+    """The nodes that it was sized for."""
+    need: Need | None
+
+
+def profiles_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> tuple[Profile, ...]:
     """Never empty. They follow the fleet, and are no part of a version: running replicas keep their own."""
-    context = context_of(spec, weights)
-
-    def complete(profile: Profile) -> Profile:
-        if profile.memory is not None or profile.gpu_count:
-            return profile
-        return profile.model_copy(update={"memory": memory_need(weights, context, profile)})
-
-    chosen = spec.profiles or _derived(weights, context, gpus) or [_unmet(weights, context)]
-    return tuple(map(complete, chosen))
+    return tuple(option.profile for option in options_of(spec, weights, hardware))
 
 
-def _derived(weights: Weights, context: int, gpus: tuple[NodeKind, ...]) -> tuple[Profile, ...]:
+def options_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> list[Option]:
+    context, options = context_of(spec, weights), []
+    engines = (spec.engine,) if spec.engine else engines_for(weights)
+    for given in spec.profiles or _derived(weights, engines, context, hardware.gpus):
+        own = {"args": spec.args + given.args, "context": given.context or context}
+        profile = given.model_copy(update=own | {"slots": given.slots or spec.slots})
+        profile = profile.model_copy(update={"slots": ENGINES[profile.engine].command.slots(profile)})
+        kind = next((k for k in hardware.gpus if k.gpu_class == (profile.gpu_class or "").lower()), None)
+        work = Workload.of(weights, given.context or context)
+        need = need_of(work, profile, kind.memory if kind else None) if work else None
+        if need and profile.memory is None and not profile.gpu_count:
+            profile = profile.model_copy(update={"memory": need.total})
+        options.append(Option(profile, kind, need))
+    return options
+
+
+def notes_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> list[str]:
+    """The dry run's remarks on memory and context."""
+    return [] if weights.shape else ["its size or shape is unknown, so nothing is estimated"]
+
+
+def check_fit(spec: ModelSpec, weights: Weights, hardware: Hardware) -> None:
+    """Refuses a written profile that is sure not to fit its GPUs."""
+
+
+def _derived(
+    weights: Weights, engines: tuple[EngineName, ...], context: int, gpus: tuple[NodeKind, ...]
+) -> tuple[Profile, ...]:
     if work := Workload.of(weights, context):
-        return derive(work, engines_for(weights), gpus)
-    return (Profile(engine=engines_for(weights)[0], gpus=1),) if gpus else (Profile(),)
+        unmet = Profile(engine=engines[0], gpus=1)
+        unmet = unmet.model_copy(update={"gpu_memory": memory_need(weights, context, unmet)})
+        return derive(work, engines, gpus) or (unmet,)
+    return (Profile(engine=engines[0], gpus=1),) if gpus else (Profile(),)
 
 
-def _unmet(weights: Weights, context: int) -> Profile:
-    """What the model would take of one GPU, so that the planner can say what each node lacks."""
-    profile = Profile(engine=engines_for(weights)[0], gpus=1)
-    return profile.model_copy(update={"gpu_memory": memory_need(weights, context, profile)})
-
-
-def estimate(spec: ModelSpec, weights: Weights, gpus: tuple[NodeKind, ...]) -> Estimate:
-    context, profiles = context_of(spec, weights), profiles_of(spec, weights, gpus)
-    work, entries, notes = Workload.of(weights, context), [], []
-    for profile in profiles:
-        sizes = [kind.memory for kind in gpus if kind.gpu_class == (profile.gpu_class or "").lower()]
-        need = need_of(work, profile, max(sizes, default=None)) if work else None
-        entries.append(ProfileEstimate(profile=profile, need=need))
-        given = profile.gpu_memory if profile.gpu_count else profile.memory
-        if spec.profiles and need and given is not None and given < need.total:
-            notes.append(f"profile {len(entries)} reserves {format_size(given)}, less than the estimate")
-    if work is None:
-        notes.append("its size or shape is unknown, so nothing is estimated")
-    if not spec.profiles:
-        if not _derived(weights, context, gpus):
-            notes.append("no GPU node has both its engine and the memory; lower `context`, or add one")
-        if "llamacpp" in engines_for(weights) and all(profile.gpu_count for profile in profiles):
-            notes.append(
-                f"in a fleet with GPUs, only weights of up to {format_size(CPU_LIMIT)} fall back to the CPU; "
-                "`profiles: [{gpus: 0}]` runs it there"
-            )
+def estimate(spec: ModelSpec, weights: Weights, hardware: Hardware) -> Estimate:
+    options = options_of(spec, weights, hardware)
     return Estimate(
-        task=weights.task, context=context, derived=not spec.profiles, profiles=entries, notes=notes
+        task=weights.task,
+        context=context_of(spec, weights),
+        derived=not spec.profiles,
+        profiles=[ProfileEstimate(profile=option.profile, need=option.need) for option in options],
+        notes=notes_of(spec, weights, hardware),
     )

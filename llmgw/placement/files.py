@@ -44,7 +44,15 @@ def _node(entry: NodeEntry, now: float) -> Node:
         id=entry.id,
         labels=entry.labels,
         gpus=tuple(
-            Gpu(index, each.gpu_class, each.memory, each.foreign_memory, each.power_limit, each.unified)
+            Gpu(
+                index,
+                each.gpu_class,
+                each.memory,
+                each.foreign_memory,
+                each.power_limit,
+                each.unified,
+                each.capability,
+            )
             for index, each in entry.indexed_gpus()
         ),
         memory=entry.memory,
@@ -111,6 +119,7 @@ def _groups(gpus: Iterable[Gpu]) -> list[GpuGroup]:
                 power_limit=gpu.power_limit,
                 foreign_memory=gpu.foreign_memory,
                 unified=gpu.unified,
+                capability=gpu.capability,
             )
         )
         follows = gpu.index + len(run)

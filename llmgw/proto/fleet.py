@@ -22,6 +22,8 @@ class Gpu:
     power_limit: float | None = None
     unified: bool = False
     """It has no memory of its own: what a shard takes of it comes out of the host's."""
+    capability: str | None = None
+    """Its compute capability, such as 9.0."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,8 @@ class Node:
     silent: bool = False
     lent: bool = False
     """It counts at its GPUs' full limits."""
+    total_memory: int | None = field(default=None, compare=False)
+    """All of the host's memory, whoever uses it. Profiles are sized by it, and the planner does not read it."""
 
     def runs_on(self, engine: str, gpu_class: str) -> bool:
         return engine not in self.engine_classes or gpu_class in self.engine_classes[engine]

@@ -34,6 +34,8 @@ class GpuGroup(Settings):
     power_limit: Power | None = None
     foreign_memory: Size = 0
     unified: bool = False
+    capability: str | None = Field(None, coerce_numbers_to_str=True)
+    """The compute capability, such as 9.0."""
 
     model_config = Settings.model_config | {"serialize_by_alias": True}
 

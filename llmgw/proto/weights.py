@@ -70,6 +70,8 @@ class Shape(Message):
     experts_used: int = 0
     causal: bool = True
     """An encoder, which is not, has no KV cache."""
+    quantization: str = ""
+    """How the checkpoint is quantised, in lower case, such as fp8, awq or nvfp4."""
 
 
 class Adapter(Message):
