@@ -20,9 +20,17 @@ _BLOCKS = {kind.value: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
 class Header:
     fields: dict[str, Any]
     """An array of strings, or a long one, is given as its length."""
-    tensors: int
-    scores: bool
-    """Whether it has a classifier's tensors."""
+    shapes: dict[str, tuple[int, ...]]
+    """Of each tensor, with the rows first, as numpy has them."""
+
+    @property
+    def tensors(self) -> int:
+        return len(self.shapes)
+
+    @property
+    def scores(self) -> bool:
+        """Whether it has a classifier's tensors."""
+        return "cls.weight" in self.shapes or "cls.output.weight" in self.shapes
 
 
 class _Reader:
@@ -81,12 +89,13 @@ def read_header(tree: Tree, name: str) -> Header:
     if max(tensors, count) > 2**18:
         raise reader.bad("has a damaged header")
     fields = {reader.string(): reader.value() for _ in range(count)}
-    end, scores = 0, False
+    end, shapes = 0, {}
     for _ in range(tensors):
-        scores |= reader.string() in ("cls.weight", "cls.output.weight")
+        tensor = reader.string()
         if (dimensions := reader.number("I")) > 4:
             raise reader.bad("has a damaged header")
-        elements = math.prod(reader.number("Q") for _ in range(dimensions))
+        shapes[tensor] = tuple(reversed([reader.number("Q") for _ in range(dimensions)]))
+        elements = math.prod(shapes[tensor])
         # A type newer than the `gguf` package is left for the engine to judge.
         per_block, block_size = _BLOCKS.get(reader.number("I"), (1, 0))
         end = max(end, reader.number("Q") + elements // per_block * block_size)
@@ -95,4 +104,4 @@ def read_header(tree: Tree, name: str) -> Header:
         raise reader.bad("has a damaged header")
     if tensors and reader.position + -reader.position % alignment + end > tree.size(name):
         raise reader.bad("is cut short; copy or download it again")
-    return Header(fields, tensors, scores)
+    return Header(fields, shapes)

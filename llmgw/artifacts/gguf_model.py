@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gguf
 
+from llmgw.artifacts import chat_template
 from llmgw.artifacts.gguf_header import Header, read_header
 from llmgw.artifacts.layout import SPLIT, parts_of
 from llmgw.artifacts.tree import Tree, quoted
@@ -50,8 +51,8 @@ def choose(offered: dict[str, str], wanted: str | None) -> str | None:
     return None
 
 
-def examine(tree: Tree, first: str) -> tuple[list[str], Task, Shape]:
-    """The model's files, what it does and its shape."""
+def examine(tree: Tree, first: str) -> tuple[list[str], Task, Shape, str | None]:
+    """The model's files, what it does, its shape and its chat template."""
     parts = parts_of(first)
     if missing := [part for part in parts if part not in tree.names]:
         raise BadInput(f"{tree.label} lacks {missing[0]} ({len(missing)} of {len(parts)} parts are missing)")
@@ -77,9 +78,9 @@ def examine(tree: Tree, first: str) -> tuple[list[str], Task, Shape]:
     shape = _shape(headers[0], str(architecture), tree.label)
     # Older files of rerankers name no pooling, and show only by their scoring head.
     if pooling == gguf.PoolingType.RANK or (not pooling and any(header.scores for header in headers)):
-        return parts, "rerank", shape
+        return parts, "rerank", shape, None
     embeds = pooling or fields.get(f"{architecture}.attention.causal") is False
-    return parts, "embed" if embeds else "generate", shape
+    return parts, "embed" if embeds else "generate", shape, chat_template.of_gguf(fields)
 
 
 def _shape(header: Header, architecture: str, label: str) -> Shape:

@@ -4,12 +4,13 @@ import errno
 import hashlib
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from llmgw.artifacts.cache import Cache, exclusive, explained
 from llmgw.artifacts.tree import open_regular, plain_name
 from llmgw.proto.errors import BadInput, NotFound, Unavailable
-from llmgw.proto.weights import ServedWeights, Weights
+from llmgw.proto.weights import ServedFiles, ServedWeights, Weights
 
 SPLIT = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf")
 
@@ -29,8 +30,50 @@ def blob_name(weights: Weights, path: str) -> str:
     return name
 
 
-def lay_out(cache: Cache, served: ServedWeights, folder: Path) -> Path:
-    """Returns the path to give the engine: a checkpoint's folder, or a GGUF model's first part."""
+@dataclass(frozen=True)
+class LaidOut:
+    """The paths that an engine is given."""
+
+    entry: Path
+    """A checkpoint's folder, or a GGUF model's first part."""
+    projector: Path | None
+    adapters: dict[str, Path]
+    """By the name that clients call each by."""
+    files: list[Path]
+    """All that the engine's user must be able to read."""
+
+
+def lay_out(cache: Cache, served: ServedWeights, folder: Path) -> LaidOut:
+    entry = _place(cache, served, folder)
+    files = _files_of(served, entry, folder)
+    projector = None
+    if served.projector and served.projector.startswith("/"):
+        projector = Path(served.projector)
+        _check_shared(projector)
+        files.append(projector)
+    elif served.projector:
+        if served.projector not in [blob.name for blob in served.blobs]:
+            raise BadInput(f"{served.projector!r} is not among the model's files")
+        projector = folder / served.projector
+    adapters = {}
+    for number, (name, adapter) in enumerate(sorted(served.adapters.items())):
+        # An adapter's name is the user's text, and no file of a model starts with a dot.
+        own_folder = folder / f".adapter-{number}"
+        adapters[name] = _place(cache, adapter, own_folder)
+        files += _files_of(adapter, adapters[name], own_folder)
+    return LaidOut(entry, projector, adapters, files)
+
+
+def _files_of(served: ServedFiles, entry: Path, folder: Path) -> list[Path]:
+    """Each file as well as its folder, since any of them may be a link to somewhere else."""
+    if served.shared_files:
+        return [entry, *(entry / name for name in served.shared_files)]
+    if not served.blobs:
+        return [Path(part) for part in parts_of(str(entry))]
+    return [folder, *(folder / served.places.get(blob.name, blob.name) for blob in served.blobs)]
+
+
+def _place(cache: Cache, served: ServedFiles, folder: Path) -> Path:
     if served.shared_files:
         for name, size in served.shared_files.items():
             _check_size(Path(served.entry, name), size)

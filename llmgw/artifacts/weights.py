@@ -14,7 +14,8 @@ from llmgw.artifacts.progress import Meter, patiently
 from llmgw.artifacts.tree import changed
 from llmgw.proto.errors import BadInput, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
-from llmgw.proto.weights import ServedWeights, Source, Weights
+from llmgw.proto.models import ModelSpec
+from llmgw.proto.weights import Adapter, ServedWeights, Source, Weights
 
 PIN_SECONDS = 120.0
 FALL_BACK_SECONDS = 3.0
@@ -82,6 +83,18 @@ def pin(cache: Cache, source: str) -> Weights:
         cache.remember("pins", key(commit), weights)
     cache.remember("pins", key(revision), weights)
     return weights
+
+
+def pin_model(cache: Cache, spec: ModelSpec) -> Weights:
+    """Pins a model's source and its adapters."""
+    assert spec.source is not None, "only a model with a source has weights"
+    weights = pin(cache, spec.source)
+    adapters = {}
+    for name, source in spec.adapters.items():
+        request = {"do": "examine_adapter", "cache": str(cache.root), "source": source}
+        found = child.run(_CHILD, request, f"reading {source}", _within(PIN_SECONDS, source))
+        adapters[name] = Adapter.model_validate(found)
+    return weights.model_copy(update={"task": spec.task or weights.task, "adapters": adapters})
 
 
 def prepare(

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from llmgw.artifacts import child, gguf_model, weights_checkpoint
+from llmgw.artifacts import adapters, chat_template, child, gguf_model, weights_checkpoint
 from llmgw.artifacts.cache import CHUNK, Cache, explained
 from llmgw.artifacts.convert.conversion import OUTPUT_TYPES, Conversion
 from llmgw.artifacts.convert.safetensors import INDEX, SINGLE
@@ -11,10 +11,10 @@ from llmgw.artifacts.layout import blob_name, parts_of
 from llmgw.artifacts.progress import Meter
 from llmgw.artifacts.shape import shape_of
 from llmgw.artifacts.tree import LocalTree, Tree, plain_name
-from llmgw.artifacts.weights_config import task_of
+from llmgw.artifacts.weights_config import classes_of, task_of
 from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
-from llmgw.proto.weights import ServedWeights, Source, Weights
+from llmgw.proto.weights import Adapter, ServedWeights, Source, Weights
 
 
 def examine(cache: Cache, text: str) -> Weights:
@@ -49,6 +49,21 @@ def examine(cache: Cache, text: str) -> Weights:
     parts = {part: path.with_name(part) for part in parts_of(path.name) if path.with_name(part).exists()}
     with LocalTree(str(path.parent), parts) as tree:
         return _pin_gguf(tree, text, path.name)
+
+
+def examine_adapter(cache: Cache, text: str) -> Adapter:
+    source = Source.parse(text)
+    path = Path(source.location)
+    if source.scheme == "hf":
+        from llmgw.artifacts.hub import Hub, HubTree
+
+        with Hub(source.location, source.revision) as hub:
+            return adapters.pin_peft(HubTree(hub, cache), text)
+    if path.is_dir():
+        with LocalTree.of_folder(str(path), path) as tree:
+            return adapters.pin_peft(tree, text)
+    with LocalTree(str(path.parent), {path.name: path}) as tree:
+        return adapters.pin_gguf(tree, text, path.name)
 
 
 def _choose(tree: Tree, text: str, source: Source) -> Weights:
@@ -91,14 +106,24 @@ def _pin_safetensors(tree: Tree, text: str, quant: str | None) -> Weights:
         converted_to=output_type if conversion else None,
         unconvertible=refusal,
         checkpoint_size=size,
+        classes=classes_of(config),
+        chat_template=chat_template.of_checkpoint(tree),
     )
 
 
 def _pin_gguf(tree: Tree, text: str, first: str) -> Weights:
-    parts, task, shape = gguf_model.examine(tree, first)
+    parts, task, shape, template = gguf_model.examine(tree, first)
     files = [tree.describe(part) for part in parts]
     size = sum(file.size for file in files)
-    return Weights(source=text, format="gguf", files=files, task=task, shape=shape, served_size=size)
+    return Weights(
+        source=text,
+        format="gguf",
+        files=files,
+        task=task,
+        shape=shape,
+        served_size=size,
+        chat_template=template,
+    )
 
 
 def build(
@@ -141,6 +166,8 @@ def _handle(request: dict[str, Any], on_transfer: OnTransfer) -> object:
     cache = Cache(Path(request["cache"]))
     if request["do"] == "examine":
         return examine(cache, request["source"]).model_dump()
+    if request["do"] == "examine_adapter":
+        return examine_adapter(cache, request["source"]).model_dump()
     paths = {name: Path(path) for name, path in request["paths"].items()}
     weights = Weights.model_validate(request["weights"])
     return build(cache, weights, paths, Path(request["scratch"]), on_transfer).model_dump()

@@ -11,6 +11,11 @@ def _named(config: dict[str, Any], *endings: str) -> bool:
     return isinstance(names, list) and any(str(name).endswith(endings) for name in names)
 
 
+def classes_of(config: dict[str, Any]) -> list[str]:
+    names = config.get("architectures")
+    return [name for name in names if str(name).isidentifier()][:16] if isinstance(names, list) else []
+
+
 def modules_of(tree: Tree) -> dict[str, str]:
     """The steps that sentence-transformers runs: the kind of each, under its folder."""
     steps = tree.json("modules.json", list, optional=True)

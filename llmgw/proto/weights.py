@@ -80,7 +80,18 @@ class Adapter(Message):
     source: str
     format: Literal["gguf", "safetensors"]
     files: list[SourceFile]
+    """Empty for a `shared:` path that the server cannot see."""
     rank: int
+    architecture: str = ""
+    """Of the base model, as GGUF names it. This and the sizes are empty where the adapter does not tell."""
+    hidden_size: int = 0
+    layers: int = 0
+    """The number of the last layer that it changes, counted from 1."""
+    every_layer: bool = False
+    modules: list[str] = Field(default_factory=list)
+    """The kinds of matrix that a PEFT adapter changes, such as q_proj."""
+    features: list[str] = Field(default_factory=list)
+    """Its settings that go beyond plain LoRA, such as use_dora."""
 
 
 class Weights(Message):

@@ -127,6 +127,72 @@ def save_gguf(path, *, parts=1, values=4096, architecture="llama", edit=None):
         edit(writer)
     for part in range(parts):
         writer.add_tensor(f"t{part}", np.random.default_rng(part).random(values, np.float32))
+    return finish_gguf(writer, path)
+
+
+LORA_MODULES = {
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+
+def lora_matrices(config, rank, seed):
+    """A and B for each layer and module of a Llama model, large enough to change what it says."""
+    random = np.random.default_rng(seed)
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    head = config.get("head_dim") or hidden // config["num_attention_heads"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    sizes = [(queries, hidden), (keys, hidden), (keys, hidden), (hidden, queries)]
+    sizes += [(inner, hidden), (inner, hidden), (hidden, inner)]
+    return {
+        (layer, module): (
+            random.normal(0, inputs**-0.5, (rank, inputs)).astype(np.float32),
+            random.normal(0, 0.5 * rank**-0.5, (outputs, rank)).astype(np.float32),
+        )
+        for layer in range(config["num_hidden_layers"])
+        for module, (outputs, inputs) in zip(LORA_MODULES, sizes, strict=True)
+    }
+
+
+def save_peft(folder, base=LLAMA, *, rank=8, seed=1, extra=None, **settings):
+    """A LoRA adapter as PEFT saves it. `base` is the config.json of a Llama model."""
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": 2 * rank,
+        "target_modules": [module.partition(".")[2] for module in LORA_MODULES],
+        "bias": "none",
+    }
+    save_json(folder, {"adapter_config.json": config | settings})
+    tensors = {
+        f"base_model.model.model.layers.{layer}.{module}.lora_{half}.weight": values
+        for (layer, module), pair in lora_matrices(base, rank, seed).items()
+        for half, values in zip("AB", pair, strict=True)
+    }
+    save_safetensors(folder / "adapter_model.safetensors", tensors | (extra or {}))
+    return folder
+
+
+def save_gguf_adapter(path, base=LLAMA, *, rank=8, seed=1, architecture="llama"):
+    """A LoRA adapter that llama.cpp loads. `base` is the config.json of a Llama model."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 2 * rank)
+    for (layer, module), pair in lora_matrices(base, rank, seed).items():
+        for half, values in zip("ab", pair, strict=True):
+            writer.add_tensor(f"blk.{layer}.{LORA_MODULES[module]}.weight.lora_{half}", values)
+    return finish_gguf(writer, path)
+
+
+def finish_gguf(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

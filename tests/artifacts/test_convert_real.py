@@ -52,7 +52,7 @@ def serve(programs, tmp_path):
     @contextmanager
     def serve(cache, source, *flags):
         served = weights.prepare(cache, weights.pin(cache, source), ignore)
-        model = lay_out(cache, served, tmp_path / "laid-out")
+        model = lay_out(cache, served, tmp_path / "laid-out").entry
         # Not under tmp_path, which can be too long for a socket's address.
         with tempfile.TemporaryDirectory() as short:
             socket = f"{short}/engine.sock"

@@ -42,7 +42,7 @@ def test_any_architecture_reaches_a_node_as_it_is_with_no_code(cache, hub, tmp_p
     source = f"file:{folder}" if scheme == "file" else "hf:org/model"
     pinned = weights.pin(cache, source)
     assert pinned == examine(cache, pinned.source)
-    node = lay_out(cache, weights.prepare(cache, pinned, ignore, "vllm"), tmp_path / "node")
+    node = lay_out(cache, weights.prepare(cache, pinned, ignore, "vllm"), tmp_path / "node").entry
     assert contents(node) == wanted
     with pytest.raises(Refused, match='architecture "qwen3"'):
         weights.prepare(cache, pinned, ignore)
@@ -57,7 +57,7 @@ def test_one_pin_serves_both_kinds_of_engine(cache, tmp_path):
 def test_a_shared_checkpoint_stays_where_it_is_and_the_node_checks_it(cache, tmp_path):
     folder = save_llama(tmp_path / "model")
     served = weights.prepare(cache, examine(cache, f"shared:{folder}"), ignore, "vllm")
-    assert (lay_out(cache, served, tmp_path / "node"), served.blobs) == (folder, [])
+    assert (lay_out(cache, served, tmp_path / "node").entry, served.blobs) == (folder, [])
     (folder / "model.safetensors").write_text("")
     with pytest.raises(BadInput, match="not the file that was applied"):
         lay_out(cache, served, tmp_path / "node")

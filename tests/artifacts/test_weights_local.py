@@ -25,7 +25,7 @@ def test_a_node_gets_every_part_under_its_name_and_nothing_else(cache, tmp_path,
     (folder / "notes.txt").write_text(SECRET)
     served = weights.prepare(cache, weights.pin(cache, f"file:{tmp_path / named}"), ignore)
     for _ in range(2):
-        assert lay_out(cache, served, tmp_path / "node") == tmp_path / "node/m-00001-of-00002.gguf"
+        assert lay_out(cache, served, tmp_path / "node").entry == tmp_path / "node/m-00001-of-00002.gguf"
     assert {path.name: path.read_bytes() for path in (tmp_path / "node").glob("[!.]*")} == parts
 
     cache.path(served.blobs[1].sha256).unlink()
@@ -88,7 +88,7 @@ def test_a_shared_file_is_not_copied(cache, tmp_path):
     path = save_gguf(tmp_path / "shared/m.gguf")
     served = weights.prepare(cache, examine(cache, f"shared:{path.parent}"), ignore)
     assert served == ServedWeights(entry=str(path))
-    assert lay_out(cache, served, tmp_path / "node") == path
+    assert lay_out(cache, served, tmp_path / "node").entry == path
     assert not cache.root.exists()
 
 
@@ -96,7 +96,7 @@ def test_the_node_checks_a_shared_file_that_the_server_cannot_see(cache, tmp_pat
     first, second = (tmp_path / f"m-0000{part}-of-00002.gguf" for part in (1, 2))
     served = weights.prepare(cache, examine(cache, f"shared:{first}"), ignore)
     save_gguf(tmp_path / "m.gguf", parts=2)
-    assert lay_out(cache, served, tmp_path / "node") == first
+    assert lay_out(cache, served, tmp_path / "node").entry == first
     for kind, words in (("secret", "is not a GGUF file"), ("fifo", "is not a regular file")):
         plant(second, kind, tmp_path)
         with pytest.raises(BadInput, match=f"{second} {words}"):

@@ -55,6 +55,6 @@ class Staging:
         served = await in_thread(
             lambda tell: prepare_weights(self._cluster.cache, weights, tell, targets.engine)
         )
-        digests = {blob.sha256 for blob in served.blobs}
+        digests = {blob.sha256 for blob in served.all_blobs}
         await self._store.write(operations.grant, stage_ref(targets.model).id, targets.nodes, digests)
         return Delivery(model=targets.model, weights=served)

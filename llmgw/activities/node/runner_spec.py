@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from llmgw.activities.node.site import Site
-from llmgw.artifacts.layout import lay_out, parts_of
+from llmgw.artifacts.layout import lay_out
 from llmgw.engines import toolchain
 from llmgw.engines.launch import Setting
 from llmgw.engines.registry import ENGINES
@@ -14,7 +14,6 @@ from llmgw.host.ledger import Entry
 from llmgw.proto.calls import ShardLaunch, ShardSpec
 from llmgw.proto.errors import Refused
 from llmgw.proto.runner import GpuUse, RunnerSpec, Watch
-from llmgw.proto.weights import ServedWeights
 
 WORKDIR = "run"
 
@@ -34,15 +33,6 @@ def _program(site: Site, engine: str) -> Path:
     if install is None:
         raise Refused(f"{engine} is not installed on {site.config.node}")
     return site.installs.prefix(engine, install.prefix) / ENGINES[engine].builds.PROGRAM
-
-
-def _files_of(served: ServedWeights, entry: Path, folder: Path) -> list[Path]:
-    """Each file as well as its folder, since any of them may be a link to somewhere else."""
-    if served.shared_files:
-        return [entry, *(entry / name for name in served.shared_files)]
-    if not served.blobs:
-        return [Path(part) for part in parts_of(str(entry))]
-    return [folder, *(folder / served.places.get(blob.name, blob.name) for blob in served.blobs)]
 
 
 def _interface(shard: ShardSpec) -> str | None:
@@ -72,7 +62,9 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
     meets_alone = ENGINES[engine].command.NEEDS_PORTS and shard.rendezvous is None
     setting = Setting(
         program=str(program),
-        weights=str(weights),
+        weights=str(weights.entry),
+        projector=str(weights.projector) if weights.projector else None,
+        lora_adapters={name: str(path) for name, path in weights.adapters.items()},
         home=str(home),
         gpus=list(entry.gpus),
         gpu_size=min(sizes, default=None),
@@ -98,7 +90,6 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         cpu_is_work=launch.cpu_is_work,
         probe_idle=launch.probe_idle,
     )
-    files = _files_of(order.weights, weights, folder / "weights")
     return RunnerSpec(
         replica=shard.replica,
         command=launch.command,
@@ -106,7 +97,7 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         host=site.address(),
         pki=site.credentials.folder,
         workdir=WORKDIR,
-        confinement=engine_user.confinement(user, program, files, [workdir, home]) if user else None,
+        confinement=engine_user.confinement(user, program, weights.files, [workdir, home]) if user else None,
         gpus=gpus if entry.gpus else None,
         rank=shard.rank if shard.rendezvous else None,
         watch=None if shard.rank else watch,

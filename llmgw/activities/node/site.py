@@ -68,8 +68,8 @@ class Site:
         self.storage.make_room(size, what)
 
     def fetch_weights(self, model: str, weights: ServedWeights, on_transfer: OnTransfer) -> None:
-        self.fetch(weights.blobs, f"{model}'s weights", on_transfer)
-        self.storage.note_weights(model, (blob.sha256 for blob in weights.blobs))
+        self.fetch(weights.all_blobs, f"{model}'s weights", on_transfer)
+        self.storage.note_weights(model, (blob.sha256 for blob in weights.all_blobs))
 
     def fetch(self, blobs: Iterable[Blob], what: str, on_transfer: OnTransfer) -> None:
         """Brings the files from the server's cache into this node's."""
