@@ -10,4 +10,4 @@ def download(source):
     """Fetches a model into the test cache as a server does, and lays it out as a node does."""
     cache = Cache(cache_folder())
     served = weights.prepare(cache, weights.pin(cache, source), lambda _: None, "vllm")
-    return lay_out(cache, served, cache.folder("real-engines", "checkpoints", key_of(source)))
+    return lay_out(cache, served, cache.folder("real-engines", "checkpoints", key_of(source))).entry
