@@ -35,7 +35,7 @@ OFFLINE = {
 def python(engine):
     """The engine's Python, with the shims."""
     prefix = install.prefix(engine)
-    venv = install.data_dir(engine) / "on-cpu" / prefix.name
+    venv = install.folder(engine) / "on-cpu" / prefix.name
     packages = venv / "lib/python3.12/site-packages"
     files = {packages / shim.name: shim.read_text() for shim in (SHIMS / engine).glob("*.py")}
     files[packages / "on_cpu.pth"] = "import on_cpu\n"
@@ -56,7 +56,7 @@ def program(engine):
 
 
 def environment(engine):
-    home = install.data_dir(engine) / "home"
+    home = install.folder(engine) / "home"
     home.mkdir(exist_ok=True)
     return OFFLINE | {"PATH": os.defpath, "HOME": str(home), "LANG": "C.UTF-8"}
 

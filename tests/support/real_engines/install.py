@@ -1,52 +1,119 @@
-"""Installs the makers' wheels of vLLM and SGLang into the test cache, with the code that a node runs.
+"""Installs the makers' wheels of vLLM and SGLang into the test cache, by having llmgw install them on a node.
 
-That code takes locks and keeps a journal, so several processes may ask at once, and a run that was
-interrupted goes on where it ended.
+The node's data folder outlives the run, so the tests that serve use the install that the test of installing made.
+llmgw keeps a journal of what it has unpacked, so a run that was interrupted goes on where it ended.
 """
 
-import asyncio
+import tempfile
 from functools import cache
+from pathlib import Path
 
-from temporalio.testing import ActivityEnvironment
+import yaml
 
-from llmgw.activities.node.engines import Engines
-from llmgw.activities.node.site import Site
 from llmgw.artifacts import conda, engine_packages
 from llmgw.artifacts.cache import Cache
 from llmgw.engines.builds import version_of
 from llmgw.host import machine
-from llmgw.proto.config import AgentConfig, ServerConfig
+from llmgw.host.files import locked, write_atomic
+from llmgw.proto import yamlfile
+from llmgw.proto.config import ServerConfig
 from llmgw.proto.installs import Target
+from tests.support.cluster import Cluster
+from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.places import cache_folder
+from tests.support.waiting import until
 
 BUILD = "cu13"
+SECONDS = 3000
 
 
-def data_dir(engine):
-    """The data folder of a node that has this engine. It outlives the run."""
+def folder(engine):
+    """Where everything about this engine is kept between runs."""
     path = cache_folder() / "real-engines" / engine
     path.mkdir(parents=True, exist_ok=True)
     return path
 
 
-def download(engine):
-    """Brings the packages of the engine's default version into the test cache, as a server does."""
-    target = Target(
+def target(engine):
+    return Target(
         engine=engine,
         version=version_of(engine, BUILD, None),
         build=BUILD,
         platform=conda.host_platform(),
         glibc=machine.glibc_version(),
     )
-    return engine_packages.fetch(Cache(cache_folder()), ServerConfig(), target, lambda _: None)
+
+
+def download(engine):
+    """Only fetches the packages. CI does this ahead of time, beside other tests."""
+    engine_packages.fetch(Cache(cache_folder()), ServerConfig(), target(engine), lambda _: None)
 
 
 @cache
 def prefix(engine):
     """The folder that the engine is installed in. The first call on a machine takes minutes."""
-    config = AgentConfig(
-        node="tests", servers=["127.0.0.1"], data_dir=data_dir(engine), cache_dir=cache_folder()
+    if not _installed(engine):
+        with locked(_lock(engine)):
+            if not _installed(engine):
+                _install_on_a_node(engine)
+    return _installed(engine)
+
+
+def install_on_a_node(engine):
+    """Has a cluster install the engine, and returns the install's operation and the node's view of the engine."""
+    with locked(_lock(engine)):
+        return _install_on_a_node(engine)
+
+
+def _lock(engine):
+    return folder(engine).with_suffix(".lock")
+
+
+def _record(engine):
+    return folder(engine) / "engines" / f"{target(engine).version}.txt"
+
+
+def _installed(engine):
+    record = _record(engine)
+    if (
+        record.exists()
+        and (path := Path(record.read_text())).is_relative_to(folder(engine))
+        and path.exists()
+    ):
+        return path
+    return None
+
+
+def _install_on_a_node(engine):
+    data_dir = folder(engine)
+    # The node's files name the last run's cluster. Only its installs are kept.
+    for path in data_dir.iterdir():
+        if path.is_file():
+            path.unlink()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Cluster(
+            Path(scratch, "cluster"), cache_folder(), engines={engine: {}}, package_index=None
+        ) as cluster,
+    ):
+        smi = NvidiaSmi(Path(scratch, "nvidia-smi"), gpus(1))
+        cluster.start_server()
+        cluster.issue("n1", nvidia_smi=str(smi.path), disable_engines=["llamacpp"])
+        config = cluster.node_dir("n1") / "agent.yaml"
+        settings = yaml.safe_load(config.read_text()) | {"data_dir": str(data_dir), "pki": "pki"}
+        config.write_text(yamlfile.dump(settings))
+        cluster.start_agent("n1")
+
+        def ended():
+            view = cluster.node("n1").get("engines", {}).get(engine)
+            return view and view["state"] != "installing" and view
+
+        view = until(ended, f"the install of {engine}", SECONDS)
+        operation = cluster.get(f"/operations/install/n1/{engine}")
+    # The proof comes last, and cannot pass on a GPU that is made up.
+    assert "computing on GPU 0" in view["detail"], view
+    newest = max(
+        data_dir.glob(f"engines/{engine}/{target(engine).version}-*"), key=lambda p: p.stat().st_mtime
     )
-    site = Site(config)
-    unpacked = asyncio.run(ActivityEnvironment().run(Engines(site).install_engine, download(engine)))
-    return site.installs.prefix(engine, unpacked.prefix)
+    write_atomic(_record(engine), str(newest), 0o644)
+    return operation, view
