@@ -29,7 +29,9 @@ def replica_state(replica: Replica) -> ReplicaState:
 
 def replica_view(replica: Replica) -> ReplicaView:
     statuses = [shard.status for shard in replica.shards if shard.status]
-    worst = max(statuses, key=lambda status: (status.state == "failed", status.restarts), default=None)
+    worst = max(
+        statuses, key=lambda status: (status.blame, status.restarts, bool(status.detail)), default=None
+    )
     return ReplicaView(
         id=replica.id,
         model=replica.model,

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from llmgw.host.failed_logs import FailedLogs
 from llmgw.host.files import write_atomic
 from llmgw.host.installs import Installs
 from llmgw.proto.door import Orders
@@ -74,6 +75,7 @@ class Storage:
 
     def tidy(self) -> None:
         """Keeps a reserve free, but not at the cost of weights that are wanted."""
+        FailedLogs(self._data).tidy()
         reserve = min(int(shutil.disk_usage(self._data).total * RESERVE), MOST_RESERVE)
         self._evict(reserve, even_wanted=False)
 

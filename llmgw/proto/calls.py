@@ -132,6 +132,8 @@ class ShardSpec(Message):
     fabric: str | None = None
     """One that all nodes of the replica are on, if there are several."""
     rendezvous: Rendezvous | None = None
+    has_env: bool = False
+    """The node asks the server for the model's `env`, so that no workflow's history holds it."""
 
 
 class ReplicaIntent(Seen):
@@ -156,6 +158,7 @@ class ReplicaIntent(Seen):
 class ShardStop(Message):
     replica: ReplicaId
     at_once: bool = False
+    keep_log: bool = False
 
 
 class ShardRef(Message):

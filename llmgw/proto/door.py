@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from llmgw.proto.base import Message
-from llmgw.proto.names import Sha256
+from llmgw.proto.names import ReplicaId, Sha256
 from llmgw.proto.weights import Weights
 
 SERVICE = "llmgw.Door"
@@ -28,6 +28,11 @@ RENEW = f"/{SERVICE}/Renew"
 SLURM = f"/{SERVICE}/Slurm"
 """Nodes: an empty request, then their own `SlurmOrders`, or `NO_ORDERS`."""
 NO_ORDERS = b"null"
+ENV = f"/{SERVICE}/Env"
+"""Nodes: the id of a replica that is placed on them, then its model's `env` as a JSON object."""
+KEEP_LOG = f"/{SERVICE}/KeepLog"
+"""Nodes: a `FailedLog`, then an empty reply once it is stored."""
+LONGEST_LOG = 2**20
 
 MAX_MESSAGE = 16 * 2**20
 
@@ -55,6 +60,13 @@ class NoteRequest(Message):
 class PrepareRequest(Message):
     weights: Weights
     engine: str
+
+
+class FailedLog(Message):
+    """The log of a failed replica on the calling node. It holds prompts, so it does not travel through Temporal."""
+
+    replica: ReplicaId
+    text: str = Field(max_length=LONGEST_LOG)
 
 
 class Certificates(Message):

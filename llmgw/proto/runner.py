@@ -110,7 +110,7 @@ class RunnerSpec(Message):
     alias: str | None = None
     """Replaces `model` in each request, for an engine that cannot take the real name."""
     hints: dict[str, str] = Field(default_factory=dict)
-    """What to tell the operator, by the words in a crashed engine's log that call for it."""
+    """No longer filled or read. Release 0.1.0 wrote it, and a recorded field keeps its name."""
     health_path: str = "/health"
     load_timeout: float = 1800.0
     backoff: float = 1.0
@@ -129,6 +129,18 @@ def _known_state(given: object) -> object:
     return "loading" if isinstance(given, str) and given not in get_args(RunnerState) else given
 
 
+FailureKind = Literal["transient", "node", "model", "peer"]
+"""Where another try can succeed.
+
+`transient`: here, as far as is known. `node`: only on another node, or once this one has changed. `model`: nowhere,
+until the model or the engine's version changes. `peer`: this rank only lost another, which has the cause.
+"""
+
+
+def _known_kind(given: object) -> object:
+    return "transient" if isinstance(given, str) and given not in get_args(FailureKind) else given
+
+
 class RunnerStatus(Message):
     state: Annotated[RunnerState, BeforeValidator(_known_state)]
     runner_pid: int
@@ -144,7 +156,16 @@ class RunnerStatus(Message):
     """Of the last engine that ended; negative for a signal."""
     detail: str = Field("", max_length=1000)
     log_tail: str = Field("", max_length=LOG_TAIL_CHARS)
-    """Set when an engine has crashed."""
+    """Set when an engine has crashed. It ends with the cause, where one was found."""
+    failure: Annotated[FailureKind, BeforeValidator(_known_kind)] = "transient"
+    """Of the last crash."""
+
+    @property
+    def blame(self) -> int:
+        """Of a replica's ranks, the one with the most says best why the replica failed."""
+        if self.state != "failed":
+            return 0
+        return {"peer": 1, "transient": 2, "node": 3, "model": 3}[self.failure]
 
 
 class LogChunk(Message):

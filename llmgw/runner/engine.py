@@ -17,6 +17,7 @@ from llmgw.proto.runner import ENGINE_SOCKET, SPEC_FILE, RunnerSpec
 from llmgw.runner import confine
 from llmgw.runner.leftovers import kill_group, kill_strays, mark_of
 from llmgw.runner.log import EngineLog
+from llmgw.runner.redaction import Redactor
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +28,18 @@ class Engine:
     def __init__(self, spec: RunnerSpec, folder: Path, output: EngineLog) -> None:
         self._loop = asyncio.get_running_loop()
         self._output, self._folder = output, folder
+        self._redactor = Redactor({name: spec.env[name] for name in spec.secrets if name in spec.env})
         # A killed engine leaves its socket behind, and the next could not bind it.
         (folder / spec.workdir / ENGINE_SOCKET).unlink(missing_ok=True)
         # -I, or root would import from the working directory, which is the engine's to write.
         wrapper = [sys.executable, "-I", "-S", confine.__file__, str(folder / SPEC_FILE)]
+        # The wrapper runs as root, so it adds the model's own variables, such as LD_PRELOAD, only at its end.
+        held_back = spec.secrets if spec.confinement else []
+        env = {name: value for name, value in spec.env.items() if name not in held_back}
         self._process = subprocess.Popen(
             wrapper + spec.command if spec.confinement else spec.command,
             cwd=folder / spec.workdir,
-            env=spec.env | mark_of(folder),
+            env=env | mark_of(folder),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -59,7 +64,7 @@ class Engine:
         except BlockingIOError:
             return False
         if data:
-            self._output.append(data)
+            self._output.append(self._redactor.feed(data))
         else:
             self._loop.remove_reader(self._pipe.fileno())
         return bool(data)
@@ -87,6 +92,7 @@ class Engine:
                 break
         self._loop.remove_reader(self._pipe.fileno())
         self._pipe.close()
+        self._output.append(self._redactor.finish())
         code = self._process.wait()
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from llmgw.proto.runner import LOG_TAIL_CHARS, LogChunk
+from llmgw.proto.runner import LogChunk
 
 FILE_LIMIT = 8 * 2**20
 MEMORY_LIMIT = 2**20
@@ -42,12 +42,9 @@ class EngineLog:
             if size >= self._file_limit:
                 self._path.replace(f"{self._path}.1")
 
-    def tail(self, since: int) -> str:
-        start = max(since - self._start, len(self._recent) - 4 * LOG_TAIL_CHARS, 0)
-        return self._recent[start:].decode(errors="replace")[-LOG_TAIL_CHARS:]
-
-    def holds(self, words: str, since: int) -> bool:
-        return self._recent.find(words.encode(), max(since - self._start, 0)) >= 0
+    def since(self, offset: int) -> str:
+        """As much of it as is still in memory."""
+        return self._recent[max(offset - self._start, 0) :].decode(errors="replace")
 
     def read(self, offset: int | None) -> LogChunk:
         # An offset past the end was given out by an earlier runner.

@@ -8,8 +8,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from llmgw.engines.failures import Diagnosis, diagnose
+from llmgw.engines.registry import ENGINES
 from llmgw.proto.errors import Refused
-from llmgw.proto.runner import RunnerSpec
+from llmgw.proto.runner import LOG_TAIL_CHARS, FailureKind, RunnerSpec
 from llmgw.relay.client import Pool
 from llmgw.relay.errors import UpstreamError
 from llmgw.runner import confine, gpus
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 WAITING = "it waits for another engine on its GPU to load"
 MAX_BACKOFF = 60.0
+PEER_PATIENCE = 15
+"""Times the backoff: how long a rank that lost its peer leaves that peer to say why."""
 HEALTH_TIMEOUT = 10.0
 TERMINATE_WAITS = (1.0, 4.0)
 """After each SIGTERM. It takes two, because llama.cpp hangs on the first if a stream was open."""
@@ -55,7 +59,7 @@ class Supervisor:
 
     async def run(self) -> None:
         """Returns when it gives up. Cancelling it leaves the engine running, for `stop`."""
-        crashes = 0
+        crashes, has_served = 0, False
         while True:
             log_start = self._output.end
             try:
@@ -65,35 +69,37 @@ class Supervisor:
             except (OSError, ValueError, Refused) as error:
                 self._report("failed", f"cannot start the engine: {error}")
                 return
-            stalled = False
+            stalled = served = False
             if in_time and not engine.exited.done():
                 self._status.update(state="ready", detail="")
                 ready_at = time.monotonic()
+                # A later rank is `ready` at once, and no request is relayed to it.
+                served = not self._spec.rank
+                has_served |= served
                 stalled = await self._watch(engine)
                 if time.monotonic() - ready_at >= self._spec.stable_after:
                     crashes = 0
             code = await self._kill(engine)
             crashes += 1
-            tail = self._output.tail(log_start)
-            ended = {"exit_code": code, "log_tail": tail, "pid": None, "started": None}
-            if code == confine.CANNOT_START and tail.startswith(confine.PREFIX):
-                self._report("failed", tail.removeprefix(confine.PREFIX).strip(), **ended)
+            found = await asyncio.to_thread(self._diagnose, self._output.since(log_start), code, served)
+            # An engine that has served here can do so again, as once the driver has freed its last run's memory.
+            kind = "transient" if has_served and found.kind != "peer" else found.kind
+            self._status.update(exit_code=code, log_tail=found.log_tail, pid=None, started=None, failure=kind)
+            if code == confine.CANNOT_START and found.log_tail.startswith(confine.PREFIX):
+                self._report("failed", found.log_tail.removeprefix(confine.PREFIX).strip(), failure="node")
                 return
-            if not in_time:
-                self._report(
-                    "failed", f"the engine was not ready within {self._spec.load_timeout:g} s", **ended
-                )
-                return
-            what = self._what_happened(code, stalled, log_start)
+            what = self._what_happened(found, code, in_time, stalled)
             if self._spec.rank is not None:
-                # Its peers could never meet a new one. The server stops them, and starts all afresh.
-                self._report("failed", f"rank {self._spec.rank}: {what}", **ended)
+                await self._fail_rank(f"rank {self._spec.rank}: {what}", kind)
+                return
+            if not in_time or kind in ("node", "model"):
+                self._report("failed", what)
                 return
             if crashes >= self._spec.max_crashes:
-                self._report("failed", f"{what} (crash {crashes} in a row)", **ended)
+                self._report("failed", f"{what} (crash {crashes} in a row)")
                 return
             wait = min(self._spec.backoff * 2 ** min(crashes - 1, 30), max(MAX_BACKOFF, self._spec.backoff))
-            self._report("backoff", f"{what}; it starts again in {wait:g} s", **ended)
+            self._report("backoff", f"{what}; it starts again in {wait:g} s")
             await asyncio.sleep(wait)
 
     async def stop(self, hurry: asyncio.Future[None]) -> None:
@@ -106,11 +112,35 @@ class Supervisor:
                 await asyncio.wait([engine.exited, hurry], timeout=wait, return_when=asyncio.FIRST_COMPLETED)
         self._status.update(exit_code=await self._kill(engine), pid=None, started=None)
 
-    def _what_happened(self, code: int, stalled: bool, log_start: int) -> str:
+    def _diagnose(self, text: str, code: int, served: bool) -> Diagnosis:
+        if (engine := ENGINES.get(self._spec.engine)) is None:
+            return Diagnosis(text[-LOG_TAIL_CHARS:])
+        # A later rank is not told when its replica begins to take requests, so any of its errors may quote one.
+        private = served or bool(self._spec.rank)
+        return diagnose(
+            engine.failures, text, self._spec.command, exit_code=code, served=served, private=private
+        )
+
+    def _what_happened(self, found: Diagnosis, code: int, in_time: bool, stalled: bool) -> str:
+        if found.fix:
+            return f"{found.cause}. Fix: {found.fix}"
         if stalled and self._spec.watch:
-            return f"the engine made no token for {self._spec.watch.patience:g} s"
-        hints = [hint for words, hint in self._spec.hints.items() if self._output.holds(words, log_start)]
-        return ": ".join([f"the engine {describe_exit(code)}", *hints[:1]])
+            what = f"the engine made no token for {self._spec.watch.patience:g} s"
+        elif not in_time:
+            what = f"the engine was not ready within {self._spec.load_timeout:g} s"
+        else:
+            what = f"the engine {describe_exit(code)}"
+        if found.cause:
+            return f"{what} after {found.cause}; see `llmgw ctl logs {self._spec.replica}`"
+        return what
+
+    async def _fail_rank(self, detail: str, kind: FailureKind) -> None:
+        """Its peers could never meet a new one. The server stops them, and starts all afresh."""
+        if kind == "peer":
+            # The first rank to fail has all the others stopped, and the one with the cause may still be ending.
+            self._report("backoff", detail)
+            await asyncio.sleep(PEER_PATIENCE * self._spec.backoff)
+        self._report("failed", detail)
 
     def _note_wait(self) -> None:
         if self._status.current.detail != WAITING:

@@ -18,11 +18,11 @@ from llmgw.proto import fleet
 from llmgw.proto.base import Message
 from llmgw.proto.calls import replica_ref
 from llmgw.proto.models import Profile
-from llmgw.proto.runner import RunnerStatus
+from llmgw.proto.runner import FailureKind, RunnerStatus
 from llmgw.store import claims, events, failures, models, operations, routes
 from llmgw.store.operations import SYSTEM
 from llmgw.store.parsed import Parsed, unparsed
-from llmgw.store.tables import replicas, shards
+from llmgw.store.tables import model_versions, replicas, shards
 
 ACTIVE = ("pending", "starting", "serving")
 LONGEST_RETRY = 1800.0
@@ -203,7 +203,7 @@ def stop(db: Connection, id: str, reason: str, author: str = SYSTEM) -> None:
         )
 
 
-def fail(db: Connection, id: str, detail: str, first_retry: float) -> None:
+def fail(db: Connection, id: str, detail: str, first_retry: float, kind: FailureKind = "transient") -> None:
     replica = get(db, id)
     if replica is None or replica.phase not in ACTIVE:
         return
@@ -217,10 +217,28 @@ def fail(db: Connection, id: str, detail: str, first_retry: float) -> None:
         # No runner restarts a rank, so this is the first restart. `in_a_row` is of no use: serving cleared it.
         lately = events.count(db, replica.model, "replica % failed: %", since=time.time() - 2 * longest)
         wait = min(first_retry * 2 ** min(lately - 1, 20), longest) if lately else 0
+    if kind == "model" and not _has_served(db, replica):
+        # Only a change can help. Applying retries at once, so this try is for a new version of the engine.
+        wait = longest
     _changed(db, id, phase="failed", detail=detail, retry_at=time.time() + wait)
     operations.request(db, replica_ref(id))
     failures.add(db, replica_ref(id).kind)
     events.record(db, SYSTEM, f"replica {id} failed: {detail}", nodes=replica.nodes, model=replica.model)
+
+
+def _has_served(db: Connection, replica: Replica) -> bool:
+    """Whether any replica of its version has, which shows that some node can run it."""
+    query = select(model_versions.c.served).filter_by(model=replica.model, version=replica.version)
+    return bool(db.scalar(query))
+
+
+def correct_cause(db: Connection, replica: Replica, status: RunnerStatus) -> None:
+    """Lets a rank that fails later give the cause, where the earlier ones knew less. `replica` lacks `status`."""
+    most_so_far = max(shard.status.blame if shard.status else 0 for shard in replica.shards)
+    if 0 < most_so_far < status.blame:
+        db.execute(update(replicas).filter_by(id=replica.id).values(detail=status.detail))
+        text = f"the cause of replica {replica.id}'s failure was on {status.detail}"
+        events.record(db, SYSTEM, text, nodes=replica.nodes, model=replica.model)
 
 
 def release(db: Connection, id: str) -> None:

@@ -10,7 +10,7 @@ from llmgw.commands import installs
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.servers import check_company
 from llmgw.proto.errors import Unavailable
-from llmgw.store import claims, events, models, nodes, operations, schema, servers, sign_ins
+from llmgw.store import claims, events, models, nodes, operations, replica_logs, schema, servers, sign_ins
 from llmgw.store.nodes import Presence
 from llmgw.store.servers import Server
 from llmgw.worker.silence import Silence
@@ -95,6 +95,7 @@ class Upkeep:
         operations.forget(db, now - OPERATIONS_KEPT)
         models.forget_deleted(db, now - OPERATIONS_KEPT)
         events.forget(db, now - EVENTS_KEPT)
+        replica_logs.forget_old(db, now)
         servers.forget(db, now - SERVERS_KEPT)
         sign_ins.forget_expired(db)
 

@@ -101,7 +101,7 @@ class Replica(Operation):
         await asyncio.gather(*(self.on_node(launch.shard.node, call, launch) for launch in launches))
 
     async def _take_down(self, nodes: list[str], at_once: bool) -> None:
-        order = ShardStop(replica=self.ref.subject, at_once=at_once)
+        order = ShardStop(replica=self.ref.subject, at_once=at_once, keep_log=self._intent.failed)
         how = "cutting" if at_once else "finishing"
         await self.step(f"{how} open requests and stopping on {', '.join(nodes)}")
         stopped: set[str] = set()

@@ -1,4 +1,3 @@
-from llmgw.proto.runner import LOG_TAIL_CHARS
 from llmgw.runner.log import EngineLog
 
 
@@ -20,10 +19,4 @@ def test_a_new_runner_shows_the_old_lines_and_survives_an_old_offset(tmp_path):
     log = EngineLog(tmp_path / "log")
     log.append(b"new \xff\n")
     assert log.read(None).text == log.read(10**9).text == "old\nnew \ufffd\n"
-    assert log.tail(since=4) == "new \ufffd\n"
-
-
-def test_the_tail_fits_the_status(tmp_path):
-    log = EngineLog(tmp_path / "log")
-    log.append(b"x" * 100_000 + b"end")
-    assert log.tail(0) == "x" * (LOG_TAIL_CHARS - 3) + "end"
+    assert log.since(4) == "new \ufffd\n"

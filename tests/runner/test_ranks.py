@@ -52,8 +52,3 @@ def test_engines_that_share_a_gpu_load_one_after_the_other(site):
     assert second.reaches("loading", detail=WAITING).pid is None
     (first.folder / "loading").unlink()
     second.reaches("ready")
-
-
-def test_a_crash_with_a_known_cause_names_the_cure(site):
-    runner = site.prepare(files=["crash"], max_crashes=1, hints={"of memory": "buy more", "other": "no"})
-    assert "exited with code 3: buy more" in runner.start().reaches("failed").detail

@@ -55,6 +55,16 @@ def refusal(cluster, credentials, method, request=b""):
     return caught.value.code()
 
 
+def test_a_node_hands_over_only_the_logs_of_its_own_failed_replicas(cluster):
+    (replica,) = cluster.replicas("chat")
+    log = door.FailedLog(replica=replica["id"], text="made up").model_dump_json().encode()
+    for node in ("n1", "other"):
+        assert (
+            refusal(cluster, of_node(cluster, node), door.KEEP_LOG, log)
+            == grpc.StatusCode.FAILED_PRECONDITION
+        )
+
+
 def poll_of(queue):
     return api.PollActivityTaskQueueRequest(namespace="default", task_queue=TaskQueue(name=queue))
 

@@ -89,15 +89,17 @@ def test_a_crashed_engine_is_restarted(cluster):
     assert cluster.answers()
 
 
-def test_an_engine_that_keeps_crashing_shows_failed_with_its_exit_code_and_log(cluster):
+def test_an_engine_that_cannot_start_fails_at_once_with_the_cause_and_keeps_its_log(cluster):
     done = cluster.apply(chat_model("broken", profiles=[{"args": ["--no-such-flag"]}]), status=1)
     assert "--no-such-flag" in done.stderr
     (replica,) = cluster.replicas("broken")
-    assert (replica["state"], replica["exit_code"]) == ("failed", 1)
+    assert (replica["state"], replica["exit_code"], replica["restarts"]) == ("failed", 1, 0)
+    assert replica["detail"] == "unknown flag --no-such-flag. Fix: correct or remove it in `args`"
     assert "--no-such-flag" in replica["log_tail"]
     assert "--no-such-flag" in cluster.run("ctl", "logs", "broken").stdout
     cluster.run("ctl", "delete", "broken")
     assert cluster.replicas("broken") == []
+    assert "invalid argument: --no-such-flag" in cluster.run("ctl", "logs", replica["id"]).stdout
 
 
 def test_logs_come_from_the_running_engine(cluster):

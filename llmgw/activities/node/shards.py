@@ -7,6 +7,7 @@ from llmgw.activities.node.runner_spec import adapters_of, runner_spec
 from llmgw.activities.node.site import Site
 from llmgw.activities.support import implements, in_thread
 from llmgw.host import machine, rendezvous
+from llmgw.host.failed_logs import FailedLogs
 from llmgw.host.gpu_release import still_held
 from llmgw.host.ledger import Entry
 from llmgw.host.network import address_towards
@@ -16,6 +17,7 @@ from llmgw.proto.address import Address
 from llmgw.proto.calls import RankOffer, ShardLaunch, ShardSpec, ShardStop
 from llmgw.proto.errors import Refused
 from llmgw.proto.files import OnTransfer, Transfer
+from llmgw.uplink.logs import send_log
 
 SMI_PATIENCE = 30.0
 RELEASE_PATIENCE = 10.0
@@ -87,6 +89,8 @@ class Shards:
     @implements(calls.STOP_SHARD)
     async def stop_shard(self, order: ShardStop) -> None:
         def stop(tell: OnTransfer) -> None:
+            if order.keep_log:
+                self._keep_log(order.replica)
             waiting = Transfer(what="open requests")
             self._site.runners.stop(
                 order.replica,
@@ -97,6 +101,11 @@ class Shards:
 
         await in_thread(stop)
         self._site.changed.set()
+
+    def _keep_log(self, replica: str) -> None:
+        site = self._site
+        if content := FailedLogs(site.config.data_dir).keep(replica, site.runners.folder(replica)):
+            send_log(site.server, site.credentials, replica, content)
 
     def _confirm_free(self, replica: str, tell: OnTransfer) -> None:
         deadline = time.monotonic() + RELEASE_PATIENCE

@@ -19,7 +19,7 @@ from llmgw.commands import insight, logs, model_status
 from llmgw.proto.errors import NotFound, did_you_mean
 from llmgw.proto.traffic import ModelTraffic
 from llmgw.proto.views import LogsRequest, ReplicaView
-from llmgw.store import demand, models, replicas, traffic
+from llmgw.store import demand, models, replica_logs, replicas, traffic
 
 router = page_router()
 
@@ -97,7 +97,8 @@ async def logs_page(target: str, request: Request, cluster: TheCluster) -> Respo
 
     def read(db: Connection) -> tuple[str, list[ReplicaView]]:
         if (replica := replicas.get(db, target)) is None:
-            return target, _replicas(db, target)
+            # A failed replica's log outlasts the replica.
+            return replica_logs.model_of(db, target) or target, _replicas(db, target)
         # One that a node brought with it belongs to no model.
         stray = replica.version == replicas.STRAY
         return replica.model, [model_status.replica_view(replica)] if stray else _replicas(db, replica.model)
@@ -106,5 +107,5 @@ async def logs_page(target: str, request: Request, cluster: TheCluster) -> Respo
     model, siblings = await cluster.store.read(read)
     shown = next((each for each in siblings if each.id == target), siblings[0] if siblings else None)
     found = await logs.read(cluster, LogsRequest(target=shown.id if shown else target))
-    log = found[0] if found and shown else None
+    log = found[0] if found else None
     return render(request, "logs.html", model=model, siblings=siblings, shown=shown, log=log)

@@ -80,7 +80,7 @@ def logs(
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
 ) -> None:
-    """Show the end of the engines' logs."""
+    """Show the end of the engines' logs, and all that is kept of a failed replica's."""
     client = connect(config, admin, token_file)
     chunks = client.post("/logs", {"target": target, "offsets": {}})
     lines = _Lines(target)

@@ -29,7 +29,7 @@ def replicas(
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
 ) -> None:
-    """List the replicas, and the last words of those that failed."""
+    """List the replicas. For one that failed, show why, the fix, and that part of its log."""
     found = connect(config, admin, token_file).get("/replicas")
     if as_json:
         show_json(found)

@@ -12,10 +12,12 @@ ENGINE = Engine(
     command=command,
     memory=memory,
     parsers=parsers,
-    failures=failures.KNOWN,
+    failures=failures,
     dialect=Dialect(
         timings_per_chunk=True,
         # It goes on from a last message of the assistant's without being told to.
         continues_with=(),
+        adapter_by="number",
+        ignores_adapters_on=("/messages",),
     ),
 )

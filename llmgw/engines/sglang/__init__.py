@@ -12,11 +12,12 @@ ENGINE = Engine(
     command=command,
     memory=memory,
     parsers=parsers,
-    failures=failures.KNOWN,
+    failures=failures,
     dialect=Dialect(
         usage_per_chunk=True,
         # Without it, SGLang would take the message for the user's.
         continues_with=(("continue_final_message", True),),
         completion_tokens=16,
+        adapter_by="suffix",
     ),
 )

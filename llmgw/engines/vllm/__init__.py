@@ -12,7 +12,7 @@ ENGINE = Engine(
     command=command,
     memory=memory,
     parsers=parsers,
-    failures=failures.KNOWN,
+    failures=failures,
     dialect=Dialect(
         usage_per_chunk=True,
         # It refuses the first field without the second.

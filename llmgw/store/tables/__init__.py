@@ -195,6 +195,16 @@ shards = Table(
     Column("status", Json),
 )
 
+replica_logs = Table(
+    "replica_logs",
+    metadata,
+    Column("replica", Text, primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("kept_at", Double, nullable=False),
+    Column("text", Text, nullable=False),
+)
+
 grants = Table(
     "grants",
     metadata,

@@ -12,13 +12,25 @@ from llmgw.commands.restore import waiting
 from llmgw.commands.slurm import cluster as slurm
 from llmgw.proto import fleet
 from llmgw.proto.calls import SLURM_CLUSTER, install_ref, replica_ref
+from llmgw.proto.door import FailedLog
 from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.models import Profile
 from llmgw.proto.names import ENGINES
 from llmgw.proto.reports import Load, NodeReport, ShardReport
 from llmgw.security.identity import Identity
 from llmgw.security.keys import Holder
-from llmgw.store import certificates, claims, events, labels, nodes, operations, replicas, routes, servers
+from llmgw.store import (
+    certificates,
+    claims,
+    events,
+    labels,
+    nodes,
+    operations,
+    replica_logs,
+    replicas,
+    routes,
+    servers,
+)
 from llmgw.store.operations import SYSTEM
 
 MOST_STRAYS = 64
@@ -50,6 +62,15 @@ class Intake:
             self._loads[node] = report.load
         if first or any(getattr(report, name) is not None for name in _URGENT):
             await self._cluster.store.write(self._store, holder, report, first, stream)
+
+    async def take_log(self, node: str, log: FailedLog) -> None:
+        def store(db: Connection) -> None:
+            replica = replicas.get(db, log.replica)
+            if replica is None or node not in replica.nodes or replica.phase in replicas.ACTIVE:
+                raise Refused(f"{node} has no failed replica {log.replica}")
+            replica_logs.keep(db, replica, node, log.text)
+
+        await self._cluster.store.write(store)
 
     async def flush(self) -> None:
         """Routine reports are written together, so that a large fleet costs one transaction a second."""
@@ -126,7 +147,9 @@ class Intake:
             if status is not None and status != stored:
                 replicas.set_status(db, replica.id, node, status)
             if status is not None and status.state == "failed":
-                replicas.fail(db, replica.id, status.detail, retry)
+                if replica.phase == "failed":
+                    replicas.correct_cause(db, replica, status)
+                replicas.fail(db, replica.id, status.detail, retry, status.failure)
         room = MOST_STRAYS - sum(replica.version == replicas.STRAY for replica in replicas.on_node(db, node))
         for id in [id for id in shards if replicas.get(db, id) is None][:room] if first else ():
             # Left from before the node was removed. It becomes a reservation only to be stopped in good order.

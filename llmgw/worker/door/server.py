@@ -65,7 +65,9 @@ class _Methods(grpc.GenericRpcHandler):
             door.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
             door.NOTE: grpc.unary_unary_rpc_method_handler(files.note),
             door.PREPARE: grpc.unary_unary_rpc_method_handler(files.prepare),
+            door.ENV: grpc.unary_unary_rpc_method_handler(service.env),
             door.SLURM: grpc.unary_unary_rpc_method_handler(service.slurm),
+            door.KEEP_LOG: grpc.unary_unary_rpc_method_handler(service.keep_log),
             door.RENEW: grpc.unary_unary_rpc_method_handler(service.renew),
         }
 

@@ -1,7 +1,8 @@
-"""The door's own methods: reports, routes, Slurm's orders and renewals."""
+"""The door's own methods: reports, routes, logs, Slurm's orders, engines' variables and renewals."""
 
 import asyncio
 import hmac
+import json
 import time
 from collections.abc import AsyncIterator
 
@@ -11,20 +12,27 @@ from sqlalchemy import Connection
 
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.slurm.orders import Picture
-from llmgw.proto.door import NO_ORDERS, Certificates
+from llmgw.proto.door import NO_ORDERS, Certificates, FailedLog
 from llmgw.proto.errors import Refused
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.yamlfile import explain
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
 from llmgw.security.tokens import kept_secret
-from llmgw.store import certificates, restores
+from llmgw.store import certificates, models, replicas, restores
 from llmgw.worker.door.guard import Context, Guard
 from llmgw.worker.door.intake import Intake
 from llmgw.worker.door.publisher import Publisher
 
 SHORTEST_GAP = 0.02
 """Between one node's reports. It bounds the writes that a faulty node can cause."""
+
+
+def _env_of(db: Connection, id: bytes, node: str) -> dict[str, str] | None:
+    for replica in replicas.on_node(db, node):
+        if replica.id.encode() == id and replica.version != replicas.STRAY:
+            return models.version(db, replica.model, replica.version).spec.env
+    return None
 
 
 class DoorService:
@@ -93,6 +101,26 @@ class DoorService:
             return NO_ORDERS
         key = "" if orders.existing else self._munge_key.hex()
         return orders.model_copy(update={"munge_key": key}).model_dump_json().encode()
+
+    async def keep_log(self, body: bytes, context: Context) -> bytes:
+        node = (await self._guard.admit(context, Role.NODE)).identity.name
+        try:
+            await self._intake.take_log(node, FailedLog.model_validate_json(body))
+        except ValidationError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
+        except Refused as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return b""
+
+    async def env(self, replica: bytes, context: Context) -> bytes:
+        node = (await self._guard.admit(context, Role.NODE)).identity.name
+        try:
+            env = await self._cluster.store.read(_env_of, replica, node)
+        except Refused as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        if env is None:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"no such replica is placed on {node}")
+        return json.dumps(env).encode()
 
     async def renew(self, _: bytes, context: Context) -> bytes:
         holder = await self._guard.admit(context, Role.RENEWAL)

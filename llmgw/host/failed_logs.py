@@ -1,0 +1,39 @@
+"""The whole logs of failed replicas, which a node keeps after the replicas' folders are gone."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from llmgw.host.files import private_dir, write_atomic
+from llmgw.proto.runner import LOG_FILE
+
+MOST_LOGS = 10
+KEPT_FOR = 7 * 86400.0
+
+
+class FailedLogs:
+    def __init__(self, data_dir: Path) -> None:
+        self._folder = data_dir / "failed"
+
+    def keep(self, replica: str, runner_folder: Path) -> bytes:
+        """Copies the log from the runner's folder, and returns it."""
+        content = b""
+        for name in (f"{LOG_FILE}.1", LOG_FILE):
+            with suppress(FileNotFoundError):
+                content += (runner_folder / name).read_bytes()
+        if content:
+            # A full disk must not keep the replica from stopping, nor the server from getting the log.
+            with suppress(OSError):
+                write_atomic(private_dir(self._folder) / f"{replica}.log", content)
+            self.tidy()
+        return content
+
+    def tidy(self) -> None:
+        """Removes those that are too old, and all but the newest."""
+        logs = []
+        for path in self._folder.glob("*"):
+            with suppress(FileNotFoundError):
+                logs.append((path.stat().st_mtime, path))
+        for number, (written, path) in enumerate(sorted(logs, reverse=True)):
+            if number >= MOST_LOGS or written < time.time() - KEPT_FOR:
+                path.unlink(missing_ok=True)

@@ -1,0 +1,24 @@
+"""Hands a failed replica's log to a server."""
+
+import logging
+
+import grpc
+
+from llmgw.proto import door
+from llmgw.security.credentials import Credentials
+from llmgw.uplink.channel import dial_blocking
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 5.0
+
+
+def send_log(server: str, credentials: Credentials, replica: str, content: bytes) -> None:
+    """Sends the end of `content`. It never raises, since the replica's GPUs must be freed regardless."""
+    text = content[-door.LONGEST_LOG :].decode(errors="replace")
+    request = door.FailedLog(replica=replica, text=text).model_dump_json().encode()
+    try:
+        with dial_blocking(server, credentials) as channel:
+            channel.unary_unary(door.KEEP_LOG)(request, timeout=PATIENCE)
+    except grpc.RpcError as error:
+        log.warning("cannot send the log of %s to %s: %s", replica, server, error.details())
