@@ -16,6 +16,7 @@ from benchmarks.gateway import load, upstream
 from benchmarks.gateway.load import Target
 from benchmarks.gateway.rivals import answers, rival, running
 from benchmarks.gateway.tools import family, megabytes, peak_megabytes, profiled
+from llmgw.engines.registry import DIALECTS
 from llmgw.gateway.feed import TABLE_FILE
 from llmgw.proto.routes import EndpointBackend, KeyEntry, ReplicaBackend, Route, RouteTable
 from llmgw.proto.runner import ENGINE_SOCKET, SPEC_FILE, STATUS_FILE, RunnerSpec
@@ -145,7 +146,9 @@ def _through_a_runner(cluster, ports, folder):
             Route(model="plain", created=0, endpoints=[direct]),
         ]
         table = RouteTable(
-            routes=routes, keys=[KeyEntry(name="benchmark", sha256=tokens.digest(key := "sk-hop"), **LIMITS)]
+            dialects=DIALECTS,
+            routes=routes,
+            keys=[KeyEntry(name="benchmark", sha256=tokens.digest(key := "sk-hop"), **LIMITS)],
         )
         shutil.copytree(cluster.folder / "gateway/pki", alone.folder / "gateway/pki")
         (alone.folder / "gateway" / TABLE_FILE).write_text(table.model_dump_json())

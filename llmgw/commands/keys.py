@@ -147,7 +147,12 @@ def _require_account(db: Connection, login: str) -> None:
 
 def _unknown_models(db: Connection, limits: KeyLimits) -> list[str]:
     """Not an error: a key is often made before its model."""
-    known = {name for m in models.every(db) if not m.deleted for name in (m.name, *m.spec.aliases)}
+    known = {
+        name
+        for m in models.every(db)
+        if not m.deleted
+        for name in (m.name, *m.spec.aliases, *m.spec.adapters)
+    }
     return [
         f"There is no model {name!r} yet{did_you_mean(name, known)}."
         for name in limits.models or ()

@@ -1,8 +1,11 @@
 """Builds the gateways' table."""
 
+from collections.abc import Mapping
+
 from sqlalchemy import Connection
 
 from llmgw.commands.model_status import model_state, sleeps
+from llmgw.engines.registry import DIALECTS
 from llmgw.engines.slots import engine_slots
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.routes import EndpointBackend, ReplicaBackend, Route, RouteTable
@@ -23,10 +26,13 @@ def find_backend(db: Connection, replica: replicas.Replica) -> ReplicaBackend | 
     return backend_of(replica, node.machine.address) if node and replica.reserved else None
 
 
-def _routed(slots: int | None, replica: replicas.Replica, address: str) -> ReplicaBackend | None:
+def _routed(
+    slots: int | None, adapters: tuple[str, ...], replica: replicas.Replica, address: str
+) -> ReplicaBackend | None:
     details = {
         "engine": replica.profile.engine,
         "slots": engine_slots(replica.profile) if slots is None else slots,
+        "adapters": adapters,
     }
     backend = backend_of(replica, address)
     return backend and backend.model_copy(update=details)
@@ -42,6 +48,21 @@ def _endpoints(spec: ModelSpec) -> list[EndpointBackend]:
 
 
 _backends = Parsed(_routed)
+
+
+def _replicas(
+    db: Connection, model: models.Model, routed: list[replicas.Replica], addresses: Mapping[str, str]
+) -> list[ReplicaBackend]:
+    # During an update, replicas of an earlier version may have other adapters.
+    specs = {model.version: model.spec}
+    for number in {replica.version for replica in routed} - {model.version}:
+        specs[number] = models.version(db, model.name, number).spec
+    backends = []
+    for replica in routed:
+        adapters, address = tuple(sorted(specs[replica.version].adapters)), addresses[replica.nodes[0]]
+        if backend := _backends.of(replica.id, model.spec.slots, adapters, replica, address):
+            backends.append(backend)
+    return backends
 
 
 def table(db: Connection) -> RouteTable:
@@ -61,15 +82,14 @@ def table(db: Connection) -> RouteTable:
                 model=model.name,
                 created=int(model.created_at),
                 aliases=spec.aliases,
+                adapters=sorted(spec.adapters),
                 # Nobody should wait for a replica that is not coming.
                 wakes=sleeps(model) and state not in ("failed", "unplaced"),
-                replicas=[]
-                if spec.endpoints
-                else [b for r in routed if (b := _backends.of(r.id, spec.slots, r, addresses[r.nodes[0]]))],
+                replicas=[] if spec.endpoints else _replicas(db, model, routed, addresses),
                 doubted=[replica.id for replica in routed if not replica.answers],
                 endpoints=_endpoints(spec),
                 # Only the state: the details name nodes and paths, which are not for clients.
                 why_empty="" if routed or spec.endpoints else f"its state is {state}",
             )
         )
-    return RouteTable(servers=servers.addresses(db), routes=routes, keys=keys.valid(db))
+    return RouteTable(servers=servers.addresses(db), routes=routes, keys=keys.valid(db), dialects=DIALECTS)

@@ -6,3 +6,4 @@ from llmgw.engines.protocol import Engine
 from llmgw.proto import names
 
 ENGINES: dict[str, Engine] = {name: import_module(f"llmgw.engines.{name}").ENGINE for name in names.ENGINES}
+DIALECTS = {name: engine.dialect for name, engine in ENGINES.items()}

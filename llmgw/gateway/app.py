@@ -9,6 +9,7 @@ from urllib.parse import unquote
 import msgspec
 
 from llmgw.gateway import catalog
+from llmgw.gateway.adapters import check_adapter
 from llmgw.gateway.admission import Admission
 from llmgw.gateway.apis import APIS, Api, speaks_anthropic
 from llmgw.gateway.body import SLICE, Body, parse_body
@@ -135,14 +136,16 @@ class _Arrival(Work):
 
     def _admit(self, body: Body, model: Model) -> None:
         app = self._app
-        self._model = name = model.name
+        self._model = model.name
         # Again: a slow body must not carry a request past its key's revocation.
         key = _in_force(app.table.keys.get(self._key.sha256))
         if key.models is not None and not app.table.allows(key, model):
             raise catalog.not_allowed(body.model)
+        if model.adapter is not None:
+            check_adapter(app.table, model, self._api)
         self._model = None
         ticket = app.admission.admit(key, model, body)
-        Dispatch(self._exchange, app.fleet, self._api, body, name, ticket).start()
+        Dispatch(self._exchange, app.fleet, self._api, body, model, ticket).start()
 
     def fail(self, error: ApiError) -> None:
         if self._model is not None:

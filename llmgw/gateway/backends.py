@@ -30,6 +30,7 @@ class Backend:
         model: str | None = None,
         engine: str = "",
         slots: int = 0,
+        adapters: tuple[str, ...] = (),
         place: str = "",
     ) -> None:
         self.name = quote(name, safe=":/@[]#")
@@ -41,6 +42,7 @@ class Backend:
         self.model = model
         self.engine = engine
         self.slots = slots
+        self.adapters = adapters
         self.mark = mark(f"{name} {place}")
         self.tag = tag_of(self.mark)
         self.down = False
@@ -73,7 +75,9 @@ def for_replica(entry: ReplicaBackend, context: Callable[[], ssl.SSLContext], ti
         headers={REPLICA_HEADER: entry.id},
         connect_timeout=timeout,
     )
-    return Backend(entry.id, pool, is_replica=True, engine=entry.engine, slots=entry.slots)
+    return Backend(
+        entry.id, pool, is_replica=True, engine=entry.engine, slots=entry.slots, adapters=entry.adapters
+    )
 
 
 def for_endpoint(entry: EndpointBackend, timeout: float) -> Backend:

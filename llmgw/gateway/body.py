@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from llmgw.gateway.dialects import Dialect
 from llmgw.relay.errors import ApiError
 
 MAX_DEPTH = 128
@@ -46,17 +47,6 @@ class _Envelope(msgspec.Struct, gc=False):
 _envelope = msgspec.json.Decoder(_Envelope)
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
-# What makes an engine give its counts with every chunk. A cut or aborted stream has no last chunk to tell them.
-_RUNNING = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-_COUNTING: dict[str, dict[str, Any]] = {
-    "": {"stream_options": {"include_usage": True}},
-    "llamacpp": {"stream_options": {"include_usage": True}, "timings_per_token": True},
-    "vllm": _RUNNING,
-    "sglang": _RUNNING,
-}
-_ENDINGS = {engine: b"," + msgspec.json.encode(more)[1:] for engine, more in _COUNTING.items()}
-RUNNING_USAGE = frozenset(engine for engine, more in _COUNTING.items() if more is _RUNNING)
-
 
 class Body:
     __slots__ = ("_asked", "content", "model", "stream")
@@ -94,16 +84,18 @@ class Body:
     def fields(self) -> dict[str, msgspec.Raw]:
         return _fields.decode(self.content)
 
+    def with_fields(self, more: dict[str, Any]) -> "Body":
+        return Body(msgspec.json.encode({**self.fields(), **more})) if more else self
+
     def for_model(self, model: str) -> bytes:
         return self.content if model == self.model else msgspec.json.encode({**self.fields(), "model": model})
 
-    def counted(self, model: str, engine: str) -> bytes:
+    def counted(self, model: str, dialect: Dialect) -> bytes:
         """For a stream of chunks, which gives its usage only when it is asked to."""
-        engine = engine if engine in _COUNTING else ""
         asked = self._asked
         if model == self.model and asked.stream_options is asked.timings_per_token is msgspec.UNSET:
-            return self.content.rstrip()[:-1] + _ENDINGS[engine]
-        fields, more = self.fields(), _COUNTING[engine]
+            return self.content.rstrip()[:-1] + dialect.counting_tail
+        fields, more = self.fields(), dialect.counting
         options = _fields.decode(fields["stream_options"]) if asked.stream_options else {}
         return msgspec.json.encode(
             {**fields, **more, "model": model, "stream_options": options | more["stream_options"]}

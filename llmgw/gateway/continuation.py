@@ -10,21 +10,12 @@ from llmgw.gateway.apis import CHAT, Api
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.chunks import ChunkStream
+from llmgw.gateway.dialects import Dialect
 from llmgw.gateway.usage import UNREADABLE, estimated_prompt
 from llmgw.relay.errors import UpstreamError
 
-_OPEN_ENDED: dict[str, dict[str, bool]] = {
-    # It goes on from a last message of the assistant's without being told to.
-    "llamacpp": {},
-    # It refuses the first flag without the second.
-    "vllm": {"continue_final_message": True, "add_generation_prompt": False},
-    # Without the flag it would take the message for the user's.
-    "sglang": {"continue_final_message": True},
-}
 _UNREADABLE_VALUE = object()
 _MAXIMA = ("max_completion_tokens", "max_tokens", "n_predict")
-_DEFAULT_COMPLETION = 16
-"""The `max_tokens` of a completion that gives none, in vLLM and SGLang."""
 _STRUCTURED = (
     *("grammar", "json_schema", "regex", "ebnf", "structured_outputs", "structural_tag"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -52,16 +43,17 @@ class Continuation:
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return each * (len(prompt or ()) if several else 1) if isinstance(each, int) else float("inf")
 
-    def _maxima(self, engine: str) -> dict[str, int]:
+    def _maxima(self, dialect: Dialect) -> dict[str, int]:
         given = {name: most for name in _MAXIMA if isinstance(most := self._get(name), int) and most > 0}
-        by_default = not self._chat and engine in ("vllm", "sglang") and "max_tokens" not in self._fields
-        return given | {"max_tokens": _DEFAULT_COMPLETION} if by_default else given
+        if dialect.completion_tokens and not self._chat and "max_tokens" not in self._fields:
+            given["max_tokens"] = dialect.completion_tokens
+        return given
 
-    def ending(self, engine: str) -> bytes | None:
+    def ending(self, dialect: Dialect) -> bytes | None:
         """The stream's last events, if no token of the answer is missing."""
         stream, last = self._stream, None
         if stream.finishes < self._choices:
-            maxima = self._maxima(engine).values()
+            maxima = self._maxima(dialect).values()
             # Engines differ in which of two limits wins, so both must have been reached.
             if self._choices > 1 or not maxima or stream.completion < max(maxima):
                 return None
@@ -114,42 +106,42 @@ class Continuation:
     def _prefilled(self) -> bool:
         return self._get("continue_final_message") is True
 
-    def suits(self, engine: str) -> bool:
+    def suits(self, dialect: Dialect) -> bool:
         """Any engine completes a longer prompt. One that we do not know would begin a chat's answer again."""
-        return self.afresh or not self._chat or engine in _OPEN_ENDED
+        return self.afresh or not self._chat or dialect.continues_with is not None
 
-    def request(self, engine: str) -> tuple[Body, str]:
+    def request(self, dialect: Dialect) -> tuple[Body, str]:
         """The request, and the end of the text that it leaves out, which the engine may therefore repeat."""
         if self.afresh:
             return self._body, ""
         text, made, overlap = self._stream.text.decode(), self._stream.completion, ""
         fields: dict[str, Any] = dict(self._fields)
-        fields |= {name: max(most - made, 1) for name, most in self._maxima(engine).items()}
+        fields |= {name: max(most - made, 1) for name, most in self._maxima(dialect).items()}
         if isinstance(least := self._get("min_tokens"), int):
             fields["min_tokens"] = max(least - made, 0)
         if self._chat:
             messages, last = self._messages(), self._last_message()
-            if last.get("role") == "assistant" and (engine == "llamacpp" or self._prefilled()):
+            # An engine that needs no field to go on from the assistant's message was already doing so.
+            if last.get("role") == "assistant" and (not dialect.continues_with or self._prefilled()):
                 messages.pop()
             else:
                 last = {"role": "assistant", "content": ""}
-            if engine == "vllm":
-                # It renders the message with the model's template, and many of those trim it.
+            if dialect.trims_prefill:
                 text, overlap = text.rstrip(), text[len(text.rstrip()) :]
             fields["messages"] = [*messages, last | {"content": last["content"] + text}]
-            fields |= _OPEN_ENDED[engine]
+            fields |= dialect.continues_with or {}
         else:
             fields["prompt"] = f"{self._prompt()}{text}"
         return Body(msgspec.json.encode(fields)), overlap
 
 
 async def engine_of(backend: Backend, patience: float) -> str:
-    """Each of the three engines gives its own name as the owner of its models, which tells an endpoint's."""
+    """An engine gives its own name as the owner of its models, which tells an endpoint's."""
     if backend.is_replica:
         return backend.engine
     with suppress(UpstreamError, TimeoutError, LookupError, TypeError, *UNREADABLE):
         async with asyncio.timeout(patience):
             with await backend.pool.request(b"GET", backend.base + b"/models") as response:
                 owner = msgspec.json.decode(await response.read_up_to(2**20))["data"][0]["owned_by"]
-        return str(owner) if owner in _OPEN_ENDED else ""
+        return str(owner)
     return ""

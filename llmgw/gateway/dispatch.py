@@ -1,18 +1,21 @@
 """Takes a request from backend to backend until one has answered it."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
+from llmgw.gateway.adapters import Unsuited
 from llmgw.gateway.admission import Ticket
 from llmgw.gateway.answer import BACKENDS_OWN, backend_error
 from llmgw.gateway.apis import Api
 from llmgw.gateway.backends import Backend
-from llmgw.gateway.body import RUNNING_USAGE, Body
+from llmgw.gateway.body import Body
 from llmgw.gateway.chunks import ChunkStream
 from llmgw.gateway.continuation import Continuation, engine_of
 from llmgw.gateway.delivery import Delivery
+from llmgw.gateway.dialects import Dialect
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
-from llmgw.gateway.table import Table
+from llmgw.gateway.table import Model, Table
 from llmgw.proto.runner import RETRY_HEADER
 from llmgw.relay.connection import Call
 from llmgw.relay.errors import ApiError, Unreachable, UpstreamError
@@ -35,13 +38,23 @@ class Fleet:
 
 
 class Dispatch(Delivery):
-    __slots__ = ("_avoid", "_broken", "_counted", "_cuts", "_doubted", "_failure", "_fleet", "_model")
+    __slots__ = (
+        "_adapter",
+        "_avoid",
+        "_broken",
+        "_counted",
+        "_cuts",
+        "_doubted",
+        "_failure",
+        "_fleet",
+        "_model",
+    )
 
     def __init__(
-        self, exchange: Exchange, fleet: Fleet, api: Api, body: Body, model: str, ticket: Ticket
+        self, exchange: Exchange, fleet: Fleet, api: Api, body: Body, model: Model, ticket: Ticket
     ) -> None:
         Delivery.__init__(self, exchange, fleet.limits, api, body, ticket)
-        self._fleet, self._model = fleet, model
+        self._fleet, self._model, self._adapter = fleet, model.name, model.adapter
         self._avoid: tuple[Backend, ...] = ()
         self._broken = self._cuts = 0
         self._counted = body.stream and api.stream is ChunkStream
@@ -49,23 +62,33 @@ class Dispatch(Delivery):
         self._doubted: Backend | None = None
         """It failed in a way that may be the request's fault, until another backend shows that it is not."""
 
+    def _avoided(self) -> Container[Backend]:
+        if self._adapter is None:
+            return self._avoid
+        return Unsuited(self._adapter, self._api, self._fleet.table, self._avoid)
+
     def start(self) -> None:
-        if backend := self._ticket.take(self._avoid):
+        if backend := self._ticket.take(self._avoided()):
             self._ask(backend)
         else:
             self.after(self._wait(), self._ask)
 
     async def _wait(self) -> Backend:
         try:
-            return await self._ticket.wait(self._avoid)
+            return await self._ticket.wait(self._avoided())
         except ApiError as error:
             raise (self._failure or error) if error.status >= 500 else error from None
 
-    def _ask(self, backend: Backend, body: Body | None = None, engine: str = "") -> None:
+    def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         body, model = body or self._body, backend.model or self._model
+        dialect = dialect or self._fleet.table.dialect(backend.engine)
+        if self._adapter is not None:
+            model, fields = dialect.choose_adapter(
+                model, self._adapter, backend.adapters.index(self._adapter)
+            )
+            body = body.with_fields(fields)
         if self._counted:
-            engine = engine or backend.engine
-            self._send(backend, body.counted(model, engine), engine in RUNNING_USAGE)
+            self._send(backend, body.counted(model, dialect), dialect.usage_per_chunk)
         else:
             self._send(backend, body.for_model(model), False)
 
@@ -143,15 +166,16 @@ class Dispatch(Delivery):
         return ApiError(503, "model_unavailable", message, headers=[RETRY_AFTER])
 
     def _usable(self) -> list[Backend]:
-        model = self._fleet.table.models.get(self._model)
-        return [backend for backend in model.backends if backend not in self._avoid] if model else []
+        model, avoided = self._fleet.table.models.get(self._model), self._avoided()
+        return [backend for backend in model.backends if backend not in avoided] if model else []
 
     def _finish(self) -> bool:
         """Ends the stream, if none of its tokens is missing."""
         stream, exchange = self._stream, self._exchange
         if not exchange.started or not isinstance(stream, ChunkStream):
             return False
-        ending = Continuation(self._api, self._body, stream).ending(self._backend.engine)
+        dialect = self._fleet.table.dialect(self._backend.engine)
+        ending = Continuation(self._api, self._body, stream).ending(dialect)
         if ending is not None:
             self._close("ok")
             exchange.end(ending)
@@ -185,24 +209,24 @@ class Dispatch(Delivery):
         def hopeless(why: str) -> ApiError:
             return ApiError(failure.status, failure.code, f"{failure}; the answer cannot be continued: {why}")
 
-        async def find() -> tuple[Backend, str]:
+        async def find() -> tuple[Backend, Dialect]:
             while True:
-                backend = self._ticket.take(self._avoid) or await self._wait()
-                engine = await engine_of(backend, self._limits.connect)
-                if continuation.suits(engine):
-                    return backend, engine
+                backend = self._ticket.take(self._avoided()) or await self._wait()
+                dialect = self._fleet.table.dialect(await engine_of(backend, self._limits.connect))
+                if continuation.suits(dialect):
+                    return backend, dialect
                 self._ticket.give_back()
                 self._avoid += (backend,)
                 if not self._usable():
                     raise hopeless("no backend's engine is known to go on from a given text")
 
-        def ask(found: tuple[Backend, str]) -> None:
-            backend, engine = found
-            body, overlap = continuation.request(engine)
+        def ask(found: tuple[Backend, Dialect]) -> None:
+            backend, dialect = found
+            body, overlap = continuation.request(dialect)
             stream.resume(overlap)
             self._ticket.continued = 1
             self._ticket.retries += not was_flowing
-            self._ask(backend, body, engine)
+            self._ask(backend, body, dialect)
 
         was_flowing = self._flowing
         if why := continuation.obstacle():

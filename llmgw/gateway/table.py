@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from llmgw.gateway.backends import Backend, for_endpoint, for_replica
+from llmgw.gateway.dialects import UNKNOWN, Dialect
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.shared import mark
 from llmgw.proto.routes import EndpointBackend, KeyEntry, ReplicaBackend, Route, RouteTable
@@ -24,6 +25,8 @@ class Model:
     name: str
     route: Route
     backends: list[Backend]
+    adapter: str | None = None
+    """Set where the name is that of a LoRA adapter. It shares the queue and the replicas of the model `name`."""
 
 
 class Key:
@@ -42,7 +45,9 @@ class Table:
     def __init__(self, runner_context: Callable[[], ssl.SSLContext], limits: Limits) -> None:
         self.loaded = False
         self.models: dict[str, Model] = {}
-        """By name and by alias."""
+        """By name, by alias and by adapter."""
+        self.dialects: dict[str, Dialect] = {}
+        """By engine."""
         self.keys: dict[str, Key] = {}
         """By digest."""
         self.on_change: list[Callable[[], None]] = []
@@ -68,10 +73,13 @@ class Table:
         for model in list(models.values()):
             for alias in model.route.aliases:
                 models.setdefault(alias, model)
+            for adapter in model.route.adapters:
+                models.setdefault(adapter, Model(model.name, model.route, model.backends, adapter))
         for entry in self._backends.keys() - backends.keys():
             self._backends[entry].pool.close()
         self._backends, self.models = backends, models
         self.keys = {key.sha256: Key(key) for key in table.keys}
+        self.dialects = {engine: Dialect(told) for engine, told in table.dialects.items()}
         self.loaded = True
         self._look_again()
         for listener in self.on_change:
@@ -81,10 +89,15 @@ class Table:
     def backends(self) -> Collection[Backend]:
         return self._backends.values()
 
+    def dialect(self, engine: str) -> Dialect:
+        return self.dialects.get(engine, UNKNOWN)
+
     def allows(self, key: Key, model: Model) -> bool:
-        if key.models is None or model.name in key.models:
+        """Whoever may use a model may use its adapters. The reverse does not hold."""
+        if key.models is None or model.name in key.models or model.adapter in key.models:
             return True
-        return any(alias in key.models and self.models.get(alias) is model for alias in model.route.aliases)
+        base = self.models.get(model.name)
+        return any(alias in key.models and self.models.get(alias) is base for alias in model.route.aliases)
 
     def _open(self, entry: Entry) -> Backend | None:
         try:

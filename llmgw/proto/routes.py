@@ -1,5 +1,7 @@
 """The table that a server hands to gateways."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from llmgw.proto.base import Message
@@ -18,6 +20,10 @@ class Dialect(Message):
     """It renders that message with the model's template, which may drop the spaces at its end."""
     completion_tokens: int | None = None
     """The `max_tokens` of a completion that gives none."""
+    adapter_by: Literal["name", "suffix", "number"] = "name"
+    """How a request chooses the Nth adapter: its name as `model`, `:adapterN` after the model, or N in `lora`."""
+    ignores_adapters_on: tuple[str, ...] = ()
+    """The APIs, such as /messages, that would answer from the base model whatever adapter was chosen."""
 
 
 class ReplicaBackend(Message):
@@ -30,6 +36,8 @@ class ReplicaBackend(Message):
     engine: str = ""
     slots: int = 0
     """How many requests it works on at once. 0 means no limit."""
+    adapters: tuple[str, ...] = ()
+    """The LoRA adapters that it has loaded, in the engine's order."""
 
 
 class EndpointBackend(Message):
@@ -48,6 +56,7 @@ class Route(Message):
     model: str
     created: int
     aliases: list[str] = Field(default_factory=list)
+    adapters: list[str] = Field(default_factory=list)
     wakes: bool = False
     """While it has no backend, a waiting request makes the server start one."""
     replicas: list[ReplicaBackend] = Field(default_factory=list)
@@ -74,6 +83,8 @@ class RouteTable(Message):
     """Rises with each change. A restore can lower it, so it is compared only within one connection."""
     routes: list[Route] = Field(default_factory=list)
     keys: list[KeyEntry] = Field(default_factory=list)
+    dialects: dict[str, Dialect] = Field(default_factory=dict)
+    """By engine. A backend of no known engine is asked only what every OpenAI-compatible server takes."""
     provisional: bool = False
     """From a restored store that waits to be confirmed. A table that a gateway has already is newer."""
     servers: list[str] = Field(default_factory=list)

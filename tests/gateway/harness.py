@@ -19,6 +19,7 @@ import openai
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
+from llmgw.engines.registry import DIALECTS
 from llmgw.proto import door
 from llmgw.proto.routes import EndpointBackend, KeyEntry, Route, RouteTable
 from llmgw.proto.traffic import TrafficReport
@@ -111,7 +112,7 @@ class Door:
         """A late table counts as stored, but is sent only at `release`."""
         entries = [key if isinstance(key, KeyEntry) else entry(key) for key in keys]
         self.revision += 1
-        table = RouteTable(revision=self.revision, routes=list(routes), keys=entries)
+        table = RouteTable(revision=self.revision, routes=list(routes), keys=entries, dialects=DIALECTS)
         self.held_back = table.model_dump_json().encode()
         if not late:
             self.release()

@@ -95,9 +95,10 @@ def table(db: Connection) -> RouteTable:
                     port=shard.status.port,
                     engine=shard.engine or "",
                     slots=known[id].slots if id in known else 0,
+                    adapters=known[id].adapters if id in known else (),
                 )
                 running[shard.model].append(backend)
-    names = {name for route in stored.routes for name in (route.model, *route.aliases)}
+    names = {name for route in stored.routes for name in (route.model, *route.aliases, *route.adapters)}
     newer = [Route(model=name, created=int(restore.restored_at)) for name in sorted(running.keys() - names)]
     merged = [
         route.model_copy(

@@ -1,0 +1,32 @@
+"""Which replicas can answer a request for a LoRA adapter."""
+
+from llmgw.gateway.apis import Api
+from llmgw.gateway.backends import Backend
+from llmgw.gateway.table import Model, Table
+from llmgw.relay.errors import ApiError
+
+
+class Unsuited:
+    """The backends that a request for an adapter must avoid. It also covers those that appear while it waits."""
+
+    def __init__(self, adapter: str, api: Api, table: Table, failed: tuple[Backend, ...]) -> None:
+        self._adapter, self._api, self._table, self._failed = adapter, api, table, failed
+
+    def __contains__(self, backend: object) -> bool:
+        assert isinstance(backend, Backend)
+        lacks_it = self._adapter not in backend.adapters
+        return lacks_it or backend in self._failed or _ignores_adapters(self._table, backend, self._api)
+
+
+def _ignores_adapters(table: Table, backend: Backend, api: Api) -> bool:
+    return api.path in table.dialect(backend.engine).ignores_adapters_on
+
+
+def check_adapter(table: Table, model: Model, api: Api) -> None:
+    """Refuses a request that every replica would answer without its adapter."""
+    if model.backends and all(_ignores_adapters(table, backend, api) for backend in model.backends):
+        message = (
+            f"{model.adapter!r} is a LoRA adapter, which its engine does not apply on /v1{api.path.decode()}; "
+            "use /v1/chat/completions"
+        )
+        raise ApiError(400, "invalid_request", message, param="model")

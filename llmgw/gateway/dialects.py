@@ -1,0 +1,49 @@
+"""An engine's dialect, in the form that the request path reads quickly."""
+
+from typing import Any
+
+import msgspec
+
+from llmgw.proto import routes
+
+
+class Dialect:
+    """`routes.Dialect` explains the fields."""
+
+    __slots__ = (
+        "adapter_by",
+        "completion_tokens",
+        "continues_with",
+        "counting",
+        "counting_tail",
+        "ignores_adapters_on",
+        "trims_prefill",
+        "usage_per_chunk",
+    )
+
+    def __init__(self, told: routes.Dialect) -> None:
+        self.usage_per_chunk = told.usage_per_chunk
+        self.continues_with = None if told.continues_with is None else dict(told.continues_with)
+        self.trims_prefill = told.trims_prefill
+        self.completion_tokens = told.completion_tokens
+        self.adapter_by = told.adapter_by
+        self.ignores_adapters_on = {path.encode() for path in told.ignores_adapters_on}
+        self.counting: dict[str, Any] = {"stream_options": {"include_usage": True}}
+        """The fields that make a stream give its counts, in every chunk if it can: a cut stream has no last one."""
+        if told.usage_per_chunk:
+            self.counting["stream_options"]["continuous_usage_stats"] = True
+        if told.timings_per_chunk:
+            self.counting["timings_per_token"] = True
+        self.counting_tail = b"," + msgspec.json.encode(self.counting)[1:]
+        """The same, to put in place of a body's closing brace."""
+
+    def choose_adapter(self, model: str, adapter: str, number: int) -> tuple[str, dict[str, Any]]:
+        """The request's `model`, and any other fields that choose the adapter."""
+        if self.adapter_by == "suffix":
+            return f"{model}:adapter{number}", {}
+        if self.adapter_by == "number":
+            return model, {"lora": [{"id": number, "scale": 1.0}]}
+        return adapter, {}
+
+
+UNKNOWN = Dialect(routes.Dialect())

@@ -1,0 +1,57 @@
+"""A LoRA adapter is called by its own name, on the replicas of its model."""
+
+import openai
+import pytest
+
+from tests.gateway.harness import HELLO, KEY, entry, route, text_of
+from tests.gateway.scripted import DONE, DROP, chunk
+
+ANSWER = [chunk("a", finish="stop"), DONE]
+BOTH = ("legal", "sql")
+
+
+def ask(gateway, model, client=None):
+    return text_of(
+        (client or gateway.client).chat.completions.create(model=model, messages=HELLO, stream=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("engine", "chosen_by"),
+    [
+        ("vllm", {"model": "sql"}),
+        ("sglang", {"model": "chat:adapter1"}),
+        ("llamacpp", {"model": "chat", "lora": [{"id": 1, "scale": 1.0}]}),
+    ],
+)
+def test_each_engine_is_told_the_adapter_in_its_own_way_also_after_a_cut(gateway, script, engine, chosen_by):
+    gateway.serve(route("chat", *(script.backend(engine, adapters=BOTH) for _ in "ab"), adapters=BOTH))
+    script.answers += [[chunk("a"), DROP], ANSWER, ANSWER]
+    assert (ask(gateway, "sql"), ask(gateway, "chat")) == ("aa", "a")
+    chosen = [{key: seen.body[key] for key in ("model", "lora") if key in seen.body} for seen in script.seen]
+    assert chosen == [chosen_by, chosen_by, {"model": "chat"}]
+
+
+def test_during_an_update_only_a_replica_that_has_the_adapter_is_asked(gateway, script):
+    old, new = script.backend("llamacpp"), script.backend("llamacpp", adapters=("sql",))
+    gateway.serve(route("chat", old, new, adapters=["sql"]))
+    script.answers += [ANSWER] * 4
+    for _ in range(4):
+        ask(gateway, "sql")
+    assert {seen.backend for seen in script.seen} == {new.id}
+
+
+def test_an_api_that_would_ignore_the_adapter_is_refused(gateway, script):
+    gateway.serve(route("chat", script.backend("llamacpp", adapters=BOTH), adapters=BOTH))
+    with pytest.raises(openai.BadRequestError, match="does not apply on /v1/messages"):
+        gateway.client.post("/messages", body={"model": "sql", "messages": HELLO}, cast_to=object)
+    assert script.seen == []
+
+
+@pytest.mark.parametrize(("allowed", "listed"), [("chat", ["chat", *BOTH]), ("sql", ["sql"])])
+def test_a_key_for_a_model_has_its_adapters_and_a_key_for_an_adapter_has_no_more(
+    gateway, script, allowed, listed
+):
+    chat = route("chat", script.backend("vllm", adapters=BOTH), adapters=BOTH)
+    gateway.serve(chat, keys=[entry(KEY, models=[allowed])])
+    assert [model.id for model in gateway.client.models.list()] == listed
