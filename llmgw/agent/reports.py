@@ -13,7 +13,7 @@ from llmgw.host import machine
 from llmgw.host.tasks import off_loop, pause
 from llmgw.proto import door
 from llmgw.proto.errors import Refused
-from llmgw.proto.reports import REPORT_EVERY, Health, InstalledEngine, Load, Machine, NodeReport
+from llmgw.proto.reports import FEATURES, REPORT_EVERY, Health, InstalledEngine, Load, Machine, NodeReport
 from llmgw.uplink.channel import dial
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ def observe(site: Site) -> NodeReport:
             "machine": Machine.model_validate(
                 {
                     "release": site.release,
+                    "features": FEATURES,
                     "upgradable": site.upgradable,
                     "trial": site.trials.report() if site.upgradable else None,
                     "address": site.address(),

@@ -1,28 +1,43 @@
 """What of a model only an admin may write, because it reaches beyond serving the model.
 
-Arguments can make an engine run any code, a path reads any file of the server or the nodes, and an endpoint
-makes the gateway call any address. An operator may still apply such a model with those parts as they are.
+Arguments, variables and a repository's own code can make an engine run anything, a path reads any file of the
+server or the nodes, and an endpoint makes the gateway call any address. An operator may still apply such a model
+with those parts as they are.
 """
 
 from sqlalchemy import Connection
 
 from llmgw.commands import models
 from llmgw.commands.cluster import Cluster
+from llmgw.engines import checks
 from llmgw.proto.accounts import Caller
-from llmgw.proto.models import ModelSpec
+from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.views import ApplyRequest, ModelChange
 from llmgw.proto.weights import Source
 from llmgw.store import models as stored
 
 
 def _arguments(spec: ModelSpec) -> set[tuple[str, ...]]:
-    return {(profile.engine, *profile.args) for profile in spec.profiles if profile.args}
+    """Each engine's whole list, as `apply` stores it."""
+    spec = checks.tidied(spec)
+    profiles = spec.profiles or [Profile(engine=spec.engine or "llamacpp")]
+    return {(each.engine, *spec.args, *each.args) for each in profiles if spec.args or each.args}
+
+
+def _is_local(source: str) -> bool:
+    return Source.parse(source).scheme != "hf"
 
 
 def _reserved(spec: ModelSpec, earlier: ModelSpec | None) -> str | None:
     same_source = earlier is not None and earlier.source == spec.source
-    if spec.source and Source.parse(spec.source).scheme != "hf" and not same_source:
+    if spec.source and _is_local(spec.source) and not same_source:
         return "a `file:` or `shared:` source"
+    if any(map(_is_local, set(spec.adapters.values()) - set(earlier.adapters.values() if earlier else ()))):
+        return "an adapter with a `file:` or `shared:` source"
+    if spec.trust_remote_code and not (earlier and earlier.trust_remote_code and same_source):
+        return "`trust_remote_code`, or changing the source of a model that has it,"
+    if spec.env and not (earlier and same_source and spec.env == earlier.env):
+        return "setting `env`, or changing the source of a model that has it,"
     # With the source: `--trust-remote-code` was allowed for one repository, not for any.
     if _arguments(spec) - (_arguments(earlier) if earlier and same_source else set()):
         return "giving an engine `args`, or changing the source of a model that has them,"
@@ -45,4 +60,10 @@ def _check(db: Connection, caller: Caller, request: ApplyRequest) -> None:
 async def apply_as(cluster: Cluster, caller: Caller, request: ApplyRequest) -> list[ModelChange]:
     caller.require("operator")
     await cluster.store.read(_check, caller, request)
-    return await models.apply(cluster, caller.login, request)
+
+    def may_run_new_code(model: str) -> None:
+        caller.require(
+            "admin", f"model {model}: its code has changed since an admin trusted it, so applying it"
+        )
+
+    return await models.apply(cluster, caller.login, request, may_run_new_code)

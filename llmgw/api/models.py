@@ -48,7 +48,7 @@ async def list_replicas(cluster: TheCluster, caller: TheCaller) -> list[ReplicaV
 async def apply(request: ApplyRequest, cluster: TheCluster, caller: TheCaller) -> list[ModelChange]:
     """Create or change models, or show what that would do.
 
-    Only an admin may set `args`, `endpoints`, or a `file:` or `shared:` source.
+    Only an admin may set `args`, `env`, `trust_remote_code`, `endpoints`, or a `file:` or `shared:` source.
     """
     return await apply_as(cluster, caller, request)
 

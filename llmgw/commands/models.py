@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from sqlalchemy import Connection
 
@@ -9,36 +10,47 @@ from llmgw.artifacts import weights as sources
 from llmgw.commands import fleet, insight, installs
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.model_status import NEEDS_CONSENT, operation_id, serving
-from llmgw.engines.node_kinds import NodeKind, hardware_of
-from llmgw.engines.profiles import check_context, check_engines, check_profiles, estimate
+from llmgw.engines import checks
+from llmgw.engines.estimate import as_launched, estimate
+from llmgw.engines.node_kinds import Hardware, hardware_of
+from llmgw.engines.profiles import profiles_of
 from llmgw.placement import dry_run
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import BadInput, NeedsConsent, Refused
+from llmgw.proto.estimate import Estimate
 from llmgw.proto.models import ModelSpec, check_unique
+from llmgw.proto.names import ENGINES
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest
-from llmgw.proto.weights import Weights
-from llmgw.store import events, models, operations, replicas
+from llmgw.proto.weights import SourceFile, Weights
+from llmgw.store import events, models, nodes, operations, replicas
 
 
-async def apply(cluster: Cluster, author: str, request: ApplyRequest) -> list[ModelChange]:
-    """All of the models are stored, or none is. Models that are not named are left alone."""
-    hardware = hardware_of((await cluster.store.read(fleet.snapshot, cluster.config)).nodes)
-    pinned = [(spec, await asyncio.to_thread(_pin, cluster, spec, hardware.gpus)) for spec in request.models]
+async def apply(
+    cluster: Cluster, author: str, request: ApplyRequest, on_new_code: Callable[[str], None] = lambda _: None
+) -> list[ModelChange]:
+    """All of the models are stored, or none is. Models that are not named are left alone.
+
+    `on_new_code` is given the name of a model whose repository's own code is not what was last applied, as when its
+    branch has moved. It raises to refuse that.
+    """
+    hardware, versions = await cluster.store.read(_fleet_facts, cluster.config)
+    checked = [await asyncio.to_thread(_check, cluster, spec, hardware, versions) for spec in request.models]
 
     def store_all(db: Connection) -> list[ModelChange]:
-        changes = [store_model(db, author, spec, weights, request.may_interrupt) for spec, weights in pinned]
-        _check_aliases(db)
-        installs.retry(db, cluster.config)
-        for place, (spec, weights) in enumerate(pinned):
-            if weights:
-                changes[place] = changes[place].model_copy(
-                    update={"estimate": estimate(spec, weights, hardware)}
-                )
+        changes = []
+        for spec, weights, estimated in checked:
+            if spec.trust_remote_code and weights and _code_of(weights) != _stored_code(db, spec.name):
+                on_new_code(spec.name)
+            change = store_model(db, author, spec, weights, request.may_interrupt, hardware)
+            staging = None
             if request.stage and weights:
+                staging = stage_ref(spec.name).id
                 operations.request(db, stage_ref(spec.name), author)
                 events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)
-                changes[place] = changes[place].model_copy(update={"staging": stage_ref(spec.name).id})
+            changes.append(change.model_copy(update={"estimate": estimated, "staging": staging}))
+        _check_names(db)
+        installs.retry(db, cluster.config)
         if not request.dry_run:
             _check_consent(db, cluster.config, changes)
         return changes
@@ -58,7 +70,17 @@ async def apply(cluster: Cluster, author: str, request: ApplyRequest) -> list[Mo
     ]
 
 
-def _check_aliases(db: Connection) -> None:
+def _code_of(weights: Weights | None) -> list[SourceFile]:
+    """With the settings, which say which of the code is run."""
+    return [file for file in weights.files if file.name.endswith((".py", ".json"))] if weights else []
+
+
+def _stored_code(db: Connection, name: str) -> list[SourceFile]:
+    model = models.get(db, name)
+    return _code_of(models.version(db, name, model.version).weights if model else None)
+
+
+def _check_names(db: Connection) -> None:
     """After all of a file is stored, so that one file can move an alias from a model to another."""
     try:
         check_unique([model.spec for model in models.every(db) if not model.deleted])
@@ -74,29 +96,68 @@ def _check_consent(db: Connection, config: ServerConfig, changes: list[ModelChan
                 raise NeedsConsent(f"model {move.model}: {NEEDS_CONSENT}. Nothing was changed")
 
 
-def _pin(cluster: Cluster, spec: ModelSpec, gpus: tuple[NodeKind, ...]) -> Weights | None:
+def _fleet_facts(db: Connection, config: ServerConfig) -> tuple[Hardware, checks.Versions]:
+    versions: dict[str, set[str]] = {engine: set() for engine in ENGINES}
+    for engine, settings in config.engines.items():
+        if settings.version:
+            versions[engine].add(settings.version)
+    for node in nodes.every(db):
+        for engine, installed in node.engines.items():
+            versions[engine].add(installed.version)
+    return hardware_of(fleet.snapshot(db, config).nodes), versions
+
+
+def _check(
+    cluster: Cluster, spec: ModelSpec, hardware: Hardware, versions: checks.Versions
+) -> tuple[ModelSpec, Weights | None, Estimate | None]:
+    """The model as it is to be stored, its pinned weights, and how it would run."""
     if spec.endpoints:
-        return None
+        return spec, None, None
     try:
         if spec.source is None:
             raise BadInput("it needs a `source`, such as hf:ORG/REPO")
-        check_profiles(spec)
-        weights = sources.pin(cluster.cache, spec.source)
-        check_engines(spec, weights, gpus)
-        check_context(spec, weights)
+        spec = checks.tidied(spec)
+        checks.check_settings(spec, versions)
+        weights = sources.pin_model(cluster.cache, spec)
+        checks.check_with_weights(spec, weights, hardware, versions)
+        return spec, weights, estimate(spec, weights, hardware)
     except Refused as error:
         error.args = (f"model {spec.name}: {error}",)
         raise
-    return weights
+
+
+def _runs_alike(
+    version: models.Version, spec: ModelSpec, weights: Weights | None, hardware: Hardware
+) -> bool:
+    """Whether replicas of that version are right for `spec` too."""
+    if version.spec.engine_settings != spec.engine_settings:
+        return False
+    if version.weights is None or weights is None or version.weights == weights:
+        return version.weights == weights
+    # A later release may read more from the same files. That matters only if it changes how they are run.
+    return version.weights.content == weights.content and all(
+        as_launched(spec, version.weights, profile, None) == as_launched(spec, weights, profile, None)
+        for profile in profiles_of(spec, weights, hardware)
+    )
 
 
 def store_model(
-    db: Connection, author: str, spec: ModelSpec, weights: Weights | None, may_interrupt: bool = False
+    db: Connection,
+    author: str,
+    spec: ModelSpec,
+    weights: Weights | None,
+    may_interrupt: bool = False,
+    hardware: Hardware | None = None,
 ) -> ModelChange:
     earlier = models.get(db, spec.name)
-    same_engine = earlier is not None and models.version(db, spec.name, earlier.version).runs_like(
-        spec, weights
+    # Applying the earlier file again is a rollback: the replicas that still run it are right as they are.
+    known = (
+        [models.version(db, spec.name, n) for n in (earlier.version, earlier.previous) if n]
+        if earlier
+        else []
     )
+    same = next((each for each in known if _runs_alike(each, spec, weights, hardware or Hardware())), None)
+    same_engine = earlier is not None and same is not None and same.version == earlier.version
     change = ModelChange(
         model=spec.name,
         action="updated",
@@ -109,10 +170,12 @@ def store_model(
         change = change.model_copy(update={"action": "unchanged"})
     elif same_engine and earlier.spec.model_copy(update={"replicas": spec.replicas}) == spec:
         change = change.model_copy(update={"action": "scaled"})
-    # Applying the earlier file again is a rollback: the replicas that still run it are right as they are.
-    known = [number for number in (earlier.version, earlier.previous) if number] if earlier else []
-    same = [number for number in known if models.version(db, spec.name, number).runs_like(spec, weights)]
-    version = same[0] if same else models.add_version(db, spec, weights)
+    if same is None:
+        version = models.add_version(db, spec, weights)
+    else:
+        version = same.version
+        if weights and weights != same.weights:
+            models.set_weights(db, spec.name, version, weights)
     # Also when nothing changed: applying again is how an operator retries a failed model at once.
     models.save(db, spec, version, author, may_interrupt=may_interrupt)
     replicas.dismiss_failures(db, spec.name)
@@ -153,6 +216,7 @@ def rollback(db: Connection, config: ServerConfig, author: str, request: Rollbac
     models.save(
         db, good.spec.model_copy(update=kept), good.version, author, may_interrupt=request.may_interrupt
     )
+    _check_names(db)
     replicas.dismiss_failures(db, name)
     events.record(
         db, author, f"rolled model {name} back from version {model.version} to {good.version}", model=name

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from llmgw.proto.errors import BadInput
-from llmgw.proto.models import Profile
+from llmgw.proto.models import ModelSpec, Profile
 
 SOCKET = "llmgw gives the engine a private socket"
 KEYS = "keys belong to the gateway; see `llmgw ctl keys`"
@@ -14,6 +14,11 @@ RANKS = "llmgw sets the ranks and their rendezvous; use `nodes`"
 DEVICES = "llmgw chooses the GPUs; use `gpus`"
 SHARE = "`gpu_memory` sets the engine's share of the GPU; remove one of the two"
 CONFIG = "a file could override what llmgw sets; list its settings in `args`"
+_VARIABLES = {
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GGML_VK_VISIBLE_DEVICES"), DEVICES),
+    "HOME": "llmgw gives the engine a home, where it keeps compiled kernels",
+    "SPT_NOENV": "llmgw needs it to find the engine's workers",
+}
 
 BATCHING_SLOTS = 256
 """For vLLM and SGLang. Past it, requests wait where keys take turns, and not in the engine."""
@@ -87,3 +92,13 @@ def divide(profile: Profile, tensor: int | None, pipeline: int | None, data: int
             f"and must take {total}, which is `gpus` times `nodes`; correct them, or leave them out"
         )
     return tensor, pipeline
+
+
+def refuse_variables(spec: ModelSpec, ours: Mapping[str, str]) -> None:
+    """`ours` has the reason for each variable of this engine's, beside those that no engine may be given."""
+    reasons = {**_VARIABLES, **ours}
+    for name in spec.env:
+        if name in reasons:
+            raise BadInput(f"`env` cannot hold {name}: {reasons[name]}")
+        if name.startswith("LLMGW_"):
+            raise BadInput(f"`env` cannot hold {name}: names that begin with LLMGW_ are llmgw's own")

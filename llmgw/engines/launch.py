@@ -8,6 +8,7 @@ from pathlib import PurePath
 from llmgw.proto.calls import ShardSpec
 
 GIB = 2**30
+MOST_OF_WHAT_IS_FREE = 0.92
 
 NO_MEDIA_URLS = ["--allowed-media-domains", "none.invalid"]
 """Or the engine fetches any URL in a prompt. No host has this name, and the same flag in `args` wins."""
@@ -33,6 +34,11 @@ class Setting:
     rdma_adapters: Sequence[str] = ()
     cuda_home: str | None = None
     """The install's own toolkit. An engine that the operator supplied has to find the node's."""
+
+    @property
+    def adapters_in_order(self) -> list[str]:
+        """The LoRA adapters' paths, by their sorted names. A gateway counts them in the same order."""
+        return [self.lora_adapters[name] for name in sorted(self.lora_adapters)]
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from llmgw.engines.derive import derive, need_of
 from llmgw.engines.memory import Workload
 from llmgw.engines.node_kinds import Hardware, NodeKind
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import BadInput, Refused
-from llmgw.proto.estimate import Estimate, Need, ProfileEstimate
+from llmgw.proto.estimate import Need
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.names import EngineName
 from llmgw.proto.weights import Source, Weights
@@ -25,35 +24,6 @@ def memory_need(weights: Weights, context: int, profile: Profile) -> int | None:
     work = Workload.of(weights, context)
     need = need_of(work, profile) if work else None
     return need.total if need else None
-
-
-def check_profiles(spec: ModelSpec) -> None:
-    for profile in spec.profiles:
-        ENGINES[profile.engine].command.check(spec, profile)
-
-
-def check_context(spec: ModelSpec, weights: Weights) -> None:
-    if spec.context and weights.shape and spec.context > weights.shape.max_context:
-        raise BadInput(
-            f"`context` is {spec.context}, but the model was trained for {weights.shape.max_context} tokens; "
-            "use that or less"
-        )
-
-
-def check_engines(spec: ModelSpec, weights: Weights, gpus: tuple[NodeKind, ...]) -> None:
-    """Refuses a model whose weights its engines cannot load."""
-    named = {profile.engine for profile in spec.profiles}
-    if weights.unconvertible and "llamacpp" in named:
-        raise Refused(weights.unconvertible)
-    if weights.unconvertible and not named and not gpus:
-        raise Refused(f"{weights.unconvertible}. vLLM needs no conversion, but no node has a GPU")
-    if weights.format == "gguf" and (others := sorted(named - {"llamacpp"})):
-        raise BadInput(f"its weights are GGUF, and {others[0]} needs safetensors; write `engine: llamacpp`")
-    if weights.format == "safetensors" and weights.shape is None and not named:
-        raise BadInput(
-            "its config.json does not give the layers and heads under names that llmgw knows, so its memory "
-            "cannot be estimated; give it `profiles`, such as [{engine: vllm, gpus: 1}]"
-        )
 
 
 def engines_for(weights: Weights) -> tuple[EngineName, ...]:
@@ -110,14 +80,3 @@ def _derived(
         unmet = unmet.model_copy(update={"gpu_memory": memory_need(weights, context, unmet)})
         return derive(work, engines, gpus) or (unmet,)
     return (Profile(engine=engines[0], gpus=1),) if gpus else (Profile(),)
-
-
-def estimate(spec: ModelSpec, weights: Weights, hardware: Hardware) -> Estimate:
-    options = options_of(spec, weights, hardware)
-    return Estimate(
-        task=weights.task,
-        context=context_of(spec, weights),
-        derived=not spec.profiles,
-        profiles=[ProfileEstimate(profile=option.profile, need=option.need) for option in options],
-        notes=notes_of(spec, weights, hardware),
-    )

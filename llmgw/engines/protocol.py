@@ -1,13 +1,14 @@
 """What an engine's folder provides. Each part is a module of that folder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
 from llmgw.engines.arguments import Layout
 from llmgw.engines.cuda import Build, NoBuild
-from llmgw.engines.failures import KnownFailure
+from llmgw.engines.failures import Failures
+from llmgw.engines.flags import Flags
 from llmgw.engines.launch import Launch, Setting
 from llmgw.engines.memory import Workload
 from llmgw.engines.packages import CondaPackage, Wheels
@@ -45,6 +46,9 @@ class Builds(Protocol):
 class Command(Protocol):
     """The engine's command line and environment."""
 
+    FLAGS: Flags
+    LENGTHENS_CONTEXT: tuple[str, ...]
+    """The flags with which a model can take more tokens than it was trained for."""
     NEEDS_PORTS: bool
     """Whether it needs a block of ports even on one node."""
 
@@ -71,8 +75,8 @@ class Memory(Protocol):
 
 
 class ParserChoice(Protocol):
-    def choose(self, spec: ModelSpec, weights: Weights) -> Parsers:
-        """Those that the model names, or else those that its weights call for. Refuses an unknown name."""
+    def choose(self, spec: ModelSpec, weights: Weights, profile: Profile | None = None) -> Parsers:
+        """Those that `args` or the model name, or else those that its weights call for. Refuses an unknown name."""
 
 
 @dataclass(frozen=True)
@@ -86,5 +90,5 @@ class Engine:
     command: Command
     memory: Memory
     parsers: ParserChoice
-    failures: Sequence[KnownFailure]
+    failures: Failures
     dialect: Dialect

@@ -20,11 +20,18 @@ class ProfileEstimate(Message):
     profile: Profile
     need: Need | None = None
     """None when the weights are unseen, or their shape is unknown."""
+    context: int
+    slots: int
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    command: list[str]
+    """The engine's command line, on the first node."""
 
 
 class Estimate(Message):
     task: Task
     context: int
+    """That of the first profile."""
     derived: bool
     """Whether llmgw chose the profiles."""
     profiles: list[ProfileEstimate]

@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from llmgw.proto.base import Settings
 from llmgw.proto.names import EngineName, Name
@@ -107,6 +107,18 @@ class ReplicaRange(Settings):
         return self
 
 
+_OF_AN_ENGINE = (
+    "engine",
+    "args",
+    "env",
+    "task",
+    "adapters",
+    "tool_parser",
+    "reasoning_parser",
+    "trust_remote_code",
+)
+
+
 class ModelSpec(Settings):
     name: Name
     aliases: list[Name] = Field(default_factory=list, max_length=100)
@@ -145,11 +157,38 @@ class ModelSpec(Settings):
             raise ValueError(
                 "`endpoints` are servers that llmgw does not run; remove `source` and `profiles`"
             )
+        if self.endpoints and (given := [key for key in _OF_AN_ENGINE if getattr(self, key)]):
+            raise ValueError(f"`endpoints` are servers that llmgw does not run; remove `{given[0]}`")
         if not self.endpoints and (self.api_key or self.upstream_model):
             raise ValueError("`api_key` and `upstream_model` belong with `endpoints`")
         if not (self.endpoints or self.source or self.profiles):
             raise ValueError("a model needs a `source`, such as hf:ORG/REPO, or `endpoints`")
         return self
+
+    @field_validator("profiles")
+    @classmethod
+    def _of_the_models_engine(cls, profiles: list[Profile], info: ValidationInfo) -> list[Profile]:
+        if (engine := info.data.get("engine")) is None:
+            return profiles
+        for profile in profiles:
+            if "engine" in profile.model_fields_set and profile.engine != engine:
+                raise ValueError(f"the model's `engine` is {engine}, but a profile names {profile.engine}")
+        return [profile.model_copy(update={"engine": engine}) for profile in profiles]
+
+    @model_validator(mode="after")
+    def _args_have_an_engine(self) -> Self:
+        if self.args and not self.engine and len({profile.engine for profile in self.profiles}) != 1:
+            raise ValueError(
+                "each engine has flags of its own, so `args` need an `engine`, such as `engine: vllm`"
+            )
+        return self
+
+    @property
+    def engine_settings(self) -> dict[str, object]:
+        """What a replica starts with, besides its files. A change of any makes a new version."""
+        return {
+            key: getattr(self, key) for key in ("context", "profiles", *_OF_AN_ENGINE) if key != "adapters"
+        }
 
     @property
     def wanted(self) -> int:
@@ -183,6 +222,14 @@ def check_unique(models: list[ModelSpec]) -> list[ModelSpec]:
                     f"{alias!r} is an alias of both {meant[alias]!r} and {model.name!r}; remove one"
                 )
             meant[alias] = model.name
+    taken = seen | meant.keys()
+    for model in models:
+        if both := sorted(taken & model.adapters.keys()):
+            raise ValueError(
+                f"the adapter {both[0]!r} of {model.name!r} has the name of a model, an alias or another "
+                "adapter; rename one"
+            )
+        taken |= model.adapters.keys()
     return models
 
 

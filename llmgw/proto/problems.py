@@ -90,7 +90,7 @@ def _given(value: object, place: Place) -> str:
     if value is None:
         return ", but has no value"
     # At the top, the value may be a whole file of another kind, such as a token.
-    return "" if "api_key" in place or not place else f", not {repr(value)[:60]}"
+    return "" if "api_key" in place or "env" in place or not place else f", not {repr(value)[:60]}"
 
 
 def _resolve(location: Place, model: Any) -> tuple[Place, Any, Any]:
@@ -158,5 +158,5 @@ def first_few(sentences: list[str], between: str) -> str:
 
 
 def explain(error: ValidationError, model: type[BaseModel] | None = None) -> str:
-    """One line that never holds an `api_key`. `model` is needed only where it is not a direct `Settings`."""
+    """One line that never holds an `api_key` or a value of `env`. `model` is needed only where it is not a direct `Settings`."""
     return first_few([problem.text for problem in problems(error, model)], "; ")

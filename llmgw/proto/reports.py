@@ -11,6 +11,8 @@ from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm_node import SlurmReport
 
 REPORT_EVERY = 2.0
+FEATURES = ("adapters", "env", "projector")
+"""Parts of a replica that an agent of an earlier release would pass over in silence."""
 
 Word = Annotated[str, StringConstraints(max_length=256)]
 Sentence = Annotated[str, StringConstraints(max_length=2000)]
@@ -68,6 +70,8 @@ class Machine(Message):
 
     release: Word
     """The bundle's name. For an agent that runs from no bundle, the version."""
+    features: list[Word] = Field(default_factory=list, max_length=64)
+    """Those of `FEATURES` that its release has."""
     upgradable: bool = False
     """`node add` installed it, so it can replace itself."""
     trial: TrialReport | None = None

@@ -60,10 +60,6 @@ class Version(Message):
     weights: Weights | None
     served: bool
 
-    def runs_like(self, spec: ModelSpec, weights: Weights | None) -> bool:
-        """Whether replicas of this version are right for `spec` too."""
-        return (self.weights, self.spec.context, self.spec.profiles) == (weights, spec.context, spec.profiles)
-
 
 def _find(db: Connection, *conditions: Any) -> list[Model]:
     query = select(models, scaling.c.replicas.label("scaled_to"))
@@ -123,6 +119,11 @@ def add_version(db: Connection, spec: ModelSpec, weights: Weights | None) -> int
     return number
 
 
+def set_weights(db: Connection, model: str, number: int, weights: Weights) -> None:
+    this_version = update(model_versions).filter_by(model=model, version=number)
+    db.execute(this_version.values(weights=weights.model_dump(mode="json")))
+
+
 def save(
     db: Connection,
     spec: ModelSpec,
@@ -143,7 +144,7 @@ def save(
         db,
         models,
         {"name": spec.name},
-        spec=_stored(spec, without={"api_key"} if deleted else None),
+        spec=_stored(spec, without={"api_key", "env"} if deleted else None),
         version=number,
         previous=previous,
         may_interrupt=may_interrupt,

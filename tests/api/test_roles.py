@@ -114,6 +114,8 @@ async def test_a_route_that_names_no_role_is_for_admins_and_the_highest_of_sever
 
 
 TRUSTED = {"source": "hf:org/a", "profiles": [{"engine": "vllm", "args": ["--trust-remote-code"]}]}
+OWN_CODE = {"source": "hf:org/a", "trust_remote_code": True}
+TUNED = {"source": "hf:org/a", "engine": "vllm", "args": ["--dtype", "half"], "env": {"A": "b"}}
 ROUTED = {"endpoints": ["http://127.0.0.1:1/v1"], "api_key": "upstream-secret"}
 
 
@@ -129,6 +131,17 @@ DEPLOYS = [
     (TRUSTED, TRUSTED | {"profiles": [{"engine": "vllm", "args": ["--other"]}]}, False),
     ({"source": "file:/srv/a"}, {"source": "file:/srv/a", "context": 512}, True),
     ({"source": "file:/srv/a"}, {"source": "file:/srv/b"}, False),
+    (None, OWN_CODE, False),
+    (OWN_CODE, OWN_CODE | {"replicas": 3}, True),
+    (OWN_CODE, OWN_CODE | {"source": "hf:someone/else"}, False),
+    (None, TUNED, False),
+    (TUNED, TUNED | {"args": "--dtype half", "replicas": 3}, True),
+    (TUNED, TUNED | {"args": ["--dtype", "auto"]}, False),
+    (TUNED, TUNED | {"engine": "sglang"}, False),
+    (TUNED, TUNED | {"env": {"LD_PRELOAD": "/tmp/mine.so"}}, False),
+    (None, {"source": "hf:org/a", "env": {"A": "b"}}, False),
+    (None, {"source": "hf:org/a", "adapters": {"sql": "hf:org/b"}, "tool_parser": "hermes"}, True),
+    (None, {"source": "hf:org/a", "adapters": {"local": "file:/srv/b"}}, False),
     (ROUTED, ROUTED, True),
     (ROUTED, ROUTED | {"endpoints": ["http://127.0.0.1:2/v1"]}, False),
 ]
@@ -137,7 +150,7 @@ DEPLOYS = [
 async def test_an_operator_cannot_deploy_what_reaches_beyond_a_model(listener, monkeypatch):
     applied = []
 
-    async def apply(cluster, author, request):
+    async def apply(cluster, author, request, on_new_code):
         applied.append(author)
         return []
 

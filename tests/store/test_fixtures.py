@@ -1,5 +1,6 @@
 """Every format that a release has had is opened, migrated and used. `python -m tests.fixtures` records one."""
 
+import json
 import re
 import sqlite3
 import time
@@ -15,7 +16,7 @@ from llmgw.commands import fleet, routes
 from llmgw.commands.slurm import handover, orders
 from llmgw.placement.planner import plan
 from llmgw.proto.errors import Refused
-from llmgw.store import machines, operations, schema, servers
+from llmgw.store import machines, models, operations, schema, servers
 from llmgw.store.database import Store
 from llmgw.store.snapshot import tables_in
 from llmgw.store.tables import metadata
@@ -104,3 +105,26 @@ def test_a_state_from_a_newer_release_is_refused_and_left_as_it_is(left_behind):
         left_behind.migrate()
     with left_behind.reading() as db:
         assert db.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == "9999"
+
+
+@pytest.mark.parametrize(("limit", "context"), [(131072, 4096), (512, 512)])
+def test_a_model_of_format_0001_keeps_the_context_that_it_ran_with(tmp_path, limit, context):
+    sizes = dict.fromkeys(("layers", "hidden_size", "heads", "kv_heads", "head_size", "vocabulary"), 8)
+    shape = json.dumps({"architecture": "llama", "max_context": limit, **sizes})
+    with closing(load(STATES / "0001.sql", tmp_path / "old.db")) as store:
+        with store.writing() as db:
+            db.exec_driver_sql(
+                "UPDATE model_versions SET weights = json_set(weights, '$.shape', json(?))", (shape,)
+            )
+            for table in ("models", "model_versions"):
+                db.exec_driver_sql(
+                    f"UPDATE {table} SET spec = json_set(spec, '$.context', 64) WHERE spec ->> 'name' = 'elastic'"
+                )
+        store.migrate()
+        with store.reading() as db:
+            for name, expected in (("chat", context), ("elastic", 64)):
+                assert (
+                    models.require(db, name).spec.context
+                    == models.version(db, name, 1).spec.context
+                    == expected
+                )

@@ -7,11 +7,13 @@ from llmgw.activities.support import implements, in_thread
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.peers import prepare_weights
 from llmgw.commands.routes import find_backend
-from llmgw.engines.profiles import context_of
+from llmgw.engines.estimate import as_launched
+from llmgw.engines.node_kinds import Hardware
+from llmgw.engines.profiles import profiles_of
 from llmgw.proto import calls
 from llmgw.proto.calls import Ref, ReplicaIntent, ReplicaNote, ShardRef, ShardSpec, Staged, install_ref
 from llmgw.proto.errors import Refused, Unavailable
-from llmgw.proto.models import ModelSpec
+from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
 from llmgw.store import claims, models, nodes, operations, replicas
 from llmgw.store.replicas import Replica
@@ -34,6 +36,25 @@ def _shared_fabric(db: Connection, replica: Replica) -> str | None:
     if not (shared := set.intersection(*each)):
         raise Refused(f"{', '.join(replica.nodes)} share no fabric; see `fabrics` in their agent.yaml")
     return min(shared)
+
+
+def _to_launch(db: Connection, replica: Replica, spec: ModelSpec, weights: Weights) -> tuple[Profile, int]:
+    """The profile with all of the engine's arguments, and the context."""
+    capabilities = []
+    for shard in replica.shards:
+        machine = nodes.require(db, shard.node).machine
+        used = {"env": spec.env, "adapters": weights.adapters, "projector": weights.projector}
+        if lacking := [name for name, value in used.items() if value and name not in machine.features]:
+            raise Refused(
+                f"{shard.node} runs llmgw {machine.release}, which would leave out the model's {lacking[0]}; "
+                f"run `llmgw node upgrade {shard.node}`"
+            )
+        capabilities += [gpu.compute_capability for gpu in machine.gpus if gpu.index in shard.gpus]
+    profile = as_launched(spec, weights, replica.profile, next(iter(capabilities), None))
+    # One that a restore adopted has no context of its own.
+    context = profile.context or profiles_of(spec, weights, Hardware())[0].context
+    assert context, "a complete profile has a context"
+    return profile, context
 
 
 class Replicas:
@@ -86,11 +107,12 @@ class Replicas:
     @implements(calls.PREPARE_WEIGHTS, give_up_after=DOWNLOAD_ATTEMPTS)
     async def prepare_weights(self, ref: Ref) -> Staged:
         replica, spec, weights = await self._store.read(_with_weights, ref.subject)
+        profile, context = await self._store.read(_to_launch, replica, spec, weights)
         served = await in_thread(
             lambda tell: prepare_weights(self._cluster.cache, weights, tell, replica.profile.engine)
         )
         await self._store.write(
-            operations.grant, ref.id, replica.nodes, {blob.sha256 for blob in served.blobs}
+            operations.grant, ref.id, replica.nodes, {blob.sha256 for blob in served.all_blobs}
         )
         fabric = await self._store.read(_shared_fabric, replica)
         shards = [
@@ -99,8 +121,9 @@ class Replicas:
                 node=shard.node,
                 model=replica.model,
                 task=weights.task,
-                context=context_of(spec, weights),
-                profile=replica.profile,
+                context=context,
+                profile=profile,
+                has_env=bool(spec.env),
                 gpus=shard.gpus,
                 load_timeout=self._timings.engine_load,
                 backoff=self._timings.engine_backoff,

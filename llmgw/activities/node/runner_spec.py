@@ -14,6 +14,7 @@ from llmgw.host.ledger import Entry
 from llmgw.proto.calls import ShardLaunch, ShardSpec
 from llmgw.proto.errors import Refused
 from llmgw.proto.runner import GpuUse, RunnerSpec, Watch
+from llmgw.uplink.env import fetch_env
 
 WORKDIR = "run"
 
@@ -74,6 +75,7 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         cuda_home=toolchain.cuda_home(program.parent.parent),
     )
     launch = ENGINES[engine].command.launch(shard, setting)
+    env = fetch_env(site.server, site.credentials, shard.replica) if shard.has_env else {}
     gpus = GpuUse(
         uuids=list(entry.gpus),
         nvidia_smi=site.config.nvidia_smi and site.config.nvidia_smi.absolute(),
@@ -93,7 +95,8 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
     return RunnerSpec(
         replica=shard.replica,
         command=launch.command,
-        env=launch.env,
+        env=launch.env | env,
+        secrets=sorted(env),
         host=site.address(),
         pki=site.credentials.folder,
         workdir=WORKDIR,
@@ -103,7 +106,6 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         watch=None if shard.rank else watch,
         alias=launch.alias,
         engine=engine,
-        hints={known.words: known.fix for known in ENGINES[engine].failures},
         load_timeout=shard.load_timeout,
         backoff=shard.backoff,
         finish_streams=shard.finish_streams,

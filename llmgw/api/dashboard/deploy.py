@@ -1,6 +1,7 @@
 """Deploying, changing, scaling, rolling back and deleting models."""
 
 import json
+import shlex
 from collections.abc import Iterator
 
 from sqlalchemy import Connection
@@ -20,7 +21,7 @@ from llmgw.store import models as stored
 router = page_router()
 
 KEPT = "(unchanged)"
-"""Stands for an endpoint's key, which no page shows."""
+"""Stands for an endpoint's key or a value of `env`, which no page shows."""
 _MODEL = Field("model", kind="hidden")
 _CONSENT = Field("may_interrupt", "Stop a model's only replica if its new version fits nowhere else", "check")
 _TICK = "Tick the box to accept that"
@@ -38,6 +39,7 @@ def _needs(change: ModelChange) -> Iterator[str]:
                 else ""
             )
             yield f"{change.model} can run with {way.engine} on {on}{nodes}{need}."
+            yield f"It takes {entry.context:,} tokens there, and starts as: {shlex.join(entry.command)}"
         yield from change.estimate.notes
 
 
@@ -53,7 +55,8 @@ def _edits(db: Connection, specs: list[ModelSpec]) -> list[str]:
                 json.dumps(each[key], ensure_ascii=False) if key in each else "the default"
                 for each in (was, new)
             )
-            found.append(f"{spec.name}: {key} changes{f' from {old} to {then}' * (key != 'api_key')}.")
+            values = "" if key in ("api_key", "env") else f" from {old} to {then}"
+            found.append(f"{spec.name}: {key} changes{values}.")
     return found
 
 
@@ -84,7 +87,7 @@ _DEPLOY = Dialog(
         Field("name", "Name", hint="What clients ask for.", example="chat", required=True),
         Field("source", "Source", example="hf:ORG/REPO[@REVISION][:QUANT]", required=True),
         Field("replicas", "Replicas", "number", example="1", half=True),
-        Field("context", "Context", "number", example="the model's own", half=True),
+        Field("context", "Context", "number", example="what fits", half=True),
     ],
     rehearsed=True,
     eager=False,
@@ -105,7 +108,9 @@ async def _as_yaml(form: Form) -> dict[str, str]:
     if not form["model"]:
         return {}
     spec = (await form.cluster.store.read(stored.require, form["model"])).spec
-    hidden = spec.model_copy(update={"api_key": KEPT if spec.api_key else None})
+    hidden = spec.model_copy(
+        update={"api_key": KEPT if spec.api_key else None, "env": dict.fromkeys(spec.env, KEPT)}
+    )
     return {"yaml": yamlfile.dump(ModelsFile(models=[hidden]))}
 
 
@@ -130,16 +135,23 @@ _APPLY = Dialog(
 )
 
 
-def _with_key(db: Connection, spec: ModelSpec) -> ModelSpec:
-    if spec.api_key != KEPT:
+def _with_secrets(db: Connection, spec: ModelSpec) -> ModelSpec:
+    if KEPT not in (spec.api_key, *spec.env.values()):
         return spec
-    return spec.model_copy(update={"api_key": stored.require(db, spec.name).spec.api_key})
+    earlier, env = stored.require(db, spec.name).spec, dict(spec.env)
+    for name, value in spec.env.items():
+        if value == KEPT:
+            if name not in earlier.env:
+                raise BadInput(f"model {spec.name} has no {name} in its `env` to keep; give it a value")
+            env[name] = earlier.env[name]
+    api_key = earlier.api_key if spec.api_key == KEPT else spec.api_key
+    return spec.model_copy(update={"api_key": api_key, "env": env})
 
 
 @action(router, "/apply", "operator", _APPLY, _as_yaml)
 async def apply(form: Form) -> Result:
     file = yamlfile.parse(form.values["yaml"].encode(), ModelsFile, name="models.yaml")
-    return await _apply(form, [await form.cluster.store.read(_with_key, spec) for spec in file.models])
+    return await _apply(form, [await form.cluster.store.read(_with_secrets, spec) for spec in file.models])
 
 
 @action(

@@ -1,8 +1,9 @@
 """A model's memory estimate, in words."""
 
+import shlex
 from typing import Any
 
-from llmgw.cli.output import one_line, show
+from llmgw.cli.output import harmless, one_line, show
 from llmgw.proto.models import Profile
 from llmgw.proto.readable import format_size
 
@@ -22,7 +23,7 @@ def show_estimate(estimate: dict[str, Any]) -> None:
     show(f"  task {estimate['task']}, context {estimate['context']}; profiles {origin}:")
     for number, entry in enumerate(estimate["profiles"], 1):
         profile = Profile.model_validate(entry["profile"])
-        show(f"  {number}. {one_line(_way(profile))}")
+        show(f"  {number}. {one_line(_way(profile))}: context {entry['context']}, {entry['slots']} slots")
         if entry["need"]:
             size = {part: format_size(value) for part, value in entry["need"].items()}
             each = " a GPU" if profile.gpu_count else ""
@@ -30,5 +31,9 @@ def show_estimate(estimate: dict[str, Any]) -> None:
                 f"     needs {size['total']}{each}: weights {size['weights']}, "
                 f"KV cache {size['kv_cache']}, overhead {size['overhead']}"
             )
+        if estimate["task"] == "generate":
+            tool, reasoning = entry["tool_parser"] or "none", entry["reasoning_parser"] or "none"
+            show(f"     tool parser {one_line(tool)}, reasoning parser {one_line(reasoning)}")
+        show(f"     {harmless(shlex.join(entry['command']))}")
     for note in estimate["notes"]:
         show(f"  note: {one_line(note)}")

@@ -2,13 +2,17 @@
 
 from llmgw.engines import arguments
 from llmgw.engines.arguments import Layout
+from llmgw.engines.flags import Flags
 from llmgw.engines.launch import Launch, Setting, base_env
+from llmgw.engines.llamacpp import parsers
 from llmgw.proto.calls import ShardSpec
-from llmgw.proto.errors import BadInput
+from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
 from llmgw.proto.weights import Weights
 
+FLAGS = Flags("llamacpp", argparse=False)
+LENGTHENS_CONTEXT: tuple[str, ...] = ("--rope-scale", "--rope-freq-scale")
 NEEDS_PORTS = False
 
 SLOTS = 4
@@ -32,12 +36,19 @@ _OURS = {
     **dict.fromkeys(("-c", "--ctx-size"), "use `context`"),
     **dict.fromkeys(("-a", "--alias"), "use `name`"),
 }
+_OUR_VARIABLES = {
+    **dict.fromkeys(("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"), arguments.KEYS),
+    **dict.fromkeys(("LLAMA_ARG_SSL_KEY_FILE", "LLAMA_ARG_SSL_CERT_FILE"), arguments.TLS),
+    **dict.fromkeys(("LLAMA_ARG_HF_REPO", "LLAMA_ARG_MODEL_URL"), "use `source`"),
+    "LLAMA_ARG_API_PREFIX": arguments.PATHS,
+}
 _PARALLEL = ("-np", "--parallel")
 
 
 def check(spec: ModelSpec, profile: Profile) -> None:
     if profile.nodes > 1:
         raise BadInput("llama.cpp runs on one node; remove `nodes`")
+    arguments.refuse_variables(spec, _OUR_VARIABLES)
     for argument in profile.args:
         flag = argument.partition("=")[0].replace("_", "-")
         if flag in _OURS:
@@ -62,25 +73,40 @@ def slots(profile: Profile) -> int:
     return int(given[-1]) if given else min(profile.slots or SLOTS, SLOTS)
 
 
+def _slots_args(profile: Profile) -> list[str]:
+    return [] if any(flag in profile.args for flag in _PARALLEL) else ["--parallel", str(slots(profile))]
+
+
 def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: str | None) -> list[str]:
-    return []
+    return _slots_args(profile) + parsers.args(spec, weights, profile)
+
+
+def _unapplied(paths: list[str]) -> str:
+    """At a scale of 0, so that each applies only to the requests that ask for it."""
+    for path in paths:
+        if any(mark in path for mark in ',:"'):
+            raise Refused(
+                f"llama.cpp cannot load {path}, whose path holds a comma, a colon or a quote; move it"
+            )
+    return ",".join(f"{path}:0" for path in paths)
 
 
 def _command(shard: ShardSpec, setting: Setting) -> list[str]:
-    count = slots(shard.profile)
+    count, cache_mib = slots(shard.profile), PROMPT_CACHE_MIB
     line = [setting.program, "--model", setting.weights, "--host", ENGINE_SOCKET]
     line += ["--no-webui", "--no-slots", "--offline"]
     if setting.projector:
         line += ["--mmproj", setting.projector]
     if setting.lora_adapters:
-        paths = ",".join(f'"{path.replace(chr(34), chr(34) * 2)}"' for path in setting.lora_adapters.values())
-        line += ["--lora", paths, "--lora-init-without-apply"]
+        line += ["--lora-scaled", _unapplied(setting.adapters_in_order)]
+        # Its cache of prompts that have left their slot does not record which adapter computed them.
+        cache_mib = 0
     # It reads commas in an alias as a list. The name only labels answers, so any spelling will do.
     line += ["--alias", shard.model.replace(",", "_")]
     # The context is divided among the slots. Without --parallel they share one pool, and a request that
     # overflows it kills every stream.
-    line += ["--parallel", str(count), "--ctx-size", str(shard.context * count)]
-    line += ["--cache-ram", str(PROMPT_CACHE_MIB), "--metrics"]
+    line += [*_slots_args(shard.profile), "--ctx-size", str(shard.context * count)]
+    line += ["--cache-ram", str(cache_mib), "--metrics"]
     line += ["--ctx-checkpoints", str(CHECKPOINTS)]
     line += ["--n-gpu-layers", "999" if shard.gpus else "0"]
     if shard.task != "generate":

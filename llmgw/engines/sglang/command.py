@@ -2,6 +2,7 @@
 
 from llmgw.engines import arguments
 from llmgw.engines.arguments import Layout
+from llmgw.engines.flags import Flags
 from llmgw.engines.launch import NO_MEDIA_URLS, Launch, Setting, cuda_memory, is_large, torch_env
 from llmgw.engines.sglang import kernels, parsers
 from llmgw.proto.address import Address
@@ -11,6 +12,8 @@ from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
 from llmgw.proto.weights import Weights
 
+FLAGS = Flags("sglang", argparse=True)
+LENGTHENS_CONTEXT: tuple[str, ...] = ("--json-model-override-args",)
 NEEDS_PORTS = True
 
 ON_A_SOCKET = (
@@ -42,6 +45,11 @@ _OURS = {
 
 def check(spec: ModelSpec, profile: Profile) -> None:
     arguments.refuse(profile, _OURS)
+    arguments.refuse_variables(spec, {"SGLANG_HOST_IP": arguments.RANKS})
+    if spec.adapters and ":" in spec.name:
+        raise BadInput(
+            "SGLang reads a colon as the start of an adapter's name; make this name one of its `aliases`"
+        )
     if profile.gpu_memory:
         arguments.refuse(profile, {_FRACTION: arguments.SHARE})
     if spec.adapters:
@@ -83,11 +91,7 @@ def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: 
     line = []
     if not arguments.has(profile, _SLOTS):
         line += [_SLOTS, str(slots(profile))]
-    chosen = parsers.choose(spec, weights)
-    if chosen.tool:
-        line += ["--tool-call-parser", chosen.tool]
-    if chosen.reasoning:
-        line += ["--reasoning-parser", chosen.reasoning]
+    line += parsers.args(spec, weights, profile)
     if spec.trust_remote_code:
         line += ["--trust-remote-code"]
     if weights.mistral_format:
@@ -118,7 +122,7 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
     line += ["--dist-init-addr", str(Address(host, port))]
     if setting.lora_adapters:
         # Numbered, since it takes no colon, comma or equals sign in a name.
-        paths = enumerate(setting.lora_adapters.values())
+        paths = enumerate(setting.adapters_in_order)
         line += ["--enable-lora", "--lora-paths", *(f"adapter{number}={path}" for number, path in paths)]
     line += NO_MEDIA_URLS
     # Its warm-up would dial the port. Nothing listens on this one, and only root could.

@@ -5,6 +5,7 @@ import math
 
 from llmgw.engines import arguments
 from llmgw.engines.arguments import Layout
+from llmgw.engines.flags import Flags
 from llmgw.engines.launch import GIB, NO_MEDIA_URLS, Launch, Setting, fraction, is_large, torch_env
 from llmgw.engines.vllm import kernels, parsers
 from llmgw.proto.calls import ShardSpec
@@ -13,6 +14,8 @@ from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
 from llmgw.proto.weights import Weights
 
+FLAGS = Flags("vllm", argparse=True)
+LENGTHENS_CONTEXT: tuple[str, ...] = ("--hf-overrides",)
 NEEDS_PORTS = False
 
 _MOST_OF_A_GPU = 0.95
@@ -47,6 +50,7 @@ _OF_A_SHARE = dict.fromkeys(("--gpu-memory-utilization", "--kv-cache-memory-byte
 
 def check(spec: ModelSpec, profile: Profile) -> None:
     arguments.refuse(profile, _OURS)
+    arguments.refuse_variables(spec, {"VLLM_API_KEY": arguments.KEYS, "VLLM_HOST_IP": arguments.RANKS})
     if profile.gpu_memory:
         arguments.refuse(profile, _OF_A_SHARE)
     if spec.adapters:
@@ -74,11 +78,7 @@ def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: 
     line = []
     if not arguments.has(profile, _SLOTS):
         line += [_SLOTS, str(math.ceil(slots(profile) / layout(profile).data))]
-    chosen = parsers.choose(spec, weights)
-    if chosen.tool:
-        line += ["--enable-auto-tool-choice", "--tool-call-parser", chosen.tool]
-    if chosen.reasoning:
-        line += ["--reasoning-parser", chosen.reasoning]
+    line += parsers.args(spec, weights, profile)
     if spec.trust_remote_code:
         line += ["--trust-remote-code"]
     if weights.mistral_format:

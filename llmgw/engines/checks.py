@@ -1,0 +1,70 @@
+"""What `apply` refuses, so that a model which cannot start is found out before its weights are copied."""
+
+from collections.abc import Collection, Mapping
+
+from llmgw.engines import arguments, loadable
+from llmgw.engines.node_kinds import Hardware
+from llmgw.engines.profiles import check_fit, profiles_of
+from llmgw.engines.registry import ENGINES
+from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.models import ModelSpec, Profile
+from llmgw.proto.weights import Weights
+
+Versions = Mapping[str, Collection[str]]
+"""For each engine, the versions that the fleet has or is to get."""
+
+
+def _engine_of_args(spec: ModelSpec) -> str:
+    return spec.engine or spec.profiles[0].engine
+
+
+def tidied(spec: ModelSpec) -> ModelSpec:
+    """The same model, with each word of its `args` as an item of its own."""
+    args = ENGINES[_engine_of_args(spec)].command.FLAGS.tidy(spec.args) if spec.args else []
+    profiles = [
+        profile.model_copy(update={"args": ENGINES[profile.engine].command.FLAGS.tidy(profile.args)})
+        for profile in spec.profiles
+    ]
+    return spec.model_copy(update={"args": args, "profiles": profiles})
+
+
+def check_settings(spec: ModelSpec, versions: Versions) -> None:
+    """What can be told without the weights."""
+    if spec.args:
+        engine = _engine_of_args(spec)
+        ENGINES[engine].command.FLAGS.check(spec.args, versions[engine])
+    for profile in spec.profiles:
+        command = ENGINES[profile.engine].command
+        command.check(spec, profile.model_copy(update={"args": spec.args + profile.args}))
+        command.FLAGS.check(profile.args, versions[profile.engine])
+
+
+def check_with_weights(spec: ModelSpec, weights: Weights, hardware: Hardware, versions: Versions) -> None:
+    named = {spec.engine} if spec.engine else {profile.engine for profile in spec.profiles}
+    for engine in sorted(named):
+        if why := loadable.refusal(engine, spec, weights, versions[engine]):
+            raise Refused(why)
+    if weights.unconvertible and not named and not hardware.gpus:
+        raise Refused(f"{weights.unconvertible}. vLLM needs no conversion, but no node has a GPU")
+    if weights.format == "safetensors" and weights.shape is None and not spec.profiles:
+        raise BadInput(
+            "its config.json does not give the layers and heads under names that llmgw knows, so its memory "
+            "cannot be estimated; give it `profiles`, such as [{engine: vllm, gpus: 1}]"
+        )
+    for profile in profiles_of(spec, weights, hardware):
+        if why := loadable.refusal(profile.engine, spec, weights, versions[profile.engine]):
+            raise Refused(why)
+        ENGINES[profile.engine].command.check(spec, profile)
+        _check_context(weights, profile)
+    check_fit(spec, weights, hardware)
+
+
+def _check_context(weights: Weights, profile: Profile) -> None:
+    lengthening = ENGINES[profile.engine].command.LENGTHENS_CONTEXT
+    if weights.shape is None or arguments.has(profile, *lengthening):
+        return
+    if profile.context and profile.context > weights.shape.max_context:
+        raise BadInput(
+            f"`context` is {profile.context}, but the model was trained for {weights.shape.max_context} tokens; "
+            f"use that or less, or scale its positions with {lengthening[0]} in `args`"
+        )

@@ -1,0 +1,164 @@
+"""Takes `args` as people type them, and checks them against the flags that an engine has."""
+
+import json
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from importlib.resources import files
+from typing import Literal
+
+from pydantic import BaseModel
+
+from llmgw.proto.errors import BadInput, did_you_mean
+
+_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*")
+_FORM = "write flags and their values as a list, such as [--flag, value, --other-flag]"
+
+
+class Flag(BaseModel):
+    least: int = 1
+    most: int | None = 1
+    """How many values it takes. None is any number."""
+    choices: list[str] | None = None
+    number: Literal["int", "float"] | None = None
+
+
+class _Table(BaseModel):
+    version: str
+    flags: dict[str, Flag]
+
+
+class Flags:
+    """The flags of an engine's default version, from the flags.json in its folder.
+
+    `python -m tests.support.real_engines.flags` writes those files from the engines' own parsers.
+    """
+
+    def __init__(self, engine: str, *, argparse: bool) -> None:
+        """With `argparse`, the engine also takes abbreviations and the form `--flag=value`."""
+        self._engine, self._argparse = engine, argparse
+
+    @cached_property
+    def _table(self) -> _Table:
+        return _Table.model_validate_json(
+            files(f"llmgw.engines.{self._engine}").joinpath("flags.json").read_bytes()
+        )
+
+    def tidy(self, args: Sequence[str]) -> list[str]:
+        """One item for each word, as the engine wants them. What cannot be split is left for `check`."""
+        tidied = []
+        for word in (word for item in args for word in _split(item)):
+            flag, equals, value = word.partition("=")
+            if not _FLAG.fullmatch(flag):
+                tidied.append(word)
+                continue
+            if flag not in self._table.flags and "." not in flag:
+                flag = flag.replace("_", "-")
+            tidied += [flag, value] if equals and not self._argparse else [flag + equals + value]
+        return tidied
+
+    def check(self, args: Sequence[str], versions: Collection[str]) -> None:
+        """`versions` are those that could run it. Another version's flags are left for that version to judge."""
+        known = {version.removeprefix("b") for version in versions} <= {self._table.version}
+        for name, values in _grouped(args):
+            for value in values:
+                _check_value(name, value)
+            # vLLM sets one key of a flag's JSON with `--flag.key`, and takes `-O3`.
+            if known and "." not in name and not re.fullmatch(r"-\w\d+", name):
+                _check_values(name, self._find(name), values)
+
+    def _find(self, name: str) -> Flag:
+        flags = self._table.flags
+        if name in flags:
+            return flags[name]
+        longer = [each for each in flags if each.startswith(name)] if self._argparse else []
+        if len(longer) == 1:
+            return flags[longer[0]]
+        near = did_you_mean(name, longer or flags)
+        raise BadInput(
+            f"`args` has {name}, which is not a flag of {self._engine} {self._table.version}{near}"
+        )
+
+
+def _split(item: str) -> list[str]:
+    """An item that begins with a flag and holds more is a piece of a shell's command line."""
+    line = re.sub(r"\\(\n|$)|(?<=\s)\\(?=\s)", " ", item).strip()
+    if not (flag := _FLAG.match(line)):
+        return [item]
+    joint, rest = line[flag.end() :][:1], line[flag.end() + 1 :].strip()
+    if _is_json(rest) or (joint == "=" and not re.search(r"""\s--?[A-Za-z]|^['"]""", rest)):
+        return [line] if joint == "=" else [flag[0], rest]
+    with suppress(ValueError):
+        return shlex.split(line)
+    return [item]
+
+
+def _is_json(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        return isinstance(json.loads(text), dict | list)
+    return False
+
+
+def _grouped(args: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each flag, with the values that follow it."""
+    groups: list[tuple[str, list[str]]] = []
+    for word in args:
+        name, equals, value = word.partition("=")
+        if _FLAG.fullmatch(name):
+            groups.append((name, [value] if equals else []))
+        elif re.match("[\u2010-\u2015\u2212]+-?[A-Za-z]", word):
+            raise BadInput(
+                f"{name[:60]} in `args` begins with a typographic dash; type two hyphens in its place"
+            )
+        elif word.startswith("-") and "\xa0" in word:
+            raise BadInput(
+                f"{word.split()[0][:60]} in `args` is followed by a no-break space; type a plain one"
+            )
+        elif word.startswith("--"):
+            raise BadInput(
+                f"{word.split()[0][:60]} in `args` is no flag, or its quotes do not match; {_FORM}"
+            )
+        elif not groups:
+            raise BadInput(f"`args` must be flags, and llmgw adds the program and the model itself; {_FORM}")
+        else:
+            groups[-1][1].append(word)
+    return groups
+
+
+def _check_value(name: str, value: str) -> None:
+    # A template begins with `{{`, `{%` or `{#`.
+    if re.match(r"\{\s*[^{%#\s]", value) and not _is_json(value):
+        raise BadInput(
+            f"the value of {name} in `args` is not JSON; put it in single quotes, with plain double quotes "
+            f"""inside, such as [{name}, '{{"key": "value"}}']"""
+        )
+
+
+def _check_values(name: str, flag: Flag, values: list[str]) -> None:
+    """No value is quoted, since any may be a secret."""
+    if flag.most == 0 and values:
+        raise BadInput(f"{name} in `args` takes no value; write it alone, or leave it out")
+    if len(values) < flag.least:
+        raise BadInput(f"{name} in `args` needs a value as the next item, such as [{name}, VALUE]")
+    if flag.most is not None and len(values) > flag.most:
+        raise BadInput(
+            f"{name} in `args` has {len(values)} values, and takes {flag.most}; quote a value that holds a space "
+            "or a comma, and begin each flag with its dashes"
+        )
+    for value in values:
+        if flag.choices and value not in flag.choices:
+            listed = ", ".join(flag.choices[:40])
+            raise BadInput(f"{name} in `args` takes one of {listed}{did_you_mean(value, flag.choices)}")
+        if flag.number and not _is_number(value, flag.number):
+            kind = "a whole number, such as 8192" if flag.number == "int" else "a number, such as 0.9"
+            raise BadInput(f"{name} in `args` takes {kind}")
+
+
+def _is_number(text: str, kind: str) -> bool:
+    try:
+        int(text) if kind == "int" else float(text)
+    except ValueError:
+        return False
+    return True
