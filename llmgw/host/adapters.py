@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmgw.host.machine import fact
+from llmgw.host.files import fact
 from llmgw.proto.doctor import FabricSuggestion
 
 IB_ROOT = Path("/sys/class/infiniband")

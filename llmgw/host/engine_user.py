@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmgw.host.files import private_dir
+from llmgw.proto.confinement import Confinement
 from llmgw.proto.errors import Refused
-from llmgw.proto.runner import Confinement
 
 DEFAULT = "llmgw-engine"
 VARIABLE = "LLMGW_ENGINE_USER"

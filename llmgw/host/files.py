@@ -21,6 +21,14 @@ def explain(error: OSError, path: Path | None = None) -> Refused:
     return Refused(f"cannot use {where}: {error.strerror or error}")
 
 
+def fact(file: Path) -> str:
+    """The short text of a file that the system keeps, or nothing where it is absent or cannot be read."""
+    try:
+        return file.read_text(errors="replace").strip()[:256]
+    except OSError:
+        return ""
+
+
 def private_dir(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.mkdir(mode=0o700, exist_ok=True)

@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pydantic import Field, ValidationError
@@ -83,7 +83,7 @@ def _numbered(cards: list[Card], fixed: Mapping[str, int]) -> dict[int, Card]:
 
 
 def _updated(known: Known | None, card: Card, index: int) -> Known:
-    gpu, ecc = card.gpu.model_copy(update={"index": index}), card.ecc
+    gpu, ecc = Gpu.model_validate(asdict(card.gpu) | {"index": index}), card.ecc
     if known:
         # A value that is N/A for one poll has not changed, and must not wake the planner.
         gaps = {name: getattr(known.gpu, name) for name in _LASTING if getattr(gpu, name) is None}

@@ -1,7 +1,6 @@
 """Watches the machine from threads of its own, so that a program that hangs never delays a report."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -11,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from llmgw.host import machine, power, supplied
+from llmgw.host.gpu_memory import ours_and_foreign
 from llmgw.host.health import Memory, Verdict
 from llmgw.host.nvidia import Fault, Smi
-from llmgw.host.nvidia_xml import Card
 from llmgw.host.probe import Probe
 from llmgw.host.tasks import in_background
 from llmgw.proto.config import AgentConfig
@@ -46,26 +45,6 @@ class GpuState:
     """Host memory that this node's engines hold through a GPU."""
 
 
-def _group_of(pid: int) -> int:
-    try:
-        # Pid 0, which stands for an unknown one, would mean this process.
-        return os.getpgid(pid) if pid else 0
-    except OSError:
-        return pid
-
-
-def _shares(card: Card, engines: Collection[int]) -> tuple[int, int | None]:
-    """The GPU memory that is ours, and that which is not."""
-    mine = {pid for pid, _ in card.processes if _group_of(pid) in engines}
-    ours = [size for pid, size in card.processes if pid in mine]
-    others = sum(size or 0 for pid, size in card.processes if pid not in mine)
-    held = sum(size or 0 for size in ours)
-    if card.used_memory is None or None in ours:
-        return held, others or None
-    # From the total, because the list leaves out the processes of other pid namespaces.
-    return held, max(others, card.used_memory - held)
-
-
 def _rounded(watts: float | None) -> float | None:
     return None if watts is None else round(watts, -1)
 
@@ -73,7 +52,7 @@ def _rounded(watts: float | None) -> float | None:
 def state_of(verdict: Verdict, engines: Collection[int]) -> GpuState:
     loads, unified = [], 0
     for index, card in verdict.cards.items():
-        ours, foreign = _shares(card, engines)
+        ours, foreign = ours_and_foreign(card, engines)
         unified += ours if card.gpu.unified_memory else 0
         foreign = foreign and machine.coarse(foreign)
         loads.append(GpuLoad(index=index, power_draw=_rounded(card.power_draw), foreign_memory=foreign))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from llmgw.host.files import fact
+
 _GRAIN = 128 * 2**20
 
 
@@ -15,14 +17,6 @@ def glibc_version() -> str | None:
         return ".".join((os.confstr("CS_GNU_LIBC_VERSION") or "").split()[1].split(".")[:2])
     except (ValueError, OSError, IndexError):
         return None
-
-
-def fact(file: Path) -> str:
-    """The short text of a file that the system keeps, or nothing where it is absent or cannot be read."""
-    try:
-        return file.read_text(errors="replace").strip()[:256]
-    except OSError:
-        return ""
 
 
 def machine_id() -> str:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from llmgw.host.files import fact
 from llmgw.host.gpu_names import old_capability
-from llmgw.host.machine import fact
 from llmgw.host.nvidia_xml import VERSION, Card, Reading, parse
 from llmgw.host.probe import NoAnswer, Probe, TooSlow
 
@@ -29,15 +29,25 @@ class Fault:
         return f"{self.detail}. {self.fix}"
 
 
-def pci_gpus(devices: Path) -> list[str]:
-    """NVIDIA's display and 3D controllers, less those that are set aside for virtual machines."""
+def _on_pci_bus(devices: Path, pci_class: str) -> list[str]:
+    """NVIDIA's devices of that class, less those that are set aside for virtual machines."""
     return sorted(
         device.name
         for device in devices.glob("*")
         if fact(device / "vendor") == "0x10de"
-        and fact(device / "class").startswith("0x03")
+        and fact(device / "class").startswith(pci_class)
         and (device / "driver").resolve().name != "vfio-pci"
     )
+
+
+def pci_gpus(devices: Path) -> list[str]:
+    """Display and 3D controllers."""
+    return _on_pci_bus(devices, "0x03")
+
+
+def pci_switches(devices: Path) -> list[str]:
+    """An NVSwitch shows as a bridge of the class `other`."""
+    return _on_pci_bus(devices, "0x0680")
 
 
 class Smi:
@@ -99,4 +109,4 @@ class Smi:
 
     def _with_capability(self, card: Card) -> Card:
         capability = self._capabilities.get(card.gpu.uuid) or old_capability(card.gpu.gpu_class)
-        return replace(card, gpu=card.gpu.model_copy(update={"compute_capability": capability}))
+        return replace(card, gpu=replace(card.gpu, compute_capability=capability))

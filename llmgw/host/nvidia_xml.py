@@ -1,4 +1,7 @@
-"""Reads `nvidia-smi -q -x` of any driver since 418. Each value may be absent, `N/A` or an error's text."""
+"""Reads `nvidia-smi -q -x` of any driver since 418. Each value may be absent, `N/A` or an error's text.
+
+This module and `nvidia.py` need only the standard library, so that `make test-gpu-node` can run them.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -6,7 +9,6 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from llmgw.host.gpu_names import gpu_class
-from llmgw.proto.reports import Gpu
 
 MAX_GPUS = 64
 VERSION = r"[0-9]{1,5}(?:\.[0-9]{1,5}){1,3}"
@@ -15,8 +17,24 @@ _UNWANTED = re.compile(r"<(process_name|supported_clocks)>.*?</\1>|[\x00-\x08\x0
 
 
 @dataclass(frozen=True)
+class Device:
+    """What nvidia-smi says a GPU is. `reports.Gpu` has the same fields, and explains them."""
+
+    index: int
+    minor: int | None = None
+    uuid: str | None = None
+    name: str | None = None
+    gpu_class: str | None = None
+    compute_capability: str | None = None
+    memory: int | None = None
+    unified_memory: bool = False
+    power_limit: float | None = None
+    unusable: str | None = None
+
+
+@dataclass(frozen=True)
 class Card:
-    gpu: Gpu
+    gpu: Device
     bus: str = ""
     power_draw: float | None = None
     used_memory: int | None = None
@@ -24,6 +42,9 @@ class Card:
     """The pid of each, and the memory that it holds."""
     ecc: dict[str, int] = field(default_factory=dict)
     """Uncorrectable errors: `volatile` since the driver was loaded, `aggregate` in the GPU's life."""
+    fabric_state: str | None = None
+    """How far it has got in joining an NVSwitch fabric. GPUs before the H100 do not say."""
+    fabric_error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +122,7 @@ def _card(index: int, element: Element, taken: set[str | None]) -> Card:
     # A GH200 has ATS as well, but memory of its own.
     shares = kind in ("gb10", "thor", "orin") or bool(_find(element, "(ATS)", "addressing_mode"))
     return Card(
-        Gpu(
+        Device(
             index=index,
             minor=_count(element, "minor_number", digits=6),
             uuid=uuid,
@@ -120,4 +141,6 @@ def _card(index: int, element: Element, taken: set[str | None]) -> Card:
             for process in element.findall("processes/process_info")
         ],
         ecc=_uncorrectable(element),
+        fabric_state=_find(element, "(Not Started|In Progress|Completed)", "fabric/state"),
+        fabric_error=_find(element, r"(?!Success|NVML_SUCCESS|N/A|Not Supported)(.{1,100})", "fabric/status"),
     )

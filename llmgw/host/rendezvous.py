@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from llmgw.host.adapters import IB_ROOT
-from llmgw.host.machine import fact
+from llmgw.host.files import fact
 from llmgw.host.network import interface_addresses
 from llmgw.proto.errors import Refused
 

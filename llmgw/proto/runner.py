@@ -11,6 +11,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import BeforeValidator, Field
 
 from llmgw.proto.base import Message
+from llmgw.proto.confinement import Confinement
 from llmgw.proto.names import ReplicaId
 from llmgw.proto.weights import Task
 
@@ -63,19 +64,6 @@ class Watch(Message):
     """False on a GPU, where a hung engine spins."""
     probe_idle: bool = False
     """False where a probe would push a cached prompt out."""
-
-
-class Confinement(Message):
-    """The user that the engine runs as, and what it must reach even under a folder that is closed to them."""
-
-    user: str
-    uid: int
-    gid: int
-    groups: list[int]
-    programs: list[str]
-    """Folders and files that it may need. Those that are themselves closed to the user are left out."""
-    weights: list[str]
-    writable: list[str]
 
 
 class GpuUse(Message):

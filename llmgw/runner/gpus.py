@@ -1,23 +1,20 @@
 """What a runner does about the GPUs before each start of its engine."""
 
 import asyncio
-import os
-import subprocess
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
-from pathlib import Path
 
 import psutil
 
-from llmgw.engines.launch import fraction
+from llmgw.engines.launch import MOST_OF_WHAT_IS_FREE, fraction
 from llmgw.host.files import locked
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.nvidia_xml import Card
 from llmgw.proto.errors import Refused
 from llmgw.proto.runner import GpuUse, RunnerSpec
+from llmgw.runner import devices
 
 SMI_PATIENCE = 60.0
-MOST_OF_WHAT_IS_FREE = 0.92
 
 
 @asynccontextmanager
@@ -39,22 +36,20 @@ def as_of_now(spec: RunnerSpec) -> RunnerSpec:
     """Fills in what depends on the GPUs' present state. Blocks."""
     if (use := spec.gpus) is None:
         return spec
-    if spec.confinement and not Path("/dev/nvidia-uvm").exists():
-        # CUDA makes this device on first use with a setuid helper, which a confined engine cannot run.
-        with suppress(OSError, subprocess.TimeoutExpired):
-            helper = ["nvidia-modprobe", "-u", "-c=0"]
-            subprocess.run(helper, env={"PATH": os.defpath}, capture_output=True, timeout=60, check=False)
+    if spec.confinement:
+        devices.make_uvm_device()
+    env = spec.env | devices.by_uuid(use.uuids)
     if not (use.by_index or use.share_of_free):
-        return spec
+        return spec.model_copy(update={"env": env})
     reading = Smi(use.nvidia_smi).read(SMI_PATIENCE)
     if isinstance(reading, Fault):
         raise Refused(str(reading))
     present = {card.gpu.uuid: card for card in reading.cards}
     if gone := [uuid for uuid in use.uuids if uuid not in present]:
         raise Refused(f"nvidia-smi no longer lists {gone[0]}")
-    cards, env, command = [present[uuid] for uuid in use.uuids], dict(spec.env), list(spec.command)
+    cards, command = [present[uuid] for uuid in use.uuids], list(spec.command)
     if use.by_index:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(str(card.gpu.index) for card in cards)
+        env |= devices.by_index(cards)
     if use.share_of_free:
         flag, share = use.share_of_free
         command += [flag, fraction(share, min(map(_free, cards)), MOST_OF_WHAT_IS_FREE)]

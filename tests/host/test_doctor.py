@@ -67,7 +67,10 @@ def doctor(*arguments, status=0):
 
 def test_a_sound_machine_has_no_problem(settings):
     found = checks(settings)
-    assert " ".join(found) == "os systemd clock disk memory server gpus driver adapters engines vllm"
+    assert (
+        " ".join(found)
+        == "os systemd clock disk memory server gpus driver nvswitch adapters verbs engines vllm"
+    )
     assert "problem" not in {check.level for check in found.values()}
     assert "127.0.0.1" in found["server"].detail and "cu13" in found["vllm"].detail
 

@@ -1,8 +1,11 @@
+from dataclasses import asdict
+
 import pytest
 
 from llmgw.host.gpu_names import gpu_class
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.nvidia_xml import Reading, parse
+from llmgw.proto.reports import Gpu
 from tests.support.nvidia import NvidiaSmi, gpus, report
 
 MIB = 2**20
@@ -15,7 +18,7 @@ def test_every_generation_of_driver_gives_the_same_inventory(tmp_path, driver):
     reading = Smi(NvidiaSmi(tmp_path / "smi", cards, driver).path).read(30)
     card = reading.cards[0]
     assert (reading.driver, len(reading.cards)) == (driver, 2)
-    assert card.gpu.model_dump(exclude_defaults=True) == {
+    assert Gpu(**asdict(card.gpu)).model_dump(exclude_defaults=True) == {
         "index": 0,
         "minor": 1,
         "uuid": cards[0].uuid,

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.real
 @pytest.mark.vllm
 def test_vllm_with_too_small_a_cache_says_so_once_and_leaves_its_whole_log(tmp_path):
     with cluster_with("vllm", tmp_path) as cluster:
-        model = {"name": "m", "source": CHAT, "engine": "vllm", "context": 8192}
-        cluster.apply(model | {"args": ["--kv-cache-memory-bytes", "20000000"]}, flags=["--no-wait"])
+        model = {"name": "m", "source": CHAT, "context": 8192}
+        profile = {"engine": "vllm", "gpus": 1, "args": ["--kv-cache-memory-bytes", "20000000"]}
+        cluster.apply(model | {"profiles": [profile]}, flags=["--no-wait"])
         (replica,) = until(lambda: cluster.replicas("m", "failed"), "the failure", 600)
         assert replica["restarts"] == 0
         row = cluster.run("ctl", "replicas").stdout.splitlines()[1]

@@ -36,6 +36,8 @@ class FakeGpu:
     unlisted_memory: int = 0
     ecc_volatile: int | None = 0
     ecc_aggregate: int | None = 0
+    fabric_state: str | None = None
+    fabric_status: str | None = None
 
 
 def gpus(count, *, machine=0, **fields):
@@ -91,6 +93,8 @@ def _gpu(gpu, major):
         for pid, size in gpu.processes.items()
     )
     body = _tags(product_name=gpu.name)
+    if major >= 525:
+        body += _tags(fabric=_tags(state=gpu.fabric_state, status=gpu.fabric_status))
     if major >= 535:
         body += _tags(addressing_mode=gpu.addressing)
     if major >= 450:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from llmgw.activities.node.site import Site
 from llmgw.host.files import explain, private_dir, write_atomic
-from llmgw.host.gpu_release import SLACK
+from llmgw.host.gpu_memory import SLACK
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.slurm import containers, daemons, shared, users
 from llmgw.host.slurm.tenancy import Tenant

@@ -1,7 +1,7 @@
 """Whether this machine is fit to be a node. It changes nothing."""
 
 from llmgw.host.adapters import read_ports, suggest_fabrics
-from llmgw.host.doctor import engines, gpus, network, system
+from llmgw.host.doctor import engines, gpus, network, nvswitch, system, verbs
 from llmgw.host.tasks import in_background
 from llmgw.proto.config import AgentConfig, MachineSettings
 from llmgw.proto.doctor import Expectations, Findings
@@ -19,6 +19,7 @@ def examine(expectations: Expectations, settings: MachineSettings | None = None)
     survey = gpus.survey(settings, config.data_dir if config else None)
     ports = read_ports(settings.ib_root)
     fabrics = suggest_fabrics(ports)
+    rdma = in_background(lambda: verbs.libibverbs(ports))
     checks = [
         system.operating_system(),
         system.init(expectations.needs_systemd),
@@ -28,7 +29,9 @@ def examine(expectations: Expectations, settings: MachineSettings | None = None)
         server.result(),
         gpus.gpus(survey),
         gpus.driver(survey),
+        nvswitch.fabric_manager(survey.reading),
         network.adapters(settings, ports, fabrics),
+        rdma.result(),
         supplied.result(),
         engines.vllm_fits(settings, expectations.vllm_version, survey),
     ]
