@@ -158,5 +158,8 @@ def first_few(sentences: list[str], between: str) -> str:
 
 
 def explain(error: ValidationError, model: type[BaseModel] | None = None) -> str:
-    """One line that never holds an `api_key` or a value of `env`. `model` is needed only where it is not a direct `Settings`."""
+    """One line that never holds an `api_key` or a value of `env`.
+
+    `model` is needed only where it is not a direct `Settings`.
+    """
     return first_few([problem.text for problem in problems(error, model)], "; ")

@@ -31,7 +31,7 @@ def _of_llamacpp():
             )
             # Only the few that take two values name them in two capital words.
             count = 2 if re.fullmatch(r"[A-Z]+ [A-Z]+", values) else int(bool(values))
-            flags |= dict.fromkeys(re.split(", +", names[0]), {"least": count, "most": count})
+            flags |= {name: {"least": count, "most": count} for name in re.split(", +", names[0])}
     for name in ("-h", "--help", "--usage", "--version", "--license"):
         flags.pop(name, None)
     return {"version": llamacpp.DEFAULT_VERSION, "flags": flags}
