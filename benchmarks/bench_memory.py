@@ -15,10 +15,11 @@ from benchmarks.figures import report
 from llmgw.artifacts import conda, weights
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.layout import lay_out
+from llmgw.engines.fitting import changed, need_of
 from llmgw.engines.launch import Setting
 from llmgw.engines.llamacpp import builds as llamacpp
 from llmgw.engines.llamacpp.command import ALLOCATOR, PROMPT_CACHE_MIB, SLOTS, launch
-from llmgw.engines.profiles import memory_need
+from llmgw.engines.memory import Workload
 from llmgw.proto.calls import ShardSpec
 from llmgw.proto.models import Profile
 from llmgw.proto.runner import ENGINE_SOCKET
@@ -130,7 +131,7 @@ def main(names=CASES):
                 with engine(program, model, pinned.task, context, folder) as (pid, client):
                     work(client, pinned, context)
                     took = peak(pid)
-                need = memory_need(pinned, context, PROFILE)
+                need = need_of(Workload.of(pinned), changed(PROFILE, context=context)).total
                 what = (
                     f"{name}, context {context}: {need / MIB:.0f} MiB for a peak of {took / MIB:.0f}, over by"
                 )

@@ -93,7 +93,7 @@ def is_large(gpu_size: int | None) -> bool:
 
 
 def cuda_memory(large: bool, causal: bool) -> int:
-    """What vLLM or SGLang takes of a GPU for CUDA itself, its libraries and its graphs."""
+    """What a share leaves SGLang to work in: CUDA itself, its libraries, its graphs and a batch."""
     runtime, graphs = (2 * GIB, 3 * GIB) if large else (GIB // 2, GIB)
     return runtime + (graphs if causal else GIB)
 

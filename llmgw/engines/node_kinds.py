@@ -49,18 +49,24 @@ def hardware_of(nodes: Iterable[Node]) -> Hardware:
             kinds.add(kind)
             # Engines come and go with installs, so a node counts here without them.
             on_fabric[kind[:3]].update(node.fabrics)
-    gpus = [
-        kind._replace(connected=min(max(on_fabric[kind[:3]].values(), default=1), MAX_NODES))
-        for kind in kinds
-    ]
+    gpus = [kind._replace(connected=_connected(kind, on_fabric)) for kind in kinds]
     gpus.sort(key=lambda kind: (kind[:5], kind.capability or ""))
     return Hardware(tuple(gpus), tuple(sorted(hosts, reverse=True)))
 
 
+def _connected(kind: NodeKind, on_fabric: dict[tuple[str, int, int], Counter[str]]) -> int:
+    """A node with more or larger GPUs of the class can stand in for one of this kind."""
+    nodes: Counter[str] = Counter()
+    for (gpu_class, memory, per_node), counts in on_fabric.items():
+        if gpu_class == kind.gpu_class and memory >= kind.memory and per_node >= kind.per_node:
+            nodes += counts
+    return min(max(nodes.values(), default=1), MAX_NODES)
+
+
 def _host_size(node: Node) -> int:
-    """Its four leading binary digits, so that equal machines whose kernels reserve unequal amounts count as one."""
+    """Its five leading binary digits, so that equal machines whose kernels reserve unequal amounts count as one."""
     size = node.total_memory or node.memory or 0
-    dropped = max(size.bit_length() - 4, 0)
+    dropped = max(size.bit_length() - 5, 0)
     return size >> dropped << dropped
 
 

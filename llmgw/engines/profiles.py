@@ -1,29 +1,24 @@
-"""Completes what a model's entry leaves out, from its weights."""
+"""Completes what a model's entry leaves out, from its weights and the fleet's hardware."""
 
-from typing import NamedTuple
+from functools import lru_cache
 
-from llmgw.engines.derive import derive, need_of
+from llmgw.engines import fitting, memory_notes, written
+from llmgw.engines.derive import derive, unmet
+from llmgw.engines.fitting import SHORT_CONTEXT, Option, changed
 from llmgw.engines.memory import Workload
-from llmgw.engines.node_kinds import Hardware, NodeKind
+from llmgw.engines.node_kinds import Hardware
+from llmgw.engines.on_cpu import CPU_LIMIT, on_cpu
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.estimate import Need
+from llmgw.proto.errors import Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.names import EngineName
+from llmgw.proto.readable import format_size
 from llmgw.proto.weights import Source, Weights
 
-DEFAULT_CONTEXT = 4096
+__all__ = ["Option", "check_fit", "engines_for", "notes_of", "options_of", "profiles_of"]
 
-
-def context_of(spec: ModelSpec, weights: Weights) -> int:
-    return spec.context or min(
-        DEFAULT_CONTEXT, weights.shape.max_context if weights.shape else DEFAULT_CONTEXT
-    )
-
-
-def memory_need(weights: Weights, context: int, profile: Profile) -> int | None:
-    work = Workload.of(weights, context)
-    need = need_of(work, profile) if work else None
-    return need.total if need else None
+_CHANGES_THE_RULES = ("GGML_CUDA_", "LLAMA_ARG_")
+"""Variables with which llama.cpp may keep tensors off the GPU."""
 
 
 def engines_for(weights: Weights) -> tuple[EngineName, ...]:
@@ -33,50 +28,102 @@ def engines_for(weights: Weights) -> tuple[EngineName, ...]:
     return ("vllm",) if weights.unconvertible else ("vllm", "llamacpp")
 
 
-class Option(NamedTuple):
-    """One way to run a model, with what the dry run shows of it."""
-
-    profile: Profile
-    kind: NodeKind | None
-    """The nodes that it was sized for."""
-    need: Need | None
-
-
 def profiles_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> tuple[Profile, ...]:
-    """Never empty. They follow the fleet, and are no part of a version: running replicas keep their own."""
+    """Never empty, and each has its context, its slots and all of its arguments.
+
+    They follow the fleet, and are no part of a version: running replicas keep their own.
+    """
     return tuple(option.profile for option in options_of(spec, weights, hardware))
 
 
 def options_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> list[Option]:
-    context, options = context_of(spec, weights), []
-    engines = (spec.engine,) if spec.engine else engines_for(weights)
-    for given in spec.profiles or _derived(weights, engines, context, hardware.gpus):
-        own = {"args": spec.args + given.args, "context": given.context or context}
-        profile = given.model_copy(update=own | {"slots": given.slots or spec.slots})
-        profile = profile.model_copy(update={"slots": ENGINES[profile.engine].command.slots(profile)})
-        kind = next((k for k in hardware.gpus if k.gpu_class == (profile.gpu_class or "").lower()), None)
-        work = Workload.of(weights, given.context or context)
-        need = need_of(work, profile, kind.memory if kind else None) if work else None
-        if need and profile.memory is None and not profile.gpu_count:
-            profile = profile.model_copy(update={"memory": need.total})
-        options.append(Option(profile, kind, need))
-    return options
+    """The profiles, best first, each with the nodes that it was sized for and its need."""
+    work, wishes = Workload.of(weights), _wishes(spec, weights)
+    if work is None:
+        if not spec.profiles:
+            on_gpu = hardware.gpus or wishes[0].engine != "llamacpp"
+            wishes = [changed(wishes[0], gpus=1) if on_gpu else wishes[0]]
+        return [Option(fitting.completed(wish, SHORT_CONTEXT), None, None) for wish in wishes]
+    # A profile holds lists, so it is its text that keys the caches.
+    texts = tuple(wish.model_dump_json() for wish in wishes)
+    if not spec.profiles:
+        return list(_derived(work, texts, hardware))
+    return [option for text in texts for option in _written(work, text, hardware)]
 
 
 def notes_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> list[str]:
     """The dry run's remarks on memory and context."""
-    return [] if weights.shape else ["its size or shape is unknown, so nothing is estimated"]
+    work, wishes = Workload.of(weights), _wishes(spec, weights)
+    if work is None:
+        return ["its size or shape is unknown, so nothing is estimated"]
+    options, notes = options_of(spec, weights, hardware), []
+    if spec.profiles:
+        asked = [wish for wish in wishes for _ in _written(work, wish.model_dump_json(), hardware)]
+    else:
+        asked = [wishes[0]] * len(options)
+        if not any(option.kind or not option.profile.gpu_count for option in options):
+            notes.append("no GPU node has both its engine and the memory; add one, or use smaller weights")
+        if wishes[-1].engine == "llamacpp" and all(option.profile.gpu_count for option in options):
+            notes.append(
+                f"in a fleet with GPUs, only weights of up to {format_size(CPU_LIMIT)} fall back to the CPU; "
+                "`profiles: [{gpus: 0}]` runs it there"
+            )
+    return notes + memory_notes.notes(work, asked, options)
 
 
 def check_fit(spec: ModelSpec, weights: Weights, hardware: Hardware) -> None:
-    """Refuses a written profile that is sure not to fit its GPUs."""
+    """Refuses a written profile that is sure not to fit its GPUs, and a context that its engine would refuse."""
+    work = Workload.of(weights)
+    if work is None:
+        return
+    for option in options_of(spec, weights, hardware):
+        profile = option.profile
+        if not _accepts(work, profile) and not any("_LONG" in name for name in spec.env):
+            raise Refused(
+                f"`context` is {profile.context}, but {ENGINES[profile.engine].title} accepts at most "
+                f"{fitting.limit_of(work, profile)} tokens for this model; use that or less"
+            )
+    if not spec.profiles or any(name.startswith(_CHANGES_THE_RULES) for name in spec.env):
+        return
+    for number, wish in enumerate(_wishes(spec, weights), 1):
+        if wish.gpu_count and (why := written.misfit(work, wish, hardware.gpus)):
+            raise Refused(f"profile {number} {why}")
 
 
-def _derived(
-    weights: Weights, engines: tuple[EngineName, ...], context: int, gpus: tuple[NodeKind, ...]
-) -> tuple[Profile, ...]:
-    if work := Workload.of(weights, context):
-        unmet = Profile(engine=engines[0], gpus=1)
-        unmet = unmet.model_copy(update={"gpu_memory": memory_need(weights, context, unmet)})
-        return derive(work, engines, gpus) or (unmet,)
-    return (Profile(engine=engines[0], gpus=1),) if gpus else (Profile(),)
+def _wishes(spec: ModelSpec, weights: Weights) -> list[Profile]:
+    """The written profiles, or else a bare one for each engine, joined with what the model sets."""
+    engines = (spec.engine,) if spec.engine else engines_for(weights)
+    return [
+        changed(
+            profile,
+            args=spec.args + profile.args,
+            context=profile.context or spec.context,
+            slots=profile.slots or spec.slots,
+        )
+        for profile in spec.profiles or [Profile(engine=engine) for engine in engines]
+    ]
+
+
+def _accepts(work: Workload, profile: Profile) -> bool:
+    lengthening = ENGINES[profile.engine].command.LENGTHENS_CONTEXT
+    if profile.engine == "llamacpp" or any(argument.startswith(lengthening) for argument in profile.args):
+        return True
+    return (profile.context or 0) <= fitting.limit_of(work, profile)
+
+
+@lru_cache(maxsize=4096)
+def _derived(work: Workload, texts: tuple[str, ...], hardware: Hardware) -> tuple[Option, ...]:
+    wishes = [Profile.model_validate_json(text) for text in texts]
+    wishes = [wish for wish in wishes if _accepts(work, wish)] or wishes
+    options = [option for wish in wishes for option in derive(work, wish, hardware.gpus)]
+    if wishes[-1].engine == "llamacpp" and (not hardware.gpus or (work.gguf_size or 0) <= CPU_LIMIT):
+        options += on_cpu(work, wishes[-1], hardware.hosts)
+    return tuple(options or unmet(work, wishes[0], hardware.gpus))
+
+
+@lru_cache(maxsize=4096)
+def _written(work: Workload, text: str, hardware: Hardware) -> tuple[Option, ...]:
+    wish = Profile.model_validate_json(text)
+    if wish.gpu_count:
+        return tuple(written.on_gpus(work, wish, hardware.gpus))
+    return tuple(on_cpu(work, wish, hardware.hosts))

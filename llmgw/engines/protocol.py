@@ -18,7 +18,7 @@ from llmgw.proto.calls import ShardSpec
 from llmgw.proto.estimate import Need
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.routes import Dialect
-from llmgw.proto.weights import Weights
+from llmgw.proto.weights import Shape, Weights
 
 
 class Builds(Protocol):
@@ -70,8 +70,25 @@ class Command(Protocol):
 
 
 class Memory(Protocol):
+    """How much memory the engine takes. A profile here has its context, its slots and all of its arguments."""
+
     def need(self, work: Workload, profile: Profile, gpu_size: int | None) -> Need | None:
-        """None when the engine cannot load these weights."""
+        """A cautious estimate. None when the engine cannot run these weights in this way."""
+
+    def least(self, work: Workload, profile: Profile) -> int:
+        """What it is sure to need of a GPU, and 0 when nothing is sure. Without a context, the weights alone."""
+
+    def usable(self, profile: Profile) -> float:
+        """The part of a GPU that `need` may fill when the profile has the GPU whole."""
+
+    def can_share(self, profile: Profile) -> bool:
+        """Whether the arguments leave it to `gpu_memory` to say how much of a GPU the engine takes."""
+
+    def can_split(self, shape: Shape, profile: Profile) -> bool:
+        """Whether it can divide the model among the profile's nodes and GPUs."""
+
+    def longest_context(self, work: Workload) -> int:
+        """The most that it accepts for this model without further arguments."""
 
 
 class ParserChoice(Protocol):

@@ -8,7 +8,7 @@ Gpus = tuple[int, ...]
 
 
 def is_clear(gpu: Gpu) -> bool:
-    """Whether a shard can have it whole. A display server's few hundred megabytes do not spoil a GPU."""
+    """Whether some engine could have it whole. A display server's few hundred megabytes do not spoil a GPU."""
     return gpu.foreign_memory <= (gpu.memory // 10 if gpu.memory else 2**30)
 
 

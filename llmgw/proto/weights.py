@@ -10,6 +10,7 @@ from llmgw.proto.files import Blob
 from llmgw.proto.names import Sha256
 
 Task = Literal["generate", "embed", "rerank"]
+CodePart = Literal["config", "model", "tokenizer", "processor"]
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _HUB = re.compile(rf"({_PART}/{_PART})(?:@([A-Za-z0-9_][A-Za-z0-9_./-]*))?(?::({_PART}))?")
@@ -41,6 +42,8 @@ class SourceFile(Message):
     """What the Hub gives in place of a sha256 for small files."""
     mtime_ns: int | None = None
     """Pins a local file, which may be too large to hash while the operator waits."""
+    misnamed: bool = False
+    """It holds safetensors, and its name does not say so."""
 
 
 class Shape(Message):
@@ -72,6 +75,32 @@ class Shape(Message):
     """An encoder, which is not, has no KV cache."""
     quantization: str = ""
     """How the checkpoint is quantised, in lower case, such as fp8, awq or nvfp4."""
+    accepted_context: int = 0
+    """The most that vLLM and SGLang accept, where that is less than `max_context`."""
+    window_kv_heads: int = 0
+    """Of a sliding layer, where that is not `kv_heads`."""
+    window_head_size: int = 0
+    """Of a sliding layer, where that is not `head_size`."""
+    index_size: int = 0
+    """With sparse attention, the 16-bit values that a layer keeps for a token in order to find it again."""
+    compressor_size: int = 0
+    """With a compressed cache, the bytes that all layers keep for a token until it has been compressed."""
+    parameters: int = 0
+    """About how many the language model has."""
+    expert_parameters: int = 0
+    """Those of `parameters` that are in routed experts."""
+    draft_layers: int = 0
+    """Layers beyond `layers` that the checkpoint may hold for speculative decoding."""
+    replicated_size: int = 0
+    """Bytes of weights that tensor parallelism does not divide."""
+    rotary_size: int = 0
+    """Bytes of the table of positions that vLLM and SGLang compute for the whole of `max_context`."""
+    block_size: int = 0
+    """How many quantised values share a scale. A matrix can be cut only between such blocks."""
+    tensor_divisor: int = 0
+    """A number that the tensor-parallel size must divide, beside the heads and widths above."""
+    encoder: bool = False
+    """Whether it has an encoder for images or sound."""
 
 
 class Adapter(Message):
@@ -85,13 +114,38 @@ class Adapter(Message):
     architecture: str = ""
     """Of the base model, as GGUF names it. This and the sizes are empty where the adapter does not tell."""
     hidden_size: int = 0
+    key_size: int = 0
+    """Of all key heads together."""
+    feed_forward: int = 0
     layers: int = 0
     """The number of the last layer that it changes, counted from 1."""
     every_layer: bool = False
-    modules: list[str] = Field(default_factory=list)
-    """The kinds of matrix that a PEFT adapter changes, such as q_proj."""
     features: list[str] = Field(default_factory=list)
     """Its settings that go beyond plain LoRA, such as use_dora."""
+    convertible: bool = False
+    """Whether llmgw can make GGUF of this PEFT adapter, given a Llama model."""
+
+
+class OwnCode(Message):
+    """The Python code that a checkpoint offers. An engine needs it only for the parts that it does not know."""
+
+    model_type: str
+    parts: dict[CodePart, str]
+    """For each part that has code, the name that an engine would know it by: a model type or a class."""
+    elsewhere: dict[CodePart, str] = Field(default_factory=dict)
+    """For each part whose code is in another repository, that repository."""
+    usual_vocabulary: bool = True
+    """Whether it has a tokenizer file that Transformers reads without the code."""
+
+
+class Selection(Message):
+    """Which of a source's files to take, where it offers a choice."""
+
+    gguf: bool = True
+    """GGUF comes before safetensors."""
+    mistral_format: bool = True
+    """Mistral's own format comes before Transformers'."""
+    code: bool = False
 
 
 class Weights(Message):
@@ -121,6 +175,16 @@ class Weights(Message):
     """The file that lets a GGUF model see or hear. It is not among `files`."""
     adapters: dict[str, Adapter] = Field(default_factory=dict)
     """By the name that clients call each by."""
+    own_code: OwnCode | None = None
+    own_task: Task | None = None
+    """What the weights say that they do, where the model's `task` says otherwise."""
+    pooling: str | None = None
+    """How llama.cpp is to make one embedding of many tokens, where the file that it loads does not say."""
+
+    @property
+    def content(self) -> tuple[object, ...]:
+        """What an engine loads and does with it, without what llmgw has read from those files."""
+        return self.source, self.files, self.task, self.converted_to, self.projector, self.adapters
 
 
 class ServedFiles(Message):

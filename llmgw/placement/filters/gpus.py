@@ -3,6 +3,7 @@
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Gpus, Host
 from llmgw.proto.fleet import Gpu
+from llmgw.proto.gpu_budget import left_for_shares, tolerated_memory
 from llmgw.proto.models import Profile
 from llmgw.proto.readable import format_size
 
@@ -19,10 +20,19 @@ def classes(host: Host, profile: Profile) -> list[str]:
     return sorted(name for name in enough if host.node.runs_on(profile.engine, name))
 
 
-def _left(host: Host, gpu: Gpu) -> float:
+def _is_free(host: Host, gpu: Gpu, profile: Profile) -> bool:
+    """Whether the profile's engine would take it whole."""
+    if gpu.index not in host.clear or gpu.index in host.sharers:
+        return False
+    if not gpu.foreign_memory or not gpu.memory:
+        return True
+    return gpu.foreign_memory <= tolerated_memory(profile, gpu.memory)
+
+
+def _left(host: Host, gpu: Gpu, profile: Profile) -> float:
     if gpu.unified:
         return float("inf")
-    return (gpu.memory or 0) - gpu.foreign_memory - host.shared.get(gpu.index, 0)
+    return left_for_shares(profile, gpu.memory or 0, gpu.foreign_memory) - host.shared.get(gpu.index, 0)
 
 
 def choose(host: Host, profile: Profile, name: str) -> Gpus | None:
@@ -33,16 +43,16 @@ def choose(host: Host, profile: Profile, name: str) -> Gpus | None:
     whole, sharers = host.whole, host.sharers
     free = [gpu for gpu in host.classes[name] if gpu.index not in whole]
     if share is None:
-        free = [gpu for gpu in free if gpu.index in host.clear and gpu.index not in sharers]
+        free = [gpu for gpu in free if _is_free(host, gpu, profile)]
     else:
-        free = [gpu for gpu in free if _left(host, gpu) >= share]
+        free = [gpu for gpu in free if _left(host, gpu, profile) >= share]
     if len(free) < count:
         return None
     ranked = sorted(
         (
             gpu.index not in sharers,
             host.limits[gpu.index] or float("inf"),
-            share and _left(host, gpu),
+            share and _left(host, gpu, profile),
             gpu.index,
         )
         for gpu in free
