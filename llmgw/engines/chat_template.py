@@ -13,7 +13,7 @@ _DEFAULTS = (
     (rf"{_SWITCH} ?\| ?default\(false|{_SWITCH} is defined else false|set {_SWITCH} ?= ?false", False),
     (rf"{_SWITCH} ?\| ?default\(true|{_SWITCH} is defined else true|{_SWITCH} ?= ?true", True),
     (rf"{_SWITCH} is (undefined|not defined) or|not {_SWITCH} is defined or", True),
-    (r"else -?%\} ?\{%-? set thinking_option = 'on'", True),
+    (r"thinking_option is not defined -?%\} ?\{%-? set thinking_option = 'on'", True),
     (rf"{_SWITCH} (is|==) true", False),
     (rf"{_SWITCH} (is|==) false|{_SWITCH} is not false|{_SWITCH} is defined and not {_SWITCH}", True),
     (rf"(if|and|or|not) {_SWITCH}", False),

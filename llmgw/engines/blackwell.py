@@ -1,0 +1,46 @@
+"""What vLLM and SGLang have in common on B200-class GPUs.
+
+There both prefer FlashInfer's TensorRT-LLM kernels, which are in no wheel on the package index. FlashInfer would
+download them as the engine starts, and an engine may download nothing.
+"""
+
+from llmgw.engines import arguments
+from llmgw.engines.families import has_architecture
+from llmgw.proto.models import Profile
+from llmgw.proto.weights import Weights
+
+_SPARSE_LATENT = 512 + 64 + 128
+"""`Shape.latent_size` with DeepSeek's sparse attention, whose index adds the last part."""
+
+
+def needs_downloads(capability: str | None) -> bool:
+    """Those kernels are only for 10.x. Blackwell's smaller GPUs, 12.x, have others."""
+    return capability is not None and capability.startswith("10.")
+
+
+def may_have_experts(weights: Weights) -> bool:
+    """A doubt counts as yes, since a model without experts ignores the choice of their kernels."""
+    shape = weights.shape
+    return shape is None or bool(shape.experts_used or shape.expert_width)
+
+
+def quantization(weights: Weights, profile: Profile) -> str:
+    """As `Shape.quantization`, and "modelopt" for one of NVIDIA's whose kind is not known."""
+    if given := arguments.value_in(profile, "--quantization"):
+        return {"modelopt_fp4": "nvfp4", "modelopt_fp8": "fp8", "modelopt_mixed": "modelopt"}.get(
+            given, given
+        )
+    named = weights.shape.quantization if weights.shape else ""
+    if not named and any(file.name == "hf_quant_config.json" for file in weights.files):
+        return "modelopt"
+    return "fp8" if named.startswith("fp8") else named
+
+
+def may_have_fp4_experts(weights: Weights) -> bool:
+    """Whether a checkpoint that calls itself FP8 may keep its experts in four bits."""
+    return has_architecture(weights, "deepseekv4", "mimov2", "bailingmoev3")
+
+
+def has_sparse_attention(weights: Weights) -> bool:
+    latent = weights.shape.latent_size if weights.shape else 0
+    return latent == _SPARSE_LATENT or has_architecture(weights, "deepseekv32", "glmmoedsa", "dots3")
