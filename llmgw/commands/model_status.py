@@ -29,8 +29,11 @@ def replica_state(replica: Replica) -> ReplicaState:
 
 def replica_view(replica: Replica) -> ReplicaView:
     statuses = [shard.status for shard in replica.shards if shard.status]
+    # The rank that gave the replica its cause comes first, also once the stop has changed its state.
     worst = max(
-        statuses, key=lambda status: (status.blame, status.restarts, bool(status.detail)), default=None
+        statuses,
+        key=lambda s: (bool(s.detail) and s.detail == replica.detail, s.blame, s.restarts, bool(s.detail)),
+        default=None,
     )
     return ReplicaView(
         id=replica.id,

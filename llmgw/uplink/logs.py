@@ -19,6 +19,7 @@ def send_log(server: str, credentials: Credentials, replica: str, content: bytes
     request = door.FailedLog(replica=replica, text=text).model_dump_json().encode()
     try:
         with dial_blocking(server, credentials) as channel:
-            channel.unary_unary(door.KEEP_LOG)(request, timeout=PATIENCE)
+            keep: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.KEEP_LOG)
+            keep(request, timeout=PATIENCE)
     except grpc.RpcError as error:
         log.warning("cannot send the log of %s to %s: %s", replica, server, error.details())

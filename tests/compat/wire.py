@@ -35,6 +35,7 @@ FORMATS = {
     "certificates": door.Certificates,
     "heartbeat": Transfer,
     "log": LogChunk,
+    "failed log": door.FailedLog,
     "ledger.json": Book,
     "spec.json": RunnerSpec,
     "status.json": RunnerStatus,

@@ -77,7 +77,9 @@ class Machine:
         home.mkdir(exist_ok=True)
         # An engine gets none of its agent's environment, but a container may find its driver only by this variable.
         libraries = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
-        script = f"import json, sys\nsys.path.append({str(packages)!r})\n{script}"
+        # The same torch as here, also where only PYTHONPATH or the user's own packages have it.
+        where = repr(str(packages))
+        script = f"import json, sys\nif {where} not in sys.path: sys.path.insert(0, {where})\n{script}"
         wrapper = self._confined(home, packages) if confined else []
         errors = self._folder / "errors"
         with errors.open("w") as stderr:

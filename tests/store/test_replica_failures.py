@@ -2,11 +2,19 @@ import time
 
 import pytest
 
+from llmgw.commands import logs
+from llmgw.commands.model_status import replica_view
 from llmgw.proto import fleet
+from llmgw.proto.door import FailedLog
+from llmgw.proto.errors import Refused
 from llmgw.proto.models import Profile
+from llmgw.proto.reports import NodeReport, ShardReport
 from llmgw.proto.runner import RunnerStatus
+from llmgw.proto.views import LogsRequest
+from llmgw.security.identity import Identity, Role
 from llmgw.store import replica_logs, replicas
-from tests.support.stored import add_model
+from llmgw.worker.door.intake import Intake
+from tests.support.stored import add_model, add_node
 
 
 def reserve(db, model="m", nodes="a"):
@@ -25,14 +33,35 @@ def test_what_can_succeed_nowhere_waits_the_longest(db, kind, has_served, minute
     assert round((replicas.get(db, id).retry_at - time.time()) / 60) == minutes
 
 
-def test_the_rank_with_the_cause_wins_although_it_fails_later(db):
-    id = reserve(db, nodes="abc")
-    for node, kind in zip("abc", ["peer", "node", "transient"], strict=True):
-        status = RunnerStatus(state="failed", runner_pid=1, port=1, failure=kind, detail=f"rank {node}")
-        replicas.correct_cause(db, replicas.get(db, id), status)
-        replicas.set_status(db, id, node, status)
-        replicas.fail(db, id, status.detail, 60, kind)
-    assert replicas.get(db, id).detail == "rank b"
+def test_the_rank_with_the_cause_wins_although_it_fails_later(state, db):
+    id, kinds = reserve(db, nodes="abc"), {"a": "peer", "b": "node", "c": "transient"}
+    for node in kinds:
+        add_node(db, node)
+    for runner_state in ("failed", "stopped"):
+        for node, kind in kinds.items():
+            said = {"failure": kind, "detail": f"rank {node}", "log_tail": f"tail {node}"}
+            shard = ShardReport(
+                model="m", status=RunnerStatus(state=runner_state, runner_pid=1, port=1, **said)
+            )
+            Intake(state).apply(
+                db, Identity(Role.NODE, node), "", NodeReport(shards={id: shard}), first=False
+            )
+        view = replica_view(replicas.get(db, id))
+        assert (view.state, view.detail, view.log_tail) == ("failed", "rank b", "tail b")
+
+
+async def test_the_logs_of_all_ranks_are_given_once_the_replica_is_gone(state):
+    id = await state.store.write(reserve, "m", "ab")
+    await state.store.write(replicas.fail, id, "why", 60)
+    for node in "ab":
+        await Intake(state).take_log(node, FailedLog(replica=id, text=f"of {node}\n"))
+    with pytest.raises(Refused, match="c has no failed replica"):
+        await Intake(state).take_log("c", FailedLog(replica=id, text="made up"))
+    await state.store.write(replicas.forget, [id])
+    (log,) = await logs.read(state, LogsRequest(target=id))
+    assert log.text == "==> a <==\nof a\n==> b <==\nof b\n"
+    (followed,) = await logs.read(state, LogsRequest(target=id, offsets={id: log.offset}))
+    assert followed.text == ""
 
 
 def test_kept_logs_are_bounded_in_number_and_age(db, monkeypatch):
