@@ -6,6 +6,9 @@ from llmgw.artifacts.layout import lay_out
 from tests.support.places import cache_folder
 
 
+RERANKER = "hf:cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
 def download(source):
     """Fetches a model into the test cache as a server does, and lays it out as a node does."""
     cache = Cache(cache_folder())

@@ -61,7 +61,7 @@ def environment(engine):
     return OFFLINE | {"PATH": os.defpath, "HOME": str(home), "LANG": "C.UTF-8"}
 
 
-def run_script(engine, script, question=None):
+def run_script(engine, script, question=None, env=None):
     """Runs a file in the engine's Python, and returns what its `answer(question)` does. Both travel as JSON.
 
     Importing an engine takes many seconds, so ask everything in one call.
@@ -76,7 +76,7 @@ def run_script(engine, script, question=None):
             [python(engine), "-c", caller, Path(script).absolute()],
             input=json.dumps(question),
             cwd=folder,
-            env=environment(engine),
+            env=environment(engine) | (env or {}),
             capture_output=True,
             text=True,
         )

@@ -3,7 +3,9 @@
 SGLang has an attention backend in plain torch. The `sgl_kernel` beside this file hides the compiled kernels.
 """
 
+import multiprocessing
 import os
+import pkgutil
 import sys
 
 SETTINGS = {
@@ -21,6 +23,9 @@ FLAGS = [
     "--disable-overlap-schedule",
 ]
 
+MODELS = {"bert", "llama", "qwen2", "qwen3"}
+"""A server imports only these of SGLang's hundreds of models, and so starts sooner."""
+
 
 def main():
     """Runs Python. A server gets `FLAGS` ahead of the caller's, so the caller's win."""
@@ -28,7 +33,12 @@ def main():
     if "--model-path" in arguments:
         first = arguments.index("--model-path")
         arguments[first:first] = FLAGS
+        every = pkgutil.iter_modules([f"{sys.base_prefix}/lib/python3.12/site-packages/sglang/srt/models"])
+        os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({model.name for model in every} - MODELS)
     os.execv(sys.executable, [sys.executable, *arguments])
 
 
 os.environ.update(SETTINGS)
+# It spawns its scheduler and its detokenizer, for CUDA's sake. Forking saves each a round of imports.
+multiprocessing.set_start_method("fork")
+multiprocessing.set_start_method = lambda method, force=False: None

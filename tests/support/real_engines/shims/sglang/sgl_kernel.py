@@ -46,3 +46,12 @@ class SubmoduleFinder:
 sys.meta_path.insert(0, SubmoduleFinder())
 for operator in CPU_OPERATORS:
     setattr(torch.ops.sgl_kernel, operator, __getattr__(operator))
+
+
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
+# The code for LoRA adapters pins memory on any device, and only a GPU's driver can.
+torch.Tensor.pin_memory = lambda tensor: tensor
+torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)

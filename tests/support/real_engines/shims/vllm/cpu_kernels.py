@@ -11,12 +11,16 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm.utils import cpu_triton_utils
 
 
-def map_slots(tokens, most_tokens, starts, positions, block_table, stride, slots, block_size, *_):
+def map_slots(starts, positions, block_table, slots, block_size):
     """Finds each token's place in the cache."""
     owners = torch.repeat_interleave(torch.arange(len(starts) - 1), starts.diff().long())
     positions = positions[: len(owners)]
     blocks = block_table[owners, positions // block_size].long()
     slots[: len(owners)] = blocks * block_size + positions % block_size
+
+
+def map_slots_for_triton(tokens, most_tokens, starts, positions, block_table, stride, slots, block_size, *_):
+    map_slots(starts, positions, block_table, slots, block_size)
 
 
 def store_in_cache(keys, values, key_cache, value_cache, slots, *_):
@@ -75,13 +79,14 @@ def sample(logits, seeds):
 kernels = torch.ops._C
 kernels.init_cpu_memory_env = lambda numa_nodes: None
 kernels.get_scheduler_metadata = lambda *_: torch.empty(0)
+kernels.compute_slot_mapping_kernel_impl = map_slots
 kernels.cpu_attn_reshape_and_cache = store_in_cache
 kernels.cpu_attention_with_kv_cache = attend
 kernels.rotary_embedding = rotate
 kernels.greedy_argmax = lambda logits: logits.argmax(dim=-1)
 kernels.fused_gumbel_argmax = sample
-# The wrapper is replaced and not its kernel, since it takes other arguments than vLLM 0.32.0 gives it.
-cpu_triton_utils._compute_slot_mapping_kernel_impl = map_slots
+# vLLM 0.32.0's own wrapper of this kernel expects other arguments than it is given.
+cpu_triton_utils._compute_slot_mapping_kernel_impl = map_slots_for_triton
 
 # The CPU platform spawns its engine core, for OpenMP's sake. Forking, as on a GPU, saves a second round of imports.
 _fork = multiprocessing.get_context("fork")

@@ -1,0 +1,37 @@
+"""A real cluster whose one node runs a real engine. Only its nvidia-smi is a stand-in."""
+
+from contextlib import contextmanager
+
+from tests.support.cluster import Cluster
+from tests.support.nvidia import NvidiaSmi, gpus
+from tests.support.places import cache_folder
+from tests.support.real_engines import cpu
+from tests.support.waiting import until
+
+SETTING = {"vllm": "vllm_bin", "sglang": "sglang_python"}
+
+
+@contextmanager
+def cluster_with(engine, folder):
+    """A failed test's report ends with the engines' logs."""
+    smi = NvidiaSmi(folder / "nvidia-smi", gpus(4))
+    others = [name for name in ("llamacpp", *SETTING) if name != engine]
+    node = {SETTING[engine]: str(cpu.program(engine)), "disable_engines": others, "nvidia_smi": str(smi.path)}
+    with Cluster(folder / "cluster", cache_folder(), timings={"engine_backoff": "0.1s"}) as cluster:
+        try:
+            yield cluster.start(["n1"], **node)
+        finally:
+            for log in cluster.node_dir("n1").glob("replicas/*/engine.log"):
+                print(f"--- {log.parent.name}\n{log.read_text(errors='replace')[-8000:]}")
+
+
+def serve(cluster, *models):
+    """Applies the models, and returns when all of their replicas serve."""
+    cluster.apply(*models, flags=["--no-wait"])
+
+    def settled(model):
+        replicas = cluster.replicas(model["name"])
+        assert not [each for each in replicas if each["state"] == "failed" or each["restarts"]], replicas
+        return sum(each["state"] == "serving" for each in replicas) == model.get("replicas", 1)
+
+    until(lambda: all(map(settled, models)), "the replicas", 1800)
