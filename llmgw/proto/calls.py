@@ -134,6 +134,8 @@ class ShardSpec(Message):
     rendezvous: Rendezvous | None = None
     has_env: bool = False
     """The node asks the server for the model's `env`, so that no workflow's history holds it."""
+    context_checked: bool = False
+    """The server has held `context` to the weights' own limit, so the engine need not."""
 
 
 class ReplicaIntent(Seen):

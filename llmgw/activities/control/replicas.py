@@ -124,6 +124,7 @@ class Replicas:
                 context=context,
                 profile=profile,
                 has_env=bool(spec.env),
+                context_checked=weights.shape is not None,
                 gpus=shard.gpus,
                 load_timeout=self._timings.engine_load,
                 backoff=self._timings.engine_backoff,

@@ -130,6 +130,9 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
     if shard.task != "generate":
         line += ["--is-embedding"]
     own = {"SGLANG_HOST_IP": meeting.own_address if meeting else "127.0.0.1"}
+    if shard.context_checked:
+        # Its own limit is lower for a model that YaRN lengthens.
+        own["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     return Launch(
         line + profile.args,
         torch_env(shard, setting) | own,
