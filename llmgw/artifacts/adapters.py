@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from llmgw.artifacts.convert import lora
+from llmgw.artifacts.convert.safetensors import ADAPTER as TENSORS
 from llmgw.artifacts.convert.safetensors import read_header as read_safetensors
 from llmgw.artifacts.gguf_header import read_header
 from llmgw.artifacts.tree import Tree, quoted
 from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import Adapter
 
-CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = lora.CONFIG
 
 _PEFT_MATRIX = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _GGUF_MATRIX = re.compile(r"(.+)\.weight\.lora_([ab])")
@@ -19,6 +21,14 @@ _NOT_TEXT = re.compile(r"vis(ion|ual)|audio|projector|mtp")
 # In every architecture, these take the hidden state, and these give it back.
 _READS_HIDDEN = ("q_proj", "qkv_proj", "gate_proj", "up_proj", "attn_q", "attn_qkv", "ffn_gate", "ffn_up")
 _WRITES_HIDDEN = ("o_proj", "down_proj", "attn_output", "ffn_down")
+_WRITES_KEYS = ("k_proj", "v_proj", "attn_k", "attn_v")
+_WRITES_FEED_FORWARD = ("gate_proj", "up_proj", "ffn_gate", "ffn_up")
+_FEATURES = (
+    *("use_dora", "use_rslora", "use_qalora", "use_bdlora", "lora_bias", "rank_pattern", "alpha_pattern"),
+    *("modules_to_save", "trainable_token_indices", "alora_invocation_tokens", "layer_replication"),
+)
+# The other ways to start training change the base model's own weights.
+_PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
 
 
 class _Pair(NamedTuple):
@@ -41,22 +51,24 @@ def pin_peft(tree: Tree, source: str) -> Adapter:
         )
     if missing := [key for key in ("r", "lora_alpha", "target_modules") if not config.get(key)]:
         raise BadInput(f"{CONFIG} in {tree.label} lacks {missing[0]}; save the adapter again with PEFT")
-    if type(config["r"]) is not int or not isinstance(config["lora_alpha"], int | float):
+    if type(config["r"]) is not int or config["r"] < 1 or not isinstance(config["lora_alpha"], int | float):
         raise BadInput(f"{CONFIG} in {tree.label} needs numbers for r and lora_alpha")
     tree.check_public(CONFIG)
-    shapes = {name: tensor.shape for name, tensor in read_safetensors(tree, TENSORS).items()}
-    pairs = _pairs(shapes, _PEFT_MATRIX, tree.label)
-    layers = _layers(pairs)
+    tensors = read_safetensors(tree, TENSORS)
+    pairs = _pairs({name: tensor.shape for name, tensor in tensors.items()}, _PEFT_MATRIX, tree.label)
+    features = _features(config)
     return Adapter(
         source=source,
         format="safetensors",
         files=[tree.describe(CONFIG), tree.describe(TENSORS)],
         rank=max(config["r"], *(pair.rank for pair in pairs)),
         hidden_size=_hidden_size(pairs),
-        layers=max(layers, default=-1) + 1,
+        key_size=_output_size(pairs, _WRITES_KEYS),
+        feed_forward=_output_size(pairs, _WRITES_FEED_FORWARD),
+        layers=max(_layers(pairs), default=-1) + 1,
         every_layer=_on_every_layer(config, pairs),
-        modules=sorted({pair.module.rpartition(".")[2][:80] for pair in pairs})[:100],
-        features=_features(config, shapes),
+        features=features,
+        convertible=lora.takes(tensors) and set(features) <= {"use_rslora", "target_modules_pattern"},
     )
 
 
@@ -72,8 +84,10 @@ def pin_gguf(tree: Tree, source: str, name: str) -> Adapter:
         format="gguf",
         files=[tree.describe(name)],
         rank=max(pair.rank for pair in pairs),
-        architecture=str(header.fields.get("general.architecture"))[:80],
+        architecture=re.sub(r"[^\w.-]", "?", str(header.fields.get("general.architecture")))[:80],
         hidden_size=_hidden_size(pairs),
+        key_size=_output_size(pairs, _WRITES_KEYS),
+        feed_forward=_output_size(pairs, _WRITES_FEED_FORWARD),
         layers=max(_layers(pairs), default=-1) + 1,
     )
 
@@ -120,6 +134,11 @@ def _hidden_size(pairs: list[_Pair]) -> int:
     return sizes.pop() if len(sizes) == 1 else 0
 
 
+def _output_size(pairs: list[_Pair], kinds: tuple[str, ...]) -> int:
+    sizes = {pair.outputs for pair in _of_text(pairs) if pair.module.rpartition(".")[2] in kinds}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
 def _on_every_layer(config: dict[str, Any], pairs: list[_Pair]) -> bool:
     """Whether training was told to leave out no layer, so that the adapter has as many as its base."""
     targets = config["target_modules"]
@@ -131,11 +150,13 @@ def _on_every_layer(config: dict[str, Any], pairs: list[_Pair]) -> bool:
     return len(layers) > 1 and layers == set(range(len(layers)))
 
 
-def _features(config: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> list[str]:
+def _features(config: dict[str, Any]) -> list[str]:
     """The settings that go beyond plain LoRA, by PEFT's names for them."""
-    names = ("use_dora", "use_rslora", "modules_to_save", "lora_bias", "rank_pattern", "alpha_pattern")
-    more = ("alora_invocation_tokens", "trainable_token_indices", "layer_replication")
-    features = [name for name in (*names, *more) if config.get(name)]
+    features = [name for name in _FEATURES if config.get(name)]
     if config.get("bias", "none") != "none":
         features.append("bias")
+    if str(config.get("init_lora_weights", True)).lower() not in _PLAIN_STARTS:
+        features.append("init_lora_weights")
+    if isinstance(config["target_modules"], str) and config["target_modules"] != "all-linear":
+        features.append("target_modules_pattern")
     return features

@@ -2,15 +2,19 @@
 
 import math
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import gguf
 
+from llmgw.artifacts import file_kinds
 from llmgw.artifacts.tree import Tree
 from llmgw.proto.errors import BadInput
 
 _HEADER_LIMIT = 256 * 2**20
+_FIRST_FIELDS = 2**14
+"""Bytes. Writers put the fields that say what a file is before all others."""
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _BLOCKS = {kind.value: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
@@ -34,9 +38,10 @@ class Header:
 
 
 class _Reader:
-    def __init__(self, tree: Tree, name: str) -> None:
+    def __init__(self, tree: Tree, name: str, only: bytes | None = None) -> None:
+        """With `only`, it reads those bytes and no more of the file."""
         self._tree, self._name = tree, name
-        self._held = bytearray()
+        self._held, self._reads_on = bytearray(only or b""), only is None
         self.position = 0
 
     def bad(self, why: str) -> BadInput:
@@ -49,11 +54,26 @@ class _Reader:
         if end > len(self._held):
             # Doubling keeps a remote header of many megabytes to a few requests.
             more = max(end - len(self._held), len(self._held), 2**20)
-            self._held += self._tree.read(self._name, len(self._held), more)
+            if self._reads_on:
+                self._held += self._tree.read(self._name, len(self._held), more)
             if end > len(self._held):
                 raise self.bad("is cut short; copy or download it again")
         self.position = end
         return self._held[end - count : end]
+
+    def counts(self) -> tuple[int, int]:
+        """Reads the start of the file, and gives the numbers of its tensors and of its fields."""
+        if self._reads_on:
+            self._held += self._tree.read(self._name, 0, 2**20)
+        if not self._held.startswith(b"GGUF"):
+            raise self.bad(file_kinds.mistake(bytes(self._held[: file_kinds.HEAD]), "is not a GGUF file"))
+        self.take(4)
+        if self.number("I") not in (2, 3):
+            raise self.bad("is not little-endian GGUF of version 2 or 3")
+        tensors, fields = self.number("Q"), self.number("Q")
+        if max(tensors, fields) > 2**18:
+            raise self.bad("has a damaged header")
+        return tensors, fields
 
     def number(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
@@ -78,16 +98,22 @@ class _Reader:
         return count
 
 
+def read_first_fields(tree: Tree, name: str) -> tuple[dict[str, Any], int]:
+    """The fields that one small read reaches, and the number of tensors."""
+    reader = _Reader(tree, name, tree.peek(name, _FIRST_FIELDS))
+    tensors, count = reader.counts()
+    fields = {}
+    with suppress(BadInput):
+        for _ in range(count):
+            key = reader.string()
+            fields[key] = reader.value()
+    return fields, tensors
+
+
 def read_header(tree: Tree, name: str) -> Header:
     """Also checks that the file is long enough for its tensors."""
     reader = _Reader(tree, name)
-    if tree.size(name) < 4 or reader.take(4) != b"GGUF":
-        raise reader.bad("is not a GGUF file")
-    if reader.number("I") not in (2, 3):
-        raise reader.bad("is not little-endian GGUF of version 2 or 3")
-    tensors, count = reader.number("Q"), reader.number("Q")
-    if max(tensors, count) > 2**18:
-        raise reader.bad("has a damaged header")
+    tensors, count = reader.counts()
     fields = {reader.string(): reader.value() for _ in range(count)}
     end, shapes = 0, {}
     for _ in range(tensors):

@@ -135,6 +135,8 @@ class Hub:
 class HubTree(Tree):
     """The files of the commit that `hub` names. Those read whole are checked, and kept in the cache."""
 
+    remote = True
+
     def __init__(self, hub: Hub, cache: Cache) -> None:
         self._hub, self._cache, self._entries = hub, cache, hub.files()
         self._kept: dict[str, str] = {}
@@ -151,6 +153,8 @@ class HubTree(Tree):
         return content
 
     def whole(self, name: str) -> bytes:
+        if name in self._kept:
+            return self._cache.path(self._kept[name]).read_bytes()
         content = super().whole(name)
         entry = self._entries[name]
         if entry.lfs:

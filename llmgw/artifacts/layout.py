@@ -6,11 +6,14 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from llmgw.artifacts import file_kinds
 from llmgw.artifacts.cache import Cache, exclusive, explained
 from llmgw.artifacts.tree import open_regular, plain_name
+from llmgw.proto.base import Message
 from llmgw.proto.errors import BadInput, NotFound, Unavailable
-from llmgw.proto.weights import ServedFiles, ServedWeights, Weights
+from llmgw.proto.weights import Adapter, ServedFiles, ServedWeights, SourceFile, Weights
 
 SPLIT = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf")
 
@@ -22,12 +25,33 @@ def parts_of(name: str) -> list[str]:
     return [f"{match[1]}-{number:05}-of-{match[3]}.gguf" for number in range(1, int(match[3]) + 1)]
 
 
-def blob_name(weights: Weights, path: str) -> str:
-    """A blob's name has no folder, and a checkpoint can have a config.json in several."""
-    folder, _, name = path.rpartition("/")
-    if folder and weights.format == "safetensors":
-        return f"{hashlib.sha256(folder.encode()).hexdigest()[:12]}-{name[-200:]}"
-    return name
+class FileSet(Message):
+    """Pinned files that are fetched and laid out together: a model's, a projector or an adapter's."""
+
+    source: str
+    format: Literal["gguf", "safetensors"]
+    files: list[SourceFile]
+    named_file: str | None = None
+    """What a local source ends with if it names a file. The files are then beside it, and not inside."""
+    converted_to: str | None = None
+    base_head_size: int = 0
+    """For an adapter that is converted."""
+
+    @classmethod
+    def of(cls, pinned: Weights | Adapter) -> "FileSet":
+        first = pinned.files[0].name if pinned.format == "gguf" and pinned.files else None
+        return cls(source=pinned.source, format=pinned.format, files=pinned.files, named_file=first)
+
+    def blob_name(self, file: SourceFile) -> str:
+        """A blob's name has no folder, and a checkpoint can have a config.json in several."""
+        folder, _, name = file.name.rpartition("/")
+        if folder and self.format == "safetensors":
+            return f"{hashlib.sha256(folder.encode()).hexdigest()[:12]}-{name[-200:]}"
+        return name
+
+    def place(self, file: SourceFile) -> str:
+        """Where a checkpoint's file goes in its folder. The engines find tensors only by their suffix."""
+        return f"{file.name}.safetensors" if file.misnamed else file.name
 
 
 @dataclass(frozen=True)
@@ -128,5 +152,6 @@ def _check_size(path: Path, size: int) -> None:
 
 def _check_shared(path: Path) -> None:
     with os.fdopen(_open_shared(path), "rb") as file, explained(path):
-        if file.read(4) != b"GGUF":
-            raise BadInput(f"{path} is not a GGUF file")
+        head = file.read(file_kinds.HEAD)
+    if file_kinds.kind_of(head) != "gguf":
+        raise BadInput(f"{path} {file_kinds.mistake(head, 'is not a GGUF file')}")

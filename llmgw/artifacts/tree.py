@@ -5,16 +5,21 @@ import os
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from llmgw.artifacts import file_kinds
 from llmgw.artifacts.cache import explained
-from llmgw.proto.errors import BadInput, NotFound, Refused
+from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.weights import SourceFile
 
 SMALL_LIMIT = 64 * 2**20
 """The most that is read into memory whole: settings, tokenizers and templates."""
 MAX_FILES = 20_000
+_MAX_NEIGHBOURS = 1000
+_MAX_REMOTE_LOOKS = 4
 
 
 def quoted(value: object) -> str:
@@ -29,6 +34,9 @@ def plain_name(name: str) -> bool:
 
 
 class Tree(ABC):
+    remote = False
+    """Whether each read is a request."""
+
     def __init__(self, label: str, names: Collection[str]) -> None:
         self.label = label
         self.names = names
@@ -55,6 +63,24 @@ class Tree(ABC):
         count = min(count, self.size(name) - start)
         return self._read(name, start, count) if count > 0 else b""
 
+    def peek(self, name: str, count: int) -> bytes:
+        """The start of a file that may turn out to be no part of the model."""
+        return self.read(name, 0, count)
+
+    def of_kind(self, kind: file_kinds.Kind, names: Iterable[str]) -> list[str]:
+        """Those of the files that have this kind of content. On the Hub, only the largest few are looked at."""
+        if self.remote:
+            names = sorted(names, key=self.size, reverse=True)[:_MAX_REMOTE_LOOKS]
+        return sorted(name for name in names if self._kind_of(name) == kind)
+
+    def _kind_of(self, name: str) -> file_kinds.Kind:
+        try:
+            return file_kinds.kind_of(self.peek(name, file_kinds.HEAD))
+        except Unavailable:
+            raise
+        except Refused:
+            return "other"
+
     def whole(self, name: str) -> bytes:
         if name in self.names and self.size(name) > SMALL_LIMIT:
             raise BadInput(f"{name} in {self.label} is over the limit of {SMALL_LIMIT // 2**20} MiB")
@@ -63,13 +89,15 @@ class Tree(ABC):
     def json(self, name: str, kind: type = dict, *, optional: bool = False) -> Any:
         if optional and name not in self.names:
             return kind()
+        content = self.whole(name)
         try:
-            value = json.loads(self.whole(name))
+            value = json.loads(content)
         except (ValueError, RecursionError):
             value = None
-        if not isinstance(value, kind):
+        if value is None or not isinstance(value, kind):
             # The parser's own words can quote the file, which may be a link to a secret.
-            raise BadInput(f"{name} in {self.label} is not the JSON that a model has there")
+            why = file_kinds.mistake(content, "is not the JSON that a model has there")
+            raise BadInput(f"{name} in {self.label} {why}")
         return value
 
 
@@ -113,6 +141,18 @@ class LocalTree(Tree):
                         raise BadInput(f"{folder} holds over {MAX_FILES:,} files; name one model's folder")
         return cls(label, paths)
 
+    @classmethod
+    def around(cls, path: Path, parts: list[str]) -> "LocalTree":
+        """A file, those of its `parts` that are there, and the GGUF files beside it."""
+        paths = {path.name: path} | {p: path.with_name(p) for p in parts if path.with_name(p).exists()}
+        beside: dict[str, Path] = {}
+        # A folder need not be open to listing for a file in it to be read.
+        with suppress(OSError):
+            listed = islice(path.parent.iterdir(), _MAX_NEIGHBOURS)
+            beside = {each.name: each for each in listed if plain_name(each.name)}
+        found = cls(str(path.parent), beside).of_kind("gguf", beside)
+        return cls(str(path.parent), paths | {name: beside[name] for name in found})
+
     def __enter__(self) -> "LocalTree":
         return self
 
@@ -124,6 +164,12 @@ class LocalTree(Tree):
         if name not in self._open:
             self._open[name] = open_regular(self._paths[name])
         return self._open[name]
+
+    def peek(self, name: str, count: int) -> bytes:
+        # It is not kept open, since a folder can hold more files than a process may have open.
+        with os.fdopen(open_regular(self._paths[name]), "rb") as file, explained(self._paths[name]):
+            # Files under /proc claim to be empty, and reading one can act on it.
+            return file.read(min(count, os.fstat(file.fileno()).st_size))
 
     def size(self, name: str) -> int:
         return os.fstat(self._descriptor(name)).st_size
@@ -145,7 +191,10 @@ class LocalTree(Tree):
 
     def check_unchanged(self, pinned: Iterable[SourceFile]) -> None:
         for file in pinned:
-            if file.mtime_ns is not None and self.describe(file.name) != file:
+            if file.mtime_ns is None:
+                continue
+            now = self.describe(file.name)
+            if (now.size, now.mtime_ns) != (file.size, file.mtime_ns):
                 raise changed(self._paths[file.name])
 
     def _read(self, name: str, start: int, count: int) -> bytes:

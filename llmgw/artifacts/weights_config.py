@@ -26,6 +26,17 @@ def modules_of(tree: Tree) -> dict[str, str]:
     }
 
 
+def pooling_of(tree: Tree) -> str:
+    """How a causal model's tokens become one embedding, by llama.cpp's name for it."""
+    for folder, kind in modules_of(tree).items():
+        if kind == "Pooling":
+            settings = tree.json(f"{folder}/config.json", optional=True)
+            for mode, key in (("mean", "pooling_mode_mean_tokens"), ("cls", "pooling_mode_cls_token")):
+                if settings.get(key) or settings.get("pooling_mode") == mode:
+                    return mode
+    return "last"
+
+
 def task_of(tree: Tree, config: dict[str, Any]) -> Task:
     if _named(config, "ForSequenceClassification", "ForRanking"):
         return "rerank"

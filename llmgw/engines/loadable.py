@@ -8,13 +8,12 @@ from llmgw.proto.weights import Weights
 
 
 def refusal(engine: str, spec: ModelSpec, weights: Weights, versions: Collection[str]) -> str | None:
-    """`versions` are those of the engine on the fleet's nodes. None means that nothing is known against it."""
+    """Gives None unless every one of `versions` is known to fail. No version at all means the default one."""
     title = ENGINES[engine].title
-    if ENGINES[engine].format == "gguf":
-        return weights.unconvertible
-    if weights.format == "gguf":
-        return f"its weights are GGUF, and {title} needs safetensors; write `engine: llamacpp`"
-    for name, adapter in weights.adapters.items():
-        if adapter.format == "gguf":
-            return f"the adapter {name} is GGUF, and {title} needs PEFT's safetensors"
-    return None
+    if ENGINES[engine].format == "safetensors":
+        if weights.format == "gguf":
+            return f"its weights are GGUF, and {title} needs safetensors; write `engine: llamacpp`"
+        for name, adapter in weights.adapters.items():
+            if adapter.format == "gguf":
+                return f"the adapter {name} is GGUF, and {title} needs PEFT's safetensors"
+    return ENGINES[engine].architectures.refusal(spec, weights, versions)

@@ -1,6 +1,6 @@
 """What an engine's folder provides. Each part is a module of that folder."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -88,12 +88,17 @@ class Memory(Protocol):
         """Whether it can divide the model among the profile's nodes and GPUs."""
 
     def longest_context(self, work: Workload) -> int:
-        """The most that it accepts for this model without further arguments."""
+        """The most that it is given when the model sets no context."""
 
 
 class ParserChoice(Protocol):
     def choose(self, spec: ModelSpec, weights: Weights, profile: Profile | None = None) -> Parsers:
         """Those that `args` or the model name, or else those that its weights call for. Refuses an unknown name."""
+
+
+class Architectures(Protocol):
+    def refusal(self, spec: ModelSpec, weights: Weights, versions: Collection[str]) -> str | None:
+        """Why none of these versions can load the weights, which are in the engine's format."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +108,7 @@ class Engine:
     """As its makers spell it."""
     format: Literal["gguf", "safetensors"]
     """Of the weights that it loads."""
+    architectures: Architectures
     builds: Builds
     command: Command
     memory: Memory

@@ -19,3 +19,16 @@ def hub(monkeypatch):
     with StandInHub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         yield hub
+
+
+@pytest.fixture(params=["file", "shared", "hf"])
+def source_of(request, hub):
+    """Makes a source of a folder, in each scheme."""
+
+    def source_of(folder):
+        if request.param != "hf":
+            return f"{request.param}:{folder}"
+        hub.add(f"org/{folder.name}", folder)
+        return f"hf:org/{folder.name}"
+
+    return source_of

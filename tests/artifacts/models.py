@@ -1,6 +1,8 @@
 """Small models with seeded weights, in the formats that publishers use."""
 
+import base64
 import json
+from functools import reduce
 
 import gguf
 import numpy as np
@@ -198,3 +200,78 @@ def finish_gguf(writer, path):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def save_projector(path, width=96, title=None):
+    """A Gemma 3 vision projector that llama.cpp loads beside any model of this width."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer = gguf.GGUFWriter(path, "clip")
+    writer.add_type("mmproj")
+    if title:
+        writer.add_name(title)
+    own, patch, side = 32, 4, 8
+    writer.add_bool("clip.has_vision_encoder", True)
+    writer.add_string("clip.projector_type", "gemma3")
+    sizes = {
+        "image_size": patch * side,
+        "patch_size": patch,
+        "embedding_length": own,
+        "projection_dim": width,
+    }
+    sizes |= {"feed_forward_length": 2 * own, "block_count": 1, "attention.head_count": 2}
+    for key, value in sizes.items():
+        writer.add_uint32(f"clip.vision.{key}", value)
+    writer.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+    writer.add_array("clip.vision.image_mean", [0.5] * 3)
+    writer.add_array("clip.vision.image_std", [0.5] * 3)
+    shapes = {"v.patch_embd": (own, 3, patch, patch), "v.position_embd": (side**2, own)}
+    shapes |= {f"v.blk.0.attn_{part}": (own, own) for part in ("q", "k", "v", "out")}
+    shapes |= {"v.blk.0.ffn_up": (2 * own, own), "v.blk.0.ffn_down": (own, 2 * own)}
+    shapes |= {"v.blk.0.ln1": (own,), "v.blk.0.ln2": (own,)}
+    shapes |= {"mm.soft_emb_norm": (own,), "mm.input_projection": (own, width)}
+    random = np.random.default_rng(3)
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", random.normal(0, 0.3, shape).astype(np.float32))
+    return finish_gguf(writer, path)
+
+
+MISTRAL = {
+    "dim": 64,
+    "n_layers": 2,
+    "head_dim": 16,
+    "hidden_dim": 96,
+    "n_heads": 4,
+    "n_kv_heads": 2,
+    "norm_eps": 1e-5,
+    "rope_theta": 5000.0,
+    "vocab_size": 384,
+    "max_position_embeddings": 512,
+}
+_MISTRAL_NAMES = {
+    "model.embed_tokens": "tok_embeddings",
+    "lm_head": "output",
+    "model.": "",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    **{f"self_attn.{part}_proj": f"attention.w{part}" for part in "qkvo"},
+    **{f"mlp.{part}_proj": f"feed_forward.w{n}" for n, part in enumerate(("gate", "down", "up"), 1)},
+}
+
+
+def save_mistral(folder, **params):
+    """A model in Mistral's own format, whose tokenizer has a token for each byte."""
+    vocabulary = [
+        {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
+        for byte in range(256)
+    ]
+    settings = {"pattern": r"\S+|\s+", "num_vocab_tokens": 256, "version": "v7"}
+    settings |= {"default_vocab_size": 384, "default_num_special_tokens": 128}
+    save_json(
+        folder, {"params.json": MISTRAL | params, "tekken.json": {"config": settings, "vocab": vocabulary}}
+    )
+    tensors = {}
+    for name, values in llama_tensors(LLAMA | {"vocab_size": 384}).items():
+        own_name = reduce(lambda text, pair: text.replace(*pair), _MISTRAL_NAMES.items(), name)
+        tensors[own_name] = values
+    save_safetensors(folder / "consolidated.safetensors", tensors, "BF16")
+    return folder

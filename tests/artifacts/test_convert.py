@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from llmgw.artifacts import weights
 from llmgw.artifacts.convert.conversion import Conversion
 from llmgw.artifacts.tree import LocalTree
-from llmgw.artifacts.weights_child import examine
 from llmgw.proto.errors import Refused
 from tests.artifacts import models
 from tests.artifacts.models import LLAMA, added_token, byte_tokenizer, save_json, save_llama
+from tests.artifacts.pinning import examine
 
 
 def refusal(cache, folder):

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from llmgw.artifacts import weights
 from llmgw.artifacts.layout import lay_out
 from llmgw.artifacts.shape import shape_of
-from llmgw.artifacts.weights_child import examine
 from llmgw.engines.memory import kv_bytes
 from llmgw.engines.profiles import estimate
 from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import ServedWeights
 from tests.artifacts.models import LLAMA, ignore, llama_tensors, save_gguf, save_json, save_llama
+from tests.artifacts.pinning import examine
 from tests.engines import shapes
 
 POOLED = {

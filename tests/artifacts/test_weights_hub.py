@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmgw.artifacts import weights
+from llmgw.artifacts import pins, weights
 from llmgw.artifacts.cache import Cache
-from llmgw.artifacts.weights_child import examine
 from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.weights import Shape
 from tests.artifacts.models import ignore, save_gguf, save_llama
+from tests.artifacts.pinning import examine
 from tests.support.hub import TOKEN, StandInHub
 
 
@@ -64,10 +64,10 @@ def test_a_mirror_that_lists_only_main_serves_its_commit_and_no_earlier_one(cach
 @pytest.mark.parametrize(
     ("files", "quant", "chosen"),
     [
-        (["m.gguf", "mmproj-m-F16.gguf", "imatrix.gguf"], "", "m.gguf"),
+        (["m.gguf"], "", "m.gguf"),
         (["m-Q8_0.gguf", "m-Q4_K_M.gguf", "m-Q2_K.gguf"], "", "m-Q4_K_M.gguf"),
         (["m.q4_k.gguf", "m.q4_k_m.gguf", "m.iq4_k.gguf"], ":Q4_K", "m.q4_k.gguf"),
-        (["m-bf16.gguf", "m-f16.gguf", "mmproj-f16.gguf"], ":f16", "m-f16.gguf"),
+        (["m-bf16.gguf", "m-f16.gguf"], ":f16", "m-f16.gguf"),
         (["m-UD-Q4_K_XL.gguf", "m-Q4_K_XL.gguf"], ":UD-Q4_K_XL", "m-UD-Q4_K_XL.gguf"),
         (["Q6_K/m.gguf", "Q8_0/m.gguf"], ":Q6_K", "Q6_K/m.gguf"),
         (["a-Q8_0.gguf", "b-Q8_0.gguf"], ":b-Q8_0", "b-Q8_0.gguf"),
@@ -146,7 +146,7 @@ def test_downloads_go_through_the_proxy(cache, hub, model, monkeypatch):
 @pytest.mark.parametrize("outage", [503, 403, 200, "silent", "closed"])
 def test_the_last_pin_stands_in_when_the_hub_does_not_answer(cache, hub, model, monkeypatch, outage):
     pinned = weights.pin(cache, "hf:org/model")
-    monkeypatch.setattr(weights, "FALL_BACK_SECONDS", 0.3)
+    monkeypatch.setattr(pins, "FALL_BACK_SECONDS", 0.3)
     if outage == "closed":
         hub.close()
     hub.outage = outage

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from llmgw.artifacts import weights
 from llmgw.artifacts.layout import lay_out
-from llmgw.artifacts.weights_child import examine
 from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.weights import ServedWeights
 from tests.artifacts.models import ignore, save_gguf, save_llama
+from tests.artifacts.pinning import examine
 
 SECRET = "root:$6$hunter2:19000:0:99999:7:::\n"
 

@@ -23,7 +23,7 @@ OUTPUT_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
-_FAMILIES = {"llama": llama.describe, "bert": bert.describe}
+FAMILIES = {"llama": llama.describe, "bert": bert.describe}
 _VALUES_AT_ONCE = 2**20
 
 
@@ -60,11 +60,11 @@ class Conversion:
 
     def _plan(self, output_type: str) -> None:
         config = self._tree.json("config.json")
-        if (family := config.get("model_type")) not in _FAMILIES:
-            raise Unchecked("the architecture", family, " and ".join(_FAMILIES))
+        if (family := config.get("model_type")) not in FAMILIES:
+            raise Unchecked("the architecture", family, " and ".join(FAMILIES))
         require(config, "quantization_config")
         self._writer = writer = gguf.GGUFWriter(None, family)
-        self.recipe = _FAMILIES[family](writer, self._tree, config)
+        self.recipe = FAMILIES[family](writer, self._tree, config)
         shape = self.recipe.shape
         writer.add_file_type(OUTPUT_TYPES[output_type])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -131,10 +131,9 @@ class Conversion:
             raw = self._tree.read(stored.file, stored.start + row * row_size, size)
             if len(raw) != size:
                 raise Refused(f"{stored.file} in {self._tree.label} changed while it was being converted")
-            values = _as_float32(raw, stored.dtype).reshape(-1, columns)
+            values = as_float32(raw, stored.dtype).reshape(-1, columns)
             if wanted.rotary_size:
-                # Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours.
-                values = values.reshape(-1, 2, group // 2, columns).swapaxes(1, 2).reshape(-1, columns)
+                values = rotary_order(values, group)
             try:
                 with np.errstate(over="raise"):
                     converted = gguf.quantize(values, kind)
@@ -146,7 +145,13 @@ class Conversion:
             yield converted.tobytes()
 
 
-def _as_float32(raw: bytes, dtype: str) -> NDArray[Any]:
+def rotary_order(rows: NDArray[Any], head_size: int) -> NDArray[Any]:
+    """Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+    columns = rows.shape[-1]
+    return rows.reshape(-1, 2, head_size // 2, columns).swapaxes(1, 2).reshape(-1, columns)
+
+
+def as_float32(raw: bytes, dtype: str) -> NDArray[Any]:
     if dtype == "BF16":  # The upper half of a float32.
         return np.asarray(np.frombuffer(raw, "<u2").astype("<u4") << 16).view("<f4")
     return np.frombuffer(raw, "<f2" if dtype == "F16" else "<f4").astype("<f4", copy=False)

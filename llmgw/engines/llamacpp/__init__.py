@@ -1,6 +1,6 @@
 """llama.cpp."""
 
-from llmgw.engines.llamacpp import builds, command, failures, memory, parsers
+from llmgw.engines.llamacpp import architectures, builds, command, failures, memory, parsers
 from llmgw.engines.protocol import Engine
 from llmgw.proto.routes import Dialect
 
@@ -8,6 +8,7 @@ ENGINE = Engine(
     name="llamacpp",
     title="llama.cpp",
     format="gguf",
+    architectures=architectures,
     builds=builds,
     command=command,
     memory=memory,

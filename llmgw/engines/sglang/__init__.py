@@ -1,13 +1,14 @@
 """SGLang."""
 
 from llmgw.engines.protocol import Engine
-from llmgw.engines.sglang import builds, command, failures, memory, parsers
+from llmgw.engines.sglang import architectures, builds, command, failures, memory, parsers
 from llmgw.proto.routes import Dialect
 
 ENGINE = Engine(
     name="sglang",
     title="SGLang",
     format="safetensors",
+    architectures=architectures,
     builds=builds,
     command=command,
     memory=memory,

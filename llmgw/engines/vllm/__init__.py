@@ -1,13 +1,14 @@
 """vLLM."""
 
 from llmgw.engines.protocol import Engine
-from llmgw.engines.vllm import builds, command, failures, memory, parsers
+from llmgw.engines.vllm import architectures, builds, command, failures, memory, parsers
 from llmgw.proto.routes import Dialect
 
 ENGINE = Engine(
     name="vllm",
     title="vLLM",
     format="safetensors",
+    architectures=architectures,
     builds=builds,
     command=command,
     memory=memory,
