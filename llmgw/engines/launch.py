@@ -22,6 +22,8 @@ class Setting:
     weights: str
     home: str
     projector: str | None = None
+    pooling: str | None = None
+    """As in `Weights`, for a shared file that the server may not have seen."""
     lora_adapters: Mapping[str, str] = field(default_factory=dict)
     """The path of each, by the name that clients call it by."""
     gpus: Sequence[str] = ()

@@ -44,6 +44,16 @@ def _interface(shard: ShardSpec) -> str | None:
     return name
 
 
+def _pooling(site: Site, order: ShardLaunch) -> str | None:
+    """Reads the header of a shared GGUF file that embeds, because only the nodes may be able to."""
+    served = order.weights
+    if order.shard.task != "embed" or served.blobs or served.shared_files:
+        return None
+    from llmgw.artifacts import weights  # Here, so that other agents do not hold httpx in memory.
+
+    return weights.pin(site.cache, f"shared:{served.entry}").pooling
+
+
 def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> RunnerSpec:
     shard, engine = order.shard, order.shard.profile.engine
     # The engine runs in a folder of its own.
@@ -65,6 +75,7 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         program=str(program),
         weights=str(weights.entry),
         projector=str(weights.projector) if weights.projector else None,
+        pooling=_pooling(site, order),
         lora_adapters={name: str(path) for name, path in weights.adapters.items()},
         home=str(home),
         gpus=list(entry.gpus),

@@ -78,7 +78,10 @@ def _slots_args(profile: Profile) -> list[str]:
 
 
 def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: str | None) -> list[str]:
-    return _slots_args(profile) + parsers.args(spec, weights, profile)
+    line = _slots_args(profile) + parsers.args(spec, weights, profile)
+    if weights.task == "embed" and weights.pooling and "--pooling" not in profile.args:
+        line += ["--pooling", weights.pooling]
+    return line
 
 
 def _unapplied(paths: list[str]) -> str:
@@ -97,9 +100,13 @@ def _command(shard: ShardSpec, setting: Setting) -> list[str]:
     line += ["--no-webui", "--no-slots", "--offline"]
     if setting.projector:
         line += ["--mmproj", setting.projector]
+    if setting.pooling and "--pooling" not in shard.profile.args:
+        line += ["--pooling", setting.pooling]
     if setting.lora_adapters:
         line += ["--lora-scaled", _unapplied(setting.adapters_in_order)]
-        # Its cache of prompts that have left their slot does not record which adapter computed them.
+        # It would reuse a prompt that another adapter computed: from its cache always, and from a slot unless the
+        # request names its adapters. Gateways turn the slots' reuse on again for those that do.
+        line += ["--no-cache-prompt"]
         cache_mib = 0
     # It reads commas in an alias as a list. The name only labels answers, so any spelling will do.
     line += ["--alias", shard.model.replace(",", "_")]

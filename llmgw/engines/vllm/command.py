@@ -81,6 +81,9 @@ def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: 
     line += parsers.args(spec, weights, profile)
     if spec.trust_remote_code:
         line += ["--trust-remote-code"]
+    if weights.task == "generate" and weights.own_task:
+        # Left to itself, it would go by the checkpoint's pooling step.
+        line += ["--runner", "generate"]
     if weights.mistral_format:
         line += ["--config-format", "mistral", "--load-format", "mistral", "--tokenizer-mode", "mistral"]
     if weights.adapters:
@@ -132,6 +135,9 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
     own = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": meeting.own_address if meeting else "127.0.0.1"}
     # If this address answers, vLLM picks kernels that FlashInfer would then be forbidden to download.
     own["FLASHINFER_CUBINS_REPOSITORY"] = "offline:"
+    if shard.context_checked:
+        # Its own limit is lower for a model that YaRN lengthens, and for one of sentence-transformers.
+        own["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"
     return Launch(
         line + profile.args,
         torch_env(shard, setting) | own,
