@@ -37,12 +37,18 @@ class Dialect:
         self.counting_tail = b"," + msgspec.json.encode(self.counting)[1:]
         """The same, to put in place of a body's closing brace."""
 
-    def choose_adapter(self, model: str, adapter: str, number: int) -> tuple[str, dict[str, Any]]:
-        """The request's `model`, and any other fields that choose the adapter."""
-        if self.adapter_by == "suffix":
-            return f"{model}:adapter{number}", {}
+    def choose_adapter(
+        self, model: str, adapter: str | None, loaded: tuple[str, ...]
+    ) -> tuple[str, dict[str, Any]]:
+        """The request's `model` and other fields, for one of the `loaded` adapters or for none of them."""
         if self.adapter_by == "number":
-            return model, {"lora": [{"id": number, "scale": 1.0}]}
+            # Only a request that has `lora` makes the engine drop a prompt that another adapter computed.
+            scales = [{"id": number, "scale": float(name == adapter)} for number, name in enumerate(loaded)]
+            return model, {"lora": scales, "cache_prompt": True}
+        if adapter is None:
+            return model, {}
+        if self.adapter_by == "suffix":
+            return f"{model}:adapter{loaded.index(adapter)}", {}
         return adapter, {}
 
 

@@ -82,10 +82,8 @@ class Dispatch(Delivery):
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         body, model = body or self._body, backend.model or self._model
         dialect = dialect or self._fleet.table.dialect(backend.engine)
-        if self._adapter is not None:
-            model, fields = dialect.choose_adapter(
-                model, self._adapter, backend.adapters.index(self._adapter)
-            )
+        if backend.adapters:
+            model, fields = dialect.choose_adapter(model, self._adapter, backend.adapters)
             body = body.with_fields(fields)
         if self._counted:
             self._send(backend, body.counted(model, dialect), dialect.usage_per_chunk)

@@ -10,6 +10,10 @@ ANSWER = [chunk("a", finish="stop"), DONE]
 BOTH = ("legal", "sql")
 
 
+def scales(*each):
+    return [{"id": number, "scale": scale} for number, scale in enumerate(each)]
+
+
 def ask(gateway, model, client=None):
     return text_of(
         (client or gateway.client).chat.completions.create(model=model, messages=HELLO, stream=True)
@@ -17,19 +21,21 @@ def ask(gateway, model, client=None):
 
 
 @pytest.mark.parametrize(
-    ("engine", "chosen_by"),
+    ("engine", "chosen_by", "none"),
     [
-        ("vllm", {"model": "sql"}),
-        ("sglang", {"model": "chat:adapter1"}),
-        ("llamacpp", {"model": "chat", "lora": [{"id": 1, "scale": 1.0}]}),
+        ("vllm", {"model": "sql"}, {}),
+        ("sglang", {"model": "chat:adapter1"}, {}),
+        ("llamacpp", {"model": "chat", "lora": scales(0, 1)}, {"lora": scales(0, 0)}),
     ],
 )
-def test_each_engine_is_told_the_adapter_in_its_own_way_also_after_a_cut(gateway, script, engine, chosen_by):
+def test_each_engine_is_told_the_adapter_in_its_own_way_also_after_a_cut(
+    gateway, script, engine, chosen_by, none
+):
     gateway.serve(route("chat", *(script.backend(engine, adapters=BOTH) for _ in "ab"), adapters=BOTH))
     script.answers += [[chunk("a"), DROP], ANSWER, ANSWER]
     assert (ask(gateway, "sql"), ask(gateway, "chat")) == ("aa", "a")
     chosen = [{key: seen.body[key] for key in ("model", "lora") if key in seen.body} for seen in script.seen]
-    assert chosen == [chosen_by, chosen_by, {"model": "chat"}]
+    assert chosen == [chosen_by, chosen_by, {"model": "chat"} | none]
 
 
 def test_during_an_update_only_a_replica_that_has_the_adapter_is_asked(gateway, script):

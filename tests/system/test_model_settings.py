@@ -45,6 +45,19 @@ def test_each_adapter_answers_by_its_own_name_and_leaves_the_model_as_it_was(clu
     assert sorted(model.id for model in cluster.client().models.list()) == names
 
 
+def test_the_model_never_goes_on_from_a_prompt_that_an_adapter_computed(cluster):
+    asked = {
+        "messages": [{"role": "user", "content": "Name three rivers."}],
+        "max_tokens": 12,
+        "temperature": 0,
+    }
+    client, answers = cluster.client(), []
+    for earlier in ("chat", "legal"):
+        client.chat.completions.create(model=earlier, **asked)
+        answers.append(client.post("/messages", body=asked | {"model": "chat"}, cast_to=object)["content"])
+    assert answers[0] == answers[1]
+
+
 def test_the_engine_has_the_variable_and_nothing_else_shows_it(cluster):
     assert psutil.Process(cluster.engine_pid()).environ()["TOKEN"] == SECRET
     shown = [cluster.ctl(what) for what in ("models", "replicas", "events", "operations")]
