@@ -136,6 +136,20 @@ async def test_a_model_is_edited_without_its_endpoints_key_being_shown_or_lost(r
     assert read(room, models.get, "outside").deleted
 
 
+async def test_a_model_is_edited_without_its_variables_being_shown_or_lost(room):
+    admin = await room.browser("ada")
+    await confirm(
+        admin, "/apply", yaml="models: [{name: own, source: 'shared:/m.gguf', env: {TOKEN: hush-hush}}]"
+    )
+    form = await get(await room.browser("otto"), "/apply", model="own")
+    changed = form.fields["yaml"].replace("  env:\n", "  env:\n    OTHER: more\n")
+    preview = await post(admin, "/apply", yaml=changed)
+    assert "env changes" in preview.text
+    assert "hush" not in form.html + preview.html + (await get(admin, "/model", name="own")).html
+    await confirm(admin, "/apply", yaml=changed)
+    assert read(room, models.require, "own").spec.env == {"TOKEN": "hush-hush", "OTHER": "more"}
+
+
 async def test_a_model_is_deployed_from_four_fields(room):
     done = await confirm(
         await room.browser("ada"), "/deploy", name="..", source="shared:/m.gguf", replicas="2"

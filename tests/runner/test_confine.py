@@ -42,6 +42,13 @@ def test_the_engine_reads_its_weights_and_nothing_else_and_writes_only_its_own_f
     assert str(site.folder) not in Path("/proc/self/mounts").read_text()
 
 
+def test_a_models_variables_reach_the_engine_and_not_the_wrapper_that_is_still_root(site):
+    # The loader complains of a missing library once in each program that it starts.
+    env = {"LD_PRELOAD": "/no.so"}
+    said = confined(site, "true", env=env, secrets=list(env)).reaches("failed").log_tail
+    assert said.count("cannot be preloaded") == 1
+
+
 def test_weights_that_the_user_cannot_read_fail_at_once_by_name(site):
     (private := site.folder / "model.gguf").touch(0o600)
     detail = confined(site, "true", [private]).reaches("failed").detail

@@ -65,6 +65,12 @@ def test_a_node_hands_over_only_the_logs_of_its_own_failed_replicas(cluster):
         )
 
 
+def test_a_node_gets_the_variables_only_of_its_own_replicas(cluster):
+    replica = cluster.replicas("chat")[0]["id"].encode()
+    assert call(cluster, of_node(cluster, "n1"), door.ENV, replica) == b"{}"
+    assert refusal(cluster, of_node(cluster, "other"), door.ENV, replica) == DENIED
+
+
 def poll_of(queue):
     return api.PollActivityTaskQueueRequest(namespace="default", task_queue=TaskQueue(name=queue))
 
