@@ -13,6 +13,8 @@ from llmgw.proto.errors import BadInput, Refused
 if TYPE_CHECKING:
     from llmgw.proto.config import ServerConfig
     from llmgw.proto.installs import Target
+    from llmgw.proto.models import ModelSpec
+    from llmgw.proto.weights import Weights
 
 _PLATFORMS = {
     "linux-64": ("x86-64", "x86_64", "amd64", "linux/amd64", "linux-x86_64"),
@@ -56,6 +58,25 @@ def _targets(settings: "ServerConfig", asked: list[str], platforms: list[str], g
                 for platform in platforms
             ]
     return list(dict.fromkeys(targets))
+
+
+def _engines(settings: "ServerConfig", spec: "ModelSpec", weights: "Weights") -> list[str]:
+    """The engines that a model's files are fetched for. Refuses a model that none of them could load."""
+    from llmgw.engines import loadable
+    from llmgw.engines.profiles import engines_for
+
+    named = [spec.engine] if spec.engine else [profile.engine for profile in spec.profiles]
+    reasons: dict[str, str | None] = {}
+    for engine in named or engines_for(weights):
+        chosen = settings.engines.get(engine)
+        versions = [chosen.version] if chosen and chosen.version else []
+        # The nodes may have a llama.cpp of their own, and a GGUF file is the same for every build.
+        reasons[engine] = loadable.refusal(
+            engine, spec, weights, ["unknown"] if engine == "llamacpp" else versions
+        )
+    if all(reasons.values()):
+        raise Refused(f"{spec.name}: {next(iter(reasons.values()))}")
+    return [engine for engine, why in reasons.items() if why is None]
 
 
 def prefetch(
@@ -108,7 +129,6 @@ def prefetch(
     from llmgw.artifacts.cache import Cache, default_root, explained
     from llmgw.cli.follow import transfers
     from llmgw.cli.local import MODEL
-    from llmgw.engines.profiles import engines_for
     from llmgw.engines.registry import ENGINES
     from llmgw.proto.models import ModelsFile, ModelSpec
     from llmgw.worker.embedded import process as temporal
@@ -124,6 +144,7 @@ def prefetch(
     cache = Cache(default_root(settings.cache_dir))
     # First, so that a misspelt model is refused before anything large is downloaded.
     pinned = [(spec, weights.pin_model(cache, spec)) for spec in specs if spec.source]
+    wanted = [(model, _engines(settings, spec, model)) for spec, model in pinned]
     if releases:
         with explained(releases):
             releases.mkdir(parents=True, exist_ok=True)
@@ -155,10 +176,10 @@ def prefetch(
         name = ENGINES[target.engine].title
         build = f" ({target.build})" * (target.build != "cpu")
         fetched.append(f"{name} {version}{build} for {target.platform}")
-    for spec, model in pinned:
+    for model, engines in wanted:
         fetched.append(model.source)
         with transfers(model.source, plain=plain) as tell:
-            for engine in [profile.engine for profile in spec.profiles] or engines_for(model):
+            for engine in engines:
                 weights.prepare(cache, model, tell, engine)
     if as_json:
         show_json({"cache": str(cache.root), "fetched": fetched, "warnings": warnings})

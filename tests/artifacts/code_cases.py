@@ -12,7 +12,12 @@ TOKENIZER = {
 def save(folder, model_type, architecture, *, auto_map=AUTO_MAP, tokenizer=None, vocabulary="tokenizer.json"):
     whole = {"version": "1.0", "decoder": None, **byte_tokenizer()}
     save_llama(
-        folder, tokenizer=whole, model_type=model_type, architectures=[architecture], auto_map=auto_map
+        folder,
+        tokenizer=whole,
+        head_dim=64,
+        model_type=model_type,
+        architectures=[architecture],
+        auto_map=auto_map,
     )
     save_json(folder, {"tokenizer_config.json": tokenizer or {"tokenizer_class": "PreTrainedTokenizerFast"}})
     if vocabulary != "tokenizer.json":

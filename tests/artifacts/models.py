@@ -238,7 +238,7 @@ def save_projector(path, width=96, title=None):
 MISTRAL = {
     "dim": 64,
     "n_layers": 2,
-    "head_dim": 16,
+    "head_dim": 64,
     "hidden_dim": 96,
     "n_heads": 4,
     "n_kv_heads": 2,
@@ -270,7 +270,7 @@ def save_mistral(folder, **params):
         folder, {"params.json": MISTRAL | params, "tekken.json": {"config": settings, "vocab": vocabulary}}
     )
     tensors = {}
-    for name, values in llama_tensors(LLAMA | {"vocab_size": 384}).items():
+    for name, values in llama_tensors(LLAMA | {"vocab_size": 384, "head_dim": 64}).items():
         own_name = reduce(lambda text, pair: text.replace(*pair), _MISTRAL_NAMES.items(), name)
         tensors[own_name] = values
     save_safetensors(folder / "consolidated.safetensors", tensors, "BF16")

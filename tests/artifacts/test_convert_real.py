@@ -2,11 +2,8 @@
 
 import json
 import subprocess
-import tempfile
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import httpx
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
@@ -14,10 +11,10 @@ from tokenizers import Tokenizer
 from llmgw.artifacts import conda, weights
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.hub import Hub, HubTree
-from llmgw.artifacts.layout import lay_out
 from tests.artifacts import reference
 from tests.artifacts.models import BYTE_LEVEL, added_token, ignore, save_json, save_llama
-from tests.support.waiting import until
+from tests.artifacts.pinning import on_a_node
+from tests.artifacts.serving import llama_server, logprob_error
 
 pytestmark = pytest.mark.real
 
@@ -48,30 +45,9 @@ def programs(downloads):
 
 
 @pytest.fixture
-def serve(programs, tmp_path):
-    @contextmanager
+def serve(tmp_path):
     def serve(cache, source, *flags):
-        served = weights.prepare(cache, weights.pin(cache, source), ignore)
-        model = lay_out(cache, served, tmp_path / "laid-out").entry
-        # Not under tmp_path, which can be too long for a socket's address.
-        with tempfile.TemporaryDirectory() as short:
-            socket = f"{short}/engine.sock"
-            command = [programs / "llama-server", "-m", model, "--host", socket, "-c", "512", "-np", "1"]
-            engine = subprocess.Popen([*command, "-t", "1", "--no-warmup", "--fit", "off", *flags])
-            try:
-                transport = httpx.HTTPTransport(uds=socket)
-                with httpx.Client(transport=transport, base_url="http://engine", timeout=120) as client:
-
-                    def ready():
-                        assert engine.poll() is None, "llama-server exited"
-                        with suppress(httpx.TransportError):
-                            return client.get("/health").is_success
-
-                    until(ready, "llama-server")
-                    yield lambda path, **body: client.post(path, json=body).raise_for_status().json()
-            finally:
-                engine.kill()
-                engine.wait()
+        return llama_server(on_a_node(cache, weights.pin(cache, source), tmp_path / "laid-out").entry, *flags)
 
     return serve
 
@@ -93,17 +69,6 @@ def assert_same_tokens(ask, folder, texts):
     encode = encoder(folder)
     got = {text: ask("/tokenize", content=text, add_special=True)["tokens"] for text in texts}
     assert got == {text: encode(text) for text in texts}
-
-
-def logprob_error(ask, config, tensors, ids):
-    # The probabilities are those before the bias. It keeps a random model from answering with a stray byte.
-    answer = ask(
-        "/completion", prompt=ids, n_predict=1, n_probs=20, logit_bias=[[40, 100]], cache_prompt=False
-    )
-    top = answer["completion_probabilities"][0]["top_logprobs"]
-    assert len(top) == 20
-    expected = reference.next_token_logprobs(config, tensors, ids)
-    return max(abs(each["logprob"] - expected[each["id"]]) for each in top)
 
 
 def cosine(a, b):

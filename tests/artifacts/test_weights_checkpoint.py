@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from llmgw.artifacts import weights
 from llmgw.artifacts.layout import lay_out
 from llmgw.artifacts.shape import shape_of
+from llmgw.engines.estimate import estimate
 from llmgw.engines.memory import kv_bytes
-from llmgw.engines.profiles import estimate
+from llmgw.engines.node_kinds import Hardware
 from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import ServedWeights
@@ -156,5 +157,5 @@ JUNK = [None, True, -1, 0, 1, 2**31 - 1, 1.5, 10**400, "x", [], [[]], {}, {"type
 @given(st.dictionaries(st.sampled_from(KEYS), st.sampled_from(JUNK), max_size=4))
 def test_junk_in_the_settings_never_breaks_an_estimate(junk):
     pinned = shapes.checkpoint(shapes.QWEN35_9B | junk, 18, convertible=True)
-    found = estimate(ModelSpec(name="m", source=pinned.source), pinned, (shapes.H100,))
+    found = estimate(ModelSpec(name="m", source=pinned.source), pinned, Hardware((shapes.H100,)))
     assert all(entry.need is None or entry.need.total > 0 for entry in found.profiles)

@@ -10,7 +10,7 @@ from llmgw.artifacts import suitability, weights
 from llmgw.artifacts.cache import key_of
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.errors import BadInput, Refused, Unavailable
-from llmgw.proto.models import ModelSpec, Profile
+from llmgw.proto.models import LLAMA, ModelSpec, Profile
 from tests.artifacts import code_cases
 from tests.artifacts.models import ignore, save_gguf, save_json, save_llama, save_mistral, save_peft
 from tests.artifacts.pinning import examine, names, on_a_node, pin_model, refusal
@@ -236,7 +236,7 @@ def test_offline_a_pin_serves_another_engine_but_does_not_stand_in_for_code(
     cache, hub, tmp_path, monkeypatch
 ):
     hub.add("org/model", code_cases.save(tmp_path / "repo", "qwen2", "Qwen2ForCausalLM"))
-    hub.add("org/lora", save_peft(tmp_path / "lora"))
+    hub.add("org/lora", save_peft(tmp_path / "lora", LLAMA | {"head_dim": 64}))
     adapters = {"sql": "hf:org/lora"}
     pinned = pin_model(cache, "hf:org/model", adapters=adapters)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
