@@ -9,9 +9,6 @@ from llmgw.engines.families import has_architecture
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import Weights
 
-_SPARSE_LATENT = 512 + 64 + 128
-"""`Shape.latent_size` with DeepSeek's sparse attention, whose index adds the last part."""
-
 
 def needs_downloads(capability: str | None) -> bool:
     """Those kernels are only for 10.x. Blackwell's smaller GPUs, 12.x, have others."""
@@ -42,5 +39,5 @@ def may_have_fp4_experts(weights: Weights) -> bool:
 
 
 def has_sparse_attention(weights: Weights) -> bool:
-    latent = weights.shape.latent_size if weights.shape else 0
-    return latent == _SPARSE_LATENT or has_architecture(weights, "deepseekv32", "glmmoedsa", "dots3")
+    """Whether it is latent attention with an index that picks the tokens, as in DeepSeek-V3.2."""
+    return bool(weights.shape and weights.shape.latent_size and weights.shape.index_size)

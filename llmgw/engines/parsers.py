@@ -135,10 +135,11 @@ class Catalog:
 
         Unstated, a parser that expects reasoning takes the whole answer for it.
         """
-        if parser not in self.assumes_thinking or families.is_built_in(weights, families.identify(weights)):
+        assumed = self.assumes_thinking.get(parser or OFF)
+        if assumed is None or families.is_built_in(weights, families.identify(weights)):
             return None
         default = chat_template.thinks_by_default(weights.chat_template or "")
-        return None if default == self.assumes_thinking[parser] else default
+        return None if default == assumed else default
 
     def _would_misread(self, parser: str | None, weights: Weights, profile: Profile) -> bool:
         """Whether the operator's own defaults for the template take the place of one that must be stated."""

@@ -20,7 +20,8 @@ _EXPERTS = {
 }
 """By quantisation. For the others, such as AWQ, vLLM's own choice needs no download."""
 _LATENT_ATTENTION = {512 + 64: "CUTLASS_MLA", 256 + 64: "TRITON_MLA"}
-"""By `Shape.latent_size`."""
+_SPARSE_ATTENTION = {512 + 64: "FLASHMLA_SPARSE"}
+"""Both by `Shape.latent_size`."""
 
 
 def offline_args(weights: Weights, profile: Profile, capability: str | None) -> list[str]:
@@ -59,8 +60,7 @@ def _experts(weights: Weights, profile: Profile) -> str | None:
 
 
 def _attention(weights: Weights) -> str | None:
-    if has_architecture(weights, "deepseekv4"):
-        return None  # It has kernels of its own.
-    if blackwell.has_sparse_attention(weights):
-        return "FLASHMLA_SPARSE"
-    return _LATENT_ATTENTION.get(weights.shape.latent_size) if weights.shape else None
+    if weights.shape is None or has_architecture(weights, "deepseekv4"):  # It has kernels of its own.
+        return None
+    by_size = _SPARSE_ATTENTION if blackwell.has_sparse_attention(weights) else _LATENT_ATTENTION
+    return by_size.get(weights.shape.latent_size)
