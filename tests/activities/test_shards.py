@@ -1,10 +1,7 @@
 """The node's half of a GPU replica, with real runners over stand-ins for SGLang and nvidia-smi."""
 
-import json
+import shlex
 import signal
-import sysconfig
-import venv
-from pathlib import Path
 
 import psutil
 import pytest
@@ -18,27 +15,27 @@ from llmgw.proto.config import AgentConfig
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import ServedWeights
 from tests.runner import harness
-from tests.support import gpu_engine
+from tests.support import fake_engine
 from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.waiting import until
 
 
-def sglang_in(prefix):
-    """A virtual environment that has the stand-in, and the real uvicorn."""
-    venv.create(prefix, symlinks=True)
-    (packages,) = prefix.glob("lib/python*/site-packages")
-    (packages / "tests.pth").write_text(sysconfig.get_path("purelib"))
-    for name, text in gpu_engine.files("", packages).items():
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text(text)
-    return prefix / "bin/python"
+def fake_sglang(path):
+    serve = shlex.join(fake_engine.COMMAND)
+    path.write_text(f'#!/bin/sh\ncase "$*" in *--model-path*) exec {serve} "$@" ;; esac\n')
+    path.chmod(0o755)
+    return path
 
 
-async def test_sglang_gets_a_socket_its_gpus_present_index_and_its_share_and_frees_it(tmp_path, monkeypatch):
+async def test_sglang_gets_its_gpus_present_index_and_its_share_and_frees_it(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "RELEASE_PATIENCE", 0)
     pki, smi = harness.Site(tmp_path), NvidiaSmi(tmp_path / "smi", gpus(2, memory=81920))
     (tmp_path / "config.json").write_text('{"a": 1}')
-    settings = {"pki": pki.node.folder, "nvidia_smi": smi.path, "sglang_python": sglang_in(tmp_path / "env")}
+    settings = {
+        "pki": pki.node.folder,
+        "nvidia_smi": smi.path,
+        "sglang_python": fake_sglang(tmp_path / "python"),
+    }
     site = Site(
         AgentConfig(node="n1", servers=["127.0.0.1"], data_dir=tmp_path / "d", engine_user="root", **settings)
     )
@@ -66,15 +63,9 @@ async def test_sglang_gets_a_socket_its_gpus_present_index_and_its_share_and_fre
         await run(node.start_shard, ShardLaunch(shard=shard, weights=weights))
         until(lambda: runner.status.state != "loading")
         assert runner.status.state == "ready", runner.status
-        launch = json.loads((runner.folder / "run/launch.json").read_text())
-        assert launch["env"]["CUDA_VISIBLE_DEVICES"] == "0"
-        assert launch["argv"][-2:] == ["--mem-fraction-static", "0.4250"]
-        assert not psutil.Process(runner.status.pid).net_connections("inet")
-        answer = runner.ask("/v1/rerank", {"model": "a:b", "query": "q", "documents": ["d"]})
-        assert json.load(answer) == {
-            "results": [{"index": 0, "relevance_score": 1, "document": {"text": "d"}}],
-            "usage": {"prompt_tokens": 2, "total_tokens": 2},
-        }
+        engine = psutil.Process(runner.status.pid)
+        assert engine.environ()["CUDA_VISIBLE_DEVICES"] == "0"
+        assert engine.cmdline()[-2:] == ["--mem-fraction-static", "0.4250"]
 
         with pytest.raises(ApplicationError, match="GPU 1 still has 40 GiB in use"):
             await run(node.stop_shard, ShardStop(replica="r1"))

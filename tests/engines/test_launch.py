@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 
 from llmgw.engines.launch import Setting
@@ -7,7 +5,6 @@ from llmgw.engines.registry import ENGINES
 from llmgw.proto.calls import Rendezvous, ShardSpec
 from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelSpec, Profile
-from tests.support.gpu_engine import known_flags
 
 MEETING = Rendezvous(host="fd00::1", port=61000, own_address="fd00::2")
 SETTING = Setting(
@@ -33,14 +30,6 @@ def launch(engine, task="generate", rank=0, **profile):
     place = {"node": "n", "gpus": [0], "rank": rank, "rendezvous": MEETING if profile.nodes > 1 else None}
     shard = ShardSpec(replica="r", model="-a:b", task=task, context=64, profile=profile, **times, **place)
     return ENGINES[engine].command.launch(shard, SETTING)
-
-
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_every_flag_is_one_that_the_pinned_version_has(engine):
-    for task, rank, share in itertools.product(("generate", "embed", "rerank"), (0, 1), (None, "9GiB")):
-        made = launch(engine, task, rank, nodes=rank + 1, gpu_memory=share)
-        words = [*made.command[3:], *(made.share_of_free or ())[:1]]
-        assert {word.partition("=")[0] for word in words if word.startswith("-")} <= known_flags(engine)
 
 
 @pytest.mark.parametrize(

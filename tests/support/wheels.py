@@ -1,6 +1,7 @@
 """Small wheels that stand in for vLLM, SGLang and torch, and a web server for their indexes and releases.
 
-Their torch computes on matrices of one value, and notes the GPU that it was given for `Indexes.proofs`.
+They are for what the real wheels cannot show without a GPU or GitHub: a proof that passes, the CUDA 12.9 build, and
+indexes that misbehave. Their torch computes on matrices of one value, and notes its GPU for `Indexes.proofs`.
 """
 
 import base64
