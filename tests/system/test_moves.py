@@ -86,7 +86,9 @@ def test_a_rolling_update_loses_no_request(cluster, killed):
 def test_a_version_that_does_not_serve_leaves_the_old_one_serving_until_the_rollback(cluster):
     before = cluster.replicas()
     with steady_load(cluster):
-        said = cluster.apply(chat_model(replicas=2, profiles=[{"args": ["--no-such-flag"]}]), status=1).stderr
+        said = cluster.apply(
+            chat_model(replicas=2, profiles=[{"args": ["--cache-type-k", "no-such-type"]}]), status=1
+        ).stderr
         assert "2 of the previous version still serve" in said
         assert "llmgw ctl rollback chat" in said
         cluster.run("ctl", "rollback", "chat")

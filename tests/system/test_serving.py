@@ -90,16 +90,21 @@ def test_a_crashed_engine_is_restarted(cluster):
 
 
 def test_an_engine_that_cannot_start_fails_at_once_with_the_cause_and_keeps_its_log(cluster):
-    done = cluster.apply(chat_model("broken", profiles=[{"args": ["--no-such-flag"]}]), status=1)
-    assert "--no-such-flag" in done.stderr
+    done = cluster.apply(
+        chat_model("broken", profiles=[{"args": ["--cache-type-k", "no-such-type"]}]), status=1
+    )
+    assert "--cache-type-k" in done.stderr
     (replica,) = cluster.replicas("broken")
     assert (replica["state"], replica["exit_code"], replica["restarts"]) == ("failed", 1, 0)
-    assert replica["detail"] == "unknown flag --no-such-flag. Fix: correct or remove it in `args`"
-    assert "--no-such-flag" in replica["log_tail"]
-    assert "--no-such-flag" in cluster.run("ctl", "logs", "broken").stdout
+    assert (
+        replica["detail"]
+        == "the value of --cache-type-k is missing or wrong. Fix: correct or remove it in `args`"
+    )
+    assert "--cache-type-k" in replica["log_tail"]
+    assert "--cache-type-k" in cluster.run("ctl", "logs", "broken").stdout
     cluster.run("ctl", "delete", "broken")
     assert cluster.replicas("broken") == []
-    assert "invalid argument: --no-such-flag" in cluster.run("ctl", "logs", replica["id"]).stdout
+    assert "Unsupported cache type: no-such-type" in cluster.run("ctl", "logs", replica["id"]).stdout
 
 
 def test_logs_come_from_the_running_engine(cluster):
