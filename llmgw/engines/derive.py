@@ -1,20 +1,16 @@
 """Chooses how a model with no profile runs on the GPUs that a fleet has."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from llmgw.engines import fitting
-from llmgw.engines.fitting import GOOD_CONTEXT, SHORT_CONTEXT, Attempt, Option, changed, need_of, room_on
-from llmgw.engines.memory import GIB, Workload
+from llmgw.engines.fitting import GOOD_CONTEXT, SHORT_CONTEXT, Attempt, Option, changed, room_on
+from llmgw.engines.memory import Workload
 from llmgw.engines.node_kinds import MAX_NODES, NodeKind
 from llmgw.engines.registry import ENGINES
+from llmgw.engines.shares import as_shares
 from llmgw.proto.errors import BadInput
 from llmgw.proto.models import Profile
 
-SHARE_REQUESTS, SHARE_TOKENS = 16, 65_536
-"""A share's KV cache cannot grow into the rest of the GPU, so it gets the lesser of these from the start."""
-
-_STEP = GIB // 4
 _MAX_GPUS = 64
 _USUAL_NODE = NodeKind("", 0, per_node=8)
 
@@ -26,9 +22,8 @@ def derive(work: Workload, wish: Profile, kinds: Sequence[NodeKind]) -> list[Opt
         fits = [option for kind in suitable if (option := _smallest(work, wish, kind, kinds, attempts))]
         if fits:
             break
-    # The smaller GPUs first, which leaves the larger ones to the models that need them.
-    fits.sort(key=lambda fit: (_is_less(work, fit), fit.profile.nodes, fit.profile.gpu_count, _size(fit)))
-    ways = [_as_shares(work, wish, option) or [option] for option in fits]
+    fits.sort(key=_rank)
+    ways = [as_shares(work, wish, option) or [option] for option in fits]
     return fitting.distinct([way[0] for way in ways] + [later for way in ways for later in way[1:]])
 
 
@@ -38,24 +33,23 @@ def unmet(work: Workload, wish: Profile, kinds: Sequence[NodeKind]) -> list[Opti
     if on_more_nodes := derive(work, wish, list(as_it_is)):
         return [option._replace(kind=option.kind and as_it_is[option.kind]) for option in on_more_nodes]
     profile = next(_splits(work, wish, _USUAL_NODE), changed(wish, gpus=1))
+    if not ENGINES[wish.engine].memory.can_share(wish):
+        # Whoever sets the engine's memory by hand may know better than the estimate, so it gets its best chance.
+        largest = max(kinds, key=lambda kind: kind.memory * kind.per_node, default=_USUAL_NODE)
+        splits = [profile, *_splits(work, wish, largest._replace(connected=1))]
+        return [fitting.unfitted(work, splits[-1], SHORT_CONTEXT, largest if kinds else None)]
     option = fitting.unfitted(work, profile, GOOD_CONTEXT)
     if option.need is None:
         return [option]
-    if not ENGINES[wish.engine].memory.can_share(wish):
-        # Without a share to ask for, it would be started on GPUs that are known to be too small.
-        return [option._replace(profile=changed(option.profile, gpu_class="larger" if kinds else None))]
     return [option._replace(profile=changed(option.profile, gpu_memory=option.need.total))]
 
 
-def _is_less(work: Workload, option: Option) -> tuple[int, int]:
-    """Orders the options that had to give up slots or context after the others."""
-    profile = option.profile
-    each = (profile.slots or 0) // ENGINES[profile.engine].command.layout(profile).data
-    return -each, -(profile.context or 0) if fitting.falls_short(work, profile) else -(2**31)
-
-
-def _size(option: Option) -> int:
-    return option.kind.memory if option.kind else 0
+def _rank(option: Option) -> tuple[int, ...]:
+    """What gave up slots or context comes last. Smaller GPUs come first, which leaves the larger to large models."""
+    profile, kind = option.profile, option.kind
+    slots = (profile.slots or 0) // ENGINES[profile.engine].command.layout(profile).data
+    context = min(profile.context or 0, GOOD_CONTEXT)
+    return -slots, -context, profile.nodes, profile.gpu_count, kind.memory if kind else 0
 
 
 def _smallest(
@@ -64,13 +58,16 @@ def _smallest(
     splits = list(_splits(work, wish, kind))
     for attempt in attempts:
         fits = filter(None, (_fit(work, split, kind, kinds, attempt) for split in splits))
-        if attempt.tokens == GOOD_CONTEXT:
-            found = next(fits, None)
-        else:
-            found = max(fits, key=lambda option: option.profile.context or 0, default=None)
+        found = next(fits, None) if attempt.tokens == GOOD_CONTEXT else _nearly_longest(list(fits))
         if found:
             return found
     return None
+
+
+def _nearly_longest(fits: list[Option]) -> Option | None:
+    """Further GPUs are not worth a context that is only a little longer."""
+    longest = max((option.profile.context or 0 for option in fits), default=0)
+    return next((option for option in fits if (option.profile.context or 0) >= 0.75 * longest), None)
 
 
 def _fit(
@@ -108,46 +105,3 @@ def _can_split(work: Workload, profile: Profile) -> bool:
         return ENGINES[profile.engine].memory.can_split(work.shape, profile)
     except BadInput:  # The parallel sizes in its arguments call for another number of GPUs.
         return False
-
-
-def _as_shares(work: Workload, wish: Profile, whole: Option) -> list[Option]:
-    """A small model's share of a GPU, and then a lesser one for a GPU that others have filled.
-
-    Empty for a model that is not small: one that cannot hold a good context in half of one GPU.
-    """
-    kind, profile = whole.kind, changed(whole.profile, gpu_memory=1, context=wish.context)
-    if kind is None or not ENGINES[wish.engine].memory.can_share(wish):
-        return []
-    most = fitting.nearly_all(kind) if kind.unified else kind.memory // 2
-    context = wish.context or min(whole.profile.context or 0, GOOD_CONTEXT)
-    lean = _share(work, profile, kind, context, pool=min(4 * context, GOOD_CONTEXT) if wish.context else 0)
-    if not kind.unified and (profile.nodes * profile.gpu_count > 1 or (lean.profile.gpu_memory or 0) > most):
-        return []
-    if not wish.context:
-        # Up to three quarters of the GPU go to reaching the model's own limit.
-        stretched = kind.memory * 3 // 4
-        longest = fitting.longest(work, profile, stretched, kind.memory)
-        if longest == fitting.limit_of(work, profile):
-            most = (
-                max(most, stretched) if longest > fitting.longest(work, profile, most, kind.memory) else most
-            )
-        elif not kind.unified:
-            longest = fitting.longest(work, profile, most, kind.memory)
-        context = max(context, longest)
-    roomy = _share(work, profile, kind, context, pool=min(SHARE_REQUESTS * context, SHARE_TOKENS))
-    if (roomy.profile.gpu_memory or 0) > most:
-        tight = _share(work, profile, kind, context, pool=0)
-        roomy = tight._replace(profile=changed(tight.profile, gpu_memory=most))
-    is_less = (lean.profile.gpu_memory or 0) < (roomy.profile.gpu_memory or 0)
-    return [roomy, lean] if is_less and (kind.unified or lean.profile.context != context) else [roomy]
-
-
-def _share(work: Workload, profile: Profile, kind: NodeKind, context: int, pool: int) -> Option:
-    profile = changed(profile, context=context)
-    need = need_of(work._replace(pool=pool), profile, kind.memory)
-    assert need is not None, "it has fitted the whole GPU"
-    size = need.total
-    if context > max(pool // 2, SHORT_CONTEXT):
-        # The engine would not start with a cache that is any shorter.
-        size += int(kind.memory * fitting.MARGIN)
-    return Option(changed(profile, gpu_memory=math.ceil(size / _STEP) * _STEP), kind, need)

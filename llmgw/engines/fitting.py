@@ -19,8 +19,6 @@ MARGIN = 0.02
 """Of the memory. An engine does not start if its context is too long, so one that llmgw chooses leaves this free."""
 
 _STEP = 1024
-_REQUESTS = 4
-"""Of a context that the operator chose, a shared KV cache holds so many, up to the tokens of the attempt."""
 
 
 class Option(NamedTuple):
@@ -69,6 +67,11 @@ def limit_of(work: Workload, profile: Profile) -> int:
     return ENGINES[profile.engine].memory.longest_context(work)
 
 
+def pool_for(wish: Profile, tokens: int) -> int:
+    """Of a short context that the operator chose, a shared KV cache holds four requests, up to so many tokens."""
+    return min(4 * (wish.context or 0), tokens)
+
+
 def room_on(kind: NodeKind, profile: Profile) -> int:
     """What the profile's need may come to on one of these GPUs."""
     return profile.gpu_memory or int(kind.memory * ENGINES[profile.engine].memory.usable(profile))
@@ -105,8 +108,7 @@ def fit(
     gpu_size = kind.memory if kind else None
     if attempt.most_slots:
         profile = changed(profile, slots=min(engine_slots(profile), attempt.most_slots))
-    if profile.context:
-        work = work._replace(pool=min(_REQUESTS * profile.context, attempt.tokens))
+    work = work._replace(pool=pool_for(profile, attempt.tokens))
     least = unfitted(work, profile, attempt.tokens, kind)
     if least.need is None or least.need.total > room:
         return None

@@ -85,12 +85,6 @@ def least_kv_bytes(shape: Shape, tokens: int, tensor_parallel: int = 1) -> int:
     return full_layers(shape) * tokens * token_bytes(shape, tensor_parallel)
 
 
-def widest(shape: Shape) -> int:
-    """Values for each token in the feed-forward step, which holds three such rows at once."""
-    dense = shape.feed_forward or 4 * shape.hidden_size
-    return max(dense, shape.experts_used * ((shape.expert_width or dense) + shape.hidden_size))
-
-
 def expert_share(shape: Shape) -> float:
     """The part of the weights' bytes that is in routed experts. The rest is often kept in more bits."""
     others = shape.parameters - shape.expert_parameters

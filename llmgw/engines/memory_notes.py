@@ -14,7 +14,7 @@ from llmgw.proto.readable import format_size
 def notes(work: Workload, wishes: Sequence[Profile], options: Sequence[Option]) -> list[str]:
     """`wishes` has, for each option, what the operator asked for."""
     found, first = [], options[0].profile
-    if not wishes[0].context and (first.context or 0) < fitting.limit_of(work, first):
+    if not wishes[0].context and (first.context or 0) < _limit(work):
         found.append(_short_context(work, wishes[0], options[0]))
     shorter = [
         str(number)
@@ -31,33 +31,47 @@ def notes(work: Workload, wishes: Sequence[Profile], options: Sequence[Option]) 
     return found
 
 
+def _limit(work: Workload) -> int:
+    return work.shape.accepted_context or work.shape.max_context
+
+
 def _short_context(work: Workload, wish: Profile, option: Option) -> str:
+    reason, fix = _reason_and_fix(work, wish, option)
+    return (
+        f"its context is {option.profile.context:,} of the model's {_limit(work):,} tokens, {reason}; {fix}"
+    )
+
+
+def _reason_and_fix(work: Workload, wish: Profile, option: Option) -> tuple[str, str]:
     profile = option.profile
-    if wish.memory is not None and not profile.gpu_count:
-        reason, fix = "fits its `memory`", "raise `memory`"
-    elif not profile.gpu_count:
-        reason, fix = "fits half of a host's memory", "set `context`, or lower `slots`"
-    elif wish.gpu_memory:
-        reason, fix = "fits its `gpu_memory`", "raise `gpu_memory`"
-    elif wish.gpu_count and wish.gpus:
-        reason, fix = "fits its GPUs", "raise `gpus`"
-    elif fitting.falls_short(work, profile):
-        reason, fix = (
-            "fits this fleet's GPUs",
-            "add GPUs, use smaller weights, or keep the KV cache in 8 bits",
+    if profile.context == fitting.limit_of(work, profile):
+        return "since longer inputs take far more memory", "for more, set `context`"
+    if not profile.gpu_count:
+        if wish.memory is not None:
+            return "which is what fits its `memory`", "for more, raise `memory`"
+        return "which is what fits beside other models on a host", "for more, set `context` or lower `slots`"
+    if wish.gpu_memory:
+        return "which is what fits its `gpu_memory`", "for more, raise `gpu_memory`"
+    if option.kind is None or not option.kind.memory:
+        return "since no GPU is known that it fits", "it becomes what fits when such a node joins"
+    if wish.gpu_count and (wish.gpus or wish.gpu_class):
+        return "which is what fits its GPUs", "for more, raise `gpus`"
+    if fitting.falls_short(work, profile):
+        return (
+            "which is what fits this fleet's GPUs",
+            "for more, add GPUs, use smaller weights, or keep the KV cache in 8 bits",
         )
-    else:
-        reason, fix = "fits the GPU memory that it is given", "set `context`, and it gets what that takes"
-    limit = fitting.limit_of(work, profile)
-    tokens = f"{profile.context:,} of the model's {limit:,} tokens"
-    return f"its context is {tokens}, which is what {reason}; for more, {fix}"
+    return (
+        "which is what fits the memory that it is given",
+        "for more, set `context`, which may take more GPUs",
+    )
 
 
 def _remarks(work: Workload, wish: Profile, option: Option) -> Iterator[str]:
     profile, kind, need = option
     usual = engine_slots(changed(profile, slots=wish.slots))
     if (profile.slots or usual) < usual:
-        yield f"works on {profile.slots} requests at a time, since the memory does not hold {usual}"
+        yield f"has {profile.slots} of the usual {usual} slots, since the memory holds no more"
     if need is None:
         return
     reserved = profile.gpu_memory if profile.gpu_count else profile.memory

@@ -1,7 +1,9 @@
 """The figures in well-known models' config.json, and fleets to run them on."""
 
 from llmgw.artifacts.shape import shape_of
-from llmgw.engines.node_kinds import NodeKind
+from llmgw.engines.node_kinds import Hardware, NodeKind
+from llmgw.engines.profiles import profiles_of
+from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Weights
 
 GIB = 2**30
@@ -39,6 +41,8 @@ QWEN35_9B = config(32, 4096, 16, 4, 12288, 248320, head_dim=256, full_attention_
 }
 
 H100 = NodeKind("h100", 81559 * 2**20, 8)
+H200 = NodeKind("h200", 143771 * 2**20, 8)
+B200 = NodeKind("b200", 183359 * 2**20, 8)
 L4 = NodeKind("l4", 23034 * 2**20, 4)
 
 
@@ -57,3 +61,17 @@ def checkpoint(settings, gigabytes, *, convertible=False, source="hf:org/model")
 def quantised(settings, gigabytes):
     size = int(gigabytes * 10**9)
     return Weights(source="hf:org/model", format="gguf", shape=shape_of(settings), served_size=size)
+
+
+def spec_with(**settings):
+    return ModelSpec(name="m", source="hf:org/model", **settings)
+
+
+def alone(kind, gpus=1):
+    """A fleet of one node."""
+    return kind._replace(per_node=gpus, connected=1)
+
+
+def profiles(weights, *kinds, hosts=(), **settings):
+    """`hosts` are in GiB, and `settings` are the model's."""
+    return profiles_of(spec_with(**settings), weights, Hardware(kinds, tuple(size * GIB for size in hosts)))

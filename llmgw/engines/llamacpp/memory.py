@@ -3,12 +3,14 @@
 import math
 
 from llmgw.engines.llamacpp.command import CHECKPOINTS, PROMPT_CACHE_MIB, slots
-from llmgw.engines.memory import GIB, MIB, Workload, expert_share, kv_bytes, least_kv_bytes, need_from, widest
+from llmgw.engines.memory import GIB, MIB, Workload, expert_share, kv_bytes, least_kv_bytes, need_from
 from llmgw.proto.estimate import Need
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import Shape
 
 _BATCH = 512
+_LONGEST_INPUT = 8192
+"""An input is embedded in one batch, whose memory grows with its square: to tens of GiB at 32,768 tokens."""
 _CACHE_BITS = {"f32": 32, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
 _SLIDING = ("gemma", "gpt-oss", "gpt_oss", "cohere2", "mimo", "step3")
 """The families whose sliding layers it gives a shorter cache."""
@@ -54,10 +56,10 @@ def can_split(shape: Shape, profile: Profile) -> bool:
 
 
 def longest_context(work: Workload) -> int:
-    """It does not read the limit that sentence-transformers puts on an input."""
     if work.task == "generate":
         return work.shape.accepted_context or work.shape.max_context
-    return work.shape.max_context
+    # It does not read the limit that sentence-transformers puts on an input.
+    return min(work.shape.max_context, _LONGEST_INPUT)
 
 
 def _value(profile: Profile, *names: str) -> str:
@@ -98,11 +100,17 @@ def _slot(work: Workload, profile: Profile, tokens: int) -> float:
     return kv_bytes(shape, tokens, batch=beyond_window) * _cache_scale(profile) + shape.state_size
 
 
+def _widest(shape: Shape) -> int:
+    """Values for each token in the feed-forward step, which holds three such rows at once."""
+    dense = shape.feed_forward or 4 * shape.hidden_size
+    return max(dense, shape.experts_used * ((shape.expert_width or dense) + shape.hidden_size))
+
+
 def _compute(work: Workload, profile: Profile) -> int:
     """One batch's activations in 32 bits, its attention mask in 32 and in 16, and a projector's own."""
     shape, batch = work.shape, _batch(work, profile)
     attention = 4 * shape.heads * max(shape.head_size, shape.latent_size)
-    activations = 4 * (3 * widest(shape) + attention + 4 * shape.hidden_size)
+    activations = 4 * (3 * _widest(shape) + attention + 4 * shape.hidden_size)
     mask = 6 * _cells(profile) * (2 if shape.window else 1)
     return batch * (activations + mask) + min(2 * work.projector_size, GIB)
 

@@ -6,7 +6,7 @@ import re
 from llmgw.engines import arguments, torch_memory
 from llmgw.engines.arguments import Layout
 from llmgw.engines.launch import is_large
-from llmgw.engines.memory import GIB, Workload, full_layers, need_from, token_bytes, widest
+from llmgw.engines.memory import GIB, Workload, full_layers, need_from, token_bytes
 from llmgw.engines.torch_memory import cache_scale, decimal_in, longest_context, stage_share, weight_bytes
 from llmgw.engines.vllm import command
 from llmgw.proto.estimate import Need
@@ -27,8 +27,9 @@ def need(work: Workload, profile: Profile, gpu_size: int | None) -> Need | None:
     batch = _batch(work, profile, gpu_size)
     # While one batch is computed the next is scheduled, and each stage of a pipeline has one of its own.
     cache = _cache(work, profile, layout, in_flight=batch * (layout.pipeline + 1))
-    # Every slot needs a recurrent state, and the request that fills the context has two more.
-    cache += (slots + 2) * work.shape.state_size / layout.tensor
+    # A request has up to three recurrent states while its prompt is read, and one for as long as it generates.
+    states = slots + 3 if work.task == "generate" else 3
+    cache += states * work.shape.state_size / layout.tensor
     cache *= stage_share(work.shape, layout)
     if given := _size_in(profile, _CACHE_BYTES):
         if given < cache:
@@ -107,7 +108,10 @@ def _in_equal_groups(full: int, sliding: int) -> tuple[int, int]:
 
 def _working_space(work: Workload, profile: Profile, layout: Layout, batch: int, slots: int) -> int:
     shape = work.shape
-    space = 2 * batch * (3 * widest(shape) // layout.tensor + 8 * shape.hidden_size)
+    # Values for each token. An expert's input and output are whole on every GPU.
+    dense = 3 * shape.feed_forward // layout.tensor
+    expert = 3 * (shape.expert_width or shape.feed_forward) // layout.tensor + 2 * shape.hidden_size
+    space = 2 * batch * (max(dense, shape.experts_used * expert) + 6 * shape.hidden_size)
     if shape.experts_used:
         # The experts get the batches of the other data-parallel ranks too.
         space += 8 * batch * (layout.data - 1) * shape.hidden_size
@@ -122,10 +126,11 @@ def _working_space(work: Workload, profile: Profile, layout: Layout, batch: int,
 def _runtime(work: Workload, profile: Profile, gpu_size: int | None) -> int:
     """CUDA itself, its libraries and graphs, and NCCL's buffers."""
     size = GIB if is_large(gpu_size) else GIB // 2
-    if work.shape.expert_parameters:
-        size += 3 * GIB // 2
+    is_split = profile.gpu_count * profile.nodes > 1
+    if is_split:
+        size += 2 * GIB
     if not arguments.has(profile, "--enforce-eager"):
         size += GIB
-    if profile.gpu_count * profile.nodes > 1:
-        size += 2 * GIB
+        if work.shape.expert_parameters:
+            size += 3 * GIB // 2 if is_split else GIB // 2
     return size
