@@ -118,7 +118,7 @@ def _show(wanted: dict[str, Any]) -> None:
             _mount("none", path, "", _MS_REMOUNT | _MS_BIND | _MS_NOSUID | _MS_NODEV | kept | access)
 
 
-def _become(wanted: dict[str, Any], command: list[str]) -> None:
+def _become(wanted: dict[str, Any], command: list[str], variables: dict[str, str]) -> None:
     user, workdir, umask = wanted["user"], Path.cwd(), os.umask(0o022)
     os.setgroups(wanted["groups"])
     os.setgid(wanted["gid"])
@@ -141,15 +141,17 @@ def _become(wanted: dict[str, Any], command: list[str]) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execv(command[0], command)
+        os.execve(command[0], command, os.environ | variables)
     except OSError as error:
         raise _Cannot(f"the user {user} cannot run {command[0]}: {error.strerror}") from None
 
 
 def main() -> None:
-    wanted = json.loads(Path(sys.argv[1]).read_bytes())["confinement"]
+    spec = json.loads(Path(sys.argv[1]).read_bytes())
+    wanted = spec["confinement"]
+    variables = {name: spec["env"][name] for name in spec.get("secrets", ())}
     try:
-        _become(wanted, sys.argv[2:])
+        _become(wanted, sys.argv[2:], variables)
     except _Cannot as error:
         print(f"{PREFIX}{error}")
     except OSError as error:
