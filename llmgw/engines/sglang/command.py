@@ -135,7 +135,7 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
         own["SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"] = "1"
     return Launch(
         line + profile.args,
-        torch_env(shard, setting) | own,
+        torch_env(shard, setting) | own | kernels.offline_env(profile),
         counters=("sglang:realtime_tokens_total", "sglang:prompt_tokens_total"),
         probe_idle=True,
         by_index=True,
