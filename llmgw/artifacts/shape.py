@@ -11,6 +11,14 @@ _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _ENCODERS = ("vision_config", "audio_config", "vision_encoder", "visual", "multimodal", "audio_processor")
 _LENGTHS = ("max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "model_max_length")
 _OTHER_LENGTHS = ("max_target_positions", "max_sequence_length", "max_seq_length", "seq_len")
+_GEMMA_3 = {
+    "max_position_embeddings": 131_072,
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+}
+"""Its checkpoints leave out whatever equals Transformers' default."""
 _MISTRAL_LENGTH = 128_000
 """What vLLM assumes of a params.json that gives none."""
 
@@ -26,6 +34,8 @@ def shape_of(config: dict[str, Any], input_limit: int = 0) -> Shape | None:
             nests.append(nests[-1][name])
     in_mistral_format = "dim" in config and "n_kv_heads" in config
     text = Figures(_from_mistral(config) if in_mistral_format else nests[-1])
+    if text.get("model_type") == "gemma3_text":
+        text = Figures(_GEMMA_3 | text)
     kinds = layer_kinds(text)
     hidden = text.first("hidden_size", "n_embd", "d_model", "dim")
     heads = text.first("num_attention_heads", "n_head", "n_heads")

@@ -47,6 +47,12 @@ def test_mistrals_own_settings_give_the_same_shape():
     assert shape.expert_parameters == 32 * 8 * 3 * 4096 * 14336
 
 
+def test_what_gemma_3_leaves_out_is_filled_in():
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
+    shape = shape_of({"model_type": "gemma3", "text_config": text})
+    assert (shape.max_context, shape.kv_heads, shape.head_size, shape.window_layers) == (131072, 4, 256, 29)
+
+
 def test_nemotrons_feed_forward_layers_keep_nothing():
     listed = {"layers_block_type": ["mamba", "moe", "attention", "moe"], "num_hidden_layers": None}
     shape, one = shape_of(MODELS["Nemotron-3-Nano"] | listed), shape_of(MODELS["Nemotron-3-Nano"])

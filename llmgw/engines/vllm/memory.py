@@ -89,7 +89,7 @@ def _cache(work: Workload, profile: Profile, layout: Layout, in_flight: int) -> 
     full, sliding = _in_equal_groups(full_layers(shape), shape.window_layers)
     if arguments.has(profile, "--speculative-config", "-sc"):
         full += shape.draft_layers or 1
-    cache = full * tokens * token_bytes(shape, layout.tensor)
+    cache: float = full * tokens * token_bytes(shape, layout.tensor)
     cache /= decimal_in(profile, "--decode-context-parallel-size", "-dcp") or 1
     cache += sliding * in_windows * token_bytes(shape, layout.tensor, sliding=True)
     # The compressors' pages are of several sizes, and are padded to share one pool.
