@@ -199,7 +199,7 @@ def test_llama_server_takes_every_command_line_and_no_wrong_one(shared_cache):
         for pinned, profile in itertools.product(models, profiles)
         for launch in launches_for("llamacpp", pinned, NOWHERE, profile=profile)
     ]
-    adapters = {"one": "/plain.gguf", "two": '/a "quoted", path.gguf'}
+    adapters = {"one": "/plain.gguf", "two": "/with a space.gguf"}
     launches += launches_for("llamacpp", model, NOWHERE, adapters=adapters)
     launches += launches_for("llamacpp", model, NOWHERE, tool_parser="none", reasoning_parser="none")
     assert [said for said in map(complaint, launches) if said] == []

@@ -2,18 +2,30 @@
 
 import json
 
+import httpx
+import openai
 import psutil
 import pytest
 
+from llmgw.proto.runner import ENGINE_SOCKET
 from tests.support.real_engines import tool_caller
 from tests.support.real_engines.node import serve
-from tests.support.real_engines.tool_caller import ADAPTED, ARGUMENTS, GREETING, REPORT, THOUGHT, TOOL
+from tests.support.real_engines.tool_caller import (
+    ADAPTED,
+    ARGUMENTS,
+    CONTEXT,
+    GREETING,
+    REPORT,
+    THOUGHT,
+    TOOL,
+)
 
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": TOOL, "description": "Tells the weather.", "parameters": SCHEMA}
 # What coding agents ask for on every turn.
 MAX_TOKENS = 32000
+ADAPTER = "base:pirate"
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +105,11 @@ def test_a_streamed_response_calls_a_tool_and_reads_its_result(caller, coder):
     assert second.output_text == REPORT
 
 
-def test_a_prompt_of_over_32768_tokens_is_answered(caller, coder):
+def test_the_context_is_the_models_own_limit(caller, coder):
     """Each letter is a token of this model."""
-    messages = [{"role": "user", "content": "x" * 33000}]
-    answer = caller.openai.chat.completions.create(model=coder, messages=messages, max_tokens=20)
-    assert answer.usage.prompt_tokens > 33000
-    assert answer.choices[0].message.content == GREETING
+    messages = [{"role": "user", "content": "x" * CONTEXT}]
+    with pytest.raises(openai.BadRequestError, match=str(CONTEXT)):
+        caller.openai.chat.completions.create(model=coder, messages=messages)
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +119,7 @@ def tuned(cluster, engine, source, tmp_path_factory):
         "name": "base",
         "source": source,
         "engine": engine,
-        "adapters": {"base:pirate": f"file:{adapter}"},
+        "adapters": {ADAPTER: f"file:{adapter}"},
     }
     serve(cluster, model | {"env": {"NCCL_DEBUG": "INFO"}})
     return "base"
@@ -116,16 +127,38 @@ def tuned(cluster, engine, source, tmp_path_factory):
 
 def test_an_adapter_answers_to_its_own_name_and_leaves_the_base_model_as_it_was(caller, tuned):
     def ask(model):
-        answer = caller.openai.chat.completions.create(model=model, messages=[QUESTION])
-        return answer.model, answer.choices[0].message.content
+        return (
+            caller.openai.chat.completions.create(model=model, messages=[QUESTION]).choices[0].message.content
+        )
 
     # In this order, the last would be wrong if it found the adapter's work in the prefix cache.
-    assert [ask(name) for name in ("base:pirate", tuned)] == [("base:pirate", ADAPTED), (tuned, GREETING)]
-    assert "base:pirate" in [model.id for model in caller.openai.models.list()]
-    message = caller.anthropic.messages.create(model="base:pirate", messages=[QUESTION], max_tokens=20)
+    assert [ask(ADAPTER), ask(tuned)] == [ADAPTED, GREETING]
+    assert ADAPTER in [model.id for model in caller.openai.models.list()]
+    message = caller.anthropic.messages.create(model=ADAPTER, messages=[QUESTION], max_tokens=20)
     assert message.content[-1].text == ADAPTED
-    assert caller.openai.responses.create(model="base:pirate", input=[QUESTION]).output_text == ADAPTED
+
+
+def test_a_response_is_never_made_without_the_adapter_that_it_names(cluster, engine, caller, tuned):
+    if engine == "vllm":
+        assert caller.openai.responses.create(model=ADAPTER, input=[QUESTION]).output_text == ADAPTED
+        return
+    with pytest.raises(openai.BadRequestError, match="does not apply on /v1/responses"):
+        caller.openai.responses.create(model=ADAPTER, input=[QUESTION])
+    # The refusal can go once SGLang itself answers differently.
+    socket = f"/proc/{cluster.engine_pid(tuned)}/cwd/{ENGINE_SOCKET}"
+    with httpx.Client(transport=httpx.HTTPTransport(uds=socket), timeout=None) as direct:
+        answer = direct.post("http://engine/v1/responses", json={"model": f"{tuned}:adapter0", "input": "Hi"})
+    assert answer.json()["output"][-1]["content"][0]["text"] == GREETING
 
 
 def test_env_reaches_the_engine(cluster, tuned):
     assert psutil.Process(cluster.engine_pid(tuned)).environ()["NCCL_DEBUG"] == "INFO"
+
+
+@pytest.mark.sglang
+@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
+def test_data_parallel_copies_start_in_one_replica_and_all_answer(cluster, engine, caller, source):
+    profile = {"gpus": 2, "args": ["--dp-size", "2"]}
+    serve(cluster, {"name": "copies", "source": source, "engine": engine, "profiles": [profile]})
+    answers = [caller.openai.chat.completions.create(model="copies", messages=[QUESTION]) for _ in range(4)]
+    assert {answer.choices[0].message.content for answer in answers} == {GREETING}

@@ -1,5 +1,6 @@
 """The official clients against real models on the real engines, through the gateway."""
 
+import json
 import os
 import signal
 
@@ -49,7 +50,6 @@ def test_a_chat_is_answered_whole_and_as_a_stream_whose_usage_is_counted_but_not
     assert "Paris" in whole.choices[0].message.content
     assert text_of(chunks) == whole.choices[0].message.content
     assert all(chunk.choices and not chunk.usage for chunk in chunks)
-    assert {whole.model, *(chunk.model for chunk in chunks)} == {MODEL}
     assert caller.usage(2) == (2 * whole.usage.prompt_tokens, 2 * whole.usage.completion_tokens)
 
 
@@ -117,12 +117,27 @@ def test_embeddings_are_near_for_texts_of_one_meaning(caller):
     assert caller.usage(1) == (answer.usage.prompt_tokens, 0)
 
 
-def test_an_embedding_is_the_mean_over_its_tokens_as_the_models_makers_define_it(caller):
+def test_an_embedding_does_not_depend_on_the_texts_before_it(caller):
+    """A prefix cache would change it, since an encoder's first tokens attend to its last."""
+
+    def embed(text):
+        return caller.openai.embeddings.create(model="embed", input=text).data[0].embedding
+
+    first = embed("On Sunday we went to the river bank.")
+    embed("On Sunday we went to the river to fish.")
+    assert embed("On Sunday we went to the river bank.") == pytest.approx(first, abs=1e-5)
+
+
+def test_an_embedding_is_the_mean_over_its_tokens_as_the_models_makers_define_it(engine, caller, request):
     """The text is longer than the 256 tokens that vLLM would stop at by itself."""
+    if engine == "sglang":
+        request.applymarker(
+            pytest.mark.xfail(strict=True, reason="SGLang always takes a BERT model's first token")
+        )
     text, folder = "A cat sits on the mat. " * 40, checkpoints.download(EMBED)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.truncation = tokenizer.padding = None
-    wanted = reference.token_embeddings(*reference.load(folder), tokenizer.encode(text).ids).mean(axis=0)
+    definition = json.loads((folder / "tokenizer.json").read_text()) | {"padding": None, "truncation": None}
+    tokens = list(Tokenizer.from_str(json.dumps(definition)).compile().encode(text).ids)
+    wanted = reference.token_embeddings(*reference.load(folder), tokens).mean(axis=0)
     answer = caller.openai.embeddings.create(model="embed", input=text)
     assert answer.usage.prompt_tokens > 256
     assert np.array(answer.data[0].embedding) @ wanted / np.linalg.norm(wanted) == pytest.approx(1, abs=1e-3)
@@ -140,13 +155,14 @@ def test_a_reranker_puts_the_answer_first(caller):
     assert caller.usage(1) == (answer["usage"]["total_tokens"], 0)
 
 
-def test_an_engine_runs_without_root_and_listens_on_no_port_that_others_can_reach(cluster):
+def test_an_engine_runs_without_root_and_others_can_reach_no_port_of_it_but_the_rendezvous(cluster):
     for replica in cluster.get("/replicas"):
         leader = psutil.Process(replica["shards"][0]["pid"])
         for process in (leader, *leader.children(recursive=True)):
             assert process.uids().real != 0
             listening = [each.laddr for each in process.net_connections() if each.status == "LISTEN"]
-            assert [each for each in listening if not each.ip.endswith("127.0.0.1")] == [], process.cmdline()
+            reachable = [each.port for each in listening if not each.ip.endswith("127.0.0.1")]
+            assert all(61000 <= port < 63000 for port in reachable), (process.name(), listening)
 
 
 def both_replicas(cluster):

@@ -20,5 +20,6 @@ ENGINE = Engine(
         continues_with=(("continue_final_message", True),),
         completion_tokens=16,
         adapter_by="suffix",
+        ignores_adapters_on=("/responses",),
     ),
 )

@@ -92,6 +92,10 @@ def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: 
     if not arguments.has(profile, _SLOTS):
         line += [_SLOTS, str(slots(profile))]
     line += parsers.args(spec, weights, profile)
+    if weights.task != "generate" and not (weights.shape and weights.shape.causal):
+        # An encoder reads an input whole. SGLang would leave out a beginning that it has seen before, or cut
+        # the input in two, and then crash or give a wrong answer.
+        line += ["--disable-radix-cache", "--chunked-prefill-size=-1"]
     if spec.trust_remote_code:
         line += ["--trust-remote-code"]
     if weights.mistral_format:
@@ -110,7 +114,7 @@ def _static(share: int, shard: ShardSpec, setting: Setting) -> int:
 
 def launch(shard: ShardSpec, setting: Setting) -> Launch:
     profile, meeting = shard.profile, shard.rendezvous
-    tensor, pipeline, _ = _sizes(profile)
+    tensor, pipeline, data = _sizes(profile)
     host, port = (meeting.host, meeting.port) if meeting else ("127.0.0.1", setting.port)
     assert port is not None
     # It reads what follows a colon as the name of a LoRA adapter.
@@ -119,7 +123,9 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
     line += [f"--served-model-name={name}", "--context-length", str(shard.context)]
     line += ["--tp-size", str(tensor), "--pp-size", str(pipeline)]
     line += ["--nnodes", str(profile.nodes), "--node-rank", str(shard.rank)]
-    line += ["--dist-init-addr", str(Address(host, port))]
+    # Whole copies each hold a rendezvous of their own, and find free ports for them unless they are given this one.
+    if data == 1 or arguments.has(profile, _DP_ATTENTION):
+        line += ["--dist-init-addr", str(Address(host, port))]
     if setting.lora_adapters:
         # Numbered, since it takes no colon, comma or equals sign in a name.
         paths = enumerate(setting.adapters_in_order)

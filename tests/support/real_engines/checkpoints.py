@@ -5,7 +5,6 @@ from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.layout import lay_out
 from tests.support.places import cache_folder
 
-
 RERANKER = "hf:cross-encoder/ms-marco-MiniLM-L6-v2"
 
 

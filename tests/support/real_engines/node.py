@@ -13,7 +13,7 @@ SETTING = {"vllm": "vllm_bin", "sglang": "sglang_python"}
 
 @contextmanager
 def cluster_with(engine, folder):
-    """A failed test's report ends with the engines' logs."""
+    """Prints the end of each engine's log before it stops."""
     smi = NvidiaSmi(folder / "nvidia-smi", gpus(4))
     others = [name for name in ("llamacpp", *SETTING) if name != engine]
     node = {SETTING[engine]: str(cpu.program(engine)), "disable_engines": others, "nvidia_smi": str(smi.path)}

@@ -33,6 +33,8 @@ def main():
     if "--model-path" in arguments:
         first = arguments.index("--model-path")
         arguments[first:first] = FLAGS
+        # This one comes last: the caller's fraction is of a GPU, and would be applied to this machine's memory.
+        arguments += ["--mem-fraction-static", "0.9"]
         every = pkgutil.iter_modules([f"{sys.base_prefix}/lib/python3.12/site-packages/sglang/srt/models"])
         os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join({model.name for model in every} - MODELS)
     os.execv(sys.executable, [sys.executable, *arguments])
