@@ -17,8 +17,9 @@ _STEP = GIB // 4
 def as_shares(work: Workload, wish: Profile, whole: Option) -> list[Option]:
     """The share to take in place of `whole`, and then perhaps a lesser one for a GPU that others have filled.
 
-    Empty for a model that is not small: one that cannot hold a good context in half of one GPU. Unified
-    memory is the host's too, so any model takes a share of that.
+    Empty for a model that is not small: one that cannot hold a good context in half of one GPU. A small one
+    whose own limit takes over three quarters keeps `whole` first. Unified memory is the host's too, so any model
+    takes a share of that.
     """
     # Any size makes it a share, for which an engine may count otherwise. The real size follows from the need.
     kind, profile = whole.kind, changed(whole.profile, gpu_memory=1, context=wish.context)
@@ -30,7 +31,12 @@ def as_shares(work: Workload, wish: Profile, whole: Option) -> list[Option]:
     if not kind.unified and (profile.nodes * profile.gpu_count > 1 or _size(lean) > most):
         return []
     if not wish.context:
-        longest, most = _longest(work, profile, kind, most)
+        three_quarters = kind.memory * 3 // 4
+        longest = fitting.longest(work, profile, three_quarters, kind.memory)
+        if not kind.unified and longest < fitting.limit_of(work, profile):
+            return [whole, lean]
+        if not kind.unified and longest > fitting.longest(work, profile, most, kind.memory):
+            most = three_quarters
         context = max(context, longest)
     best = _share(work, profile, kind, context, min(_REQUESTS * context, _TOKENS))
     if _size(best) > most:
@@ -39,18 +45,6 @@ def as_shares(work: Workload, wish: Profile, whole: Option) -> list[Option]:
     if _size(lean) < _size(best) and (kind.unified or lean.profile.context != context):
         return [best, lean]
     return [best]
-
-
-def _longest(work: Workload, profile: Profile, kind: NodeKind, most: int) -> tuple[int, int]:
-    """The context, and the most that its share may be. Three quarters of a GPU may go to the model's own limit."""
-    three_quarters = kind.memory * 3 // 4
-    stretched = fitting.longest(work, profile, three_quarters, kind.memory)
-    if kind.unified:
-        return stretched, most
-    within_half = fitting.longest(work, profile, most, kind.memory)
-    if within_half < stretched == fitting.limit_of(work, profile):
-        return stretched, three_quarters
-    return within_half, most
 
 
 def _size(option: Option) -> int:

@@ -133,6 +133,13 @@ def test_only_engines_that_a_node_has_and_the_model_allows_are_chosen():
     assert {each.engine for each in profiles(SMALL, L4, engine="sglang")} == {"sglang"}
 
 
+def test_a_small_model_whose_limit_outgrows_a_share_gets_as_much_as_the_whole_gpu_holds():
+    long = checkpoint(shapes.LLAMA_8B | {"max_position_embeddings": 2**20}, 16.06)
+    whole, lesser = profiles_of(ModelSpec(name="m", source=long.source), long, Hardware((H100,)))
+    assert (whole.gpu_memory, lesser.context) == (None, 32_768)
+    assert whole.context > 400_000
+
+
 def test_small_models_share_a_gpu():
     starts = planned(SMALL, node("a", "h100", H100.memory, 1), count=4).start
     assert [(start.profile.engine, start.shards[0].gpus) for start in starts] == [("vllm", (0,))] * 4
