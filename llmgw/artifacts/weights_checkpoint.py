@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from llmgw.artifacts import chat_template, file_kinds, mistral, own_code
 from llmgw.artifacts.convert.conversion import FAMILIES, Conversion
@@ -15,7 +16,7 @@ from llmgw.artifacts.convert.safetensors import (
     read_tensors,
     tensor_files,
 )
-from llmgw.artifacts.shape import shape_of
+from llmgw.artifacts.shape import input_limit_of, shape_of
 from llmgw.artifacts.tree import Tree, quoted
 from llmgw.artifacts.weights_config import classes_of, modules_of, pooling_of, task_of
 from llmgw.proto.errors import BadInput, Refused, Unavailable
@@ -95,13 +96,18 @@ def with_settings(pinned: Weights, tree: Tree) -> Weights:
     return pinned.model_copy(
         update={
             "task": task_of(tree, config),
-            "shape": shape_of(config),
+            "shape": shape_of(_with_quantization(tree, config), input_limit_of(tree, config)),
             "classes": classes_of(config),
             "chat_template": chat_template.of_checkpoint(tree),
             "own_code": own_code.of_checkpoint(tree),
             "pooling": pooling_of(tree) if lacks_pooling else None,
         }
     )
+
+
+def _with_quantization(tree: Tree, config: dict[str, Any]) -> dict[str, Any]:
+    """NVIDIA's checkpoints may name their method only in a file of its own."""
+    return {"quantization": tree.json("hf_quant_config.json", optional=True).get("quantization")} | config
 
 
 def _takes_mistral_format(tree: Tree, quant: str | None, selection: Selection) -> bool:

@@ -159,3 +159,13 @@ def test_junk_in_the_settings_never_breaks_an_estimate(junk):
     pinned = shapes.checkpoint(shapes.QWEN35_9B | junk, 18, convertible=True)
     found = estimate(ModelSpec(name="m", source=pinned.source), pinned, Hardware((shapes.H100,)))
     assert all(entry.need is None or entry.need.total > 0 for entry in found.profiles)
+
+
+def test_the_files_beside_config_json_give_the_quantization_and_the_longest_input(cache, tmp_path):
+    folder = save_llama(tmp_path / "model")
+    beside = {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
+    save_json(folder, POOLED | beside | {"sentence_bert_config.json": {"max_seq_length": 32}})
+    pinned = examine(cache, f"file:{folder}")
+    assert pinned.shape.quantization == "nvfp4"
+    spec = ModelSpec(name="m", source=pinned.source, engine="vllm")
+    assert estimate(spec, pinned, Hardware((shapes.H100,))).context == 32
