@@ -159,6 +159,9 @@ def test_env_reaches_the_engine(cluster, tuned):
 @pytest.mark.parametrize("engine", ["sglang"], indirect=True)
 def test_data_parallel_copies_start_in_one_replica_and_all_answer(cluster, engine, caller, source):
     profile = {"gpus": 2, "args": ["--dp-size", "2"]}
-    serve(cluster, {"name": "copies", "source": source, "engine": engine, "profiles": [profile]})
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # On the CPU, it asks for each rank's.
+    serve(
+        cluster, {"name": "copies", "source": source, "engine": engine, "profiles": [profile], "env": cores}
+    )
     answers = [caller.openai.chat.completions.create(model="copies", messages=[QUESTION]) for _ in range(4)]
     assert {answer.choices[0].message.content for answer in answers} == {GREETING}
