@@ -5,7 +5,7 @@ from typing import Any
 
 from llmgw.artifacts.tree import Tree
 from llmgw.artifacts.weights_config import classes_of
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import CodePart, OwnCode
 
 _MAX_FILES = 500
@@ -29,7 +29,16 @@ def files(tree: Tree) -> set[str]:
         raise Refused(
             f"{tree.label} holds over {_MAX_FILES} files of code and settings; name a model's own folder"
         )
-    return names
+    return {name for name in names if not name.endswith(".json") or _is_json(tree, name)}
+
+
+def _is_json(tree: Tree, name: str) -> bool:
+    """A file of results or examples may not parse, or be too large, and must not keep the model from being served."""
+    try:
+        tree.json(name, object)
+    except BadInput:
+        return False
+    return True
 
 
 def of_checkpoint(tree: Tree) -> OwnCode | None:

@@ -59,7 +59,7 @@ def prepare(
     as_gguf = engine == "llamacpp"
     if as_gguf and weights.unconvertible:
         raise Refused(weights.unconvertible)
-    for part in (weights, *weights.adapters.values()):
+    for part in weights.parts:
         if part.format == "gguf" and not as_gguf:
             raise Refused(f"{part.source} is GGUF, which llmgw serves only with llama.cpp")
     converted_to = weights.converted_to if as_gguf else None

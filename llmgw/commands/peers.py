@@ -103,7 +103,7 @@ def prepare_weights(cache: Cache, weights: Weights, on_transfer: OnTransfer, eng
     try:
         return sources.prepare(cache, weights, on_transfer, engine)
     except Refused as error:
-        if not isinstance(cache, PooledCache) or weights.source.startswith("hf:"):
+        if not isinstance(cache, PooledCache) or all(part.source.startswith("hf:") for part in weights.parts):
             raise
         causes = [str(error)]
         for peer, refusal in cache.ask_peers(

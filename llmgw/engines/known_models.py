@@ -48,6 +48,7 @@ def parts_needing_code(known: KnownModels, code: OwnCode, classes: list[str]) ->
     has_its_own: dict[CodePart, bool] = {
         "config": code.model_type in known.model_types,
         "model": not classes or not known.model_classes.isdisjoint([*classes, *causal]),
+        # From a bare tiktoken vocabulary it would make a tokenizer all the same, and guess how that splits text.
         "tokenizer": code.parts.get("tokenizer", "").removesuffix("Fast") in known.tokenizer_classes
         or (code.model_type in known.types_with_tokenizer and code.usual_vocabulary),
         "processor": code.parts.get("processor") in known.processor_classes

@@ -182,6 +182,11 @@ class Weights(Message):
     """How llama.cpp is to make one embedding of many tokens, where the file that it loads does not say."""
 
     @property
+    def parts(self) -> list["Weights | Adapter"]:
+        """The model and its adapters, which each have a source of their own."""
+        return [self, *self.adapters.values()]
+
+    @property
     def content(self) -> tuple[object, ...]:
         """What an engine loads and does with it, without what llmgw has read from those files."""
         return self.source, self.files, self.task, self.converted_to, self.projector, self.adapters

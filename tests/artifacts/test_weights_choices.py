@@ -10,9 +10,9 @@ from llmgw.artifacts import suitability, weights
 from llmgw.artifacts.cache import key_of
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.errors import BadInput, Refused, Unavailable
-from llmgw.proto.models import LLAMA, ModelSpec, Profile
+from llmgw.proto.models import ModelSpec, Profile
 from tests.artifacts import code_cases
-from tests.artifacts.models import ignore, save_gguf, save_json, save_llama, save_mistral, save_peft
+from tests.artifacts.models import LLAMA, ignore, save_gguf, save_json, save_llama, save_mistral, save_peft
 from tests.artifacts.pinning import examine, names, on_a_node, pin_model, refusal
 
 
@@ -69,7 +69,7 @@ def test_naming_vllm_takes_safetensors_that_lie_beside_gguf(cache, tmp_path):
 def test_code_and_its_files_are_taken_only_with_trust(cache, tmp_path, source_of):
     folder = code_cases.save(tmp_path / "repo", "novel", "NovelForCausalLM", vocabulary="own.tiktoken")
     (folder / "__init__.py").touch()
-    for name in ("pytorch_model.bin", "notes.txt", "run.sh"):
+    for name in ("pytorch_model.bin", "notes.txt", "results.json", "run.sh"):
         (folder / name).write_text("no")
     source, usual = source_of(folder), {"config.json", "model.safetensors", "tokenizer_config.json"}
     assert set(names(examine(cache, source))) == usual

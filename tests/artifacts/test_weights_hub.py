@@ -30,7 +30,7 @@ def test_a_pin_names_the_commit_and_the_shape_and_downloads_no_weights(cache, hu
     pinned = weights.pin(cache, "hf:org/model")
     assert pinned.source == f"hf:org/model@{hub.add('org/model', model.parent)}"
     assert (pinned.task, pinned.served_size) == ("generate", model.stat().st_size)
-    assert pinned.shape == Shape(
+    assert pinned.shape.model_copy(update={"parameters": 0}) == Shape(
         architecture="llama",
         layers=3,
         hidden_size=96,

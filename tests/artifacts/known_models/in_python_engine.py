@@ -80,9 +80,12 @@ def _of_sglang():
 def _failure(folder, get_config, get_tokenizer):
     try:
         get_config(folder, trust_remote_code=False)
-        get_tokenizer(folder, trust_remote_code=False)
+        tokenizer = get_tokenizer(folder, trust_remote_code=False)
     except (ValueError, RuntimeError, OSError) as error:
         return str(error)
+    # vLLM starts all the same on Kimi-K2, with a tokenizer that splits text by a pattern that is not the model's.
+    if "TokenizersBackend" in type(tokenizer).__name__ and Path(folder, "tiktoken.model").exists():
+        return "it made a tokenizer of the bare vocabulary, with a guessed pattern"
     return None
 
 
