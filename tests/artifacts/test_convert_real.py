@@ -162,7 +162,10 @@ def test_a_model_split_by_llama_cpp_is_pinned_whole_and_loads(programs, cache, s
     ]
     subprocess.run(split, check=True)
     source = f"file:{tmp_path}/m-00001-of-00003.gguf"
-    assert weights.pin(cache, source).shape == weights.pin(cache, f"file:{folder}").shape
+    # Only vLLM and SGLang need these, so they are not read from GGUF.
+    unread = {"rotary_size", "tensor_divisor"}
+    as_split, original = (weights.pin(cache, each).shape for each in (source, f"file:{folder}"))
+    assert as_split.model_dump(exclude=unread) == original.model_dump(exclude=unread)
     with serve(cache, source) as ask:
         assert logprob_error(ask, *reference.load(folder), PROMPT) < 0.05
 
