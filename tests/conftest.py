@@ -13,6 +13,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Only one of the first three needs the hosts' system. On a fresh machine the others would idle while it is built.
 FIRST = ["hosts/node_life", "system/up", "system/moves", "hosts/slurm", "hosts/node_add", "chaos/short_run"]
+FIRST += ["real_engines/serving", "real_engines/model_files", "real_engines/coding_agent"]
 
 
 def _no_skips_in_ci(report):

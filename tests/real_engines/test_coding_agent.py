@@ -155,13 +155,11 @@ def test_env_reaches_the_engine(cluster, tuned):
     assert psutil.Process(cluster.engine_pid(tuned)).environ()["NCCL_DEBUG"] == "INFO"
 
 
-@pytest.mark.sglang
-@pytest.mark.parametrize("engine", ["sglang"], indirect=True)
-def test_data_parallel_copies_start_in_one_replica_and_all_answer(cluster, engine, caller, source):
-    profile = {"gpus": 2, "args": ["--dp-size", "2"]}
-    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # On the CPU, it asks for each rank's.
-    serve(
-        cluster, {"name": "copies", "source": source, "engine": engine, "profiles": [profile], "env": cores}
-    )
+def test_data_parallel_copies_start_in_one_replica_and_answer(cluster, engine, caller, source):
+    model = {"name": "copies", "source": source, "engine": engine}
+    model["profiles"] = [{"gpus": 2, "args": ["--data-parallel-size", "2"]}]
+    if engine == "sglang":
+        model["env"] = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}  # On the CPU, it needs a core for each rank.
+    serve(cluster, model)
     answers = [caller.openai.chat.completions.create(model="copies", messages=[QUESTION]) for _ in range(4)]
     assert {answer.choices[0].message.content for answer in answers} == {GREETING}

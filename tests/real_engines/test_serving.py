@@ -215,4 +215,4 @@ def test_a_client_reads_one_whole_answer_across_kill_9_of_its_engine(cluster, ca
     prompt = uncut[-1].usage.prompt_tokens
     assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (prompt, LENGTH)
     assert caller.usage(2) == (2 * prompt, 2 * LENGTH)
-    assert continued(cluster) == before + 1
+    until(lambda: continued(cluster) == before + 1, "the count of continued streams")
