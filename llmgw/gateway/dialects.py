@@ -16,6 +16,7 @@ class Dialect:
         "continues_with",
         "counting",
         "counting_tail",
+        "fetches_media",
         "ignores_adapters_on",
         "trims_prefill",
         "usage_per_chunk",
@@ -26,6 +27,7 @@ class Dialect:
         self.continues_with = None if told.continues_with is None else dict(told.continues_with)
         self.trims_prefill = told.trims_prefill
         self.completion_tokens = told.completion_tokens
+        self.fetches_media = told.fetches_media
         self.adapter_by = told.adapter_by
         self.ignores_adapters_on = {path.encode() for path in told.ignores_adapters_on}
         self.counting: dict[str, Any] = {"stream_options": {"include_usage": True}}

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 
+from llmgw.gateway import media
 from llmgw.gateway.adapters import Unsuited
 from llmgw.gateway.admission import Ticket
 from llmgw.gateway.answer import BACKENDS_OWN, backend_error
@@ -82,6 +83,9 @@ class Dispatch(Delivery):
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         body, model = body or self._body, backend.model or self._model
         dialect = dialect or self._fleet.table.dialect(backend.engine)
+        if dialect.fetches_media and (refusal := media.refusal(body.content)):
+            self.fail(refusal)
+            return
         if backend.adapters:
             model, fields = dialect.choose_adapter(model, self._adapter, backend.adapters)
             body = body.with_fields(fields)

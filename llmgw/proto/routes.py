@@ -24,6 +24,8 @@ class Dialect(Message):
     """How a request chooses the Nth adapter: its name as `model`, `:adapterN` after the model, or N in `lora`."""
     ignores_adapters_on: tuple[str, ...] = ()
     """The APIs, such as /messages, that would answer from the base model whatever adapter was chosen."""
+    fetches_media: bool = False
+    """It downloads any URL that a prompt gives for an image, and cannot be told not to."""
 
 
 class ReplicaBackend(Message):

@@ -18,6 +18,7 @@ ENGINE = Engine(
         timings_per_chunk=True,
         # It goes on from a last message of the assistant's without being told to.
         continues_with=(),
+        fetches_media=True,
         adapter_by="number",
         ignores_adapters_on=("/messages",),
     ),

@@ -1,0 +1,41 @@
+"""Finds a prompt's links to images and other media, for an engine that would fetch them from any host."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from llmgw.relay.errors import ApiError
+
+_MEDIA = ("image_url", "audio_url", "video_url", "input_audio", "input_video", "source")
+_QUOTED = tuple(json.dumps(key).encode() for key in _MEDIA)
+_ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
+"""JSON can spell `h` as an escape too. Only a body that could hold a link is worth parsing."""
+
+
+def refusal(content: bytes) -> ApiError | None:
+    may_have_one = b"http" in content and any(key in content for key in _QUOTED)
+    if not may_have_one and not _ESCAPED_LETTER.search(content):
+        return None
+    try:
+        fields = json.loads(content)
+        parts = [*_parts(fields.get("messages")), *_parts(fields.get("input")), *_parts(fields.get("system"))]
+    except (ValueError, RecursionError):
+        return ApiError(400, "invalid_request", "the body is not valid JSON")
+    if any(_is_link(part.get(key)) for part in parts for key in _MEDIA):
+        message = "this model fetches no URLs; send the image or sound itself, as a data: URL or in base64"
+        return ApiError(400, "invalid_request", message)
+    return None
+
+
+def _parts(items: object) -> Iterator[dict[str, object]]:
+    """Messages and the parts of their content, also inside a tool's result."""
+    for item in items if isinstance(items, list) else []:
+        if isinstance(item, dict):
+            yield item
+            yield from _parts(item.get("content"))
+            yield from _parts(item.get("output"))
+
+
+def _is_link(media: object) -> bool:
+    values = media.values() if isinstance(media, dict) else [media]
+    return any(isinstance(value, str) and value.startswith("http") for value in values)
