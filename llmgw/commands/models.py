@@ -13,13 +13,13 @@ from llmgw.commands.model_status import NEEDS_CONSENT, operation_id, serving
 from llmgw.engines import checks
 from llmgw.engines.estimate import as_launched, estimate
 from llmgw.engines.node_kinds import Hardware, hardware_of
+from llmgw.engines.packages import CPU
 from llmgw.engines.profiles import profiles_of
 from llmgw.placement import dry_run
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import BadInput, NeedsConsent, Refused
 from llmgw.proto.estimate import Estimate
 from llmgw.proto.models import ModelSpec, check_unique
-from llmgw.proto.names import ENGINES
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest
 from llmgw.proto.weights import SourceFile, Weights
@@ -97,13 +97,14 @@ def _check_consent(db: Connection, config: ServerConfig, changes: list[ModelChan
 
 
 def _fleet_facts(db: Connection, config: ServerConfig) -> tuple[Hardware, checks.Versions]:
-    versions: dict[str, set[str]] = {engine: set() for engine in ENGINES}
+    versions = checks.Versions()
     for engine, settings in config.engines.items():
         if settings.version:
-            versions[engine].add(settings.version)
+            versions.add(engine, settings.version, on_gpus=True)
     for node in nodes.every(db):
         for engine, installed in node.engines.items():
-            versions[engine].add(installed.version)
+            on_gpus = bool(node.machine.gpus) and installed.build != CPU
+            versions.add(engine, installed.version, on_gpus=on_gpus)
     return hardware_of(fleet.snapshot(db, config).nodes), versions
 
 

@@ -1,6 +1,6 @@
 """What `apply` refuses, so that a model which cannot start is found out before its weights are copied."""
 
-from collections.abc import Collection, Mapping
+from collections import defaultdict
 
 from llmgw.engines import arguments, loadable
 from llmgw.engines.node_kinds import Hardware
@@ -10,8 +10,27 @@ from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
 
-Versions = Mapping[str, Collection[str]]
-"""For each engine, the versions that the fleet has or is to get."""
+
+class Versions:
+    """The versions of each engine that the fleet has, or is to get."""
+
+    def __init__(self) -> None:
+        self._anywhere: defaultdict[str, set[str]] = defaultdict(set)
+        self._on_gpus: defaultdict[str, set[str]] = defaultdict(set)
+
+    def add(self, engine: str, version: str, *, on_gpus: bool) -> None:
+        self._anywhere[engine].add(version)
+        if on_gpus:
+            self._on_gpus[engine].add(version)
+
+    def of(self, engine: str) -> set[str]:
+        return self._anywhere[engine]
+
+    def for_profile(self, profile: Profile) -> set[str]:
+        """A build for GPUs may be older than the CPU's."""
+        if profile.gpu_count and self._on_gpus[profile.engine]:
+            return self._on_gpus[profile.engine]
+        return self.of(profile.engine)
 
 
 def _engine_of_args(spec: ModelSpec) -> str:
@@ -32,17 +51,17 @@ def check_settings(spec: ModelSpec, versions: Versions) -> None:
     """What can be told without the weights."""
     if spec.args:
         engine = _engine_of_args(spec)
-        ENGINES[engine].command.FLAGS.check(spec.args, versions[engine])
+        ENGINES[engine].command.FLAGS.check(spec.args, versions.of(engine))
     for profile in spec.profiles:
         command = ENGINES[profile.engine].command
         command.check(spec, profile.model_copy(update={"args": spec.args + profile.args}))
-        command.FLAGS.check(profile.args, versions[profile.engine])
+        command.FLAGS.check(profile.args, versions.for_profile(profile))
 
 
 def check_with_weights(spec: ModelSpec, weights: Weights, hardware: Hardware, versions: Versions) -> None:
     named = {spec.engine} if spec.engine else {profile.engine for profile in spec.profiles}
     for engine in sorted(named):
-        if why := loadable.refusal(engine, spec, weights, versions[engine]):
+        if why := loadable.refusal(engine, spec, weights, versions.of(engine)):
             raise Refused(why)
     if weights.unconvertible and not named and not hardware.gpus:
         raise Refused(f"{weights.unconvertible}. vLLM needs no conversion, but no node has a GPU")
@@ -52,7 +71,7 @@ def check_with_weights(spec: ModelSpec, weights: Weights, hardware: Hardware, ve
             "cannot be estimated; give it `profiles`, such as [{engine: vllm, gpus: 1}]"
         )
     for profile in profiles_of(spec, weights, hardware):
-        if why := loadable.refusal(profile.engine, spec, weights, versions[profile.engine]):
+        if why := loadable.refusal(profile.engine, spec, weights, versions.for_profile(profile)):
             raise Refused(why)
         ENGINES[profile.engine].command.check(spec, profile)
         _check_context(weights, profile)

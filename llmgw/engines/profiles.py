@@ -23,7 +23,7 @@ _CHANGES_THE_RULES = ("GGML_CUDA_", "LLAMA_ARG_")
 
 def engines_for(weights: Weights) -> tuple[EngineName, ...]:
     """Best first. A source that names a tensor type asks for the conversion, and so for llama.cpp."""
-    if weights.format == "gguf" or Source.parse(weights.source).quant:
+    if any(part.format == "gguf" for part in weights.parts) or Source.parse(weights.source).quant:
         return ("llamacpp",)
     return ("vllm",) if weights.unconvertible else ("vllm", "llamacpp")
 

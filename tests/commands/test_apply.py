@@ -17,7 +17,7 @@ from llmgw.proto.views import ApplyRequest, RollbackRequest
 from llmgw.store import models as stored
 from llmgw.store import nodes, replicas
 from llmgw.store.tables import model_versions
-from tests.artifacts.models import save_llama, save_peft
+from tests.artifacts.models import save_gguf, save_gguf_adapter, save_llama, save_peft
 from tests.support.stored import add_node, reconcile, serve_all
 
 TEMPLATE = "{% for tool in tools %}{{ tool }}{% endfor %}<tool_call>{{ call | tojson }}</tool_call>"
@@ -171,3 +171,19 @@ def test_a_node_whose_release_would_leave_out_env_is_not_given_the_model(state, 
         (replica,) = replicas.every(db)
     with pytest.raises(ApplicationError, match="leave out the model's env; run `llmgw node upgrade g1`"):
         asyncio.run(ActivityEnvironment().run(Replicas(state).prepare_weights, replica_ref(replica.id)))
+
+
+def test_a_gguf_is_judged_by_the_build_on_the_nodes_that_would_run_it(state, apply, tmp_path):
+    with state.store.writing() as db:
+        add_node(db, "cpu")
+        engines = {"llamacpp": InstalledEngine(version="7880", build="cuda129")}
+        nodes.save(db, nodes.get(db, "g1").model_copy(update={"engines": engines}))
+    source = f"file:{save_gguf(tmp_path / 'm.gguf', architecture='qwen35')}"
+    with pytest.raises(Refused, match=r"llama\.cpp 7880 lacks the architecture qwen35"):
+        apply(source=source)
+    assert apply(source=source, profiles=[{"gpus": 0}]).action == "created"
+
+
+def test_a_gguf_adapter_leaves_only_llamacpp_to_derive(apply, tmp_path):
+    change = apply(dry_run=True, adapters={"sql": f"file:{save_gguf_adapter(tmp_path / 'sql.gguf')}"})
+    assert {entry.profile.engine for entry in change.estimate.profiles} == {"llamacpp"}

@@ -6,21 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmgw.engines.checks import check_settings, tidied
+from llmgw.engines.checks import Versions, check_settings, tidied
 from llmgw.proto import yamlfile
 from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelsFile, ModelSpec
-from llmgw.proto.names import ENGINES
 
-DEFAULTS = dict.fromkeys(ENGINES, ())
 JSON = '{"method": "mtp", "num_speculative_tokens": 1}'
 
 
-def read(lines, engine="vllm", versions=DEFAULTS):
+def read(lines, engine="vllm", versions=None):
     text = f"models:\n- name: m\n  source: hf:org/m\n  engine: {engine}\n  {lines}\n"
     (spec,) = yamlfile.parse(text.encode(), ModelsFile, name="models.yaml").models
     spec = tidied(spec)
-    check_settings(spec, versions)
+    check_settings(spec, versions or Versions())
     assert tidied(spec) == spec
     return spec
 
@@ -99,7 +97,8 @@ def test_what_the_engine_would_refuse_is_refused_with_the_right_form(typed, word
 
 
 def test_another_versions_flags_are_left_to_that_version():
-    assert read("args: [--newer-flag]", versions={"vllm": {"0.99.0"}}).args == ["--newer-flag"]
+    (versions := Versions()).add("vllm", "0.99.0", on_gpus=True)
+    assert read("args: [--newer-flag]", versions=versions).args == ["--newer-flag"]
 
 
 @given(st.lists(st.text(st.characters(min_codepoint=32, exclude_characters="\\"), min_size=1), max_size=4))

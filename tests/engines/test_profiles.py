@@ -135,7 +135,7 @@ def test_only_engines_that_a_node_has_and_the_model_allows_are_chosen():
 
 def test_a_small_model_whose_limit_outgrows_a_share_gets_as_much_as_the_whole_gpu_holds():
     long = checkpoint(shapes.LLAMA_8B | {"max_position_embeddings": 2**20}, 16.06)
-    whole, lesser = profiles_of(ModelSpec(name="m", source=long.source), long, Hardware((H100,)))
+    whole, lesser = profiles_of(spec_with(), long, Hardware((H100,)))
     assert (whole.gpu_memory, lesser.context) == (None, 32_768)
     assert whole.context > 400_000
 
