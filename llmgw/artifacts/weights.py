@@ -6,6 +6,7 @@ from llmgw.artifacts import pins, suitability
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.layout import FileSet
 from llmgw.artifacts.weights_fetch import fetch
+from llmgw.engines.registry import ENGINES
 from llmgw.engines.spec_flags import flags_of
 from llmgw.proto.errors import Refused
 from llmgw.proto.files import OnTransfer
@@ -46,7 +47,7 @@ def _selection(spec: ModelSpec) -> Selection:
     # PEFT names tensors as Transformers does, and those flags are how vLLM is told to use Transformers' files.
     for_transformers = spec.adapters or formats - {"mistral", "auto"}
     return Selection(
-        gguf=not engines or "llamacpp" in engines,
+        gguf=not engines or any(ENGINES[engine].format == "gguf" for engine in engines),
         mistral_format=engines <= {"vllm"} and not for_transformers,
         code=spec.trust_remote_code,
     )
@@ -56,7 +57,7 @@ def prepare(
     cache: Cache, weights: Weights, on_transfer: OnTransfer, engine: str = "llamacpp"
 ) -> ServedWeights:
     """Brings the pinned files into the cache: as GGUF for llama.cpp, and as they are for the others."""
-    as_gguf = engine == "llamacpp"
+    as_gguf = ENGINES[engine].format == "gguf"
     if as_gguf and weights.unconvertible:
         raise Refused(weights.unconvertible)
     for part in weights.parts:

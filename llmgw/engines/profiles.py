@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from llmgw.engines import fitting, memory_notes, written
+from llmgw.engines.builds import runs_on_cpu
 from llmgw.engines.derive import derive, unmet
 from llmgw.engines.fitting import SHORT_CONTEXT, Option, changed
 from llmgw.engines.memory import Workload
@@ -41,7 +42,7 @@ def options_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> list[Op
     work, wishes = Workload.of(weights), _wishes(spec, weights)
     if work is None:
         if not spec.profiles:
-            on_gpu = hardware.gpus or wishes[0].engine != "llamacpp"
+            on_gpu = hardware.gpus or not runs_on_cpu(wishes[0].engine)
             wishes = [changed(wishes[0], gpus=1) if on_gpu else wishes[0]]
         return [Option(fitting.completed(wish, SHORT_CONTEXT), None, None) for wish in wishes]
     # A profile holds lists, so it is its text that keys the caches.
@@ -63,7 +64,7 @@ def notes_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> list[str]
         asked = [wishes[0]] * len(options)
         if not any(option.kind or not option.profile.gpu_count for option in options):
             notes.append("no GPU node has both its engine and the memory; add one, or use smaller weights")
-        if wishes[-1].engine == "llamacpp" and all(option.profile.gpu_count for option in options):
+        if runs_on_cpu(wishes[-1].engine) and all(option.profile.gpu_count for option in options):
             notes.append(
                 f"in a fleet with GPUs, only weights of up to {format_size(CPU_LIMIT)} fall back to the CPU; "
                 "`profiles: [{gpus: 0}]` runs it there"
@@ -116,7 +117,7 @@ def _derived(work: Workload, texts: tuple[str, ...], hardware: Hardware) -> tupl
     wishes = [Profile.model_validate_json(text) for text in texts]
     wishes = [wish for wish in wishes if _accepts(work, wish)] or wishes
     options = [option for wish in wishes for option in derive(work, wish, hardware.gpus)]
-    if wishes[-1].engine == "llamacpp" and (not hardware.gpus or (work.gguf_size or 0) <= CPU_LIMIT):
+    if runs_on_cpu(wishes[-1].engine) and (not hardware.gpus or (work.gguf_size or 0) <= CPU_LIMIT):
         options += on_cpu(work, wishes[-1], hardware.hosts)
     return tuple(options or unmet(work, wishes[0], hardware.gpus))
 

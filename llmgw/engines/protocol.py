@@ -91,6 +91,16 @@ class Memory(Protocol):
         """The most that it is given when the model sets no context."""
 
 
+class FreeMemory(Protocol):
+    """When the engine agrees that a GPU is free."""
+
+    def tolerated(self, profile: Profile, size: int) -> int:
+        """How much other processes may hold of a GPU that the profile takes whole."""
+
+    def left_for_shares(self, size: int, foreign: int) -> int:
+        """What all shares together may take of a GPU of which other processes hold `foreign`."""
+
+
 class ParserChoice(Protocol):
     def choose(self, spec: ModelSpec, weights: Weights, profile: Profile | None = None) -> Parsers:
         """Those that `args` or the model name, or else those that its weights call for. Refuses an unknown name."""
@@ -112,6 +122,7 @@ class Engine:
     builds: Builds
     command: Command
     memory: Memory
+    free_memory: FreeMemory
     parsers: ParserChoice
     failures: Failures
     dialect: Dialect

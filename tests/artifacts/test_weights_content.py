@@ -120,7 +120,9 @@ def test_each_model_of_a_repository_gets_its_own_projector(cache, hub, tmp_path)
     assert examine(cache, "hf:org/m:b-Q8_0").projector.name == "mmproj-b-F16.gguf"
 
 
-@pytest.mark.parametrize("settings", [{"engine": "llamacpp", "args": "--no-mmproj --threads 2"}, {"task": "embed"}])
+@pytest.mark.parametrize(
+    "settings", [{"engine": "llamacpp", "args": "--no-mmproj --threads 2"}, {"task": "embed"}]
+)
 def test_a_projector_that_would_not_be_used_is_not_taken(cache, tmp_path, settings):
     save_projector(save_gguf(tmp_path / "repo/m.gguf").with_name("mmproj.gguf"))
     assert pin_model(cache, f"file:{tmp_path}/repo", **settings).projector is None

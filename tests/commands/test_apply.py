@@ -26,7 +26,7 @@ TEMPLATE = "{% for tool in tools %}{{ tool }}{% endfor %}<tool_call>{{ call | to
 def add_gpu_node(state, features=FEATURES):
     gpus = [Gpu(index=n, gpu_class="h100", memory=80 * 2**30, compute_capability="9.0") for n in range(8)]
     with state.store.writing() as db:
-        add_node(db, "g1", gpus=gpus, features=features)
+        add_node(db, "g1", gpus=gpus, driver_version="580.65", features=features)
         engines = {"vllm": InstalledEngine(version="0.32.0"), "sglang": InstalledEngine(version="0.5.23")}
         nodes.save(db, nodes.get(db, "g1").model_copy(update={"engines": engines}))
 

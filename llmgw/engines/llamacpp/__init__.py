@@ -1,5 +1,6 @@
 """llama.cpp."""
 
+from llmgw.engines import free_memory
 from llmgw.engines.llamacpp import architectures, builds, command, failures, memory, parsers
 from llmgw.engines.protocol import Engine
 from llmgw.proto.routes import Dialect
@@ -12,6 +13,7 @@ ENGINE = Engine(
     builds=builds,
     command=command,
     memory=memory,
+    free_memory=free_memory,
     parsers=parsers,
     failures=failures,
     dialect=Dialect(

@@ -1,7 +1,7 @@
 """vLLM."""
 
 from llmgw.engines.protocol import Engine
-from llmgw.engines.vllm import architectures, builds, command, failures, memory, parsers
+from llmgw.engines.vllm import architectures, builds, command, failures, free_memory, memory, parsers
 from llmgw.proto.routes import Dialect
 
 ENGINE = Engine(
@@ -12,6 +12,7 @@ ENGINE = Engine(
     builds=builds,
     command=command,
     memory=memory,
+    free_memory=free_memory,
     parsers=parsers,
     failures=failures,
     dialect=Dialect(

@@ -8,9 +8,8 @@ from llmgw.engines.arguments import Layout
 from llmgw.engines.launch import is_large
 from llmgw.engines.memory import GIB, Workload, full_layers, need_from, token_bytes
 from llmgw.engines.torch_memory import cache_scale, decimal_in, longest_context, stage_share, weight_bytes
-from llmgw.engines.vllm import command
+from llmgw.engines.vllm import command, free_memory
 from llmgw.proto.estimate import Need
-from llmgw.proto.gpu_budget import vllm_utilization
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import Shape
 
@@ -46,7 +45,7 @@ def least(work: Workload, profile: Profile) -> int:
 
 
 def usable(profile: Profile) -> float:
-    return vllm_utilization(profile)
+    return free_memory.utilization(profile)
 
 
 def can_share(profile: Profile) -> bool:

@@ -1,9 +1,9 @@
 """A shard needs enough GPUs of one class, whole or with room for its share."""
 
+from llmgw.engines.registry import ENGINES
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Gpus, Host
 from llmgw.proto.fleet import Gpu
-from llmgw.proto.gpu_budget import left_for_shares, tolerated_memory
 from llmgw.proto.models import Profile
 from llmgw.proto.readable import format_size
 
@@ -26,13 +26,14 @@ def _is_free(host: Host, gpu: Gpu, profile: Profile) -> bool:
         return False
     if not gpu.foreign_memory or not gpu.memory:
         return True
-    return gpu.foreign_memory <= tolerated_memory(profile, gpu.memory)
+    return gpu.foreign_memory <= ENGINES[profile.engine].free_memory.tolerated(profile, gpu.memory)
 
 
 def _left(host: Host, gpu: Gpu, profile: Profile) -> float:
     if gpu.unified:
         return float("inf")
-    return left_for_shares(profile, gpu.memory or 0, gpu.foreign_memory) - host.shared.get(gpu.index, 0)
+    left = ENGINES[profile.engine].free_memory.left_for_shares(gpu.memory or 0, gpu.foreign_memory)
+    return left - host.shared.get(gpu.index, 0)
 
 
 def choose(host: Host, profile: Profile, name: str) -> Gpus | None:

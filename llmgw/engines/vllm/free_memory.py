@@ -1,4 +1,4 @@
-"""How much of a GPU an engine must find free. The planner and the memory estimate both go by it."""
+"""How much of a GPU vLLM must find free. The planner and the memory estimate both go by it."""
 
 import re
 
@@ -11,26 +11,22 @@ DRIVER_MEMORY = _GIB // 2
 """About what the driver keeps of a GPU. nvidia-smi counts it in the GPU's size, and CUDA does not."""
 
 
-def vllm_utilization(profile: Profile) -> float:
+def utilization(profile: Profile) -> float:
     """The part of a whole GPU that vLLM takes."""
     given = _UTILIZATION.findall(" ".join(profile.args))
     return min(float(given[-1]), 1.0) if given else 0.92
 
 
-def tolerated_memory(profile: Profile, size: int) -> int:
-    """How much other processes may hold of a GPU that the profile takes whole."""
-    if profile.engine != "vllm":
-        return size // 10
+def tolerated(profile: Profile, size: int) -> int:
     # vLLM refuses to start unless its part is free once it has its CUDA context and NCCL's buffers.
     taken_first = _GIB if size >= 70 * _GIB else _GIB // 2
     if profile.gpu_count * profile.nodes > 1:
         taken_first += _GIB // 2
-    return max(int((size - DRIVER_MEMORY) * (1 - vllm_utilization(profile))) - taken_first, 0)
+    return max(int((size - DRIVER_MEMORY) * (1 - utilization(profile))) - taken_first, 0)
 
 
-def left_for_shares(profile: Profile, size: int, foreign: int) -> int:
-    """What all shares together may take of a GPU of which other processes hold `foreign`."""
-    if profile.engine != "vllm" or size <= DRIVER_MEMORY:
+def left_for_shares(size: int, foreign: int) -> int:
+    if size <= DRIVER_MEMORY:
         return size - foreign
     # vLLM's share is a fraction of what CUDA has, and others' memory is a larger fraction of that.
     return size - foreign * size // (size - DRIVER_MEMORY)
