@@ -18,8 +18,7 @@ from llmgw.store import models as stored
 
 
 def _arguments(spec: ModelSpec) -> set[tuple[str, ...]]:
-    """Each engine's whole list, as `apply` stores it."""
-    spec = checks.tidied(spec)
+    """Each engine's whole list."""
     profiles = spec.profiles or [Profile(engine=spec.engine or "llamacpp")]
     return {(each.engine, *spec.args, *each.args) for each in profiles if spec.args or each.args}
 
@@ -53,7 +52,9 @@ def _reserved(spec: ModelSpec, earlier: ModelSpec | None) -> str | None:
 def _check(db: Connection, caller: Caller, request: ApplyRequest) -> None:
     for spec in request.models:
         earlier = stored.get(db, spec.name)
-        if what := _reserved(spec, earlier.spec if earlier and not earlier.deleted else None):
+        if what := _reserved(
+            checks.tidied(spec), checks.tidied(earlier.spec) if earlier and not earlier.deleted else None
+        ):
             caller.require("admin", f"model {spec.name}: {what}")
 
 

@@ -131,7 +131,7 @@ def _runs_alike(
     version: models.Version, spec: ModelSpec, weights: Weights | None, hardware: Hardware
 ) -> bool:
     """Whether replicas of that version are right for `spec` too."""
-    if version.spec.engine_settings != spec.engine_settings:
+    if checks.tidied(version.spec).engine_settings != spec.engine_settings:
         return False
     if version.weights is None or weights is None or version.weights == weights:
         return version.weights == weights

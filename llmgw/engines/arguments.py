@@ -1,5 +1,6 @@
 """Reads the operator's `args`, and refuses those that would take over what llmgw sets."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -102,3 +103,9 @@ def refuse_variables(spec: ModelSpec, ours: Mapping[str, str]) -> None:
             raise BadInput(f"`env` cannot hold {name}: {reasons[name]}")
         if name.startswith("LLMGW_"):
             raise BadInput(f"`env` cannot hold {name}: names that begin with LLMGW_ are llmgw's own")
+
+
+def lengthens_context(profile: Profile, flags: Collection[str]) -> bool:
+    """Whether one of these flags is given, and says something of the model's positions."""
+    says_so = re.search(r"rope|position|seq_len|max_len|model_len", " ".join(profile.args))
+    return has(profile, *flags) and bool(says_so)

@@ -10,6 +10,8 @@ from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
 
+_TRUST = "--trust-remote-code"
+
 
 class Versions:
     """The versions of each engine that the fleet has, or is to get."""
@@ -38,13 +40,21 @@ def _engine_of_args(spec: ModelSpec) -> str:
 
 
 def tidied(spec: ModelSpec) -> ModelSpec:
-    """The same model, with each word of its `args` as an item of its own."""
-    args = ENGINES[_engine_of_args(spec)].command.FLAGS.tidy(spec.args) if spec.args else []
-    profiles = [
-        profile.model_copy(update={"args": ENGINES[profile.engine].command.FLAGS.tidy(profile.args)})
-        for profile in spec.profiles
-    ]
-    return spec.model_copy(update={"args": args, "profiles": profiles})
+    """The same model, with each word of its `args` as an item of its own.
+
+    Recipes have `--trust-remote-code`. It becomes the model's key, without which no code would be fetched.
+    """
+    trusted = spec.trust_remote_code
+
+    def tidy(engine: str, args: list[str]) -> list[str]:
+        nonlocal trusted
+        words = ENGINES[engine].command.FLAGS.tidy(args)
+        trusted = trusted or _TRUST in words
+        return [word for word in words if word != _TRUST]
+
+    args = tidy(_engine_of_args(spec), spec.args) if spec.args else []
+    profiles = [each.model_copy(update={"args": tidy(each.engine, each.args)}) for each in spec.profiles]
+    return spec.model_copy(update={"args": args, "profiles": profiles, "trust_remote_code": trusted})
 
 
 def check_settings(spec: ModelSpec, versions: Versions) -> None:
@@ -80,7 +90,7 @@ def check_with_weights(spec: ModelSpec, weights: Weights, hardware: Hardware, ve
 
 def _check_context(weights: Weights, profile: Profile) -> None:
     lengthening = ENGINES[profile.engine].command.LENGTHENS_CONTEXT
-    if weights.shape is None or arguments.has(profile, *lengthening):
+    if weights.shape is None or arguments.lengthens_context(profile, lengthening):
         return
     if profile.context and profile.context > weights.shape.max_context:
         raise BadInput(

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from llmgw.proto.errors import BadInput, did_you_mean
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*")
+_FRACTIONS = ("--gpu-memory-utilization", "--mem-fraction-static")
 _FORM = "write flags and their values as a list, such as [--flag, value, --other-flag]"
 
 
@@ -23,6 +24,7 @@ class Flag(BaseModel):
     """How many values it takes. None is any number."""
     choices: list[str] | None = None
     number: Literal["int", "float"] | None = None
+    is_json: bool = False
 
 
 class _Table(BaseModel):
@@ -65,9 +67,16 @@ class Flags:
         for name, values in _grouped(args):
             for value in values:
                 _check_value(name, value)
-            # vLLM sets one key of a flag's JSON with `--flag.key`, and takes `-O3`.
-            if known and "." not in name and not re.fullmatch(r"-\w\d+", name):
-                _check_values(name, self._find(name), values)
+            # vLLM takes `-O3` and `-O 3` before its parser sees them.
+            if not known or re.fullmatch(r"-O\w*|-\w\d+", name):
+                continue
+            # It also sets one key of a flag's JSON with `--flag.key`.
+            stem = name if name in self._table.flags else name.partition(".")[0].replace("_", "-")
+            flag = self._find(stem)
+            if stem == name:
+                _check_values(name, flag, values)
+            elif flag.number or flag.choices or flag.most == 0:
+                raise BadInput(f"{stem} in `args` takes no JSON, so it has no keys; write [{stem}, VALUE]")
 
     def _find(self, name: str) -> Flag:
         flags = self._table.flags
@@ -84,7 +93,8 @@ class Flags:
 
 def _split(item: str) -> list[str]:
     """An item that begins with a flag and holds more is a piece of a shell's command line."""
-    line = re.sub(r"\\(\n|$)|(?<=\s)\\(?=\s)", " ", item).strip()
+    line = re.sub(r"(?m)^\s*#.*$", "", item)
+    line = re.sub(r"\\(\n|$)|(?<=\s)\\(?=\s)", " ", line).strip()
     if not (flag := _FLAG.match(line)):
         return [item]
     joint, rest = line[flag.end() :][:1], line[flag.end() + 1 :].strip()
@@ -128,8 +138,15 @@ def _grouped(args: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def _check_value(name: str, value: str) -> None:
+    if name in _FRACTIONS and not (_is_number(value, "float") and 0 < float(value) <= 1):
+        raise BadInput(f"{name} in `args` takes a number above 0 and up to 1, such as 0.9")
     # A template begins with `{{`, `{%` or `{#`.
-    if re.match(r"\{\s*[^{%#\s]", value) and not _is_json(value):
+    if re.match(r"\{\s*[^{%#\s]", value):
+        _check_json(name, value)
+
+
+def _check_json(name: str, value: str) -> None:
+    if not _is_json(value):
         raise BadInput(
             f"the value of {name} in `args` is not JSON; put it in single quotes, with plain double quotes "
             f"""inside, such as [{name}, '{{"key": "value"}}']"""
@@ -151,6 +168,9 @@ def _check_values(name: str, flag: Flag, values: list[str]) -> None:
         if flag.choices and value not in flag.choices:
             listed = ", ".join(flag.choices[:40])
             raise BadInput(f"{name} in `args` takes one of {listed}{did_you_mean(value, flag.choices)}")
+        # It reads a few bare values too, such as a number.
+        if flag.is_json and "=" in value:
+            _check_json(name, value)
         if flag.number and not _is_number(value, flag.number):
             kind = "a whole number, such as 8192" if flag.number == "int" else "a number, such as 0.9"
             raise BadInput(f"{name} in `args` takes {kind}")

@@ -8,17 +8,17 @@ from functools import cache
 from importlib.resources import files
 
 from llmgw.engines.cuda import numbers
-from llmgw.engines.spec_flags import flags_of
+from llmgw.engines.spec_flags import arguments_of, flags_of
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import CodePart, OwnCode, Weights
 
 TABLE = "architectures.toml"
 """In the engine's folder. `python -m tests.artifacts.known_models` writes it from the real engine."""
 
-_OVERRIDES = {"--hf-overrides", "--json-model-override-args", "--hf-config-path"}
+_OVERRIDES = {"--hf-overrides", "--json-model-override-args"}
 _FLAGS_THAT_REPLACE: dict[CodePart, set[str]] = {
-    "config": _OVERRIDES,
-    "model": _OVERRIDES,
+    "config": {*_OVERRIDES, "--hf-config-path"},
+    "model": {*_OVERRIDES, "--hf-config-path"},
     "tokenizer": {"--tokenizer", "--tokenizer-path", "--tokenizer-mode"},
     "processor": {"--language-model-only", "--limit-mm-per-prompt"},
 }
@@ -62,7 +62,9 @@ def code_refusal(
 ) -> str | None:
     if (code := weights.own_code) is None:
         return None
-    flags = flags_of(spec).keys()
+    flags = set(flags_of(spec))
+    if not re.search(r"architectures|model_type|auto_map", " ".join(arguments_of(spec))):
+        flags -= _OVERRIDES
     used = [part for part in code.parts if flags.isdisjoint(_FLAGS_THAT_REPLACE[part])]
     needed = [part for part in parts_needing_code(known, code, weights.classes) if part in used]
     # Another version knows other models, so only the engine's own start can judge there.

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from llmgw.engines import fitting, memory_notes, written
+from llmgw.engines import arguments, fitting, memory_notes, written
 from llmgw.engines.builds import runs_on_cpu
 from llmgw.engines.derive import derive, unmet
 from llmgw.engines.fitting import SHORT_CONTEXT, Option, changed
@@ -107,7 +107,7 @@ def _wishes(spec: ModelSpec, weights: Weights) -> list[Profile]:
 
 def _accepts(work: Workload, profile: Profile) -> bool:
     lengthening = ENGINES[profile.engine].command.LENGTHENS_CONTEXT
-    if profile.engine == "llamacpp" or any(argument.startswith(lengthening) for argument in profile.args):
+    if profile.engine == "llamacpp" or arguments.lengthens_context(profile, lengthening):
         return True
     return (profile.context or 0) <= fitting.limit_of(work, profile)
 
@@ -117,9 +117,20 @@ def _derived(work: Workload, texts: tuple[str, ...], hardware: Hardware) -> tupl
     wishes = [Profile.model_validate_json(text) for text in texts]
     wishes = [wish for wish in wishes if _accepts(work, wish)] or wishes
     options = [option for wish in wishes for option in derive(work, wish, hardware.gpus)]
+    # More slots than the default may take more GPUs. Where those are not free, the default is better than nothing.
+    usual = [changed(wish, slots=None) for wish in wishes if (wish.slots or 0) > arguments.BATCHING_SLOTS]
+    options += [
+        option for wish in usual for option in derive(work, wish, hardware.gpus) if _is_new(option, options)
+    ]
     if runs_on_cpu(wishes[-1].engine) and (not hardware.gpus or (work.gguf_size or 0) <= CPU_LIMIT):
         options += on_cpu(work, wishes[-1], hardware.hosts)
     return tuple(options or unmet(work, wishes[0], hardware.gpus))
+
+
+def _is_new(option: Option, others: list[Option]) -> bool:
+    """Whether it takes other GPUs, or another share of them, than each of the others."""
+    own = changed(option.profile, slots=None, context=None)
+    return all(own != changed(other.profile, slots=None, context=None) for other in others)
 
 
 @lru_cache(maxsize=4096)

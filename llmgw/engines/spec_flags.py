@@ -3,10 +3,13 @@
 from llmgw.proto.models import ModelSpec
 
 
+def arguments_of(spec: ModelSpec) -> list[str]:
+    return [*spec.args, *(argument for profile in spec.profiles for argument in profile.args)]
+
+
 def flags_of(spec: ModelSpec) -> dict[str, str]:
     """Each flag of the model or of any profile, with the word after it. `args` may still be one line of text."""
-    arguments = [*spec.args, *(argument for profile in spec.profiles for argument in profile.args)]
-    words = " ".join(arguments).replace("=", " ").split()
+    words = " ".join(arguments_of(spec)).replace("=", " ").split()
     return {
         word.replace("_", "-").partition(".")[0]: following
         for word, following in zip(words, [*words[1:], ""], strict=False)

@@ -78,6 +78,9 @@ class Dispatch(Delivery):
         try:
             return await self._ticket.wait(self._avoided())
         except ApiError as error:
+            if error.status == 503 and self._adapter is not None and not (self._failure or self._usable()):
+                message = f"no replica of {self._model!r} has loaded the adapter {self._adapter!r} yet"
+                raise ApiError(503, "model_unavailable", message, headers=[RETRY_AFTER]) from None
             raise (self._failure or error) if error.status >= 500 else error from None
 
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:

@@ -43,6 +43,13 @@ def _check_variable(name: str) -> str:
     return name
 
 
+def _check_value(value: str) -> str:
+    if not value:
+        # In `{A: x,y}`, YAML takes `y` for another name.
+        raise ValueError("a variable needs a value; if the one before it holds a comma, put that in quotes")
+    return _check_text(value)
+
+
 def _listed(given: object) -> object:
     """Arguments may be one line of text, which `apply` splits as a shell would."""
     items = [given] if isinstance(given, str) else given
@@ -56,7 +63,7 @@ def _listed(given: object) -> object:
     return items
 
 
-Text = Annotated[str, Field(max_length=2**16), AfterValidator(_check_text)]
+Value = Annotated[str, Field(max_length=2**16), AfterValidator(_check_value)]
 Arguments = Annotated[list[Annotated[str, AfterValidator(_check_text)]], BeforeValidator(_listed)]
 Context = Annotated[int, Field(ge=16, le=2**24)]
 Slots = Annotated[int, Field(ge=1, le=100_000)]
@@ -134,7 +141,7 @@ class ModelSpec(Settings):
     """The only engine that runs it."""
     args: Arguments = Field(default_factory=list)
     """They come before each profile's own."""
-    env: dict[Annotated[str, AfterValidator(_check_variable)], Text] = Field(
+    env: dict[Annotated[str, AfterValidator(_check_variable)], Value] = Field(
         default_factory=dict, max_length=100, repr=False
     )
     """Any value may be a secret."""

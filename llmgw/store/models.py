@@ -188,3 +188,16 @@ def forget_deleted(db: Connection, before: float) -> None:
     )
     db.execute(delete(model_versions).where(model_versions.c.model.in_(select(models.c.name).where(unused))))
     db.execute(delete(models).where(unused))
+
+
+def forget_unused_env(db: Connection) -> None:
+    """Its values may be secrets. A version keeps them while a replica has it, or a rollback could return to it."""
+    in_use = {tuple(row) for row in db.execute(select(replicas.c.model, replicas.c.version))}
+    for model in db.execute(select(models).filter_by(deleted=False)):
+        in_use |= {(model.name, model.version), (model.name, model.previous)}
+    for row in db.execute(
+        select(model_versions.c.model, model_versions.c.version, model_versions.c.spec)
+    ).all():
+        if row.spec.get("env") and (row.model, row.version) not in in_use:
+            this_version = update(model_versions).filter_by(model=row.model, version=row.version)
+            db.execute(this_version.values(spec=row.spec | {"env": {}}))

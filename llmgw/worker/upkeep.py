@@ -94,6 +94,7 @@ class Upkeep:
         installs.retry(db, self._cluster.config, 0.0 if first else RETRY_INSTALL_AFTER)
         operations.forget(db, now - OPERATIONS_KEPT)
         models.forget_deleted(db, now - OPERATIONS_KEPT)
+        models.forget_unused_env(db)
         events.forget(db, now - EVENTS_KEPT)
         replica_logs.forget_old(db, now)
         servers.forget(db, now - SERVERS_KEPT)

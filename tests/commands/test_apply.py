@@ -90,6 +90,8 @@ def test_parallel_sizes_in_args_decide_the_derived_gpus(apply, engine, args):
 def test_a_context_over_the_models_limit_needs_its_positions_scaled(apply):
     with pytest.raises(Refused, match=r"trained for .*--hf-overrides"):
         apply(engine="vllm", context=100_000)
+    with pytest.raises(Refused, match="trained for"):
+        apply(engine="vllm", context=100_000, args=["--hf-overrides", '{"tie_word_embeddings": false}'])
     args = ["--hf-overrides", '{"max_position_embeddings": 100000}']
     assert apply(engine="vllm", context=100_000, args=args).estimate.context == 100_000
 
@@ -163,14 +165,45 @@ def test_an_adapter_cannot_take_a_name_that_is_in_use_even_by_a_rollback(state, 
         models.rollback(db, state.config, "test", RollbackRequest(model="m"))
 
 
-def test_a_node_whose_release_would_leave_out_env_is_not_given_the_model(state, apply):
-    add_gpu_node(state, features=[])
-    apply(engine="vllm", env={"A": "b"})
+def prepare(state):
     with state.store.writing() as db:
         reconcile(db, state)
         (replica,) = replicas.every(db)
-    with pytest.raises(ApplicationError, match="leave out the model's env; run `llmgw node upgrade g1`"):
-        asyncio.run(ActivityEnvironment().run(Replicas(state).prepare_weights, replica_ref(replica.id)))
+    return asyncio.run(ActivityEnvironment().run(Replicas(state).prepare_weights, replica_ref(replica.id)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "what"), [({"env": {"A": "b"}}, "env"), ({"args": "-dp 2"}, "data-parallel size")]
+)
+def test_a_node_whose_release_would_leave_out_a_setting_is_not_given_the_model(state, apply, settings, what):
+    add_gpu_node(state, features=[])
+    apply(engine="vllm", **settings)
+    with pytest.raises(ApplicationError, match=f"leave out the model's {what}; run `llmgw node upgrade g1`"):
+        prepare(state)
+
+
+@pytest.mark.parametrize(("args", "checked"), [([], True), (["--hf-overrides", '{"rope_theta": 1}'], False)])
+def test_the_engine_judges_the_context_itself_where_args_may_change_the_limit(state, apply, args, checked):
+    apply(engine="vllm", args=args)
+    assert prepare(state).shards[0].context_checked is checked
+
+
+def test_an_override_that_names_no_other_model_does_not_do_away_with_the_need_for_trust(apply, tmp_path):
+    own = {"model_type": "novel", "architectures": ["NovelForCausalLM"], "auto_map": {"AutoConfig": "c.C"}}
+    source = f"file:{save_llama(tmp_path / 'novel', **own)}"
+    with pytest.raises(Refused, match="trust_remote_code: true"):
+        apply(source=source, engine="vllm", args=["--hf-overrides", '{"rope_theta": 1}'])
+
+
+def test_the_store_forgets_a_variable_that_no_replica_and_no_rollback_needs(state, apply):
+    apply(engine="vllm", env={"TOKEN": "served"})
+    serve(state)
+    for value in ("mistyped", "current"):
+        apply(engine="vllm", env={"TOKEN": value})
+    with state.store.writing() as db:
+        stored.forget_unused_env(db)
+        kept = [stored.version(db, "m", number).spec.env.get("TOKEN") for number in (1, 2, 3)]
+    assert kept == ["served", None, "current"]
 
 
 def test_a_gguf_is_judged_by_the_build_on_the_nodes_that_would_run_it(state, apply, tmp_path):

@@ -32,6 +32,7 @@ def read(lines, engine="vllm", versions=None):
         '["--kv-cache-dtype fp8 --enforce-eager"]',
         "--kv-cache-dtype fp8 --enforce-eager",
         "--kv-cache-dtype  'fp8'\t--enforce-eager",
+        "|\n    # less memory\n    --kv-cache-dtype fp8\n    # no graphs\n    --enforce-eager",
         "\n  - --kv-cache-dtype fp8\n  - --enforce-eager",
         "\n  - --kv-cache-dtype fp8 \\\n  - --enforce-eager",
         "|\n    --kv-cache-dtype fp8 \\\n    --enforce-eager",
@@ -63,6 +64,7 @@ def test_json_stays_one_value(typed):
         ("vllm", "--dtype=half --seed 1", ["--dtype=half", "--seed", "1"]),
         ("vllm", "[--chat-template, '{{ a }} b']", ["--chat-template", "{{ a }} b"]),
         ("vllm", "--limit-mm-per-prompt.video_x 0", ["--limit-mm-per-prompt.video_x", "0"]),
+        ("vllm", "-O 3", ["-O", "3"]),
         ("sglang", "--tp 2 --ep 2", ["--tp", "2", "--ep", "2"]),
     ],
 )
@@ -82,6 +84,10 @@ def test_each_engine_gets_the_form_that_it_reads(engine, typed, expected):
         ("[--gpu-memory-utilization, 90%]", "takes a number"),
         ("[\u2014dtype, half]", "typographic dash"),
         ("[--dtype\u00a0half]", "no-break space"),
+        ("[--gpu-memory-utilization, 90]", "up to 1"),
+        ("[--limit-mm-per-prompt, image=4]", "is not JSON"),
+        ("[--foo.bar, 1]", "not a flag"),
+        ("[--max-num-seqs.x, 1]", "has no keys"),
         ("vllm serve org/m --dtype half", "llmgw adds the program"),
         ("{dtype: half}", "as a list"),
         ("\n  - --dtype: half", "as a list"),
@@ -114,6 +120,7 @@ def test_a_quoted_command_line_gives_back_its_words(values):
         ("env: TOKEN=hunter2", "must be a mapping"),
         ("env: [TOKEN=hunter2]", "must be a mapping"),
         ("env: {TOKEN=hunter2: }", "write NAME: value"),
+        ("env: {TOKEN: hunter2,more}", "holds a comma"),
         ("env: {TOKEN: [hunter2]}", "must be text"),
         ("env: {CUDA_VISIBLE_DEVICES: hunter2}\n  profiles: [{gpus: 1}]", "use `gpus`"),
         ("env: {VLLM_API_KEY: hunter2}\n  profiles: [{gpus: 1}]", "keys belong to the gateway"),
@@ -130,3 +137,8 @@ def test_a_profile_takes_its_models_engine_and_args_need_one():
     assert read("profiles: [{gpus: 2}]").profiles[0].engine == "vllm"
     with pytest.raises(ValueError, match="`args` need an `engine`"):
         ModelSpec(name="m", source="hf:org/m", args=["--dtype", "half"])
+
+
+def test_a_recipes_flag_for_trust_becomes_the_models_key():
+    spec = read("profiles: [{args: --trust-remote-code --dtype half}]")
+    assert (spec.trust_remote_code, spec.profiles[0].args) == (True, ["--dtype", "half"])

@@ -140,6 +140,12 @@ def test_a_small_model_whose_limit_outgrows_a_share_gets_as_much_as_the_whole_gp
     assert whole.context > 400_000
 
 
+def test_more_slots_than_the_default_never_leave_a_model_without_the_gpus_that_the_default_takes():
+    first, *_, last = profiles_of(spec_with(slots=1024, context=4096), HYBRID, Hardware((H100,)))
+    assert (first.slots, last.slots, last.gpu_count) == (1024, 256, 2)
+    assert first.gpu_count > 2
+
+
 def test_small_models_share_a_gpu():
     starts = planned(SMALL, node("a", "h100", H100.memory, 1), count=4).start
     assert [(start.profile.engine, start.shards[0].gpus) for start in starts] == [("vllm", (0,))] * 4

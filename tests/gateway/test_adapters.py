@@ -47,6 +47,12 @@ def test_during_an_update_only_a_replica_that_has_the_adapter_is_asked(gateway, 
     assert {seen.backend for seen in script.seen} == {new.id}
 
 
+def test_an_adapter_that_no_replica_has_yet_is_named(gateway, script):
+    gateway.serve(route("chat", script.backend("vllm"), adapters=["sql"]))
+    with pytest.raises(openai.InternalServerError, match="has loaded the adapter 'sql' yet"):
+        ask(gateway, "sql")
+
+
 def test_an_api_that_would_ignore_the_adapter_is_refused(gateway, script):
     gateway.serve(route("chat", script.backend("llamacpp", adapters=BOTH), adapters=BOTH))
     with pytest.raises(openai.BadRequestError, match="does not apply on /v1/messages"):

@@ -7,9 +7,11 @@ from llmgw.activities.support import implements, in_thread
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.peers import prepare_weights
 from llmgw.commands.routes import find_backend
+from llmgw.engines import arguments
 from llmgw.engines.estimate import as_launched
 from llmgw.engines.node_kinds import Hardware
 from llmgw.engines.profiles import profiles_of
+from llmgw.engines.registry import ENGINES
 from llmgw.proto import calls
 from llmgw.proto.calls import Ref, ReplicaIntent, ReplicaNote, ShardRef, ShardSpec, Staged, install_ref
 from llmgw.proto.errors import Refused, Unavailable
@@ -40,10 +42,16 @@ def _shared_fabric(db: Connection, replica: Replica) -> str | None:
 
 def _to_launch(db: Connection, replica: Replica, spec: ModelSpec, weights: Weights) -> tuple[Profile, int]:
     """The profile with all of the engine's arguments, and the context."""
+    copies = ENGINES[replica.profile.engine].command.layout(replica.profile).data
+    used = {
+        "env": bool(spec.env),
+        "adapters": bool(weights.adapters),
+        "projector": bool(weights.projector),
+        "data-parallel size": copies > 1,
+    }
     capabilities = []
     for shard in replica.shards:
         machine = nodes.require(db, shard.node).machine
-        used = {"env": spec.env, "adapters": weights.adapters, "projector": weights.projector}
         if lacking := [name for name, value in used.items() if value and name not in machine.features]:
             raise Refused(
                 f"{shard.node} runs llmgw {machine.release}, which would leave out the model's {lacking[0]}; "
@@ -55,6 +63,12 @@ def _to_launch(db: Connection, replica: Replica, spec: ModelSpec, weights: Weigh
     context = profile.context or profiles_of(spec, weights, Hardware())[0].context
     assert context, "a complete profile has a context"
     return profile, context
+
+
+def _is_within_limit(weights: Weights, profile: Profile, context: int) -> bool:
+    """Where arguments may change the model's limit, only the engine can tell."""
+    overridden = arguments.has(profile, *ENGINES[profile.engine].command.LENGTHENS_CONTEXT)
+    return weights.shape is not None and context <= weights.shape.max_context and not overridden
 
 
 class Replicas:
@@ -124,7 +138,7 @@ class Replicas:
                 context=context,
                 profile=profile,
                 has_env=bool(spec.env),
-                context_checked=weights.shape is not None,
+                context_checked=_is_within_limit(weights, profile, context),
                 gpus=shard.gpus,
                 load_timeout=self._timings.engine_load,
                 backoff=self._timings.engine_backoff,

@@ -22,7 +22,7 @@ def show_estimate(estimate: dict[str, Any]) -> None:
     origin = "derived from the weights" if estimate["derived"] else "as given"
     show(f"  task {estimate['task']}, context {estimate['context']}; profiles {origin}:")
     for number, entry in enumerate(estimate["profiles"], 1):
-        profile = Profile.model_validate(entry["profile"])
+        profile = Profile.model_validate(entry["profile"], extra="ignore")
         show(f"  {number}. {one_line(_way(profile))}: context {entry['context']}, {entry['slots']} slots")
         if entry["need"]:
             size = {part: format_size(value) for part, value in entry["need"].items()}

@@ -57,7 +57,9 @@ def adopt(db: Connection, aside: Sequence[Aside]) -> None:
         first = parts[0].shard
         if first.model not in versions:
             current = models.version(db, first.model, models.require(db, first.model).version)
-            versions[first.model] = models.add_version(db, current.spec, current.weights)
+            # Nor which adapters, and a request for one must not get another.
+            spec = current.spec.model_copy(update={"adapters": {}})
+            versions[first.model] = models.add_version(db, spec, current.weights)
         needs = first.model_dump(include={"engine", "gpu_memory", "memory", "power"})
         profile = Profile.model_construct(**needs, nodes=len(parts), gpus=len(first.gpus))
         replicas.reserve(db, fleet.Start(first.model, versions[first.model], profile, _places(parts)), id)

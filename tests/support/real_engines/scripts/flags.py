@@ -23,6 +23,8 @@ def describe(action):
     flag = {"least": least, "most": most}
     if action.type in (int, float):
         flag["number"] = action.type.__name__
+    if "valid JSON string" in (action.help or ""):
+        flag["is_json"] = True
     # Another type may take more spellings than its choices show.
     if (
         action.choices
