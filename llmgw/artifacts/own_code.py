@@ -20,6 +20,7 @@ _PROCESSOR_SETTINGS = (
 FILES = re.compile(
     r"([^/]+/)?[^/]+\.py|[^/]+\.(tiktoken|model|spm|vocab|bpe|jinja|json)|[^/]*(vocab|merges|token)[^/]*\.txt"
 )
+_SURELY_THE_MODELS = re.compile(r"[^/]+\.(py|tiktoken|model|spm|vocab|bpe|jinja)|[^/]*(vocab|merges)[^/]*")
 _NOT_FOR_CODE = re.compile(r".*\.index\.json|adapter_config\.json|params\.json")
 
 
@@ -29,7 +30,19 @@ def files(tree: Tree) -> set[str]:
         raise Refused(
             f"{tree.label} holds over {_MAX_FILES} files of code and settings; name a model's own folder"
         )
+    if not tree.remote:
+        names = _those_in_use(tree, names)
     return {name for name in names if not name.endswith(".json") or _is_json(tree, name)}
+
+
+def _those_in_use(tree: Tree, names: set[str]) -> set[str]:
+    """A working folder may also hold data and credentials. Of such files, only those that the code names are taken."""
+    sure = {name for name in names if _SURELY_THE_MODELS.fullmatch(name)}
+    readers = [name for name in sure if name.endswith(".py")]
+    readers += [name for name in _PROCESSOR_SETTINGS if name in tree.names]
+    words = set(re.findall(rb"[\w.-]+", b" ".join(map(tree.whole, readers))))
+    words |= {part for word in words for part in word.split(b".")}
+    return sure | {name for name in names if name.partition("/")[0].encode() in words}
 
 
 def _is_json(tree: Tree, name: str) -> bool:

@@ -100,6 +100,7 @@ def with_settings(pinned: Weights, tree: Tree) -> Weights:
             "classes": classes_of(config),
             "chat_template": chat_template.of_checkpoint(tree),
             "own_code": own_code.of_checkpoint(tree),
+            "own_pooling": pooling_of(tree) if "Pooling" in modules_of(tree).values() else None,
             "pooling": pooling_of(tree) if lacks_pooling else None,
         }
     )
@@ -173,7 +174,7 @@ def check_file(tree: Tree, name: str) -> None:
         head = b"" if tree.remote else tree.read(name, 0, file_kinds.HEAD)
         if file_kinds.kind_of(head) in ("lfs pointer", "html"):
             raise BadInput(f"{name} in {tree.label} {file_kinds.mistake(head, '')}")
-        if name == "chat_template.jinja" and b"{%" not in tree.whole(name):
+        if name == "chat_template.jinja" and not re.search(rb"\{[%{]", tree.whole(name)):
             raise BadInput(f"{name} in {tree.label} is not a chat template")
     else:
         read_header(tree, name)

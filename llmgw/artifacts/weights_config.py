@@ -5,6 +5,9 @@ from typing import Any
 from llmgw.artifacts.tree import Tree
 from llmgw.proto.weights import Task
 
+_GENERATING = ("LMHeadModel", "LMModel", "ChatModel", "OmniModel", "UltravoxModel", "MossAudioModel")
+"""A bare `XModel` has no head to predict with, but the classes that end so have one."""
+
 
 def _named(config: dict[str, Any], *endings: str) -> bool:
     names = config.get("architectures")
@@ -44,6 +47,5 @@ def task_of(tree: Tree, config: dict[str, Any]) -> Task:
         return "rerank"
     if "Pooling" in modules_of(tree).values():
         return "embed"
-    # A bare `XModel` has no head to predict with. ChatGLM is the one that has all the same.
-    bare = _named(config, "Model", "ForMaskedLM") and not _named(config, "LMHeadModel", "ChatGLMModel")
+    bare = _named(config, "Model", "ForMaskedLM") and not _named(config, *_GENERATING)
     return "embed" if bare else "generate"

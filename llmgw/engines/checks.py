@@ -85,7 +85,19 @@ def check_with_weights(spec: ModelSpec, weights: Weights, hardware: Hardware, ve
             raise Refused(why)
         ENGINES[profile.engine].command.check(spec, profile)
         _check_context(weights, profile)
+        _check_heads(weights, profile)
     check_fit(spec, weights, hardware)
+
+
+def _check_heads(weights: Weights, profile: Profile) -> None:
+    heads = weights.shape.heads if weights.shape else 0
+    tensor = ENGINES[profile.engine].command.layout(profile).tensor
+    if heads % tensor:
+        sizes = ", ".join(str(size) for size in range(1, 17) if heads % size == 0)
+        raise BadInput(
+            f"its {heads} attention heads cannot be divided among {tensor} GPUs; make `gpus`, or the "
+            f"tensor-parallel size in `args`, one of {sizes}"
+        )
 
 
 def _check_context(weights: Weights, profile: Profile) -> None:

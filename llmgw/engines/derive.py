@@ -1,6 +1,6 @@
 """Chooses how a model with no profile runs on the GPUs that a fleet has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from llmgw.engines import fitting
 from llmgw.engines.fitting import GOOD_CONTEXT, SHORT_CONTEXT, Attempt, Option, changed, room_on
@@ -18,10 +18,7 @@ _USUAL_NODE = NodeKind("", 0, per_node=8)
 def derive(work: Workload, wish: Profile, kinds: Sequence[NodeKind]) -> list[Option]:
     """`wish` has the engine, and the model's arguments, context and slots. Best first, and empty if none fits."""
     suitable = [kind for kind in kinds if wish.engine in kind.engines and kind.memory]
-    for attempts in (fitting.WITH_ALL_SLOTS, fitting.WITH_FEWER_SLOTS):
-        fits = [option for kind in suitable if (option := _smallest(work, wish, kind, kinds, attempts))]
-        if fits:
-            break
+    fits = [option for kind in suitable if (option := _smallest(work, wish, kind, kinds))]
     fits.sort(key=_rank)
     ways = [as_shares(work, wish, option) or [option] for option in fits]
     return fitting.distinct([way[0] for way in ways] + [later for way in ways for later in way[1:]])
@@ -29,10 +26,12 @@ def derive(work: Workload, wish: Profile, kinds: Sequence[NodeKind]) -> list[Opt
 
 def unmet(work: Workload, wish: Profile, kinds: Sequence[NodeKind]) -> list[Option]:
     """What a model that fits nowhere would take, so that the planner can say what each node lacks."""
-    as_it_is = {kind._replace(connected=MAX_NODES): kind for kind in kinds}
-    if on_more_nodes := derive(work, wish, list(as_it_is)):
-        return [option._replace(kind=option.kind and as_it_is[option.kind]) for option in on_more_nodes]
-    profile = next(_splits(work, wish, _USUAL_NODE), changed(wish, gpus=1))
+    with_engine = {kind._replace(engines=(wish.engine,)): kind for kind in kinds}
+    with_more_nodes = {kind._replace(connected=MAX_NODES): real for kind, real in with_engine.items()}
+    for real_kind in (with_engine, with_more_nodes):
+        if options := derive(work, wish, list(real_kind)):
+            return [option._replace(kind=option.kind and real_kind[option.kind]) for option in options]
+    profile = next(iter(_splits(work, wish, _USUAL_NODE)), changed(wish, gpus=1))
     if not ENGINES[wish.engine].memory.can_share(wish):
         # Whoever sets the engine's memory by hand may know better than the estimate, so it gets its best chance.
         largest = max(kinds, key=lambda kind: kind.memory * kind.per_node, default=_USUAL_NODE)
@@ -52,11 +51,9 @@ def _rank(option: Option) -> tuple[int, ...]:
     return -slots, -context, profile.nodes, profile.gpu_count, kind.memory if kind else 0
 
 
-def _smallest(
-    work: Workload, wish: Profile, kind: NodeKind, kinds: Sequence[NodeKind], attempts: Sequence[Attempt]
-) -> Option | None:
-    splits = list(_splits(work, wish, kind))
-    for attempt in attempts:
+def _smallest(work: Workload, wish: Profile, kind: NodeKind, kinds: Sequence[NodeKind]) -> Option | None:
+    splits = _splits(work, wish, kind)
+    for attempt in fitting.attempts_for(wish):
         fits = filter(None, (_fit(work, split, kind, kinds, attempt) for split in splits))
         found = next(fits, None) if attempt.tokens == GOOD_CONTEXT else _nearly_longest(list(fits))
         if found:
@@ -88,20 +85,30 @@ def _fit(
     return fitting.fit(work, changed(profile, gpu_memory=share), share, kind, attempt)
 
 
-def _splits(work: Workload, wish: Profile, kind: NodeKind) -> Iterator[Profile]:
-    """The ways to lay the model out that the engine and the arguments allow, the fewest GPUs first."""
+def _splits(work: Workload, wish: Profile, kind: NodeKind) -> list[Profile]:
+    """The ways to lay the model out, the fewest GPUs first."""
+    memory = ENGINES[wish.engine].memory
+    by_the_rules = _allowed(wish, kind, lambda profile: memory.can_split(work.shape, profile))
+    # The rules are cautious, so sizes that the operator gave in `args` are kept even against them.
+    return by_the_rules or _allowed(wish, kind, lambda _: True)
+
+
+def _allowed(wish: Profile, kind: NodeKind, can_split: Callable[[Profile], bool]) -> list[Profile]:
+    found = []
     for nodes in range(1, kind.connected + 1):
         profiles = (
             changed(wish, nodes=nodes, gpus=gpus, gpu_class=kind.gpu_class or None)
             for gpus in range(1, min(kind.per_node, _MAX_GPUS) + 1)
         )
-        possible = [profile for profile in profiles if _can_split(work, profile)]
+        possible = [profile for profile in profiles if _suits_its_args(profile) and can_split(profile)]
         # A further node is taken only when the GPUs of the others are used up.
-        yield from possible if nodes == 1 else possible[-1:]
+        found += possible if nodes == 1 else possible[-1:]
+    return found
 
 
-def _can_split(work: Workload, profile: Profile) -> bool:
+def _suits_its_args(profile: Profile) -> bool:
     try:
-        return ENGINES[profile.engine].memory.can_split(work.shape, profile)
+        ENGINES[profile.engine].command.layout(profile)
     except BadInput:  # The parallel sizes in its arguments call for another number of GPUs.
         return False
+    return True

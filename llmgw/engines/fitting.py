@@ -38,11 +38,18 @@ class Attempt(NamedTuple):
 
 
 _CAPS = (256, 128, 64, 32, 16, 8, 4, 2, 1)
-WITH_ALL_SLOTS = (Attempt(GOOD_CONTEXT), Attempt(SHORT_CONTEXT))
-WITH_FEWER_SLOTS = (
-    *(Attempt(tokens, slots) for tokens in (GOOD_CONTEXT, SHORT_CONTEXT) for slots in _CAPS),
-    Attempt(_STEP, 1),
-)
+_FAIR_SLOTS = 32
+
+
+def attempts_for(wish: Profile) -> list[Attempt]:
+    """Best first. A short context fails a request, and few slots only delay it, so the usual slots go first."""
+    if wish.context or wish.slots:
+        first = [Attempt(GOOD_CONTEXT), Attempt(SHORT_CONTEXT)]
+    else:
+        fewer = [Attempt(GOOD_CONTEXT, slots) for slots in _CAPS if slots >= _FAIR_SLOTS]
+        first = [Attempt(GOOD_CONTEXT), *fewer, Attempt(SHORT_CONTEXT, _FAIR_SLOTS)]
+    last = [Attempt(tokens, slots) for tokens in (GOOD_CONTEXT, SHORT_CONTEXT) for slots in _CAPS]
+    return list(dict.fromkeys([*first, *last, Attempt(_STEP, 1)]))
 
 
 def changed(profile: Profile, **fields: object) -> Profile:
@@ -118,8 +125,7 @@ def fit(
 
 
 def best_fit(work: Workload, profile: Profile, room: int, kind: NodeKind | None) -> Option | None:
-    """Shortens the context first, and then gives up slots."""
-    attempts = (*WITH_ALL_SLOTS, *WITH_FEWER_SLOTS)
+    attempts = attempts_for(profile)
     return next(filter(None, (fit(work, profile, room, kind, attempt) for attempt in attempts)), None)
 
 

@@ -79,7 +79,9 @@ def _remarks(work: Workload, wish: Profile, option: Option) -> Iterator[str]:
         yield f"reserves {format_size(reserved)}, less than the estimate"
     elif kind and kind.memory and fitting.room_on(kind, profile) < need.total:
         yield f"can use {format_size(fitting.room_on(kind, profile))} of each GPU, less than the estimate"
+    if kind and profile.engine not in kind.engines:
+        yield f"waits for {profile.engine}, which those nodes do not have yet; see `llmgw ctl nodes`"
     if kind and profile.nodes > kind.connected:
         yield f"needs {profile.nodes} such nodes on one fabric, and the fleet has {kind.connected}"
     if profile.gpu_count and not ENGINES[profile.engine].memory.can_split(work.shape, profile):
-        yield "has a number of GPUs that does not divide the model's heads or matrices"
+        yield "has a number of GPUs that may not divide the model's matrices"

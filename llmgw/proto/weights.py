@@ -178,6 +178,8 @@ class Weights(Message):
     own_code: OwnCode | None = None
     own_task: Task | None = None
     """What the weights say that they do, where the model's `task` says otherwise."""
+    own_pooling: str | None = None
+    """How the checkpoint's makers turn many tokens into one embedding, where they say: mean, cls or last."""
     pooling: str | None = None
     """How llama.cpp is to make one embedding of many tokens, where the file that it loads does not say."""
 

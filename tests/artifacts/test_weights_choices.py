@@ -78,6 +78,29 @@ def test_code_and_its_files_are_taken_only_with_trust(cache, tmp_path, source_of
     assert {path.name for path in laid_out.files if path.is_file()} == usual | code
 
 
+def test_trust_takes_from_a_working_folder_only_what_the_code_names(cache, tmp_path):
+    folder = save_llama(tmp_path / "repo")
+    (folder / "modeling.py").write_text("from .layers.own import Layer\nopen('sizes.json')")
+    used, private = {"layers/own.py", "sizes.json"}, {"hf_token.txt", "credentials.json", "scripts/deploy.py"}
+    for name in used | private:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("{}")
+    assert set(names(examine(cache, f"file:{folder}", code=True))) & (used | private) == used
+
+
+@pytest.mark.parametrize("name", ["InternVLChatModel", "Qwen2_5OmniModel", "UltravoxModel"])
+def test_a_chat_model_whose_class_ends_in_model_generates(cache, tmp_path, name):
+    folder = save_llama(tmp_path / "repo", architectures=[name])
+    assert examine(cache, f"file:{folder}").task == "generate"
+
+
+def test_stray_tensors_beside_numbered_shards_are_left_out(cache, tmp_path):
+    folder = save_llama(tmp_path / "repo", shards=2)
+    (folder / "model.safetensors.index.json").unlink()
+    (folder / "optimizer.safetensors").write_text("no")
+    assert "optimizer.safetensors" not in names(examine(cache, f"file:{folder}"))
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="it gives a link to another user")
 def test_trust_does_not_copy_another_users_private_file(cache, tmp_path):
     (tmp_path / "secret").touch(0o600)
@@ -248,3 +271,13 @@ def test_offline_a_pin_serves_another_engine_but_does_not_stand_in_for_code(
     hub.outage = 503
     with pytest.raises(Unavailable):
         pin_model(cache, "hf:org/model", trust_remote_code=True)
+
+
+@pytest.mark.parametrize(("mode", "refused"), [("mean", True), ("lasttoken", False)])
+def test_sglang_is_refused_a_model_that_it_would_pool_wrongly(cache, tmp_path, mode, refused):
+    folder = save_llama(tmp_path / "repo")
+    step = {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}
+    save_json(folder, {"modules.json": [step], "1_Pooling/config.json": {"pooling_mode": mode}})
+    pinned = examine(cache, f"file:{folder}")
+    assert ("wrong vectors" in str(refusal("sglang", pinned))) == refused
+    assert refusal("vllm", pinned) is None

@@ -220,3 +220,9 @@ def test_a_gguf_is_judged_by_the_build_on_the_nodes_that_would_run_it(state, app
 def test_a_gguf_adapter_leaves_only_llamacpp_to_derive(apply, tmp_path):
     change = apply(dry_run=True, adapters={"sql": f"file:{save_gguf_adapter(tmp_path / 'sql.gguf')}"})
     assert {entry.profile.engine for entry in change.estimate.profiles} == {"llamacpp"}
+
+
+@pytest.mark.parametrize("settings", [{"args": "-tp 3"}, {"profiles": [{"gpus": 3}]}])
+def test_gpus_that_cannot_divide_the_heads_are_refused_with_those_that_can(apply, settings):
+    with pytest.raises(Refused, match=r"heads cannot be divided among 3 GPUs; .* one of 1, 2"):
+        apply(engine="vllm", **settings)

@@ -46,6 +46,7 @@ def launch(engine, task="generate", rank=0, **profile):
         ("vllm", {"nodes": 2, "gpus": 8, "args": ["-dp", "2"]}, "--data-parallel-rpc-port 61001"),
         ("sglang", {"gpus": 8, "args": ["--dp", "2"]}, "--tp-size 4 --pp-size 1"),
         ("sglang", {"nodes": 2, "gpus": 8, "args": ["--dp", "4", "--enable-dp-attention"]}, "--tp-size 16"),
+        ("sglang", {"nodes": 2, "gpus": 8, "args": ["--attn-dp-size", "4"]}, "--tp-size 16"),
         ("sglang", {"nodes": 2, "rank": 1}, "--node-rank 1 --dist-init-addr [fd00::1]:61000"),
         ("sglang", {}, "--dist-init-addr 127.0.0.1:61020"),
         ("sglang", {"task": "embed"}, "--is-embedding"),

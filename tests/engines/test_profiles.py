@@ -86,7 +86,7 @@ def test_the_context_is_the_models_limit_or_what_fits():
 def test_a_fleet_of_one_small_gpu_gets_what_fits():
     (start,) = planned(LLAMA, node("a", "l4", L4.memory, 1)).start
     assert 16384 < start.profile.context < 32768
-    assert start.profile.slots == 256
+    assert start.profile.slots == 32
     assert f"{start.profile.context:,} of the model's 131,072" in notes(LLAMA, alone(L4))
     assert "add GPUs" in notes(LLAMA, alone(L4))
 
@@ -104,8 +104,11 @@ def test_gpus_that_hold_less_come_last():
     assert [each.gpu_class for each in profiles(LLAMA, alone(L4), H100)][:2] == ["h100", "l4"]
 
 
-def test_slots_are_lowered_only_when_nothing_else_fits():
-    assert [(each.gpus, each.slots) for each in profiles(HYBRID, alone(H100), alone(H200))] == [(1, 256)]
+def test_slots_are_lowered_only_on_nodes_that_cannot_hold_them():
+    assert [(each.gpus, each.slots) for each in profiles(HYBRID, alone(H100), alone(H200))] == [
+        (1, 256),
+        (1, 64),
+    ]
     (lowered,) = profiles(HYBRID, alone(H100))
     assert lowered.slots == 64
     assert lowered.context >= 32768
@@ -144,6 +147,19 @@ def test_more_slots_than_the_default_never_leave_a_model_without_the_gpus_that_t
     first, *_, last = profiles_of(spec_with(slots=1024, context=4096), HYBRID, Hardware((H100,)))
     assert (first.slots, last.slots, last.gpu_count) == (1024, 256, 2)
     assert first.gpu_count > 2
+
+
+def test_larger_gpus_do_not_take_from_a_model_the_smaller_ones_that_run_it_with_fewer_slots():
+    kinds = (H100, L4._replace(connected=1))
+    first, *_, last = profiles_of(spec_with(), HYBRID, Hardware(kinds))
+    assert (first.gpu_class, first.slots, last.gpu_class) == ("h100", 256, "l4")
+    assert last.slots < 256
+
+
+def test_a_model_that_waits_for_its_engine_is_shown_as_it_will_run():
+    bare = H100._replace(engines=())
+    assert split(profiles_of(spec_with(), HYBRID, Hardware((bare,)))[0]) == (1, 2, "whole")
+    assert "waits for vllm" in notes(HYBRID, bare)
 
 
 def test_small_models_share_a_gpu():
@@ -251,7 +267,7 @@ def test_a_written_profile_becomes_one_for_each_kind_that_differs():
 
 def test_the_dry_run_says_when_a_written_profile_has_too_little():
     assert "profile 1 reserves 1000 B, less than" in notes(SMALL, profiles=[{"memory": 1000}])
-    assert "does not divide" in notes(LLAMA, H100, profiles=[{"engine": "vllm", "gpus": 3}])
+    assert "may not divide" in notes(LLAMA, H100, profiles=[{"engine": "vllm", "gpus": 3}])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import anthropic
@@ -27,11 +28,18 @@ LENGTH = 40
 
 
 @pytest.fixture(scope="module", autouse=True)
-def models(cluster, engine):
+def models(cluster, engine, tmp_path_factory):
+    embed = EMBED
+    if engine == "sglang":
+        # It takes only a BERT model's first token, so it gets a copy whose settings ask for that.
+        copy = shutil.copytree(checkpoints.download(EMBED), tmp_path_factory.mktemp("embed") / "first-token")
+        (copy / "1_Pooling/config.json").unlink()
+        (copy / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+        embed = f"file:{copy}"
     serve(
         cluster,
         {"name": MODEL, "source": CHAT, "engine": engine, "context": 1024, "replicas": 2},
-        {"name": "embed", "source": EMBED, "engine": engine},
+        {"name": "embed", "source": embed, "engine": engine},
         {"name": "rerank", "source": checkpoints.RERANKER, "engine": engine},
     )
 
@@ -128,17 +136,15 @@ def test_an_embedding_does_not_depend_on_the_texts_before_it(caller):
     assert embed("On Sunday we went to the river bank.") == pytest.approx(first, abs=1e-5)
 
 
-def test_an_embedding_is_the_mean_over_its_tokens_as_the_models_makers_define_it(engine, caller, request):
+def test_an_embedding_is_pooled_as_the_models_settings_say_or_the_model_is_refused(cluster, engine, caller):
     if engine == "sglang":
-        request.applymarker(
-            pytest.mark.xfail(
-                strict=True, raises=AssertionError, reason="SGLang always takes a BERT model's first token"
-            )
-        )
+        refused = cluster.apply({"name": "mean", "source": EMBED, "engine": engine}, status=1)
+        assert "made with mean pooling" in refused.stderr
     text, folder = "A cat sits on the mat.", checkpoints.download(EMBED)
     definition = json.loads((folder / "tokenizer.json").read_text()) | {"padding": None, "truncation": None}
     tokens = list(Tokenizer.from_str(json.dumps(definition)).compile().encode(text).ids)
-    wanted = reference.token_embeddings(*reference.load(folder), tokens).mean(axis=0)
+    each = reference.token_embeddings(*reference.load(folder), tokens)
+    wanted = each[0] if engine == "sglang" else each.mean(axis=0)
     answer = caller.openai.embeddings.create(model="embed", input=text)
     assert np.array(answer.data[0].embedding) @ wanted / np.linalg.norm(wanted) == pytest.approx(1, abs=1e-3)
 

@@ -46,6 +46,7 @@ def tensor_files(tree: Tree, *, mistral_format: bool = False) -> list[str]:
     if "config.json" not in tree.names:
         return []
     named = sorted(name for name in beside if name.endswith(".safetensors"))
+    named = list(filter(_SHARD.fullmatch, named)) or named
     if named or (tree.remote and any(name.endswith(".gguf") for name in tree.names)):
         return named
     return tree.of_kind("safetensors", [name for name in beside if not name.endswith((".json", ".md"))])

@@ -23,10 +23,24 @@ def refusal(spec: ModelSpec, weights: Weights, versions: Collection[str]) -> str
             "its files are in Mistral's own format, which SGLang reads only from a shared: folder that is named "
             "after Mistral Large 3, Mistral Small 4 or Leanstral; write `engine: vllm`"
         )
+    taken = _pooling(weights)
+    if weights.task == "embed" and weights.own_pooling not in (None, taken):
+        return (
+            f"its embeddings are made with {weights.own_pooling} pooling, but SGLang would use {taken} pooling and "
+            "give wrong vectors; write `engine: vllm`"
+        )
     known = known_to("sglang")
     if why := code_refusal("SGLang", known, spec, weights, versions):
         return why
     return adapter_refusal("SGLang", _LACKING, weights, known.version, versions)
+
+
+def _pooling(weights: Weights) -> str:
+    """It goes by the architecture, whatever the checkpoint's own settings say."""
+    architecture = weights.shape.architecture if weights.shape else ""
+    if architecture == "gemma3_text" or architecture.startswith("embedding_gemma"):
+        return "mean"
+    return "cls" if "bert" in architecture or architecture == "lfm2" else "last"
 
 
 def _is_known_by_its_path(weights: Weights) -> bool:

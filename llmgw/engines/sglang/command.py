@@ -26,6 +26,7 @@ ON_A_SOCKET = (
 _FRACTION = "--mem-fraction-static"
 _SLOTS = "--max-running-requests"
 _DP_ATTENTION = "--enable-dp-attention"
+_ATTENTION_SIZE = ("--attn-dp-size", "--attention-data-parallel-size")
 _OURS = {
     **dict.fromkeys(("--host", "--port", "--enable-http2", "--encoder-only"), arguments.SOCKET),
     "--tokenizer-worker-num": "its workers would listen on a port, and llmgw gives the engine a private socket",
@@ -58,12 +59,22 @@ def check(spec: ModelSpec, profile: Profile) -> None:
     slots(profile)
 
 
+def _has_dp_attention(profile: Profile) -> bool:
+    return arguments.has(profile, _DP_ATTENTION, *_ATTENTION_SIZE)
+
+
 def _sizes(profile: Profile) -> tuple[int, int, int]:
     """What SGLang calls the tensor-, pipeline- and data-parallel sizes."""
     tensor = arguments.number_in(profile, "--tp-size", "--tensor-parallel-size")
     pipeline = arguments.number_in(profile, "--pp-size", "--pipeline-parallel-size")
     data = arguments.number_in(profile, "--dp-size", "--data-parallel-size") or 1
-    if not arguments.has(profile, _DP_ATTENTION):
+    if within := arguments.number_in(profile, *_ATTENTION_SIZE):
+        if data > 1:
+            raise BadInput(
+                f"give either --dp-size or {_ATTENTION_SIZE[0]} in `args`; for whole copies use `replicas`"
+            )
+        data = within
+    if not _has_dp_attention(profile):
         if data > 1 and profile.nodes > 1:
             raise BadInput(
                 f"on several nodes, --dp-size needs {_DP_ATTENTION}; for whole copies use `replicas`"
@@ -72,13 +83,13 @@ def _sizes(profile: Profile) -> tuple[int, int, int]:
     # Here the data-parallel ranks are a part of the tensor-parallel ones, which may span the nodes.
     tensor, pipeline = arguments.divide(profile, tensor, pipeline or (None if tensor else 1))
     if tensor % data:
-        raise BadInput(f"with {_DP_ATTENTION}, --dp-size must divide the tensor-parallel size, {tensor}")
+        raise BadInput(f"the data-parallel size of attention must divide the tensor-parallel size, {tensor}")
     return tensor, pipeline, data
 
 
 def layout(profile: Profile) -> Layout:
     tensor, pipeline, data = _sizes(profile)
-    if arguments.has(profile, _DP_ATTENTION):
+    if _has_dp_attention(profile):
         return Layout(tensor // data, pipeline, data, shares_experts=True)
     return Layout(tensor, pipeline, data)
 
@@ -124,7 +135,7 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
     line += ["--tp-size", str(tensor), "--pp-size", str(pipeline)]
     line += ["--nnodes", str(profile.nodes), "--node-rank", str(shard.rank)]
     # Whole copies each hold a rendezvous of their own, and find free ports for them unless they are given this one.
-    if data == 1 or arguments.has(profile, _DP_ATTENTION):
+    if data == 1 or _has_dp_attention(profile):
         line += ["--dist-init-addr", str(Address(host, port))]
     if setting.lora_adapters:
         # Numbered, since it takes no colon, comma or equals sign in a name.

@@ -22,6 +22,7 @@ _MOST_OF_A_GPU = 0.95
 """It refuses a fraction that is not free, and its own CUDA context is there before it looks."""
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """What `--max-lora-rank` takes."""
+_MISTRALS = ("Mistral", "Ministral", "Mixtral", "Pixtral", "Voxtral")
 _SLOTS = "--max-num-seqs"
 _ONE_BALANCER = "the replica's first rank balances its data-parallel ranks; give only --data-parallel-size"
 _OURS = {
@@ -86,6 +87,9 @@ def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: 
         line += ["--runner", "generate"]
     if weights.mistral_format:
         line += ["--config-format", "mistral", "--load-format", "mistral", "--tokenizer-mode", "mistral"]
+    elif weights.source.startswith("shared:") and any(name.startswith(_MISTRALS) for name in weights.classes):
+        # It reads the folder itself, and would prefer Mistral's own files if they lie there too.
+        line += ["--config-format", "hf", "--load-format", "hf"]
     if weights.adapters:
         largest = max(adapter.rank for adapter in weights.adapters.values())
         rank = next((each for each in _LORA_RANKS if each >= largest), None)
