@@ -87,11 +87,16 @@ def test_an_engine_installs_and_answers_from_the_gpu_without_root(engine, cluste
 
 
 def test_two_small_models_share_one_gpu(engine, cluster):
-    chat, embed = f"{engine}-chat", f"{engine}-embed"
-    first, second = serve(cluster, engine, {chat: CHAT, embed: EMBED}, gpu_memory="4GiB")
+    chat, other = f"{engine}-chat", f"{engine}-other"
+    # SGLang cannot pool as this embedding model needs.
+    embeds = engine != "sglang"
+    first, second = serve(cluster, engine, {chat: CHAT, other: EMBED if embeds else CHAT}, gpu_memory="4GiB")
     assert first["gpus"] == second["gpus"]
     assert cluster.answers(chat)
-    assert len(cluster.client().embeddings.create(model=embed, input="Hi").data[0].embedding) == 384
+    if embeds:
+        assert len(cluster.client().embeddings.create(model=other, input="Hi").data[0].embedding) == 384
+    else:
+        assert cluster.answers(other)
     for shard in (first, second):
         sizes = [size for card in cards() for pid, size in card.processes if os.getpgid(pid) == shard["pid"]]
         assert sum(size or 0 for size in sizes) < 5 * 2**30
