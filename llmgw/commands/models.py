@@ -12,6 +12,7 @@ from llmgw.commands.cluster import Cluster
 from llmgw.commands.model_status import NEEDS_CONSENT, operation_id, serving
 from llmgw.engines import checks
 from llmgw.engines.estimate import as_launched, estimate
+from llmgw.engines.fitting import SHORT_CONTEXT
 from llmgw.engines.node_kinds import Hardware, hardware_of
 from llmgw.engines.packages import CPU
 from llmgw.engines.profiles import profiles_of
@@ -131,7 +132,12 @@ def _runs_alike(
     version: models.Version, spec: ModelSpec, weights: Weights | None, hardware: Hardware
 ) -> bool:
     """Whether replicas of that version are right for `spec` too."""
-    if checks.tidied(version.spec).engine_settings != spec.engine_settings:
+    earlier = checks.tidied(version.spec).engine_settings
+    limit = weights.shape.max_context if weights and weights.shape else SHORT_CONTEXT
+    if spec.context is None and earlier["context"] == limit:
+        # They already have all that the default could give them.
+        earlier["context"] = None
+    if earlier != spec.engine_settings:
         return False
     if version.weights is None or weights is None or version.weights == weights:
         return version.weights == weights

@@ -226,3 +226,11 @@ def test_a_gguf_adapter_leaves_only_llamacpp_to_derive(apply, tmp_path):
 def test_gpus_that_cannot_divide_the_heads_are_refused_with_those_that_can(apply, settings):
     with pytest.raises(Refused, match=r"heads cannot be divided among 3 GPUs; .* one of 1, 2"):
         apply(engine="vllm", **settings)
+
+
+def test_leaving_out_a_context_restarts_a_model_only_if_it_could_get_more(state, apply):
+    limit = apply(dry_run=True).estimate.context
+    for name, context, version in (("full", limit, 1), ("short", limit // 2, 2)):
+        apply(name=name, context=context)
+        apply(name=name)
+        assert read(state, stored.require, name).version == version
