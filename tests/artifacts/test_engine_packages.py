@@ -8,8 +8,8 @@ import pytest
 from llmgw.artifacts import conda, engine_packages, package_sets, proof, wheels
 from llmgw.artifacts.cache import Cache, WrongDigest
 from llmgw.engines import cuda, toolchain
+from llmgw.engines.builds import version_of
 from llmgw.engines.llamacpp import builds as llamacpp
-from llmgw.engines.sglang import builds as sglang
 from llmgw.engines.vllm import builds as vllm
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Refused, Unavailable
@@ -121,14 +121,14 @@ def test_llamacpp_runs_the_proofs_model_and_fails_the_proof_when_it_cannot_use_t
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("engine", [vllm, sglang])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_the_real_default_sets_resolve_to_hashed_wheels_for_cuda_13(engine, shared_cache, tmp_path):
     cache = Cache(tmp_path)
     (tmp_path / "uv").symlink_to(Cache(shared_cache).folder("uv"))
-    wanted = target(engine.NAME, engine.DEFAULT_VERSION, glibc="2.34")
+    wanted = target(engine, version_of(engine, "cu13", None), glibc="2.34")
     _, listed = engine_packages.resolve(cache, ServerConfig(), wanted, quiet)
     versions = dict(each.name.split("-")[:2] for each in listed)
-    assert versions[engine.NAME] == engine.DEFAULT_VERSION
+    assert versions[engine] == wanted.version
     assert versions["nvidia_cuda_runtime"].startswith("13.")
     assert all(each.sha256 for each in listed)
     specs = cuda.PYTHON + toolchain.packages(each.name for each in listed)

@@ -7,7 +7,7 @@ from contextlib import closing
 import grpc
 import pytest
 
-from llmgw.artifacts import bundle, child, conda, containers, exporter, weights
+from llmgw.artifacts import bundle, child, conda, containers, exporter
 from llmgw.commands import peers
 from llmgw.proto import door
 from llmgw.proto.errors import NotFound, Refused
@@ -131,7 +131,7 @@ async def test_weights_on_one_servers_disk_are_prepared_by_that_server_and_outli
             raise NotFound(f"{file} does not exist")
         return run(module, request, *rest)
 
-    monkeypatch.setattr(weights.child, "run", only_on_a)
+    monkeypatch.setattr(child, "run", only_on_a)
     outdated = model.model_copy(update={"files": [pinned.model_copy(update={"mtime_ns": 1})]})
     with pytest.raises(Refused, match=f"does not exist; on the server at {a.address}, .* has changed since"):
         await asyncio.to_thread(peers.prepare_weights, b.cache, outdated, lambda _: None, "llamacpp")
