@@ -132,6 +132,16 @@ def test_newer_replicas_stay_routed_and_one_of_a_known_model_is_replaced_without
     assert [each.replica for each in reconcile(db, state).stop] == ["chat-newer"]
 
 
+def test_a_newer_replica_is_not_taken_to_have_the_adapters_of_the_backup(site, db):
+    add_model(db, "tuned", adapters={"sql": "shared:/sql.gguf"})
+    site.restore()
+    site.report("n1", shards=site.kept | {"tuned-newer": shard("tuned")})
+    site.report("n2")
+    site.confirm()
+    _, tuned = found.table(db).routes
+    assert [(each.id, each.adapters) for each in tuned.replicas] == [("tuned-newer", ())]
+
+
 def test_a_replica_on_several_nodes_is_routed_at_its_first_rank_and_kept_only_if_whole(site, db):
     site.restore()
     site.report("n1", shards=site.kept | {"both": shard(rank=1, ranks=2), "half": shard(rank=1, ranks=2)})
