@@ -1,7 +1,9 @@
 """A real cluster whose one node runs a real engine. Only its nvidia-smi is a stand-in."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
+from llmgw.engines.registry import ENGINES
+from llmgw.host.files import locked
 from tests.support.cluster import Cluster
 from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.places import cache_folder
@@ -17,7 +19,9 @@ def cluster_with(engine, folder):
     smi = NvidiaSmi(folder / "nvidia-smi", gpus(4))
     others = [name for name in ("llamacpp", *SETTING) if name != engine]
     node = {SETTING[engine]: str(cpu.program(engine)), "disable_engines": others, "nvidia_smi": str(smi.path)}
-    with Cluster(folder / "cluster", cache_folder(), timings={"engine_backoff": "0.1s"}) as cluster:
+    # A node keeps its own replicas' blocks of ports apart, but two nodes on one machine would choose the same.
+    turn = locked(cache_folder() / "ports.lock") if ENGINES[engine].command.NEEDS_PORTS else nullcontext()
+    with turn, Cluster(folder / "cluster", cache_folder(), timings={"engine_backoff": "0.1s"}) as cluster:
         try:
             yield cluster.start(["n1"], **node)
         finally:
