@@ -15,7 +15,7 @@ from llmgw.artifacts.cache import WrongDigest
 from llmgw.host.files import explain
 from llmgw.host.tasks import off_loop
 from llmgw.proto.calls import REFUSED, Call, In, Out
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.files import OnTransfer, Transfer
 
 Self = TypeVar("Self")
@@ -58,21 +58,18 @@ def implements(
             beating = None if info.is_local else asyncio.create_task(_beat(latest))
             try:
                 return await method(self, argument)
-            except Unavailable as error:
+            except (LlmgwError, OSError) as raised:
+                error = explain(raised) if isinstance(raised, OSError) else raised
                 limit = give_up_after or (DAMAGED_ATTEMPTS if isinstance(error, WrongDigest) else None)
-                if limit is None or info.attempt < limit:
+                if isinstance(error, Unavailable) and (limit is None or info.attempt < limit):
                     raise ApplicationError(str(error), type="Unavailable", category=_EXPECTED) from None
                 raise final(error) from None
-            except Refused as error:
-                raise final(error) from None
-            except OSError as error:
-                raise final(explain(error)) from None
-            except Exception as error:
+            except Exception as fault:
                 # A fault of llmgw's own must end its operation too, rather than keep it running for ever.
                 if info.is_local or info.attempt < UNEXPECTED_ATTEMPTS:
                     raise
-                words = f"{call.name} failed unexpectedly, and the log has the traceback: {error!r}"
-                raise final(Refused(words)) from error
+                words = f"{call.name} failed unexpectedly, and the log has the traceback: {fault!r}"
+                raise final(Refused(words)) from fault
             finally:
                 if beating:
                     beating.cancel()
@@ -82,7 +79,7 @@ def implements(
     return decorate
 
 
-def final(error: Refused) -> ApplicationError:
+def final(error: LlmgwError) -> ApplicationError:
     return ApplicationError(str(error), type=REFUSED, non_retryable=True, category=_EXPECTED)
 
 

@@ -21,7 +21,7 @@ from llmgw.host.files import private_dir, sole_user
 from llmgw.host.tasks import first_of, off_loop, told_to_stop
 from llmgw.proto.calls import node_queue
 from llmgw.proto.config import AgentConfig
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError, Refused
 from llmgw.proto.reports import REPORT_EVERY
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Identity, Role
@@ -106,7 +106,7 @@ async def _keep_tidy(site: Site) -> None:
             await off_loop(site.storage.tidy)
             if site.upgradable:
                 await off_loop(lambda: site.trials.tidy(FRESH_RELEASE))
-        except (Refused, OSError, ValueError) as error:
+        except (LlmgwError, OSError, ValueError) as error:
             log.warning("cannot clean up the disk: %s", error)
 
 
@@ -119,7 +119,7 @@ async def _keep_runners(site: Site) -> None:
                 await off_loop(lambda: site.runners.revive(site.address()))
                 site.changed.set()
             complaint = None
-        except (Refused, OSError) as error:
+        except (LlmgwError, OSError) as error:
             if complaint != str(error):
                 log.warning("cannot look after the runners: %s", complaint := str(error))
         await asyncio.sleep(REPORT_EVERY)

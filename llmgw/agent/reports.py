@@ -12,7 +12,7 @@ from llmgw.artifacts.conda import host_platform
 from llmgw.host import machine
 from llmgw.host.tasks import off_loop, pause
 from llmgw.proto import door
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.reports import FEATURES, REPORT_EVERY, Health, InstalledEngine, Load, Machine, NodeReport
 from llmgw.uplink.channel import dial
 
@@ -83,7 +83,7 @@ class Reporter:
         while True:
             try:
                 await self._stream(server)
-            except (grpc.aio.AioRpcError, asyncio.InvalidStateError, Refused, OSError) as error:
+            except (grpc.aio.AioRpcError, asyncio.InvalidStateError, LlmgwError, OSError) as error:
                 if self._failures % 30 == 0:
                     cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
                     log.warning("cannot report to %s: %s", server, str(cause) or "it does not answer")

@@ -15,7 +15,7 @@ from llmgw.commands import sign_in
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.personal_tokens import PREFIX
 from llmgw.proto.accounts import TOKEN_HOLDER, Caller
-from llmgw.proto.errors import Forbidden, Refused
+from llmgw.proto.errors import Forbidden, LlmgwError
 from llmgw.security.tokens import kept_secret
 
 MAX_BODY = 4 * 2**20
@@ -72,7 +72,7 @@ class Access:
         body = _Body(receive, MAX_OPEN_BODY if is_open(scope["path"]) else MAX_BODY)
         try:
             answer = await self._admit(request, body)
-        except Refused as error:
+        except LlmgwError as error:
             answer = refusal(request, error)
         except ClientDisconnect:
             return

@@ -11,9 +11,9 @@ from starlette.responses import JSONResponse, Response
 from llmgw.api.dashboard.pages import error_page
 from llmgw.commands.passwords import TooManyAttempts
 from llmgw.host.files import explain
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError, Refused
 
-HANDLED = (Refused, OSError, RequestValidationError, HTTPException)
+HANDLED = (LlmgwError, OSError, RequestValidationError, HTTPException)
 
 
 class Unauthenticated(Refused):
@@ -38,7 +38,7 @@ def _answer(request: Request, text: str, status: int, headers: Mapping[str, str]
     return response
 
 
-def refusal(request: Request, error: Refused) -> Response:
+def refusal(request: Request, error: LlmgwError) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if isinstance(error, Unauthenticated) else {}
     if isinstance(error, TooManyAttempts):
         headers["Retry-After"] = str(error.retry_after)
@@ -59,10 +59,10 @@ async def handle(request: Request, error: Exception) -> Response:
         return _answer(request, "; ".join(map(_problem, error.errors()[:5])), 400)
     if isinstance(error, HTTPException):
         # FastAPI wraps whatever is raised while it reads a body.
-        if isinstance(error.__cause__, Refused):
+        if isinstance(error.__cause__, LlmgwError):
             return refusal(request, error.__cause__)
         text = f"{request.method} {request.url.path}: {error.detail}"
         return _answer(request, text, error.status_code, error.headers)
     refused = explain(error) if isinstance(error, OSError) else error
-    assert isinstance(refused, Refused)
+    assert isinstance(refused, LlmgwError)
     return refusal(request, refused)

@@ -15,7 +15,7 @@ import certifi
 
 from llmgw.artifacts.progress import BEAT_SECONDS
 from llmgw.host.files import explain
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
+from llmgw.proto.errors import BadInput, LlmgwError, NotFound, Refused, Unavailable
 from llmgw.proto.files import OnTransfer, Transfer
 
 _ERRORS = {kind.__name__: kind for kind in (Refused, BadInput, NotFound, Unavailable)}
@@ -132,7 +132,6 @@ def serve(handle: Callable[[dict[str, Any], OnTransfer], object]) -> None:
 
     try:
         send({"result": handle(json.load(sys.stdin), lambda transfer: send(transfer.model_dump()))})
-    except Refused as error:
+    except (LlmgwError, OSError) as raised:
+        error = explain(raised) if isinstance(raised, OSError) else raised
         send({"error": str(error), "kind": type(error).__name__})
-    except OSError as error:
-        send({"error": str(explain(error)), "kind": Refused.__name__})

@@ -9,7 +9,7 @@ from typing import Literal
 from llmgw.artifacts.gguf_header import read_first_fields
 from llmgw.artifacts.layout import SPLIT, parts_of
 from llmgw.artifacts.tree import Tree
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import Refused
 
 Role = Literal["model", "projector", "adapter", "other", "unreadable"]
 
@@ -51,8 +51,6 @@ def _read_role(tree: Tree, first: str) -> Role:
         return "model"  # Choosing it then says which part is missing.
     try:
         fields, tensors = read_first_fields(tree, first)
-    except Unavailable:
-        raise
     except Refused:
         return "unreadable"
     # The first part of a split model may hold only its header.

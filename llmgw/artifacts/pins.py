@@ -10,7 +10,7 @@ from llmgw.artifacts import child
 from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.hub import COMMIT, Hub
 from llmgw.artifacts.progress import patiently
-from llmgw.proto.errors import BadInput, Refused, Unavailable
+from llmgw.proto.errors import BadInput, LlmgwError, Refused, Unavailable
 from llmgw.proto.weights import Adapter, Selection, Source, Weights
 
 PIN_SECONDS = 120.0
@@ -28,7 +28,7 @@ _Pin = TypeVar("_Pin", Weights, Adapter)
 class _NoAnswer(Exception):
     """The Hub could not be asked, so an earlier pin may stand in."""
 
-    def __init__(self, cause: Refused) -> None:
+    def __init__(self, cause: LlmgwError) -> None:
         self.cause = cause
 
 
@@ -81,7 +81,7 @@ def _commit(source: Source, seconds: float) -> str:
     with Hub(source.location, source.revision) as hub:
         try:
             return patiently(hub.commit, _within(seconds, "the Hub"))
-        except Refused as error:
+        except LlmgwError as error:
             # A commit's files never change, so its earlier pin holds whatever the Hub says today.
             if hub.answered and not COMMIT.fullmatch(source.revision or ""):
                 raise

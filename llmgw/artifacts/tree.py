@@ -12,7 +12,7 @@ from typing import Any
 
 from llmgw.artifacts import file_kinds
 from llmgw.artifacts.cache import explained
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
+from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.proto.weights import SourceFile
 
 SMALL_LIMIT = 64 * 2**20
@@ -76,8 +76,6 @@ class Tree(ABC):
     def _kind_of(self, name: str) -> file_kinds.Kind:
         try:
             return file_kinds.kind_of(self.peek(name, file_kinds.HEAD))
-        except Unavailable:
-            raise
         except Refused:
             return "other"
 

@@ -8,7 +8,7 @@ from llmgw.artifacts.layout import FileSet
 from llmgw.artifacts.weights_fetch import fetch
 from llmgw.engines.registry import ENGINES
 from llmgw.engines.spec_flags import flags_of
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Adapter, Selection, ServedFiles, ServedWeights, Weights
@@ -31,7 +31,7 @@ def pin_model(cache: Cache, spec: ModelSpec) -> Weights:
     def pin_adapter(name: str) -> Adapter:
         try:
             return pins.pin(cache, Adapter, spec.adapters[name], like_the_base)
-        except Refused as error:
+        except LlmgwError as error:
             raise type(error)(f"the adapter {name}: {error}") from None
 
     with ThreadPoolExecutor(4) as pool:

@@ -19,7 +19,7 @@ from llmgw.artifacts.convert.safetensors import (
 from llmgw.artifacts.shape import input_limit_of, shape_of
 from llmgw.artifacts.tree import Tree, quoted
 from llmgw.artifacts.weights_config import classes_of, modules_of, pooling_of, task_of
-from llmgw.proto.errors import BadInput, Refused, Unavailable
+from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import Selection, Weights
 
 # Only names that are known. Pickles and Python files run code when they are loaded.
@@ -70,7 +70,7 @@ def pin(tree: Tree, source: str, quant: str | None, selection: Selection) -> Wei
         conversion = Conversion(tree, output_type)
     except Refused as error:
         # Naming a type asks for the conversion. Otherwise vLLM and SGLang may still serve the files.
-        if quant or isinstance(error, Unavailable):
+        if quant:
             raise
         refusal = str(error)
     pinned = Weights(

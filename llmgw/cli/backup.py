@@ -21,7 +21,7 @@ from llmgw.cli.config import (
     load_config,
 )
 from llmgw.cli.output import ago, say, show_json, show_table
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.readable import format_moment, format_size
 
 TAKEN_UP_WITHIN = 60.0
@@ -137,6 +137,6 @@ def confirm_restore(
 
 def mention_restore(server: Admin) -> None:
     """Only an aside to another command, which it must not fail."""
-    with suppress(Refused):
+    with suppress(LlmgwError):
         if (seen := server.get("/restore"))["waiting"]:
             say(f"warning: {seen['summary']}")

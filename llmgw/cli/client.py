@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from llmgw.cli.config import find_config, load_config, read_bytes
 from llmgw.proto.address import Address
-from llmgw.proto.errors import BadInput, NeedsConsent, NotFound, Refused, Unavailable
+from llmgw.proto.errors import BadInput, LlmgwError, NeedsConsent, NotFound, Refused, Unavailable
 
 CONNECT_TIMEOUT = 5.0
 READ_TIMEOUT = 30.0
@@ -136,7 +136,7 @@ def _checked(token: str, source: str) -> str:
     return token.strip()
 
 
-def _read_token(path: Path, failure: type[Refused], if_missing: str = "") -> str:
+def _read_token(path: Path, failure: type[LlmgwError], if_missing: str = "") -> str:
     try:
         with path.open("rb") as file:
             content = file.read(4096)
@@ -184,7 +184,7 @@ def connect(config: Path | None = None, admin: str | None = None, token_file: Pa
         try:
             start = ". If no server has run yet, start one with `llmgw up`"
             token, source = _read_token(kept, Refused, start), str(kept)
-        except Refused:
+        except LlmgwError:
             load_config(used)
             raise
     client = Admin(address or listen, token, token_source=source, config=used)

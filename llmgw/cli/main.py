@@ -11,7 +11,7 @@ import typer
 from llmgw import __version__
 from llmgw.cli import console, ctl, daemons, doctor, node, plan, prefetch, server, up
 from llmgw.cli.output import say
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 
 app = typer.Typer(
     help="One OpenAI-compatible endpoint over a room of GPU machines.",
@@ -69,7 +69,7 @@ def main() -> None:
         except SystemExit:
             sys.stdout.flush()
             raise
-    except Refused as error:
+    except LlmgwError as error:
         _leave(error.exit_status, str(error))
     except KeyboardInterrupt:
         _leave(128 + signal.SIGINT)

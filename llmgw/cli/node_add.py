@@ -13,7 +13,7 @@ from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.follow import View, follow, how_to_attach, refuse_failed
 from llmgw.cli.output import one_line, say, show, show_json, show_table
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError, Refused
 
 ServerOption = Annotated[
     list[str] | None,
@@ -200,7 +200,7 @@ def _follow(client: Admin, started: list[View], *, plain: bool, interactive: boo
             try:
                 if names:
                     client.post("/nodes/fabrics", {"address": each["address"], "names": names})
-            except Refused as error:
+            except LlmgwError as error:
                 say(error)
 
 

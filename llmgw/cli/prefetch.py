@@ -8,7 +8,7 @@ import typer
 
 from llmgw.cli.config import ConfigOption, JsonOption, PlainOption, load_config, read_file_or_stdin
 from llmgw.cli.output import say, show_json
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError, Refused
 
 if TYPE_CHECKING:
     from llmgw.proto.config import ServerConfig
@@ -163,7 +163,7 @@ def prefetch(
             with transfers(title, plain=plain) as tell:
                 exporter.fetch(cache, each, settings.github, tell, insist=True)
             fetched.append(title)
-        except Refused as error:
+        except LlmgwError as error:
             warnings.append(f"no {title}, so nodes will try their distribution's: {error}")
             say(f"warning: {warnings[-1]}")
     for each, family in kinds:

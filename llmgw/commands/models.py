@@ -18,7 +18,7 @@ from llmgw.engines.packages import CPU
 from llmgw.engines.profiles import profiles_of
 from llmgw.placement import dry_run
 from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import BadInput, NeedsConsent, Refused
+from llmgw.proto.errors import BadInput, LlmgwError, NeedsConsent, Refused
 from llmgw.proto.estimate import Estimate
 from llmgw.proto.models import ModelSpec, check_unique
 from llmgw.proto.staging import stage_ref
@@ -123,7 +123,7 @@ def _check(
         weights = sources.pin_model(cluster.cache, spec)
         checks.check_with_weights(spec, weights, hardware, versions)
         return spec, weights, estimate(spec, weights, hardware)
-    except Refused as error:
+    except LlmgwError as error:
         error.args = (f"model {spec.name}: {error}",)
         raise
 

@@ -12,7 +12,7 @@ from llmgw.artifacts import weights as sources
 from llmgw.artifacts.cache import Cache, ReadFrom
 from llmgw.proto import door
 from llmgw.proto.base import Message
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.weights import ServedWeights, Weights
 from llmgw.security.credentials import Credentials
@@ -102,7 +102,7 @@ def prepare_weights(cache: Cache, weights: Weights, on_transfer: OnTransfer, eng
     """A `file:` source may be on another server's disk. That server then prepares it."""
     try:
         return sources.prepare(cache, weights, on_transfer, engine)
-    except Refused as error:
+    except LlmgwError as error:
         if not isinstance(cache, PooledCache) or all(part.source.startswith("hf:") for part in weights.parts):
             raise
         causes = [str(error)]

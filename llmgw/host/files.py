@@ -8,17 +8,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
+
+# What a network, or a file system across one, gives while its other end is away.
+_PASSING = (
+    errno.ETIMEDOUT,
+    errno.ECONNREFUSED,
+    errno.ECONNRESET,
+    errno.ECONNABORTED,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENETDOWN,
+    errno.ENETUNREACH,
+    errno.ESTALE,
+)
 
 
-def explain(error: OSError, path: Path | None = None) -> Refused:
+def explain(error: OSError, path: Path | None = None) -> LlmgwError:
     """Turns a file system error into words for the operator."""
     where = path or error.filename or "a file"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return Refused(f"the disk that holds {where} is full; free some space and try again")
     if error.errno in (errno.EACCES, errno.EPERM):
         return Refused(f"permission denied for {where}; use sudo, or a place that this user may use")
-    return Refused(f"cannot use {where}: {error.strerror or error}")
+    kind = Unavailable if error.errno in _PASSING else Refused
+    return kind(f"cannot use {where}: {error.strerror or error}")
 
 
 def fact(file: Path) -> str:

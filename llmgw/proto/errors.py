@@ -4,10 +4,16 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-class Refused(Exception):
-    """The request was understood and cannot be done. Trying again unchanged will not help."""
+class LlmgwError(Exception):
+    """Catch this only to show or to log it. Code that decides whether to try again names one of its two kinds."""
 
     exit_status = 1
+    http_status = 500
+
+
+class Refused(LlmgwError):
+    """The request was understood and cannot be done. Trying again unchanged will not help."""
+
     http_status = 409
 
 
@@ -32,7 +38,7 @@ class NeedsConsent(Refused):
     http_status = 428
 
 
-class Unavailable(Refused):
+class Unavailable(LlmgwError):
     """Something that is needed does not answer. Trying again later may help."""
 
     http_status = 503

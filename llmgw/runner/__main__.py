@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from llmgw.host.logs import log_to_stderr
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError
 from llmgw.runner.main import run
 
 
@@ -14,7 +14,7 @@ def main() -> None:
         if len(sys.argv) != 2:
             raise BadInput("usage: python -m llmgw.runner DIR")
         run(Path(sys.argv[1]))
-    except Refused as error:
+    except LlmgwError as error:
         print(f"llmgw runner: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
 

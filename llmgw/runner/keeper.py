@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from llmgw.host.files import in_use, locked, private_dir, write_atomic
 from llmgw.host.ledger import Entry, Ledger
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.reports import ShardReport
 from llmgw.proto.runner import LOCK_FILE, SPEC_FILE, STATUS_FILE, RunnerSpec, RunnerStatus
 from llmgw.runner.leftovers import kill_leftover, kill_strays
@@ -136,7 +136,7 @@ class Runners:
             if spec.host != host:
                 write_atomic(file, spec.model_copy(update={"host": host}).model_dump_json())
             self._spawn(replica)
-        except (Refused, OSError, ValidationError) as error:
+        except (LlmgwError, OSError, ValidationError) as error:
             self._cannot_start[replica] = (str(error)[:1000], time.monotonic())
 
     def reports(self) -> dict[str, ShardReport]:

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from llmgw.host.files import explain, sole_user
 from llmgw.host.network import listen_on
 from llmgw.proto.address import Address
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError, Refused
 from llmgw.proto.runner import (
     ENGINE_SOCKET,
     LOCK_FILE,
@@ -68,7 +68,7 @@ def run(folder: Path) -> None:
 def _listen(host: str, earlier_port: int) -> socket.socket:
     setting = "`mgmt_addr` in agent.yaml"
     # On the earlier port, the routes that gateways hold stay good.
-    with suppress(Refused):
+    with suppress(LlmgwError):
         return listen_on(Address(host, earlier_port), setting)
     return listen_on(Address(host, 0), setting)
 

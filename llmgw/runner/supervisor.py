@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llmgw.engines.failures import Diagnosis, diagnose
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 from llmgw.proto.runner import LOG_TAIL_CHARS, FailureKind, RunnerSpec
 from llmgw.relay.client import Pool
 from llmgw.relay.errors import UpstreamError
@@ -66,7 +66,7 @@ class Supervisor:
                 async with gpus.turn_to_load(self._spec.gpus, self._note_wait):
                     engine = await self._start(restarts=self._status.current.restarts + bool(crashes))
                     in_time = bool(self._spec.rank) or await self._load(engine)
-            except (OSError, ValueError, Refused) as error:
+            except (OSError, ValueError, LlmgwError) as error:
                 self._report("failed", f"cannot start the engine: {error}")
                 return
             stalled = served = False

@@ -21,7 +21,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.schema import CreateColumn
 from sqlalchemy.sql.compiler import DDLCompiler
 
-from llmgw.proto.errors import BadInput, Refused, Unavailable
+from llmgw.proto.errors import BadInput, LlmgwError, Refused, Unavailable
 from llmgw.proto.services import passwords_in, without_secrets
 
 log = logging.getLogger(__name__)
@@ -171,7 +171,7 @@ class Postgres:
     def _listen(self, on_write: Callable[[], None]) -> None:
         while not self._closed.is_set():
             # Whoever reads or writes says what is wrong.
-            with suppress(psycopg.Error, Refused), self._connect() as connection:
+            with suppress(psycopg.Error, LlmgwError), self._connect() as connection:
                 connection.execute(f"LISTEN {_CHANNEL}")
                 on_write()
                 while not self._closed.is_set():

@@ -14,7 +14,7 @@ from llmgw.commands.peers import PooledCache
 from llmgw.commands.servers import server_id
 from llmgw.host.files import in_use, locked, private_dir, write_atomic
 from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.security import keys
 from llmgw.security.authority import Authority
 from llmgw.security.credentials import Credentials
@@ -57,7 +57,7 @@ def open_state(config: ServerConfig, *, may_migrate: bool = True) -> Cluster:
         try:
             _bring_up_to_date(config, store, may_migrate)
             authority = _open_authority(config, store)
-        except Refused:
+        except LlmgwError:
             store.close()
             raise
         if store.shared and not postgres_mark(config).exists():

@@ -21,7 +21,7 @@ from llmgw.proto.address import Address
 from llmgw.proto.base import Message
 from llmgw.proto.config import AgentConfig
 from llmgw.proto.doctor import Expectations, Findings
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.names import check_node_id
 from llmgw.proto.onboarding import INSTALL_ROOT, Examined, Onboarding, Setup, Visit
 from llmgw.proto.views import IssueRequest
@@ -148,7 +148,7 @@ class Onboard:
         cache, github = self._cluster.cache, self._cluster.config.github
         try:
             blob, why = await in_thread(lambda tell: exporter.fetch(cache, visit.platform, github, tell)), ""
-        except Refused as error:
+        except LlmgwError as error:
             blob, why = None, f"{error}; and "
         async with _shell(visit.onboarding) as shell:
             if blob:
@@ -159,8 +159,8 @@ class Onboard:
                 said = await _on_node(
                     shell, "exporter", Setup(config=visit.config), EXPORTER_UPLOAD if blob else ""
                 )
-            except Refused as error:
-                raise Refused(f"{why}{error}") from None
+            except LlmgwError as error:
+                raise type(error)(f"{why}{error}") from None
         return said.strip()[:500]
 
 

@@ -22,8 +22,6 @@ async def obey(
     sent = await _when_sent(signal)
     try:
         return await store.write(command, signal, sent)
-    except Unavailable:
-        raise
     except Refused as error:
         words = f"refused the signal {signal.name}: {error}"
         await store.write(events.record, AUTHOR, words)

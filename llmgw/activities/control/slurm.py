@@ -11,7 +11,7 @@ from llmgw.commands.cluster import Cluster
 from llmgw.commands.slurm import handover, lending, orders, schedules
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 from llmgw.proto.maintenance import Signalled, Standing
 from llmgw.proto.slurm import ClusterIntent, Confirmation, HandoverIntent, LendRequest, ReclaimRequest
 from llmgw.store import slurm
@@ -46,7 +46,7 @@ class Slurm:
             family: containers.Family = "deb" if kind.endswith("/deb") else "rpm"
             try:
                 files = await in_thread(partial(containers.fetch, cache, github, platform, family, digests))
-            except Refused as error:
+            except LlmgwError as error:
                 await self._store.write(orders.keep_files, kind, digests, str(error))
             else:
                 await self._store.write(orders.keep_files, kind, digests, files)

@@ -18,7 +18,7 @@ from llmgw.host.upgrade.trial import Trials
 from llmgw.proto import yamlfile
 from llmgw.proto.config import AgentConfig
 from llmgw.proto.doctor import Expectations
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, Setup
 from llmgw.security import keys
 from llmgw.security.credentials import Credentials
@@ -60,7 +60,7 @@ def start(setup: Setup, _: str) -> str:
 
 def _write_config(config: AgentConfig) -> None:
     """A file that already says the same is kept, with its comments."""
-    with suppress(FileNotFoundError, Refused):
+    with suppress(FileNotFoundError, LlmgwError):
         if (
             yamlfile.parse(AGENT_CONFIG.read_bytes(), AgentConfig, name="", folder=AGENT_CONFIG.parent)
             == config
@@ -96,7 +96,7 @@ def main() -> None:
             # A command whose server was killed may still be running when the next attempt's arrives.
             with Releases(INSTALL_ROOT).turn():
                 print(_VERBS[verb](Setup.model_validate_json(given), argument))
-    except (Refused, OSError) as error:
+    except (LlmgwError, OSError) as error:
         sys.exit(str(explain(error) if isinstance(error, OSError) else error))
 
 

@@ -16,7 +16,7 @@ from llmgw.host.storage import Storage
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Trials
 from llmgw.proto.config import AgentConfig
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.proto.onboarding import INSTALL_ROOT
 from llmgw.proto.reports import Gpu, ShardReport
@@ -57,7 +57,7 @@ class Site:
     def _engine_pids(self) -> list[int]:
         try:
             return pids_of(self.runners.reports().values())
-        except (Refused, OSError):
+        except (LlmgwError, OSError):
             # The reporter says why. Until then, no memory in use is taken to be free.
             return []
 

@@ -15,7 +15,7 @@ from llmgw.host.tasks import first_of, off_loop
 from llmgw.proto import door
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.proto.files import OnTransfer, Transfer
 from llmgw.proto.slurm_node import Posture, SlurmOrders, SlurmReport
 from llmgw.uplink.channel import dial_blocking
@@ -89,7 +89,7 @@ class Slurm:
     async def first_look(self) -> None:
         """Before the first report, which must say whether Slurm has the node."""
         if (self._site.config.data_dir / "slurm").exists():
-            with suppress(Refused, OSError):
+            with suppress(LlmgwError, OSError):
                 await self._look()
 
     async def watch(self) -> None:
@@ -105,6 +105,6 @@ class Slurm:
                 if self._loaded is not None:
                     await job()
                 complaint = None
-            except (Refused, OSError) as error:
+            except (LlmgwError, OSError) as error:
                 if complaint != str(error):
                     log.warning("cannot look after Slurm: %s", complaint := str(error))

@@ -18,7 +18,7 @@ from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.slurm import containers, daemons, shared, users
 from llmgw.host.slurm.tenancy import Tenant
 from llmgw.proto.base import Message
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.readable import format_size
 from llmgw.proto.slurm_node import Posture, SlurmOrders, SlurmReport, UnixLogin
@@ -68,7 +68,7 @@ class SlurmMachine:
                         self._leave(earlier)
                     self._keep(orders, applied=None)
                     notes = [] if orders.existing else self._meet(orders, on_transfer)
-            except (Refused, OSError) as error:
+            except (LlmgwError, OSError) as error:
                 words = str(explain(error) if isinstance(error, OSError) else error)
                 self._keep(orders or earlier, applied=None, tried=digest, error=words[-2000:])
                 raise Refused(words) from None
@@ -96,7 +96,7 @@ class SlurmMachine:
         for part in parts:
             try:
                 part()
-            except Refused as error:
+            except LlmgwError as error:
                 failures.append(str(error))
         if failures:
             raise Refused("; ".join(failures))
@@ -151,7 +151,7 @@ class SlurmMachine:
             self._seen_at = time.monotonic()
             self._seen = self._as_it_is(kept)
         tenancy = self._tenant.observe() if kept.orders and kept.orders.name else None
-        with suppress(Refused, OSError):
+        with suppress(LlmgwError, OSError):
             number = self._site.runners.ledger.read().slurm.posture.number
             tenancy = tenancy and tenancy.model_copy(update={"number": number})
         return self._seen.model_copy(update={"tenancy": tenancy})

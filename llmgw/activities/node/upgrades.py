@@ -9,7 +9,7 @@ from llmgw.artifacts.cache import exclusive
 from llmgw.artifacts.progress import Meter, patiently
 from llmgw.host.tasks import off_loop
 from llmgw.proto import upgrades as calls
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.upgrades import Release, Switch, Verdict
 
@@ -51,6 +51,6 @@ class Upgrades:
         await off_loop(lambda: self._trials.keep(verdict.attempt))
         self._site.changed.set()
         # The release is kept whatever happens here. The agent tidies again every minute.
-        with suppress(Refused, OSError):
+        with suppress(LlmgwError, OSError):
             for name in await off_loop(lambda: self._trials.tidy(0)):
                 log.info("removed the release %s", name)

@@ -18,7 +18,7 @@ from llmgw.api.roles import Caller, TheCaller, needs
 from llmgw.commands.cluster import Cluster
 from llmgw.host.files import explain
 from llmgw.proto.accounts import Role
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError
 from llmgw.proto.insight import Move
 
 M = TypeVar("M", bound=BaseModel)
@@ -146,14 +146,14 @@ async def _answer(dialog: Dialog, form: Form, run: Run | None, confirm: str = ""
     try:
         if run:
             result, done = await _outcome(dialog, form, run, confirm)
-    except (Refused, OSError) as error:
+    except (LlmgwError, OSError) as error:
         refusal = explain(error) if isinstance(error, OSError) else error
-        if not isinstance(refusal, Refused):
+        if not isinstance(refusal, LlmgwError):
             raise
     return render(
         form.request,
         "dialog.html",
-        refusal.http_status if isinstance(refusal, Refused) else 200,
+        refusal.http_status if isinstance(refusal, LlmgwError) else 200,
         dialog=dialog,
         title=dialog.title.format_map(form.values),
         path=form.request.url.path,

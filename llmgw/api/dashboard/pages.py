@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, Response
 
 from llmgw import __version__
 from llmgw.api.dashboard import wording
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError
 
 _HERE = Path(__file__).parent
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -81,7 +81,7 @@ class _Page(APIRoute):
                 if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
                     raise BadInput("this address holds a NUL character")
                 return await handle(request)
-            except Refused as error:
+            except LlmgwError as error:
                 return error_page(request, str(error), error.http_status)
             except RequestValidationError as error:
                 first = error.errors()[0]

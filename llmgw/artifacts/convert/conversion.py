@@ -15,7 +15,7 @@ from llmgw.artifacts.convert import bert, llama
 from llmgw.artifacts.convert.recipe import Unchecked, Wanted, require
 from llmgw.artifacts.convert.safetensors import WIDTHS, Stored, find_tensors
 from llmgw.artifacts.tree import Tree, quoted
-from llmgw.proto.errors import BadInput, Refused, Unavailable
+from llmgw.proto.errors import BadInput, Refused
 
 OUTPUT_TYPES = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,
@@ -43,8 +43,6 @@ class Conversion:
         """Of the tensors, once converted."""
         try:
             self._plan(output_type)
-        except Unavailable:
-            raise
         except Unchecked as error:
             raise Refused(f"cannot convert {tree.label}: {error}; use a GGUF build of the model") from None
         except Refused as error:

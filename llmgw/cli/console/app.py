@@ -22,7 +22,7 @@ from llmgw.cli.console.table import Table
 from llmgw.cli.console.views import VIEWS, of_the_cluster, problems
 from llmgw.cli.output import ago
 from llmgw.host.tasks import pause
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 
 EVERY = 2.0
 STALE_AFTER = 10.0
@@ -102,7 +102,7 @@ class Console(App[None]):
         while True:
             try:
                 self.fleet, self._error = await look(self.link), ""
-            except Refused as error:
+            except LlmgwError as error:
                 self._error = str(error)
             else:
                 for table in self.tables:

@@ -14,7 +14,7 @@ from llmgw.cli.console import text
 from llmgw.cli.console.actions import Action, Values, forecast, refusals
 from llmgw.cli.console.link import Link
 from llmgw.cli.output import harmless, one_line
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 
 
 class Dialog(ModalScreen[None]):
@@ -90,7 +90,7 @@ class Dialog(ModalScreen[None]):
     async def _try(self, values: Values) -> None:
         try:
             answer = await self._action.send(self._link, values, dry=True)
-        except Refused as error:
+        except LlmgwError as error:
             self._say(text.prose([error], "bad"))
             return
         if values != self._values():
@@ -114,7 +114,7 @@ class Dialog(ModalScreen[None]):
         app, title = self.app, one_line(self._action.title)
         try:
             answer = await self._action.send(self._link, values, dry=False)
-        except Refused as error:
+        except LlmgwError as error:
             self._sending = False
             if self.is_active:
                 self._say(text.prose([error], "bad"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from llmgw.cli.client import Admin
 from llmgw.host.tasks import off_loop
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 
 Json = dict[str, Any]
 
@@ -31,8 +31,8 @@ class Link:
     def _call(self, call: Callable[[Admin], Any]) -> Any:
         try:
             return call(self._admin)
-        except Refused:
+        except LlmgwError:
             # A server that comes back may have a new token. One that came through a pipe cannot be read twice.
-            with suppress(Refused):
+            with suppress(LlmgwError):
                 self._admin = self._connect()
             raise

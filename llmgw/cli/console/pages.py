@@ -18,7 +18,7 @@ from llmgw.cli.console.fleet import Row, count
 from llmgw.cli.console.link import Json, Link
 from llmgw.cli.follow import amount, flatten, status
 from llmgw.cli.output import harmless, one_line
-from llmgw.proto.errors import NotFound, Refused
+from llmgw.proto.errors import LlmgwError, NotFound
 from llmgw.proto.readable import format_moment
 
 KEPT_LINES = 5000
@@ -67,7 +67,7 @@ class Page(ModalScreen[None]):
             late = self.set_timer(_PATIENCE, lambda: self._warn(["STALE: the server is slow to answer"]))
             try:
                 self._warn(await self.read())
-            except Refused as error:
+            except LlmgwError as error:
                 self._warn([f"STALE: {error}"])
             finally:
                 late.stop()

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from llmgw.host.files import explain, private_dir, write_atomic
 from llmgw.host.slurm import enroot, packages, patience, public_files
 from llmgw.proto.base import Message
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.files import Blob
 from llmgw.proto.slurm_node import ContainerOrders
 
@@ -58,7 +58,7 @@ def converge(
 
 
 def ready(state: Path) -> bool:
-    with suppress(OSError, Refused):
+    with suppress(OSError, LlmgwError):
         record = _recall(state)
         present = PLUGIN.exists() and enroot.is_set_up()
         return record.complete and present and record.slurm == _slurm_identity()

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from llmgw.host.slurm import mounts, packages, patience, public_files
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 
 FOLDER = Path("/usr/local/lib/llmgw-containers")
 RUNTIME = Path("/run/enroot")
@@ -53,7 +53,7 @@ def add_gpu_support() -> None:
         return
     try:
         packages.install("nvidia-container-cli")
-    except Refused as error:
+    except LlmgwError as error:
         raise type(error)(
             "containers need nvidia-container-cli to use this machine's GPUs, and it cannot be installed; add "
             "the package repository of NVIDIA's Container Toolkit, or install libnvidia-container-tools "

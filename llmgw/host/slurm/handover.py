@@ -9,7 +9,7 @@ from pathlib import Path
 from llmgw.host.ledger import Lease, Ledger
 from llmgw.host.slurm import gate, steps, switch
 from llmgw.host.slurm.controller import Controller
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.slurm.states import Job, Node
 
 TURNED_AWAY_FOR = 15.0
@@ -30,8 +30,6 @@ def _refusal(request: Callable[[], None]) -> str:
     """The controller's no, which unlike its silence is no reason to go on without it."""
     try:
         request()
-    except Unavailable:
-        raise
     except Refused as error:
         return str(error)
     return ""
@@ -197,7 +195,7 @@ class Round:
     def never_started(self) -> bool:
         return self.spool is None and not switch.slurmd_runs() and self.working() == []
 
-    def without_controller(self, error: Refused, given_up: bool) -> Outcome:
+    def without_controller(self, error: LlmgwError, given_up: bool) -> Outcome:
         """`given_up` once it has failed for a few seconds on end."""
         lease, posture = self.lease, self.lease.posture
         here = self.working()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmgw.host.slurm import programs
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Unavailable
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ def within(seconds: float, what: str, work: Callable[[], T]) -> T:
     def run() -> None:
         try:
             outcome.set_result(work())
-        except (OSError, Refused) as error:
+        except (OSError, LlmgwError) as error:
             outcome.set_exception(error)
 
     # Not a pool's thread, which the process would wait for at its exit.

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from llmgw.host.files import explain, private_dir, write_atomic
 from llmgw.host.slurm import mounts, nfs, patience
 from llmgw.proto.base import Message
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.proto.slurm_node import SharedOrders
 
 LOOK_SECONDS = 2.0
@@ -41,7 +41,7 @@ def converge(orders: SharedOrders | None, state: Path) -> None:
 
 def observe(orders: SharedOrders) -> Literal["exported", "mounted", "missing"]:
     # TimeoutError is an OSError too.
-    with suppress(OSError, Refused):
+    with suppress(OSError, LlmgwError):
         path = mounts.checked(orders.path)
         if patience.within(LOOK_SECONDS, f"look at {path}", lambda: _there(path, orders)):
             return "exported" if orders.role == "export" else "mounted"

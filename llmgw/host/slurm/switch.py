@@ -7,7 +7,7 @@ import psutil
 
 from llmgw.host.files import write_atomic
 from llmgw.host.slurm import gate
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 
 UNIT = "slurmd.service"
 
@@ -56,6 +56,6 @@ def on(data_dir: Path) -> None:
     mark.unlink()
     try:
         _systemctl("start", "--no-block")
-    except Refused:
+    except LlmgwError:
         write_atomic(mark, before)
         raise

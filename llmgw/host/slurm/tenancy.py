@@ -15,7 +15,7 @@ from llmgw.host.slurm import gate, steps
 from llmgw.host.slurm.controller import Controller
 from llmgw.host.slurm.handover import Outcome, Round
 from llmgw.proto.base import Message
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.slurm_node import Posture, SlurmOrders, Tenancy
 from llmgw.slurm.states import Job, Node
 
@@ -100,13 +100,13 @@ class Tenant:
     def observe(self) -> Tenancy:
         try:
             return self._view.model_copy(update={"slurm_has_it": self._ledger.read().slurm.has_node})
-        except (Refused, OSError) as error:
+        except (LlmgwError, OSError) as error:
             return Tenancy(slurm_has_it=True, waiting=str(error)[:2000])
 
     def _advance(self, at_once: bool) -> None:
         try:
             self._try(at_once)
-        except (Refused, OSError) as error:
+        except (LlmgwError, OSError) as error:
             said = explain(error) if isinstance(error, OSError) else error
             self._view = self._view.model_copy(update={"waiting": str(said)[:2000], "jobs": None})
             self._held = None
@@ -116,7 +116,7 @@ class Tenant:
     def _try(self, at_once: bool) -> None:
         try:
             book = self._ledger.read()
-        except (Refused, OSError):
+        except (LlmgwError, OSError):
             self._drain_blindly()
             raise
         lease, posture = book.slurm, book.slurm.posture
@@ -203,7 +203,7 @@ class Tenant:
                 self._spool_checked = True
             outcome = play.with_controller(lambda start: self._reserve(play, start))
             self._failing_since = None
-        except Refused as error:
+        except LlmgwError as error:
             self._failing_since = self._failing_since or began
             self._spool_checked, self._listed, self._reserved = False, None, None
             given_up = time.monotonic() - self._failing_since >= GIVE_UP_AFTER
@@ -250,7 +250,7 @@ class Tenant:
     def _drain_blindly(self) -> None:
         """With no ledger to say that jobs are welcome, they are not."""
         if time.monotonic() >= self._due and (known := self._membership(Lease())):
-            with suppress(Refused):
+            with suppress(LlmgwError):
                 play = self._round(known, Lease())
                 play.node = play.controller.node()
                 play.keep_drained()

@@ -18,7 +18,7 @@ from llmgw.host.logs import log_to_stderr
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Record, Trials, overdue
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 from llmgw.proto.onboarding import AGENT_UNIT
 from llmgw.proto.readable import format_duration
 
@@ -86,7 +86,7 @@ class Guard:
                 unit.switch("new")
                 systemd.systemctl("restart", AGENT_UNIT)
                 return self._trials.write(record, deadline=time.monotonic() + record.patience)
-            except (Refused, OSError) as error:
+            except (LlmgwError, OSError) as error:
                 why = f"the new agent could not be started: {error}"
         return self._turn_back(record, "crash", why)
 
@@ -138,7 +138,7 @@ def main() -> None:
     guard = Guard(Trials(Releases(Path(root))))
     try:
         {"before": guard.before, "watch": guard.watch}[verb]()
-    except (Refused, OSError) as error:
+    except (LlmgwError, OSError) as error:
         sys.exit(f"the guard starts again after: {error}")
 
 

@@ -13,7 +13,7 @@ from llmgw.host import machine, systemd
 from llmgw.host.files import write_atomic
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.onboarding import AGENT_UNIT
 from llmgw.proto.reports import TrialReport
 
@@ -84,7 +84,7 @@ class Trials:
                 systemd.install(GUARD_UNIT, _guard_unit(python, self.releases.root))
                 self.write(record)
                 systemd.systemctl("restart", GUARD_UNIT)
-            except (Refused, OSError):
+            except (LlmgwError, OSError):
                 self.call_off()
                 raise
 
@@ -106,7 +106,7 @@ class Trials:
         self._file.unlink(missing_ok=True)
         unit.forget()
         if (systemd.UNITS / GUARD_UNIT).exists():
-            with suppress(Refused):
+            with suppress(LlmgwError):
                 systemd.systemctl("stop", GUARD_UNIT)
                 self.remove_guard()
 

@@ -14,7 +14,7 @@ import asyncssh
 from asyncssh.config import SSHClientConfig
 
 from llmgw.host.network import own_address
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.onboarding import AddOptions, Login, Target
 from llmgw.uplink.ssh.host_keys import SYSTEM_FILE, HostKeys
 from llmgw.uplink.ssh.shell import Shell
@@ -36,7 +36,7 @@ async def logged_in(address: str, options: AddOptions) -> AsyncIterator[Shell]:
                     Target.parse(address), options.login, options.caller, None, 0
                 )
             yield Shell(connection, address, dialler.local_address or own_address(), dialler.notes)
-        except Refused as error:
+        except LlmgwError as error:
             # A host key is new only once, so it must be shown even if the login or a command then fails.
             error.args = ("\n".join([str(error), *dialler.notes]),)
             raise

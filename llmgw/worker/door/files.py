@@ -92,6 +92,8 @@ class Files:
             await off_loop(
                 lambda: weights.prepare(self._cache, request.weights, lambda _: None, request.engine)
             )
+        except Unavailable as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         except Refused as error:
             return str(error).encode(errors="replace")
         return b""

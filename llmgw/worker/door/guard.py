@@ -2,12 +2,13 @@
 
 import time
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 from sqlalchemy import Connection
 
 from llmgw.host.tasks import Pace
+from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
 from llmgw.store import certificates, restores
@@ -22,6 +23,14 @@ STALE_AFTER = 8.0
 """A door that has not read a shared store for this long sends its callers to another server."""
 
 _holder = lru_cache(maxsize=8192)(Holder.of)
+
+
+async def abort(
+    context: Context, error: LlmgwError, if_refused: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION
+) -> NoReturn:
+    """Ends a call with the status that tells the caller whether to try again."""
+    code = grpc.StatusCode.UNAVAILABLE if isinstance(error, Unavailable) else if_refused
+    await context.abort(code, str(error))
 
 
 class Guard:

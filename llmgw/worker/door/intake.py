@@ -13,7 +13,7 @@ from llmgw.commands.slurm import cluster as slurm
 from llmgw.proto import fleet
 from llmgw.proto.calls import SLURM_CLUSTER, install_ref, replica_ref
 from llmgw.proto.door import FailedLog
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.proto.errors import BadInput, LlmgwError, Refused
 from llmgw.proto.models import Profile
 from llmgw.proto.names import ENGINES
 from llmgw.proto.reports import Load, NodeReport, ShardReport
@@ -78,7 +78,7 @@ class Intake:
         if heard:
             try:
                 await self._cluster.store.write(self._store_routine, heard, loads)
-            except Refused:
+            except LlmgwError:
                 self._heard, self._loads = heard | self._heard, loads | self._loads
                 raise
 

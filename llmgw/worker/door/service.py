@@ -13,14 +13,14 @@ from sqlalchemy import Connection
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.slurm.orders import Picture
 from llmgw.proto.door import NO_ORDERS, Certificates, FailedLog
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.yamlfile import explain
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
 from llmgw.security.tokens import kept_secret
 from llmgw.store import certificates, models, replicas, restores
-from llmgw.worker.door.guard import Context, Guard
+from llmgw.worker.door.guard import Context, Guard, abort
 from llmgw.worker.door.intake import Intake
 from llmgw.worker.door.publisher import Publisher
 
@@ -48,8 +48,8 @@ class DoorService:
         holder = await self._guard.admit(context, Role.NODE)
         try:
             stream = await self._intake.open_stream(holder)
-        except Refused as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        except LlmgwError as error:
+            await abort(context, error)
         await context.send_initial_metadata(())
         sent, first, taken_at = None, True, 0.0
         async for body in reports:
@@ -64,8 +64,8 @@ class DoorService:
                 held = await self._cluster.store.read(restores.held) if first else self._guard.held
             except ValidationError as error:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
-            except Refused as error:
-                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+            except LlmgwError as error:
+                await abort(context, error)
             node = holder.identity.name
             # By the orders of a restored store, a node would delete the weights of newer models.
             orders = None if held.covers(node) else self._publisher.orders(node)
@@ -86,8 +86,8 @@ class DoorService:
         await self._guard.admit(context, Role.GATEWAY)
         try:
             return b"%d" % await self._publisher.stored_revision()
-        except Refused as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        except LlmgwError as error:
+            await abort(context, error)
 
     async def slurm(self, _: bytes, context: Context) -> bytes:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
@@ -95,8 +95,8 @@ class DoorService:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "a restore waits to be confirmed")
         try:
             orders = await self._cluster.store.read(lambda db: Picture.read(db).orders(node))
-        except Refused as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        except LlmgwError as error:
+            await abort(context, error)
         if orders is None:
             return NO_ORDERS
         key = "" if orders.existing else self._munge_key.hex()
@@ -108,16 +108,16 @@ class DoorService:
             await self._intake.take_log(node, FailedLog.model_validate_json(body))
         except ValidationError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
-        except Refused as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except LlmgwError as error:
+            await abort(context, error)
         return b""
 
     async def env(self, replica: bytes, context: Context) -> bytes:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
         try:
             env = await self._cluster.store.read(_env_of, replica, node)
-        except Refused as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        except LlmgwError as error:
+            await abort(context, error)
         if env is None:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"no such replica is placed on {node}")
         return json.dumps(env).encode()
@@ -126,8 +126,8 @@ class DoorService:
         holder = await self._guard.admit(context, Role.RENEWAL)
         try:
             return (await self._cluster.store.write(self._renew, holder)).model_dump_json().encode()
-        except Refused as error:
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+        except LlmgwError as error:
+            await abort(context, error, grpc.StatusCode.PERMISSION_DENIED)
 
     def _renew(self, db: Connection, holder: Holder) -> Certificates:
         # The role comes from the store, since a renewal certificate does not carry it.

@@ -10,7 +10,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.servers import server_id
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.store import events, servers
 from llmgw.store.operations import SYSTEM
 from llmgw.store.servers import Server
@@ -104,7 +104,7 @@ class TemporalLink:
         try:
             if (identity := self._upstream.identity()) != self._identity:
                 self._identity, self._direct.channel = identity, self._upstream.dial()
-        except Refused as error:
+        except LlmgwError as error:
             complaint = str(error)
         try:
             found = await self._direct.namespace_id(self.namespace)
