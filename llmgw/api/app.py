@@ -23,6 +23,7 @@ from llmgw.api import (
     restore,
     roles,
     slurm,
+    status,
     temporal_ui,
     upgrades,
     usage,
@@ -54,6 +55,7 @@ def with_routes() -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     for router in (
+        status.router,
         nodes.router,
         upgrades.router,
         engines.router,

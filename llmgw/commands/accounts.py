@@ -9,7 +9,8 @@ from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, New
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.errors import BadInput, NotFound, Refused, did_you_mean
 from llmgw.security import ssh_keys
-from llmgw.store import accounts, events, operations, personal_tokens, sign_ins
+from llmgw.store import accounts, events, operations, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import keys as stored_keys
 
 
 def add(db: Connection, author: str, request: NewAccount) -> Account:
@@ -17,11 +18,28 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
     earlier = accounts.get(db, login)
     if earlier and earlier.removed_at is None:
         raise Refused(f"the account {login} exists; change it with `llmgw ctl accounts set {login}`")
+    if earlier and not request.same_person:
+        _pass_on(db, author, login)
     uid = earlier.uid if earlier else accounts.next_uid(db)
     if uid not in UIDS:
         raise Refused(f"all {len(UIDS):,} uids have been given out; add a removed login back instead")
     account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=_fields(request))
     return _save(db, author, account, f"added account {login} with the role {account.role}")
+
+
+def _pass_on(db: Connection, author: str, login: str) -> None:
+    """Frees a removed login for someone else, who must see nothing of its former holder."""
+    if slurm.settings(db).users == "llmgw":
+        raise Refused(
+            f"{login} was removed, and whoever gets that login gets its home and files on Slurm's machines; "
+            "choose another login, or add --same-person if its holder is back"
+        )
+    former = accounts.name_former_holder(db, login)
+    # Gateways may still report the use of these keys, which is counted for the key's account.
+    for key in stored_keys.of_account(db, login):
+        stored_keys.change(db, key, account=former)
+    usage.rename_account(db, login, former)
+    events.record(db, author, f"moved the keys and usage of the former {login} to {former}")
 
 
 def change(db: Connection, author: str, login: str, request: AccountChange) -> Account:
@@ -46,7 +64,7 @@ def remove(db: Connection, author: str, login: str) -> Account:
 
 
 def _fields(request: AccountChange) -> dict[str, object]:
-    fields = request.model_dump(exclude_none=True)
+    fields = request.model_dump(exclude_none=True, exclude={"same_person"})
     if request.ssh_keys is not None:
         texts = enumerate(request.ssh_keys)
         fields["ssh_keys"] = ssh_keys.distinct(

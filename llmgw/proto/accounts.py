@@ -107,6 +107,8 @@ class AccountChange(Body):
 
 class NewAccount(AccountChange):
     login: Annotated[str, AfterValidator(check_login)]
+    same_person: bool = False
+    """The login was removed, and its holder is back. They get their files and their past usage."""
 
 
 class Account(Message):

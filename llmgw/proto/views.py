@@ -197,3 +197,12 @@ class IssueRequest(Body):
     node: NodeId
     csr: str = Field(max_length=8192)
     servers: list[DoorAddress] = Field(default_factory=list)
+
+
+class ProblemView(Message):
+    """Something that needs an operator's attention."""
+
+    severity: Literal["critical", "warning"]
+    subject: str
+    what: str
+    fix: str

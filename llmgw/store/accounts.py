@@ -36,6 +36,12 @@ def put(db: Connection, account: Account) -> None:
     upsert(db, accounts, {"login": account.login}, **account.model_dump(exclude={"login", "has_password"}))
 
 
+def name_former_holder(db: Connection, login: str) -> str:
+    """A new name for whoever last had the login, such as `ana~1`. No login can hold a `~`."""
+    counted = update(accounts).filter_by(login=login).values(former_holders=accounts.c.former_holders + 1)
+    return f"{login}~{db.scalar(counted.returning(accounts.c.former_holders))}"
+
+
 def password_hash(db: Connection, login: str) -> str | None:
     found: str | None = db.scalar(select(accounts.c.password_hash).filter_by(login=login, removed_at=None))
     return found

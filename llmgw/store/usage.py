@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Double, cast, delete, func, select
+from sqlalchemy import Connection, Double, cast, delete, func, select, update
 
 from llmgw.proto.traffic import MOST, Batch, UsagePoint, UsageView
 from llmgw.store import buckets, keys
@@ -64,6 +64,10 @@ def add(db: Connection, batches: Sequence[Batch]) -> None:
             place = _Place(int(batch.at), account or "", name, use.model)
             entries.append((place, (use.requests, use.prompt_tokens, use.completion_tokens)))
     _add(db, 1, entries)
+
+
+def rename_account(db: Connection, account: str, new_name: str) -> None:
+    db.execute(update(usage).filter_by(account=account).values(account=new_name))
 
 
 def roll_up(db: Connection, now: float) -> bool:

@@ -63,3 +63,36 @@ async def test_a_senseless_period_or_limit_is_refused(listener):
         assert (await admin.post("/keys", json={"name": "k", **limit})).status_code == 400, limit
     for path in ("/usage/series", "/traffic"):
         assert len((await admin.get(f"{path}?since=0&until=9e10&points=50")).json()) <= 51
+
+
+async def test_a_new_holder_of_a_login_sees_nothing_of_the_former_ones(listener):
+    admin, store = listener.api(), listener.cluster.store
+    for holder in (1, 2):
+        made = await admin.post("/keys", json={"name": f"project-{holder}", "account": "uma"})
+        await admin.delete("/accounts/uma")
+        (await admin.post("/accounts", json={"login": "uma"})).raise_for_status()
+        # A gateway reports the former holder's last request only now.
+        late = KeyUse(
+            key=digest(made.json()["key"]), model="m", requests=1, prompt_tokens=0, completion_tokens=0
+        )
+        batch = Batch(sender="late", number=holder, at=time.time(), usage=[late])
+        await store.write(take, "g", TrafficReport(sender="late", batches=[batch]), time.time())
+    token = (await admin.post("/tokens", json={"name": "t", "account": "uma"})).json()["token"]
+    own = {"Authorization": f"Bearer {token}"}
+    assert (await admin.get("/keys", headers=own)).json() == []
+    assert (await admin.get("/usage", headers=own)).json() == []
+    assert sum(point["requests"] for point in (await admin.get("/usage/series", headers=own)).json()) == 0
+    assert {(row["account"], row["key"]) for row in (await admin.get("/usage")).json()} == {
+        ("otto", "=otto/é"),
+        ("uma~1", "=uma/é"),
+        ("uma~1", "project-1"),
+        ("uma~2", "project-2"),
+    }
+
+
+async def test_the_same_person_gets_their_usage_back_and_no_working_key(listener):
+    admin = listener.api()
+    await admin.delete("/accounts/uma")
+    await admin.post("/accounts", json={"login": "uma", "same_person": True})
+    assert [row["key"] for row in (await admin.get("/usage?account=uma")).json()] == ["=uma/é"]
+    assert [key["state"] for key in (await admin.get("/keys?account=uma")).json()] == ["revoked"]

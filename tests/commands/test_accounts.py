@@ -6,7 +6,7 @@ from llmgw.proto.accounts import UIDS, Account, AccountChange, NewAccount
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.store import accounts as stored
-from llmgw.store import operations
+from llmgw.store import operations, slurm
 
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
 
@@ -27,6 +27,15 @@ def test_a_uid_stays_with_its_login_and_nothing_else_of_a_removed_account_does(d
     again = add(db, "ana")
     assert (again.uid, again.role, again.ssh_keys) == (first.uid, "user", [])
     assert not stored.unix_users(db)[0].locked
+
+
+def test_a_home_goes_back_only_to_the_same_person(db):
+    slurm.configure(db, "me", controller="head", users="llmgw")
+    first = add(db, "ana")
+    accounts.remove(db, "me", "ana")
+    with pytest.raises(Refused, match="choose another login, or add --same-person"):
+        add(db, "ana")
+    assert add(db, "ana", same_person=True).uid == first.uid
 
 
 def test_a_change_keeps_what_it_does_not_name_and_each_wakes_slurm(db):

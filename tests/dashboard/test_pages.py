@@ -167,6 +167,16 @@ async def test_the_cluster_page_leads_with_what_is_wrong_and_how_to_mend_it(room
     assert {"/admin/drain?nodes=gpu014", "/admin/hold?domain=rack%3Ar3"} <= set(page.links(dialogs=True))
 
 
+async def test_the_status_lists_what_the_cluster_page_does(room):
+    listed = (await room.api().get("/status")).json()
+    page = await get(await room.browser("vera"), "")
+    assert f"({len(listed)}) Cluster" in page.html
+    assert [each["severity"] for each in listed] == sorted(each["severity"] for each in listed)
+    assert all(each["subject"] in page.text and each["fix"] for each in listed)
+    (unplaced,) = [each for each in listed if each["subject"] == "deepseek-v3"]
+    assert "llmgw ctl explain-placement deepseek-v3" in unplaced["fix"]
+
+
 async def test_each_node_is_marked_with_who_has_it_and_can_be_filtered(room):
     browser = await room.browser("vera")
 

@@ -16,7 +16,7 @@ from llmgw.commands import fleet, routes
 from llmgw.commands.slurm import handover, orders
 from llmgw.placement.planner import plan
 from llmgw.proto.errors import Refused
-from llmgw.store import machines, models, operations, schema, servers
+from llmgw.store import keys, machines, models, operations, schema, servers, usage
 from llmgw.store.database import Store
 from llmgw.store.snapshot import tables_in
 from llmgw.store.tables import metadata
@@ -128,3 +128,27 @@ def test_a_model_of_format_0001_keeps_the_context_that_it_ran_with(tmp_path, lim
                     == models.version(db, name, 1).spec.context
                     == expected
                 )
+
+
+def test_a_login_that_had_changed_hands_loses_sight_of_its_former_holder(tmp_path):
+    with closing(load(STATES / "0001.sql", tmp_path / "old.db")) as store:
+        with store.writing() as db:
+            db.exec_driver_sql(
+                "INSERT INTO accounts VALUES ('eve', 70100, '', '', 'user', '[]', NULL, 5000, NULL)"
+            )
+            for name, revoked_at in (("secret", 4000), ("ci", 4000), ("ci", None)):
+                db.exec_driver_sql(
+                    "INSERT INTO api_keys (sha256, name, prefix, account, origin, created_at, revoked_at) "
+                    "VALUES (?, ?, 'sk', 'eve', 'admin', 0, ?)",
+                    (f"{name}-{revoked_at}", name, revoked_at),
+                )
+            for at, key, requests in ((0, "ci", 1), (3600, "secret", 2), (3600, "ci", 4), (7200, "ci", 8)):
+                db.exec_driver_sql(
+                    "INSERT INTO usage VALUES (3600, ?, 'eve', ?, 'm', ?, 0, 0)", (at, key, requests)
+                )
+        store.migrate()
+        with store.reading() as db:
+            assert [(key.name, key.state) for key in keys.every(db, "eve")] == [("ci", "active")]
+            assert [(row.key, row.requests) for row in usage.totals(db, account="eve")] == [("ci", 12)]
+            former = usage.totals(db, account="eve~1")
+            assert [(row.key, row.requests) for row in former] == [("ci", 1), ("secret", 2)]

@@ -58,14 +58,22 @@ async def account_page(request: Request, cluster: TheCluster, caller: TheCaller,
     return render(request, "account.html", **await cluster.store.read(read))
 
 
-@action(
-    router,
-    "/add-account",
-    "admin",
-    Dialog("Add an account", "Add", [Field("login", "Login", required=True), *_PROFILE]),
+_ADD = Dialog(
+    "Add an account",
+    "Add",
+    [
+        Field("login", "Login", required=True),
+        *_PROFILE,
+        Field(
+            "same_person", "This login was removed, and its holder gets their files and usage back", "check"
+        ),
+    ],
 )
+
+
+@action(router, "/add-account", "admin", _ADD)
 async def add(form: Form) -> Result:
-    request = form.body(NewAccount, "login", "name", "email", "role")
+    request = form.body(NewAccount, "login", "name", "email", "role", "same_person")
     await form.cluster.store.write(accounts.add, form.caller.login, request)
     return Result(f"Added {request.login}.", goes_to=url("/account", login=request.login))
 

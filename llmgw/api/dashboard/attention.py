@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from shlex import quote
 from typing import Literal
 
 from llmgw.api.dashboard.overview import LATELY, Overview, Tile
@@ -10,6 +11,7 @@ from llmgw.api.dashboard.wording import count, few, relative, url
 from llmgw.proto.accounts import Role
 from llmgw.proto.maintenance import OPERATOR, DomainView
 from llmgw.proto.readable import format_duration, format_power
+from llmgw.proto.views import ProblemView
 from llmgw.store.claims import HEALTH
 
 
@@ -19,10 +21,21 @@ class Problem:
     subject: str
     what: str
     detail: str
+    advice: str
+    """What to do, for someone at a terminal."""
     page: str
     fix: str = ""
+    """The label of the dashboard's button, which opens `fix_at`."""
     fix_at: str = ""
     fix_needs: Role = "operator"
+
+    def view(self) -> ProblemView:
+        return ProblemView(
+            severity="critical" if self.tone == "bad" else "warning",
+            subject=self.subject,
+            what=f"{self.what}: {self.detail}" if self.detail else self.what,
+            fix=self.advice,
+        )
 
 
 def is_over(domain: DomainView) -> bool:
@@ -52,7 +65,13 @@ def _nodes(tiles: list[Tile]) -> Iterator[Problem]:
             if not any(claim.owner == OPERATOR and claim.effect == "drain" for claim in tile.node.claims)
         ]
         fix = ("Drain", url("/drain", nodes=" ".join(undrained))) if undrained else ()
-        yield Problem("bad", subject, state, detail, page, *fix)
+        advice = (
+            "run `sudo llmgw doctor` on the machine"
+            if state == "unhealthy"
+            else "check the machine, and its agent with `systemctl status llmgw-agent`; "
+            "if it is gone for good, `llmgw node remove` it"
+        )
+        yield Problem("bad", subject, state, detail, advice, page, *fix)
 
 
 def _engines(tiles: list[Tile]) -> Iterator[Problem]:
@@ -67,7 +86,10 @@ def _engines(tiles: list[Tile]) -> Iterator[Problem]:
         same_choice = len({tile.node.engines[name].choice for tile in found}) == 1
         fix = ("Try again", again) if same_choice else ()
         detail = first.engines[name].detail
-        yield Problem("warn", few(ids, 3), f"{name} failed", detail, url(f"/nodes/{first.id}"), *fix)
+        advice = (
+            f"mend the cause, then `llmgw ctl engine-build {first.id} {name} {first.engines[name].choice}`"
+        )
+        yield Problem("warn", few(ids, 3), f"{name} failed", detail, advice, url(f"/nodes/{first.id}"), *fix)
 
 
 def _models(seen: Overview) -> Iterator[Problem]:
@@ -77,11 +99,13 @@ def _models(seen: Overview) -> Iterator[Problem]:
             scale = url("/scale", model=model.name, replicas=model.replicas)
             too_many = model.serving and model.state == "unplaced"
             fix = ("Scale", scale) if too_many else ("Edit", url("/apply", model=model.name))
+            command = "explain-placement" if model.state == "unplaced" else "logs"
             yield Problem(
                 "warn" if model.serving else "bad",
                 model.name,
                 model.state,
                 model.detail,
+                f"read `llmgw ctl {command} {quote(model.name)}`, then apply the corrected model",
                 url("/model", name=model.name),
                 *fix,
             )
@@ -97,20 +121,24 @@ def _domains(seen: Overview) -> Iterator[Problem]:
             )
             fix = () if each.hold else ("Hold", url("/hold", domain=each.domain))
             tone: Literal["bad", "warn"] = "bad" if each.draw > each.cap else "warn"
-            yield Problem(tone, each.domain, "over power", detail, page, *fix)
+            advice = "drain one of its nodes, or lower a model's replicas"
+            yield Problem(tone, each.domain, "over power", detail, advice, page, *fix)
         if each.hold and each.hold.state == "draining":
             detail = f"held by {each.hold.author} {relative(each.hold.since)}; not yet safe to power off"
             release = url("/release", domain=each.domain)
-            yield Problem("warn", each.domain, "draining", detail, page, "Release", release)
+            advice = f"wait, or end the hold with `llmgw ctl facility release {quote(each.domain)}`"
+            yield Problem("warn", each.domain, "draining", detail, advice, page, "Release", release)
 
 
 def _operations(seen: Overview) -> Iterator[Problem]:
     for each in seen.operations:
         page = url("/operation", id=each.id)
+        step = each.step.partition("\n")[0]
+        advice = f"see `llmgw ctl operations {quote(each.id)}`"
         if each.state == "failed":
-            yield Problem("warn", each.id, "failed", each.step.partition("\n")[0], page)
+            yield Problem("warn", each.id, "failed", step, advice, page)
         elif each.state == "running" and each.question:
-            yield Problem("warn", each.id, "waits for an answer", each.step.partition("\n")[0], page)
+            yield Problem("warn", each.id, "waits for an answer", step, advice, page)
 
 
 def _gateways(seen: Overview) -> Iterator[Problem]:
@@ -119,24 +147,29 @@ def _gateways(seen: Overview) -> Iterator[Problem]:
             "one of them is silent" if seen.load.gateways else "none is heard, so clients may get no answer"
         )
         detail = f"{which}; check that `llmgw gateway run` is running, and can reach the server"
-        yield Problem("warn" if seen.load.gateways else "bad", "gateway", "silent", detail, url("/models"))
+        advice = "read `journalctl -u llmgw-gateway` on the gateway's machine"
+        tone: Literal["bad", "warn"] = "warn" if seen.load.gateways else "bad"
+        yield Problem(tone, "gateway", "silent", detail, advice, url("/models"))
     failed, every = seen.lately.requests.get("failed", 0), sum(seen.lately.requests.values())
     if failed >= max(5, every / 20):
         detail = f"{failed:,} of {every:,} in the last {format_duration(LATELY)}"
-        yield Problem("bad", "requests", "failing", detail, url("/models", period="15m"))
+        advice = "find the model with `llmgw ctl models`, and read `llmgw ctl logs MODEL`"
+        yield Problem("bad", "requests", "failing", detail, advice, url("/models", period="15m"))
 
 
 def _slurm(seen: Overview) -> Iterator[Problem]:
     if errors := seen.slurm_errors:
-        yield Problem(
-            "warn", few(list(errors), 3), "Slurm failed", next(iter(errors.values())), url("/slurm")
-        )
+        detail, advice = next(iter(errors.values())), "see `llmgw ctl slurm status`"
+        yield Problem("warn", few(list(errors), 3), "Slurm failed", detail, advice, url("/slurm"))
 
 
 def _restore(seen: Overview) -> Iterator[Problem]:
     if seen.restore.waiting:
         fix = "Confirm", url("/confirm-restore")
-        yield Problem("bad", "restore", "not confirmed", seen.restore.summary, url("/restore"), *fix, "admin")
+        advice = "run `sudo llmgw server confirm-restore`"
+        yield Problem(
+            "bad", "restore", "not confirmed", seen.restore.summary, advice, url("/restore"), *fix, "admin"
+        )
 
 
 def problems(seen: Overview) -> list[Problem]:

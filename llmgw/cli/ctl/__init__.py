@@ -17,11 +17,13 @@ from llmgw.cli.ctl import (
     placement,
     replicas,
     slurm,
+    status,
     tokens,
     usage,
 )
 
 app = typer.Typer(help="See and change a running cluster.", no_args_is_help=True, callback=pass_down)
+app.command()(status.status)
 app.command()(nodes.nodes)
 app.command()(nodes.cordon)
 app.command()(nodes.uncordon)

@@ -68,13 +68,18 @@ def add(
     email: EmailOption = None,
     role: RoleOption = None,
     ssh_key: KeysOption = None,
+    same_person: Annotated[
+        bool,
+        typer.Option("--same-person", help="Give a removed login back to its holder, with files and usage."),
+    ] = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
 ) -> None:
-    """Add an account. A login that was removed gets its uid, and so its files, back."""
-    body = {"login": login, "name": name, "email": email, "role": role, "ssh_keys": _read_keys(ssh_key)}
+    """Add an account."""
+    body: dict[str, object] = {"login": login, "name": name, "email": email, "role": role}
+    body |= {"ssh_keys": _read_keys(ssh_key), "same_person": same_person}
     _show(connect(config, admin, token_file).post("/accounts", body), "added", as_json)
 
 

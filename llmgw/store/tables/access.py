@@ -16,6 +16,7 @@ accounts = Table(
     Column("password_hash", Text),
     Column("created_at", Double, nullable=False),
     Column("removed_at", Double),
+    Column("former_holders", Integer, nullable=False, server_default="0"),
 )
 
 sign_ins = Table(

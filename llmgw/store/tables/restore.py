@@ -1,6 +1,6 @@
 """The last restore from a backup, and the nodes that it has yet to take back."""
 
-from sqlalchemy import Boolean, Column, Double, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Table, Text
 
 from llmgw.store.tables.base import Json, metadata
 
@@ -20,5 +20,6 @@ restore_nodes = Table(
     Column("node", Text, primary_key=True),
     Column("report", Json),
     Column("key", Text),
+    Column("revocation_mark", BigInteger),
     Column("confirmed", Boolean, nullable=False),
 )

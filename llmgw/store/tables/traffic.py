@@ -1,6 +1,6 @@
 """API keys, and what gateways report."""
 
-from sqlalchemy import BigInteger, Column, Double, Integer, Table, Text
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, Table, Text
 
 from llmgw.store.tables.base import Json, metadata
 
@@ -9,7 +9,7 @@ api_keys = Table(
     metadata,
     Column("sha256", Text, primary_key=True),
     Column("name", Text, nullable=False, index=True),
-    Column("prefix", Text, nullable=False),
+    Column("prefix", Text, nullable=False, index=True),
     Column("account", Text, index=True),
     Column("origin", Text, nullable=False),
     Column("models", Json),
@@ -19,6 +19,8 @@ api_keys = Table(
     Column("created_at", Double, nullable=False),
     Column("expires_at", Double),
     Column("revoked_at", Double),
+    Column("revision", BigInteger, index=True),
+    Index("ix_api_keys_name_account", "name", "account"),
 )
 
 key_allowances = Table(
@@ -44,6 +46,16 @@ demand = Table(
     Column("models", Json, nullable=False),
     Column("heard_since", Double, nullable=False),
     Column("heard_at", Double, nullable=False),
+)
+
+gateway_workers = Table(
+    "gateway_workers",
+    metadata,
+    Column("sender", Text, primary_key=True),
+    Column("gateway", Text, nullable=False),
+    Column("heard_at", Double, nullable=False),
+    Column("keys_revision", BigInteger, nullable=False),
+    Column("trouble", Text),
 )
 
 usage = Table(

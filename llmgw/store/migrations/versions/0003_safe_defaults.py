@@ -1,0 +1,53 @@
+"""Keeps the keys and usage of a login's former holders apart from those of its present one."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+_accounts = sa.table("accounts", sa.column("login"), sa.column("created_at"), sa.column("former_holders"))
+_keys = sa.table("api_keys", sa.column("account"), sa.column("name"), sa.column("revoked_at"))
+_usage = sa.table("usage", sa.column("account"), sa.column("key"), sa.column("at"), sa.column("span"))
+
+
+def _set_former_holders_apart() -> None:
+    """A key that was revoked before its account was made belonged to an earlier holder of the login."""
+    op.add_column("accounts", sa.Column("former_holders", sa.Integer(), nullable=False, server_default="0"))
+    db = op.get_bind()
+    older_key = sa.exists().where(
+        _keys.c.account == _accounts.c.login, _keys.c.revoked_at < _accounts.c.created_at
+    )
+    for login, since in db.execute(
+        sa.select(_accounts.c.login, _accounts.c.created_at).where(older_key)
+    ).all():
+        former = f"{login}~1"
+        db.execute(sa.update(_accounts).filter_by(login=login).values(former_holders=1))
+        old_keys = sa.update(_keys).where(_keys.c.account == login, _keys.c.revoked_at < since)
+        db.execute(old_keys.values(account=former))
+        # In the bucket in which the login changed hands, only the key's name tells the two apart.
+        own_names = sa.select(_keys.c.name).where(_keys.c.account == login)
+        not_own = (_usage.c.at + _usage.c.span <= int(since)) | _usage.c.key.not_in(own_names)
+        old_usage = sa.update(_usage).where(_usage.c.account == login, _usage.c.at < since, not_own)
+        db.execute(old_usage.values(account=former))
+
+
+def _track_changes_to_keys() -> None:
+    op.add_column("api_keys", sa.Column("revision", sa.BigInteger()))
+    op.create_index("ix_api_keys_revision", "api_keys", ["revision"])
+    op.create_index("ix_api_keys_prefix", "api_keys", ["prefix"])
+    op.create_index("ix_api_keys_name_account", "api_keys", ["name", "account"])
+    op.create_table(
+        "gateway_workers",
+        sa.Column("sender", sa.Text(), primary_key=True),
+        sa.Column("gateway", sa.Text(), nullable=False),
+        sa.Column("heard_at", sa.Double(), nullable=False),
+        sa.Column("keys_revision", sa.BigInteger(), nullable=False),
+        sa.Column("trouble", sa.Text()),
+    )
+    op.add_column("restore_nodes", sa.Column("revocation_mark", sa.BigInteger()))
+
+
+def upgrade() -> None:
+    _track_changes_to_keys()
+    _set_former_holders_apart()
