@@ -95,6 +95,8 @@ class ModelView(Message):
     source: str | None
     """As pinned."""
     endpoints: list[str]
+    endpoints_down: list[str] = Field(default_factory=list)
+    """Those that a gateway gets no answer from. `detail` says why."""
     version: int
     state: ModelState
     replicas: int

@@ -100,15 +100,22 @@ def _models(seen: Overview) -> Iterator[Problem]:
             too_many = model.serving and model.state == "unplaced"
             fix = ("Scale", scale) if too_many else ("Edit", url("/apply", model=model.name))
             command = "explain-placement" if model.state == "unplaced" else "logs"
+            advice = f"read `llmgw ctl {command} {quote(model.name)}`, then apply the corrected model"
+            if model.endpoints:
+                advice = "start the servers behind its `endpoints`, or correct their addresses"
             yield Problem(
                 "warn" if model.serving else "bad",
                 model.name,
                 model.state,
                 model.detail,
-                f"read `llmgw ctl {command} {quote(model.name)}`, then apply the corrected model",
+                advice,
                 url("/model", name=model.name),
                 *fix,
             )
+        elif model.endpoints_down:
+            advice = "start the server behind it, or take it out of the model's `endpoints`"
+            page = url("/model", name=model.name)
+            yield Problem("warn", model.name, "endpoint down", model.detail, advice, page)
 
 
 def _domains(seen: Overview) -> Iterator[Problem]:

@@ -44,6 +44,7 @@ demand = Table(
     Column("sender", Text, primary_key=True),
     Column("gateway", Text, nullable=False),
     Column("models", Json, nullable=False),
+    Column("endpoints_down", Json),
     Column("heard_since", Double, nullable=False),
     Column("heard_at", Double, nullable=False),
 )

@@ -51,3 +51,4 @@ def _track_changes_to_keys() -> None:
 def upgrade() -> None:
     _track_changes_to_keys()
     _set_former_holders_apart()
+    op.add_column("demand", sa.Column("endpoints_down", sa.JSON(none_as_null=True)))
