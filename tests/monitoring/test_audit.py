@@ -89,12 +89,16 @@ CHANGES = [
     ("POST /slurm/disable", None, None, "disabling Slurm"),
     ("POST /keys", None, {"name": "app"}, "created key app"),
     ("DELETE /keys/{name}", "app", None, "revoked key app"),
+    ("POST /keys", None, {"name": "leaked"}, "created key leaked"),
+    ("POST /keys/revoke", None, {"which": "leaked"}, "revoked key leaked"),
     ("POST /key-allowances", None, {"account": "uma", "keys": 2}, "uma"),
     ("POST /accounts", None, {"login": "bob"}, "added account bob"),
     ("POST /accounts/{login}", "bob", {"role": "operator"}, "role to operator"),
     ("POST /passwords/{login}", "bob", {"password": SECRET}, "set the password of bob"),
     ("DELETE /passwords/{login}", "bob", None, "removed the password of bob"),
     ("POST /tokens", None, {"name": "ci", "account": "bob"}, "token ci for bob"),
+    ("POST /tokens", None, {"name": "leaked", "account": "bob"}, "token leaked for bob"),
+    ("POST /tokens/revoke", None, {"which": "leaked", "account": "bob"}, "token leaked of bob"),
     ("DELETE /tokens/{name}", "ci?account=bob", None, "token ci of bob"),
     ("POST /sign-in-links", None, {"account": "bob"}, "link for bob"),
     ("DELETE /sessions/{login}", "bob", None, "session of bob"),
@@ -211,7 +215,7 @@ async def test_each_change_is_recorded_under_its_callers_name_or_does_not_happen
             assert words in what, route
             made = answer.json() if isinstance(answer.json(), dict) else {}
             secrets += [made[name].rpartition("=")[2] for name in ("key", "token", "path") if name in made]
-    assert len(secrets) == 1 + len(listener.tokens) + 3
+    assert len(secrets) == 1 + len(listener.tokens) + 5
     assert [secret for secret in secrets if secret in str(trail(store))] == []
 
 

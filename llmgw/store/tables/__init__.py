@@ -57,6 +57,7 @@ claims = Table(
     Column("author", Text, nullable=False),
     Column("since", Double, nullable=False),
     Column("grace_ends", Double),
+    Column("keeps", Text, nullable=False, server_default="all"),
     Column("deadline", Double),
 )
 
@@ -87,6 +88,9 @@ holds = Table(
     Column("author", Text, nullable=False),
     Column("since", Double, nullable=False),
     Column("grace", Double, nullable=False),
+    Column("keeps", Text, nullable=False, server_default="all"),
+    Column("deadline_after", Double),
+    Column("relabelled", Json),
     Column("deadline", Double),
 )
 
@@ -182,6 +186,7 @@ replicas = Table(
     Column("answers", Boolean, nullable=False),
     Column("leaving", Text),
     Column("stops_at", Double),
+    Column("blocked", Boolean),
     Column("created_at", Double, nullable=False),
 )
 

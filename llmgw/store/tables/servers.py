@@ -1,8 +1,8 @@
 """What servers on one store know of each other."""
 
-from sqlalchemy import Column, Double, Table, Text
+from sqlalchemy import Column, Double, Integer, Table, Text
 
-from llmgw.store.tables.base import metadata
+from llmgw.store.tables.base import Json, metadata
 
 servers = Table(
     "servers",
@@ -36,4 +36,11 @@ cache_notes = Table(
     Column("kind", Text, primary_key=True),
     Column("key", Text, primary_key=True),
     Column("note", Text, nullable=False),
+)
+
+clock = Table(
+    "clock",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("timeline", Json, nullable=False),
 )

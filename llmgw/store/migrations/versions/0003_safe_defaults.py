@@ -48,7 +48,40 @@ def _track_changes_to_keys() -> None:
     op.add_column("restore_nodes", sa.Column("revocation_mark", sa.BigInteger()))
 
 
+def _say_what_a_grace_keeps() -> None:
+    """A stored grace of exactly the built-in ten minutes is taken for one that nobody wrote."""
+    for table in ("claims", "holds"):
+        op.add_column(table, sa.Column("keeps", sa.Text(), nullable=False, server_default="all"))
+    op.add_column("holds", sa.Column("deadline_after", sa.Double()))
+    op.add_column("holds", sa.Column("relabelled", sa.JSON(none_as_null=True)))
+    op.add_column("replicas", sa.Column("blocked", sa.Boolean()))
+    op.execute("UPDATE holds SET deadline_after = deadline - since")
+    op.execute("UPDATE holds SET keeps = 'keep_serving' WHERE grace <> 600")
+    op.execute(
+        "UPDATE claims SET keeps = 'keep_serving' WHERE effect = 'drain' AND ("
+        "owner IN (SELECT 'hold:' || domain FROM holds WHERE grace <> 600) "
+        "OR (owner NOT LIKE 'hold:%' AND abs(grace_ends - since - 600) > 1))"
+    )
+    db = op.get_bind()
+    members = sa.table("slurm_members", sa.column("node"), sa.column("state", sa.JSON()))
+    claims = sa.table("claims", *map(sa.column, ("node", "owner", "effect", "keeps")))
+    for node, state in db.execute(sa.select(members)).all():
+        lend = sa.update(claims).filter_by(node=node, owner="slurm", effect="drain")
+        if state.get("force"):
+            db.execute(lend.values(keeps="none"))
+        elif state.get("until"):
+            db.execute(lend.values(keeps="last"))
+        else:
+            db.execute(lend.filter_by(keeps="all").values(keeps="last"))
+
+
 def upgrade() -> None:
+    _say_what_a_grace_keeps()
     _track_changes_to_keys()
     _set_former_holders_apart()
     op.add_column("demand", sa.Column("endpoints_down", sa.JSON(none_as_null=True)))
+    op.create_table(
+        "clock",
+        sa.Column("id", sa.Integer(), primary_key=True),
+        sa.Column("timeline", sa.JSON(none_as_null=True), nullable=False),
+    )
