@@ -106,12 +106,19 @@ class RankOffer(Message):
     otherwise: Host
     port: int | None = Field(ge=1024, lt=65536)
     """Of the rendezvous. Only rank 0 has one."""
+    addresses: list[Host] = Field(default_factory=list, max_length=256)
+    """All that its connections may come from."""
+    key: str = Field("", max_length=64)
 
 
 class Rendezvous(Message):
     host: str
     port: int
     own_address: str
+    peers: list[str] = Field(default_factory=list)
+    """The addresses of all the replica's nodes. No others reach the engine's ports."""
+    key: str = ""
+    """Tells the replica's processes from a machine's other users. Ranks can share a machine, so all use rank 0's."""
 
 
 class ShardSpec(Message):
@@ -147,6 +154,8 @@ class ReplicaIntent(Seen):
     """Every shard's engine answers its health check."""
     detail: str = ""
     failed: bool = False
+    read_at: float | None = None
+    """By the clock that `deadline` goes by, which need not be Temporal's."""
     deadline: float | None = None
     """Of a drain on one of its nodes. From then on, open requests are not waited for."""
     broken: bool = False

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Double, cast, delete, func, select, update
 
 from llmgw.proto.traffic import MOST, Batch, UsagePoint, UsageView
-from llmgw.store import buckets, keys
+from llmgw.store import buckets, clock, keys
 from llmgw.store.tables.traffic import usage
 
 KEPT = {1: 900.0, 60: 2 * 86400.0, 900: 100 * 86400.0, 3600: math.inf}
@@ -73,7 +73,7 @@ def rename_account(db: Connection, account: str, new_name: str) -> None:
 def roll_up(db: Connection, now: float) -> bool:
     """Does a bounded part, since other writers wait meanwhile. True if there may be more."""
     for span, wider in pairwise(KEPT):
-        due = [usage.c.span == span, usage.c.at < buckets.floor(now - KEPT[span], wider)]
+        due = [usage.c.span == span, usage.c.at < buckets.floor(clock.before(db, KEPT[span], now), wider)]
         last = db.scalar(select(usage.c.at).where(*due).order_by(usage.c.at).offset(ROLLED_AT_ONCE).limit(1))
         due += [] if last is None else [usage.c.at <= last]
         if rows := db.execute(select(*_PLACE, *usage.c[_COUNTS]).where(*due)).all():
