@@ -99,7 +99,7 @@ def _show(seen: dict[str, Any]) -> None:
 
 def confirm_restore(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the differences.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask, also on a terminal.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Confirm without asking. Needed in a script.")] = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
     admin: AdminOption = None,
@@ -107,7 +107,7 @@ def confirm_restore(
 ) -> None:
     """Show how the nodes differ from the restored backup, and let the cluster act on it.
 
-    It asks first on a terminal. In a script, running it is the confirmation; --dry-run only looks.
+    It asks first. With no terminal to ask on, it confirms only with --yes.
     """
     from llmgw.proto.restore import VALID_AGAIN
 
@@ -124,7 +124,11 @@ def confirm_restore(
     if dry_run:
         return
     # No answer is read from a pipe: it may never close, or hold the rest of the script that runs this.
-    if not yes and sys.stdin.isatty() and not typer.confirm("Confirm the restore?", err=True):
+    if not yes and not (sys.stdin and sys.stdin.isatty()):
+        raise Refused(
+            "not confirmed, since there is no terminal to ask on; run it again with --yes to confirm"
+        )
+    if not yes and not typer.confirm("Confirm the restore?", err=True):
         raise Refused("not confirmed; the engines keep serving, and the restore keeps waiting")
     server.post("/restore/confirm", {"digest": seen["digest"]})
     deadline = time.monotonic() + TAKEN_UP_WITHIN

@@ -9,7 +9,6 @@ from llmgw.proto.views import Body
 
 OWNER = "restore"
 LOOK = "`llmgw server confirm-restore --dry-run`"
-"""Every hint names this. With no terminal, as through `ssh HOST COMMAND`, the bare command confirms."""
 VALID_AGAIN = (
     "API keys, personal tokens, passwords, accounts and certificates that were revoked, changed or removed since "
     "the backup are valid again; revoke them once more. Holds, drains and cordons made since are gone"

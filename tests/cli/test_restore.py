@@ -23,3 +23,14 @@ def test_on_a_terminal_the_differences_are_shown_and_only_a_yes_confirms(api, st
     assert "it is stopped" in out
     assert "not heard from" in out
     assert "are valid again" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "sent"), [((), 1, []), (("--json",), 1, []), (("--yes",), 0, [{"digest": "d"}])]
+)
+def test_with_no_terminal_only_the_flag_confirms(api, llmgw, flags, status, sent):
+    api.on("GET /restore", WAITING, RestoreView())
+    api.on("POST /restore/confirm", WAITING)
+    done = llmgw("server", "confirm-restore", *flags, stdin="y\n")
+    assert (done.returncode, api.bodies) == (status, sent), done.stderr
+    assert ("--yes" in done.stderr) == bool(status)

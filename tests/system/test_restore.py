@@ -73,7 +73,7 @@ def test_nothing_newer_is_touched_until_the_operator_has_confirmed(
             assert new.get("/restore")["paused"]
             assert all(map(alive, before.values()))
 
-            assert "are valid again" in new.run("server", "confirm-restore").stderr
+            assert "are valid again" in new.run("server", "confirm-restore", "--yes").stderr
             until(lambda: pids(new) == {kept: before[kept]})
             assert [id for id, pid in before.items() if alive(pid)] == [kept]
             until(lambda: [node["state"] for node in new.get("/nodes")] == ["ready", "ready"])
