@@ -19,6 +19,7 @@ from llmgw.proto.accounts import (
     TokenRequest,
     TokenView,
 )
+from llmgw.proto.keys import RevokeRequest
 from llmgw.proto.views import SignInLink
 from llmgw.store import accounts as stored
 
@@ -113,6 +114,12 @@ async def create_token(request: TokenRequest, cluster: TheCluster, caller: TheCa
     Only an admin may name another account. A personal token cannot make one for its own account.
     """
     return await cluster.store.write(personal_tokens.create, caller, request)
+
+
+@router.post("/tokens/revoke", dependencies=needs("user"))
+async def revoke_any_token(request: RevokeRequest, cluster: TheCluster, caller: TheCaller) -> TokenView:
+    """Revoke a personal token by its name, prefix or value, and end the sessions that its links opened."""
+    return await cluster.store.write(personal_tokens.revoke, caller, request.which, request.account)
 
 
 @router.delete("/tokens/{name:path}", dependencies=needs("user"))

@@ -6,7 +6,7 @@ from llmgw.api.backend import TheCluster
 from llmgw.api.roles import Caller, TheCaller, needs
 from llmgw.commands import keys
 from llmgw.proto.errors import Forbidden
-from llmgw.proto.keys import Allowance, KeyRequest, KeyView, NewKey
+from llmgw.proto.keys import Allowance, KeyRequest, KeyView, NewKey, RevokeRequest
 from llmgw.proto.names import Name
 from llmgw.store import keys as stored
 
@@ -34,11 +34,18 @@ async def create_key(request: KeyRequest, cluster: TheCluster, caller: TheCaller
     return await cluster.store.write(keys.create, caller.login, request, admin=caller.may("admin"))
 
 
+@router.post("/keys/revoke", dependencies=needs("user"))
+async def revoke_any_key(request: RevokeRequest, cluster: TheCluster, caller: TheCaller) -> KeyView:
+    """Revoke an API key by its name, prefix or value. Only an admin can revoke another account's."""
+    admin = caller.may("admin")
+    return await cluster.store.write(keys.revoke, caller.login, request.which, request.account, admin=admin)
+
+
 @router.delete("/keys/{name:path}", dependencies=needs("user"))
 async def revoke_key(
     name: str, cluster: TheCluster, caller: TheCaller, account: Name | None = None
 ) -> KeyView:
-    """Revoke an API key. Only an admin can revoke another account's."""
+    """Revoke an API key by its name. Only an admin can revoke another account's."""
     return await cluster.store.write(keys.revoke, caller.login, name, account, admin=caller.may("admin"))
 
 

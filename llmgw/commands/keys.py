@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from llmgw.commands.named_secrets import lookup, quoted
 from llmgw.proto.errors import Forbidden, NotFound, Refused, did_you_mean
 from llmgw.proto.keys import EVERYONE, RATES, Allowance, KeyLimits, KeyRequest, KeyView, NewKey
 from llmgw.proto.readable import format_duration
@@ -25,18 +26,15 @@ def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> 
     if owner is not None:
         _require_account(db, owner)
     request = request.model_copy(update={"account": owner})
-    held = keys.of_account(db, owner)
     if not admin:
-        request = _within_allowance(request, keys.allowance_of(db, author), held)
-    for earlier in held:
-        if earlier.name == request.name and earlier.origin != "playground":
-            if earlier.state == "active":
-                raise Refused(
-                    f"a key named {request.name!r} exists; choose another name, "
-                    "or `llmgw ctl keys revoke` it first"
-                )
-            if earlier.state == "expired":
-                keys.change(db, earlier, revoked_at=time.time())
+        request = _within_allowance(request, keys.allowance_of(db, author), keys.of_account(db, owner))
+    for earlier in keys.named(db, request.name, owner):
+        if earlier.state == "active":
+            raise Refused(
+                f"a key named {request.name!r} exists; choose another name, "
+                "or `llmgw ctl keys revoke` it first"
+            )
+        keys.change(db, earlier, revoked_at=time.time())
     key = new_token(PREFIX)
     keys.add(db, request, key, "admin" if admin else "owner")
     events.record(db, author, f"created key {_title(request.name, owner)}: {_in_words(request)}")
@@ -44,24 +42,44 @@ def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> 
     return NewKey(name=request.name, key=key, notes=notes)
 
 
-def revoke(db: Connection, author: str, name: str, account: str | None = None, *, admin: bool) -> KeyView:
+def revoke(db: Connection, author: str, which: str, account: str | None = None, *, admin: bool) -> KeyView:
+    """`which` is the key's name, its listed prefix or its value."""
     if not admin and account not in (None, author):
         raise Forbidden("only an admin can revoke another account's key")
     owner = account if admin else author
-    seen = [key for key in keys.unrevoked(db) if owner in (None, key.account)]
-    named = [key for key in seen if key.name == name]
-    if not named:
-        near = did_you_mean(name, {key.name for key in seen})
-        raise NotFound(f"there is no valid key {name[:200]!r}{near}; `llmgw ctl keys list` lists them")
-    if len(named) > 1:
-        # A key with no account has no other way to be named.
-        ownerless = [key for key in named if key.account is None]
-        if not ownerless:
-            whose = ", ".join(sorted(str(key.account) for key in named))
-            raise Refused(f"several accounts have a key named {name!r} ({whose}); say which with --account")
-        named = ownerless
-    events.record(db, author, f"revoked key {_title(name, named[0].account)}")
-    return keys.change(db, named[0], revoked_at=time.time()).view()
+    key = _by_name(db, which, owner) or _by_secret(db, which, owner)
+    if key is None:
+        near = did_you_mean(which, keys.names_near(db, which, owner))
+        raise NotFound(f"there is no valid key {quoted(which)}{near}; `llmgw ctl keys list` lists them")
+    if key.revoked_at is not None:
+        return key.view()
+    events.record(db, author, f"revoked key {_title(key.name, key.account)}")
+    return keys.change(db, key, revoked_at=time.time()).view()
+
+
+def _by_name(db: Connection, name: str, owner: str | None) -> keys.Key | None:
+    # A key with no account has no other way to be named, so it comes first.
+    found = keys.named(db, name, owner)
+    if not found and owner is None:
+        found = keys.named_by_anyone(db, name)
+    if len(found) > 1:
+        whose = ", ".join(sorted(str(key.account) for key in found))
+        raise Refused(f"several accounts have a key named {name!r} ({whose}); say which with --account")
+    return found[0] if found else None
+
+
+def _by_secret(db: Connection, text: str, owner: str | None) -> keys.Key | None:
+    """Revoked keys count, or the same command given twice could revoke two that share a prefix."""
+    if (wanted := lookup(text, PREFIX)) is None:
+        return None
+    found = (
+        keys.with_digest(db, wanted.sha256) if wanted.sha256 else keys.with_prefix(db, wanted.prefix or "")
+    )
+    found = [key for key in found if owner in (None, key.account)]
+    if len(found) > 1:
+        titles = ", ".join(_title(key.name, key.account) for key in found)
+        raise Refused(f"several keys have that prefix ({titles}); give the name or the whole key")
+    return found[0] if found else None
 
 
 def revoke_account(db: Connection, author: str, login: str) -> None:

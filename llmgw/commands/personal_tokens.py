@@ -5,6 +5,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.commands.accounts import existing
+from llmgw.commands.named_secrets import lookup, quoted
 from llmgw.proto.accounts import Caller, NewToken, TokenRequest, TokenView
 from llmgw.proto.errors import Forbidden, NotFound, Refused, did_you_mean
 from llmgw.security import tokens
@@ -56,15 +57,29 @@ def listing(db: Connection, caller: Caller, account: str | None = None) -> list[
     return personal_tokens.listing(db, existing(db, caller.acting_for(account)).login)
 
 
-def revoke(db: Connection, caller: Caller, name: str, account: str | None = None) -> TokenView:
+def revoke(db: Connection, caller: Caller, which: str, account: str | None = None) -> TokenView:
+    """`which` is the token's name, its listed prefix or its value."""
     login = caller.acting_for(account)
-    if login == caller.login and not caller.has_account:
+    ownerless = login == caller.login and not caller.has_account
+    theirs = {} if ownerless else {each.name: each for each in listing(db, caller, login)}
+    if which in theirs:
+        found = [theirs[which]]
+    elif wanted := lookup(which, PREFIX):
+        anyones = account is None and caller.may("admin")
+        found = [each for each in personal_tokens.matching(db, *wanted) if anyones or each.login == login]
+    elif ownerless:
         raise Refused("say whose token it is with --account; `llmgw ctl tokens list` shows that")
-    theirs = {each.name: each for each in listing(db, caller, login)}
-    if name not in theirs:
+    else:
+        found = []
+    if not found:
+        whose = "there is" if ownerless else f"{login} has"
         raise NotFound(
-            f"{login} has no token {name[:80]!r}{did_you_mean(name, theirs)}; `llmgw ctl tokens list` lists them"
+            f"{whose} no token {quoted(which)}{did_you_mean(which, theirs)}; `llmgw ctl tokens list` lists them"
         )
-    personal_tokens.remove(db, login, name)
-    events.record(db, caller.login, f"revoked personal token {name} of {login}")
-    return theirs[name]
+    if len(found) > 1:
+        titles = ", ".join(f"{each.name} of {each.login}" for each in found)
+        raise Refused(f"several tokens have that prefix ({titles}); give the name or the whole token")
+    token = found[0]
+    personal_tokens.remove(db, token.login, token.name)
+    events.record(db, caller.login, f"revoked personal token {token.name} of {token.login}")
+    return token

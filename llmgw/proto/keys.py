@@ -35,6 +35,13 @@ class KeyRequest(KeyLimits):
     """Default: the caller's. The admin token has none."""
 
 
+class RevokeRequest(Body):
+    which: str = Field(
+        pattern=r"^[^\x00]+$", max_length=1000, repr=False, description="Its name, listed prefix or value."
+    )
+    account: Name | None = None
+
+
 class Allowance(KeyLimits):
     """The most that an account may give each key that it makes for itself."""
 

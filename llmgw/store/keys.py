@@ -42,6 +42,34 @@ def unrevoked(db: Connection) -> list[Key]:
     return _find(db, _LISTED, api_keys.c.revoked_at.is_(None))
 
 
+def named(db: Connection, name: str, account: str | None) -> list[Key]:
+    """Those that are not revoked. None gives those that have no account."""
+    found = _find(db, api_keys.c.name == name, api_keys.c.account == account)
+    return [key for key in found if key.revoked_at is None and key.origin != "playground"]
+
+
+def named_by_anyone(db: Connection, name: str) -> list[Key]:
+    return _find(db, api_keys.c.name == name, _LISTED, api_keys.c.revoked_at.is_(None))
+
+
+def with_digest(db: Connection, sha256: str) -> list[Key]:
+    return _find(db, api_keys.c.sha256 == sha256)
+
+
+def with_prefix(db: Connection, prefix: str) -> list[Key]:
+    return _find(db, api_keys.c.prefix == prefix, _LISTED)
+
+
+def names_near(db: Connection, name: str, account: str | None) -> set[str]:
+    """Some names that sort beside `name`, to suggest in its place. None looks in every account."""
+    column = api_keys.c.name
+    query = select(column).where(_LISTED, api_keys.c.revoked_at.is_(None)).limit(100)
+    if account is not None:
+        query = query.filter_by(account=account)
+    before = db.scalars(query.where(column < name).order_by(column.desc())).all()
+    return {*before, *db.scalars(query.where(column > name).order_by(column))}
+
+
 def of_account(db: Connection, account: str | None) -> list[Key]:
     """Of every origin and state. None gives those that have no account."""
     return _find(db, api_keys.c.account == account)

@@ -19,6 +19,11 @@ def listing(db: Connection, login: str | None = None) -> list[TokenView]:
     return [TokenView.model_validate(dict(row)) for row in rows]
 
 
+def matching(db: Connection, sha256: str | None, prefix: str | None) -> list[TokenView]:
+    query = select(personal_tokens).filter_by(**{"sha256": sha256} if sha256 else {"prefix": prefix})
+    return [TokenView.model_validate(dict(row)) for row in db.execute(query).mappings()]
+
+
 def valid(db: Connection, sha256: str) -> TokenView | None:
     query = select(personal_tokens).filter_by(sha256=sha256).where(personal_tokens.c.expires_at > time.time())
     row = db.execute(query).mappings().first()

@@ -152,7 +152,7 @@ def test_an_operation_can_be_listed_or_shown_once(api, llmgw):
 def test_a_new_key_is_alone_on_stdout_and_can_be_revoked(api, llmgw):
     revoked = KeyView(name="app", prefix="sk-1", created_at=0, revoked_at=0)
     api.on("POST /keys", NewKey(name="app", key="sk-123"))
-    api.on("DELETE /keys/app", revoked)
+    api.on("POST /keys/revoke", revoked)
     api.on("GET /keys", [revoked])
     assert llmgw("ctl", "keys", "create", "app").stdout == "sk-123\n"
     assert llmgw("ctl", "keys", "revoke", "app").stdout == "app: revoked\n"

@@ -4,11 +4,11 @@ import time
 from contextlib import suppress
 from datetime import datetime
 from typing import Annotated, Any
-from urllib.parse import urlencode
 
 import typer
 
-from llmgw.cli.client import connect, segment
+from llmgw.cli import revoking
+from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.output import ago, one_line, say, show, show_json, show_table
 from llmgw.proto.errors import BadInput
@@ -118,9 +118,12 @@ def list_keys(
     )
 
 
-@app.command()
+@app.command(context_settings=revoking.SETTINGS)
 def revoke(
-    name: KeyArgument,
+    which: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME|PREFIX|KEY", help="One key. `-` reads it from standard input."),
+    ],
     account: AccountOption = None,
     as_json: JsonOption = False,
     config: ConfigOption = None,
@@ -128,8 +131,8 @@ def revoke(
     token_file: TokenFileOption = None,
 ) -> None:
     """Make the gateway refuse a key from now on."""
-    query = "" if account is None else f"?{urlencode({'account': account})}"
-    key = connect(config, admin, token_file).delete(f"/keys/{segment(name)}{query}")
+    request = {"which": revoking.one_of(which), "account": account}
+    key = connect(config, admin, token_file).post("/keys/revoke", request)
     if as_json:
         show_json(key)
     else:

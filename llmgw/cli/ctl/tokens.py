@@ -2,11 +2,11 @@
 
 import time
 from typing import Annotated
-from urllib.parse import urlencode
 
 import typer
 
-from llmgw.cli.client import connect, segment
+from llmgw.cli import revoking
+from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.output import ago, say, show, show_json, show_table
 from llmgw.proto.readable import format_duration
@@ -81,9 +81,12 @@ def list_tokens(
     )
 
 
-@app.command()
+@app.command(context_settings=revoking.SETTINGS)
 def revoke(
-    name: NameArgument,
+    which: Annotated[
+        list[str],
+        typer.Argument(metavar="NAME|PREFIX|TOKEN", help="One token. `-` reads it from standard input."),
+    ],
     account: AccountOption = None,
     as_json: JsonOption = False,
     config: ConfigOption = None,
@@ -91,8 +94,8 @@ def revoke(
     token_file: TokenFileOption = None,
 ) -> None:
     """Revoke a token, at once."""
-    query = f"?{urlencode({'account': account}, errors='replace')}" if account else ""
-    token = connect(config, admin, token_file).delete(f"/tokens/{segment(name)}{query}")
+    request = {"which": revoking.one_of(which), "account": account}
+    token = connect(config, admin, token_file).post("/tokens/revoke", request)
     if as_json:
         show_json(token)
     else:

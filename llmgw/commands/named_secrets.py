@@ -1,0 +1,42 @@
+"""Reads what names a key or a token to revoke. It may be the secret itself, so no message repeats it."""
+
+import re
+from typing import NamedTuple
+
+from llmgw.proto.errors import BadInput
+from llmgw.security.tokens import digest
+
+LISTED = 4
+"""How many of a secret's random characters a listing shows."""
+RANDOM = 43
+"""How many it has."""
+
+_SECRET_LIKE = re.compile(r"(?:sk-llmgw-|llmgw-pat-)[\w-]{5}|[\w-]{24}", re.ASCII)
+
+
+class Lookup(NamedTuple):
+    """Exactly one of the two is set."""
+
+    sha256: str | None = None
+    prefix: str | None = None
+
+
+def lookup(text: str, kind: str) -> Lookup | None:
+    """How to find the secret that `text` holds or begins. `kind` is what all such secrets start with."""
+    # It may have been pasted with its header, its quotes, or the dots of a listing.
+    found = re.search(rf"{re.escape(kind)}([\w-]*)", text, re.ASCII)
+    if found is None:
+        return None
+    if len(found[1]) >= RANDOM:
+        # Never by its prefix, which another secret may share.
+        return Lookup(sha256=digest(found[0]))
+    if len(found[1]) < LISTED:
+        raise BadInput(
+            f"that prefix is too short; give the {len(kind) + LISTED} characters that `list` shows"
+        )
+    return Lookup(prefix=found[0][: len(kind) + LISTED])
+
+
+def quoted(text: str) -> str:
+    """`text` for an error message, unless it could be a secret."""
+    return "with that name, prefix or value" if _SECRET_LIKE.search(text) else repr(text[:80])
