@@ -20,6 +20,13 @@ groups:
         annotations:
           summary: "Only {{ $value }} of the replicas of {{ $labels.model }} serve"
           description: "`llmgw ctl replicas` shows the others."
+      - alert: LlmgwEndpointsDown
+        expr: max by (job, model) (llmgw_endpoints{state="down"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} of the endpoints of {{ $labels.model }} do not answer"
+          description: "`llmgw ctl models` says which, and why."
       - alert: LlmgwReplicasUnplaced
         expr: max by (job, model) (llmgw_replicas_unplaced) > 0
         for: 15m

@@ -27,12 +27,13 @@ def find_backend(db: Connection, replica: replicas.Replica) -> ReplicaBackend | 
 
 
 def _routed(
-    slots: int | None, adapters: tuple[str, ...], replica: replicas.Replica, address: str
+    slots: int | None, adapters: tuple[str, ...], version: str, replica: replicas.Replica, address: str
 ) -> ReplicaBackend | None:
     details = {
         "engine": replica.profile.engine,
         "slots": engine_slots(replica.profile) if slots is None else slots,
         "adapters": adapters,
+        "version": version,
     }
     backend = backend_of(replica, address)
     return backend and backend.model_copy(update=details)
@@ -60,7 +61,9 @@ def _replicas(
     backends = []
     for replica in routed:
         adapters, address = tuple(sorted(specs[replica.version].adapters)), addresses[replica.nodes[0]]
-        if backend := _backends.of(replica.id, model.spec.slots, adapters, replica, address):
+        # A model that is deleted and applied again counts its versions from 1.
+        version = f"{replica.version}@{model.created_at}"
+        if backend := _backends.of(replica.id, model.spec.slots, adapters, version, replica, address):
             backends.append(backend)
     return backends
 

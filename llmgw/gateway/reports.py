@@ -8,6 +8,7 @@ from contextlib import suppress
 import grpc
 
 from llmgw.gateway.admission import Admission
+from llmgw.gateway.endpoints import endpoints_down
 from llmgw.gateway.spool import Spool
 from llmgw.proto import door
 from llmgw.proto.traffic import TrafficReport
@@ -96,7 +97,12 @@ class Reporter:
     async def _send(self, call: "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]") -> bool:
         parcel = await asyncio.to_thread(self._spool.oldest)
         admission, batches = self._admission, parcel.batches
-        report = TrafficReport(sender=admission.meter.sender, batches=batches, demand=admission.demand())
+        report = TrafficReport(
+            sender=admission.meter.sender,
+            batches=batches,
+            demand=admission.demand(),
+            endpoints_down=endpoints_down(admission.table),
+        )
         try:
             await call(report.model_dump_json().encode(), timeout=ANSWER_WITHIN)
         except grpc.aio.AioRpcError as error:

@@ -40,6 +40,8 @@ class ReplicaBackend(Message):
     """How many requests it works on at once. 0 means no limit."""
     adapters: tuple[str, ...] = ()
     """The LoRA adapters that it has loaded, in the engine's order."""
+    version: str = ""
+    """Equal for replicas of one version of the model. Only such a one may continue another's answer."""
 
 
 class EndpointBackend(Message):

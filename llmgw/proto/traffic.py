@@ -103,6 +103,8 @@ class TrafficReport(Message):
     batches: list[Batch] = Field(default_factory=list)
     demand: dict[str, Demand] = Field(default_factory=dict)
     """The sender's present load by model. It replaces its last, and is never kept for later."""
+    endpoints_down: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """Why the sender gets no answer from an endpoint, by model and by URL."""
 
 
 class Load(Message):

@@ -180,6 +180,7 @@ HEALTHY = {
 }
 TROUBLES = {
     "LlmgwModelDown": {SERVING: held(0)},
+    "LlmgwEndpointsDown": {'llmgw_endpoints{model="far",state="down"}': held(1)},
     "LlmgwModelDegraded": {SERVING: held(1)},
     "LlmgwReplicasUnplaced": {'llmgw_replicas_unplaced{model="m"}': held(1)},
     "LlmgwRequestsFailing": {'llmgw_requests_total{model="m",outcome="failed"}': rising(6)},
