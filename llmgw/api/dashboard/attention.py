@@ -149,6 +149,12 @@ def _operations(seen: Overview) -> Iterator[Problem]:
 
 
 def _gateways(seen: Overview) -> Iterator[Problem]:
+    for each in seen.outdated_gateways:
+        advice = (
+            "read `journalctl -u llmgw-gateway` on its machine; if it is gone for good, "
+            f"run `sudo llmgw server revoke-gateway {quote(each.name)}`"
+        )
+        yield Problem("bad", f"gateway {each.name}", "out of date", each.why, advice, url("/models"))
     if seen.models and not seen.load.known:
         which = (
             "one of them is silent" if seen.load.gateways else "none is heard, so clients may get no answer"
