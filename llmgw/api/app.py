@@ -6,6 +6,7 @@ from fastapi.routing import iter_route_contexts
 from llmgw import __version__
 from llmgw.api import (
     accounts,
+    authority,
     browser,
     dashboard,
     debug,
@@ -69,6 +70,7 @@ def with_routes() -> FastAPI:
         events.router,
         dry_runs.router,
         restore.router,
+        authority.router,
         openapi.router,
     ):
         app.include_router(router, prefix=PREFIX)

@@ -5,6 +5,7 @@ import typer
 from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import (
     accounts,
+    ca,
     dashboard,
     engines,
     events,
@@ -45,6 +46,7 @@ app.command()(operations.operations)
 app.command()(events.events)
 app.command()(usage.usage)
 app.command()(dashboard.dashboard)
+app.command()(ca.ca)
 app.add_typer(slurm.app, name="slurm")
 app.add_typer(keys.app, name="keys")
 app.add_typer(accounts.app, name="accounts")
