@@ -66,6 +66,13 @@ groups:
         annotations:
           summary: No gateway is being heard from
           description: "See `systemctl status llmgw-gateway`."
+      - alert: LlmgwGatewayOutOfDate
+        expr: max by (job) (llmgw_gateways_out_of_date) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} gateways lack the present routes and keys, and may accept revoked keys"
+          description: "`llmgw ctl status` names them, and says why."
 
   - name: llmgw-fleet
     rules:

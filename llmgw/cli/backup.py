@@ -68,7 +68,7 @@ def restore(
         "Next: make sure that the old server is off, and that the address which nodes dial leads here. Then\n"
         f"  llmgw server init{flag}   (without systemd: `server run` and `gateway run`)\n"
         f"  llmgw server confirm-restore --dry-run{flag}   (shows what the nodes have that the backup does not)\n"
-        f"  llmgw server confirm-restore{flag}   (lets the cluster stop or rewrite that)"
+        f"  llmgw server confirm-restore{flag}   (lets the cluster stop or rewrite that, and go on)"
     )
     for key in (*fixed_listeners(settings), "advertise"):
         if key not in own.model_fields_set and (address := getattr(settings, key)):
@@ -121,6 +121,8 @@ def confirm_restore(
     if not as_json:
         _show(seen)
     say(f"The backup is of {format_moment(seen['taken_at'])}\nwarning: {VALID_AGAIN}")
+    if seen.get("keys_withheld"):
+        say("Until then, a gateway with no table of its own refuses the backup's API keys")
     if dry_run:
         return
     # No answer is read from a pipe: it may never close, or hold the rest of the script that runs this.

@@ -72,13 +72,17 @@ def list_servers(config: ConfigOption = None, as_json: JsonOption = False) -> No
 def issue_gateway(
     name: Annotated[str, typer.Argument(help="A name for the gateway, such as its machine's.")],
     out: Annotated[Path, typer.Option(help="The folder to write, which must not exist.")],
+    host: Annotated[
+        list[str] | None,
+        typer.Option(help="A name or an address by which clients call it, besides NAME. Repeat it for more."),
+    ] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write the certificate and the settings for a gateway on a machine that has no server."""
     from llmgw.worker import growth
 
-    file = growth.issue_gateway(load_config(config), name, out)
+    file = growth.issue_gateway(load_config(config), name, out, host or [])
     say(
         f"Wrote {out}\nNext: copy it to the gateway's machine, and run `llmgw gateway run --config {file}` there"
     )
@@ -89,11 +93,11 @@ def issue_gateway(
 def revoke_gateway(
     name: Annotated[str, typer.Argument(help="As given to `issue-gateway`.")], config: ConfigOption = None
 ) -> None:
-    """Revoke a gateway's certificate, so that it gets no more routes or keys."""
+    """Revoke a gateway's certificate. It stops serving, and runners refuse it."""
     from llmgw.worker import growth
 
     growth.revoke_gateway(load_config(config), name)
     say(
-        f"Revoked the certificate of gateway {name}. Stop it too: until that certificate expires, "
-        "it can go on serving with the routes and keys that it has"
+        f"Revoked the certificate of gateway {name}. Runners refuse it once their node has heard from a server. "
+        "If its machine is in other hands, also change the `api_key` of any model that has endpoints"
     )

@@ -68,7 +68,7 @@ def _replicas(
     return backends
 
 
-def table(db: Connection) -> RouteTable:
+def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
     addresses = nodes.addresses(db)
     by_model = replicas.by_model(db)
     _backends.keep_only({replica.id for own in by_model.values() for replica in own})
@@ -95,4 +95,5 @@ def table(db: Connection) -> RouteTable:
                 why_empty="" if routed or spec.endpoints else f"its state is {state}",
             )
         )
-    return RouteTable(servers=servers.addresses(db), routes=routes, keys=keys.valid(db), dialects=DIALECTS)
+    entries = keys.valid(db) if with_keys else []
+    return RouteTable(servers=servers.addresses(db), routes=routes, keys=entries, dialects=DIALECTS)

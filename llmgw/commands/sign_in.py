@@ -7,9 +7,10 @@ from sqlalchemy import Connection
 from llmgw.commands import passwords
 from llmgw.commands.accounts import existing
 from llmgw.proto.accounts import TOKEN_HOLDER, Caller, Role, SignedOut
+from llmgw.proto.errors import Refused
 from llmgw.proto.views import SignInLink
 from llmgw.security.tokens import digest
-from llmgw.store import accounts, events, password_attempts, personal_tokens, sign_ins
+from llmgw.store import accounts, events, password_attempts, personal_tokens, restores, sign_ins
 from llmgw.store.database import Store
 
 PATH = "/admin/sign-in"
@@ -34,6 +35,16 @@ def _role(db: Connection, login: str) -> Role | None:
         return "admin"
     account = accounts.get(db, login)
     return account.role if account and account.removed_at is None else None
+
+
+def _refuse_if_restored(db: Connection, made_at: float) -> None:
+    """Or the holder of a revoked token or an old password could confirm the restore that revives it."""
+    restore = restores.get(db)
+    if restore and restore.paused and made_at < restore.began:
+        raise Refused(
+            "a restore waits to be confirmed, and until then passwords and the backup's personal tokens are "
+            "not accepted; use the admin token, or a link from `llmgw ctl dashboard`"
+        )
 
 
 def _standing(db: Connection, kind: sign_ins.Kind, secret: str) -> tuple[sign_ins.SignIn, Role] | None:
@@ -64,6 +75,7 @@ async def with_link(store: Store, secret: str) -> str | None:
 async def with_password(store: Store, login: str, password: str, address: str) -> str | None:
     """A session's secret. A wrong password and an unknown login look the same, and take as long."""
     login = login.strip().lower()
+    await store.read(_refuse_if_restored, 0)
     proven = await passwords.verify(store, login, password, address)
 
     def begin(db: Connection) -> str | None:
@@ -94,6 +106,7 @@ async def token_holder(store: Store, secret: str) -> Caller | None:
         token = personal_tokens.valid(db, sha256)
         if token is None or (role := _role(db, token.login)) is None:
             return None, 0
+        _refuse_if_restored(db, token.created_at)
         return Caller(token.login, role, token=sha256), token.used_at or 0
 
     caller, used_at = await store.read(look)

@@ -2,59 +2,78 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import grpc
 from pydantic import ValidationError
 
-from llmgw.gateway.table import Table
-from llmgw.host.files import explain, write_atomic
+from llmgw.gateway.table import Table, Update
+from llmgw.gateway.table_file import TableFile
 from llmgw.host.tasks import pause
 from llmgw.proto import door
-from llmgw.proto.routes import RouteTable
+from llmgw.proto.routes import TablePiece
+from llmgw.proto.table_text import TableText
 from llmgw.security.credentials import Credentials
 from llmgw.uplink.channel import dial
+from llmgw.uplink.renewal import link_failed
 
 log = logging.getLogger(__name__)
 
 TABLE_FILE = "routes.json"
-FIRST_TABLE_WITHIN = 10.0
+ANSWER_WITHIN = 10.0
 FIRST_RETRY, LONGEST_RETRY = 0.2, 1.0
 LEAST_APART = 0.025
 """Between two questions to a server, however many unknown keys arrive."""
 
 
 class Feed:
-    def __init__(self, table: Table, servers: list[str], credentials: Credentials, folder: Path) -> None:
+    def __init__(
+        self, table: Table, servers: list[str], credentials: Credentials, folder: Path, *, saves: bool = True
+    ) -> None:
+        """Only one of a gateway's workers `saves` the table."""
         self._table = table
         self._servers = servers
         self._credentials = credentials
-        self._file = folder / TABLE_FILE
-        self._latest = self._saved = b""
+        self._file = TableFile(folder / TABLE_FILE)
+        self._saves = saves
         self._arrived = asyncio.Event()
         self._heard = asyncio.Event()
         self._revision = 0
         self._settled = False
         self._failures = 0
-        self._save_fails = False
 
-    def _take(self, table: RouteTable) -> None:
-        self._table.replace(table)
-        self._settled = not table.provisional
-        # In place, because the reports and the renewal go through the same list.
-        self._servers += [server for server in table.servers if server not in self._servers]
+    def _apply(self, update: Update) -> None:
+        self._table.apply(update)
+        if head := update.head:
+            self._settled = not head.provisional
+            # In place, because the reports and the renewal go through the same list.
+            self._servers += [server for server in head.servers if server not in self._servers]
+
+    def _keep(self, lines: list[bytes], *, whole: bool) -> None:
+        if self._saves:
+            self._file.add(lines, whole=whole)
+            self._arrived.set()
 
     def load(self) -> None:
+        updates, update = [], Update()
         try:
-            content = self._file.read_bytes()
-            self._take(RouteTable.model_validate_json(content))
+            for line in self._file.read():
+                update.add(piece := TablePiece.model_validate_json(line), line)
+                if piece.last:
+                    updates.append(update)
+                    update = Update()
         except FileNotFoundError:
-            pass
+            return
         except (OSError, ValidationError):
-            log.warning("cannot read %s; waiting for a server's table", self._file)
-        else:
-            self._latest = self._saved = content
+            # All of it, since the damaged line may be a revocation.
+            updates = []
+        if not updates or updates[0].head is None:
+            log.warning("cannot read %s; waiting for a server's table", self._file.path)
+            return
+        for update in updates:
+            self._take(update)
 
     async def follow(self) -> None:
         """Runs for ever."""
@@ -62,9 +81,11 @@ class Feed:
             misses = self._table.misses
             for number, server in enumerate(self._servers, 1):
                 cause = await self._follow_one(server)
+                self._table.feed_trouble = f"it gets no routes from {server} ({cause[:200]})"
                 if self._failures % 300 == 0:
                     log.warning("no routes from %s (%s); trying again", server, cause)
                 self._failures += 1
+                link_failed.set()
                 if number == len(self._servers):
                     self._table.confirm(misses)
                 await self._rest()
@@ -88,7 +109,7 @@ class Feed:
             misses = table.misses
             # A server that cannot say, such as one of an earlier release, leaves the lookups to time out.
             with suppress(grpc.aio.AioRpcError, grpc.aio.UsageError, TimeoutError):
-                async with asyncio.timeout(FIRST_TABLE_WITHIN):
+                async with asyncio.timeout(ANSWER_WITHIN):
                     stored = int(await ask(b""))
                     while self._revision < stored:
                         self._heard.clear()
@@ -97,20 +118,27 @@ class Feed:
             await asyncio.sleep(LEAST_APART)
 
     async def _follow_one(self, server: str) -> str:
-        settling = None
+        settling, table = None, self._table
         try:
-            async with (
-                dial(server, self._credentials) as channel,
-                asyncio.timeout(FIRST_TABLE_WITHIN) as first_table,
-            ):
+            async with dial(server, self._credentials) as channel, asyncio.timeout(ANSWER_WITHIN) as silence:
                 routes: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(door.ROUTES)
-                async for content in routes(b""):
-                    first_table.reschedule(None)
-                    if not ((table := RouteTable.model_validate_json(content)).provisional and self._settled):
-                        self._take(table)
-                        self._latest = content
-                        self._arrived.set()
-                    self._revision = table.revision
+                update, older = Update(), False
+                async for line in routes(door.IN_PIECES):
+                    piece = TablePiece.model_validate_json(line)
+                    if piece.revoked:
+                        self._give_up()
+                        return "this gateway's certificate is revoked"
+                    deadline = asyncio.get_running_loop().time() + ANSWER_WITHIN
+                    silence.reschedule(deadline if piece.heartbeats else None)
+                    if piece.first:
+                        update, older = Update(), piece.provisional and self._settled
+                    update.add(piece, line)
+                    if not piece.last:
+                        continue
+                    self._take(self._only_revocations(update) if older else update)
+                    update = Update()
+                    table.current_at = time.monotonic() if piece.heartbeats else None
+                    self._revision = piece.revision
                     self._heard.set()
                     settling = settling or asyncio.create_task(self._settle_doubts(channel))
                     if self._failures:
@@ -124,9 +152,27 @@ class Feed:
         except OSError as error:
             return str(error) or "it sent no table"
         finally:
+            table.current_at = table.current_at or time.monotonic()
             if settling:
                 settling.cancel()
         return "it ended the stream"
+
+    def _take(self, update: Update) -> None:
+        if not update.empty:
+            self._apply(update)
+            self._keep(update.lines, whole=update.head is not None)
+
+    def _only_revocations(self, update: Update) -> Update:
+        """A restored store that waits to be confirmed is older than the table in force, but for these."""
+        removed = [digest for digest in update.removed_keys if digest in self._table.keys]
+        return Update(removed_keys=removed, lines=list(TableText(keys=dict.fromkeys(removed)).pieces()))
+
+    def _give_up(self) -> None:
+        if not self._table.revoked:
+            log.error("this gateway's certificate is revoked, so it refuses every request")
+            self._table.give_up()
+            self._settled = False
+            self._keep([], whole=True)
 
     async def keep_saved(self) -> None:
         """Runs for ever. In a thread, since an fsync on a busy disk would stall every stream."""
@@ -137,13 +183,4 @@ class Feed:
                 await asyncio.sleep(1)
 
     def save(self) -> bool:
-        if (content := self._latest) != self._saved:
-            try:
-                write_atomic(self._file, content)
-            except OSError as error:
-                if not self._save_fails:
-                    log.warning("serving from memory: %s", explain(error, self._file))
-                self._save_fails = True
-                return False
-            self._saved, self._save_fails = content, False
-        return True
+        return self._file.save()

@@ -11,7 +11,7 @@ from llmgw.gateway.admission import Admission
 from llmgw.gateway.endpoints import endpoints_down
 from llmgw.gateway.spool import Spool
 from llmgw.proto import door
-from llmgw.proto.traffic import TrafficReport
+from llmgw.proto.traffic import TableStatus, TrafficReport
 from llmgw.security.credentials import Credentials
 from llmgw.uplink.channel import dial
 
@@ -33,6 +33,7 @@ class Reporter:
         self._credentials = credentials
         self._failures = 0
         self._server = 0
+        self._stopped = False
         self._spooling: asyncio.Task[None] | None = None
 
     async def keep_spooling(self) -> None:
@@ -60,6 +61,7 @@ class Reporter:
 
     async def finish(self) -> None:
         """Call it once the other two are cancelled. What no server takes now waits on the disk."""
+        self._stopped = True
         await self._spool_batch()
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_WITHIN):
@@ -94,6 +96,11 @@ class Reporter:
         self._server = (self._server + 1) % len(self._servers)
         return False
 
+    def _table_status(self) -> TableStatus:
+        table = self._admission.table
+        trouble = table.feed_trouble[:500] if table.out_of_date_for else None
+        return TableStatus(trouble=trouble, stopped=self._stopped)
+
     async def _send(self, call: "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]") -> bool:
         parcel = await asyncio.to_thread(self._spool.oldest)
         admission, batches = self._admission, parcel.batches
@@ -101,6 +108,7 @@ class Reporter:
             sender=admission.meter.sender,
             batches=batches,
             demand=admission.demand(),
+            table=self._table_status(),
             endpoints_down=endpoints_down(admission.table),
         )
         try:

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -92,8 +91,12 @@ class Spool:
             # Sent ahead of any on the disk, these would make the server take those for repeats.
             if whole or not self._on_disk:
                 self._on_disk = bool(parcel.last_row)
-                parcel.batches += islice(self._unwritten, 100)
-                parcel.more = len(self._unwritten) > 100
+                for batch in self._unwritten:
+                    if size >= REPORT_BYTES:
+                        parcel.more = True
+                        break
+                    parcel.batches.append(batch)
+                    size += len(batch.model_dump_json())
             return parcel
 
     def stored(self, parcel: Parcel) -> None:

@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import ssl
+import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from llmgw.gateway.backends import Backend, for_endpoint, for_replica
 from llmgw.gateway.dialects import UNKNOWN, Dialect
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.shared import mark
-from llmgw.proto.routes import EndpointBackend, KeyEntry, ReplicaBackend, Route, RouteTable
+from llmgw.proto.routes import EndpointBackend, KeyEntry, ReplicaBackend, Route, RouteTable, TablePiece
 
 log = logging.getLogger(__name__)
+
+OUT_OF_DATE_AFTER = 10.0
 
 T = TypeVar("T")
 Entry = ReplicaBackend | EndpointBackend
@@ -41,9 +44,43 @@ class Key:
         self.mark = mark(entry.sha256)
 
 
+@dataclass
+class Update:
+    """Gathers the pieces of a whole table or of a change, so that they take effect together."""
+
+    head: RouteTable | None = None
+    """The first piece of a whole table."""
+    routes: dict[str, Route] = field(default_factory=dict)
+    keys: dict[str, Key] = field(default_factory=dict)
+    removed_routes: list[str] = field(default_factory=list)
+    removed_keys: list[str] = field(default_factory=list)
+    lines: list[bytes] = field(default_factory=list)
+    """The pieces as they came, for the disk."""
+
+    def add(self, piece: TablePiece, line: bytes) -> None:
+        if piece.first:
+            self.head = piece
+        self.routes.update((route.model, route) for route in piece.routes)
+        self.keys.update((key.sha256, Key(key)) for key in piece.keys)
+        self.removed_routes += piece.removed_routes
+        self.removed_keys += piece.removed_keys
+        self.lines.append(line)
+
+    @property
+    def empty(self) -> bool:
+        return not (self.head or self.routes or self.keys or self.removed_routes or self.removed_keys)
+
+
 class Table:
     def __init__(self, runner_context: Callable[[], ssl.SSLContext], limits: Limits) -> None:
         self.loaded = False
+        self.revoked = False
+        """The gateway's own certificate is."""
+        self.keys_withheld = False
+        self.current_at: float | None = time.monotonic()
+        """When a server last said that it is current. None while one is connected that never says so."""
+        self.feed_trouble = "it has not yet reached a server"
+        self._routes: dict[str, Route] = {}
         self.models: dict[str, Model] = {}
         """By name, by alias and by adapter."""
         self.dialects: dict[str, Dialect] = {}
@@ -60,9 +97,43 @@ class Table:
         self.missed = asyncio.Event()
 
     def replace(self, table: RouteTable) -> None:
+        routes = {route.model: route for route in table.routes}
+        self.apply(Update(table, routes, {key.sha256: Key(key) for key in table.keys}))
+
+    def apply(self, update: Update) -> None:
+        if head := update.head:
+            self.keys, self._routes = update.keys, update.routes
+            self.dialects = {engine: Dialect(told) for engine, told in head.dialects.items()}
+            self.loaded, self.revoked, self.keys_withheld = True, False, head.keys_withheld
+            self._build_models()
+        else:
+            self.keys.update(update.keys)
+            for digest in update.removed_keys:
+                self.keys.pop(digest, None)
+            if update.routes or update.removed_routes:
+                self._routes = dict(sorted((self._routes | update.routes).items()))
+                for name in update.removed_routes:
+                    self._routes.pop(name, None)
+                self._build_models()
+        self._look_again()
+        for listener in self.on_change:
+            listener()
+
+    def give_up(self) -> None:
+        """For a gateway whose certificate is revoked."""
+        self.replace(RouteTable())
+        self.loaded, self.revoked = False, True
+
+    @property
+    def out_of_date_for(self) -> float:
+        """Seconds, or 0 while it is current."""
+        age = 0.0 if self.current_at is None else time.monotonic() - self.current_at
+        return age if age > OUT_OF_DATE_AFTER else 0.0
+
+    def _build_models(self) -> None:
         backends: dict[Entry, Backend] = {}
         models = {}
-        for route in table.routes:
+        for route in self._routes.values():
             entries: list[Entry] = [*route.replicas, *route.endpoints]
             for entry in entries:
                 if backend := backends.get(entry) or self._backends.get(entry) or self._open(entry):
@@ -78,12 +149,6 @@ class Table:
         for entry in self._backends.keys() - backends.keys():
             self._backends[entry].pool.close()
         self._backends, self.models = backends, models
-        self.keys = {key.sha256: Key(key) for key in table.keys}
-        self.dialects = {engine: Dialect(told) for engine, told in table.dialects.items()}
-        self.loaded = True
-        self._look_again()
-        for listener in self.on_change:
-            listener()
 
     @property
     def backends(self) -> Collection[Backend]:

@@ -10,7 +10,13 @@ SERVICE = "llmgw.Door"
 REPORT = f"/{SERVICE}/Report"
 """Nodes: a stream of `NodeReport`, each answered with `Orders` if those have changed, else with nothing."""
 ROUTES = f"/{SERVICE}/Routes"
-"""Gateways: an empty request, then a `RouteTable` now and at each change."""
+"""Gateways: `IN_PIECES`, then the `TablePiece`s of the table and of each change.
+
+After an empty request, as release 0.1.0 sends, each reply is a whole `RouteTable` within `MAX_MESSAGE`.
+"""
+IN_PIECES = b"pieces"
+REVOCATIONS = f"/{SERVICE}/Revocations"
+"""Nodes: the `Revocations` that they have kept, then the cluster's, now and at each change."""
 REVISION = f"/{SERVICE}/Revision"
 """Gateways: an empty request, then the `revision` of a table that holds all that is stored by now."""
 TRAFFIC = f"/{SERVICE}/Traffic"
@@ -24,7 +30,9 @@ NOTE = f"/{SERVICE}/Note"
 PREPARE = f"/{SERVICE}/Prepare"
 """Servers: a `PrepareRequest`, then an empty reply once those weights are in its cache, or why they are not."""
 RENEW = f"/{SERVICE}/Renew"
-"""Anyone: an empty request, then `Certificates` for the key that the caller connected with."""
+"""Anyone: `keys.UNDATED` or nothing, then `Certificates` for the key that the caller connected with."""
+RENEW_LISTENER = f"/{SERVICE}/RenewListener"
+"""Gateways: the certificate that they show clients, as PEM, then a new one with the same names."""
 SLURM = f"/{SERVICE}/Slurm"
 """Nodes: an empty request, then their own `SlurmOrders`, or `NO_ORDERS`."""
 NO_ORDERS = b"null"
@@ -35,6 +43,7 @@ KEEP_LOG = f"/{SERVICE}/KeepLog"
 LONGEST_LOG = 2**20
 
 MAX_MESSAGE = 16 * 2**20
+"""The most that a server takes in one message, and that nodes and gateways of release 0.1.0 take."""
 
 
 class Orders(Message):
@@ -45,6 +54,15 @@ class Orders(Message):
     """It has a claim."""
     servers: list[str] = Field(default_factory=list)
     """Those that it may also try. Empty on SQLite."""
+
+
+class Revocations(Message):
+    """What a node keeps on its disk, for its runners and for a server that is restored from a backup."""
+
+    gateways: list[str] = Field(default_factory=list)
+    """The fingerprints of the keys that runners refuse."""
+    mark: int | None = Field(None, ge=0, lt=2**63)
+    """Changes whenever an API key or a gateway loses a right. None from a restored store that waits."""
 
 
 class FetchRequest(Message):

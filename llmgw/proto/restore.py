@@ -11,7 +11,8 @@ OWNER = "restore"
 LOOK = "`llmgw server confirm-restore --dry-run`"
 VALID_AGAIN = (
     "API keys, personal tokens, passwords, accounts and certificates that were revoked, changed or removed since "
-    "the backup are valid again; revoke them once more. Holds, drains and cordons made since are gone"
+    "the backup are valid again once the restore is confirmed; revoke them first. "
+    "Holds, drains and cordons made since are gone"
 )
 
 
@@ -28,6 +29,8 @@ class RestoreView(Message):
     summary: str = "no restore is waiting"
     paused: bool = False
     """No operation runs, on any node."""
+    keys_withheld: bool = False
+    """A gateway with no table of its own refuses the backup's API keys."""
     taken_at: float | None = None
     differences: list[Difference] = Field(default_factory=list)
     unheard: list[str] = Field(default_factory=list)

@@ -93,3 +93,25 @@ class RouteTable(Message):
     """From a restored store that waits to be confirmed. A table that a gateway has already is newer."""
     servers: list[str] = Field(default_factory=list)
     """The doors that a gateway may also try."""
+    keys_withheld: bool = False
+    """It lacks the keys of a restored backup, since some may have been revoked after that was taken."""
+
+
+class TablePiece(RouteTable):
+    """Part of a whole table, or of a change to one. A gateway applies the pieces together, at the last.
+
+    `routes` and `keys` are added or replaced. The table's other fields count only in a `first` piece. With
+    the defaults, a plain `RouteTable` reads as a whole table in one piece.
+    """
+
+    first: bool = True
+    """It begins a whole table."""
+    last: bool = True
+    removed_routes: list[str] = Field(default_factory=list)
+    """By model."""
+    removed_keys: list[str] = Field(default_factory=list)
+    """By digest."""
+    heartbeats: bool = False
+    """While the table is current, an empty change follows every second."""
+    revoked: bool = False
+    """The gateway's certificate is revoked, so it must give up its table."""

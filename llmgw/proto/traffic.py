@@ -96,6 +96,18 @@ class Demand(Message):
     """The most, in flight and queued together, since the last report."""
 
 
+class TableStatus(Message):
+    trouble: str | None = Field(None, max_length=500)
+    """Why the sender's routes and keys are out of date. None if they are current."""
+    stopped: bool = False
+    """The sender serves no more requests."""
+
+
+class OutdatedGateway(Message):
+    name: str
+    why: str
+
+
 class TrafficReport(Message):
     """At least every 2 s, even if empty, and at once when a request waits for a model to wake."""
 
@@ -103,6 +115,8 @@ class TrafficReport(Message):
     batches: list[Batch] = Field(default_factory=list)
     demand: dict[str, Demand] = Field(default_factory=dict)
     """The sender's present load by model. It replaces its last, and is never kept for later."""
+    table: TableStatus | None = None
+    """None from release 0.1.0."""
     endpoints_down: dict[str, dict[str, str]] = Field(default_factory=dict)
     """Why the sender gets no answer from an endpoint, by model and by URL."""
 

@@ -15,6 +15,7 @@ from llmgw.relay.exchange import Exchange
 from llmgw.relay.server import Bounds, Server
 from llmgw.relay.sockets import notice_dead_peer
 from llmgw.relay.tls import CurrentContext
+from llmgw.runner.revoked import RevokedKeys, key_fingerprint
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Role, peer_identity
 
@@ -28,6 +29,7 @@ BOUNDS = Bounds(
 class _Peer(Caller):
     role: Role | None = None
     expires = 0.0
+    fingerprint = ""
     _socket: socket.socket
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -37,6 +39,7 @@ class _Peer(Caller):
         try:
             notice_dead_peer(self._socket)
             self.expires = ssl.cert_time_to_seconds(certificate["notAfter"])
+            self.fingerprint = key_fingerprint(transport.get_extra_info("ssl_object").getpeercert(True))
             self.role = peer_identity(certificate).role
         except (KeyError, ValueError, OSError):
             self.transport.abort()
@@ -54,6 +57,7 @@ class Listener(Server):
     def __init__(self, handler: Callable[[Exchange, Role], None], credentials: Credentials) -> None:
         super().__init__(BOUNDS)
         self._handler = handler
+        self._revoked = RevokedKeys(credentials.revocations)
         self._context = CurrentContext(credentials, Credentials.server_context)
 
     async def start(self, sock: socket.socket) -> None:
@@ -76,6 +80,9 @@ class Listener(Server):
         if time.time() > peer.expires:
             exchange.keep_alive = False
             raise ApiError(403, "certificate_expired", "the certificate has expired; renew it")
+        if peer.fingerprint in self._revoked:
+            exchange.keep_alive = False
+            raise ApiError(403, "certificate_revoked", "this gateway's certificate is revoked")
         self._handler(exchange, peer.role)
 
     def refuse(self, exchange: Exchange, error: ApiError) -> None:

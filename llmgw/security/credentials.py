@@ -28,6 +28,11 @@ class Credentials:
     def key(self) -> Path:
         return self.folder / "tls.key"
 
+    @property
+    def revocations(self) -> Path:
+        """A node's only. Its agent writes it, and its runners read it."""
+        return self.folder / "revocations.json"
+
     def exist(self) -> bool:
         return all(path.exists() for path in (self.authority, self.certificate, self.key))
 

@@ -4,19 +4,23 @@ import time
 
 from sqlalchemy import Connection, func, insert, select, update
 
-from llmgw.security.identity import Identity
+from llmgw.security.identity import Identity, Role
+from llmgw.store import revocations
 from llmgw.store.tables import certified_keys
 
 
 def record(db: Connection, fingerprint: str, identity: Identity, expires_at: float) -> None:
     known = update(certified_keys).filter_by(fingerprint=fingerprint).values(expires_at=expires_at)
     if not db.execute(known).rowcount:
+        # Later than the holder's other keys whatever the clock says, since a new key revokes the older ones.
+        holder = {"role": identity.role.value, "name": identity.name}
+        newest = db.scalar(select(func.max(certified_keys.c.created_at)).filter_by(**holder)) or 0.0
         db.execute(
             insert(certified_keys).values(
                 fingerprint=fingerprint,
                 role=identity.role.value,
                 name=identity.name,
-                created_at=time.time(),
+                created_at=max(time.time(), newest + 0.001),
                 expires_at=expires_at,
             )
         )
@@ -51,6 +55,12 @@ def revoked(db: Connection) -> frozenset[str]:
     return frozenset(db.scalars(query))
 
 
+def revoked_gateways(db: Connection) -> list[str]:
+    key = certified_keys.c
+    query = select(key.fingerprint).where(key.role == Role.GATEWAY.value, key.revoked_at.is_not(None))
+    return sorted(db.scalars(query))
+
+
 def revoke(db: Connection, identity: Identity, *, older_than: str | None = None) -> None:
     """Revokes all of a holder's keys, or those certified before the key `older_than`."""
     keys = update(certified_keys).filter_by(role=identity.role.value, name=identity.name, revoked_at=None)
@@ -58,3 +68,5 @@ def revoke(db: Connection, identity: Identity, *, older_than: str | None = None)
         created = db.scalar(select(certified_keys.c.created_at).filter_by(fingerprint=older_than))
         keys = keys.where(certified_keys.c.created_at < (created or 0))
     db.execute(keys.values(revoked_at=time.time()))
+    if identity.role == Role.GATEWAY:
+        revocations.change_mark(db)

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView
 from llmgw.proto.routes import KeyEntry
 from llmgw.security import tokens
-from llmgw.store import routes
+from llmgw.store import clock, revocations, routes
 from llmgw.store.database import upsert
 from llmgw.store.tables.traffic import api_keys, key_allowances
 
@@ -75,11 +75,30 @@ def of_account(db: Connection, account: str | None) -> list[Key]:
     return _find(db, api_keys.c.account == account)
 
 
-def valid(db: Connection) -> list[KeyEntry]:
+def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:
+    """Oldest first."""
     ends, now = api_keys.c.expires_at, time.time()
-    wanted = ends.is_(None) | (ends > now) | (_LISTED & (ends > now - EXPIRED_ROUTED))
-    rows = db.execute(select(api_keys).filter_by(revoked_at=None).where(wanted).order_by(api_keys.c.sha256))
+    wanted = ends.is_(None) | (ends > now) | (_LISTED & (ends > clock.before(db, EXPIRED_ROUTED)))
+    query = select(api_keys).filter_by(revoked_at=None).where(wanted, api_keys.c.created_at >= made_since)
+    rows = db.execute(query.order_by(api_keys.c.created_at, api_keys.c.sha256))
     return [KeyEntry.model_validate(dict(row)) for row in rows.mappings()]
+
+
+def changed_after(db: Connection, revision: int, made_since: float = 0) -> dict[str, KeyEntry | None]:
+    """By digest. None for a key that is revoked."""
+    query = select(api_keys).where(api_keys.c.revision > revision).order_by(api_keys.c.revision)
+    changed: dict[str, KeyEntry | None] = {}
+    for row in db.execute(query).mappings():
+        if row["revoked_at"] is not None:
+            changed[row["sha256"]] = None
+        elif row["created_at"] >= made_since:
+            changed[row["sha256"]] = KeyEntry.model_validate(dict(row))
+    return changed
+
+
+def revoked(db: Connection) -> list[str]:
+    """Their digests."""
+    return list(db.scalars(select(api_keys.c.sha256).where(api_keys.c.revoked_at.is_not(None))))
 
 
 def owners(db: Connection, digests: Collection[str]) -> dict[str, tuple[str | None, str]]:
@@ -103,14 +122,16 @@ def add(db: Connection, request: KeyRequest, key: str, origin: Origin) -> None:
             origin=origin,
             created_at=now,
             expires_at=request.expires and now + request.expires,
+            revision=routes.key_changed(db),
         )
     )
-    routes.changed(db)
 
 
 def change(db: Connection, key: Key, **values: Any) -> Key:
-    db.execute(update(api_keys).filter_by(sha256=key.sha256).values(**values))
-    routes.changed(db)
+    db.execute(
+        update(api_keys).filter_by(sha256=key.sha256).values(**values, revision=routes.key_changed(db))
+    )
+    revocations.change_mark(db)
     return key.model_copy(update=values)
 
 

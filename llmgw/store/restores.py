@@ -1,4 +1,4 @@
-"""The last restore. A node's reports are set aside until they agree with the backup, or an operator confirms."""
+"""The last restore. The nodes' reports are set aside until an operator confirms it."""
 
 import time
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ from sqlalchemy import Connection, delete, insert, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.reports import NodeReport
+from llmgw.store import nodes as node_rows
+from llmgw.store import revocations
 from llmgw.store.database import upsert
 from llmgw.store.tables import certified_keys
 from llmgw.store.tables.restore import restore_nodes, restores
@@ -21,6 +23,11 @@ class Restore(Message):
     cleared: bool
     """Temporal holds no workflow from before it."""
     confirmed: bool
+
+    @property
+    def began(self) -> float:
+        """What was made before this came out of the backup, even if this machine's clock is behind."""
+        return max(self.restored_at, self.taken_at)
 
 
 class Aside(Message):
@@ -47,6 +54,7 @@ def get(db: Connection) -> Restore | None:
 def begin(db: Connection, taken_at: float, nodes: Iterable[str]) -> None:
     db.execute(delete(restores))
     db.execute(delete(restore_nodes))
+    revocations.keep_mark_of_backup(db)
     flags = {"paused": True, "cleared": False, "confirmed": False}
     db.execute(insert(restores).values(restored_at=time.time(), taken_at=taken_at, **flags))
     if rows := [{"node": node, "confirmed": False} for node in nodes]:
@@ -82,6 +90,21 @@ def backdate(db: Connection, key: str, restore: Restore) -> None:
 def keys_issued_since(db: Connection) -> set[str]:
     since = select(restores.c.restored_at).scalar_subquery()
     return set(db.scalars(select(certified_keys.c.fingerprint).where(certified_keys.c.created_at > since)))
+
+
+def note_mark(db: Connection, node: str, mark: int) -> None:
+    """The revocation mark that the node had from the lost server."""
+    db.execute(update(restore_nodes).filter_by(node=node).values(revocation_mark=mark))
+
+
+def nothing_revoked_since(db: Connection) -> bool:
+    """Whether half of the nodes have the backup's revocation mark, and none has another.
+
+    One alone would not do: it may have been off at the time.
+    """
+    column, own = restore_nodes.c.revocation_mark, revocations.mark_of_backup(db)
+    marks = db.scalars(select(column).where(column.is_not(None))).all()
+    return set(marks) == {own} and 2 * len(marks) >= len(node_rows.last_seen(db))
 
 
 def confirm_heard(db: Connection) -> None:

@@ -1,17 +1,42 @@
-"""A counter that tells the door when the gateways' table needs building again."""
+"""Counters that tell a server which part of the gateways' table has changed."""
+
+from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
 from llmgw.store.tables import counters
 
-_READ = select(counters.c.value).filter_by(name="routes")
-_RAISE = update(counters).filter_by(name="routes").values(value=counters.c.value + 1)
+_READ = select(counters.c.name, counters.c.value).where(counters.c.name.in_(("routes", "keys")))
+_RAISE = {
+    name: update(counters).filter_by(name=name).values(value=counters.c.value + 1)
+    for name in ("routes", "keys")
+}
+
+
+class Revisions(NamedTuple):
+    routes: int = 0
+    keys: int = 0
+
+
+def revisions(db: Connection) -> Revisions:
+    return Revisions(**{row.name: row.value for row in db.execute(_READ)})
 
 
 def revision(db: Connection) -> int:
-    return db.scalar(_READ) or 0
+    """Of the whole table."""
+    return sum(revisions(db))
+
+
+def _raise(db: Connection, name: str) -> None:
+    if not db.execute(_RAISE[name]).rowcount:
+        db.execute(insert(counters).values(name=name, value=1))
 
 
 def changed(db: Connection) -> None:
-    if not db.execute(_RAISE).rowcount:
-        db.execute(insert(counters).values(name="routes", value=1))
+    _raise(db, "routes")
+
+
+def key_changed(db: Connection) -> int:
+    """Gives the revision to store in that key's row, by which servers find it."""
+    _raise(db, "keys")
+    return revisions(db).keys

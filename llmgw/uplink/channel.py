@@ -2,7 +2,6 @@
 
 import grpc
 
-from llmgw.proto.door import MAX_MESSAGE
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import SERVER_NAME
 
@@ -16,7 +15,8 @@ _OPTIONS = (
     ("grpc.ssl_target_name_override", SERVER_NAME),
     # Proxy variables are for downloads. Traffic inside the cluster never follows them.
     ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", MAX_MESSAGE),
+    # What a server sends grows with the cluster, as Slurm's users do. A limit would silently freeze it.
+    ("grpc.max_receive_message_length", -1),
     # Without pings, a server that froze or lost power would leave a stream waiting for ever.
     ("grpc.keepalive_time_ms", PING_EVERY_MS),
     ("grpc.keepalive_timeout_ms", PING_PATIENCE_MS),

@@ -1,4 +1,4 @@
-"""Takes the nodes back after a restore, once they agree with the backup or an operator has confirmed."""
+"""Takes the nodes back after a restore, once an operator has confirmed it."""
 
 import asyncio
 import logging
@@ -29,17 +29,15 @@ _PATIENCE = timedelta(seconds=10)
 
 
 async def keep_rejoining(cluster: Cluster, temporal: Callable[[], Client | None]) -> None:
-    store, began, complaint = cluster.store, time.monotonic(), ""
+    store, complaint = cluster.store, ""
     while True:
         try:
             if (restore := await store.read(restores.get)) is None:
                 # A restore needs an empty store, so none can come while this server runs.
                 await asyncio.Event().wait()
             elif restore.cleared:
-                # A node that joined after the backup is missed by nobody, so it is given time to report.
-                settled = time.monotonic() - began >= cluster.config.timings.unreachable_after
-                if await store.read(_due, settled) is not None:
-                    await store.write(take_back, cluster, settled)
+                if await store.read(_due) is not None:
+                    await store.write(take_back, cluster)
             elif client := temporal():
                 await _end_workflows(client, await store.read(operations.running))
                 await store.write(_note_cleared)
@@ -69,21 +67,21 @@ def _note_cleared(db: Connection) -> None:
         operations.wake(db, operation.ref)
 
 
-def _due(db: Connection, settled: bool) -> list[Aside] | None:
+def _due(db: Connection) -> list[Aside] | None:
     """The nodes to take back now. None while there is nothing to do, which for the pause differs from none."""
     restore, aside = restores.get(db), restores.aside(db)
     assert restore is not None
+    # Even if every node agrees: no node knows of every key, token and account that was revoked since.
+    if restore.paused and not restore.confirmed:
+        return None
     differing = {each.node for each in differences(db, aside)}
     ready = [each for each in aside if each.report and (each.confirmed or each.node not in differing)]
-    if not restore.paused:
-        return ready or None
-    agreed = settled and not differing and not waiting.unheard(db, aside)
-    return ready if restore.confirmed or agreed else None
+    return ready if ready or restore.paused else None
 
 
-def take_back(db: Connection, cluster: Cluster, settled: bool) -> None:
+def take_back(db: Connection, cluster: Cluster) -> None:
     """In one transaction, so that no plan and no gateway's table is made from half of the reports."""
-    if (due := _due(db, settled)) is None:
+    if (due := _due(db)) is None:
         return
     intake, revoked = Intake(cluster), certificates.revoked(db)
     found.adopt(db, admitted := [each for each in due if each.key not in revoked])

@@ -9,14 +9,15 @@ import pytest
 import llmgw
 from llmgw.activities.node.site import Site as NodeSite
 from llmgw.activities.node.slurm_machine import SlurmMachine
-from llmgw.commands import accounts, drains, nodes
+from llmgw.commands import accounts, drains, keys, nodes, personal_tokens, sign_in
 from llmgw.commands.restore import found, waiting
 from llmgw.commands.slurm import cluster as slurm
 from llmgw.commands.slurm import handover
 from llmgw.commands.slurm.orders import Picture
-from llmgw.proto.accounts import NewAccount
+from llmgw.proto.accounts import NewAccount, TokenRequest
 from llmgw.proto.config import AgentConfig
 from llmgw.proto.errors import Refused
+from llmgw.proto.keys import KeyRequest
 from llmgw.proto.maintenance import DrainRequest
 from llmgw.proto.reports import InstalledEngine, Load, Machine, NodeReport, ShardReport
 from llmgw.proto.restore import ConfirmRequest
@@ -24,12 +25,12 @@ from llmgw.proto.slurm import EnableRequest, UsersRequest
 from llmgw.proto.slurm_node import Hardware, Posture, SlurmReport, Tenancy, UnixLogin
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
-from llmgw.store import certificates, claims, replicas, restores
+from llmgw.store import certificates, claims, replicas, restores, revocations
 from llmgw.store import slurm as members
 from llmgw.store.nodes import set_presence
 from llmgw.worker.door.intake import Intake
 from llmgw.worker.rejoin import take_back
-from tests.support.admin import Listener
+from tests.support.admin import ROOT, Listener
 from tests.support.stored import READY, add_model, reconcile, serve_all
 
 MACHINE = Machine(release="0", address="127.0.0.1", platform="linux-64", glibc="2.36", cpus=1, memory=2**36)
@@ -61,8 +62,8 @@ class Site:
     def restore(self):
         waiting.begin(self.db, time.time())
 
-    def paused(self, settled=True):
-        take_back(self.db, self.state, settled)
+    def paused(self):
+        take_back(self.db, self.state)
         return restores.held(self.db).everything
 
     def confirm(self):
@@ -95,15 +96,15 @@ def site(db, state):
     return Site(db, state)
 
 
-def test_it_goes_on_by_itself_only_once_every_node_is_heard_and_agrees(site, db):
+def test_it_waits_to_be_confirmed_even_if_every_node_is_heard_and_agrees(site, db):
     met = site.with_slurm("alice")
     site.restore()
     site.report("n1", shards=site.kept)
     assert site.paused()
     assert waiting.view(db).unheard == ["n2"]
     site.report("n2", slurm=met)
-    assert site.paused(settled=False), "a node that joined since has had no time to report"
-    assert not site.paused()
+    assert (site.paused(), site.differences()) == (True, [])
+    site.confirm()
     assert (waiting.view(db).waiting, found.table(db).provisional) == (False, False)
     assert (site.phases(), restores.held(db)) == ({site.replica.id: "serving"}, restores.Held())
     assert members.report(db, "n2").accounts is None
@@ -238,7 +239,7 @@ def test_a_newer_user_is_named_and_keeps_its_uid(site, db):
         "n2: its Slurm files, shared path or users' keys are not the backup's; they are rewritten",
     ]
     assert accounts.add(db, "ann", NewAccount(login="dave")).uid == bob.uid + 2
-    assert accounts.add(db, "ann", NewAccount(login="carol")).uid == bob.uid + 1
+    assert accounts.add(db, "ann", NewAccount(login="carol", same_person=True)).uid == bob.uid + 1
     assert "carol" not in "".join(site.differences())
 
 
@@ -265,7 +266,7 @@ def test_an_agent_reports_the_users_and_the_lend_that_it_has_on_disk(site, db, t
 def test_a_user_who_was_added_again_before_any_node_reported_its_uid_is_named(site, db):
     met = site.with_slurm()
     site.restore()
-    uid = accounts.add(db, "ann", NewAccount(login="carol")).uid
+    uid = accounts.add(db, "ann", NewAccount(login="carol", same_person=True)).uid
     site.report("n2", slurm=met.model_copy(update={"accounts": [UnixLogin(login="carol", uid=uid + 1)]}))
     assert (
         "n2: it has users with another uid than the store's: carol; they are locked there"
@@ -321,3 +322,38 @@ async def test_the_dashboard_says_that_a_restore_waits(state):
         Site(db, state).restore()
     page = await (await Listener(state).browser()).get("/admin")
     assert "a restore waits, and no operation runs: 2 not heard from yet" in page.text
+
+
+@pytest.mark.parametrize(
+    ("marks", "served"),
+    [({}, False), ({"n1": 0}, True), ({"n1": 0, "n2": 1}, False), ({"n1": 1}, False)],
+    ids=["unknown", "nothing revoked", "one node knows better", "revoked since"],
+)
+def test_a_new_gateway_gets_the_backups_keys_only_if_the_nodes_know_of_no_revocation(site, db, marks, served):
+    def routed():
+        return [key.name for key in found.table(db).keys]
+
+    keys.create(db, "admin", KeyRequest(name="old"), admin=True)
+    revocations.ensure_mark(db)
+    mark = revocations.mark(db)
+    site.restore()
+    keys.create(db, "admin", KeyRequest(name="new"), admin=True)
+    for node, off_by in marks.items():
+        waiting.hear_mark(db, node, mark + off_by)
+    assert routed() == (["old", "new"] if served else ["new"])
+    assert waiting.view(db).keys_withheld != served
+    site.confirm()
+    assert routed() == ["old", "new"]
+
+
+async def test_no_token_or_password_of_the_backup_can_confirm_its_own_revival(state):
+    listener = Listener(state).with_accounts()
+    await state.store.write(waiting.begin, time.time())
+    refused = await listener.api("ada").get("/restore")
+    assert (refused.status_code, "use the admin token" in refused.text) == (409, True)
+    with pytest.raises(Refused, match="a restore waits"):
+        await sign_in.with_password(state.store, "ada", "any", "127.0.0.1")
+    newer = await state.store.write(personal_tokens.create, ROOT, TokenRequest(name="new", account="ada"))
+    assert (await listener.api(token=newer.token).get("/restore")).json()["waiting"]
+    await state.store.write(restores.change, paused=False)
+    assert (await listener.api("ada").get("/restore")).is_success

@@ -50,6 +50,7 @@ def test_the_figures_are_those_of_the_store(filled):
         "queue_depth": {"chat": 7},
         "requests_in_flight": {"chat": 2},
         "gateways": {"": 1},
+        "gateways_out_of_date": {},
         "replicas": {"chat serving": 1},
         "replicas_wanted": {"chat": 1, busy.ODD: 1},
         "replicas_unplaced": {busy.ODD: 1},

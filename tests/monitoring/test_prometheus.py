@@ -187,6 +187,7 @@ TROUBLES = {
     "LlmgwFirstTokenSlow": {FIRST_TOKEN + '{model="m",le="10.0"}': rising(90)},
     "LlmgwQueueStanding": {'llmgw_queue_depth{model="m"}': held(1)},
     "LlmgwNoGateway": {"llmgw_gateways{}": held(0)},
+    "LlmgwGatewayOutOfDate": {"llmgw_gateways_out_of_date{}": held(1)},
     "LlmgwNodesSilent": {'llmgw_nodes{state="lost"}': held(1)},
     "LlmgwNodesUnhealthy": {'llmgw_claimed_nodes{owner="health"}': held(1)},
     "LlmgwNodeExporterDown": {'up{job="llmgw-nodes",node="gpu01"}': held(0)},

@@ -16,9 +16,9 @@ from llmgw.commands.restore import waiting
 from llmgw.proto.maintenance import DomainView
 from llmgw.proto.restore import RestoreView
 from llmgw.proto.slurm import OWNER as SLURM
-from llmgw.proto.traffic import Load, ModelTraffic
+from llmgw.proto.traffic import Load, ModelTraffic, OutdatedGateway
 from llmgw.proto.views import GpuView, ModelView, NodeView, OperationView, ReplicaView
-from llmgw.store import demand, replicas, slurm, traffic
+from llmgw.store import demand, gateways, replicas, slurm, traffic
 from llmgw.store.claims import HEALTH
 from llmgw.store.operations import revision
 
@@ -106,6 +106,7 @@ class Overview:
     has_slurm: bool
     slurm_errors: dict[str, str]
     load: Load
+    outdated_gateways: list[OutdatedGateway]
     lately: ModelTraffic
     """Of the last few minutes."""
     restore: RestoreView
@@ -160,6 +161,7 @@ def read(db: Connection, cluster: Cluster) -> Overview:
         slurm_errors={id: report.error for id, report in slurm.reports(db).items() if report.error},
         restore=waiting.view(db),
         load=demand.present(db, time.time()),
+        outdated_gateways=gateways.outdated(db, time.time()),
         lately=ModelTraffic().plus(*traffic.series(db, None, time.time() - LATELY, points=5)),
     )
 

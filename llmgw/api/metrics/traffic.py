@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import counter, gauge, single
 from llmgw.proto.traffic import BOUNDS, NO_MODEL, Demand, ModelTraffic, Outcome, Spread
-from llmgw.store import demand, models, traffic
+from llmgw.store import demand, gateways, models, traffic
 
 _EDGES = [*map(str, BOUNDS), "+Inf"]
 
@@ -58,6 +58,8 @@ def measure(db: Connection, now: float) -> Iterator[Metric]:
     load = demand.present(db, now)
     present = {name: load.models.get(name) or Demand() for name in names} if load.known else {}
     yield single("gateways", "Gateways that are being heard from.", load.gateways)
+    outdated = len(gateways.outdated(db, now))
+    yield single("gateways_out_of_date", "Gateways that may lack the present routes and keys.", outdated)
     yield gauge("queue_depth", "Requests that wait.", "model", {n: d.queued for n, d in present.items()})
     yield gauge(
         "requests_in_flight", "Requests at an engine.", "model", {n: d.in_flight for n, d in present.items()}

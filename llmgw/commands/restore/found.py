@@ -11,7 +11,7 @@ from llmgw.proto import fleet
 from llmgw.proto.models import Profile
 from llmgw.proto.reports import ShardReport
 from llmgw.proto.routes import ReplicaBackend, Route, RouteTable
-from llmgw.store import models, replicas, restores
+from llmgw.store import keys, models, replicas, restores
 from llmgw.store.restores import Aside
 
 
@@ -80,9 +80,21 @@ def route_ready(db: Connection, node: str) -> None:
             replicas.route(db, replica.id)
 
 
-def table(db: Connection) -> RouteTable:
+def keys_made_since(db: Connection) -> float:
+    """Gateways get no older key. Until a restore is confirmed, a key of its backup may be a revoked one."""
+    restore = restores.get(db)
+    if restore is None or not restore.paused or restores.nothing_revoked_since(db):
+        return 0
+    return restore.began
+
+
+def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
     """The gateways' table. For a node whose reports are set aside, it has what the node says that it runs."""
-    stored = routes.table(db)
+    since = keys_made_since(db)
+    entries = keys.valid(db, since) if with_keys else []
+    stored = routes.table(db, with_keys=False).model_copy(
+        update={"keys": entries, "keys_withheld": since > 0}
+    )
     if (restore := restores.get(db)) is None:
         return stored
     heard = {each.node: each.report for each in restores.aside(db) if each.report}

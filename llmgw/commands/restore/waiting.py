@@ -6,6 +6,7 @@ from sqlalchemy import Connection, delete
 
 from llmgw.artifacts.cache import key_of
 from llmgw.commands.restore.differences import differences
+from llmgw.commands.restore.found import keys_made_since
 from llmgw.commands.upgrades import requests as upgrades
 from llmgw.proto.accounts import UIDS, Account
 from llmgw.proto.errors import Refused
@@ -15,7 +16,7 @@ from llmgw.proto.restore import LOOK, VALID_AGAIN, ConfirmRequest, RestoreView
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
-from llmgw.store import accounts, certificates, events, nodes, restores, routes
+from llmgw.store import accounts, certificates, events, gateways, nodes, restores, routes
 from llmgw.store.operations import SYSTEM
 from llmgw.store.tables.access import sign_ins
 from llmgw.store.tables.servers import report_streams, servers
@@ -25,11 +26,17 @@ def begin(db: Connection, taken_at: float) -> None:
     """On a store that has just come out of a backup."""
     for table in (servers, report_streams, sign_ins):
         db.execute(delete(table))
+    gateways.forget_all(db)
     upgrades.abandon(db, "the store was restored from a backup; run `llmgw node upgrade` again")
     # One that only had its certificate then may have joined since.
     certified = {name for role, name, _ in certificates.expiries(db) if role == Role.NODE.value}
     restores.begin(db, taken_at, certified | {id for id, _, _ in nodes.last_seen(db)})
     events.record(db, SYSTEM, f"restored the backup of {format_moment(taken_at)}. {VALID_AGAIN}")
+
+
+def hear_mark(db: Connection, node: str, mark: int) -> None:
+    restores.note_mark(db, node, mark)
+    routes.changed(db)
 
 
 def set_aside(db: Connection, holder: Holder, report: NodeReport, *, first: bool) -> bool:
@@ -80,16 +87,18 @@ def view(db: Connection) -> RestoreView:
     differing = len({each.node for each in found})
     causes = [f"{_nodes(differing)} from the backup"] if found else []
     causes += [f"{len(silent)} not heard from yet"] if silent else []
+    withheld = keys_made_since(db) > 0
+    if withheld:
+        causes.append("new gateways refuse the backup's API keys, since some may have been revoked")
+    if restore.paused and not causes:
+        causes.append("it may make revoked keys, tokens or accounts valid again")
     stopped = "no operation runs" if restore.paused else "nothing is done on those"
-    summary = (
-        f"a restore waits, and {stopped}: {'; '.join(causes)}. {LOOK} lists what differs"
-        if causes
-        else "a restore waits a few seconds for nodes that joined after the backup, and for Temporal"
-    )
+    summary = f"a restore waits, and {stopped}: {'; '.join(causes)}. {LOOK} lists what differs"
     return RestoreView(
         waiting=True,
         summary=summary,
         paused=restore.paused,
+        keys_withheld=withheld,
         taken_at=restore.taken_at,
         differences=found,
         unheard=silent,

@@ -51,6 +51,9 @@ class Guard:
         self._revoked, self.held = await self._store.read(self._read)
         self._read_at = time.monotonic()
 
+    def is_revoked(self, holder: Holder) -> bool:
+        return self._revoked is not None and holder.fingerprint in self._revoked
+
     async def admit(self, context: Context, *roles: Role) -> Holder:
         holder = _holder(next(iter(context.auth_context()["x509_pem_cert"])))
         return await self.admit_again(holder, context, *roles)

@@ -19,7 +19,9 @@ from llmgw.worker.door import temporal
 from llmgw.worker.door.files import Files
 from llmgw.worker.door.guard import Guard
 from llmgw.worker.door.intake import Intake
+from llmgw.worker.door.listener import ListenerRenewal
 from llmgw.worker.door.publisher import Publisher
+from llmgw.worker.door.revocations import RevocationFeed
 from llmgw.worker.door.service import DoorService
 from llmgw.worker.door.temporal_link import TemporalLink
 from llmgw.worker.door.traffic import TIDY_EVERY, Traffic
@@ -53,12 +55,19 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
 
 class _Methods(grpc.GenericRpcHandler):
     def __init__(
-        self, service: DoorService, files: Files, traffic: Traffic, proxy: temporal.TemporalProxy
+        self,
+        service: DoorService,
+        files: Files,
+        traffic: Traffic,
+        revocations: RevocationFeed,
+        proxy: temporal.TemporalProxy,
+        listeners: ListenerRenewal,
     ) -> None:
         self._proxy = proxy
         self._own: dict[str, Any] = {
             door.REPORT: grpc.stream_stream_rpc_method_handler(service.report),
             door.ROUTES: grpc.unary_stream_rpc_method_handler(service.routes),
+            door.REVOCATIONS: grpc.unary_stream_rpc_method_handler(revocations.follow),
             door.REVISION: grpc.unary_unary_rpc_method_handler(service.revision),
             door.TRAFFIC: grpc.unary_unary_rpc_method_handler(traffic.take),
             door.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
@@ -69,6 +78,7 @@ class _Methods(grpc.GenericRpcHandler):
             door.SLURM: grpc.unary_unary_rpc_method_handler(service.slurm),
             door.KEEP_LOG: grpc.unary_unary_rpc_method_handler(service.keep_log),
             door.RENEW: grpc.unary_unary_rpc_method_handler(service.renew),
+            door.RENEW_LISTENER: grpc.unary_unary_rpc_method_handler(listeners.renew),
         }
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
@@ -106,9 +116,19 @@ class Door:
         self._link = TemporalLink(cluster, upstream)
         proxy = temporal.TemporalProxy(self._link, self._guard, secret)
         service = DoorService(cluster, self._guard, self._intake, self._publisher)
-        self._traffic = Traffic(cluster.store, self._guard)
+        self._traffic = Traffic(cluster.store, self._guard, self._publisher)
+        self._revocations = RevocationFeed(cluster.store, self._guard)
         self._server = grpc.aio.server(
-            handlers=[_Methods(service, Files(cluster, self._guard), self._traffic, proxy)],
+            handlers=[
+                _Methods(
+                    service,
+                    Files(cluster, self._guard),
+                    self._traffic,
+                    self._revocations,
+                    proxy,
+                    ListenerRenewal(cluster, self._guard),
+                )
+            ],
             options=_OPTIONS,
         )
 
@@ -117,6 +137,7 @@ class Door:
         await self._link.check()
         await self._guard.refresh()
         await self._publisher.refresh()
+        await self._revocations.open()
         address = self._cluster.config.agent_listen
         try:
             self._server.add_secure_port(address, _rotating(self._cluster.credentials))
@@ -129,6 +150,7 @@ class Door:
         try:
             await first_of(
                 _repeat(self._guard.refresh, store.watch()),
+                _repeat(self._revocations.refresh, store.watch()),
                 _repeat(self._publisher.refresh, self._publisher.stale),
                 _repeat(self._link.check, asyncio.Event(), CHECK_TEMPORAL_EVERY),
                 _repeat(self._intake.flush, asyncio.Event()),

@@ -1,23 +1,25 @@
 """The door's own methods: reports, routes, logs, Slurm's orders, engines' variables and renewals."""
 
 import asyncio
-import hmac
 import json
 import time
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 
 import grpc
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
 from llmgw.commands.cluster import Cluster
+from llmgw.commands.slurm import munge_key
 from llmgw.commands.slurm.orders import Picture
-from llmgw.proto.door import NO_ORDERS, Certificates, FailedLog
+from llmgw.proto.door import IN_PIECES, NO_ORDERS, Certificates, FailedLog
 from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.reports import NodeReport
+from llmgw.proto.routes import TablePiece
 from llmgw.proto.yamlfile import explain
 from llmgw.security.identity import Role
-from llmgw.security.keys import Holder
+from llmgw.security.keys import UNDATED, Holder
 from llmgw.security.tokens import kept_secret
 from llmgw.store import certificates, models, replicas, restores
 from llmgw.worker.door.guard import Context, Guard, abort
@@ -26,6 +28,7 @@ from llmgw.worker.door.publisher import Publisher
 
 SHORTEST_GAP = 0.02
 """Between one node's reports. It bounds the writes that a faulty node can cause."""
+_REVOKED = TablePiece(revoked=True).model_dump_json().encode()
 
 
 def _env_of(db: Connection, id: bytes, node: str) -> dict[str, str] | None:
@@ -39,8 +42,7 @@ class DoorService:
     def __init__(self, cluster: Cluster, guard: Guard, intake: Intake, publisher: Publisher) -> None:
         self._cluster = cluster
         self._guard = guard
-        secret = kept_secret(cluster.config.state_dir / "authority" / "cluster.secret")
-        self._munge_key = hmac.digest(secret.encode(), b"munge", "sha512")
+        self._secret = kept_secret(cluster.config.state_dir / "authority" / "cluster.secret")
         self._intake = intake
         self._publisher = publisher
 
@@ -76,11 +78,23 @@ class DoorService:
             )
             sent, first, taken_at = orders, False, time.monotonic()
 
-    async def routes(self, _: bytes, context: Context) -> AsyncIterator[bytes]:
-        async for table in self._publisher.follow():
-            await self._guard.admit(context, Role.GATEWAY)
-            if table is not None:
-                yield table
+    async def routes(self, request: bytes, context: Context) -> AsyncIterator[bytes]:
+        in_pieces = request == IN_PIECES
+        holder = Holder.of(next(iter(context.auth_context()["x509_pem_cert"])))
+        try:
+            messages = self._publisher.follow() if in_pieces else self._publisher.follow_whole()
+            async with aclosing(messages):
+                message = None
+                while True:
+                    if self._guard.is_revoked(holder) and holder.identity.role == Role.GATEWAY:
+                        # To release 0.1.0 this reads as an empty table, which also ends its serving.
+                        yield _REVOKED
+                    await self._guard.admit_again(holder, context, Role.GATEWAY)
+                    if message is not None:
+                        yield message
+                    message = await anext(messages)
+        except LlmgwError as error:
+            await abort(context, error)
 
     async def revision(self, _: bytes, context: Context) -> bytes:
         await self._guard.admit(context, Role.GATEWAY)
@@ -99,8 +113,7 @@ class DoorService:
             await abort(context, error)
         if orders is None:
             return NO_ORDERS
-        key = "" if orders.existing else self._munge_key.hex()
-        return orders.model_copy(update={"munge_key": key}).model_dump_json().encode()
+        return munge_key.add_to(orders, self._secret).model_dump_json().encode()
 
     async def keep_log(self, body: bytes, context: Context) -> bytes:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
@@ -122,16 +135,20 @@ class DoorService:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"no such replica is placed on {node}")
         return json.dumps(env).encode()
 
-    async def renew(self, _: bytes, context: Context) -> bytes:
+    async def renew(self, body: bytes, context: Context) -> bytes:
         holder = await self._guard.admit(context, Role.RENEWAL)
         try:
-            return (await self._cluster.store.write(self._renew, holder)).model_dump_json().encode()
+            return (
+                (await self._cluster.store.write(self._renew, holder, body != UNDATED))
+                .model_dump_json()
+                .encode()
+            )
         except LlmgwError as error:
             await abort(context, error, grpc.StatusCode.PERMISSION_DENIED)
 
-    def _renew(self, db: Connection, holder: Holder) -> Certificates:
+    def _renew(self, db: Connection, holder: Holder, dated: bool) -> Certificates:
         # The role comes from the store, since a renewal certificate does not carry it.
         identity = certificates.owner(db, holder.fingerprint)
         if identity is None:
             raise Refused("the cluster does not know this key, or has revoked it")
-        return self._cluster.certify(db, identity, holder.key)
+        return self._cluster.certify(db, identity, holder.key, dated=dated)
