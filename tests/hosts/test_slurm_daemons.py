@@ -15,7 +15,7 @@ CALL = """
 import json, sys
 from pathlib import Path
 from llmgw.host.slurm import daemons
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 from llmgw.proto.slurm_node import SlurmOrders
 orders, state, error = SlurmOrders.model_validate_json(sys.stdin.read()), Path("/var/lib/agent/slurm"), None
 try:
@@ -23,7 +23,7 @@ try:
         daemons.converge(orders, state)
     elif sys.argv[1] == "leave":
         daemons.leave(state)
-except Refused as refusal:
+except LlmgwError as refusal:
     error = str(refusal)
 found = daemons.hardware()
 print(json.dumps({"error": error, "units": daemons.observe(orders), "hardware": found and found.model_dump()}))

@@ -18,7 +18,7 @@ SERVE = """
 import json, os
 from pathlib import Path
 from llmgw.host.slurm import containers, shared, users
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError
 from llmgw.proto.slurm_node import ContainerOrders, SharedOrders, UserOrders
 os.umask(0o077)
 state = Path("/root/state")
@@ -35,7 +35,7 @@ while True:
     name, *arguments = json.loads(Path("/exchange/in").read_text())
     try:
         answer = calls[name](*arguments)
-    except Refused as error:
+    except LlmgwError as error:
         answer = f"refused: {error}"
     except Exception as error:
         answer = f"crashed: {error!r}"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 from pydantic import ValidationError
+from temporalio import activity
 
 from llmgw.activities.node.site import Site
 from llmgw.activities.support import implements, in_thread
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 WATCH_EVERY = 1.0
+ATTEMPTS = 6
+"""They span about 15 seconds. The workflow tries again after that, but the machine then shows its error."""
 
 
 def _sendable(report: SlurmReport) -> SlurmReport:
@@ -60,11 +63,11 @@ class Slurm:
                 raise Unavailable(f"cannot get the orders for Slurm: {error.details()}") from None
         return None if reply == door.NO_ORDERS else SlurmOrders.model_validate_json(reply)
 
-    @implements(calls.CONVERGE_SLURM, give_up_after=3)
+    @implements(calls.CONVERGE_SLURM, give_up_after=ATTEMPTS)
     async def converge_slurm(self, _: Ref) -> None:
-        machine = self._machine()
+        machine, last = self._machine(), activity.info().attempt >= ATTEMPTS
         try:
-            await in_thread(lambda tell: machine.converge(self._orders, tell))
+            await in_thread(lambda tell: machine.converge(self._orders, tell, last))
         finally:
             await self._look()
 
@@ -95,7 +98,11 @@ class Slurm:
     async def watch(self) -> None:
         """Needs no server: a node that is not lent stays drained while the control plane is down."""
         # Apart, because a controller that hangs holds up the keeping, and must not hold up the report.
-        await first_of(self._repeat(lambda: off_loop(self._machine().keep)), self._repeat(self._look))
+        await first_of(
+            self._repeat(lambda: off_loop(self._machine().keep)),
+            self._repeat(lambda: off_loop(self._machine().keep_access)),
+            self._repeat(self._look),
+        )
 
     async def _repeat(self, job: Callable[[], Awaitable[None]]) -> None:
         complaint = None

@@ -15,7 +15,8 @@ from llmgw.activities.node.site import Site
 from llmgw.host.files import explain, private_dir, write_atomic
 from llmgw.host.gpu_memory import SLACK
 from llmgw.host.nvidia import Fault, Smi
-from llmgw.host.slurm import containers, daemons, shared, users
+from llmgw.host.slurm import containers, daemons, munge, shared, users
+from llmgw.host.slurm.access import Access
 from llmgw.host.slurm.tenancy import Tenant
 from llmgw.proto.base import Message
 from llmgw.proto.errors import LlmgwError, Refused, Unavailable
@@ -46,17 +47,20 @@ class SlurmMachine:
         except (FileNotFoundError, ValidationError):
             self._kept = _Kept()
         self._seen, self._seen_at = self._kept.report, -DRIFT_EVERY
-        self._tenant = Tenant(site.config.data_dir, lambda: self._kept.orders, self._gpu_memory_held)
+        self._tenant = Tenant(site.config.data_dir, lambda: self._kept.orders, self._clear_out)
+        self._access = Access(site.config.data_dir, lambda: self._kept.orders)
 
     def _keep(self, orders: SlurmOrders | None, **report: object) -> None:
         self._kept = _Kept(orders=orders, report=self._kept.report.model_copy(update=report))
         self._seen_at = -DRIFT_EVERY
         write_atomic(self._file, self._kept.model_dump_json())
 
-    def converge(self, ask: Ask, on_transfer: OnTransfer) -> None:
+    def converge(self, ask: Ask, on_transfer: OnTransfer, last_attempt: bool = True) -> None:
+        """What waiting may mend is reported only by the last attempt, since a report fails the operator's command."""
         # Asked inside the lock, so that of two attempts the later one has the newer orders.
         with self._converging:
             orders = ask()
+            key_moment = time.monotonic() + (orders.key_in if orders else 0)
             digest, earlier = orders.digest if orders else "", self._kept.orders
             try:
                 if orders is None:
@@ -67,16 +71,17 @@ class SlurmMachine:
                         # It may have been away for the `disable` that came between.
                         self._leave(earlier)
                     self._keep(orders, applied=None)
-                    notes = [] if orders.existing else self._meet(orders, on_transfer)
-            except (LlmgwError, OSError) as error:
-                words = str(explain(error) if isinstance(error, OSError) else error)
-                self._keep(orders or earlier, applied=None, tried=digest, error=words[-2000:])
-                raise Refused(words) from None
+                    notes = [] if orders.existing else self._meet(orders, key_moment, on_transfer)
+            except (LlmgwError, OSError) as raised:
+                error = explain(raised) if isinstance(raised, OSError) else raised
+                if last_attempt or not isinstance(error, Unavailable):
+                    self._keep(orders or earlier, applied=None, tried=digest, error=str(error)[-2000:])
+                raise error from None
             self._keep(
                 orders, applied=digest, tried=digest, error="", notes=[note[:2000] for note in notes[:20]]
             )
 
-    def _meet(self, orders: SlurmOrders, on_transfer: OnTransfer) -> list[str]:
+    def _meet(self, orders: SlurmOrders, key_moment: float, on_transfer: OnTransfer) -> list[str]:
         """One part's failure holds up no other: a missing NFS server must not keep a removed user unlocked."""
         if os.geteuid() != 0:
             raise Refused("the agent must run as root to set up Slurm; add the machine with `llmgw node add`")
@@ -86,10 +91,12 @@ class SlurmMachine:
             self._site.fetch([blob], blob.name, on_transfer)
             return self._site.cache.path(blob.sha256)
 
-        failures = []
+        failures: list[LlmgwError] = []
         parts: list[Callable[[], None]] = [
+            # First, because the others can take minutes.
+            lambda: munge.switch(munge.parse(orders.munge_key), self._state, key_moment),
             lambda: shared.converge(orders.shared, self._state),
-            lambda: notes.extend(users.converge(orders.users, self._state)),
+            lambda: notes.extend(users.converge(orders.users, self._state, self._access.is_open())),
             lambda: daemons.converge(orders, self._state),
             lambda: containers.converge(orders.containers, file_of, bool(self._site.gpus), self._state),
         ]
@@ -97,9 +104,10 @@ class SlurmMachine:
             try:
                 part()
             except LlmgwError as error:
-                failures.append(str(error))
+                failures.append(error)
         if failures:
-            raise Refused("; ".join(failures))
+            kind = Unavailable if all(isinstance(each, Unavailable) for each in failures) else Refused
+            raise kind("; ".join(dict.fromkeys(map(str, failures))))
         return notes
 
     def _leave(self, earlier: SlurmOrders | None) -> None:
@@ -117,6 +125,13 @@ class SlurmMachine:
         if posture.want == "open" and not self._site.runners.ledger.read().slurm.has_node:
             write_atomic(self._baseline, json.dumps(self._gpu_memory()))
         self._tenant.assume(posture, tick)
+        if posture.want == "open":
+            self._access.keep()
+
+    def _clear_out(self) -> str | None:
+        """The last step of a take-back. Gives what it must still wait for."""
+        self._access.clear()
+        return self._gpu_memory_held()
 
     def _gpu_memory(self) -> dict[str, int]:
         if not self._site.gpus:
@@ -145,6 +160,9 @@ class SlurmMachine:
         """Also with no orders: a slurmd of the site's that a take-back switched off must come back."""
         self._tenant.keep()
 
+    def keep_access(self) -> None:
+        self._access.keep()
+
     def observe(self) -> SlurmReport:
         kept = self._kept
         if time.monotonic() - self._seen_at >= DRIFT_EVERY:
@@ -154,7 +172,8 @@ class SlurmMachine:
         with suppress(LlmgwError, OSError):
             number = self._site.runners.ledger.read().slurm.posture.number
             tenancy = tenancy and tenancy.model_copy(update={"number": number})
-        return self._seen.model_copy(update={"tenancy": tenancy})
+        key_number = kept.orders.key_number if kept.orders else 0
+        return self._seen.model_copy(update={"tenancy": tenancy, "key_number": key_number})
 
     def _as_it_is(self, kept: _Kept) -> SlurmReport:
         orders = kept.orders

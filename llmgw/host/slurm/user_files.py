@@ -6,6 +6,7 @@
 import fcntl
 import os
 import shutil
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ from llmgw.proto.errors import Unavailable
 
 ETC = Path("/etc")
 LOCK_SECONDS = 15
+_TURN = threading.Lock()
+"""The lock on the file does not keep one process's threads apart."""
 
 
 class Table:
@@ -67,6 +70,16 @@ class Tables:
 @contextmanager
 def editing() -> Iterator[Tables]:
     """Holds the lock of `lckpwdf(3)`, as `useradd`, `passwd` and PAM do."""
+    with _TURN, _locked():
+        tables = Tables()
+        yield tables
+        # passwd first: it says which users are llmgw's, so the next run completes one that was cut short.
+        for table in (tables.passwd, tables.shadow, tables.group, tables.gshadow):
+            table.save()
+
+
+@contextmanager
+def _locked() -> Iterator[None]:
     descriptor = os.open(ETC / ".pwd.lock", os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         deadline = time.monotonic() + LOCK_SECONDS
@@ -77,10 +90,6 @@ def editing() -> Iterator[Tables]:
             if time.monotonic() > deadline:
                 raise Unavailable("another program, such as `vipw`, holds /etc/passwd locked; let it finish")
             time.sleep(0.05)
-        tables = Tables()
-        yield tables
-        # passwd first: it says which users are llmgw's, so the next run completes one that was cut short.
-        for table in (tables.passwd, tables.shadow, tables.group, tables.gshadow):
-            table.save()
+        yield
     finally:
         os.close(descriptor)

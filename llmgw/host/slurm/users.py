@@ -22,17 +22,19 @@ MARK = ",llmgw"
 MAX_NOTES = 10
 
 _SHELL, _NO_SHELL = "/bin/bash", "/usr/sbin/nologin"
+_SHUT_OUT = "2"
+"""The day of expiry for an account that may not log in here. A removed account has day 1."""
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 
-def converge(orders: UserOrders | None, state: Path) -> list[str]:
+def converge(orders: UserOrders | None, state: Path, may_log_in: bool = True) -> list[str]:
     """Returns notes on what was left alone."""
     if orders is None:
         return []
     folder = mounts.checked(orders.homes)
     try:
-        active, notes = _write(orders.users, folder)
+        active, notes = _write(orders.users, folder, may_log_in)
         notes = ssh_access.converge(active, state) + notes
         if orders.makes_homes:
             notes += homes.make(active, folder, state)
@@ -43,7 +45,30 @@ def converge(orders: UserOrders | None, state: Path) -> list[str]:
     return notes
 
 
-def _write(users: list[UnixUser], folder: Path) -> tuple[list[UnixUser], list[str]]:
+def allow_logins(allowed: bool) -> None:
+    """For all of llmgw's users, by their expiry. sshd, cron and su all heed that, with no reload."""
+    if _change_logins(Tables(), allowed):
+        with user_files.editing() as tables:
+            _change_logins(tables, allowed)
+
+
+def _change_logins(tables: Tables, allowed: bool) -> bool:
+    """An expiry that the site has set, or that of a removed account, stays."""
+    old, new = (_SHUT_OUT, "") if allowed else ("", _SHUT_OUT)
+    secrets = (tables.shadow.by_name.get(login, []) for login in _ours(tables))
+    changing = [secret for secret in secrets if secret[7:8] == [old]]
+    for secret in changing:
+        secret[7] = new
+    return bool(changing)
+
+
+def uids() -> set[int]:
+    """Of llmgw's users. One that the site has given another uid does not count."""
+    found = {int(row[2]) for row in _ours(Tables()).values() if row[2].isdecimal()}
+    return {uid for uid in found if uid in UIDS}
+
+
+def _write(users: list[UnixUser], folder: Path, may_log_in: bool) -> tuple[list[UnixUser], list[str]]:
     # Before the lock is taken, because a directory server can be slow to answer.
     made = _ours(Tables())
     clashes = {user.login: _clash(user) for user in users if user.login not in made and not user.locked}
@@ -70,6 +95,7 @@ def _write(users: list[UnixUser], folder: Path) -> tuple[list[UnixUser], list[st
             _lock(tables, login)
         if logins or ssh_access.GROUP in tables.group.by_name:
             _gather(tables, logins)
+        _change_logins(tables, may_log_in)
     return active, notes
 
 
