@@ -95,7 +95,15 @@ class SlurmSettings(Message):
     container_files: dict[str, ContainerOrders] = Field(default_factory=dict)
     """By platform and kind of package."""
     containers_error: str = ""
+    containers_error_passes: bool = False
+    """The download failed for a reason that waiting may mend."""
     pyxis_loaded: bool = False
+    key_number: int = 0
+    """Of the munge key, which is derived from it and the cluster's secret."""
+    key_from: float = 0
+    """When the machines switch to that key."""
+    key_due: bool = False
+    """A machine that has the key has left."""
 
 
 class EnableRequest(Body):
@@ -220,6 +228,8 @@ class SlurmStatus(Message):
     waiting: list[str]
     containers: Literal["off", "installing", "ready"]
     detail: str
+    key_waits_for: dict[str, str] = Field(default_factory=dict)
+    """A machine has left with the munge key. These hold up its change, each for the reason given."""
     nodes: list[NodeStatus]
     machines: list[MachineStatus]
     """The controller and the file server, where they run no jobs."""

@@ -12,6 +12,7 @@ from llmgw.proto.names import NodeId
 Text = Annotated[str, StringConstraints(max_length=2000)]
 Token = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.+-]{1,64}$")]
 Amount = Annotated[int, Field(ge=1, lt=2**31)]
+KeyNumber = Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class Hardware(Message):
@@ -54,6 +55,8 @@ class Layout(Message):
     members: list[Member]
     pyxis: bool = False
     """Load it. Set only once every machine has it."""
+    append_output: bool = False
+    """Set only once every agent knows this field, because all machines must write the same slurm.conf."""
 
 
 class UnixLogin(Message):
@@ -110,6 +113,10 @@ class SlurmOrders(Message):
     """For every machine, once the controller has reported its hardware. `srun` needs each node's address."""
     munge_key: str = Field("", repr=False)
     """In hexadecimal."""
+    key_number: KeyNumber = 0
+    """Names `munge_key`. A later key has a higher number."""
+    key_in: float = 0
+    """Seconds until every machine switches to `munge_key`. It is no part of the digest."""
     shared: SharedOrders | None = None
     users: UserOrders | None = None
     """None leaves every user as it is."""
@@ -155,6 +162,8 @@ class SlurmReport(Message):
     tried: Annotated[str, StringConstraints(max_length=64)] | None = None
     """The digest of the orders that `error` is about."""
     error: Text = ""
+    key_number: KeyNumber | None = None
+    """Of the munge key in its orders. An agent of 0.1.0 reports none."""
     packaging: Literal["deb", "rpm"] | None = None
     hardware: Hardware | None = None
     daemons: dict[Token, Token] = Field(default_factory=dict, max_length=16)

@@ -171,6 +171,8 @@ def files(layout: Layout, hooks: Hooks, new: Collection[str] = ()) -> dict[str, 
         # Slurm compares only slurm.conf between machines. This line makes that speak for every file.
         f"# The other files: {hashlib.sha256(repr(others).encode()).hexdigest()[:16]}",
         *settings(layout, hooks),
+        # Otherwise a requeued job's second run would erase the output of its first.
+        *(["JobFileAppend=1"] if layout.append_output else []),
         *(node_line(member) + (drained if member.name in new else "") for member in members),
         _partition_line(layout),
     ]

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, delete, select
 from llmgw.proto.base import Message
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import Phase, SlurmSettings, Window, handover_ref
+from llmgw.proto.slurm_node import Member as Line
 from llmgw.proto.slurm_node import Posture, SlurmReport
 from llmgw.store import operations
 from llmgw.store.database import upsert
@@ -29,6 +30,10 @@ class Member(Message):
     """Why the last lend did not happen."""
     leaving: bool = False
     """It stops being a member once it is llmgw's."""
+    line: Line | None = None
+    """The hardware that Slurm's files give it. It changes only while the node is empty."""
+    line_pending: bool = False
+    """`line` has changed, and the controller or the node has yet to apply it."""
 
     @property
     def may_have_jobs(self) -> bool:

@@ -5,9 +5,10 @@ import dataclasses
 import hashlib
 
 import pytest
+from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
-from llmgw.activities.control.slurm import Slurm
+from llmgw.activities.control.slurm import FETCH_ATTEMPTS, Slurm
 from llmgw.artifacts import conda, containers
 from llmgw.commands.slurm import cluster, orders, status
 from llmgw.proto.calls import SLURM_CLUSTER
@@ -96,4 +97,19 @@ def test_a_prefetched_cache_needs_no_internet(site):
         containers.fetch(site.state.cache, site.github.url, platform, family, site.given, lambda _: None)
     site.github.status = 503
     site.turn_on(site.given)
+    assert site.settle() == ("done", "ready")
+
+
+def test_a_download_that_fails_for_a_moment_is_tried_again_and_fails_no_command(site):
+    site.github.status = 503
+    site.turn_on(site.given)
+    with pytest.raises(ApplicationError) as raised:
+        site.round()
+    assert (raised.value.non_retryable, site.do(status.of_cluster)[0]) == (False, "running")
+
+    last = ActivityEnvironment()
+    last.info = dataclasses.replace(last.info, attempt=FETCH_ATTEMPTS)
+    asyncio.run(last.run(site.activities.fetch_containers, site.do(orders.advance)))
+    assert (site.do(status.of_cluster)[0], site.do(orders.advance).files_failed) == ("failed", False)
+    site.github.status = None
     assert site.settle() == ("done", "ready")

@@ -5,7 +5,7 @@ from collections import Counter
 from sqlalchemy import Connection
 
 from llmgw.artifacts import containers as container_files
-from llmgw.commands.slurm import handover
+from llmgw.commands.slurm import handover, lines, munge_key
 from llmgw.commands.slurm.orders import Picture
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.errors import BadInput, Refused
@@ -106,16 +106,21 @@ def follow_node(db: Connection, node: nodes.Node) -> None:
                 # Raising would refuse the node's report, and so keep it out of llmgw as well.
                 events.record(db, SYSTEM, f"{node.id} is left out of Slurm: {error}", node=node.id)
         operations.wake(db, SLURM_CLUSTER)
+        if slurm.member(db, node.id):
+            operations.wake(db, handover_ref(node.id))
 
 
 def follow_report(db: Connection, node: str, report: SlurmReport | None, *, first: bool) -> None:
     if report is None and not (first and slurm.report(db, node)):
         return
     # A first report with nothing on Slurm is from a machine that was reinstalled, and must be set up again.
-    report, earlier = report or SlurmReport(), slurm.report(db, node) or SlurmReport()
+    earlier = slurm.report(db, node) or SlurmReport()
+    report = report or SlurmReport(key_number=earlier.key_number)
     # The last known hardware stays: leaving a busy node out of slurm.conf would fail its jobs.
     report = report.model_copy(update={"hardware": report.hardware or earlier.hardware, "accounts": None})
+    lines.remember(db, node)
     slurm.save_report(db, node, report)
+    munge_key.follow_report(db, node, report)
     if first or report.model_copy(update={"tenancy": earlier.tenancy}) != earlier:
         operations.request(db, SLURM_CLUSTER)
     if report.tenancy:
@@ -129,6 +134,8 @@ def forget_node(db: Connection, id: str) -> None:
     settings = slurm.settings(db)
     if id == settings.controller and not settings.disabling:
         raise Refused(f"{id} is Slurm's controller; `llmgw ctl slurm disable` first")
+    if slurm.member(db, id) or (settings.shared and settings.shared.server == id):
+        munge_key.must_change(db)
     slurm.drop(db, id)
     slurm.forget_report(db, id)
     operations.wake(db, SLURM_CLUSTER)
@@ -187,12 +194,14 @@ def _managed(db: Connection, what: str) -> SlurmSettings:
 
 
 def set_shared(db: Connection, author: str, request: SharedRequest) -> Started:
-    _managed(db, "file systems")
+    earlier = _managed(db, "file systems").shared
     if request.shared and request.shared.server:
         if request.shared.nfs:
             raise BadInput("give --server or --nfs, not both")
         nodes.require(db, request.shared.server)
     slurm.configure(db, author, shared=request.shared)
+    if earlier and earlier.server:
+        munge_key.left(db, earlier.server)
     events.record(
         db, author, f"set Slurm's shared path to {request.shared.path if request.shared else 'none'}"
     )

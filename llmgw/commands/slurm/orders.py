@@ -7,13 +7,12 @@ from functools import cached_property
 
 from sqlalchemy import Connection
 
+from llmgw.commands.slurm import lines, munge_key
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import ClusterIntent, SlurmSettings
 from llmgw.proto.slurm_node import (
     ContainerOrders,
-    Gres,
     Layout,
-    Member,
     SharedOrders,
     SlurmOrders,
     SlurmReport,
@@ -75,23 +74,24 @@ class Picture:
         report, address = self.reports.get(settings.controller or ""), self._address(settings.controller)
         if report is None or report.hardware is None or address is None:
             return None
-        lines = []
-        for id in self.members:
-            if id in self.nodes and id in self.reports and (hardware := self.reports[id].hardware):
-                machine = self.nodes[id].machine
-                usable = [gpu for gpu in machine.gpus if not gpu.unusable]
-                gpus = [
-                    Gres(minor=gpu.minor, gpu_class=gpu.gpu_class) for gpu in usable if gpu.minor is not None
-                ]
-                lines.append(Member(name=id, address=machine.address, hardware=hardware, gpus=gpus))
+        members = [
+            line
+            for id, member in self.members.items()
+            if (line := lines.in_force(member, self.nodes.get(id), self.reports.get(id)))
+        ]
         return Layout(
             cluster=settings.cluster,
             partition=settings.partition,
             controller_hostname=report.hardware.hostname,
             controller_address=address,
-            members=lines,
+            members=members,
             pyxis=settings.pyxis_loaded,
+            append_output=not any(map(self._has_old_agent, self.machines)),
         )
+
+    def _has_old_agent(self, id: str) -> bool:
+        report = self.reports.get(id)
+        return report is not None and report.hardware is not None and report.key_number is None
 
     def _shared(self, id: str) -> SharedOrders | None:
         shared = self.settings.shared
@@ -134,12 +134,17 @@ class Picture:
                     "is_controller": id == settings.controller,
                     "controller_address": self._address(settings.controller),
                     "layout": self._layout,
+                    "key_number": settings.key_number,
+                    "key_in": munge_key.seconds_left(settings, len(self.machines)),
                     "shared": self._shared(id),
                     "users": self._users(id),
                     "containers": files and files.model_copy(update={"shared": shared_path}),
                 }
             )
-        own = orders.model_dump_json(exclude={"layout"})
+        own = orders.model_dump_json(exclude={"layout", "key_in"})
+        if settings.key_due:
+            # Each machine must answer to these orders, which shows that it can follow a change of the key.
+            own += " key due"
         return orders.model_copy(update={"digest": _digest(own + self._layout_digest)})
 
     @cached_property
@@ -173,6 +178,37 @@ class Picture:
             if id == server or digest == GONE or self.reports.get(id, blank).shared == "mounted"
         }
 
+    @cached_property
+    def _needed_for_key(self) -> list[str]:
+        """The machines that must switch to a new key on time. The others take it whenever they converge."""
+        busy = [id for id, member in self.members.items() if member.may_have_jobs and id in self.nodes]
+        return sorted({self.settings.controller, *busy}) if self.settings.controller else []
+
+    @cached_property
+    def key_waits_for(self) -> dict[str, str]:
+        """The machines that hold up a change of the key until somebody acts, and why."""
+        found = {}
+        for id in self._needed_for_key if self.settings.key_due else ():
+            if id not in self.nodes or self.nodes[id].presence != "here":
+                found[id] = "it is not being heard from; bring it back, or remove it if it is gone for good"
+            elif self._has_old_agent(id):
+                found[id] = f"its agent is too old; run `llmgw node upgrade {id}`"
+        return found
+
+    @property
+    def key_can_change(self) -> bool:
+        """A machine that has failed at its orders can switch all the same, since it does that first."""
+        if not self.settings.key_due or self.settings.disabling or self.key_waits_for:
+            return False
+        return all(
+            id not in self.behind or (id in self.reports and self.reports[id].tried == self.behind[id])
+            for id in self._needed_for_key
+        )
+
+    def has_applied(self, id: str) -> bool:
+        orders, report = self.orders(id), self.reports.get(id)
+        return orders is not None and report is not None and report.applied == orders.digest
+
     @property
     def needs_files(self) -> list[str]:
         kinds = {kind for id in self.machines if (kind := self.package_kind(id))}
@@ -200,7 +236,9 @@ class Picture:
     def busy(self) -> bool:
         leaving = any(member.leaving for member in self.members.values())
         loading = self.settings.containers and not self.settings.pyxis_loaded and self.all_have_containers
-        return bool(self.behind or self.needs_files or leaving or loading or self.settings.disabling)
+        if self.settings.disabling or self.key_can_change:
+            return True
+        return bool(self.behind or self.needs_files or leaving or loading)
 
     def in_words(self) -> str:
         leaving = [id for id, member in self.members.items() if member.leaving]
@@ -216,6 +254,8 @@ class Picture:
         waiting = f"; waiting to hear from {_some(self.waiting)}" if self.waiting else ""
         if self.settings.containers and not self.settings.pyxis_loaded:
             waiting += "; containers are off until every machine has reported pyxis"
+        for id, why in list(self.key_waits_for.items())[:5]:
+            waiting += f"\na machine has left with the munge key, whose change waits for {id}: {why}"
         return f"Slurm is on, with {len(self.members)} node{'s' * (len(self.members) != 1)}{waiting}"
 
 
@@ -237,13 +277,18 @@ def _grant(db: Connection, picture: Picture) -> None:
     )
 
 
-def keep_files(db: Connection, kind: str, digests: dict[str, str], outcome: ContainerOrders | str) -> None:
-    """`outcome` is the files or the error. One for digests that have been replaced since says nothing."""
+def keep_files(
+    db: Connection, kind: str, digests: dict[str, str], outcome: ContainerOrders | str, passes: bool = False
+) -> None:
+    """`outcome` is the files or the error. One for digests that have been replaced since says nothing.
+
+    An error `passes` if waiting may mend it.
+    """
     settings = slurm.settings(db)
     if settings.digests != digests:
         return
     if isinstance(outcome, str):
-        slurm.configure(db, containers_error=outcome)
+        slurm.configure(db, containers_error=outcome, containers_error_passes=passes)
     else:
         slurm.configure(db, container_files=settings.container_files | {kind: outcome})
         # With the orders that name them: a machine that is converging may ask at any moment.
@@ -273,11 +318,20 @@ def advance(db: Connection) -> ClusterIntent:
         }
         slurm.configure(db, operations.SYSTEM, **off)
         events.record(db, operations.SYSTEM, "Slurm is disabled")
+        if not settings.existing:
+            munge_key.change(db, machines=0)
+            slurm.configure(db, key_from=0)
+    elif picture.key_can_change:
+        munge_key.change(db, len(picture.machines))
     # A plugin that is `required` fails every job on a machine that lacks it.
     elif settings.containers and not settings.pyxis_loaded and picture.all_have_containers:
         slurm.configure(db, pyxis_loaded=True)
     if slurm.settings(db) != settings:
         picture = Picture.read(db)
+    if picture.settings.controller and picture.has_applied(picture.settings.controller):
+        for id, member in picture.members.items():
+            if member.line_pending and picture.has_applied(id):
+                slurm.save(db, member, line_pending=False)
     if picture.behind:
         _grant(db, picture)
     return ClusterIntent(
@@ -285,6 +339,6 @@ def advance(db: Connection) -> ClusterIntent:
         words=picture.in_words(),
         behind=picture.due,
         needs_files=picture.needs_files,
-        files_failed=bool(picture.settings.containers_error),
+        files_failed=bool(picture.settings.containers_error) and not picture.settings.containers_error_passes,
         ended=picture.settings.controller is None and not picture.behind,
     )

@@ -53,6 +53,7 @@ def status(db: Connection) -> SlurmStatus:
         waiting=picture.waiting,
         containers="off" if not settings.containers else "ready" if ready else "installing",
         detail=picture.in_words(),
+        key_waits_for=picture.key_waits_for,
         nodes=[_node(db, picture, member) for member in picture.members.values()],
         machines=[
             _machine(picture, id, "controller" if id == settings.controller else "file server")

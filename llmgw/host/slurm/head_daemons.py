@@ -5,7 +5,7 @@ from pathlib import Path
 from llmgw.host.files import write_atomic
 from llmgw.host.slurm import owned, units
 from llmgw.host.slurm.programs import attempt, failure, run
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.slurm_node import Layout
 from llmgw.slurm import conf
 
@@ -74,9 +74,29 @@ def _answers() -> bool:
     return units.listening(conf.CONTROLLER_PORT) and not attempt("scontrol", "show", "config").returncode
 
 
+def _spare_jobs(layout: Layout) -> None:
+    """slurmctld aborts a node's GPU jobs when it starts with other GPUs for it.
+
+    The server changes them only for an empty node, but a restored store may not know of a job.
+    """
+    if not owned.is_ours(ETC / "gres.conf") or not units.is_active("slurmctld"):
+        return
+    present = (ETC / "gres.conf").read_text().splitlines()
+    for member in layout.members:
+        old = [line for line in present if line.startswith(f"NodeName={member.name} ")]
+        if old and old != conf.gres_lines(member):
+            query = ("squeue", "--all", "--noheader", "--format=%A", f"--nodelist={member.name}")
+            if attempt(*query).stdout.strip():
+                raise Unavailable(
+                    f"the GPUs of {member.name} have changed, and telling Slurm would abort its jobs; "
+                    f"this waits until they have ended, and `llmgw ctl slurm reclaim {member.name}` keeps new ones out"
+                )
+
+
 def converge(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
     """For a layout with members: slurmctld does not run without."""
     _accounting(state)
+    _spare_jobs(layout)
     saved = Path(conf.saved_state(layout))
     owned.folder(saved, 0o700, conf.USER)
     record = saved / _KNOWN

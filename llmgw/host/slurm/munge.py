@@ -1,5 +1,6 @@
 """munge and its key, which reaches no command line and no message."""
 
+import time
 from pathlib import Path
 
 from llmgw.host.slurm import owned, units
@@ -42,6 +43,19 @@ def converge(key: bytes, state: Path) -> None:
         applied.forget()
     units.configure("munge")
     units.start("munge", again=not applied.holds())
+    applied.record()
+
+
+def switch(key: bytes, state: Path, moment: float) -> None:
+    """Replaces llmgw's earlier key at `moment`, by the monotonic clock. Every other machine does so then."""
+    if not (units.is_ours("munge") and KEY.exists() and units.is_active("munge")) or KEY.read_bytes() == key:
+        return
+    time.sleep(max(moment - time.monotonic(), 0))
+    applied = units.Applied(state, "munge", key)
+    applied.forget()
+    owned.write(KEY, key, 0o400, "munge")
+    # Nothing slower than this: until it is done, this machine and the others refuse each other's messages.
+    units.systemctl("restart", "munge")
     applied.record()
 
 

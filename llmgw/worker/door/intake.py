@@ -10,6 +10,7 @@ from llmgw.commands import facility, installs
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.restore import waiting
 from llmgw.commands.slurm import cluster as slurm
+from llmgw.commands.slurm import lines as slurm_lines
 from llmgw.proto import fleet
 from llmgw.proto.calls import SLURM_CLUSTER, install_ref, replica_ref
 from llmgw.proto.door import FailedLog
@@ -109,6 +110,8 @@ class Intake:
             raise BadInput("the first report on a stream must have every section")
         known = dict(earlier or {}) | sections
         node = nodes.Node(**known | {"id": id, "presence": "here", "key": key, "seen_at": time.time()})
+        if earlier and earlier.machine != node.machine:
+            slurm_lines.remember(db, id)
         nodes.save(db, node)
         if earlier is None:
             events.record(db, SYSTEM, f"node {id} joined", node=id)

@@ -1,0 +1,93 @@
+"""Each node's line in Slurm's files: its CPUs, memory and GPUs.
+
+slurmctld aborts a node's GPU jobs when it starts with other GPUs for that node. So the line is stored, and follows
+the node's reports only while the node is empty.
+"""
+
+from sqlalchemy import Connection
+
+from llmgw.proto.calls import SLURM_CLUSTER
+from llmgw.proto.slurm_node import Gres, SlurmReport
+from llmgw.proto.slurm_node import Member as Line
+from llmgw.slurm import conf
+from llmgw.store import nodes, operations, slurm
+from llmgw.store.slurm import Member
+
+
+def reported(node: nodes.Node | None, report: SlurmReport | None) -> Line | None:
+    if node is None or report is None or report.hardware is None:
+        return None
+    usable = [gpu for gpu in node.machine.gpus if not gpu.unusable]
+    gpus = [Gres(minor=gpu.minor, gpu_class=gpu.gpu_class) for gpu in usable if gpu.minor is not None]
+    return Line(name=node.id, address=node.machine.address, hardware=report.hardware, gpus=gpus)
+
+
+def in_force(member: Member, node: nodes.Node | None, report: SlurmReport | None) -> Line | None:
+    """The address is always the newest: jobs survive its change, and would be cut off without it."""
+    now = reported(node, report)
+    if now is None or member.line is None:
+        return now
+    return member.line.model_copy(update={"address": now.address})
+
+
+def _differ(old: Line, new: Line) -> bool:
+    """As Slurm would see it. A few megabytes less after a kernel's update make no difference."""
+    old = old.model_copy(update={"address": new.address})
+    return (conf.node_line(old), conf.gres_lines(old)) != (conf.node_line(new), conf.gres_lines(new))
+
+
+def _reported(db: Connection, id: str) -> Line | None:
+    return None if slurm.settings(db).existing else reported(nodes.get(db, id), slurm.report(db, id))
+
+
+def _is_empty(db: Connection, member: Member) -> bool:
+    """It has no job, and Slurm starts none there."""
+    if member.posture is None or not member.may_have_jobs:
+        return True
+    report = slurm.report(db, member.node)
+    seen = report.tenancy if report else None
+    closed = member.posture.want != "open" and member.confirmed
+    return closed and seen is not None and seen.jobs == 0 and "DRAIN" in seen.state
+
+
+def remember(db: Connection, id: str) -> None:
+    """Call it before a report is stored. A node that 0.1.0 lent has no stored line."""
+    member = slurm.member(db, id)
+    if member and member.line is None and (line := _reported(db, id)):
+        slurm.save(db, member, line=line)
+
+
+def follow(db: Connection, id: str) -> None:
+    """Takes up the node's newest hardware, if the node is empty."""
+    member, line = slurm.member(db, id), _reported(db, id)
+    if member is None or line is None or line == member.line:
+        return
+    if member.line is None:
+        slurm.save(db, member, line=line)
+    elif _is_empty(db, member):
+        slurm.save(db, member, line=line, line_pending=member.line_pending or _differ(member.line, line))
+        operations.request(db, SLURM_CLUSTER)
+
+
+def gpu_left_out(db: Connection, id: str) -> str | None:
+    """Slurm numbers a job's GPUs by their place in gres.conf, so it would point jobs at one that is left out."""
+    node = nodes.get(db, id)
+    if node is None or slurm.settings(db).existing:
+        return None
+    has_devices = any(gpu.minor is not None for gpu in node.machine.gpus)
+    for gpu in node.machine.gpus:
+        if gpu.unusable:
+            return f"its GPU {gpu.index} is unusable, and Slurm would point jobs at it: {gpu.unusable}"
+        if gpu.minor is None and has_devices:
+            return f"its GPU {gpu.index} has no device number in nvidia-smi, and Slurm would point jobs at it"
+    return None
+
+
+def obstacle(db: Connection, member: Member) -> str | None:
+    """Why the node's hardware keeps new jobs out."""
+    if left_out := gpu_left_out(db, member.node):
+        return left_out
+    line = _reported(db, member.node)
+    if line and member.line and _differ(member.line, line):
+        return "its hardware has changed, which Slurm is told once the node is empty"
+    return "Slurm has yet to take up its changed hardware" if member.line_pending else None
