@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import grpc
 
 from llmgw.activities.node.site import Site, pids_of
+from llmgw.agent import revocations
 from llmgw.artifacts.conda import host_platform
 from llmgw.host import machine
 from llmgw.host.tasks import off_loop, pause
@@ -15,6 +16,7 @@ from llmgw.proto import door
 from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.reports import FEATURES, REPORT_EVERY, Health, InstalledEngine, Load, Machine, NodeReport
 from llmgw.uplink.channel import dial
+from llmgw.uplink.renewal import link_failed
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +90,7 @@ class Reporter:
                     cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
                     log.warning("cannot report to %s: %s", server, str(cause) or "it does not answer")
                 server = self.site.servers.after(server)
+                link_failed.set()
             self._failures += 1
             await asyncio.sleep(min(0.05 * self._failures, REPORT_EVERY))
 
@@ -100,7 +103,10 @@ class Reporter:
         site = self.site
         stamp, sent, sent_at = site.credentials.stamp(), NodeReport(), 0.0
         clock = asyncio.get_running_loop().time
-        async with dial(server, site.credentials) as channel:
+        async with (
+            dial(server, site.credentials) as channel,
+            revocations.following(channel, site.credentials.revocations),
+        ):
             call: grpc.aio.StreamStreamCall[bytes, bytes] = channel.stream_stream(door.REPORT)()
             async with asyncio.timeout(self._patience()):
                 await call.wait_for_connection()
@@ -115,6 +121,7 @@ class Reporter:
                         await self._send(call, changes)
                     if self._failures or sent.machine is None:
                         log.info("reporting to %s as %s", server, site.config.node)
+                        link_failed.clear()
                     sent, self._failures = report, 0
                 states = {shard.status and shard.status.state for shard in (report.shards or {}).values()}
                 wait = sent_at + REPORT_EVERY - clock()

@@ -17,6 +17,7 @@ from llmgw.commands.cluster import Cluster
 from llmgw.proto.errors import Unavailable
 from llmgw.proto.monitoring import ServerHealth, TargetGroup
 from llmgw.store import operations
+from llmgw.store.write_check import WriteCheck
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,15 @@ router = APIRouter(tags=["monitoring"])
 
 
 @router.get("/health", responses={503: {"model": ServerHealth, "description": "Not ready"}})
-async def health(backend: TheBackend, response: Response) -> ServerHealth:
-    """200 once the store can be read and Temporal has started."""
-    await backend.cluster.store.read(operations.revision)
+async def health(request: Request, backend: TheBackend, response: Response) -> ServerHealth:
+    """200 while the store can be read and written, once Temporal has started."""
+    store = backend.cluster.store
+    await store.read(operations.revision)
+    if not hasattr(request.app.state, "write_check"):
+        request.app.state.write_check = WriteCheck(store)
+    if not await request.app.state.write_check.passes():
+        response.status_code = 503
+        return ServerHealth(status="store_not_writable")
     response.status_code = 200 if backend.temporal else 503
     return ServerHealth(status="ok" if backend.temporal else "starting")
 

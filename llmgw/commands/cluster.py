@@ -13,7 +13,7 @@ from llmgw.security import keys
 from llmgw.security.authority import Authority
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Identity
-from llmgw.store import certificates
+from llmgw.store import certificates, clock
 from llmgw.store.database import Store
 
 
@@ -26,8 +26,14 @@ class Cluster:
     credentials: Credentials
     """This server's own."""
 
-    def certify(self, db: Connection, identity: Identity, key: CertificatePublicKeyTypes) -> Certificates:
-        """Every certificate is issued here, so that the store knows each key that may need revoking."""
+    def certify(
+        self, db: Connection, identity: Identity, key: CertificatePublicKeyTypes, *, dated: bool = False
+    ) -> Certificates:
+        """Every certificate is issued here, so that the store knows each key that may need revoking.
+
+        `dated` is for release 0.1.0, which reckons when to renew from a certificate's start date.
+        """
         life = self.config.timings.certificate_life
         certificates.record(db, keys.fingerprint(key), identity, time.time() + life)
-        return self.authority.issue(identity, key, life)
+        valid_from = max(clock.before(db, keys.CLOCK_SKEW), 0.0) if dated else 0.0
+        return self.authority.issue(identity, key, life, valid_from)

@@ -6,7 +6,7 @@ from llmgw.proto.base import Message
 
 
 class ServerHealth(Message):
-    status: Literal["ok", "starting"]
+    status: Literal["ok", "starting", "store_not_writable"]
 
 
 class TargetGroup(Message):

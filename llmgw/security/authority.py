@@ -1,10 +1,13 @@
 """The cluster's certificate authority."""
 
 import secrets
-from datetime import UTC, datetime, timedelta
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
@@ -16,7 +19,8 @@ from llmgw.proto.errors import BadInput
 from llmgw.security import keys
 from llmgw.security.identity import SERVER_NAME, Identity, Role, node_tls_name
 
-AUTHORITY_LIFE = timedelta(days=20 * 365)
+AUTHORITY_LIFE = 20 * 365 * 86400.0
+_SURELY_PAST = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
 
 
 def requested_key(csr: str, name: str) -> CertificatePublicKeyTypes:
@@ -36,15 +40,22 @@ def requested_key(csr: str, name: str) -> CertificatePublicKeyTypes:
     return key
 
 
-def _builder(subject: x509.Name, key: CertificatePublicKeyTypes, life: timedelta) -> x509.CertificateBuilder:
-    now = datetime.now(UTC)
+def _long_life() -> float:
+    """For what is never renewed, and so must outlast a clock that woke up in 1970."""
+    return AUTHORITY_LIFE + max(_SURELY_PAST - time.time(), 0.0)
+
+
+def _builder(
+    subject: x509.Name, key: CertificatePublicKeyTypes, life: float, valid_from: float = 0.0
+) -> x509.CertificateBuilder:
+    now = time.time()
     return (
         x509.CertificateBuilder()
         .subject_name(subject)
         .public_key(key)
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - timedelta(seconds=keys.CLOCK_SKEW))
-        .not_valid_after(now + life)
+        .serial_number(int(now) << keys.RANDOM_BITS | secrets.randbits(keys.RANDOM_BITS))
+        .not_valid_before(datetime.fromtimestamp(valid_from, UTC))
+        .not_valid_after(datetime.fromtimestamp(now + life, UTC))
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
     )
 
@@ -87,7 +98,7 @@ class Authority:
         key = keys.load_key(pem)
         name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"llmgw cluster {secrets.token_hex(4)}")])
         certificate = (
-            _builder(name, key.public_key(), AUTHORITY_LIFE)
+            _builder(name, key.public_key(), _long_life())
             .issuer_name(name)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(_usage(signs_certificates=True), critical=True)
@@ -95,14 +106,46 @@ class Authority:
         )
         return pem + _pem(certificate).encode()
 
-    def issue(self, identity: Identity, key: CertificatePublicKeyTypes, life: float) -> Certificates:
+    def issue(
+        self, identity: Identity, key: CertificatePublicKeyTypes, life: float, valid_from: float = 0.0
+    ) -> Certificates:
         return Certificates(
             authority=_pem(self._certificate),
-            certificate=self._sign(identity, key, timedelta(seconds=life)),
-            renewal=self._sign(Identity(Role.RENEWAL, identity.name), key, AUTHORITY_LIFE),
+            certificate=self._sign(identity, key, life, valid_from),
+            renewal=self._sign(Identity(Role.RENEWAL, identity.name), key, _long_life()),
         )
 
-    def _sign(self, identity: Identity, key: CertificatePublicKeyTypes, life: timedelta) -> str:
+    @property
+    def certificate(self) -> str:
+        return _pem(self._certificate)
+
+    def has_signed(self, certificate: x509.Certificate) -> bool:
+        try:
+            certificate.verify_directly_issued_by(self._certificate)
+        except (ValueError, TypeError, InvalidSignature):
+            return False
+        return True
+
+    def issue_for_listener(
+        self, names: Sequence[x509.GeneralName], key: CertificatePublicKeyTypes, life: float
+    ) -> str:
+        """For a port that clients call. It has no role and no client use, so it is nobody inside the cluster."""
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "llmgw listener")])
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        return _pem(
+            _builder(subject, key, life)
+            .issuer_name(self._certificate.subject)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(_usage(signs_certificates=False), critical=True)
+            .add_extension(issuer, critical=False)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .sign(self._key, hashes.SHA256())
+        )
+
+    def _sign(
+        self, identity: Identity, key: CertificatePublicKeyTypes, life: float, valid_from: float = 0.0
+    ) -> str:
         subject = x509.Name(
             [
                 x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, identity.role.value),
@@ -110,7 +153,7 @@ class Authority:
             ]
         )
         builder = (
-            _builder(subject, key, life)
+            _builder(subject, key, life, valid_from)
             .issuer_name(self._certificate.subject)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_usage(signs_certificates=False), critical=True)

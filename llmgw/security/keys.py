@@ -43,11 +43,25 @@ def subject_field(subject: x509.Name, field: x509.ObjectIdentifier) -> str:
     return str(values[0].value) if len(values) == 1 else ""
 
 
+CLOCK_SKEW = 3600.0
+"""How far two clocks may differ before one of them counts as wrong."""
+RANDOM_BITS = 96
+"""Of a serial number. The bits above them are the time of issue, in seconds."""
+UNDATED = b"undated"
+"""The body of a request to renew, from a holder that can take a certificate with no start date."""
+
+
+def issued_at(certificate: x509.Certificate) -> float:
+    """Certificates are valid from 1970, so that no clock finds one too new. Release 0.1.0 dated them an hour back."""
+    not_before = certificate.not_valid_before_utc.timestamp()
+    return not_before + CLOCK_SKEW if not_before else float(certificate.serial_number >> RANDOM_BITS)
+
+
 class Holder(NamedTuple):
     identity: Identity
     key: CertificatePublicKeyTypes
     fingerprint: str
-    not_before: float
+    issued_at: float
     not_after: float
 
     @classmethod
@@ -58,16 +72,15 @@ class Holder(NamedTuple):
             Identity(role, subject_field(certificate.subject, NameOID.COMMON_NAME)),
             certificate.public_key(),
             fingerprint(certificate.public_key()),
-            certificate.not_valid_before_utc.timestamp(),
+            issued_at(certificate),
             certificate.not_valid_after_utc.timestamp(),
         )
 
     @property
     def renew_at(self) -> float:
         """Half way through its life, which leaves the other half for a server to be reachable in."""
-        issued = self.not_before + CLOCK_SKEW
-        return issued + (self.not_after - issued) / 2
+        return (self.issued_at + self.not_after) / 2
 
-
-CLOCK_SKEW = 3600.0
-"""Certificates are dated back by this much, so that a peer whose clock is behind accepts a new one."""
+    def is_due(self, now: float) -> bool:
+        """Also if it was issued by a clock that was ahead, and so lasts too long."""
+        return not self.issued_at - CLOCK_SKEW <= now < self.renew_at

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection, Table, insert, inspect, update
-from sqlalchemy.exc import DBAPIError, IntegrityError
+from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.store import schema
@@ -54,6 +56,10 @@ class Store:
         # Writers that waited in the loop's own pool would leave no thread there for the readers.
         self._writer = ThreadPoolExecutor(1, "store")
         self._watchers: list[tuple[asyncio.AbstractEventLoop, asyncio.Event, bool]] = []
+        self.before_write: Callable[[Connection], None] = lambda _: None
+        """Runs first in every write transaction."""
+        self.written_at = self.write_failed_at = -math.inf
+        """By `time.monotonic`."""
         if migrate:
             self.migrate()
 
@@ -87,6 +93,8 @@ class Store:
         except IntegrityError:
             raise
         except DBAPIError as error:
+            if writing and isinstance(error, OperationalError):
+                self.write_failed_at = time.monotonic()
             cause = self._database.explain(error.orig)
             raise Unavailable(f"cannot use the store at {self.place}: {cause}") from error
 
@@ -98,7 +106,9 @@ class Store:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         with self._turn, self._transaction(writing=True) as db:
+            self.before_write(db)
             yield db
+        self.written_at = time.monotonic()
         self._wake(own=True)
 
     def _wake(self, *, own: bool = False) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, Select, delete, func, insert, select
 
+from llmgw.host.clock import LEAST_JUMP
 from llmgw.proto.events import SYSTEM, EventQuery, EventView
 from llmgw.store.tables.events import event_nodes, events
 
@@ -75,7 +76,9 @@ def find(db: Connection, query: EventQuery) -> list[EventView]:
 
 
 def count(db: Connection, model: str, like: str, since: float) -> int:
-    wanted = (events.c.model == model, events.c.at >= since, events.c.what.like(like))
+    # What was recorded while the clock was ahead would count as recent until that time comes.
+    latest = time.time() + LEAST_JUMP
+    wanted = (events.c.model == model, events.c.at.between(since, latest), events.c.what.like(like))
     return db.scalar(select(func.count()).where(*wanted)) or 0
 
 

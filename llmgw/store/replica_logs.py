@@ -4,6 +4,7 @@ import time
 
 from sqlalchemy import Connection, delete, func, insert, select
 
+from llmgw.store import clock
 from llmgw.store.replicas import Replica
 from llmgw.store.tables import replica_logs
 
@@ -39,4 +40,4 @@ def model_of(db: Connection, replica: str) -> str | None:
 
 
 def forget_old(db: Connection, now: float) -> None:
-    db.execute(delete(replica_logs).where(replica_logs.c.kept_at < now - KEPT_FOR))
+    db.execute(delete(replica_logs).where(replica_logs.c.kept_at < clock.before(db, KEPT_FOR, now)))

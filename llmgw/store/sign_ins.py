@@ -28,7 +28,6 @@ def forget_expired(db: Connection) -> None:
 
 
 def add(db: Connection, kind: Kind, login: str, expires_at: float, token: str | None = None) -> str:
-    forget_expired(db)
     secret = tokens.new_token()
     row = {"kind": kind, "login": login, "token": token, "used_at": time.time(), "expires_at": expires_at}
     db.execute(insert(sign_ins).values(sha256=tokens.digest(secret), **row))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, delete, select
 
 from llmgw.proto.traffic import NO_MODEL, Batch, ModelTraffic, TrafficPoint
-from llmgw.store import buckets, models
+from llmgw.store import buckets, clock, models
 from llmgw.store.database import upsert
 from llmgw.store.tables import models as model_rows
 from llmgw.store.tables.traffic import model_traffic, senders
@@ -89,7 +89,9 @@ def forget(db: Connection, now: float) -> None:
     row = model_traffic.c
     for span, kept in KEPT.items():
         # With an hour to spare, for a chart's first step, which starts before the time that was asked for.
-        db.execute(delete(model_traffic).where(row.span == span, row.at < int(now - kept) - 3600))
+        db.execute(
+            delete(model_traffic).where(row.span == span, row.at < int(clock.before(db, kept, now)) - 3600)
+        )
     gone = row.model.not_in(select(model_rows.c.name)) & (row.model != NO_MODEL)
     db.execute(delete(model_traffic).where(row.span == _EVER, gone))
-    db.execute(delete(senders).where(senders.c.at < now - SENDERS_KEPT))
+    db.execute(delete(senders).where(senders.c.at < clock.before(db, SENDERS_KEPT, now)))

@@ -38,8 +38,10 @@ from llmgw.proto.maintenance import FACILITY
 from llmgw.relay.sockets import allow_many_sockets
 from llmgw.store import operations
 from llmgw.store.servers import leave
+from llmgw.worker.clock import ClockWatch
 from llmgw.worker.copies import Copies
 from llmgw.worker.door.server import Door
+from llmgw.worker.listener_upkeep import admin_context, keep_certificates
 from llmgw.worker.probes import Probes
 from llmgw.worker.rejoin import keep_rejoining
 from llmgw.worker.state import open_state
@@ -143,9 +145,16 @@ class _AdminServer(uvicorn.Server):
 
 
 async def _serve_admin(backend: Backend, listener: socket.socket) -> None:
+    tls = admin_context(backend.cluster)
     # No access log: the sign-in link's token is in its URL.
     settings = uvicorn.Config(
-        create_app(backend), log_config=None, access_log=False, lifespan="off", ws="none", proxy_headers=False
+        create_app(backend),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        ssl_context_factory=(lambda *_: tls) if tls else None,
     )
     await _AdminServer(settings).serve([listener])
 
@@ -157,6 +166,8 @@ async def _serve(
     sweep = Sweep(cluster.store)
     backend = Backend(cluster, ui_socket, temporal_is_away=lambda: sweep.temporal_is_away)
     door = Door(cluster, temporal)
+    clock = ClockWatch(cluster.store, servers.server_id(config))
+    await clock.start()
     own = await cluster.store.write(servers.enter, config)
     await door.open()
     # server.yaml may have new budgets.
@@ -176,9 +187,11 @@ async def _serve(
         told_to_stop(),
         _serve_admin(backend, admin),
         sweep.run(),
+        clock.run(),
         Upkeep(cluster).run(),
         keep_beating(cluster, own),
         Copies(cluster).run(),
+        keep_certificates(cluster),
         _work_own_queue(cluster, own.id),
         Probes(cluster).run(),
         keep_rejoining(cluster, lambda: backend.temporal),

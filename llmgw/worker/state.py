@@ -20,7 +20,7 @@ from llmgw.security.authority import Authority
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Identity, Role
 from llmgw.security.tokens import kept_secret
-from llmgw.store import schema, servers
+from llmgw.store import clock, schema, servers
 from llmgw.store.database import Store
 from llmgw.store.snapshot import migrate_safely
 
@@ -140,8 +140,27 @@ def _open_authority(config: ServerConfig, store: Store) -> Authority:
 
 def renew_own(cluster: Cluster) -> None:
     own = cluster.credentials
-    if not own.exist() or keys.Holder.of(own.certificate.read_bytes()).renew_at <= time.time():
+    if not own.exist() or needs_renewal(cluster, own.certificate.read_bytes()):
         certify(cluster, own, Role.SERVER)
+
+
+def needs_renewal(cluster: Cluster, certificate: bytes) -> bool:
+    """For the certificates that the server issues to itself."""
+    held, now = x509.load_pem_x509_certificate(certificate), time.time()
+    issued_at = keys.issued_at(held)
+    if (
+        not held.not_valid_before_utc.timestamp()
+        <= now
+        < (issued_at + held.not_valid_after_utc.timestamp()) / 2
+    ):
+        return True
+    # One from the future still works. If it is the clock that has gone back, a new one would be born expired.
+    return issued_at > now + keys.CLOCK_SKEW and _clock_is_set_right(cluster)
+
+
+def _clock_is_set_right(cluster: Cluster) -> bool:
+    with cluster.store.reading() as db:
+        return clock.timeline(db) is not None and clock.lead(db, cluster.config.timings.certificate_life) >= 0
 
 
 def certify(cluster: Cluster, credentials: Credentials, role: Role, name: str = "") -> None:

@@ -10,7 +10,19 @@ from llmgw.commands import installs
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.servers import check_company
 from llmgw.proto.errors import Unavailable
-from llmgw.store import claims, events, models, nodes, operations, replica_logs, schema, servers, sign_ins
+from llmgw.security.keys import CLOCK_SKEW
+from llmgw.store import (
+    claims,
+    clock,
+    events,
+    models,
+    nodes,
+    operations,
+    replica_logs,
+    schema,
+    servers,
+    sign_ins,
+)
 from llmgw.store.nodes import Presence
 from llmgw.store.servers import Server
 from llmgw.worker.silence import Silence
@@ -35,6 +47,14 @@ def _clock() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def _clock_shuts_nodes_out(db: Connection, seen_at: list[float]) -> bool:
+    """No node has been heard since the clock jumped, so it may be this server that refuses their certificates."""
+    now = time.time()
+    if any(abs(now - at) < CLOCK_SKEW for at in seen_at):
+        return False
+    return abs(clock.lead(db, CLOCK_SKEW)) > CLOCK_SKEW
+
+
 class Upkeep:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -42,14 +62,13 @@ class Upkeep:
         self._looked_at = -STALL
 
     async def run(self) -> None:
-        tidied_at = 0.0
+        tidied_at = None
         while True:
-            now = time.time()
             try:
                 await self._tick()
-                if abs(now - tidied_at) > TIDY_EVERY:
-                    await self._cluster.store.write(self._tidy, now, not tidied_at)
-                    tidied_at = now
+                if tidied_at is None or _clock() - tidied_at > TIDY_EVERY:
+                    await self._cluster.store.write(self._tidy, tidied_at is None)
+                    tidied_at = _clock()
             except (Unavailable, OSError) as error:
                 log.warning("%s", error)
                 await asyncio.sleep(STALL)
@@ -69,7 +88,7 @@ class Upkeep:
         now = _clock()
         # Silence counts only while we listen. After a freeze or a store that could not be read, every node
         # gets a full window again.
-        if now - self._looked_at > STALL:
+        if now - self._looked_at > STALL or _clock_shuts_nodes_out(db, [at for _, _, at in seen]):
             self._silence.start_again(now)
         self._looked_at = now
         # With our own beat: while that cannot be written, nor can the reports that any door takes.
@@ -89,15 +108,15 @@ class Upkeep:
             claims.replicas_changed(db, id)
             operations.replan(db)
 
-    def _tidy(self, db: Connection, now: float, first: bool) -> None:
+    def _tidy(self, db: Connection, first: bool) -> None:
         # A restart may have mended what made an install fail, such as the proxy's variables.
         installs.retry(db, self._cluster.config, 0.0 if first else RETRY_INSTALL_AFTER)
-        operations.forget(db, now - OPERATIONS_KEPT)
-        models.forget_deleted(db, now - OPERATIONS_KEPT)
+        operations.forget(db, clock.before(db, OPERATIONS_KEPT))
+        models.forget_deleted(db, clock.before(db, OPERATIONS_KEPT))
         models.forget_unused_env(db)
-        events.forget(db, now - EVENTS_KEPT)
-        replica_logs.forget_old(db, now)
-        servers.forget(db, now - SERVERS_KEPT)
+        events.forget(db, clock.before(db, EVENTS_KEPT))
+        replica_logs.forget_old(db, time.time())
+        servers.forget(db, clock.before(db, SERVERS_KEPT))
         sign_ins.forget_expired(db)
 
 

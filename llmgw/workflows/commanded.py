@@ -67,6 +67,9 @@ class Commanded(Operation):
                 if self.overdue() and self._can_hand_on():
                     await self.renew_if_long()
             standing = await self.read(read)
+            due = standing.due
+            if due is not None and standing.read_at is not None:
+                due += workflow.time() - standing.read_at
             if act:
                 await act(standing)
             await self.step(standing.words)
@@ -78,6 +81,6 @@ class Commanded(Operation):
                     return
                 continue
             await self.renew_if_long()
-            await self.rest(None if standing.due is None else max(standing.due - workflow.time(), 0.01))
-            if standing.due is not None and workflow.time() >= standing.due:
+            await self.rest(None if due is None else max(due - workflow.time(), 0.01))
+            if due is not None and workflow.time() >= due:
                 await self.stored(calls.WAKE_PLANNER, self.ref)

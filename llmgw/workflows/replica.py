@@ -50,8 +50,9 @@ class Replica(Operation):
                 await self.pursue("serve")
                 await self.step("serving" if intent.loaded else "waiting for the engine to restart")
             else:
-                at_once = intent.deadline is not None and intent.deadline <= workflow.time()
-                patience = intent.deadline - workflow.time() if intent.deadline and not at_once else None
+                now = intent.read_at or workflow.time()
+                at_once = intent.deadline is not None and intent.deadline <= now
+                patience = intent.deadline - now if intent.deadline and not at_once else None
                 at_once = at_once or intent.broken
                 if not self.busy():
                     # A report from before the stop can reserve a released replica anew, as a stray.
@@ -90,9 +91,12 @@ class Replica(Operation):
         addresses = [offer.on_fabric for offer in offers if offer.on_fabric]
         if len(addresses) < len(offers):
             addresses = [offer.otherwise for offer in offers]
+        peers = sorted({*addresses, *(address for offer in offers for address in offer.addresses)})
         joined = []
         for launch, own in zip(launches, addresses, strict=True):
-            meeting = Rendezvous(host=addresses[0], port=offers[0].port or 0, own_address=own)
+            meeting = Rendezvous(
+                host=addresses[0], port=offers[0].port or 0, own_address=own, peers=peers, key=offers[0].key
+            )
             shard = launch.shard.model_copy(update={"rendezvous": meeting})
             joined.append(ShardLaunch(shard=shard, weights=launch.weights))
         return joined

@@ -1,5 +1,7 @@
 """The server's half of a replica's life."""
 
+import time
+
 from sqlalchemy import Connection
 
 from llmgw.activities.control.engines import DOWNLOAD_ATTEMPTS
@@ -102,6 +104,7 @@ class Replicas:
             broken=replica.profile.nodes > 1 and lost_a_rank,
             answers=replica.answers,
             leader_serves=replica.answers and states[0] in ("ready", "stopping"),
+            read_at=time.time(),
             deadline=min(
                 (c.deadline for node in replica.nodes for c in claims.on_node(db, node) if c.deadline),
                 default=None,
