@@ -49,6 +49,8 @@ class Command(Protocol):
     FLAGS: Flags
     LENGTHENS_CONTEXT: tuple[str, ...]
     """The flags with which a model can take more tokens than it was trained for."""
+    OPENS_PORTS: bool
+    """Its processes talk to each other over TCP. The runner closes those ports to others."""
     NEEDS_PORTS: bool
     """Whether it needs a block of ports even on one node."""
 

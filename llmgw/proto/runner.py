@@ -94,6 +94,10 @@ class RunnerSpec(Message):
     gpus: GpuUse | None = None
     rank: int | None = None
     """In a replica of several nodes. A rank is never started twice, and only rank 0 is probed and asked."""
+    peers: list[str] = Field(default_factory=list)
+    port_key: str = ""
+    """As in `Rendezvous`. On one node there are no peers, and the runner makes up a key."""
+    open_ports: bool = False
     watch: Watch | None = None
     alias: str | None = None
     """Replaces `model` in each request, for an engine that cannot take the real name."""

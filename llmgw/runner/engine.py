@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from llmgw.proto.runner import ENGINE_SOCKET, SPEC_FILE, RunnerSpec
 from llmgw.runner import confine
 from llmgw.runner.leftovers import kill_group, kill_strays, mark_of
 from llmgw.runner.log import EngineLog
+from llmgw.runner.ports import Ports
 from llmgw.runner.redaction import Redactor
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ PIPE_SIZE = 64 * 1024
 
 
 class Engine:
-    def __init__(self, spec: RunnerSpec, folder: Path, output: EngineLog) -> None:
+    def __init__(self, spec: RunnerSpec, folder: Path, output: EngineLog, ports: Ports) -> None:
         self._loop = asyncio.get_running_loop()
         self._output, self._folder = output, folder
         self._redactor = Redactor({name: spec.env[name] for name in spec.secrets if name in spec.env})
@@ -36,7 +38,8 @@ class Engine:
         # The wrapper runs as root, so it adds the model's own variables, such as LD_PRELOAD, only at its end.
         held_back = spec.secrets if spec.confinement else []
         env = {name: value for name, value in spec.env.items() if name not in held_back}
-        self._process = subprocess.Popen(
+        popen = partial(
+            subprocess.Popen,
             wrapper + spec.command if spec.confinement else spec.command,
             cwd=folder / spec.workdir,
             env=env | mark_of(folder),
@@ -47,6 +50,7 @@ class Engine:
             # The socket has no other protection: whoever can open it skips the certificates and the keys.
             umask=0o077,
         )
+        self._process = ports.start(popen)
         assert self._process.stdout is not None
         self._pipe = self._process.stdout
         self.pid = self._process.pid

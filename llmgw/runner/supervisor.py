@@ -17,6 +17,7 @@ from llmgw.relay.errors import UpstreamError
 from llmgw.runner import confine, gpus
 from llmgw.runner.engine import Engine
 from llmgw.runner.log import EngineLog
+from llmgw.runner.ports import CannotClose, Ports
 from llmgw.runner.status import StatusFile
 from llmgw.runner.watchdog import Traffic, Watchdog
 
@@ -55,6 +56,7 @@ class Supervisor:
         self._output = output
         self._pool = pool
         self._traffic = traffic
+        self._ports = Ports(spec)
         self._engine: Engine | None = None
 
     async def run(self) -> None:
@@ -66,6 +68,9 @@ class Supervisor:
                 async with gpus.turn_to_load(self._spec.gpus, self._note_wait):
                     engine = await self._start(restarts=self._status.current.restarts + bool(crashes))
                     in_time = bool(self._spec.rank) or await self._load(engine)
+            except CannotClose as error:
+                self._report("failed", str(error), failure="node")
+                return
             except (OSError, ValueError, LlmgwError) as error:
                 self._report("failed", f"cannot start the engine: {error}")
                 return
@@ -165,7 +170,7 @@ class Supervisor:
         if not self._spec.command:
             raise ValueError("its command is empty")
         spec = await asyncio.to_thread(gpus.as_of_now, self._spec)
-        engine = self._engine = Engine(spec, self._folder, self._output)
+        engine = self._engine = Engine(spec, self._folder, self._output, self._ports)
         if self._status.current.detail == WAITING:
             self._status.update(detail="")
         self._status.update(

@@ -10,8 +10,10 @@ from llmgw.worker.embedded import process
 from tests.support.cluster import free_port
 
 
-def test_with_no_namespace_the_server_refuses_unless_loopback_is_accepted(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(process, "can_isolate", lambda: False)
+def test_where_no_port_can_be_closed_the_server_refuses_unless_loopback_is_accepted(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(process, "_allows", lambda mode: False)
     with pytest.raises(Refused, match="temporal_on_loopback"):
         process.EmbeddedTemporal(tmp_path, loopback_accepted=False)
     process.EmbeddedTemporal(tmp_path, loopback_accepted=True)
@@ -19,7 +21,7 @@ def test_with_no_namespace_the_server_refuses_unless_loopback_is_accepted(tmp_pa
 
 
 def test_going_back_to_an_earlier_temporal_never_finds_its_stale_workflows(tmp_path, monkeypatch):
-    monkeypatch.setattr(process, "can_isolate", lambda: True)
+    monkeypatch.setattr(process, "_allows", lambda mode: True)
     own = [f"temporal-{process.VERSION}.db{end}" for end in ("", "-wal")]
     for name in (*own, "temporal-0.9.db", "temporal-0.9.db-wal", "temporal.log"):
         (tmp_path / name).touch()

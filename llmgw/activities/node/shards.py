@@ -1,5 +1,6 @@
 """The node's half of a replica's life."""
 
+import hmac
 import threading
 import time
 
@@ -10,7 +11,7 @@ from llmgw.host import machine, rendezvous
 from llmgw.host.failed_logs import FailedLogs
 from llmgw.host.gpu_release import still_held
 from llmgw.host.ledger import Entry
-from llmgw.host.network import address_towards
+from llmgw.host.network import address_towards, interface_addresses
 from llmgw.host.nvidia import Smi
 from llmgw.proto import calls
 from llmgw.proto.address import Address
@@ -19,6 +20,7 @@ from llmgw.proto.errors import Refused
 from llmgw.proto.files import OnTransfer, Transfer
 from llmgw.uplink.logs import send_log
 
+MOST_ADDRESSES = 32
 SMI_PATIENCE = 30.0
 RELEASE_PATIENCE = 10.0
 """After this, the workflow shows what the stop waits for, and asks again."""
@@ -45,7 +47,12 @@ class Shards:
         if not rendezvous.interface_of(otherwise := site.address()):
             otherwise = address_towards(Address.parse(site.server))
         port = None if shard.rank else ledger.port_of(shard.replica, rendezvous.free_port)
-        return RankOffer(on_fabric=on_fabric, otherwise=otherwise, port=port)
+        own = [each for addresses in interface_addresses().values() for each in addresses]
+        # The same at every try, since one rank may have started by the time that it is asked again.
+        key = hmac.digest(site.credentials.key.read_bytes(), f"ports of {shard.replica}".encode(), "sha256")
+        return RankOffer(
+            on_fabric=on_fabric, otherwise=otherwise, port=port, addresses=own[:MOST_ADDRESSES], key=key.hex()
+        )
 
     @implements(calls.START_SHARD)
     async def start_shard(self, launch: ShardLaunch) -> None:

@@ -14,6 +14,7 @@ from llmgw.proto.weights import Weights
 FLAGS = Flags("llamacpp", argparse=False)
 LENGTHENS_CONTEXT: tuple[str, ...] = ("--rope-scale", "--rope-freq-scale")
 NEEDS_PORTS = False
+OPENS_PORTS = False
 
 SLOTS = 4
 """Requests that one replica works on at a time. Others wait in its queue."""

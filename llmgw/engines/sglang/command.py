@@ -15,6 +15,7 @@ from llmgw.proto.weights import Weights
 FLAGS = Flags("sglang", argparse=True)
 LENGTHENS_CONTEXT: tuple[str, ...] = ("--json-model-override-args",)
 NEEDS_PORTS = True
+OPENS_PORTS = True
 
 ON_A_SOCKET = (
     "import runpy, uvicorn; init = uvicorn.Config.__init__; "

@@ -17,6 +17,7 @@ from llmgw.proto.weights import Weights
 FLAGS = Flags("vllm", argparse=True)
 LENGTHENS_CONTEXT: tuple[str, ...] = ("--hf-overrides",)
 NEEDS_PORTS = False
+OPENS_PORTS = True
 
 _MOST_OF_A_GPU = 0.95
 """It refuses a fraction that is not free, and its own CUDA context is there before it looks."""

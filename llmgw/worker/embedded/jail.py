@@ -1,9 +1,10 @@
-"""Runs Temporal in a network namespace of its own, and relays unix sockets to it.
+"""Runs Temporal with all its ports closed, and relays unix sockets to it.
 
-The embedded Temporal has no authentication, and whoever reaches it is root on every node. In here its
-listeners exist for nobody else; the only ways in are the sockets, in a folder that only the server can enter.
+The embedded Temporal has no authentication, and whoever reaches it is root on every node. It runs in a network
+namespace of its own, or else on sockets that take only connections signed with this process's key. The only ways in
+are the unix sockets, in a folder that only the server can enter.
 
-Run as a file, in that folder: `jail.py isolated|loopback COMMAND...`. It needs only the standard library, and
+Run as a file, in that folder: `jail.py namespace|signed|open COMMAND...`. It loads no third-party package, and
 ends when its standard input does.
 """
 
@@ -13,32 +14,28 @@ import fcntl
 import os
 import signal
 import socket
-import struct
+import subprocess
 import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[3]))
+
+from llmgw.host.private_ports import PrivateSockets, enter_network_namespace
+from llmgw.host.socket_hook import hooked_thread
+
 GRPC_SOCKET = "grpc.sock"
 UI_SOCKET = "ui.sock"
-NO_NAMESPACE = 77
-"""The exit status when this machine allows no network namespace."""
+NOT_POSSIBLE = 77
+"""The exit status when this machine does not allow the mode."""
+CONNECT_PATIENCE = 0.5
 
-_CLONE_NEWNET, _CLONE_NEWUSER = 0x40000000, 0x10000000
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _isolate() -> None:
-    user, group = os.geteuid(), os.getegid()
-    if _libc.unshare(_CLONE_NEWNET) != 0:
-        if _libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET) != 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        for file, line in (("setgroups", "deny"), ("uid_map", f"0 {user} 1"), ("gid_map", f"0 {group} 1")):
-            Path("/proc/self", file).write_text(line)
-    with socket.socket() as control:
-        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
 def _free_ports(count: int) -> list[int]:
@@ -57,26 +54,32 @@ async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
     sink.close()
 
 
-async def _relay(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _relay(
+    new_socket: Callable[[], socket.socket],
+    port: int,
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+) -> None:
+    inner = new_socket()
+    inner.setblocking(False)
+    inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     try:
-        inner_reader, inner_writer = await asyncio.open_connection("127.0.0.1", port)
+        # Before Temporal listens, the kernel's refusal is unsigned, and so is never heard.
+        async with asyncio.timeout(CONNECT_PATIENCE):
+            await asyncio.get_running_loop().sock_connect(inner, ("127.0.0.1", port))
+        inner_reader, inner_writer = await asyncio.open_connection(sock=inner)
     except OSError:
+        inner.close()
         writer.close()
         return
     await asyncio.gather(_pump(reader, inner_writer), _pump(inner_reader, writer))
 
 
-async def _serve(command: list[str], lock: int, ports: list[int]) -> int:
+async def _serve(
+    temporal: "subprocess.Popen[bytes]", new_socket: Callable[[], socket.socket], ports: list[int]
+) -> int:
     for name, port in zip((GRPC_SOCKET, UI_SOCKET), ports, strict=True):
-        await asyncio.start_unix_server(partial(_relay, port), name, backlog=1024)
-    temporal = await asyncio.create_subprocess_exec(
-        *command,
-        *("--ip", "127.0.0.1", "--port", str(ports[0]), "--ui-port", str(ports[1])),
-        stdin=asyncio.subprocess.DEVNULL,
-        # Temporal holds the lock too, so that two never have the database open.
-        pass_fds=[lock],
-        preexec_fn=lambda: _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-    )
+        await asyncio.start_unix_server(partial(_relay, new_socket, port), name, backlog=1024)
 
     def stop() -> None:
         asyncio.get_running_loop().remove_reader(sys.stdin)
@@ -85,23 +88,38 @@ async def _serve(command: list[str], lock: int, ports: list[int]) -> int:
             temporal.kill()
 
     asyncio.get_running_loop().add_reader(sys.stdin, stop)
-    return await temporal.wait()
+    return await asyncio.to_thread(temporal.wait)
+
+
+def _start(command: list[str], lock: int, ports: list[int]) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [*command, "--ip", "127.0.0.1", "--port", str(ports[0]), "--ui-port", str(ports[1])],
+        stdin=subprocess.DEVNULL,
+        # Temporal holds the lock too, so that two never have the database open.
+        pass_fds=[lock],
+        preexec_fn=lambda: _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
 
 
 def main() -> None:
     mode, *command = sys.argv[1:]
     os.umask(0o177)
-    if mode == "isolated":
-        try:
-            _isolate()
-        except OSError as error:
-            print(f"no network namespace: {error.strerror}", file=sys.stderr)
-            sys.exit(NO_NAMESPACE)
+    new_socket: Callable[..., socket.socket] = (
+        PrivateSockets(os.urandom(32)).make if mode == "signed" else socket.socket
+    )
+    try:
+        if mode == "namespace":
+            enter_network_namespace()
+        starter = hooked_thread(new_socket) if mode == "signed" else ThreadPoolExecutor(1)
+    except OSError as error:
+        print(error.strerror, file=sys.stderr)
+        sys.exit(NOT_POSSIBLE)
     if command:
         lock = os.open("temporal.lock", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(lock, fcntl.LOCK_EX)
-        ports = [7233, 8233] if mode == "isolated" else _free_ports(2)
-        os._exit(1 if asyncio.run(_serve(command, lock, ports)) else 0)
+        ports = [7233, 8233] if mode == "namespace" else _free_ports(2)
+        temporal = starter.submit(_start, command, lock, ports).result()
+        os._exit(1 if asyncio.run(_serve(temporal, new_socket, ports)) else 0)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,101 @@
+"""Closes the ports of programs that have no authentication. It needs only the standard library.
+
+Each TCP socket gets a filter that drops connections from all but the listed machines. Connections within this
+machine must also be signed (RFC 2385), with a key that its other users do not have. Nothing outlives the processes.
+"""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
+
+from llmgw.host.socket_hook import (
+    AND,
+    IF_EQUAL,
+    JUMP,
+    LOAD_BYTE,
+    LOAD_MEMORY,
+    LOAD_WORD,
+    RETURN,
+    SHIFT_RIGHT,
+    STORE,
+    Instruction,
+    Program,
+)
+
+_SO_ATTACH_FILTER, _TCP_MD5SIG_EXT, _BY_PREFIX = 26, 32, 1
+_IP_HEADER = 0xFFF00000
+_TCP_FLAGS, _SYN, _ACK = 13, 0x02, 0x10
+_ADMIT: Instruction = (RETURN, 0, 0, 0xFFFFFFFF)
+_DROP: Instruction = (RETURN, 0, 0, 0)
+_CLONE_NEWNET, _CLONE_NEWUSER = 0x40000000, 0x10000000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _admitting(addresses: set[IPv4Address | IPv6Address]) -> Program:
+    """It judges only a connection's first packet, so the program's own calls to other machines still work."""
+    four: list[Instruction] = [(LOAD_WORD, 0, 0, _IP_HEADER + 12)]
+    six: list[Instruction] = []
+    for word in range(4):
+        six += [(LOAD_WORD, 0, 0, _IP_HEADER + 8 + 4 * word), (STORE, 0, 0, word)]
+    for address in addresses:
+        if address.version == 4:
+            four += [(IF_EQUAL, 0, 1, int(address)), _ADMIT]
+            continue
+        for word, value in enumerate(struct.unpack("!4I", address.packed)):
+            six += [(LOAD_MEMORY, 0, 0, word), (IF_EQUAL, 0, 7 - 2 * word, value)]
+        six.append(_ADMIT)
+    four += [(SHIFT_RIGHT, 0, 0, 24), (IF_EQUAL, 0, 1, 127), _ADMIT, _DROP]
+    opens = [(LOAD_BYTE, 0, 0, _TCP_FLAGS), (AND, 0, 0, _SYN | _ACK), (IF_EQUAL, 1, 0, _SYN), _ADMIT]
+    by_version = [(LOAD_BYTE, 0, 0, _IP_HEADER), (SHIFT_RIGHT, 0, 0, 4), (IF_EQUAL, 1, 0, 4)]
+    return Program([*opens, *by_version, (JUMP, 0, 0, len(four)), *four, *six, _DROP])
+
+
+def _signing(family: int, address: IPv4Address | IPv6Address, prefix: int, key: bytes) -> bytes:
+    """The kernel's `tcp_md5sig`."""
+    if family == socket.AF_INET:
+        peer = struct.pack("H2x4s", family, address.packed)
+    else:
+        peer = struct.pack("H6x16s", family, (b"\0" * 10 + b"\xff\xff" + address.packed)[-16:])
+    return struct.pack("128sBBHi80s", peer, _BY_PREFIX, prefix, len(key), 0, key)
+
+
+class PrivateSockets:
+    def __init__(self, key: bytes, own: Iterable[str] = (), peers: Iterable[str] = ()) -> None:
+        """`own` are this machine's addresses. Loopback need not be among them."""
+        local = {ip_address(address) for address in (*own, "::1")}
+        self._key = key
+        self._signed = [(ip_address("127.0.0.0"), 8), *((each, each.max_prefixlen) for each in local)]
+        self._filter = _admitting(local | set(map(ip_address, peers)))
+
+    def make(self, family: int = socket.AF_INET) -> socket.socket:
+        made = socket.socket(family)
+        try:
+            made.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, self._filter.header)
+            for address, prefix in self._signed:
+                if family == socket.AF_INET6 or address.version == 4:
+                    made.setsockopt(
+                        socket.IPPROTO_TCP, _TCP_MD5SIG_EXT, _signing(family, address, prefix, self._key)
+                    )
+        except OSError:
+            made.close()
+            raise
+        return made
+
+
+def enter_network_namespace() -> None:
+    """Leaves this process with a loopback of its own, and no other network."""
+    user, group = os.geteuid(), os.getegid()
+    if _libc.unshare(_CLONE_NEWNET) != 0:
+        if _libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET) != 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        maps = (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"))
+        for file, line in maps:
+            Path("/proc/self", file).write_text(line)
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))

@@ -1,0 +1,49 @@
+"""Starts an engine with its TCP ports closed to all but its own replica. It unpickles what arrives on them."""
+
+import secrets
+import subprocess
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from llmgw.engines.registry import ENGINES
+from llmgw.host.network import interface_addresses
+from llmgw.host.private_ports import PrivateSockets, enter_network_namespace
+from llmgw.host.socket_hook import hooked_thread
+from llmgw.proto.errors import Refused
+from llmgw.proto.runner import RunnerSpec
+
+
+class CannotClose(Refused):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"this node cannot close the engine's TCP ports ({cause}), and whoever reaches them can run code. "
+            "Use Linux 5.9 or later, with seccomp and TCP-MD5; or close them with your own firewall, and set "
+            "`open_engine_ports: true` in agent.yaml"
+        )
+
+
+class Ports:
+    def __init__(self, spec: RunnerSpec) -> None:
+        self._spec = spec
+        self._thread: ThreadPoolExecutor | None = None
+
+    def start(self, popen: Callable[..., "subprocess.Popen[bytes]"]) -> "subprocess.Popen[bytes]":
+        spec, engine = self._spec, ENGINES.get(self._spec.engine)
+        if spec.open_ports or not (engine and engine.command.OPENS_PORTS):
+            return popen()
+        try:
+            self._thread = self._thread or self._hook()
+        except OSError as error:
+            if spec.rank is not None:
+                raise CannotClose(error.strerror or str(error)) from None
+            try:
+                # On one node it can do without a network.
+                return popen(preexec_fn=enter_network_namespace)
+            except subprocess.SubprocessError:
+                raise CannotClose(f"{error.strerror}, and no network namespace") from None
+        return self._thread.submit(popen).result()
+
+    def _hook(self) -> ThreadPoolExecutor:
+        own = [address for addresses in interface_addresses().values() for address in addresses]
+        key = self._spec.port_key.encode() or secrets.token_bytes(32)
+        return hooked_thread(PrivateSockets(key, own, self._spec.peers).make)
