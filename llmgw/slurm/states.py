@@ -102,6 +102,29 @@ def parse_spool(config: str, node: str, hostname: str) -> str:
     return path.rstrip().replace("%n", node).replace("%h", hostname)
 
 
+def appends_output(config: str) -> bool:
+    """From `scontrol show config`."""
+    return _first(r"^JobFileAppend *= (\S+)", config) in ("1", "Yes", "yes")
+
+
+def output_files(job: str) -> set[str]:
+    """From `scontrol show job`."""
+    return set(re.findall(r"^ +Std(?:Out|Err)=(/.*?) *$", job, re.MULTILINE))
+
+
+def saves_power(config: str) -> bool:
+    """From `scontrol show config`."""
+    return _first(r"^SuspendProgram *= (\S+)", config) not in (None, "(null)")
+
+
+def suspend_time(config: str, partitions: str) -> int | None:
+    """The shortest time after which an idle node is switched off, from `scontrol show config` and `partition`."""
+    times = re.findall(r"^SuspendTime *= (\d+)", config, re.MULTILINE)
+    times += re.findall(r"\bSuspendTime=(\d+)", partitions)
+    # Older releases print "never" as the largest 32-bit numbers.
+    return min((seconds for seconds in map(int, times) if seconds < 2**31), default=None)
+
+
 def reservation_name(node: str, start: float) -> str:
     """With its start in the name, a new one can stand before the old one goes."""
     return f"llmgw-{node}-{int(start)}"

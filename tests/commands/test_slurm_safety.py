@@ -146,7 +146,7 @@ def test_the_key_waits_for_a_lent_node_that_is_silent_or_old_and_the_status_says
     nodes.set_presence(db, "a", "lost")
     remove_b(db)
     converge(db, "head")
-    assert (key(db), list(status.status(db).key_waits_for)) == (FIRST_KEY, ["a"])
+    assert (key(db), list(status.errors(db))) == (FIRST_KEY, ["a"])
     nodes.set_presence(db, "a", "here")
     report(db, "b", applied="", key_number=0)
     for _ in range(2):

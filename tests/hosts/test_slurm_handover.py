@@ -228,3 +228,70 @@ def test_a_controller_that_hangs_keeps_no_node_and_finds_them_drained_on_its_ret
         assert node.reason().startswith("llmgw:")
     site.job_is(finishing, "COMPLETED")
     gated.job_is(overdue, "PENDING")
+
+
+def copies(node, name):
+    return node.host.run(f"cat /tmp/{name}.requeued-*", check=False).stdout
+
+
+def test_a_site_whose_jobs_overwrite_their_output_keeps_a_copy_of_the_requeued_run(gated, site):
+    site.host.run("squeue -h -o %A | xargs -r scancel")
+    site.assume("open")
+    script = (
+        "trap 'echo saved; exit' TERM; echo out $SLURM_RESTART_COUNT; echo err >&2;"
+        "srun -o /tmp/step.txt sh -c 'echo step; exec sleep 1000' & while :; do sleep 0.1; done"
+    )
+    job = site_slurm.submit(site.host, script, "-w site -J 'a $b' -o '/tmp/%x.txt' -e /tmp/err.txt")
+    until(lambda: site.host.run("cat /tmp/step.txt", check=False).stdout, "the job's step")
+    site.assume("ours", requeue=True)
+    until(lambda: copies(site, "'a $b.txt'") == "out\nsaved\n", "the job's last words")
+    assert copies(site, "err.txt").startswith("err\n")
+    assert copies(site, "step.txt").startswith("step\n")
+    assert set(site.host.run("stat -c %U /tmp/*.requeued-*").stdout.split()) == {"admin"}
+    site.host.run(f"scancel {job}")
+
+
+@pytest.mark.long
+def test_the_output_is_also_kept_when_a_deadline_passes_without_the_controller(gated, site):
+    site.assume("open")
+    job = site_slurm.submit(site.host, "echo alone; sleep 1000", "-w site -o /tmp/alone.txt")
+    until(lambda: site.host.run("cat /tmp/alone.txt", check=False).stdout, "the job")
+    gated.host.run("systemctl kill --kill-who=main --signal=STOP slurmctld")
+    site.assume("ours", requeue=True)
+    gated.host.run("systemctl kill --kill-who=main --signal=CONT slurmctld")
+    assert copies(site, "alone.txt") == "alone\n"
+    site.order("ours")
+    until(lambda: site.slurmd() == ["active", "enabled"], "slurmd")
+    site.host.run(f"scancel {job}")
+
+
+def test_a_sites_power_saving_never_switches_the_node_off(gated, site):
+    """`gated` stands for the site's other nodes, which are switched off as ever."""
+
+    def shown():
+        return site.host.run("scontrol show node site").stdout
+
+    def stays_on():
+        idle_since = re.search(r"LastBusyTime=\S+", shown())[0]
+        until(lambda: idle_since not in shown(), "the idle time to start again")
+        assert "POWER" not in shown()
+
+    site.assume("ours")
+    gated.host.write("/usr/local/bin/suspend", '#!/bin/sh\necho "$1" >>/tmp/suspended\n', 0o755)
+    saving = "SuspendProgram=/usr/local/bin/suspend\nResumeProgram=/bin/true\nSuspendTime=12\n"
+    for node in (gated, site):
+        node.host.run("cat >>/etc/slurm/slurm.conf", input=saving)
+    gated.host.run("systemctl restart slurmctld")
+    site.host.run("systemctl restart slurmd")
+    site.start_agent()
+    job = site.submit("waiting")
+    until(lambda: gated.has("/tmp/suspended"), "power saving")
+    stays_on()
+    assert not site.has("/tmp/waiting.began")
+    site.host.run(f"scancel {job}")
+    site.assume("open")
+    stays_on()
+    gated.host.run("scontrol update NodeName=site State=DRAIN Reason='bad fan'")
+    stays_on()
+    until(lambda: site.reason() == "bad fan", "the operator's drain")
+    assert gated.host.read("/tmp/suspended") == "gated\n"

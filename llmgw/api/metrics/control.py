@@ -48,7 +48,8 @@ def _slurm(db: Connection) -> Iterator[Metric]:
     picture = Picture.read(db) if slurm.settings(db).controller else None
     phases = [(status.phase_of(picture, each),) for each in picture.members.values()] if picture else []
     yield gauge("slurm_nodes", "Slurm's nodes.", "phase", tally(phases, (*get_args(Phase), "unknown")))
-    yield single("slurm_errors", "What keeps Slurm from being set up.", len(picture.errors) if picture else 0)
+    errors = len(picture.errors) + len(picture.key_waits_for) if picture else 0
+    yield single("slurm_errors", "What keeps Slurm from being set up, or its key from changing.", errors)
 
 
 def _expiries(db: Connection, now: float, shared: bool) -> dict[str, float]:

@@ -62,6 +62,15 @@ def status(db: Connection) -> SlurmStatus:
     )
 
 
+def errors(db: Connection) -> dict[str, str]:
+    """What needs attention, by machine."""
+    found = {id: report.error for id, report in slurm.reports(db).items() if report.error}
+    if slurm.settings(db).key_due:
+        for id, why in Picture.read(db).key_waits_for.items():
+            found[id] = f"a machine has left with the munge key, whose change waits for {id}: {why}"
+    return found
+
+
 def of_cluster(db: Connection) -> tuple[OperationState, str]:
     picture = Picture.read(db)
     # A machine's trouble with its orders stops no take-back.

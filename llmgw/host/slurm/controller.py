@@ -5,9 +5,11 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from llmgw.host.slurm.output import Run
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.slurm import states
 from llmgw.slurm.states import Job, Node
@@ -86,6 +88,48 @@ class Controller:
         command = ("scontrol", "update", f"NodeName={self._name}", "State=RESUME")
         self._run(*command, harmless=["Invalid node state"])
 
+    def suspend_time(self) -> int | None:
+        """The seconds after which power saving may switch off an idle node, if the site uses it."""
+        config = self._run("scontrol", "show", "config")
+        if not states.saves_power(config):
+            return None
+        return states.suspend_time(config, self._run("scontrol", "--all", "show", "partition"))
+
+    def restart_idle_time(self, node: Node) -> None:
+        """Slurm counts it from the last job or resume. A node that is out of service is put back as it was."""
+        update = ("scontrol", "update", f"NodeName={self._name}")
+        # Only an operator's DOWN is put back. Slurm repeats its own, and would end a job that came meanwhile.
+        out = ["DOWN"] if node.base == "DOWN" and node.out_because == "other" else []
+        out += sorted(node.flags & {"DRAIN", "FAIL"})
+        if not out:
+            self._run(*update, "State=IDLE", harmless=["Invalid node state"])
+            return
+        # A reservation keeps jobs out for the moment in between. Where the site's accounting refuses one,
+        # Slurm still waits to hear from slurmd before it uses the node.
+        name = states.reservation_name(self._name, 0)
+        with suppress(Refused):
+            self._create_reservation(name, "now")
+        self.resume()
+        for state in out:
+            self._run(*update, f"State={state}", f"Reason={node.reason or f'{states.OWN} not lent to Slurm'}")
+        with suppress(Refused):
+            self._run("scontrol", "delete", f"ReservationName={name}")
+
+    def appends_output(self) -> bool:
+        return states.appends_output(self._run("scontrol", "show", "config"))
+
+    def run_of(self, job: Job) -> Run | None:
+        """None for a job that a requeue would not start again."""
+        # Only numbers and times, since a job's name or comment could imitate any field of `scontrol show job`.
+        fields = "--Format=JobID:24,BatchFlag:4,Requeue:4,UserID:16,GroupID:16,StartTime:24"
+        rows = self._run("squeue", "--all", "--noheader", f"--jobs={job.name}", fields, harmless=_GONE)
+        for row in map(str.split, rows.splitlines()):
+            if len(row) == 6 and row[0] == str(job.number) and "0" not in row[1:3]:
+                shown = self._run("scontrol", "--all", "show", "job", job.name, harmless=_GONE)
+                files = frozenset(map(Path, states.output_files(shown)))
+                return Run(job.number, _parsed(int, row[3]), _parsed(int, row[4]), row[5], files)
+        return None
+
     def evict(self, job: Job) -> None:
         try:
             # Without `Incomplete`, a job that has ended since it was listed would run a second time.
@@ -107,12 +151,15 @@ class Controller:
         wanted = None if start is None else states.reservation_name(self._name, start)
         if start is not None and wanted not in present:
             begins = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(start)) if start > time.time() else "now"
-            self._run(
-                *("scontrol", "create", "reservation", f"ReservationName={wanted}", f"Nodes={self._name}"),
-                *(f"StartTime={begins}", "Duration=UNLIMITED", "Users=root", "Flags=IGNORE_JOBS,OVERLAP"),
-            )
+            self._create_reservation(states.reservation_name(self._name, start), begins)
         for name in sorted(present - {wanted}):
             self._run("scontrol", "delete", f"ReservationName={name}")
+
+    def _create_reservation(self, name: str, begins: str) -> None:
+        self._run(
+            *("scontrol", "create", "reservation", f"ReservationName={name}", f"Nodes={self._name}"),
+            *(f"StartTime={begins}", "Duration=UNLIMITED", "Users=root", "Flags=IGNORE_JOBS,OVERLAP"),
+        )
 
 
 def _parsed(parse: Callable[[str], T], text: str) -> T:

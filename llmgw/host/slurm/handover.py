@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmgw.host.ledger import Lease, Ledger
-from llmgw.host.slurm import gate, steps, switch
+from llmgw.host.slurm import gate, output, steps, switch
 from llmgw.host.slurm.controller import Controller
 from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.slurm.states import Job, Node
@@ -168,10 +168,13 @@ class Round:
 
     def _evict(self, listed: list[Job]) -> None:
         # These have run to their end, and the controller has yet to hear of it.
-        done = {s.job for s in steps.find(self.spool) or [] if s.number == steps.BATCH and not s.working}
-        for job in listed:
-            if job.state != "COMPLETING" and job.number not in done:
-                self.controller.evict(job)
+        here = steps.find(self.spool) or []
+        done = {step.job for step in here if step.is_batch and not step.working}
+        jobs = [job for job in listed if job.state != "COMPLETING" and job.number not in done]
+        if jobs and not self.controller.appends_output():
+            output.keep([run for job in jobs if (run := self.controller.run_of(job))], here)
+        for job in jobs:
+            self.controller.evict(job)
 
     def _running(self) -> str:
         if self.jobs is None:
@@ -214,6 +217,8 @@ class Round:
         self._ledger.shut_gate(posture)
         # With slurmd gone no step can start, so this look is final.
         if ending and (here := self.working()):
+            if self.existing:
+                output.keep(output.runs_here(here), here)
             steps.end(here)
         here = self.working()
         self.jobs = None if here is None else len({step.job for step in here})

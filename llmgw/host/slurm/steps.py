@@ -27,6 +27,10 @@ class Step:
     working: bool
     """Otherwise its slurmstepd only waits for the controller, which it does for as long as that is away."""
 
+    @property
+    def is_batch(self) -> bool:
+        return self.number == BATCH
+
 
 def find(spool: Path | None) -> list[Step] | None:
     """None when it cannot be told."""

@@ -1,5 +1,6 @@
 """The node's half of lending it to Slurm and taking it back. It needs no llmgw server."""
 
+import logging
 import random
 import threading
 import time
@@ -12,12 +13,15 @@ from pydantic import ValidationError
 from llmgw.host.files import explain, private_dir, write_atomic
 from llmgw.host.ledger import Lease, Ledger
 from llmgw.host.slurm import gate, steps
+from llmgw.host.slurm.awake import Awake
 from llmgw.host.slurm.controller import Controller
 from llmgw.host.slurm.handover import Outcome, Round
 from llmgw.proto.base import Message
 from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.slurm_node import Posture, SlurmOrders, Tenancy
 from llmgw.slurm.states import Job, Node
+
+log = logging.getLogger(__name__)
 
 GIVE_UP_AFTER = 5.0
 """Seconds without the controller, after which a take-back goes on without it."""
@@ -57,6 +61,7 @@ class Tenant:
         with suppress(OSError, ValidationError):
             self._known = _Known.model_validate_json(self._file.read_bytes())
         self._turn = threading.Lock()
+        self._awake = Awake()
         self._view = Tenancy()
         self._held: Posture | None = None
         self._spared: Posture | None = None
@@ -106,12 +111,27 @@ class Tenant:
     def _advance(self, at_once: bool) -> None:
         try:
             self._try(at_once)
+            self._stay_awake()
         except (LlmgwError, OSError) as error:
             said = explain(error) if isinstance(error, OSError) else error
             self._view = self._view.model_copy(update={"waiting": str(said)[:2000], "jobs": None})
             self._held = None
             if time.monotonic() >= self._due:
                 self._due = time.monotonic() + 2
+
+    def _stay_awake(self) -> None:
+        known, orders = self._known, self._orders_of()
+        if not (known and known.existing and known.spool) or self._failing_since:
+            return
+        try:
+            self._awake.keep(
+                Controller(known.name, None, patience=8), member=bool(orders and orders.existing)
+            )
+        except LlmgwError as error:
+            if orders and orders.existing:
+                log.warning("cannot keep Slurm's power saving away from this node: %s", error)
+            # It may have stopped half way, and the next round puts the drain and the reservations right.
+            self._reserved, self._due = None, 0.0
 
     def _try(self, at_once: bool) -> None:
         try:
