@@ -191,6 +191,7 @@ def problems(seen: Overview) -> list[Problem]:
         *_gateways(seen),
         *_models(seen),
         *_nodes(seen.tiles),
+        *(Problem("warn", *finding) for finding in seen.maintenance),
         *_domains(seen),
         *_engines(seen.tiles),
         *_slurm(seen),
