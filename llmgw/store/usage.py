@@ -70,6 +70,15 @@ def rename_account(db: Connection, account: str, new_name: str) -> None:
     db.execute(update(usage).filter_by(account=account).values(account=new_name))
 
 
+def redate(db: Connection, after: float, by: float) -> None:
+    """Moves what is dated later than `after`."""
+    for span in KEPT:
+        late = [usage.c.span == span, usage.c.at > after]
+        rows = db.execute(select(*_PLACE, *usage.c[_COUNTS]).where(*late)).all()
+        db.execute(delete(usage).where(*late))
+        _add(db, span, ((_Place(buckets.floor(row[0] + by, span), *row[1:4]), row[4:]) for row in rows))
+
+
 def roll_up(db: Connection, now: float) -> bool:
     """Does a bounded part, since other writers wait meanwhile. True if there may be more."""
     for span, wider in pairwise(KEPT):
