@@ -36,7 +36,10 @@ def plan(
         list[str] | None,
         typer.Option(metavar="DOMAIN", help="Show the moves that emptying this domain would make."),
     ] = None,
-    grace: Annotated[str, typer.Option(metavar="DURATION", help="The grace for --drain and --hold.")] = "10m",
+    grace: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="When --drain and --hold stop what has nowhere to go."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Place a fleet file's models, with no cluster running. Exits with 3 if a replica has no place."""
@@ -45,6 +48,7 @@ def plan(
     from llmgw.placement.files import to_fleet
     from llmgw.placement.headroom import headroom as headroom_of
     from llmgw.proto.errors import NotFound
+    from llmgw.proto.facility import clashes
     from llmgw.proto.fleet_file import FleetFile
     from llmgw.proto.units import parse_duration
 
@@ -53,7 +57,7 @@ def plan(
             "--explain, --headroom and --drain or --hold each print their own answer; give one of them"
         )
     try:
-        seconds = parse_duration(grace)
+        seconds = None if grace is None else parse_duration(grace)
     except ValueError as error:
         raise BadInput(f"--grace: {error}") from None
     now = time.time()
@@ -62,6 +66,8 @@ def plan(
         raise BadInput(
             f"{file} has no `nodes` and no `models`; `llmgw ctl export` writes a file to start from"
         )
+    for clash in clashes({node.id: node.labels for node in fleet.nodes}):
+        raise BadInput(f"{file}: {clash.what}; {clash.advice}")
     for warning in what_if.unmatched(fleet):
         say(f"warning: {warning}")
 
@@ -79,7 +85,8 @@ def plan(
         short = False
     elif drain or hold:
         # A file that lists no replicas has nothing to move until its models are placed.
-        emptied = what_if.emptied(dry_run.filled(fleet, now), drain or [], hold or [], now + seconds)
+        grace_ends = None if seconds is None else now + seconds
+        emptied = what_if.emptied(dry_run.filled(fleet, now), drain or [], hold or [], grace_ends)
         moves = dry_run.moves(emptied, now)
         (show_json if as_json else text.show_moves)([move.model_dump(mode="json") for move in moves])
         short = any(m.action in ("unplaced", "blocked") or (m.action == "stop" and m.at) for m in moves)

@@ -16,6 +16,10 @@ from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
 
 MOST_LISTED = 8
+UNBLOCK = (
+    "make room, mend the replacement (`llmgw ctl models` shows its failure), or repeat the command: "
+    "--grace stops what has nowhere to go, down to keep_serving, and --deadline stops everything"
+)
 
 
 def drain(db: Connection, config: ServerConfig, author: str, node: str, request: DrainRequest) -> Moving:
@@ -34,6 +38,7 @@ def drain(db: Connection, config: ServerConfig, author: str, node: str, request:
         since=under_way.since if under_way else now,
         grace_ends=grace_ends if request.grace is None else now + request.grace,
         deadline=deadline if request.deadline is None else now + request.deadline,
+        keeps=facility.keeps(config, request.grace, under_way.keeps if under_way else None),
     )
     claims.put(db, claim)
     intent_times.stamp(db, drain_ref(node, OPERATOR).id, now)
@@ -48,7 +53,8 @@ def drain(db: Connection, config: ServerConfig, author: str, node: str, request:
 def _waits_for(replica: Replica, node: nodes.Node) -> str:
     if replica.phase in replicas.ACTIVE:
         when = f" (stopped at {format_moment(replica.stops_at)})" if replica.stops_at else ""
-        return f"{replica.id}: {replica.leaving or 'to be moved'}{when}"
+        verb = " keeps serving" if replica.blocked else ""
+        return f"{replica.id}{verb}: {replica.leaving or 'to be moved'}{when}"
     if node.presence == "here":
         return f"{replica.id}: finishing its requests"
     way_out = f", or for `llmgw node remove {node.id}`" if node.presence == "lost" else ""
@@ -76,5 +82,7 @@ def standing(db: Connection, id: str, owner: str, generation: int) -> Standing:
         return Standing(generation=generation, words=f"{id} is drained", ended=True)
     lines = [f"{len(left)} replica{'s' * (len(left) > 1)} left on {id}" if left else f"{id}: {jobs}"]
     lines += [_waits_for(replica, node) for replica in left[:MOST_LISTED]]
+    if any(replica.blocked for replica in left):
+        lines.append(f"the drain waits; {UNBLOCK}")
     coming = [moment for moment in (claim.grace_ends, claim.deadline) if moment and moment > time.time()]
     return Standing(generation=generation, words="\n".join(lines), due=min(coming, default=None))

@@ -60,7 +60,8 @@ def _node(
         # With no management controller, what the GPUs draw is the least that the machine does.
         measured_power=node.load.power or (sum(draws) if draws else None),
         claims=tuple(
-            fleet.Claim(claim.owner, claim.effect, claim.grace_ends, claim.deadline) for claim in held
+            fleet.Claim(claim.owner, claim.effect, claim.grace_ends, claim.deadline, claim.keeps)
+            for claim in held
         ),
         serve=machine.serve,
         lent=any(claim.owner == slurm.OWNER for claim in held),

@@ -2,10 +2,10 @@
 
 from sqlalchemy import Connection
 
-from llmgw.commands import facility
+from llmgw.commands import facility, locations
 from llmgw.proto.errors import BadInput, NotFound, did_you_mean
 from llmgw.proto.maintenance import Labelled, LabelRequest
-from llmgw.proto.names import check_node_id
+from llmgw.proto.names import LOCATION_PREFIX, check_node_id
 from llmgw.store import events, labels, nodes, operations
 
 
@@ -20,21 +20,27 @@ def label(db: Connection, author: str, id: str, request: LabelRequest) -> Labell
     own = node.machine.labels if node else {}
     for key in dict.fromkeys(request.remove):
         if overrides.get(key) is not None:
-            labels.drop(db, id, key)
-            notes += (
-                [f"{key} is back to {own[key]}, from its agent.yaml; remove it again to hide that"]
-                if key in own
-                else []
-            )
+            del overrides[key]
+            if key in own:
+                notes.append(
+                    f"{key} is back to {own[key]}, from its agent.yaml; remove it again to hide that"
+                )
         elif key in own:
-            labels.put(db, id, key, None)
+            overrides[key] = None
         elif node is None:
             raise NotFound(f"{id} has not joined, and has no stored label {key}")
         else:
             notes.append(f"{id} has no label {key}{did_you_mean(key, labels.merged(own, overrides))}")
-    for key, value in request.set.items():
-        labels.put(db, id, key, value)
-    in_force = labels.merged(own, labels.of_node(db, id))
+    overrides.update(request.set)
+    in_force = labels.merged(own, overrides)
+    changed = [*request.remove, *request.set]
+    if any(key.startswith(LOCATION_PREFIX) for key in changed):
+        locations.check(db, id, in_force)
+    for key in changed:
+        if key in overrides:
+            labels.put(db, id, key, overrides[key])
+        else:
+            labels.drop(db, id, key)
     if node:
         facility.follow_labels(db, id, in_force)
         operations.replan(db)

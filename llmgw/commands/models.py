@@ -89,12 +89,19 @@ def _check_names(db: Connection) -> None:
         raise Refused(f"{error}. Nothing was changed; `llmgw ctl models` lists those in use") from None
 
 
+BELOW_KEEP_SERVING = (
+    "the new version fits only in place of a replica that serves, which would take it below its keep_serving"
+)
+
+
 def _check_consent(db: Connection, config: ServerConfig, changes: list[ModelChange]) -> None:
     updated = {change.model for change in changes if change.action in ("updated", "rolled back")}
-    if alone := {name for name in updated if len(serving(replicas.of_model(db, name))) == 1}:
+    up = {name: len(serving(replicas.of_model(db, name))) for name in updated}
+    if tight := {name for name in up if 0 < up[name] <= max(1, models.require(db, name).spec.keep_serving)}:
         for move in dry_run.moves(fleet.snapshot(db, config), time.time()):
-            if move.action == "blocked" and move.model in alone:
-                raise NeedsConsent(f"model {move.model}: {NEEDS_CONSENT}. Nothing was changed")
+            if move.action == "blocked" and move.model in tight:
+                why = NEEDS_CONSENT if up[move.model] == 1 else BELOW_KEEP_SERVING
+                raise NeedsConsent(f"model {move.model}: {why}. Nothing was changed")
 
 
 def _fleet_facts(db: Connection, config: ServerConfig) -> tuple[Hardware, checks.Versions]:

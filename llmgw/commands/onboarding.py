@@ -6,6 +6,7 @@ import secrets
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
+from llmgw.commands import locations
 from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.onboarding import (
     Adding,
@@ -19,7 +20,7 @@ from llmgw.proto.onboarding import (
     Target,
     onboard_ref,
 )
-from llmgw.store import events, machines, nodes, operations
+from llmgw.store import events, labels, machines, nodes, operations
 from llmgw.store.machines import Machine
 
 
@@ -36,6 +37,10 @@ def add(db: Connection, author: str, request: AddRequest, server: str | None = N
             login = Login.model_validate(_remembered(earlier) | given)
         except ValidationError:
             raise BadInput(f"{target.user!r} is not a user's name") from None
+        node = request.node or (earlier.node if earlier else None)
+        if request.settings.labels:
+            overrides = labels.of_node(db, node) if node else {}
+            locations.check(db, node or address, labels.merged(request.settings.labels, overrides))
         options = {name: getattr(request, name) for name in AddOptions.model_fields} | {"login": login}
         intent = Onboarding(
             run=secrets.token_hex(8),
@@ -45,7 +50,6 @@ def add(db: Connection, author: str, request: AddRequest, server: str | None = N
             server=server,
         )
         operations.request(db, onboard_ref(address), author, intent)
-        node = request.node or (earlier.node if earlier else None)
         events.record(db, author, f"adding the machine at {address}", node=node)
         started.append(Adding(address=address, operation=onboard_ref(address).id))
     return started

@@ -75,6 +75,8 @@ def _of_hold(db: Connection, view: OperationView, held: holds.Hold) -> Operation
         _view(drain) for drain in found if drain and drain.state == "running" and hold.state == "draining"
     ]
     state = "running" if hold.state == "draining" else "done"
+    if hold.drain and hold.state == "relabelled":
+        state = "failed"
     return view.model_copy(update={"state": state, "step": words, "parts": parts[:MOST_PARTS]})
 
 

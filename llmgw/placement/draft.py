@@ -4,7 +4,7 @@ It keeps two rooms. `room` holds every reservation, and only what fits there is 
 are stopping. A replica that fits only there is promised its place in both, so that nobody after it takes it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container
 from functools import cached_property
 from itertools import islice
 
@@ -41,6 +41,11 @@ class Draft:
         for replica in self.booked:
             room.take(replica)
         return room
+
+    @cached_property
+    def unanswering(self) -> list[Replica]:
+        """Also those that are stopping, which a silent node does not confirm."""
+        return [replica for replica in self.fleet.replicas if not replica.answers]
 
     def can_free(self, replica: Replica) -> bool:
         """A silent node confirms no stop, so nothing may count on what it holds."""
@@ -91,7 +96,7 @@ class Draft:
                 placed += 1
         return placed
 
-    def preemption(self, roster: Roster, version: Fallback) -> Preemption | None:
+    def preemption(self, roster: Roster, version: Fallback, spared: Container[str] = ()) -> Preemption | None:
         if roster.model.priority == self._lowest:
             return None
         planned = {replica.id for replica in self.booked}
@@ -100,7 +105,7 @@ class Draft:
             for other in self.rosters.values()
             if other.model.priority < roster.model.priority
             for replica in other.serving + other.loading
-            if self.can_free(replica) and replica.id not in planned
+            if self.can_free(replica) and replica.id not in planned and replica.id not in spared
         }
         if not priorities:
             return None
@@ -121,7 +126,3 @@ class Draft:
             preemption.spread.add(eviction.shards)
             placed += 1
         return placed
-
-    def insist(self, roster: Roster, versions: Iterable[Fallback]) -> bool:
-        """Finds room for one replica of the first version that fits, by preemption if need be."""
-        return any(self.place(roster, each) or self.preempt(roster, each) for each in versions)

@@ -64,7 +64,7 @@ def play(fleet: Fleet, now: float) -> Outcome:
                 start.profile,
                 start.shards,
                 "serving",
-                clock + turn + 1,
+                max(clock, now) + turn + 1,
             )
             for n, start in enumerate(result.start)
         ]
@@ -172,7 +172,9 @@ def _left_over(fleet: Fleet, result: Plan, steps: list[_Step]) -> list[Move]:
     for each in result.unplaced:
         why = in_words(each.rejections)
         if each.needs_consent:
-            reason = f"the new version fits only in place of the one replica that serves ({why})"
+            serving = sum(r.model == each.model and r.phase == "serving" for r in fleet.replicas)
+            needed = "the one replica that serves" if serving == 1 else "a replica that keep_serving protects"
+            reason = f"the new version fits only in place of {needed} ({why})"
             found.append(Move(action="blocked", model=each.model, reason=reason))
         elif each.model in told:
             # Its stop has said already that it has nowhere to go.

@@ -61,7 +61,7 @@ def _node(entry: NodeEntry, now: float) -> Node:
         fabrics=frozenset(entry.fabrics),
         base_power=entry.base_power,
         measured_power=entry.measured_power,
-        claims=tuple(Claim(c.owner, c.effect, at(c.grace), at(c.deadline)) for c in entry.claims),
+        claims=tuple(Claim(c.owner, c.effect, at(c.grace), at(c.deadline), c.keeps) for c in entry.claims),
         serve=entry.serve,
         silent=entry.silent,
         lent=entry.lent,
@@ -142,7 +142,13 @@ def _node_entry(node: Node, now: float) -> NodeEntry:
         measured_power=node.measured_power,
         fabrics=sorted(node.fabrics),
         claims=[
-            ClaimEntry(owner=c.owner, effect=c.effect, grace=left(c.grace_ends), deadline=left(c.deadline))
+            ClaimEntry(
+                owner=c.owner,
+                effect=c.effect,
+                grace=left(c.grace_ends),
+                deadline=left(c.deadline),
+                keeps=c.keeps,
+            )
             for c in node.claims
         ],
         serve=node.serve,

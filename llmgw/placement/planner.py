@@ -128,5 +128,5 @@ def _wake_at(draft: Draft) -> float | None:
             times += [failure.retry_at for failure in roster.latest.failures + roster.proven.failures]
         for replica in roster.serving + roster.lost if roster.drains else ():
             if drain := roster.drains.get(replica.id):
-                times += [drain.grace_ends, drain.deadline]
+                times += [drain.deadline, *(claim.grace_ends or 0.0 for claim in drain.claims)]
     return min((time for time in times if draft.now < time < float("inf")), default=None)

@@ -1,17 +1,25 @@
 """One model's replicas, sorted by what is to become of them."""
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
-from llmgw.proto.fleet import Failure, Fallback, Model, Replica
+from llmgw.proto.fleet import Claim, Failure, Fallback, Keeps, Model, Replica
 
 
 class Drain(NamedTuple):
-    """The earliest times of all the claims on a replica's nodes. Infinity is never."""
+    """The claims that drain a replica's nodes, and the first of those nodes. Infinity is never."""
 
-    grace_ends: float
-    deadline: float
+    claims: tuple[Claim, ...]
     node: str
+
+    @property
+    def grace_ends(self) -> float:
+        return min(inf if claim.grace_ends is None else claim.grace_ends for claim in self.claims)
+
+    @property
+    def deadline(self) -> float:
+        return min(inf if claim.deadline is None else claim.deadline for claim in self.claims)
 
     @property
     def due(self) -> float:
@@ -62,6 +70,22 @@ class Roster:
 
     def resting(self, version: Fallback) -> list[Failure]:
         return [failure for failure in version.failures if failure.retry_at > self.now]
+
+    def floor(self, keeps: Keeps) -> int:
+        """How many replicas must go on serving."""
+        model = self.model
+        wanted = {
+            "all": model.replicas,
+            "last": max(1, model.keep_serving),
+            "keep_serving": model.keep_serving,
+            "none": 0,
+        }
+        return min(wanted[keeps], model.replicas)
+
+    def fails(self, version: Fallback) -> bool:
+        """Whether a replica of that version has failed, and none that was started since serves."""
+        newest = max((each.created_at for each in self.serving), default=-inf)
+        return any(newest < failure.retry_at for failure in version.failures)
 
     @property
     def missing(self) -> int:

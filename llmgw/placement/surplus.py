@@ -1,7 +1,6 @@
 """What is stopped whatever the room: replicas that are replaced, too many, or past their deadline."""
 
 from itertools import chain, islice
-from math import inf
 
 from llmgw.placement.draft import Draft
 from llmgw.placement.roster import Drain, Roster
@@ -10,11 +9,8 @@ from llmgw.proto.fleet import Node, Replica
 
 
 def _drain_of(node: Node) -> Drain | None:
-    claims = [claim for claim in node.claims if claim.effect == "drain"]
-    if not claims:
-        return None
-    grace_ends = min(inf if claim.grace_ends is None else claim.grace_ends for claim in claims)
-    return Drain(grace_ends, min(inf if c.deadline is None else c.deadline for c in claims), node.id)
+    claims = tuple(claim for claim in node.claims if claim.effect == "drain")
+    return Drain(claims, node.id) if claims else None
 
 
 def settle(draft: Draft) -> None:
@@ -29,13 +25,18 @@ def settle(draft: Draft) -> None:
             draft.stop(replica, "its node is gone")
         else:
             if found := drains and [drains[shard.node] for shard in replica.shards if shard.node in drains]:
-                grace_ends, deadline = min(d.grace_ends for d in found), min(d.deadline for d in found)
-                roster.drains[replica.id] = Drain(grace_ends, deadline, found[0].node)
+                claims = tuple(claim for drain in found for claim in drain.claims)
+                roster.drains[replica.id] = Drain(claims, found[0].node)
             _enrol(draft, roster, replica)
     for roster in draft.rosters.values():
         _trim_serving(draft, roster)
         _trim_loading(draft, roster)
         _trim_lost(draft, roster)
+
+
+def lost_stops_at(draft: Draft, drain: Drain) -> float:
+    """A replica on a silent node may only be cut off, and the node could not confirm a stop anyway."""
+    return drain.deadline if drain.node in draft.silent else drain.due
 
 
 def _enrol(draft: Draft, roster: Roster, replica: Replica) -> None:
@@ -44,7 +45,7 @@ def _enrol(draft: Draft, roster: Roster, replica: Replica) -> None:
         draft.stop(replica, f"{drain.node} is draining, and it does not serve yet", "drain")
     elif drain and drain.deadline <= draft.now:
         draft.stop(replica, f"the deadline for draining {drain.node} has passed", "drain")
-    elif drain and not replica.answers and drain.grace_ends <= draft.now:
+    elif drain and not replica.answers and lost_stops_at(draft, drain) <= draft.now:
         draft.stop(replica, f"{drain.node} is draining, and it does not answer", "drain")
     elif not replica.answers:
         roster.lost.append(replica)

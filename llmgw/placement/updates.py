@@ -26,7 +26,7 @@ def advance(draft: Draft, roster: Roster) -> None:
         return
     if draft.split and roster.lost:
         return
-    allowed = len(roster.serving) > 1 or model.may_interrupt
+    allowed = len(roster.serving) > roster.floor("last") or model.may_interrupt
     swap = _in_place_of_old(draft, roster, preempting=False)
     if not (swap and allowed) and draft.preempt(roster, latest):
         roster.update_stuck = False

@@ -8,8 +8,8 @@ from llmgw.proto.facility import check_domain, domains_of
 from llmgw.proto.fleet import Claim, Fleet, Node
 
 
-def emptied(fleet: Fleet, nodes: Sequence[str], domains: Sequence[str], grace_ends: float) -> Fleet:
-    """With these nodes draining, and these domains held and draining."""
+def emptied(fleet: Fleet, nodes: Sequence[str], domains: Sequence[str], grace_ends: float | None) -> Fleet:
+    """With these nodes draining, and these domains held and draining. With no grace, nothing is stopped."""
     try:
         held = {check_domain(domain) for domain in domains}
     except ValueError as error:

@@ -1,7 +1,9 @@
 """The building: its domains, their power caps, and holds on them. A domain is written `rack:r1`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Annotated
+from itertools import combinations
+from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field
 
@@ -34,6 +36,43 @@ def domains_of(labels: Mapping[str, str]) -> tuple[str, ...]:
         names = value.split(",") if kind == "pdu" else [value]
         found += [f"{kind}:{name.strip()}" for name in names if name.strip()]
     return tuple(dict.fromkeys(found))
+
+
+NESTED = ("site", "room", "row", "rack")
+"""Each lies within one of the kind before it. A feed may run anywhere."""
+
+
+class Clash(NamedTuple):
+    """A domain that its nodes' labels put in several places, as `rack:r1` in `room:a` and `room:b`."""
+
+    domain: str
+    places: dict[str, list[str]]
+    """The nodes in each."""
+
+    @property
+    def outer_key(self) -> str:
+        return LOCATION_PREFIX + next(iter(self.places)).partition(":")[0]
+
+    @property
+    def what(self) -> str:
+        places = " and ".join(f"{place} ({ids[0]})" for place, ids in list(self.places.items())[:4])
+        return f"{self.domain} cannot be in {places}, since holds and caps would take them for one"
+
+    @property
+    def advice(self) -> str:
+        kind, _, name = self.domain.partition(":")
+        outer = list(self.places)[-1].partition(":")[2]
+        return f"give each {kind} a name of its own, such as {LOCATION_PREFIX}{kind}={outer}-{name}"
+
+
+def clashes(labels: Mapping[str, Mapping[str, str]]) -> list[Clash]:
+    """`labels` are by node. A node that does not name the outer domain clashes with none."""
+    places: defaultdict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
+    for node, own in sorted(labels.items()):
+        nested = [domain for domain in domains_of(own) if domain.partition(":")[0] in NESTED]
+        for outer, inner in combinations(nested, 2):
+            places[inner, outer.partition(":")[0]].setdefault(outer, []).append(node)
+    return [Clash(domain, found) for (domain, _), found in sorted(places.items()) if len(found) > 1]
 
 
 class Estimates(Settings):

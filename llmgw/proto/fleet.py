@@ -10,6 +10,8 @@ from llmgw.proto.models import Profile
 Phase = Literal["pending", "starting", "serving", "stopping", "failed"]
 Cause = Literal["unwanted", "replaced", "drain", "preempted", "update"]
 """With the last three, a replica is stopped before another serves in its place."""
+Keeps = Literal["all", "last", "keep_serving", "none"]
+"""Which healthy replicas with nowhere to go outlive a grace. `last` is `keep_serving`, and at least one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +33,10 @@ class Claim:
     owner: str
     effect: Literal["cordon", "drain"] = "cordon"
     grace_ends: float | None = None
-    """When a replica with nowhere to go is stopped."""
+    """When a replica with nowhere to go is stopped, unless `keeps` protects it."""
     deadline: float | None = None
     """When every replica is stopped."""
+    keeps: Keeps = "keep_serving"
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +95,7 @@ class Model:
     fallback: Fallback | None = None
     """Set until a replica of `version` has served, if an earlier version ever did."""
     may_interrupt: bool = False
-    """The operator has agreed that its only serving replica may be stopped to make room for the update."""
+    """The operator has agreed that its last replica, or one of `keep_serving`, may make room for the update."""
     made_room: bool = False
     """Set by a stop whose cause is `update`, and cleared by the model's next start. It gets the first pick."""
 
@@ -159,7 +162,7 @@ class Unplaced:
     waits: bool = False
     """It gets a place once replicas that are stopping have gone."""
     needs_consent: bool = False
-    """It would fit in place of the model's only serving replica, given `may_interrupt`."""
+    """It would fit in place of the model's last replica or one of `keep_serving`, given `may_interrupt`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +174,8 @@ class Leaving:
     """What it waits for, in words."""
     stops_at: float | None = None
     """When it will be stopped though nothing replaces it."""
+    blocked: bool = False
+    """It cannot move, and no grace will stop it, so an operator should look."""
 
 
 @dataclass(frozen=True, slots=True)

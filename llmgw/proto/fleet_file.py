@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from llmgw.proto.base import Settings
 from llmgw.proto.errors import did_you_mean
 from llmgw.proto.facility import Domain, FacilitySettings
-from llmgw.proto.fleet import Phase
+from llmgw.proto.fleet import Keeps, Phase
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.names import EngineName, FabricName, Labels, Name, NodeId
 from llmgw.proto.units import Duration, Power, Size
@@ -45,6 +45,7 @@ class ClaimEntry(Settings):
     effect: Literal["cordon", "drain"] = "cordon"
     grace: Duration | None = None
     deadline: Duration | None = None
+    keeps: Keeps = "keep_serving"
 
 
 class NodeEntry(Settings):

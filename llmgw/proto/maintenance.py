@@ -76,7 +76,7 @@ class HoldEnd(Message):
     """The intent that a release leaves for the hold's workflow."""
 
     cut_short: bool = False
-    """It was draining, and replicas were left."""
+    """It was to be drained, and was not known to be empty."""
 
 
 class HoldView(Message):
@@ -84,7 +84,8 @@ class HoldView(Message):
     author: str
     since: float
     drain: bool
-    state: Literal["held", "draining", "empty"]
+    state: Literal["held", "draining", "relabelled", "empty"]
+    """Only `empty` is safe to power off. `relabelled`: nodes have left it by their labels alone, and may serve."""
 
 
 class DomainView(DomainDraw):
@@ -97,6 +98,8 @@ class Standing(Seen):
     words: str
     ended: bool = False
     failed: bool = False
+    read_at: float | None = None
+    """By the clock that `due` goes by, which need not be Temporal's."""
     due: float | None = None
     """The next moment at which the planner must look again."""
 

@@ -43,3 +43,10 @@ def model_in_the_way(fleet: Fleet, before: Mapping[str, int], after: Mapping[str
             left = f"{after[model.name]} of the {model.keep_serving} replicas"
             return f"{model.name} would have {left} that it must keep serving; use --force"
     return None
+
+
+def last_replica_in_the_way(before: Mapping[str, int], after: Mapping[str, int]) -> str | None:
+    for model in sorted(before):
+        if not after[model]:
+            return f"{model} would lose its last replica; set the schedule with --force to allow that"
+    return None

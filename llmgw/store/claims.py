@@ -7,6 +7,7 @@ from sqlalchemy import Connection, delete, select
 
 from llmgw.proto.base import Message
 from llmgw.proto.calls import replica_ref
+from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
 from llmgw.proto.slurm import handover_ref
 from llmgw.store import operations
@@ -25,6 +26,7 @@ class Claim(Message):
     since: float
     grace_ends: float | None = None
     deadline: float | None = None
+    keeps: Keeps = "all"
 
 
 def _find(db: Connection, *conditions: Any) -> list[Claim]:

@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import Connection, delete, select
 
 from llmgw.proto.base import Message
+from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import HOLD
 from llmgw.store.database import upsert
 from llmgw.store.tables import holds
@@ -18,7 +19,13 @@ class Hold(Message):
     since: float
     grace: float
     """For each node, from when the hold reaches it."""
+    keeps: Keeps
     deadline: float | None
+    """For the nodes that were in the domain when it was given."""
+    deadline_after: float | None
+    """For a node that comes later, from when the hold reaches it."""
+    relabelled: list[str] | None
+    """Nodes whose labels have left the domain during the hold. The machines may not have."""
 
     @property
     def owner(self) -> str:

@@ -51,6 +51,8 @@ class Replica(Message):
     leaving: str | None
     """What it waits for before it can leave a draining node."""
     stops_at: float | None
+    blocked: bool | None = None
+    """It holds a drain up until an operator acts."""
     created_at: float
     shards: list[Shard]
 
@@ -144,14 +146,23 @@ def set_answers(db: Connection, id: str, answers: bool) -> None:
 
 
 def set_leaving(db: Connection, leaving: Sequence[fleet.Leaving]) -> None:
-    wanted = {each.replica: (each.why, each.stops_at) for each in leaving}
+    wanted = {each.replica: (each.why, each.stops_at, each.blocked) for each in leaving}
     rows = db.execute(select(replicas).where(replicas.c.leaving.is_not(None)))
-    stored = {row.id: (row.leaving, row.stops_at) for row in rows}
+    stored = {row.id: (row.leaving, row.stops_at, bool(row.blocked)) for row in rows}
     for id in wanted.keys() | stored.keys():
         if wanted.get(id) != stored.get(id):
-            why, stops_at = wanted.get(id, (None, None))
-            db.execute(update(replicas).filter_by(id=id).values(leaving=why, stops_at=stops_at))
+            why, stops_at, waits = wanted.get(id, (None, None, False))
+            values = {"leaving": why, "stops_at": stops_at, "blocked": waits}
+            db.execute(update(replicas).filter_by(id=id).values(**values))
             _tell_drains(db, id)
+            if waits and not (id in stored and stored[id][2]) and (replica := get(db, id)):
+                what = f"the drain waits for replica {id}, which keeps serving: {why}"
+                events.record(db, SYSTEM, what, nodes=replica.nodes, model=replica.model)
+
+
+def blocked(db: Connection) -> list[Replica]:
+    """Those that hold a drain up until an operator acts."""
+    return _find(db, _EVERY.where(replicas.c.blocked, replicas.c.phase == "serving"))
 
 
 def reserve(db: Connection, start: fleet.Start, id: str | None = None) -> str:

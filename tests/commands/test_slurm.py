@@ -261,7 +261,7 @@ def test_a_window_edge_that_was_missed_is_caught_up_and_an_operators_reclaim_sta
     at("2099-01-01T12:00")
     serving(db, state)
     request = ScheduleRequest(
-        name="n", nodes=["a", "b"], days="daily", opens="20:00", closes="07:00", zone="UTC"
+        name="n", nodes=["a", "b"], days="daily", opens="20:00", closes="07:00", zone="UTC", force=True
     )
     assert schedules.put(db, state.config, "test", request).stops == {"m": "would stop"}
     assert schedules.run(db, state.config, "n").due == moment("2099-01-01T20:00")
@@ -275,3 +275,38 @@ def test_a_window_edge_that_was_missed_is_caught_up_and_an_operators_reclaim_sta
     at("2099-01-02T09:00")
     back = comply(db, "a")
     assert (back.want, back.requeue, phase(db, "a")) == ("ours", True, "llmgw")
+
+
+def open_window(db, state, **more):
+    request = ScheduleRequest(
+        name="n", nodes=["a", "b"], days="daily", opens="00:00", closes="24:00", zone="UTC", grace=0, **more
+    )
+    told = schedules.put(db, state.config, "test", request)
+    schedules.run(db, state.config, "n", schedules.refusals(db, state.config, "n"))
+    return told
+
+
+@pytest.mark.parametrize(("force", "left"), [(False, 1), (True, 0)])
+def test_a_schedule_takes_a_models_last_replica_only_with_force(db, state, force, left):
+    serving(db, state, replicas=2)
+    told = open_window(db, state, force=force)
+    assert ["--force" in why for why in told.refused.values()] == [True] * left
+    assert slurm.schedules(db)["n"].pending == told.refused
+    reconcile(db, state, time.time() + 1)
+    assert sum(replica.phase == "serving" for replica in replicas.every(db)) == left
+
+
+def test_a_schedule_keeps_the_last_replica_when_force_is_taken_back_in_mid_lend(db, state):
+    serving(db, state)
+    open_window(db, state, force=True)
+    open_window(db, state)
+    assert reconcile(db, state, time.time() + 3600).stop == ()
+
+
+def test_a_lend_with_no_grace_given_waits_for_a_last_replica_and_says_so(db, state):
+    node = serving(db, state).nodes[0]
+    lend(db, state, "a", "b")
+    assert reconcile(db, state, time.time() + 3600).stop == ()
+    assert "the last replica of m" in handover.advance(db, node).words
+    lend(db, state, node, grace=0)
+    assert len(reconcile(db, state, time.time() + 1).stop) == 1

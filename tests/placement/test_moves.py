@@ -60,12 +60,6 @@ def test_ending_a_drain_stops_the_replacement_that_still_loads():
     assert stopped(plan(fleet([node("a"), node("b")], [model()], running), 0)) == ["new"]
 
 
-def test_a_replacement_that_keeps_failing_holds_a_drain_up_only_for_the_grace():
-    world = World(fleet([draining("a"), node("b")], [model()], on("a", 1)), fails=lambda replica: True)
-    world.run(until=300)
-    assert [(old.id, now) for old, _, now in world.stops] == [("m0", 100)]
-
-
 def test_a_move_within_a_full_feed_waits_for_the_grace_and_then_goes_one_by_one():
     nodes = [draining("a", pdu="p"), node("b", pdu="p")]
     world = World(fleet(nodes, [model(replicas=2)], on("a", 2), caps={"pdu:p": 1400}))

@@ -102,9 +102,15 @@ def test_plans_come_to_rest_whatever_happens_and_break_no_rule_on_the_way(seed):
         world.fails = lambda replica: replica.version > 1
     disturb(world)
     last = world.run(until=400, check=check_starts)
-    assert not last.leaving and not any(each.waits for each in last.unplaced)
+    assert not any(each.waits for each in last.unplaced)
+    # What is left on a draining node waits for an operator, or for its node to be heard again.
+    silent = {replica.id for replica in world.fleet.replicas if not replica.answers}
+    assert all(each.blocked or each.replica in silent for each in last.leaving)
+    said = {each.replica for each in last.leaving}
     leaving = {node.id for node in world.fleet.nodes for claim in node.claims if claim.effect == "drain"}
-    assert not [r for r in world.fleet.replicas if r.phase == "serving" and r.shards[0].node in leaving]
+    assert {
+        r.id for r in world.fleet.replicas if r.phase == "serving" and r.shards[0].node in leaving
+    } <= said
     for model in world.fleet.models:
         assert len(world.serving(model.name)) <= model.replicas
     # Going round in circles would show as the same replica started at the same place again and again.
@@ -132,6 +138,24 @@ def test_a_drain_that_says_there_is_room_never_lowers_the_serving_count(seed):
             assert sum(replica.model == model.name for replica in world.fleet.replicas) <= model.replicas + 1
 
     assert not world.run(check=check).leaving
+
+
+@for_random_fleets
+def test_no_drain_takes_a_model_below_keep_serving_whatever_fails(seed):
+    world = settled(seed)
+    rng, floors = world.random, {}
+    for model in world.fleet.models:
+        serving = len(world.serving(model.name))
+        floors[model.name] = rng.randint(0, serving)
+        world.change(model.name, replicas=serving, keep_serving=floors[model.name])
+    world.fails = lambda replica: seed % 2 and rng.random() < 0.5
+    ids = rng.sample([node.id for node in world.fleet.nodes], 2)
+    world.change_nodes(ids, claims=(Claim("operator", "drain", 100),))
+
+    def check(before, result):
+        assert all(len(world.serving(name)) >= floor for name, floor in floors.items())
+
+    world.run(until=400, check=check)
 
 
 @for_random_fleets

@@ -1,5 +1,7 @@
 """The activities of `DrainNode`, `HoldDomain` and `Facility`."""
 
+import time
+
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
@@ -30,9 +32,10 @@ class Maintenance:
     @implements(calls.READ_DRAIN)
     async def read_drain(self, ref: Ref) -> Standing:
         node, _, owner = ref.subject.partition("/")
-        return await self._store.write(
+        standing = await self._store.write(
             lambda db: drains.standing(db, node, owner, operations.acknowledge(db, ref.id))
         )
+        return standing.model_copy(update={"read_at": time.time()})
 
     @implements(calls.READ_HOLD)
     async def read_hold(self, ref: Ref) -> Standing:

@@ -1,20 +1,26 @@
 """The server's half of Slurm's workflows."""
 
+import time
 from functools import partial
 
 from sqlalchemy import Connection
+from temporalio import activity
 
 from llmgw.activities.control.signals import AUTHOR, fresh, obey
 from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import containers
+from llmgw.artifacts.cache import WrongDigest
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.slurm import handover, lending, orders, schedules
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import LlmgwError
+from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.proto.maintenance import Signalled, Standing
 from llmgw.proto.slurm import ClusterIntent, Confirmation, HandoverIntent, LendRequest, ReclaimRequest
 from llmgw.store import slurm
+
+FETCH_ATTEMPTS = 6
+"""They span about 15 seconds. The workflow tries again after that, but the status then shows the error."""
 
 
 class Slurm:
@@ -47,13 +53,17 @@ class Slurm:
             try:
                 files = await in_thread(partial(containers.fetch, cache, github, platform, family, digests))
             except LlmgwError as error:
-                await self._store.write(orders.keep_files, kind, digests, str(error))
+                passes = isinstance(error, Unavailable) and not isinstance(error, WrongDigest)
+                if passes and activity.info().attempt < FETCH_ATTEMPTS:
+                    raise
+                await self._store.write(orders.keep_files, kind, digests, str(error), passes)
             else:
                 await self._store.write(orders.keep_files, kind, digests, files)
 
     @implements(calls.READ_HANDOVER)
     async def read_handover(self, ref: Ref) -> HandoverIntent:
-        return await self._store.write(handover.advance, ref.subject)
+        intent = await self._store.write(handover.advance, ref.subject)
+        return intent.model_copy(update={"read_at": time.time()})
 
     @implements(calls.CONFIRM_POSTURE)
     async def confirm_posture(self, confirmation: Confirmation) -> None:
@@ -61,7 +71,9 @@ class Slurm:
 
     @implements(calls.RUN_SCHEDULE)
     async def run_schedule(self, ref: Ref) -> Standing:
-        return await self._store.write(schedules.run, self._cluster.config, ref.subject)
+        refused = await self._store.read(schedules.refusals, self._cluster.config, ref.subject)
+        standing = await self._store.write(schedules.run, self._cluster.config, ref.subject, refused)
+        return standing.model_copy(update={"read_at": time.time()})
 
     @implements(calls.OBEY_HANDOVER_SIGNAL)
     async def obey_handover_signal(self, signal: Signalled) -> str:

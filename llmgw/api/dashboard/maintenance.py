@@ -27,8 +27,8 @@ NODES = Field("nodes", "Nodes", required=True)
 GRACE = Field(
     "grace",
     "Grace",
-    hint="Such as 10m. Then a replica with nowhere to go is stopped.",
-    example="the server's drain_grace",
+    hint="Such as 10m. Then a replica with nowhere to go is stopped, down to keep_serving.",
+    example="drain_grace, if set",
     half=True,
 )
 DEADLINE = Field(

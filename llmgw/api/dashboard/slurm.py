@@ -19,7 +19,7 @@ from llmgw.store import slurm as stored
 router = page_router()
 
 PHASES = ("unknown", "lending", "reclaiming", "lent", "llmgw")
-_FORCE = Field("force", "Even if a model falls below its keep_serving", "check")
+_FORCE = Field("force", "Even if a model falls below its keep_serving, or loses its last replica", "check")
 _WEEK = 7 * 24
 
 

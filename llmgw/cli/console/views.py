@@ -117,6 +117,12 @@ def _gauge(draw: float, cap: float | None) -> str:
     return f"{'■' * full}{'·' * (_BAR - full)} {draw / cap:4.0%}"
 
 
+_HOLD_NOTES = {
+    "empty": "No engine or job is left: safe to power off",
+    "relabelled": "Do not power it off: nodes left it by a change of labels, and may be serving there",
+}
+
+
 def _domains(fleet: Fleet) -> Iterator[Row]:
     for each in sorted(
         fleet.domains, key=lambda d: (d["domain"].startswith("pdu:"), _naturally(d["domain"]))
@@ -131,7 +137,7 @@ def _domains(fleet: Fleet) -> Iterator[Row]:
             _joined(f"{each['domain']} counts {format_power(draw)}", trouble),
             ", ".join(f"{name} {format_power(each[name])}" for name in powers if each[name] is not None),
             *([_joined(held, f"by {hold['author']} {ago(hold['since'])}")] if hold else []),
-            *(["No engine or job is left: safe to power off"] if hold and hold["state"] == "empty" else []),
+            *([_HOLD_NOTES[hold["state"]]] if hold and hold["state"] in _HOLD_NOTES else []),
             *([f"+ The draw of {few(each['unknown'])} is known only in part"] if each["unknown"] else []),
             f"Nodes: {', '.join(each['nodes'])}",
         ]

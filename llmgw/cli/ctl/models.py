@@ -24,7 +24,11 @@ from llmgw.proto.errors import NeedsConsent, Refused
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="The model's name.")]
 YesOption = Annotated[
     bool,
-    typer.Option("--yes", "-y", help="Stop a model's only replica if its new version fits nowhere else."),
+    typer.Option(
+        "--yes",
+        "-y",
+        help="Stop a model's only replica, or go below keep_serving, if its new version needs the room.",
+    ),
 ]
 
 

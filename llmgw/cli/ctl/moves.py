@@ -15,7 +15,8 @@ DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the moves, 
 GraceOption = Annotated[
     str | None,
     typer.Option(
-        metavar="DURATION", help="When a replica with nowhere to go is stopped. Default: drain_grace."
+        metavar="DURATION",
+        help="When a replica with nowhere to go is stopped, down to keep_serving. Default: drain_grace, if set.",
     ),
 ]
 DeadlineOption = Annotated[
@@ -49,6 +50,8 @@ def announce(moving: dict[str, Any]) -> None:
     for move in moving["moves"]:
         if move["at"]:
             say(one_line(_warning(move)))
+        elif move["action"] == "unplaced" and move["replica"]:
+            say(one_line(f"{move['replica']} ({move['model']}) stays, and the drain waits: {move['reason']}"))
     if moving["deadline"]:
         say(f"Whatever is left at {format_moment(moving['deadline'])} is stopped.")
 

@@ -10,6 +10,7 @@ from typing import Literal
 from sqlalchemy import Connection
 
 from llmgw.commands.events import terms
+from llmgw.commands.slurm import lines, munge_key
 from llmgw.proto import fleet
 from llmgw.proto.errors import NotFound, Refused, did_you_mean
 from llmgw.proto.readable import format_moment
@@ -55,9 +56,10 @@ def claim(
     effect: Literal["cordon", "drain"],
     grace_ends: float | None = None,
     deadline: float | None = None,
+    keeps: fleet.Keeps = "all",
 ) -> Claim:
     reason = "being lent to Slurm" if effect == "drain" else "Slurm has it"
-    times = {"since": time.time(), "grace_ends": grace_ends, "deadline": deadline}
+    times = {"since": time.time(), "grace_ends": grace_ends, "deadline": deadline, "keeps": keeps}
     return Claim.model_validate(
         {"node": id, "owner": OWNER, "effect": effect, "reason": reason, "author": author} | times
     )
@@ -93,6 +95,7 @@ def _back(db: Connection, member: Member, refusal: str = "") -> Member:
     member = slurm.save(db, member, phase="llmgw", until=None, deadline=None, force=False, refusal=refusal)
     if member.leaving:
         slurm.drop(db, member.node)
+        munge_key.left(db, member.node)
     return member
 
 
@@ -149,6 +152,8 @@ def _obstacle(db: Connection, member: Member) -> str | None:
         fleet.Claim(each.owner, each.effect) for each in claims.on_node(db, member.node)
     ):
         return held
+    if hardware := lines.obstacle(db, member):
+        return hardware
     lacks_pyxis = settings.containers and not (report and report.containers)
     if lacks_pyxis and (settings.pyxis_loaded or member.phase == "lending"):
         return "it does not have pyxis yet"
@@ -161,9 +166,11 @@ def _starved(db: Connection, member: Member) -> str | None:
     """The room that a lend counted on can vanish while it waits."""
     for replica in () if member.force else replicas.on_node(db, member.node):
         model = models.get(db, replica.model)
-        if replica.stops_at and replica.phase == "serving" and model:
+        if (replica.stops_at or replica.blocked) and replica.phase == "serving" and model:
             staying = [
-                r for r in replicas.of_model(db, model.name) if r.phase in replicas.ACTIVE and not r.stops_at
+                r
+                for r in replicas.of_model(db, model.name)
+                if r.phase in replicas.ACTIVE and not (r.stops_at or r.blocked)
             ]
             if len(staying) < min(model.spec.keep_serving, model.wanted):
                 return f"{model.name} would fall below the {model.spec.keep_serving} replicas that it must keep serving"
@@ -177,6 +184,7 @@ def _deadlines(db: Connection, member: Member) -> list[float]:
 
 def advance(db: Connection, id: str) -> HandoverIntent:
     """Takes every step that needs only the store, and says what the node must do for the next."""
+    lines.follow(db, id)
     now, member = time.time(), slurm.member(db, id)
     if member and member.until and member.until <= now:
         member = reclaim_one(db, SYSTEM, member)
@@ -264,7 +272,11 @@ def in_words(db: Connection, member: Member) -> str:
         until = f" until {format_moment(member.until)}" if member.until else ""
         closed = f"; takes no more, since {obstacle}" if obstacle else ""
         return f"lent{until}, running {_jobs(seen.jobs)}{closed}{aside}"
-    if left := len(replicas.on_node(db, member.node)):
-        last = f"; one with nowhere to go is stopped at {format_moment(when)}" if when else ""
-        return f"being lent: {left} replica{'s' * (left > 1)} left{last}"
+    if left := replicas.on_node(db, member.node):
+        words = f"being lent: {len(left)} replica{'s' * (len(left) > 1)} left"
+        if blocked := [replica for replica in left if replica.blocked]:
+            words += f"; it waits for {blocked[0].id}: {blocked[0].leaving}"
+        if stops := [replica.stops_at for replica in left if replica.stops_at]:
+            words += f"; one with nowhere to go is stopped at {format_moment(min(stops))}"
+        return words
     return f"being lent: {obstacle or 'resuming it in Slurm'}{aside}"

@@ -1,16 +1,17 @@
 """`ctl slurm lend`: choosing which of the nodes may go, and claiming those together."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from llmgw.commands import fleet
+from llmgw.commands import facility, fleet
 from llmgw.commands.events import terms
-from llmgw.commands.slurm import handover
+from llmgw.commands.slurm import handover, lines
 from llmgw.placement import dry_run, power
 from llmgw.proto.config import ServerConfig
-from llmgw.proto.fleet import Claim, Fleet
+from llmgw.proto.fleet import Claim, Fleet, Keeps
 from llmgw.proto.slurm import OWNER, Lending, LendRequest, handover_ref
 from llmgw.slurm import lending
 from llmgw.store import claims, events, intent_times, slurm
@@ -22,7 +23,8 @@ def window_of(id: str) -> str:
 
 
 def lent_out(seen: Fleet, ids: list[str], now: float) -> Fleet:
-    claim = Claim(OWNER, "drain", now)
+    """As if forced, to see what the lend would cost."""
+    claim = Claim(OWNER, "drain", now, keeps="none")
     return replace(
         seen,
         nodes=tuple(
@@ -31,7 +33,9 @@ def lent_out(seen: Fleet, ids: list[str], now: float) -> Fleet:
     )
 
 
-def choose(seen: Fleet, ids: list[str], force: bool, now: float) -> dict[str, str]:
+def choose(
+    seen: Fleet, ids: list[str], force: bool, now: float, *, keep_last: bool = False
+) -> dict[str, str]:
     """Why each node that cannot be lent cannot. Where not all can, those that come first are."""
     by_id, refused = {node.id: node for node in seen.nodes}, {}
     for id in ids:
@@ -39,14 +43,17 @@ def choose(seen: Fleet, ids: list[str], force: bool, now: float) -> dict[str, st
             refused[id] = "it is not being heard from"
         elif obstacle := lending.claim_in_the_way(by_id[id].claims):
             refused[id] = obstacle
-    protected = not force and any(model.keep_serving for model in seen.models)
+    protected = not force and (keep_last or any(model.keep_serving for model in seen.models))
     before = lending.running(dry_run.filled(seen, now)) if protected else None
 
     def in_the_way(together: list[str], newcomers: list[str]) -> str | None:
         after = lent_out(seen, together, now)
         obstacle = lending.cap_in_the_way(power.draws(after), newcomers)
         if obstacle is None and before is not None:
-            return lending.model_in_the_way(seen, before, lending.running(dry_run.filled(after, now)))
+            left = lending.running(dry_run.filled(after, now))
+            obstacle = lending.model_in_the_way(seen, before, left)
+            if obstacle is None and keep_last:
+                obstacle = lending.last_replica_in_the_way(before, left)
         return obstacle
 
     candidates = [id for id in ids if id not in refused]
@@ -60,6 +67,16 @@ def choose(seen: Fleet, ids: list[str], force: bool, now: float) -> dict[str, st
     return refused
 
 
+def _keeps(
+    config: ServerConfig, request: LendRequest, earlier: Keeps | None, force: bool, scheduled: bool
+) -> Keeps:
+    """A lend asks for the node's GPUs, so even the built-in grace stops the replicas that a model can spare."""
+    if force:
+        return "none"
+    keeps = facility.keeps(config, request.grace, None if earlier == "none" else earlier)
+    return "last" if scheduled or keeps == "all" else keeps
+
+
 def lend(
     db: Connection,
     config: ServerConfig,
@@ -67,11 +84,19 @@ def lend(
     request: LendRequest,
     until: float | None = None,
     at: float | None = None,
+    ruled_out: Mapping[str, str] | None = None,
 ) -> Lending:
-    """One transaction, so the planner sees all the claims at once and moves no replica twice."""
+    """One transaction, so the planner sees all the claims at once and moves no replica twice.
+
+    A schedule gives `until`, and in `ruled_out` the nodes that it has found it may not lend, with the reasons.
+    """
     now, members = time.time(), {id: handover.require(db, id) for id in request.nodes}
     fresh = [id for id, member in members.items() if member.phase not in ("lending", "lent")]
-    refused = choose(fleet.snapshot(db, config), fresh, request.force, now)
+    refused = {id: why for id, why in (ruled_out or {}).items() if id in fresh}
+    refused |= {id: why for id in fresh if (why := lines.gpu_left_out(db, id))}
+    refused |= choose(
+        fleet.snapshot(db, config), [id for id in fresh if id not in refused], request.force, now
+    )
     refused |= {id: "it is leaving Slurm" for id, member in members.items() if member.leaving}
     deadline = None if request.deadline is None else now + request.deadline
     for id, member in members.items():
@@ -87,18 +112,17 @@ def lend(
         # A node that an operator has lent stays lent past a window's end, and of two windows the later end counts.
         ends = until if id in fresh else member.until and until and max(member.until, until)
         phase = "lending" if id in fresh else member.phase
-        force = request.force or (member.force and id not in fresh)
+        # A schedule that is set again without --force takes back its own.
+        scheduled = ends is not None
+        force = request.force or (member.force and id not in fresh and not scheduled)
         slurm.save(db, member, author, phase=phase, force=force, until=ends, deadline=None, refusal="")
         if phase == "lending":
             earlier = None if id in fresh else claims.get(db, id, OWNER)
             kept = earlier.grace_ends if earlier and request.grace is None else None
             grace_ends = kept or now + (config.drain_grace if request.grace is None else request.grace)
-            claims.put(
-                db,
-                handover.claim(
-                    id, author, "drain", grace_ends, deadline or (earlier.deadline if earlier else None)
-                ),
-            )
+            keeps = _keeps(config, request, earlier.keeps if earlier else None, force, scheduled)
+            last_moment = deadline or (earlier.deadline if earlier else None)
+            claims.put(db, handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
         given = terms(force=request.force, grace=request.grace, deadline=request.deadline)
         events.record(db, author, f"lending {id} to Slurm{given}", node=id)
     lent = [id for id in members if id not in refused]

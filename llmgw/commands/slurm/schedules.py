@@ -1,22 +1,23 @@
 """Weekly windows in which nodes are lent. A schedule only opens them: each node's handover keeps its own end."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from sqlalchemy import Connection
 
 from llmgw.commands import fleet
 from llmgw.commands.events import terms
-from llmgw.commands.slurm import handover, lending
+from llmgw.commands.slurm import handover, lending, lines
 from llmgw.placement import dry_run
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import NotFound, did_you_mean
+from llmgw.proto.fleet import Fleet
 from llmgw.proto.maintenance import Standing
 from llmgw.proto.readable import format_moment
 from llmgw.proto.slurm import LendRequest, ScheduleRequest, ScheduleView, handover_ref, schedule_ref
 from llmgw.slurm import windows
 from llmgw.slurm.lending import running
-from llmgw.store import events, intent_times, operations, slurm
+from llmgw.store import clock, events, intent_times, operations, slurm
 from llmgw.store.slurm import Schedule
 
 RETRY_EVERY = 60.0
@@ -70,6 +71,11 @@ def _replace(db: Connection, author: str, schedule: Schedule) -> None:
             slurm.save(db, member, author, until=max(ends))
 
 
+def _refused(db: Connection, seen: Fleet, ids: list[str], force: bool, now: float) -> dict[str, str]:
+    broken = {id: why for id in ids if (why := lines.gpu_left_out(db, id))}
+    return broken | lending.choose(seen, [id for id in ids if id not in broken], force, now, keep_last=True)
+
+
 def put(db: Connection, config: ServerConfig, author: str, request: ScheduleRequest) -> ScheduleView:
     window = windows.parse(request.days, request.opens, request.closes, request.zone)
     ids = [handover.require(db, id).node for id in dict.fromkeys(request.nodes)]
@@ -90,7 +96,7 @@ def put(db: Connection, config: ServerConfig, author: str, request: ScheduleRequ
     )
     events.record(db, author, f"set the schedule {schedule.name}: {when}", nodes=ids)
     now, seen = time.time(), fleet.snapshot(db, config)
-    refused = lending.choose(seen, ids, request.force, now)
+    refused = _refused(db, seen, ids, request.force, now)
     before = running(dry_run.filled(seen, now))
     after = running(dry_run.filled(lending.lent_out(seen, [id for id in ids if id not in refused], now), now))
     stops = {
@@ -113,27 +119,50 @@ def delete(db: Connection, author: str, name: str) -> ScheduleView:
     return view(known[name], time.time())
 
 
-def run(db: Connection, config: ServerConfig, name: str) -> Standing:
+def _due(db: Connection, schedule: Schedule, now: float) -> list[str]:
+    """The nodes that the window has yet to lend."""
+    start, end = windows.current_or_next(schedule.window, now)
+    if not start <= now < _jobs_end(schedule, start, end):
+        return []
+    wanted = schedule.nodes if schedule.opened != start else list(schedule.pending)
+    # An operator's lend or reclaim within the window is newer than the window, and stands.
+    return [
+        id
+        for id in wanted
+        if slurm.member(db, id) and intent_times.last(db, handover_ref(id).id) <= max(start, schedule.set_at)
+    ]
+
+
+def refusals(db: Connection, config: ServerConfig, name: str) -> dict[str, str]:
+    """The nodes that the window may not lend just now. This plans, so it only reads.
+
+    Should the fleet change before `run`, the claim itself still keeps each model's last replica.
+    """
+    now, schedule = time.time(), slurm.schedules(db).get(name)
+    if schedule is None:
+        return {}
+    ids = [id for id in _due(db, schedule, now) if handover.require(db, id).phase not in ("lending", "lent")]
+    return _refused(db, fleet.snapshot(db, config), ids, schedule.force, now) if ids else {}
+
+
+def run(
+    db: Connection, config: ServerConfig, name: str, ruled_out: Mapping[str, str] | None = None
+) -> Standing:
     """Acts on the window that is open now, however long ago it opened, so an outage misses nothing."""
     now, schedule = time.time(), slurm.schedules(db).get(name)
     generation = operations.acknowledge(db, schedule_ref(name).id)
     if schedule is None:
         return Standing(generation=generation, words="deleted", ended=True)
+    if clock.is_unsettled(db):
+        words = "waiting, because the server's clock has just jumped"
+        return Standing(generation=generation, words=words, due=now + RETRY_EVERY)
     start, end = windows.current_or_next(schedule.window, now)
     due = start if now < start else end
     if start <= now < (until := _jobs_end(schedule, start, end)):
-        wanted = schedule.nodes if schedule.opened != start else list(schedule.pending)
-        # An operator's lend or reclaim within the window is newer than the window, and stands.
-        ids = [
-            id
-            for id in wanted
-            if slurm.member(db, id)
-            and intent_times.last(db, handover_ref(id).id) <= max(start, schedule.set_at)
-        ]
         refused = {}
-        if ids:
+        if ids := _due(db, schedule, now):
             request = LendRequest(nodes=ids, force=schedule.force, grace=schedule.grace)
-            refused = lending.lend(db, config, f"schedule {name}", request, until, at=start).refused
+            refused = lending.lend(db, config, f"schedule {name}", request, until, start, ruled_out).refused
         schedule = schedule.model_copy(update={"opened": start, "pending": refused})
         slurm.save_schedule(db, schedule)
         due = min(end, now + RETRY_EVERY) if refused else end

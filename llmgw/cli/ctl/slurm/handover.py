@@ -21,7 +21,10 @@ from llmgw.cli.output import one_line, say, show_json
 from llmgw.cli.placement_text import show_moves
 from llmgw.proto.errors import Refused
 
-ForceOption = Annotated[bool, typer.Option("--force", help="Even if a model falls below its keep_serving.")]
+ForceOption = Annotated[
+    bool,
+    typer.Option("--force", help="Even if a model falls below its keep_serving, or loses its last replica."),
+]
 
 
 def _insist(client: Admin, nodes: list[str], unwanted: tuple[str, str], words: str) -> None:

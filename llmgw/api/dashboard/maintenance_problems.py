@@ -1,0 +1,38 @@
+"""Drains and labels that wait for an operator, for the list of what needs attention."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from llmgw.api.dashboard.wording import count, few, url
+from llmgw.commands import drains, facility, locations
+from llmgw.store import holds, replicas
+
+
+class Finding(NamedTuple):
+    subject: str
+    what: str
+    detail: str
+    advice: str
+    page: str
+
+
+def findings(db: Connection) -> list[Finding]:
+    by_model = defaultdict(list)
+    for replica in replicas.blocked(db):
+        by_model[replica.model].append(replica)
+    found = []
+    for model, blocked in by_model.items():
+        nodes = few(sorted({node for replica in blocked for node in replica.nodes}), 3)
+        detail = f"{count(len(blocked), 'replica')} cannot leave {nodes}: {blocked[0].leaving}"
+        found.append(Finding(model, "holds up a drain", detail, drains.UNBLOCK, url("/model", name=model)))
+    for held in holds.every(db):
+        if held.relabelled:
+            view, words = facility.standing(db, held)
+            if view.state == "relabelled":
+                advice = "restore the labels with `llmgw ctl label`, or release the hold"
+                found.append(Finding(held.domain, "relabelled", words, advice, url(q=held.domain)))
+    for clash in locations.stored_clashes(db):
+        found.append(Finding(clash.domain, "is in two places", clash.what, clash.advice, url(q=clash.domain)))
+    return found
