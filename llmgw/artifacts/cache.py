@@ -3,29 +3,36 @@
 No name or note holds an absolute path, so the folder can be shared, or copied to a site with no internet.
 """
 
+import errno
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import re
-import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial as bind
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from llmgw.artifacts import digests
 from llmgw.artifacts.progress import Meter, patiently, read_ahead
-from llmgw.host.files import explain, write_atomic
-from llmgw.proto.errors import BadInput, Refused, Unavailable
-from llmgw.proto.files import Blob, OnTransfer
+from llmgw.host.files import explain, private_dir, write_atomic
+from llmgw.host.room import Room
+from llmgw.proto.errors import BadInput, Unavailable
+from llmgw.proto.files import Blob, OnTransfer, Transfer
+
+log = logging.getLogger(__name__)
 
 CHUNK = 2**20
 FLUSH_EVERY = 64 * 2**20
-# Left free, so that a large download does not take the store's last block with it.
-_SPARE = 64 * 2**20
+_PRIVATE = ("blobs", "partial", "damaged", "notes", "building", "clusters")
+"""Folders that only the cache's owner may enter. An engine reads its files through links that are made for it."""
 
 ReadFrom = Callable[[int], Iterable[bytes]]
 """Gives a file's bytes from an offset on."""
@@ -89,9 +96,37 @@ def _size(path: Path) -> int | None:
     return None
 
 
+def _close(folder: Path) -> None:
+    try:
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
+    except OSError as error:
+        # A cache that is another user's, or on a read-only disk, is its owner's to close.
+        if error.errno not in (errno.ENOENT, errno.EPERM, errno.EROFS):
+            raise
+
+
+def _inode(path: Path) -> int | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_ino
+    return None
+
+
+def read_file(path: Path, offset: int) -> Iterator[bytes]:
+    with explained(path), path.open("rb") as file:
+        file.seek(offset)
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
 class Cache:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, kept: Path | None = None) -> None:
         self.root = Path(root).absolute()
+        self.room = Room(self.root)
+        self.kept = Cache(kept) if kept else None
+        """A server's second home for copies of `file:` models, which outlives the deletion of the cache."""
+        self.on_lost: Callable[[str, list[Blob]], None] = lambda source, blobs: None
+        """A server's way to ask its nodes for files that it cannot fetch again."""
 
     def path(self, sha256: str) -> Path:
         # A digest can come from a node, and must not name a file outside the cache.
@@ -100,15 +135,59 @@ class Cache:
         return self.root / "blobs" / sha256
 
     def has(self, blob: Blob) -> bool:
+        """Goes by the size alone. `verify` reads the file."""
         return _size(self.path(blob.sha256)) == blob.size
 
-    def gather(self, blobs: Iterable[Blob], on_transfer: OnTransfer) -> bool:
-        """Whether they can all be had without their source. A server among several asks the others."""
-        return all(map(self.has, blobs))
+    def verify(self, blobs: Iterable[Blob], on_transfer: OnTransfer) -> list[Blob]:
+        """Reads the blobs, moves the damaged ones to `damaged/`, and returns those that are then missing."""
+        wanted = list(blobs)
+        here = {self.path(blob.sha256): blob for blob in wanted if _size(self.path(blob.sha256)) is not None}
+        total = sum(blob.size for blob in here.values())
+        with explained(self.root):
+            inodes = {path: _inode(path) for path in here}
+            for path in digests.damaged(
+                {path: path.name for path in here},
+                lambda done: on_transfer(Transfer(what="verifying cached files", done=done, total=total)),
+            ):
+                # Another process may have put a good copy there meanwhile.
+                if _inode(path) == inodes[path]:
+                    log.warning("%s is damaged (%s)", here[path].name, path)
+                    # Not deleted: with a wrong byte, an only copy is still worth more than nothing.
+                    with suppress(FileNotFoundError):
+                        path.replace(self.folder("damaged") / path.name)
+        return [blob for blob in wanted if not self.has(blob)]
+
+    def gather(self, blobs: Iterable[Blob], on_transfer: OnTransfer, *, verify: bool = True) -> bool:
+        """Whether they can all be had without their source. It tries for each, whatever became of the others."""
+        missing = self.verify(blobs, on_transfer) if verify else [b for b in blobs if not self.has(b)]
+        pulled = [self.pull(blob.sha256, blob.name, on_transfer) for blob in missing]
+        return all(pulled)
 
     def pull(self, sha256: str, name: str, on_transfer: OnTransfer) -> bool:
-        """Whether another server gave the file. Here there is none."""
-        return False
+        """Whether a copy elsewhere gave the file. A server among several asks the others too."""
+        if self.kept is None or (size := _size(self.kept.path(sha256))) is None:
+            return False
+        blob = Blob(name=name, size=size, sha256=sha256)
+        if self.kept.verify([blob], on_transfer):
+            return False
+        if not self.link_from(self.kept, sha256):
+            self.write(blob, bind(read_file, self.kept.path(sha256)), on_transfer)
+        return True
+
+    def link_from(self, other: "Cache", sha256: str) -> bool:
+        """Shares the other's file, which takes no space. Returns False where the two are on different disks."""
+        fresh = self.folder("partial") / f"{sha256}.{uuid.uuid4().hex}"
+        with explained(self.root):
+            try:
+                fresh.hardlink_to(other.path(sha256))
+            except OSError as error:
+                if error.errno in (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.EOPNOTSUPP):
+                    return False
+                raise
+            self._publish(fresh, sha256)
+            # Renaming does nothing if both names are already one file's.
+            fresh.unlink(missing_ok=True)
+        return True
 
     def held(self, blob: Blob) -> int:
         """How many of the blob's bytes are here, those of an unfinished transfer included."""
@@ -116,7 +195,20 @@ class Cache:
             return blob.size
         return min(_size(self.root / "partial" / blob.sha256) or 0, blob.size)
 
+    def room_for(self, blobs: Iterable[Blob], what: str) -> AbstractContextManager[None]:
+        """Books the space that the blobs still need, and keeps them from eviction meanwhile."""
+
+        def lacking(blob: Blob) -> int:
+            return blob.size - self.held(blob)
+
+        return self.room.book({blob.sha256: bind(lacking, blob) for blob in blobs}, what)
+
     def receive(self, blob: Blob, read_from: ReadFrom, on_transfer: OnTransfer) -> Path:
+        """Has a sound copy of the blob in the cache, and returns its path. The source is the last resort."""
+        self.gather([blob], on_transfer)
+        return self.write(blob, read_from, on_transfer)
+
+    def write(self, blob: Blob, read_from: ReadFrom, on_transfer: OnTransfer) -> Path:
         """Stores the blob, going on from where any earlier attempt ended, and returns its path."""
         path = self.path(blob.sha256)
         if self.has(blob):
@@ -127,7 +219,7 @@ class Cache:
             meter.done = self.held(blob)
             meter.beat()
 
-        with self.lock(blob.sha256, wait):
+        with self.room_for([blob], blob.name), self.lock(blob.sha256, wait):
             if not self.has(blob):
                 partial = self.folder("partial") / blob.sha256
                 resumed = self.held(blob) > 0
@@ -144,12 +236,18 @@ class Cache:
         meter.report()
         return path
 
+    def write_twice(self, blob: Blob, read_from: ReadFrom, on_transfer: OnTransfer) -> Path:
+        """For reading from a server, which verifies and repairs a file that it is asked for again."""
+        with suppress(WrongDigest, EndedEarly):
+            return self.write(blob, read_from, on_transfer)
+        return self.write(blob, read_from, on_transfer)
+
     def _fill(self, partial: Path, blob: Blob, read_from: ReadFrom, meter: Meter) -> bool:
         """Completes the partial file. Removes it and returns False if it is not the blob."""
         with explained(self.root):
             partial.touch()
         meter.done = flushed = offset = _size(partial) or 0
-        self.need_room(blob.size - offset, blob.name)
+        wrote = self.room.watch(blob.name)
         meter.report()
         digest = self._hash(partial, meter.beat)
         if offset < blob.size:
@@ -165,6 +263,7 @@ class Cache:
                         rest = memoryview(chunk)
                         while rest:
                             rest = rest[file.write(rest) :]
+                    wrote(len(chunk))
                     meter.add(len(chunk))
                     if meter.done - flushed >= FLUSH_EVERY:
                         # Starts writing these pages out, so that the disk works during the transfer and not
@@ -189,7 +288,7 @@ class Cache:
 
     def put(self, name: str, content: bytes) -> Blob:
         blob = Blob(name=name, size=len(content), sha256=hashlib.sha256(content).hexdigest())
-        if not self.has(blob):
+        if self.verify([blob], lambda _: None):
             with explained(self.root):
                 write_atomic(self.folder("blobs") / blob.sha256, content, 0o644)
         return blob
@@ -203,7 +302,7 @@ class Cache:
         return digest
 
     def _sync(self, path: Path, beat: Callable[[], None]) -> None:
-        """A blob is trusted by its name and size, so its bytes must reach the disk before its name does."""
+        """A blob's bytes must reach the disk before its name does."""
 
         def sync() -> None:
             with explained(self.root), path.open("rb") as file:
@@ -216,22 +315,24 @@ class Cache:
         with explained(self.root):
             file.chmod(0o644)
             file.replace(self.folder("blobs") / sha256)
+            (self.root / "damaged" / sha256).unlink(missing_ok=True)
 
     def need_room(self, size: int, what: str) -> None:
-        with explained(self.root):
-            free = shutil.disk_usage(self.folder("blobs")).free
-        if size > 0 and free < size + _SPARE:
-            raise Refused(
-                f"the disk that holds {self.root} is too full for {what}: it needs "
-                f"{(size + _SPARE) // 2**20:,} MiB and has {free // 2**20:,} MiB; "
-                "free some space, or set LLMGW_CACHE to a folder on a larger disk"
-            )
+        self.room.need(size, what)
 
     def folder(self, *names: str) -> Path:
         path = self.root.joinpath(*names)
         with explained(self.root):
+            if names[0] in _PRIVATE:
+                _close(private_dir(self.root / names[0]))
             path.mkdir(parents=True, exist_ok=True)
         return path
+
+    def make_private(self) -> None:
+        """Closes the folders of a cache that release 0.1.0 made, or that was copied here."""
+        with explained(self.root):
+            for name in _PRIVATE:
+                _close(self.root / name)
 
     @contextmanager
     def lock(self, key: str, beat: Callable[[], None]) -> Iterator[None]:
@@ -259,13 +360,17 @@ class Cache:
     def find_note(self, kind: str, key: str) -> bytes | None:
         return self.own_note(kind, key)
 
+    def note_at_hand(self, kind: str, key: str) -> bytes | None:
+        """Like `find_note`, but it never waits for another server."""
+        return self.own_note(kind, key)
+
     def find_notes(self, kind: str, key: str) -> list[bytes | None]:
         return [self.find_note(kind, key)]
 
     def own_note(self, kind: str, key: str) -> bytes | None:
         with explained(self.root), suppress(FileNotFoundError):
             return (self.root / "notes" / kind / f"{key}.json").read_bytes()
-        return None
+        return self.kept.own_note(kind, key) if self.kept else None
 
     def keep_note(self, kind: str, key: str, content: bytes) -> None:
         with explained(self.root):

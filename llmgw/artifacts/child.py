@@ -18,7 +18,9 @@ from llmgw.host.files import explain
 from llmgw.proto.errors import BadInput, LlmgwError, NotFound, Refused, Unavailable
 from llmgw.proto.files import OnTransfer, Transfer
 
-_ERRORS = {kind.__name__: kind for kind in (Refused, BadInput, NotFound, Unavailable)}
+_ERRORS: dict[str, type[LlmgwError]] = {
+    kind.__name__: kind for kind in (Refused, BadInput, NotFound, Unavailable, LlmgwError)
+}
 PR_SET_PDEATHSIG = 1
 MFD_CLOEXEC = 1
 CA_STORES = ("ssl/certs/*", "ssl/*.pem", "pki/tls/certs/*", "pki/ca-trust/extracted/pem/*")
@@ -134,4 +136,5 @@ def serve(handle: Callable[[dict[str, Any], OnTransfer], object]) -> None:
         send({"result": handle(json.load(sys.stdin), lambda transfer: send(transfer.model_dump()))})
     except (LlmgwError, OSError) as raised:
         error = explain(raised) if isinstance(raised, OSError) else raised
-        send({"error": str(error), "kind": type(error).__name__})
+        kind = next(each.__name__ for each in type(error).__mro__ if each.__name__ in _ERRORS)
+        send({"error": str(error), "kind": kind})

@@ -87,13 +87,13 @@ def fetch(
 ) -> CondaLock:
     """The packages that `specs` need, each of them in the cache."""
     lock = solve(cache, specs, platform, on_transfer, glibc=glibc, cuda=cuda)
-    if not all(cache.has(package.blob) for package in lock.packages):
+    if cache.verify([package.blob for package in lock.packages], on_transfer):
         from llmgw.artifacts import web  # Here, so that an agent never loads httpx.
 
         address = child.run(_CHILD, {"do": "locate", "channel": CHANNEL}, _title(specs), on_transfer)
         files = [(p.blob, f"{address}/{p.record['subdir']}/{p.blob.name}") for p in lock.packages]
         with web.new_client() as client:
-            web.download(cache, client, _title(specs), files, on_transfer)
+            web.download(cache, client, _title(specs), files, on_transfer, verify=False)
     return lock
 
 

@@ -99,9 +99,9 @@ async def _install(request: dict[str, Any]) -> None:
         await rattler.install(
             [_record(package, archives / package.blob.name) for package in lock.packages],
             prefix,
-            # Validated, because a copy of the cache can have been cut short or have lost its links.
+            # Validated, because a copy of the cache can have been damaged or have lost its links.
             package_cache=rattler.PackageCache.new_layered(
-                [cache.folder("unpacked", lock.platform)], validation_mode=rattler.ValidationMode.fast()
+                [cache.folder("unpacked", lock.platform)], validation_mode=rattler.ValidationMode.full()
             ),
             platform=rattler.Subdir(cast(Any, lock.platform)),
             execute_link_scripts=False,

@@ -100,14 +100,22 @@ def fetch(
     release = releases.Release(github, "NVIDIA/enroot", f"v{ENROOT_VERSION}")
 
     def get(name: str) -> Blob:
+        blob = obtain(name)
+        # Pruning keeps the packages that a note names.
+        cache.remember("containers", blob.sha256, blob)
+        return blob
+
+    def obtain(name: str) -> Blob:
         held = cache.path(digests[name])
+        if held.is_file():
+            cache.verify([Blob(name=name, size=held.stat().st_size, sha256=digests[name])], on_transfer)
         if held.is_file() or cache.pull(digests[name], name, on_transfer):
             return Blob(name=name, size=held.stat().st_size, sha256=digests[name])
         try:
             if name == PYXIS:
                 beat = Meter(name, None, on_transfer).beat
                 return patiently(lambda: cache.put(name, _source(github, digests[name])), beat)
-            return releases.fetch(cache, release, name, on_transfer, sha256=digests[name])
+            return releases.fetch(cache, release, name, on_transfer, sha256=digests[name], insist=True)
         except WrongDigest:
             raise Refused(
                 f"{name} does not have the digest {digests[name]} and was discarded; check the digest, and "

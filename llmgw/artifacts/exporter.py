@@ -26,7 +26,7 @@ def fetch(cache: Cache, platform: str, github: str, on_transfer: OnTransfer, *, 
     release = releases.Release(github, REPOSITORY, f"v{VERSION}")
     archive = releases.fetch(cache, release, f"{folder}.tar.gz", on_transfer, insist=insist)
     program = cache.recall("exporter", archive.sha256, Blob)
-    if not (program and cache.has(program)):
+    if program is None or cache.verify([program], on_transfer):
         beat = Meter(f"unpacking {archive.name}", None, on_transfer).beat
         program = patiently(lambda: cache.put(_PROGRAM, _take(cache, archive, f"{folder}/{_PROGRAM}")), beat)
         cache.remember("exporter", archive.sha256, program)

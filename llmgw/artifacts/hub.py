@@ -20,6 +20,10 @@ COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOKEN_ADVICE = "set HF_TOKEN in the environment of the llmgw server and restart it"
 
 
+class NotTheHub(Unavailable):
+    """Something else answered at the Hub's address."""
+
+
 class _Large(BaseModel):
     oid: str
 
@@ -85,8 +89,8 @@ class Hub:
         except ValueError:
             raise self._not_the_hub() from None
 
-    def _not_the_hub(self) -> Unavailable:
-        return Unavailable(
+    def _not_the_hub(self) -> NotTheHub:
+        return NotTheHub(
             f"the answer about {self.repository} is not the Hub's; check HF_ENDPOINT and the proxy variables"
         )
 

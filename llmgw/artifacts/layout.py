@@ -13,7 +13,7 @@ from llmgw.artifacts.cache import Cache, exclusive, explained
 from llmgw.artifacts.tree import open_regular, plain_name
 from llmgw.proto.base import Message
 from llmgw.proto.errors import BadInput, NotFound, Unavailable
-from llmgw.proto.weights import Adapter, ServedFiles, ServedWeights, SourceFile, Weights
+from llmgw.proto.weights import Adapter, ServedFiles, ServedWeights, Source, SourceFile, Weights
 
 SPLIT = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf")
 
@@ -36,11 +36,18 @@ class FileSet(Message):
     converted_to: str | None = None
     base_head_size: int = 0
     """For an adapter that is converted."""
+    converted_size: int | None = None
 
     @classmethod
     def of(cls, pinned: Weights | Adapter) -> "FileSet":
         first = pinned.files[0].name if pinned.format == "gguf" and pinned.files else None
         return cls(source=pinned.source, format=pinned.format, files=pinned.files, named_file=first)
+
+    def originals(self) -> dict[str, Path]:
+        """Where each file of a local source is, by its name."""
+        path = Path(Source.parse(self.source).location)
+        folder = path.parent if self.named_file == path.name and not os.path.isdir(path) else path  # noqa: PTH112
+        return {file.name: folder / file.name for file in self.files}
 
     def blob_name(self, file: SourceFile) -> str:
         """A blob's name has no folder, and a checkpoint can have a config.json in several."""
@@ -65,6 +72,8 @@ class LaidOut:
     """By the name that clients call each by."""
     files: list[Path]
     """All that the engine's user must be able to read."""
+    digests: dict[Path, str]
+    """Of the files that came from the cache."""
 
 
 def lay_out(cache: Cache, served: ServedWeights, folder: Path) -> LaidOut:
@@ -79,13 +88,18 @@ def lay_out(cache: Cache, served: ServedWeights, folder: Path) -> LaidOut:
         if served.projector not in [blob.name for blob in served.blobs]:
             raise BadInput(f"{served.projector!r} is not among the model's files")
         projector = folder / served.projector
-    adapters = {}
+    adapters, digests = {}, _digests_of(served, folder)
     for number, (name, adapter) in enumerate(sorted(served.adapters.items())):
         # An adapter's name is the user's text, and no file of a model starts with a dot.
         own_folder = folder / f".adapter-{number}"
         adapters[name] = _place(cache, adapter, own_folder)
         files += _files_of(adapter, adapters[name], own_folder)
-    return LaidOut(entry, projector, adapters, files)
+        digests |= _digests_of(adapter, own_folder)
+    return LaidOut(entry, projector, adapters, files, digests)
+
+
+def _digests_of(served: ServedFiles, folder: Path) -> dict[Path, str]:
+    return {folder / served.places.get(blob.name, blob.name): blob.sha256 for blob in served.blobs}
 
 
 def _files_of(served: ServedFiles, entry: Path, folder: Path) -> list[Path]:

@@ -197,11 +197,13 @@ def _first_download(
         start = out.tell()
         meter = Meter(file.name, total, on_transfer, start)
         cache.need_room(total - start, file.name)
+        wrote = cache.room.watch(file.name)
         if start < total:
             chunks = read_ahead(lambda: web.read_range(client, file.url, file.name, None, start), meter.beat)
             with closing(chunks):
                 for chunk in chunks:
                     meter.add(out.write(chunk))
+                    wrote(len(chunk))
                     if meter.done > total:
                         break
     if meter.done < total:

@@ -1,32 +1,41 @@
 """Fixes which bytes a source means. The Hub's answers are kept, so that a site can apply its models offline."""
 
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, TypeVar
 
-from llmgw.artifacts import child
+from llmgw.artifacts import child, web
 from llmgw.artifacts.cache import Cache, key_of
-from llmgw.artifacts.hub import COMMIT, Hub
+from llmgw.artifacts.hub import COMMIT, Hub, NotTheHub
 from llmgw.artifacts.progress import patiently
 from llmgw.proto.errors import BadInput, LlmgwError, Refused, Unavailable
 from llmgw.proto.weights import Adapter, Selection, Source, Weights
 
+log = logging.getLogger(__name__)
+
 PIN_SECONDS = 120.0
-FALL_BACK_SECONDS = 3.0
-"""How long the Hub may take to name a branch's commit, when the cache has an earlier answer."""
+COMMIT_SECONDS = 60.0
+"""How long the Hub may take to name a branch's commit."""
+RETRY_WAITS = (0.25, 1.0, 2.0)
+_RETRY_FOR = 8.0
+"""An attempt that has failed only after this long met no short fault."""
 
 CHILD = "llmgw.artifacts.weights_child"
 # Raise it when a pin says more than it did, so that sources are read again.
 _VERSION = 3
 _LAST_RELEASES_VERSION = 2
+_REACHED = ("hub", "reached")
+"""The note that a server keeps once it has reached the Hub."""
+_PROBE_SECONDS = 10.0
 
 _Pin = TypeVar("_Pin", Weights, Adapter)
 
 
 class _NoAnswer(Exception):
-    """The Hub could not be asked, so an earlier pin may stand in."""
+    """There is no way to the Hub from here, so an earlier pin may stand in."""
 
     def __init__(self, cause: LlmgwError) -> None:
         self.cause = cause
@@ -39,34 +48,46 @@ def parse(text: str) -> Source:
         raise BadInput(str(error)) from None
 
 
-def pin(cache: Cache, kind: type[_Pin], text: str, selection: Selection) -> _Pin:
+def offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+
+
+def pin(
+    cache: Cache, kind: type[_Pin], text: str, selection: Selection, warn: Callable[[str], None] = log.warning
+) -> _Pin:
     """Refuses a source that cannot be served. Downloads no weights."""
     source = parse(text)
     if source.scheme != "hf":
         return _examine(cache, kind, text, selection)
     source = source._replace(quant=source.quant.upper() if source.quant else None)
     last = cache.recall("pins", _key(kind, source, selection), kind)
-    offline = os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
-    if last and (offline or COMMIT.fullmatch(source.revision or "")):
+    if last and (offline() or COMMIT.fullmatch(source.revision or "")):
         return last
     earlier = last or next(_other_selections(cache, kind, source, selection), None)
     old = None
     if earlier is None and kind is Weights:
         old = cache.recall("pins", _last_releases_key(source), Weights)
     try:
-        if offline:
+        if offline():
             raise _NoAnswer(
                 Refused(
                     f"{text} is not in the cache and HF_HUB_OFFLINE is set; unset it, or `llmgw prefetch`"
                 )
             )
-        commit = _commit(source, FALL_BACK_SECONDS if earlier or old else PIN_SECONDS)
+        commit = _commit(source)
     except _NoAnswer as no_answer:
         if old:
             earlier = kind.model_validate(_ask(cache, text, "refresh", weights=old.model_dump()))
         if earlier is None or (old and selection.code and _lacks_code(earlier)):
             raise no_answer.cause from None
+        if not offline() and not COMMIT.fullmatch(source.revision or ""):
+            warn(
+                f"the Hub cannot be reached, so {text} stays at the cached commit, {earlier.source}, which "
+                f"may be old: {no_answer.cause}"
+            )
         return earlier
+    if cache.kept and not cache.kept.own_note(*_REACHED):
+        cache.kept.keep_note(*_REACHED, b"true")
     at_commit = source._replace(revision=commit)
     pinned = cache.recall("pins", _key(kind, at_commit, selection), kind)
     if pinned is None:
@@ -77,15 +98,48 @@ def pin(cache: Cache, kind: type[_Pin], text: str, selection: Selection) -> _Pin
     return pinned
 
 
-def _commit(source: Source, seconds: float) -> str:
+def can_download(cache: Cache, text: str) -> bool:
+    """Whether this server has a way to the Hub. If it has never used one, it asks about this source."""
+    if offline():
+        return False
+    if cache.kept and cache.kept.own_note(*_REACHED):
+        return True
+    try:
+        with Hub(parse(text).location, None) as hub:
+            patiently(hub.commit, _within(_PROBE_SECONDS, "the Hub"))
+    except LlmgwError:
+        return False
+    return True
+
+
+def _commit(source: Source) -> str:
     with Hub(source.location, source.revision) as hub:
         try:
-            return patiently(hub.commit, _within(seconds, "the Hub"))
+            return patiently(lambda: _commit_through_faults(hub), _within(COMMIT_SECONDS, "the Hub"))
         except LlmgwError as error:
+            # A site's firewall refuses the connection, or answers in the Hub's place.
+            cut_off = isinstance(error, web.Unreachable | NotTheHub | Refused)
             # A commit's files never change, so its earlier pin holds whatever the Hub says today.
-            if hub.answered and not COMMIT.fullmatch(source.revision or ""):
+            if (cut_off and not hub.answered) or COMMIT.fullmatch(source.revision or ""):
+                raise _NoAnswer(error) from None
+            if isinstance(error, Unavailable):
+                raise Unavailable(
+                    f"{error}. To apply without the Hub, name a cached commit, as in "
+                    f"hf:{source.location}@COMMIT, or set HF_HUB_OFFLINE=1 for the server"
+                ) from None
+            raise
+
+
+def _commit_through_faults(hub: Hub) -> str:
+    began = time.monotonic()
+    for wait in RETRY_WAITS:
+        try:
+            return hub.commit()
+        except Unavailable:
+            if time.monotonic() - began > _RETRY_FOR:
                 raise
-            raise _NoAnswer(error) from None
+            time.sleep(wait)
+    return hub.commit()
 
 
 def _key(kind: type[_Pin], source: Source, selection: Selection) -> str:

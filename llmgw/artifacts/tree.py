@@ -177,7 +177,7 @@ class LocalTree(Tree):
         return SourceFile(name=name, size=status.st_size, mtime_ns=status.st_mtime_ns)
 
     def check_public(self, name: str) -> None:
-        # The server reads as root, and every user can read what it copies to the cache. So a link must not
+        # The server reads as root, and nodes and engines can read what it copies to the cache. So a link must not
         # lead to a file that whoever made the link could not read.
         status, path = os.fstat(self._descriptor(name)), self._paths[name]
         with explained(path):

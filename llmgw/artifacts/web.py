@@ -20,6 +20,10 @@ Judge = Callable[[httpx.Response], None]
 """Raises a better error than the general one for an answer that is not a success."""
 
 
+class Unreachable(Unavailable):
+    """No connection could be made, as at a site with no internet."""
+
+
 def shown(address: str, setting: str) -> str:
     """Checks a base address that an operator gave, and returns it without its password."""
     with suppress(httpx.InvalidURL, ValueError):
@@ -67,7 +71,8 @@ def get(
                 raise (NotFound if status == 404 else Refused)(f"{host} answered {status} for {what}")
             yield response
     except httpx.HTTPError as error:
-        raise Unavailable(
+        no_way = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+        raise (Unreachable if no_way else Unavailable)(
             f"cannot get {what} from {host}: {str(error) or type(error).__name__}; check the network and "
             "HTTPS_PROXY, or copy in a cache that `llmgw prefetch` filled"
         ) from error
@@ -119,16 +124,24 @@ def download(
     files: list[tuple[Blob, str]],
     on_transfer: OnTransfer,
     judge: Judge | None = None,
+    *,
+    verify: bool = True,
 ) -> None:
-    """Receives each blob from its address, several at a time."""
+    """Receives each blob from its address, several at a time. With `verify`, also each damaged one."""
     files = sorted(files, key=lambda file: -file[0].size)
+    blobs = [blob for blob, _ in files]
+    missing = cache.verify(blobs, on_transfer) if verify else [blob for blob in blobs if not cache.has(blob)]
     jobs = [
         (
             cache.held(blob),
-            partial(cache.receive, blob, partial(_read_through_faults, client, url, blob, judge)),
+            partial(
+                cache.receive if blob in missing else cache.write,
+                blob,
+                partial(_read_through_faults, client, url, blob, judge),
+            ),
         )
         for blob, url in files
     ]
     total = sum(blob.size for blob, _ in files)
-    cache.need_room(total - sum(held for held, _ in jobs), what)
-    side_by_side(what, total, jobs, on_transfer)
+    with cache.room_for(blobs, what):
+        side_by_side(what, total, jobs, on_transfer)

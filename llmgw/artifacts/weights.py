@@ -1,17 +1,21 @@
 """From a model's entry to the files that nodes load. Runs on the server."""
 
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from llmgw.artifacts import pins, suitability
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.layout import FileSet
-from llmgw.artifacts.weights_fetch import fetch
+from llmgw.artifacts.weights_fetch import Check, blobs_of, fetch
 from llmgw.engines.registry import ENGINES
 from llmgw.engines.spec_flags import flags_of
-from llmgw.proto.errors import LlmgwError, Refused
+from llmgw.proto.errors import LlmgwError, NotFound, Refused
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Adapter, Selection, ServedFiles, ServedWeights, Weights
+
+_Pin = TypeVar("_Pin", Weights, Adapter)
 
 
 def pin(cache: Cache, source: str) -> Weights:
@@ -19,24 +23,54 @@ def pin(cache: Cache, source: str) -> Weights:
     return pins.pin(cache, Weights, source, Selection())
 
 
-def pin_model(cache: Cache, spec: ModelSpec) -> Weights:
-    """Pins the files that a model's entry calls for, and refuses a task or an adapter that does not suit them."""
+def pin_model(
+    cache: Cache,
+    spec: ModelSpec,
+    warn: Callable[[str], None] = pins.log.warning,
+    applied: Callable[[], Iterable[Weights]] = tuple,
+) -> Weights:
+    """Pins the files that a model's entry calls for, and refuses a task or an adapter that does not suit them.
+
+    `applied` gives earlier pins, the latest first. One of them stands in for a `file:` source that is gone.
+    """
     assert spec.source is not None, "only a model with a source has weights"
-    selection = _selection(spec)
-    weights = suitability.with_task(pins.pin(cache, Weights, spec.source, selection), spec)
+
+    def pin_part(kind: type[_Pin], source: str, selection: Selection) -> _Pin:
+        try:
+            return pins.pin(cache, kind, source, selection, warn)
+        except NotFound:
+            if not source.startswith("file:") or not (copied := _copied(cache, kind, source, applied())):
+                raise
+            warn(f"{source} is gone, so the copy that llmgw made of it is served. No backup holds that copy.")
+            return copied
+
+    weights = suitability.with_task(pin_part(Weights, spec.source, _selection(spec)), spec)
     if weights.task != "generate" or flags_of(spec).keys() & {"--no-mmproj", "--mmproj", "-mm"}:
         weights = weights.model_copy(update={"projector": None})
     like_the_base = Selection(gguf=weights.format == "gguf" or bool(pins.parse(spec.source).quant))
 
     def pin_adapter(name: str) -> Adapter:
         try:
-            return pins.pin(cache, Adapter, spec.adapters[name], like_the_base)
+            return pin_part(Adapter, spec.adapters[name], like_the_base)
         except LlmgwError as error:
             raise type(error)(f"the adapter {name}: {error}") from None
 
     with ThreadPoolExecutor(4) as pool:
         adapters = dict(zip(spec.adapters, pool.map(pin_adapter, spec.adapters), strict=True))
     return suitability.with_adapters(weights, adapters)
+
+
+def _copied(cache: Cache, kind: type[_Pin], source: str, applied: Iterable[Weights]) -> _Pin | None:
+    for weights in applied:
+        sets = [files for each in engines_for(weights) for files in file_sets(weights, each)]
+        if not any(files.source == source and blobs_of(cache, files) for files in sets):
+            continue
+        # As it was before the model's entry gave it a task and adapters.
+        plain = {"task": weights.own_task or weights.task, "own_task": None, "adapters": {}}
+        for part in (weights.model_copy(update=plain), *weights.adapters.values()):
+            if isinstance(part, kind) and part.source == source:
+                return part
+    return None
 
 
 def _selection(spec: ModelSpec) -> Selection:
@@ -53,8 +87,29 @@ def _selection(spec: ModelSpec) -> Selection:
     )
 
 
+def engines_for(weights: Weights) -> list[str]:
+    """One engine for each form in which the weights can be fetched."""
+    one_of_each = {engine.format: name for name, engine in ENGINES.items()}
+    if weights.format == "gguf":
+        return [one_of_each["gguf"]]
+    return [name for form, name in one_of_each.items() if form != "gguf" or weights.converted_to]
+
+
+def file_sets(weights: Weights, engine: str) -> list[FileSet]:
+    """The model's own files, then its projector if it has one, and then each adapter's files."""
+    as_gguf = ENGINES[engine].format == "gguf"
+    own = FileSet.of(weights)
+    if as_gguf and weights.converted_to:
+        own = own.model_copy(
+            update={"converted_to": weights.converted_to, "converted_size": weights.served_size}
+        )
+    projector = [own.model_copy(update={"files": [weights.projector]})] if weights.projector else []
+    adapters = [_adapter_files(adapter, weights, as_gguf=as_gguf) for adapter in weights.adapters.values()]
+    return [own, *projector, *adapters]
+
+
 def prepare(
-    cache: Cache, weights: Weights, on_transfer: OnTransfer, engine: str = "llamacpp"
+    cache: Cache, weights: Weights, on_transfer: OnTransfer, engine: str = "llamacpp", check: Check = "digest"
 ) -> ServedWeights:
     """Brings the pinned files into the cache: as GGUF for llama.cpp, and as they are for the others."""
     as_gguf = ENGINES[engine].format == "gguf"
@@ -63,16 +118,11 @@ def prepare(
     for part in weights.parts:
         if part.format == "gguf" and not as_gguf:
             raise Refused(f"{part.source} is GGUF, which llmgw serves only with llama.cpp")
-    converted_to = weights.converted_to if as_gguf else None
-    files = FileSet.of(weights).model_copy(update={"converted_to": converted_to})
-    served = ServedWeights(**dict(fetch(cache, files, on_transfer)))
+    own, *others = (fetch(cache, files, on_transfer, check) for files in file_sets(weights, engine))
+    served = ServedWeights(**dict(own))
     if weights.projector:
-        projector = fetch(cache, files.model_copy(update={"files": [weights.projector]}), on_transfer)
-        served = _with_projector(served, projector)
-    adapters = {
-        name: fetch(cache, _adapter_files(adapter, weights, as_gguf=as_gguf), on_transfer)
-        for name, adapter in weights.adapters.items()
-    }
+        served = _with_projector(served, others.pop(0))
+    adapters = dict(zip(weights.adapters, others, strict=True))
     return served.model_copy(update={"adapters": adapters})
 
 
@@ -87,7 +137,7 @@ def _with_projector(served: ServedWeights, projector: ServedFiles) -> ServedWeig
 
 def _adapter_files(adapter: Adapter, base: Weights, *, as_gguf: bool) -> FileSet:
     files = FileSet.of(adapter)
-    if as_gguf and adapter.format == "safetensors":
-        assert base.shape is not None, "an adapter is converted only for a base that is known"
+    # `apply` refuses to have an adapter converted for a base whose shape is unknown.
+    if as_gguf and adapter.format == "safetensors" and base.shape:
         return files.model_copy(update={"converted_to": "F32", "base_head_size": base.shape.head_size})
     return files

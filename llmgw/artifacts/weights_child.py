@@ -38,8 +38,14 @@ def _convert(
         conversion = Conversion(tree, wanted.converted_to)
     cache.need_room(conversion.size, f"converting {tree.label}")
     meter = Meter(f"converting {tree.label}", conversion.size, on_transfer)
+    watch = cache.room.watch(f"converting {tree.label}")
+
+    def wrote(count: int) -> None:
+        watch(count)
+        meter.add(count)
+
     with explained(cache.root):
-        conversion.write(scratch, meter.add)
+        conversion.write(scratch, wrote)
     tree.check_unchanged(wanted.files)
     blob = cache.adopt(scratch, "model.gguf", meter.beat)
     meter.report()
@@ -56,13 +62,13 @@ def _copy(
         else:
             weights_checkpoint.check_file(tree, file.name)
     size = sum(file.size for file in wanted.files)
-    cache.need_room(size, f"a copy of {tree.label}")
     meter = Meter(f"copying {tree.label}", size, on_transfer)
-    blobs = []
+    blobs, watch = [], cache.room.watch(f"a copy of {tree.label}")
     for file in wanted.files:
         with explained(cache.root), scratch.open("wb") as copy:
             for start in range(0, file.size, CHUNK):
                 meter.add(copy.write(tree.read(file.name, start, CHUNK)))
+                watch(CHUNK)
         tree.check_unchanged([file])
         blobs.append(cache.adopt(scratch, wanted.blob_name(file), meter.beat))
     meter.report()

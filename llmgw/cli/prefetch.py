@@ -143,7 +143,7 @@ def prefetch(
     specs = read_file_or_stdin(file, ModelsFile).models if file else [ModelSpec.model_validate(MODEL)]
     cache = Cache(default_root(settings.cache_dir))
     # First, so that a misspelt model is refused before anything large is downloaded.
-    pinned = [(spec, weights.pin_model(cache, spec)) for spec in specs if spec.source]
+    pinned = [(spec, weights.pin_model(cache, spec, say)) for spec in specs if spec.source]
     wanted = [(model, _engines(settings, spec, model)) for spec, model in pinned]
     if releases:
         with explained(releases):

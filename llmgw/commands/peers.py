@@ -1,7 +1,7 @@
 """A server's cache, which takes what it lacks from the other servers' before it turns to a source."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -9,10 +9,11 @@ from pathlib import Path
 import grpc
 
 from llmgw.artifacts import weights as sources
-from llmgw.artifacts.cache import Cache, ReadFrom
+from llmgw.artifacts.cache import Cache, WrongDigest
+from llmgw.artifacts.weights_fetch import Lost
 from llmgw.proto import door
 from llmgw.proto.base import Message
-from llmgw.proto.errors import LlmgwError, Unavailable
+from llmgw.proto.errors import LlmgwError, NotFound, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.weights import ServedWeights, Weights
 from llmgw.security.credentials import Credentials
@@ -29,14 +30,16 @@ _OWN_NOTES = ("silent",)
 
 
 class PooledCache(Cache):
-    def __init__(self, root: Path, store: Store, credentials: Credentials, own_id: str) -> None:
-        super().__init__(root)
+    def __init__(
+        self, root: Path, store: Store, credentials: Credentials, own_id: str, kept: Path | None = None
+    ) -> None:
+        super().__init__(root, kept)
         self._store, self._credentials, self._own_id = store, credentials, own_id
 
     def ask_peers(
-        self, method: str, request: Message, timeout: float | None = ANSWER_WITHIN
+        self, method: str, request: Message, silent: list[str], timeout: float | None = ANSWER_WITHIN
     ) -> Iterator[tuple[str, bytes]]:
-        """The address and the answer of each that has one."""
+        """The address and the answer of each that has one. Those that fail to answer are added to `silent`."""
         with self._store.reading() as db:
             peers = [server.address for server in servers.up(db) if server.id != self._own_id]
         for peer in peers:
@@ -47,28 +50,33 @@ class PooledCache(Cache):
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.NOT_FOUND:
                     log.warning("cannot ask the server at %s (its `advertise`): %s", peer, error.details())
+                    silent.append(f"the server at {peer} did not answer: {error.details()}")
             else:
                 yield peer, answer
 
     def pull(self, sha256: str, name: str, on_transfer: OnTransfer) -> bool:
-        """Whether another server gave the file. A copy with the wrong digest is discarded."""
-        for peer, size in self.ask_peers(door.HOLDS, door.FetchRequest(sha256=sha256)):
+        return self.pull_noting(sha256, name, on_transfer, [])
+
+    def pull_noting(self, sha256: str, name: str, on_transfer: OnTransfer, silent: list[str]) -> bool:
+        """Whether a copy elsewhere gave the file. One with the wrong digest is discarded."""
+        if super().pull(sha256, name, on_transfer):
+            return True
+        for peer, size in self.ask_peers(door.HOLDS, door.FetchRequest(sha256=sha256), silent):
             blob = Blob(name=name, size=int(size), sha256=sha256)
             with closing(Doors([peer], self._credentials)) as doors:
                 try:
-                    super().receive(blob, partial(doors.read, blob), on_transfer)
-                except Unavailable as error:
+                    self.write_twice(blob, partial(doors.read, blob), on_transfer)
+                except (Unavailable, NotFound) as error:
                     log.warning("the server at %s did not give %s: %s", peer, name, error)
+                    if not isinstance(error, WrongDigest | NotFound):
+                        silent.append(str(error))
                 else:
                     return True
         return False
 
-    def gather(self, blobs: Iterable[Blob], on_transfer: OnTransfer) -> bool:
-        return all(self.has(blob) or self.pull(blob.sha256, blob.name, on_transfer) for blob in blobs)
-
-    def receive(self, blob: Blob, read_from: ReadFrom, on_transfer: OnTransfer) -> Path:
-        self.gather([blob], on_transfer)
-        return super().receive(blob, read_from, on_transfer)
+    def note_at_hand(self, kind: str, key: str) -> bytes | None:
+        with self._store.reading() as db:
+            return self.own_note(kind, key) or cache_notes.get(db, kind, key)
 
     def find_note(self, kind: str, key: str) -> bytes | None:
         note = self.own_note(kind, key)
@@ -77,7 +85,7 @@ class PooledCache(Cache):
         with self._store.reading() as db:
             shared = cache_notes.get(db, kind, key)
         # A note that `prefetch` made is in no store until its own server has read it.
-        asked = self.ask_peers(door.NOTE, door.NoteRequest(kind=kind, key=key))
+        asked = self.ask_peers(door.NOTE, door.NoteRequest(kind=kind, key=key), [])
         note = note or shared or next((answer for _, answer in asked), None)
         if note and shared is None:
             self._share(kind, key, note)
@@ -99,17 +107,40 @@ class PooledCache(Cache):
 
 
 def prepare_weights(cache: Cache, weights: Weights, on_transfer: OnTransfer, engine: str) -> ServedWeights:
+    """What nodes are to load. They verify it, so a server reads no file that it is not asked to send."""
+    try:
+        return bring_weights(cache, weights, on_transfer, engine)
+    except Lost:
+        # A node that still has the files can go on starting replicas. Any other is told why it cannot.
+        return sources.prepare(cache, weights, on_transfer, engine, "none")
+
+
+def bring_weights(cache: Cache, weights: Weights, on_transfer: OnTransfer, engine: str) -> ServedWeights:
+    try:
+        return _prepare_anywhere(cache, weights, on_transfer, engine)
+    except Lost as lost:
+        cache.on_lost(lost.source, lost.blobs)
+        raise
+
+
+def _prepare_anywhere(cache: Cache, weights: Weights, on_transfer: OnTransfer, engine: str) -> ServedWeights:
     """A `file:` source may be on another server's disk. That server then prepares it."""
     try:
-        return sources.prepare(cache, weights, on_transfer, engine)
+        return sources.prepare(cache, weights, on_transfer, engine, "size")
     except LlmgwError as error:
         if not isinstance(cache, PooledCache) or all(part.source.startswith("hf:") for part in weights.parts):
             raise
-        causes = [str(error)]
-        for peer, refusal in cache.ask_peers(
-            door.PREPARE, door.PrepareRequest(weights=weights, engine=engine), None
-        ):
-            if not refusal:
-                return sources.prepare(cache, weights, on_transfer, engine)
-            causes.append(f"on the server at {peer}, {refusal.decode()}")
-        raise type(error)("; ".join(causes)) from None
+        causes, silent = [str(error)], list[str]()
+        request = door.PrepareRequest(weights=weights, engine=engine)
+        for peer, refusal in cache.ask_peers(door.PREPARE, request, silent, None):
+            if refusal:
+                causes.append(f"on the server at {peer}, {refusal.decode()}")
+                continue
+            try:
+                return sources.prepare(cache, weights, on_transfer, engine, "size")
+            except NotFound:
+                silent.append(f"the server at {peer} has the files, and did not hand them over")
+        if silent:
+            raise Unavailable("; ".join([*causes, *silent])) from None
+        error.args = ("; ".join(causes),)
+        raise

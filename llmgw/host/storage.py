@@ -15,6 +15,7 @@ from typing import NamedTuple
 from llmgw.host.failed_logs import FailedLogs
 from llmgw.host.files import write_atomic
 from llmgw.host.installs import Installs
+from llmgw.host.room import reserve_of
 from llmgw.proto.door import Orders
 from llmgw.proto.errors import Refused
 from llmgw.proto.readable import format_size
@@ -45,6 +46,8 @@ class Storage:
         self._record = data_dir / "weights.json"
         self._lock = threading.RLock()
         self._fetching: Counter[str] = Counter()
+        self._fetched_at: dict[str, float] = {}
+        """By a clock that cannot be set, unlike the files' own times."""
         self.orders: Orders | None = None
         """Until a server has said which models exist, all weights count as wanted."""
 
@@ -61,7 +64,7 @@ class Storage:
 
     @contextmanager
     def fetching(self, digests: list[str]) -> Iterator[None]:
-        """Keeps the first files of a long transfer from being evicted for its last."""
+        """Keeps these blobs, or installs of these names, from being evicted while they arrive and just after."""
         with self._lock:
             self._fetching.update(digests)
         try:
@@ -69,6 +72,7 @@ class Storage:
         finally:
             with self._lock:
                 self._fetching -= Counter(digests)
+                self._fetched_at |= dict.fromkeys(digests, time.monotonic())
                 for digest in digests if self._cache else ():
                     with suppress(OSError):
                         os.utime(f"{self._cache}/blobs/{digest}")
@@ -79,12 +83,17 @@ class Storage:
         reserve = min(int(shutil.disk_usage(self._data).total * RESERVE), MOST_RESERVE)
         self._evict(reserve, even_wanted=False)
 
-    def make_room(self, size: int, what: str) -> None:
+    def free_up(self, goal: int) -> bool:
+        """Whether that many bytes are free afterwards."""
         # A node that is out of service, as when it is lent, will need its weights again when it returns.
         away = self.orders is None or self.orders.away
-        if size > 0 and not self._evict(size + SPARE, even_wanted=not away):
+        return self._evict(goal, even_wanted=not away)
+
+    def make_room(self, size: int, what: str) -> None:
+        needed = size + max(SPARE, reserve_of(shutil.disk_usage(self._data).total))
+        if size > 0 and not self.free_up(needed):
             raise Refused(
-                f"the disk that holds {self._data} is too full for {what}: it needs {format_size(size + SPARE)} "
+                f"the disk that holds {self._data} is too full for {what}: it needs {format_size(needed)} "
                 f"and has {format_size(self._free())}, with nothing left to clean up; free some space there"
             )
 
@@ -127,16 +136,19 @@ class Storage:
         ]
         for pattern in ("blobs/*", "partial/*", "unpacked/*") if self._cache else ():
             assert self._cache is not None
-            paths += [
-                p
-                for p in self._cache.glob(pattern)
-                if p.name not in self._fetching and _inode(p) not in loaded
-            ]
+            paths += [path for path in self._cache.glob(pattern) if _inode(path) not in loaded]
+        now = time.monotonic()
+        self._fetched_at = {name: at for name, at in self._fetched_at.items() if now - at < self._settle}
         for path in paths:
-            # The change time also moves when a replica's hard link to a file comes or goes.
+            if path.name in self._fetching or path.name in self._fetched_at:
+                continue
+            # The change time also moves when a replica's hard link to a file comes or goes. One that lies ahead
+            # comes from a clock that was wrong, and must not keep the file until then.
             with suppress(FileNotFoundError):
-                if (used := path.stat().st_ctime) <= time.time() - self._settle:
+                if abs(time.time() - (used := path.stat().st_ctime)) >= self._settle:
                     yield _Item(path.name in wanted, used, path)
+        for path in self._cache.glob("damaged/*") if self._cache else ():
+            yield _Item(False, 0, path)
 
 
 def _inode(path: Path) -> tuple[int, int] | None:

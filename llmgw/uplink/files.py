@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import grpc
 
 from llmgw.proto import door
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.errors import NotFound, Unavailable
 from llmgw.proto.files import Blob
 from llmgw.security.credentials import Credentials
 from llmgw.uplink.channel import dial_blocking
@@ -25,6 +25,11 @@ class Doors:
         self._servers = []
         for channel in list(self._channels.values()):
             channel.close()
+
+    def wait_for(self, blob: Blob) -> None:
+        """Returns once a server has the file, which it fetches again if it must."""
+        for _ in self.read(blob, blob.size):
+            pass
 
     def read(self, blob: Blob, offset: int) -> Iterator[bytes]:
         causes, final = list[str](), False
@@ -48,6 +53,6 @@ class Doors:
                 final = final or error.code() in _FINAL
                 # To the back, so that the next file does not wait for it again.
                 self._servers.sort(key=server.__eq__)
-        raise (Refused if final else Unavailable)(
+        raise (NotFound if final else Unavailable)(
             f"cannot fetch {blob.name} from the server {'; '.join(causes)}"
         )

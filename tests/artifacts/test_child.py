@@ -2,6 +2,7 @@ import certifi
 import pytest
 
 from llmgw.artifacts import child
+from llmgw.proto.errors import Refused, Unavailable
 
 SAYS_ITS_STORE = """
 import os
@@ -24,3 +25,22 @@ def test_mozillas_list_is_only_for_a_machine_with_no_ca_store(monkeypatch, tmp_p
     if named:
         monkeypatch.setenv("SSL_CERT_FILE", named)
     assert child.run("says", {}, "asking", lambda _: None) == trusted
+
+
+FAILS = """
+from llmgw.artifacts import cache, child
+from llmgw.proto import errors
+
+def fail(request, _):
+    raise (vars(cache) | vars(errors))[request["kind"]]("why")
+
+child.serve(fail)
+"""
+
+
+@pytest.mark.parametrize(("raised", "seen"), [("WrongDigest", Unavailable), ("Forbidden", Refused)])
+def test_a_childs_error_keeps_whether_it_is_worth_another_try(monkeypatch, tmp_path, raised, seen):
+    (tmp_path / "fails.py").write_text(FAILS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    with pytest.raises(seen, match=r"^why$"):
+        child.run("fails", {"kind": raised}, "asking", lambda _: None)

@@ -2,12 +2,14 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from llmgw.artifacts import pins, weights
 from llmgw.artifacts.cache import Cache
 from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
+from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Shape
 from tests.artifacts.models import ignore, save_gguf, save_llama
 from tests.artifacts.pinning import examine
@@ -143,17 +145,49 @@ def test_downloads_go_through_the_proxy(cache, hub, model, monkeypatch):
         assert unused.requests == []
 
 
-@pytest.mark.parametrize("outage", [503, 403, 200, "silent", "closed"])
-def test_the_last_pin_stands_in_when_the_hub_does_not_answer(cache, hub, model, monkeypatch, outage):
+@pytest.fixture
+def no_waits(monkeypatch):
+    monkeypatch.setattr(pins, "RETRY_WAITS", (0, 0))
+
+
+def test_a_slow_hub_is_waited_for(cache, hub, model):
+    weights.pin(cache, "hf:org/model")
+    save_gguf(model)
+    commit, hub.delay = hub.add("org/model", model.parent), 3.2
+    assert weights.pin(cache, "hf:org/model").source.endswith(commit)
+
+
+@pytest.mark.parametrize("outage", [503, 429, "silent"])
+def test_a_hub_that_fails_is_no_reason_to_keep_an_old_commit(
+    cache, hub, model, monkeypatch, no_waits, outage
+):
     pinned = weights.pin(cache, "hf:org/model")
-    monkeypatch.setattr(pins, "FALL_BACK_SECONDS", 0.3)
+    monkeypatch.setattr(pins, "COMMIT_SECONDS", 0.3)
+    hub.outage = outage
+    with pytest.raises(Unavailable, match="name a cached commit"):
+        weights.pin(cache, "hf:org/model")
+    assert weights.pin(cache, pinned.source) == pinned
+
+
+def test_a_short_fault_of_the_hubs_is_ridden_out(cache, hub, model, monkeypatch):
+    hub.outage = 503
+    monkeypatch.setattr(
+        pins, "time", SimpleNamespace(monotonic=float, sleep=lambda _: setattr(hub, "outage", None))
+    )
+    assert weights.pin(cache, "hf:org/model").files
+
+
+@pytest.mark.parametrize("outage", [403, 200, "closed"])
+def test_a_site_that_is_cut_off_gets_the_cached_commit_and_is_told(cache, hub, model, no_waits, outage):
+    pinned, said = weights.pin(cache, "hf:org/model"), []
     if outage == "closed":
         hub.close()
     hub.outage = outage
-    assert weights.pin(cache, "hf:org/model") == pinned
+    assert weights.pin_model(cache, ModelSpec(name="m", source="hf:org/model"), said.append) == pinned
+    assert f"stays at the cached commit, {pinned.source}" in said[0]
 
 
-def test_with_no_earlier_pin_an_outage_is_a_passing_fault(cache, hub, model):
+def test_with_no_earlier_pin_an_outage_is_a_passing_fault(cache, hub, model, no_waits):
     hub.outage = 503
     with pytest.raises(Unavailable):
         weights.pin(cache, "hf:org/model")

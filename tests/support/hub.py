@@ -67,6 +67,8 @@ class StandInHub:
         self.requests: list[Request] = []
         self.honours_range = True
         self.lists_commits = True
+        self.delay = 0.0
+        """Seconds that it takes to name a commit."""
         self.outage: int | str | None = None
         """A status to answer everything with, or "silent" to answer nothing."""
         self._repositories = {}
@@ -151,6 +153,7 @@ class _Handler(BaseHTTPRequestHandler):
         if revision not in ("main", repository.commit):
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         if action == "revision":
+            hub._closed.wait(hub.delay)
             return self.answer(200, json.dumps({"sha": repository.commit}).encode())
         if action == "tree":
             start = int(parse_qs(url.query).get("cursor", [0])[0])

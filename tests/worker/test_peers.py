@@ -3,20 +3,24 @@
 import asyncio
 import os
 from contextlib import closing
+from functools import partial
 
 import grpc
 import pytest
 
-from llmgw.artifacts import bundle, child, conda, containers, exporter
-from llmgw.commands import peers
+from llmgw.artifacts import bundle, child, conda, containers, contents, exporter
+from llmgw.artifacts.cache import Cache
+from llmgw.commands import cache, peers
+from llmgw.commands.cluster import Cluster
 from llmgw.proto import door
-from llmgw.proto.errors import NotFound, Refused
+from llmgw.proto.errors import NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob
 from llmgw.proto.reports import Health, NodeReport
 from llmgw.proto.weights import SourceFile, Weights
-from llmgw.store import nodes, operations
+from llmgw.store import lost_files, nodes, operations
 from llmgw.uplink.channel import dial
 from llmgw.uplink.files import Doors
+from llmgw.worker.cache_upkeep import CacheUpkeep
 from llmgw.worker.copies import Copies
 from llmgw.worker.door import guard
 from tests.artifacts.models import save_gguf
@@ -24,6 +28,7 @@ from tests.support import stored
 from tests.support.cluster import free_port
 from tests.support.doors import doors
 from tests.support.github import StandInGitHub, publish_exporter
+from tests.support.rot import rot
 from tests.support.slurm_site import publish_containers
 
 pytestmark = pytest.mark.real
@@ -75,7 +80,61 @@ async def test_a_damaged_copy_is_neither_kept_nor_passed_on(both):
     a.cache.path(blob.sha256).write_bytes(CONTENT[::-1])
     with pytest.raises(Refused, match="cache cannot give it"):
         await read(blob, a.node, b.address)
-    assert b.cache.held(blob) == 0
+    assert (a.cache.held(blob), b.cache.held(blob)) == (0, 0)
+
+
+async def test_a_server_repairs_its_copy_from_another_when_a_node_asks_again(both, tmp_path):
+    a, b = both
+    blob = await granted(a)
+    b.cache.put("weights", CONTENT)
+    rot(a.cache.path(blob.sha256))
+    with closing(Doors([a.address], a.node)) as reader:
+        path = await asyncio.to_thread(
+            Cache(tmp_path / "node").write_twice, blob, partial(reader.read, blob), lambda _: None
+        )
+    assert path.read_bytes() == a.cache.path(blob.sha256).read_bytes() == CONTENT
+
+
+async def test_a_silent_server_may_have_what_is_missing_here_so_that_is_tried_again(both, tmp_path):
+    a, b = both
+    blob = await granted(a)
+    await a.door._server.stop(None)
+    with pytest.raises(Unavailable, match=f"{a.address} did not answer"):
+        await read(blob, a.node, b.address)
+    model = Weights(
+        source=f"file:{tmp_path}/m.gguf", format="gguf", files=[SourceFile(name="m.gguf", size=1)]
+    )
+    with pytest.raises(Unavailable, match=f"does not exist; the server at {a.address} did not answer"):
+        await asyncio.to_thread(peers.prepare_weights, b.cache, model, lambda _: None, "llamacpp")
+
+
+async def test_a_node_can_give_back_only_a_lost_file_and_only_its_true_bytes(both, tmp_path):
+    a, _ = both
+    blob = Cache(tmp_path / "node").put("weights", CONTENT)
+
+    async def give(content):
+        async with dial(a.address, a.node) as channel:
+            await channel.stream_unary(door.GIVE_BACK)(iter([blob.sha256.encode(), content]))
+
+    with pytest.raises(grpc.aio.AioRpcError, match="no server has lost"):
+        await give(CONTENT)
+    await a.store.write(lost_files.add, "file:/m", [blob])
+    with pytest.raises(grpc.aio.AioRpcError, match="wrong sha256"):
+        await give(CONTENT[::-1])
+    await give(CONTENT)
+    assert a.cache.has(blob) and await a.store.read(lost_files.every) == []
+
+
+async def test_a_prune_on_one_server_reaches_the_others(both):
+    a, b = (Cluster(each.config, each.store, each.authority, each.cache, each.credentials) for each in both)
+    blob = b.cache.put("old", b"x")
+    contents.record(b.cache, contents.Contents(source="hf:org/old", blobs=[blob]))
+    b.cache.kept.keep_note("hub", "reached", b"true")
+    await asyncio.to_thread((upkeep := CacheUpkeep(b)).follow_prunes)
+    assert b.cache.has(blob)
+    await asyncio.to_thread(cache.prune, a, "ada", dry_run=False)
+    await asyncio.to_thread(upkeep.follow_prunes)
+    assert not b.cache.has(blob)
 
 
 async def test_a_download_goes_on_at_the_next_server_from_the_byte_that_it_had_reached(both):

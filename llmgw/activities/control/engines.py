@@ -3,9 +3,10 @@
 from sqlalchemy import Connection
 
 from llmgw.activities.support import implements, in_thread
-from llmgw.artifacts import engine_packages
+from llmgw.artifacts import contents, engine_packages
 from llmgw.commands import installs
 from llmgw.commands.cluster import Cluster
+from llmgw.host.tasks import off_loop
 from llmgw.proto import installs as calls
 from llmgw.proto.calls import Outcome, Ref, install_ref, replica_ref
 from llmgw.proto.installs import EnginePackages, InstallIntent, Target, Unsupported
@@ -61,6 +62,10 @@ class Engines:
         except Unsupported as error:
             await cluster.store.write(_give_up, ref, target, str(error))
             raise
+
+        title = f"{target.engine} {packages.version} ({target.build})"
+        used = contents.Contents(source=title, blobs=packages.blobs, engine=(target.engine, packages.version))
+        await off_loop(lambda: contents.record(cluster.cache, used))
 
         def grant(db: Connection) -> None:
             # A fetch that was cancelled must not take the place of its successor's grants.

@@ -39,7 +39,7 @@ class Engines:
         # Named by its packages, so that it never overwrites a prefix that engines are running from.
         name = f"{packages.version}-{target.build}-{key_of(digests)[:8]}"
         prefix = site.installs.prefix(target.engine, name)
-        with site.storage.fetching(digests):
+        with site.storage.fetching([*digests, name]):
             site.fetch(packages.blobs, str(target), on_transfer)
             if prefix.is_dir():
                 os.utime(prefix)  # What was touched lately is not cleaned up.

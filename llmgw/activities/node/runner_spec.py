@@ -14,6 +14,7 @@ from llmgw.host.ledger import Entry
 from llmgw.proto.calls import ShardLaunch, ShardSpec
 from llmgw.proto.errors import Refused
 from llmgw.proto.runner import GpuUse, RunnerSpec, Watch
+from llmgw.runner import weights as runner_weights
 from llmgw.uplink.env import fetch_env
 
 WORKDIR = "run"
@@ -60,6 +61,7 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
     folder, data_dir = folder.absolute(), site.config.data_dir.absolute()
     program = _program(site, engine).absolute()
     weights = lay_out(site.cache, order.weights, folder / "weights")
+    runner_weights.record(folder, weights.digests)
     user = engine_user.find_or_make(site.config.engine_user)
     workdir = engine_user.own_folder(folder / WORKDIR, user)
     # It outlives the replica, because the kernels that are cached in it take minutes to compile.
@@ -114,6 +116,9 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         confinement=engine_user.confinement(user, program, weights.files, [workdir, home]) if user else None,
         gpus=gpus if entry.gpus else None,
         rank=shard.rank if shard.rendezvous else None,
+        peers=shard.rendezvous.peers if shard.rendezvous else [],
+        port_key=shard.rendezvous.key if shard.rendezvous else "",
+        open_ports=site.config.open_engine_ports,
         watch=None if shard.rank else watch,
         alias=launch.alias,
         engine=engine,

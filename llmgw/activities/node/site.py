@@ -8,6 +8,7 @@ from functools import partial
 
 from llmgw import __version__
 from llmgw.artifacts.cache import Cache
+from llmgw.artifacts.progress import Meter, patiently
 from llmgw.host.files import private_dir
 from llmgw.host.installs import Installs
 from llmgw.host.inventory import Inventory
@@ -36,6 +37,9 @@ class Site:
         self.runners = Runners(config.data_dir)
         self.installs = Installs(config.data_dir)
         self.storage = Storage(config.data_dir, None if config.cache_dir else self.cache.root)
+        self.cache.make_private()
+        if not config.cache_dir:
+            self.cache.room.evict = self.storage.free_up
         self.servers = KnownServers(config.servers, config.data_dir / "servers.json")
         self.server = config.servers[0]
         """The one that last took a report."""
@@ -72,24 +76,26 @@ class Site:
         self.storage.note_weights(model, (blob.sha256 for blob in weights.all_blobs))
 
     def fetch(self, blobs: Iterable[Blob], what: str, on_transfer: OnTransfer) -> None:
-        """Brings the files from the server's cache into this node's."""
-        wanted = list(blobs)
+        """Has sound copies of the files in this node's cache. It reads those that are here to be sure."""
+        wanted = list({blob.sha256: blob for blob in blobs}.values())
         with self.storage.fetching([blob.sha256 for blob in wanted]):
-            self._fetch([blob for blob in wanted if not self.cache.has(blob)], what, on_transfer)
+            if missing := self.cache.verify(wanted, on_transfer):
+                with closing(Doors(self.servers.starting_with(self.server), self.credentials)) as doors:
+                    self._fetch(doors, missing, what, on_transfer)
 
-    def _fetch(self, missing: list[Blob], what: str, on_transfer: OnTransfer) -> None:
+    def _fetch(self, doors: Doors, missing: list[Blob], what: str, on_transfer: OnTransfer) -> None:
         total, done = sum(blob.size for blob in missing), 0
 
         def tell(one: Transfer) -> None:
             on_transfer(Transfer(what=what, done=done + one.done, total=total))
 
-        if missing:
-            if not self.config.cache_dir:
-                self.make_room(total - sum(map(self.cache.held, missing)), what)
-            with closing(Doors(self.servers.starting_with(self.server), self.credentials)) as doors:
-                for blob in missing:
-                    self.cache.receive(blob, partial(doors.read, blob), tell)
-                    done += blob.size
+        for blob in missing if self.config.cache_dir else ():
+            # This may be the server's own cache. It could not repair a file whose lock this node held.
+            patiently(partial(doors.wait_for, blob), Meter(what, total, on_transfer).beat)
+        with self.cache.room_for(missing, what):
+            for blob in missing:
+                self.cache.write_twice(blob, partial(doors.read, blob), tell)
+                done += blob.size
 
 
 def pids_of(shards: Iterable[ShardReport]) -> list[int]:
