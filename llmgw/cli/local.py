@@ -81,7 +81,7 @@ class _Local:
         self._config = config
         self._plain = plain
         self._gateway = Address.parse(config.listen).dialable()
-        self._tls = config.gateway.tls is not None
+        self._tls = config.gateway_is_https
         self._cache = Cache(default_root(config.cache_dir))
         self.supervisor = Supervisor(folder / "logs")
 
@@ -90,14 +90,12 @@ class _Local:
         say(f"Starting a cluster in {self._folder}")
         with transfers("Temporal", plain=self._plain) as tell:
             temporal.fetch(self._cache, tell)
-        exposed = [] if temporal.can_isolate() else ["--temporal-on-loopback"]
-        if exposed:
-            say(f"Warning: {temporal.EXPOSED}")
-            if os.geteuid() == 0:
-                # With no namespace, no other user gets past this cluster's private folder to the engines' files.
-                os.environ[engine_user.VARIABLE] = "root"
-                say("Warning: for the same reason, engines run as root")
-        self.supervisor.start("server", "server", "run", "--config", self._file, *exposed)
+        temporal.choose_mode(loopback_accepted=self._config.temporal_on_loopback)
+        if os.geteuid() == 0 and not temporal.can_isolate():
+            # With no namespace, no other user gets past this cluster's private folder to the engines' files.
+            os.environ[engine_user.VARIABLE] = "root"
+            say("Warning: this machine allows no namespace, so engines run as root")
+        self.supervisor.start("server", "server", "run", "--config", self._file)
         admin = self._until("the server", self._admin)
         names = [f"local-{number}" for number in range(1, nodes + 1)]
         names += self._still_needed(admin, names)
@@ -211,6 +209,8 @@ class _Local:
         link = admin.base_url + admin.post("/sign-in-links")["path"]
         url = f"http{'s' * self._tls}://{self._gateway}/v1/{'chat/completions' if serves else 'models'}"
         curl = ["curl", "-N", url, "-H", f"Authorization: Bearer {key}"]
+        if self._config.gateway.tls == "cluster":
+            curl += ["--cacert", str(self._config.authority_certificate)]
         if serves:
             question = {"role": "user", "content": "What is a GPU?"}
             body = json.dumps({"model": "chat", "stream": True, "max_tokens": 64, "messages": [question]})
