@@ -77,7 +77,7 @@ def restore(
             )
     if temporal := settings.temporal:
         say(
-            f"warning: once started, it ends every llmgw workflow in the namespace {temporal.namespace} at "
+            f"warning: once confirmed, it ends every llmgw workflow in the namespace {temporal.namespace} at "
             f"{temporal.address}. If this is a rehearsal, first write `temporal: null` in {path}"
         )
     if as_json:

@@ -58,4 +58,5 @@ def outdated(db: Connection, now: float) -> list[OutdatedGateway]:
 
 def _has_successor(silent: Row[Any], rows: Sequence[Row[Any]]) -> bool:
     """Its machine was given a new certificate under the same name, so revoking the name would cut off both."""
-    return any(row.name == silent.name and row.created_at > silent.heard_at for row in rows)
+    others = (row for row in rows if row.name == silent.name and row.gateway != silent.gateway)
+    return any(row.created_at > silent.heard_at for row in others)

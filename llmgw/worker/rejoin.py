@@ -38,7 +38,8 @@ async def keep_rejoining(cluster: Cluster, temporal: Callable[[], Client | None]
             elif restore.cleared:
                 if await store.read(_due) is not None:
                     await store.write(take_back, cluster)
-            elif client := temporal():
+            elif restore.confirmed and (client := temporal()):
+                # Not sooner: this may be a rehearsal, on the Temporal of a cluster that still runs.
                 await _end_workflows(client, await store.read(operations.running))
                 await store.write(_note_cleared)
             complaint = ""

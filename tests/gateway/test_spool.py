@@ -84,3 +84,11 @@ def test_a_damaged_file_is_set_aside_and_a_damaged_batch_is_skipped(tmp_path):
     with closing(sqlite3.connect(tmp_path / SPOOL_FILE)) as db, db:
         db.execute("UPDATE batches SET body = '{' WHERE id = 2")
     assert send_all(spool) == [[("s", 1), ("s", 3)]]
+
+
+def test_batches_that_wait_in_memory_go_in_reports_that_a_server_takes(tmp_path):
+    (tmp_path / SPOOL_FILE).mkdir()
+    spool = Spool(tmp_path)
+    for number in (1, 2, 3):
+        spool.add(batch(number, keys=3000))
+    assert send_all(spool) == [[("s", 1)], [("s", 2)], [("s", 3)]]

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from llmgw.agent import revocations
+from llmgw.proto.door import Revocations
 from llmgw.proto.runner import HEALTH_PATH, LOG_PATH, RETRY_HEADER, STATUS_PATH, LogChunk
 from llmgw.security.authority import Authority
 from llmgw.security.keys import Holder
@@ -52,6 +54,24 @@ def test_a_certificate_that_expires_stops_working_on_its_open_connection(runner)
     expiry = Holder.of(brief.certificate.read_bytes()).not_after
     until(lambda: time.time() > expiry)
     assert json.load(runner.ask(body={}, over=connection))["error"]["code"] == "certificate_expired"
+
+
+def test_a_revoked_gateway_is_refused_on_its_open_connection_and_by_later_runners(runner):
+    stolen, file = runner.site.credentials("gateway", "stolen"), runner.site.node.revocations
+    connection = runner.connect(stolen)
+
+    def code(asked=runner, **how):
+        return json.load(asked.ask(body={}, **how)).get("error", {}).get("code")
+
+    assert code(over=connection) is None
+    revocations.keep(
+        file, Revocations(gateways=[Holder.of(stolen.certificate.read_bytes()).fingerprint], mark=1)
+    )
+    until(lambda: code(over=connection) == "certificate_revoked")
+    # A restored store that waits has forgotten it.
+    revocations.keep(file, Revocations())
+    later = runner.site.ready("r-later")
+    assert [code(later, credentials=stolen), code(later)] == ["certificate_revoked", None]
 
 
 def test_a_renewed_certificate_is_served_without_a_restart_and_callers_are_still_checked(runner):

@@ -5,12 +5,15 @@ import signal
 from operator import mul
 
 import anthropic
+import httpx
 import openai
 import pytest
 
 from llmgw.proto import door
 from llmgw.proto.routes import RouteTable
+from llmgw.proto.runner import REPLICA_HEADER, STATUS_PATH
 from llmgw.security.credentials import Credentials
+from llmgw.security.identity import node_tls_name
 from llmgw.uplink.channel import dial_blocking
 from tests.support.cluster import EMBED, ONE_THREAD, Cluster, alive, chat_model
 from tests.support.waiting import until
@@ -189,3 +192,25 @@ def test_a_client_reads_one_whole_answer_across_kill_9_of_its_engine(cluster, ke
     # An uncut stream would have llama.cpp's timings here.
     assert not last.model_extra
     assert "Wednesday" not in cluster.output("gateway")
+
+
+def test_runners_refuse_a_revoked_gateway_also_with_no_agent_and_no_server(cluster, tmp_path):
+    cluster.run("server", "issue-gateway", "edge", "--out", tmp_path / "edge")
+    edge = Credentials(tmp_path / "edge" / "gateway" / "pki")
+    with dial_blocking(cluster.door, edge) as channel:
+        table = RouteTable.model_validate_json(next(channel.unary_stream(door.ROUTES)(b"")))
+    runner = table.routes[0].replicas[0]
+    url, headers = f"https://{runner.host}:{runner.port}{STATUS_PATH}", {REPLICA_HEADER: runner.id}
+    with httpx.Client(verify=edge.client_context(), headers=headers, trust_env=False) as http:
+
+        def status():
+            return http.get(url, extensions={"sni_hostname": node_tls_name("n1")}).status_code
+
+        assert status() == 200
+        cluster.run("server", "revoke-gateway", "edge")
+        until(lambda: status() == 403)
+        cluster.kill("server", signal.SIGTERM)
+        cluster.kill("n1")
+        assert (status(), bool(cluster.answers())) == (403, True)
+    cluster.start_server()
+    cluster.start_agent("n1")

@@ -83,15 +83,25 @@ def test_nothing_newer_is_touched_until_the_operator_has_confirmed(
 
 
 @pytest.mark.long
-def test_nodes_that_agree_rejoin_by_themselves_and_a_new_temporal_takes_over_a_drain(new_cluster, tmp_path):
-    old = new_cluster(timings={"unreachable_after": "5s"}).start()
+def test_a_revoked_key_is_revived_only_when_confirmed_and_a_new_temporal_takes_over_a_drain(
+    new_cluster, tmp_path
+):
+    old = new_cluster().start()
     old.apply(chat_model())
     key, before = old.key, pids(old)
     made = json.loads(old.run("server", "backup", tmp_path / "backup", "--json").stdout)
     assert made["size"] == (tmp_path / "backup").stat().st_size
+    assert key not in str(old.run("ctl", "keys", "revoke", key))
+    until(lambda: not old.answers())
     old.kill("server")
     with in_place_of(old, tmp_path / "new", tmp_path / "backup", key) as new:
-        until(lambda: not new.get("/restore")["waiting"])
+        new.start_gateway()
+        seen = until(lambda: not (seen := new.get("/restore"))["unheard"] and seen)
+        assert (seen["differences"], seen["keys_withheld"]) == ([], True)
+        assert "--yes" in new.run("server", "confirm-restore", status=1).stderr
+        assert (new.get("/restore")["paused"], new.answers(), old.answers()) == (True, None, None)
+        new.run("server", "confirm-restore", "--yes")
+        until(new.answers)
         assert (pids(new), new.node("n1")["state"]) == (before, "ready")
 
         drain = new.admin.post("/nodes/n1/drain", {"grace": "1h", "deadline": "15s"})

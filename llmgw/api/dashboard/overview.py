@@ -9,10 +9,12 @@ from typing import Literal
 
 from sqlalchemy import Connection
 
+from llmgw.api.dashboard.maintenance_problems import Finding, findings
 from llmgw.api.dashboard.wording import naturally
 from llmgw.commands import insight, model_status, nodes, operations
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.restore import waiting
+from llmgw.commands.slurm import status as slurm_status
 from llmgw.proto.maintenance import DomainView
 from llmgw.proto.restore import RestoreView
 from llmgw.proto.slurm import OWNER as SLURM
@@ -101,6 +103,7 @@ class Rack:
 class Overview:
     tiles: list[Tile]
     domains: list[DomainView]
+    maintenance: list[Finding]
     models: list[ModelView]
     operations: list[OperationView]
     has_slurm: bool
@@ -155,10 +158,11 @@ def read(db: Connection, cluster: Cluster) -> Overview:
     return Overview(
         tiles=tiles_of(db, views),
         domains=domains,
+        maintenance=findings(db),
         models=model_status.model_views(db),
         operations=operations.listing(db, but=_TOLD_ELSEWHERE),
         has_slurm=slurm.settings(db).controller is not None,
-        slurm_errors={id: report.error for id, report in slurm.reports(db).items() if report.error},
+        slurm_errors=slurm_status.errors(db),
         restore=waiting.view(db),
         load=demand.present(db, time.time()),
         outdated_gateways=gateways.outdated(db, time.time()),
