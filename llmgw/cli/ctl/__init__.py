@@ -6,6 +6,7 @@ from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import (
     accounts,
     ca,
+    cache,
     dashboard,
     engines,
     events,
@@ -47,6 +48,7 @@ app.command()(events.events)
 app.command()(usage.usage)
 app.command()(dashboard.dashboard)
 app.command()(ca.ca)
+app.add_typer(cache.app, name="cache")
 app.add_typer(slurm.app, name="slurm")
 app.add_typer(keys.app, name="keys")
 app.add_typer(accounts.app, name="accounts")
