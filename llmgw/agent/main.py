@@ -16,6 +16,7 @@ from llmgw.activities.node.site import Site
 from llmgw.activities.node.slurm import Slurm
 from llmgw.activities.node.staging import Staging
 from llmgw.activities.node.upgrades import Upgrades
+from llmgw.agent.give_back import keep_giving_back
 from llmgw.agent.reports import FIRST_LOOK, Reporter
 from llmgw.host.files import private_dir, sole_user
 from llmgw.host.tasks import first_of, off_loop, told_to_stop
@@ -81,6 +82,7 @@ async def _serve(config: AgentConfig) -> None:
         _watch_machine(site),
         _keep_runners(site),
         _keep_tidy(site),
+        keep_giving_back(site),
         slurm.watch(),
         work(),
         Reporter(site).run(),

@@ -40,7 +40,7 @@ def _role(db: Connection, login: str) -> Role | None:
 def _refuse_if_restored(db: Connection, made_at: float) -> None:
     """Or the holder of a revoked token or an old password could confirm the restore that revives it."""
     restore = restores.get(db)
-    if restore and restore.paused and made_at < restore.began:
+    if restore and restore.unconfirmed and made_at < restore.began:
         raise Refused(
             "a restore waits to be confirmed, and until then passwords and the backup's personal tokens are "
             "not accepted; use the admin token, or a link from `llmgw ctl dashboard`"

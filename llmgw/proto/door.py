@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from llmgw.proto.base import Message
+from llmgw.proto.files import Blob
 from llmgw.proto.names import ReplicaId, Sha256
 from llmgw.proto.weights import Weights
 
@@ -23,6 +24,8 @@ TRAFFIC = f"/{SERVICE}/Traffic"
 """Gateways: a `TrafficReport`, then an empty reply once it is stored."""
 FETCH = f"/{SERVICE}/Fetch"
 """Nodes and servers: a `FetchRequest`, then the file's bytes."""
+GIVE_BACK = f"/{SERVICE}/GiveBack"
+"""Nodes: the digest of a file in `Orders.lost` and then its bytes, then an empty reply."""
 HOLDS = f"/{SERVICE}/Holds"
 """Servers: a `FetchRequest`, then the size of the file in this server's cache."""
 NOTE = f"/{SERVICE}/Note"
@@ -54,6 +57,8 @@ class Orders(Message):
     """It has a claim."""
     servers: list[str] = Field(default_factory=list)
     """Those that it may also try. Empty on SQLite."""
+    lost: list[Blob] = Field(default_factory=list)
+    """Only copies that the servers have lost, and that it is to give back if it has them."""
 
 
 class Revocations(Message):

@@ -25,6 +25,11 @@ class Restore(Message):
     confirmed: bool
 
     @property
+    def unconfirmed(self) -> bool:
+        """One that release 0.1.0 let go on by itself needs no confirmation."""
+        return self.paused and not self.confirmed
+
+    @property
     def began(self) -> float:
         """What was made before this came out of the backup, even if this machine's clock is behind."""
         return max(self.restored_at, self.taken_at)

@@ -73,7 +73,7 @@ def _due(db: Connection) -> list[Aside] | None:
     restore, aside = restores.get(db), restores.aside(db)
     assert restore is not None
     # Even if every node agrees: no node knows of every key, token and account that was revoked since.
-    if restore.paused and not restore.confirmed:
+    if restore.unconfirmed:
         return None
     differing = {each.node for each in differences(db, aside)}
     ready = [each for each in aside if each.report and (each.confirmed or each.node not in differing)]

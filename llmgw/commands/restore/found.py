@@ -83,7 +83,7 @@ def route_ready(db: Connection, node: str) -> None:
 def keys_made_since(db: Connection) -> float:
     """Gateways get no older key. Until a restore is confirmed, a key of its backup may be a revoked one."""
     restore = restores.get(db)
-    if restore is None or not restore.paused or restores.nothing_revoked_since(db):
+    if restore is None or not restore.unconfirmed or restores.nothing_revoked_since(db):
         return 0
     return restore.began
 

@@ -118,6 +118,7 @@ def confirm(db: Connection, author: str, request: ConfirmRequest) -> RestoreView
     if request.digest != seen.digest:
         raise Refused(f"the differences have changed, so nothing is confirmed; {LOOK} lists them")
     restores.confirm_heard(db)
+    routes.changed(db)
     for each in seen.differences:
         events.record(db, author, f"accepted for {each.node}: {each.what}; {each.then}", node=each.node)
     events.record(db, author, "confirmed the restore")

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from llmgw.host.tasks import Pace, pause
 from llmgw.proto.door import MAX_MESSAGE, Orders
 from llmgw.proto.table_text import TableText
-from llmgw.store import claims, models, operations, routes, servers
+from llmgw.store import claims, lost_files, models, operations, routes, servers
 from llmgw.store.database import Store
 from llmgw.worker.door.table_reader import Reading, TableReader
 
@@ -54,8 +54,10 @@ class Publisher:
     def _read_orders(self, db: Connection) -> None:
         doors = servers.addresses(db) if self._store.shared else []
         if (revision := operations.revision(db)) != self._fleet_revision or doors != self._doors:
-            names = models.names(db)
-            self._orders = {away: Orders(models=names, away=away, servers=doors) for away in (False, True)}
+            names, lost = models.names(db), lost_files.every(db)
+            self._orders = {
+                away: Orders(models=names, away=away, servers=doors, lost=lost) for away in (False, True)
+            }
             self._doors = doors
             self._away, self._fleet_revision = set(claims.by_node(db)), revision
 

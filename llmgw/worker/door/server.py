@@ -71,6 +71,7 @@ class _Methods(grpc.GenericRpcHandler):
             door.REVISION: grpc.unary_unary_rpc_method_handler(service.revision),
             door.TRAFFIC: grpc.unary_unary_rpc_method_handler(traffic.take),
             door.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
+            door.GIVE_BACK: grpc.stream_unary_rpc_method_handler(files.give_back.take),
             door.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
             door.NOTE: grpc.unary_unary_rpc_method_handler(files.note),
             door.PREPARE: grpc.unary_unary_rpc_method_handler(files.prepare),
