@@ -143,6 +143,10 @@ def test_a_job_and_its_lent_node_outlast_a_new_member_which_enters_drained(site)
     assert pids(site.head, "munge", "slurmdbd", "mariadb") + pids(site.node, "munge", "slurmd") == before
     assert "NodeName=first " in site.node.read("/run/slurm/conf/slurm.conf")
 
+    fewer = site.orders(site.head).layout.model_copy(deep=True)
+    fewer.members[0].gpus.pop()
+    assert "would abort its jobs" in site.call(site.head, "converge", layout=fewer)["error"]
+
     controller = pids(site.head, "slurmctld", "slurmd")
     site.converge([site.head, site.node])
     assert pids(site.head, "slurmctld", "slurmd") == controller
