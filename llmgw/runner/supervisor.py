@@ -10,11 +10,12 @@ from pathlib import Path
 
 from llmgw.engines.failures import Diagnosis, diagnose
 from llmgw.engines.registry import ENGINES
+from llmgw.host.tasks import off_loop
 from llmgw.proto.errors import LlmgwError
 from llmgw.proto.runner import LOG_TAIL_CHARS, FailureKind, RunnerSpec
 from llmgw.relay.client import Pool
 from llmgw.relay.errors import UpstreamError
-from llmgw.runner import confine, gpus
+from llmgw.runner import confine, gpus, weights
 from llmgw.runner.engine import Engine
 from llmgw.runner.log import EngineLog
 from llmgw.runner.ports import CannotClose, Ports
@@ -65,6 +66,7 @@ class Supervisor:
         while True:
             log_start = self._output.end
             try:
+                await off_loop(lambda: weights.verify(self._folder))
                 async with gpus.turn_to_load(self._spec.gpus, self._note_wait):
                     engine = await self._start(restarts=self._status.current.restarts + bool(crashes))
                     in_time = bool(self._spec.rank) or await self._load(engine)

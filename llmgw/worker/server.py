@@ -38,6 +38,7 @@ from llmgw.proto.maintenance import FACILITY
 from llmgw.relay.sockets import allow_many_sockets
 from llmgw.store import operations
 from llmgw.store.servers import leave
+from llmgw.worker.cache_upkeep import CacheUpkeep
 from llmgw.worker.clock import ClockWatch
 from llmgw.worker.copies import Copies
 from llmgw.worker.door.server import Door
@@ -191,6 +192,7 @@ async def _serve(
         Upkeep(cluster).run(),
         keep_beating(cluster, own),
         Copies(cluster).run(),
+        CacheUpkeep(cluster).run(),
         keep_certificates(cluster),
         _work_own_queue(cluster, own.id),
         Probes(cluster).run(),

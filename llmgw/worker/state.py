@@ -66,7 +66,13 @@ def open_state(config: ServerConfig, *, may_migrate: bool = True) -> Cluster:
         for name in SHARED_SECRETS:
             kept_secret(root / "authority" / name)
         credentials, folder = Credentials(root / "pki"), default_root(config.cache_dir)
-        cache = PooledCache(folder, store, credentials, server_id(config)) if store.shared else Cache(folder)
+        kept = root / "weights"
+        cache = (
+            PooledCache(folder, store, credentials, server_id(config), kept)
+            if store.shared
+            else Cache(folder, kept)
+        )
+        cache.make_private()
         cluster = Cluster(
             config=config, store=store, authority=authority, cache=cache, credentials=credentials
         )
