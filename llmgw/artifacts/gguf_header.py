@@ -6,8 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import gguf
-
 from llmgw.artifacts import file_kinds
 from llmgw.artifacts.tree import Tree
 from llmgw.proto.errors import BadInput
@@ -17,7 +15,6 @@ _FIRST_FIELDS = 2**14
 """Bytes. Writers put the fields that say what a file is before all others."""
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_BLOCKS = {kind.value: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,8 @@ class _Reader:
     def string(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
 
-    def value(self) -> Any:
+    def value(self, whole: bool = False) -> Any:
+        """Without `whole`, an array of strings, or a long one, is given as its length."""
         kind = self.number("I")
         if kind in _NUMBERS:
             return self.number(_NUMBERS[kind])
@@ -90,9 +88,13 @@ class _Reader:
         inner, count = self.number("I"), self.number("Q")
         if kind == _ARRAY and inner in _NUMBERS:
             packed = self.take(count * struct.calcsize("<" + _NUMBERS[inner]))
-            return list(struct.unpack(f"<{count}{_NUMBERS[inner]}", packed)) if count <= 1024 else count
+            if count > 1024 and not whole:
+                return count
+            return list(struct.unpack(f"<{count}{_NUMBERS[inner]}", packed))
         if kind != _ARRAY or inner != _STRING or count > 2**22:
             raise self.bad("has a damaged header")
+        if whole:
+            return [self.string() for _ in range(count)]
         for _ in range(count):
             self.take(self.number("Q"))
         return count
@@ -110,8 +112,22 @@ def read_first_fields(tree: Tree, name: str) -> tuple[dict[str, Any], int]:
     return fields, tensors
 
 
+def read_vocabulary(tree: Tree, name: str, kind: str) -> dict[str, Any] | None:
+    """The fields with their arrays whole, or None if the file's tokenizer is of another kind."""
+    reader, fields = _Reader(tree, name), {}
+    for _ in range(reader.counts()[1]):
+        key = reader.string()
+        fields[key] = reader.value(whole=True)
+        if key == "tokenizer.ggml.model" and fields[key] != kind:
+            break
+    return fields if fields.get("tokenizer.ggml.model") == kind else None
+
+
 def read_header(tree: Tree, name: str) -> Header:
     """Also checks that the file is long enough for its tensors."""
+    import gguf  # Here, so that a runner does not hold numpy in memory.
+
+    blocks = {kind.value: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
     reader = _Reader(tree, name)
     tensors, count = reader.counts()
     fields = {reader.string(): reader.value() for _ in range(count)}
@@ -123,7 +139,7 @@ def read_header(tree: Tree, name: str) -> Header:
         shapes[tensor] = tuple(reversed([reader.number("Q") for _ in range(dimensions)]))
         elements = math.prod(shapes[tensor])
         # A type newer than the `gguf` package is left for the engine to judge.
-        per_block, block_size = _BLOCKS.get(reader.number("I"), (1, 0))
+        per_block, block_size = blocks.get(reader.number("I"), (1, 0))
         end = max(end, reader.number("Q") + elements // per_block * block_size)
     alignment = fields.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     if not isinstance(alignment, int) or alignment < 1:

@@ -29,7 +29,7 @@ from llmgw.relay.sockets import allow_many_sockets, tune_for_relaying
 from llmgw.runner.leftovers import adopt_orphans, kill_leftover, kill_strays
 from llmgw.runner.listener import Listener
 from llmgw.runner.log import EngineLog
-from llmgw.runner.service import Service
+from llmgw.runner.service import Rewrite, Service
 from llmgw.runner.status import StatusFile, read_status
 from llmgw.runner.supervisor import Supervisor
 from llmgw.runner.watchdog import Traffic
@@ -73,6 +73,20 @@ def _listen(host: str, earlier_port: int) -> socket.socket:
     return listen_on(Address(host, 0), setting)
 
 
+def _tokeniser(spec: RunnerSpec) -> Rewrite | None:
+    """It goes by the command line, so that it also serves a replica whose spec an earlier release wrote."""
+    line = spec.command
+    if spec.engine != "llamacpp" or "--model" not in line or not {"--embeddings", "--rerank"} & set(line):
+        return None
+    from llmgw.runner import wordpiece  # Here, so that other runners do not hold it in memory.
+
+    try:
+        found = wordpiece.load(Path(spec.workdir, line[line.index("--model") + 1]))
+    except (LlmgwError, LookupError):
+        return None  # The engine cannot load such a file either, and says why.
+    return found.rewrite if found else None
+
+
 async def _serve(spec: RunnerSpec, folder: Path, credentials: Credentials, sock: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     stop: asyncio.Future[None] = loop.create_future()
@@ -87,7 +101,7 @@ async def _serve(spec: RunnerSpec, folder: Path, credentials: Credentials, sock:
     engine = Pool(str(Path(spec.workdir, ENGINE_SOCKET)), keep_idle=ENGINE_KEEP_IDLE, owner=owner)
     traffic = Traffic()
     supervisor = Supervisor(spec, folder, status, output, engine, traffic)
-    service = Service(spec, status, output, engine, traffic)
+    service = Service(spec, status, output, engine, traffic, _tokeniser(spec))
     listener = Listener(service.handle, credentials)
     tune_for_relaying()
     await listener.start(sock)

@@ -1,6 +1,8 @@
 """What a runner answers: its status, its log, and inference relayed to the engine."""
 
+import asyncio
 import re
+from collections.abc import Callable
 
 from llmgw.proto.runner import (
     HEALTH_PATH,
@@ -22,6 +24,9 @@ from llmgw.runner.status import StatusFile
 from llmgw.runner.watchdog import Traffic
 from llmgw.security.identity import Role
 
+Rewrite = Callable[[str, bytes], bytes]
+"""Gives the body that the engine gets, from a request's path and body."""
+
 _PASSED_ON = (b"content-type", b"retry-after")
 _NO_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?0\b')
 _LONGEST_RANKING = 256 * 2**20
@@ -34,9 +39,16 @@ def _elsewhere(why: str) -> ApiError:
 
 class Service:
     def __init__(
-        self, spec: RunnerSpec, status: StatusFile, output: EngineLog, engine: Pool, traffic: Traffic
+        self,
+        spec: RunnerSpec,
+        status: StatusFile,
+        output: EngineLog,
+        engine: Pool,
+        traffic: Traffic,
+        tokenise: Rewrite | None = None,
     ) -> None:
         self.spec = spec
+        self.tokenise = tokenise
         self.engine = engine
         self._replica = spec.replica.encode()
         self._status = status
@@ -80,11 +92,12 @@ class Service:
 class _Passage:
     """One request's way to the engine and back."""
 
-    __slots__ = ("_call", "_exchange", "_flowing", "_held", "_path", "_service", "_traffic")
+    __slots__ = ("_call", "_exchange", "_flowing", "_held", "_path", "_service", "_tokenising", "_traffic")
 
     def __init__(self, service: Service, exchange: Exchange, path: str, traffic: Traffic) -> None:
         self._service, self._exchange, self._path, self._traffic = service, exchange, path, traffic
         self._call: Call | None = None
+        self._tokenising: asyncio.Future[bytes] | None = None
         self._held = bytearray()
         self._flowing = False
 
@@ -94,7 +107,25 @@ class _Passage:
         if service.spec.alias:
             body = with_model(body, service.spec.alias)
         self._traffic.in_flight += 1
-        self._call = service.engine.send(self._exchange.method, self._path.encode(), body, self)
+        if service.tokenise is None or not body:
+            self._send(body)
+        else:
+            # In a thread, since a large batch takes seconds.
+            loop = asyncio.get_running_loop()
+            self._tokenising = loop.run_in_executor(None, service.tokenise, self._path, body)
+            self._tokenising.add_done_callback(self._tokenised)
+
+    def _tokenised(self, done: asyncio.Future[bytes]) -> None:
+        if done is not self._tokenising:
+            return
+        if error := done.exception():
+            self.fail(ApiError(500, "internal_error", f"cannot tokenise the input: {type(error).__name__}"))
+        else:
+            self._tokenising = None
+            self._send(done.result())
+
+    def _send(self, body: bytes) -> None:
+        self._call = self._service.engine.send(self._exchange.method, self._path.encode(), body, self)
 
     def on_answer(self, call: Call, data: bytes, ended: bool) -> None:
         exchange = self._exchange
@@ -152,6 +183,10 @@ class _Passage:
 
     def _settle(self, answered: bool) -> None:
         """`answered`: whether the engine did its part, which for a bad request is to refuse it."""
+        if self._tokenising is not None:
+            self._tokenising.cancel()
+            self._tokenising = None
+            self._traffic.in_flight -= 1
         call, self._call = self._call, None
         if call is not None:
             call.abort()

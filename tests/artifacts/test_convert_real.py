@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 from llmgw.artifacts import conda, weights
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.hub import Hub, HubTree
+from llmgw.runner import wordpiece
 from tests.artifacts import reference
 from tests.artifacts.models import BYTE_LEVEL, added_token, ignore, save_json, save_llama
 from tests.artifacts.pinning import on_a_node
-from tests.artifacts.serving import llama_server, logprob_error
+from tests.artifacts.serving import SCRIPTS, cosine, encoder, llama_server, logprob_error, originals
 
 pytestmark = pytest.mark.real
 
@@ -52,33 +52,16 @@ def serve(tmp_path):
     return serve
 
 
-def originals(cache, source, folder):
-    for file in weights.pin(cache, source).files:
-        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / file.name).symlink_to(cache.path(file.sha256))
-    return folder
-
-
-def encoder(folder):
-    definition = json.loads((folder / "tokenizer.json").read_text()) | {"padding": None, "truncation": None}
-    compiled = Tokenizer.from_str(json.dumps(definition)).compile()
-    return lambda text: list(compiled.encode(text).ids)
-
-
 def assert_same_tokens(ask, folder, texts):
     encode = encoder(folder)
     got = {text: ask("/tokenize", content=text, add_special=True)["tokens"] for text in texts}
     assert got == {text: encode(text) for text in texts}
 
 
-def cosine(a, b):
-    return float(np.dot(a, b) / np.linalg.norm(a) / np.linalg.norm(b))
-
-
 def test_smollm2_tokenizes_predicts_and_chats_like_the_original(downloads, serve, tmp_path):
     with serve(downloads, CHAT) as ask:
         folder = originals(downloads, CHAT, tmp_path / "original")
-        assert_same_tokens(ask, folder, [*TEXTS, "<|im_start|>user\nHi<|im_end|>\n"])
+        assert_same_tokens(ask, folder, [*TEXTS, *SCRIPTS, "<|im_start|>user\nHi<|im_end|>\n"])
         error = logprob_error(ask, *reference.load(folder), encoder(folder)(TEXTS[0] + " The feed"))
         assert error < 0.05
         question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -88,7 +71,7 @@ def test_smollm2_tokenizes_predicts_and_chats_like_the_original(downloads, serve
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
-def test_minilm_tokenizes_and_embeds_like_the_original(downloads, cache, serve, tmp_path, pooling):
+def test_minilm_tokenizes_and_embeds_like_the_original(downloads, cache, tmp_path, pooling):
     weights.prepare(downloads, pinned := weights.pin(downloads, EMBED), ignore)
     assert pinned.task == "embed"
     folder = originals(downloads, EMBED, tmp_path / "original")
@@ -96,14 +79,29 @@ def test_minilm_tokenizes_and_embeds_like_the_original(downloads, cache, serve, 
         save_json(folder, {"1_Pooling/config.json": {"pooling_mode_cls_token": True}})
     config, tensors = reference.load(folder)
     encode = encoder(folder)
-    with serve(
-        *((downloads, EMBED) if pooling == "mean" else (cache, f"file:{folder}")), "--embeddings"
-    ) as ask:
-        assert_same_tokens(ask, folder, [*TEXTS, "a [MASK] b [SEP] c"])
-        for text in TEXTS[:5]:
+    holder, source = (downloads, EMBED) if pooling == "mean" else (cache, f"file:{folder}")
+    model = on_a_node(holder, weights.pin(holder, source), tmp_path / "laid-out").entry
+    in_the_runner = wordpiece.load(model)
+
+    def rewritten(path, **body):
+        return json.loads(in_the_runner.rewrite(path, json.dumps(body).encode()))
+
+    texts = [*TEXTS, *SCRIPTS, "a [MASK] b [SEP] c"]
+    every_character = [f"a{chr(code)}b {chr(code)}" for code in range(0x20000) if not 0xD800 <= code < 0xE000]
+    sweep = [" ".join(every_character[at : at + 4096]) for at in range(0, len(every_character), 4096)]
+    assert rewritten("/v1/embeddings", input=texts + sweep)["input"] == list(map(encode, texts + sweep))
+    for as_given in ([1, 2], [[1, 2], [3]], None, [], {"a": "b"}):
+        assert rewritten("/v1/embeddings", input=as_given, user="u") == {"input": as_given, "user": "u"}
+    with llama_server(model, "--embeddings") as ask:
+        for text in texts if pooling == "mean" else texts[:5]:
             each = reference.token_embeddings(config, tensors, encode(text))
-            got = ask("/v1/embeddings", input=text)["data"][0]["embedding"]
-            assert cosine(got, each.mean(0) if pooling == "mean" else each[0]) > 0.9999
+            (got,) = ask("/v1/embeddings", **rewritten("/v1/embeddings", input=text))["data"]
+            assert cosine(got["embedding"], each.mean(0) if pooling == "mean" else each[0]) > 0.9999, text
+        # A reranker gets text, in which the engine must then find the same tokens.
+        ranked = rewritten("/v1/rerank", query=SCRIPTS[0], documents=texts + sweep)
+        respelled = [ranked["query"], *ranked["documents"]]
+        for text, sent in zip([SCRIPTS[0], *texts, *sweep], respelled, strict=True):
+            assert ask("/tokenize", content=sent, add_special=True)["tokens"] == encode(text)
 
 
 LLAMA_3_ROPE = {
@@ -222,4 +220,4 @@ def test_a_pre_tokenizer_splits_like_the_tokenizers_library(downloads, cache, se
     ]
     folder = save_llama(tmp_path / "model", tokenizer=change(tokenizer), vocab_size=50304, eos_token_id=50256)
     with serve(cache, f"file:{folder}") as ask:
-        assert_same_tokens(ask, folder, [*TEXTS, "a <tool> b<|endoftext|>c"])
+        assert_same_tokens(ask, folder, [*TEXTS, *SCRIPTS, "a <tool> b<|endoftext|>c"])

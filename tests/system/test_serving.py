@@ -8,6 +8,11 @@ import httpx
 import openai
 import pytest
 
+from llmgw.artifacts import weights
+from llmgw.artifacts.cache import Cache
+from tests.artifacts import reference
+from tests.artifacts.models import ignore
+from tests.artifacts.serving import SCRIPTS, cosine, encoder, originals
 from tests.support.cluster import CHAT, EMBED, Cluster, alive, chat_model, gguf_of, tokens_in
 from tests.support.waiting import until
 
@@ -55,6 +60,18 @@ def test_the_official_client_embeds_by_meaning(cluster):
     )
     assert len(cat) == 384
     assert math.dist(cat, kitten) < math.dist(cat, rates) - 0.3
+
+
+def test_every_script_embeds_as_with_the_models_own_tokenizer(cluster, shared_cache, tmp_path):
+    cache = Cache(shared_cache)
+    weights.prepare(cache, weights.pin(cache, EMBED), ignore)
+    folder = originals(cache, EMBED, tmp_path)
+    config, tensors = reference.load(folder)
+    ids = list(map(encoder(folder), SCRIPTS))
+    answer = cluster.client().embeddings.create(model="org/embed:v1.0", input=SCRIPTS)
+    assert answer.usage.prompt_tokens == sum(map(len, ids))
+    for tokens, got in zip(ids, answer.data, strict=True):
+        assert cosine(got.embedding, reference.token_embeddings(config, tensors, tokens).mean(0)) > 0.999
 
 
 def test_models_are_listed_with_their_pinned_revision(cluster):

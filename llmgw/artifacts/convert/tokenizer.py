@@ -141,6 +141,7 @@ def add_word_piece(writer: GGUFWriter, tree: Tree, size: int) -> None:
     if (kind := model.get("type", "BPE" if "merges" in model else "WordPiece")) != "WordPiece":
         raise Unchecked("the tokenizer", kind, checked)
     require(model, "continuing_subword_prefix", "##")
+    require(model, "max_input_chars_per_word", 100)
     match _steps(tokenizer.get("normalizer")):
         # llama.cpp always lowers case and strips accents.
         case [{"type": "BertNormalizer", "lowercase": True} as normalizer]:
