@@ -4,13 +4,18 @@ import json
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
 from llmgw.cli.config import find_config, load_config, read_bytes
 from llmgw.proto.address import Address
 from llmgw.proto.errors import BadInput, LlmgwError, NeedsConsent, NotFound, Refused, Unavailable
+
+if TYPE_CHECKING:
+    import ssl
+    from http.client import HTTPConnection
 
 CONNECT_TIMEOUT = 5.0
 READ_TIMEOUT = 30.0
@@ -32,26 +37,73 @@ def segment(name: str) -> str:
 
 
 def _split(url: str) -> tuple[str, Address, str]:
+    """The scheme is empty where none is given."""
     match = re.fullmatch(r"(?i)(?:(https?)://)?([^/@?#]+)((?:/[\w.~%-]*)*)", url.strip(), re.ASCII)
     with suppress(ValueError):
         if match:
             scheme = (match[1] or "").lower()
             address = Address.parse(match[2], {"http": 80, "https": 443, "": 9090}[scheme]).dialable()
-            return scheme or "http", address, match[3].rstrip("/").removesuffix("/api/v1")
+            return scheme, address, match[3].rstrip("/").removesuffix("/api/v1")
     raise BadInput("--admin and LLMGW_ADMIN take host:port, or a URL such as http://127.0.0.1:9090")
+
+
+@dataclass(frozen=True)
+class OwnTls:
+    """How this machine's own admin listener, which speaks HTTPS, is recognised."""
+
+    address: Address
+    trusted: Path
+    pinned: bool = False
+    """`trusted` is the listener's own certificate, which names the server as other machines know it."""
+
+
+def _trust(own: OwnTls | None, address: Address) -> "ssl.SSLContext":
+    import ssl
+
+    context = ssl.create_default_context()
+    if named := os.environ.get("LLMGW_CA"):
+        try:
+            context = ssl.create_default_context(cafile=named)
+        except OSError as error:
+            raise BadInput(
+                f"cannot use LLMGW_CA, {named} ({_cause(error)}); it names a file with what `llmgw ctl ca` prints"
+            ) from None
+    # Only root can read these. Anyone else has the machine's authorities and LLMGW_CA.
+    with suppress(OSError):
+        if own and own.pinned and own.address == address:
+            pinned = ssl.create_default_context(cafile=own.trusted)
+            pinned.check_hostname = False
+            pinned.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+            return pinned
+        if own:
+            context.load_verify_locations(own.trusted)
+    return context
 
 
 class Admin:
     def __init__(
-        self, base_url: str, token: str, *, token_source: str = "", config: Path | None = None
+        self,
+        base_url: str,
+        token: str,
+        *,
+        token_source: str = "",
+        config: Path | None = None,
+        own_tls: OwnTls | None = None,
     ) -> None:
         self._scheme, self._address, self._prefix = _split(base_url)
-        self.base_url = f"{self._scheme}://{self._address}{self._prefix}"
+        if not self._scheme and self._address.is_loopback:
+            self._scheme = "https" if own_tls and own_tls.address.port == self._address.port else "http"
+        self._own_tls = own_tls
+        self._context: ssl.SSLContext | None = None
         self._token = token
         self._token_source = token_source
         self._config = config
         self.flags: list[str] = []
         """The options by which another command reaches the same server."""
+
+    @property
+    def base_url(self) -> str:
+        return f"{self._scheme or 'http'}://{self._address}{self._prefix}"
 
     def get(self, path: str, **query: object) -> Any:
         given = urlencode({key: value for key, value in query.items() if value is not None})
@@ -68,15 +120,39 @@ class Admin:
         if self._config:
             load_config(self._config)
 
-    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:
-        from http.client import HTTPConnection, HTTPException, HTTPSConnection
+    def _connect(self) -> "HTTPConnection":
+        """Another machine that is named with no scheme gets plain HTTP only if it does not speak TLS."""
+        import ssl
+        from http.client import HTTPConnection, HTTPSConnection
 
-        kind = HTTPSConnection if self._scheme == "https" else HTTPConnection
-        connection = kind(*self._address, timeout=CONNECT_TIMEOUT)
+        if self._scheme != "http":
+            self._context = self._context or _trust(self._own_tls, self._address)
+            secure = HTTPSConnection(*self._address, timeout=CONNECT_TIMEOUT, context=self._context)
+            try:
+                secure.connect()
+            except ssl.SSLCertVerificationError as error:
+                raise Refused(
+                    f"the certificate of https://{self._address} is not trusted ({error.verify_message}). With "
+                    "`admin_tls: cluster`, set LLMGW_CA to a file with what `llmgw ctl ca` prints on the server, "
+                    "and use one of the server's addresses or a name in its `admin_hosts`"
+                ) from None
+            except ssl.SSLError as error:
+                if self._scheme or error.reason not in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+                    raise
+                self._scheme = "http"
+            else:
+                self._scheme = "https"
+                return secure
+        plain = HTTPConnection(*self._address, timeout=CONNECT_TIMEOUT)
+        plain.connect()
+        return plain
+
+    def _exchange(self, method: str, path: str, body: bytes | None) -> tuple[int, bytes]:
+        from http.client import HTTPException
+
         try:
-            connection.connect()
+            connection = self._connect()
         except (OSError, UnicodeError) as error:
-            connection.close()
             self._blame_config()
             raise Unavailable(
                 f"no server answers at {self.base_url} ({_cause(error)}); start one with `llmgw up`, "
@@ -92,6 +168,8 @@ class Admin:
             return response.status, response.read()
         except (OSError, HTTPException) as error:
             advice = "try again" if method == "GET" else "the request may have taken effect, so check first"
+            if self._scheme == "http" and isinstance(error, ConnectionResetError):
+                advice += ". If the server has `admin_tls`, use https://"
             raise Unavailable(f"{self.base_url} gave no answer ({_cause(error)}); {advice}") from None
         finally:
             connection.close()
@@ -149,9 +227,9 @@ def _read_token(path: Path, failure: type[LlmgwError], if_missing: str = "") -> 
     return _checked(content.decode(encoding, errors="replace"), str(path))
 
 
-def _where(config: Path | None) -> tuple[str, Path]:
-    """The admin address and the token's file. The rest of the file is checked only if something fails."""
-    values = dict(DEFAULTS)
+def _where(config: Path | None) -> tuple[str, Path, OwnTls | None]:
+    """The admin address, the token's file and its TLS. The rest of the file is checked only if something fails."""
+    values, entries = dict(DEFAULTS), {}
     if config:
         from llmgw.proto.yamltree import read_tree
 
@@ -161,9 +239,15 @@ def _where(config: Path | None) -> tuple[str, Path]:
     # TypeError, AttributeError: a list where text belongs. RuntimeError: `~nobody-here`.
     with suppress(ValueError, TypeError, AttributeError, RuntimeError):
         state = (config.absolute().parent if config else Path()) / Path(values["state_dir"]).expanduser()
-        return str(Address.parse(values["admin_listen"])), state / "admin.token"
-    settings = load_config(config)
-    return settings.admin_listen, settings.admin_token_file
+        if "admin_tls" not in entries:
+            return str(Address.parse(values["admin_listen"])), state / "admin.token", None
+    settings, own_tls = load_config(config), None
+    address = Address.parse(settings.admin_listen).dialable()
+    if settings.admin_tls == "cluster":
+        own_tls = OwnTls(address, settings.authority_certificate)
+    elif settings.admin_tls is not None and settings.admin_tls != "off":
+        own_tls = OwnTls(address, settings.admin_tls.certificate, pinned=True)
+    return settings.admin_listen, settings.admin_token_file, own_tls
 
 
 def connect(config: Path | None = None, admin: str | None = None, token_file: Path | None = None) -> Admin:
@@ -179,7 +263,11 @@ def connect(config: Path | None = None, admin: str | None = None, token_file: Pa
     used = None if address and token else find_config(config)
     if token and used and os.access(used, os.F_OK) and not os.access(used, os.R_OK):
         raise BadInput(f"permission denied for {used}; name the server with --admin or LLMGW_ADMIN instead")
-    listen, kept = _where(used)
+    listen, kept, own_tls = _where(used)
+    if address and token and not address.lower().startswith("http://"):
+        # The file is not needed then, but on the server's machine it says which certificate to trust.
+        with suppress(LlmgwError):
+            own_tls = _where(find_config(config))[2]
     if not token:
         try:
             start = ". If no server has run yet, start one with `llmgw up`"
@@ -187,7 +275,7 @@ def connect(config: Path | None = None, admin: str | None = None, token_file: Pa
         except LlmgwError:
             load_config(used)
             raise
-    client = Admin(address or listen, token, token_source=source, config=used)
+    client = Admin(address or listen, token, token_source=source, config=used, own_tls=own_tls)
     for flag, given in (("--config", config), ("--admin", admin), ("--token-file", token_file)):
         client.flags += [flag, str(given)] if given else []
     return client

@@ -14,14 +14,17 @@ agent_app = typer.Typer(help="The process that makes a machine a node.", no_args
 
 @gateway_app.command("run")
 def run_gateway(config: ConfigOption = None) -> None:
-    """Run the gateway in the foreground."""
+    """Run the gateway in the foreground. It replaces one that runs on the same folder and port."""
+    from llmgw.gateway.certificate import gateway_files
     from llmgw.gateway.main import run
     from llmgw.host.logs import log_to_stderr
     from llmgw.proto.address import Address
     from llmgw.proto.errors import Refused
     from llmgw.security.credentials import Credentials
+    from llmgw.worker.listener_tls import renew_if_server
 
     settings = load_config(config)
+    settings.check_gateway_tls()
     folder = settings.gateway_dir
     # Root would follow that user's links, and leave files that the service cannot read.
     if folder.exists() and folder.stat().st_uid != os.geteuid():
@@ -36,15 +39,24 @@ def run_gateway(config: ConfigOption = None) -> None:
         )
     log_to_stderr()
     servers = settings.gateway.servers or [settings.local_door]
-    run(Address.parse(settings.listen), servers, folder, settings=settings.gateway)
+    renew_if_server(settings)
+    gateway = settings.gateway.model_copy(update={"tls": gateway_files(settings)})
+    run(Address.parse(settings.listen), servers, folder, settings=gateway)
 
 
 @gateway_app.command("prepare", hidden=True)
 def prepare_gateway(config: ConfigOption = None) -> None:
     """What the gateway's systemd unit runs as root before each start."""
-    from llmgw.worker import units
+    from llmgw.gateway.service import UNIT_VARIABLE
+    from llmgw.worker import gateway_view
+    from llmgw.worker.listener_tls import renew_if_server
 
-    units.prepare_gateway(load_config(config))
+    settings = load_config(config)
+    # Until `server init` has rewritten the unit of 0.1.0, a reboot brings the gateway back as it was.
+    if UNIT_VARIABLE in os.environ:
+        settings.check_gateway_tls()
+    renew_if_server(settings)
+    gateway_view.prepare(settings)
 
 
 @agent_app.command("run")

@@ -34,6 +34,9 @@ def settle(file: Path, flags: dict[str, str]) -> tuple[ServerConfig, bytes]:
     # Relative, so that a folder that is moved or copied keeps its own state, and not the original's.
     defaults = {"state_dir": ".", **LISTENERS}
     wanted = written | {key: value for key, value in defaults.items() if not written.get(key)} | flags
+    # Where no `listen` was written, no client counts on plain HTTP yet.
+    if "listen" in flags and not Address.parse(flags["listen"]).is_loopback and "listen" not in written:
+        wanted.setdefault("gateway", {"tls": "cluster"})
     if wanted != written:
         added = {key: value for key, value in wanted.items() if key not in written}
         longer = (
@@ -43,7 +46,10 @@ def settle(file: Path, flags: dict[str, str]) -> tuple[ServerConfig, bytes]:
         )
         # Adding lines keeps the operator's comments. Where that cannot give the wanted file, it is written anew.
         content = longer if _reads_as(longer, wanted) else yamlfile.dump(wanted).encode()
-    return yamlfile.parse(content, ServerConfig, name=str(file), folder=file.parent), content
+    config = yamlfile.parse(content, ServerConfig, name=str(file), folder=file.parent)
+    config.check_gateway_tls()
+    config.check_admin_tls()
+    return config, content
 
 
 def _reads_as(content: bytes, wanted: object) -> bool:

@@ -29,9 +29,11 @@ app = typer.Typer(
 )
 
 _TEMPLATE = """\
-# Every key is optional; docs/configuration.md lists them.
+# docs/configuration.md lists the keys.
 state_dir: {state_dir}
 listen: 0.0.0.0:8080          # the gateway, for clients
+gateway:
+  tls: cluster                # HTTPS, from the cluster's authority; or off, or files: see docs/tls.md
 admin_listen: 127.0.0.1:9090  # the admin API and Temporal's web UI
 agent_listen: 0.0.0.0:7443    # the door, for nodes and gateways
 """
@@ -50,23 +52,39 @@ def settings_at(config: Path | None) -> tuple[Path, "ServerConfig"]:
     return path, ServerConfig() if path == SYSTEM_CONFIG else ServerConfig(state_dir=path.parent / "state")
 
 
+def _check_tls(settings: "ServerConfig") -> None:
+    from llmgw.gateway.certificate import Certificate
+    from llmgw.proto.gateway import GatewayTls
+
+    settings.check_gateway_tls()
+    settings.check_admin_tls()
+    for setting, tls in (("gateway.tls", settings.gateway.tls), ("admin_tls", settings.admin_tls)):
+        if isinstance(tls, GatewayTls):
+            Certificate(tls, setting)
+
+
 @app.command()
 def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> None:
     """Make the configuration and the cluster's state, and start the server and the gateway. Keeps what exists."""
     import json
     import shlex
 
+    from llmgw.proto.gateway import GatewaySettings
     from llmgw.worker import units
     from llmgw.worker.state import EarlierServerRuns, open_beside_server
 
     if not no_systemd:
         units.check_machine()
     path, settings = settings_at(config)
-    warn_if_exposed(settings, path)
+    if path.exists():
+        warn_if_exposed(settings, path)
+    else:
+        settings = settings.model_copy(update={"gateway": GatewaySettings(tls="cluster")})
+    _check_tls(settings)
     files = [
         (path, _TEMPLATE.format(state_dir=json.dumps(str(settings.state_dir), ensure_ascii=False)), 0o644)
     ]
-    services = []
+    services = None
     # All is rendered before anything is written, so that a path or a value that systemd cannot take changes nothing.
     if not no_systemd:
         services = units.services(path, settings)
@@ -78,15 +96,25 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
         open_beside_server(settings).store.close()
     say(f"The cluster's state is in {settings.state_dir}")
     flag = "" if path == SYSTEM_CONFIG else f" --config {shlex.quote(str(path))}"
-    if no_systemd:
-        say(f"Next:\n  llmgw server run{flag}\n  llmgw gateway run{flag}\n  llmgw node add user@host{flag}")
-        return
-    units.start(services, settings)
-    say(
-        f"{units.SERVER} is running, and {units.GATEWAY} listens on {settings.listen}\n"
-        f"HF_TOKEN and proxies go in {units.environment_file(path)}\n"
-        f"Next:\n  sudo llmgw node add user@host{flag}"
-    )
+    trust = ""
+    if settings.gateway.tls == "cluster":
+        trust = f"llmgw ctl ca{flag} > llmgw-ca.pem   (the certificate that the gateway's clients must trust)"
+    if services is None:
+        steps = [
+            f"llmgw server run{flag}",
+            f"llmgw gateway run{flag}",
+            f"llmgw node add user@host{flag}",
+            trust,
+        ]
+    else:
+        units.start(*services, settings)
+        scheme = "HTTPS" if settings.gateway_is_https else "plain HTTP"
+        say(
+            f"{units.SERVER} is running, and {units.GATEWAY} listens on {settings.listen}, in {scheme}\n"
+            f"HF_TOKEN and proxies go in {units.environment_file(path)}"
+        )
+        steps = [f"sudo llmgw node add user@host{flag}", trust and f"sudo {trust}"]
+    say("\n  ".join(["Next:", *filter(None, steps)]))
 
 
 @app.command()
@@ -130,6 +158,8 @@ def join(
         text += invitations.settings_to_add(contents, own).encode()
         name = f"{path}, with the invitation's settings added"
         settings = yamlfile.parse(text, ServerConfig, name=name, folder=path.parent)
+        settings.check_gateway_tls()
+        settings.check_admin_tls()
         invitations.write_secrets(contents, settings)
         path.parent.mkdir(parents=True, exist_ok=True)
         # Only for its owner, since it may hold the store's password and Temporal's key.
@@ -159,17 +189,13 @@ def _write_unless_there(path: Path, text: str, mode: int) -> None:
 
 
 @app.command()
-def run(
-    config: ConfigOption = None,
-    temporal_on_loopback: Annotated[bool, typer.Option("--temporal-on-loopback", hidden=True)] = False,
-) -> None:
+def run(config: ConfigOption = None) -> None:
     """Run the server in the foreground."""
     from llmgw.host.logs import log_to_stderr
     from llmgw.worker.main import run as serve
 
     settings = load_config(config)
-    if temporal_on_loopback:
-        settings = settings.model_copy(update={"temporal_on_loopback": True})
+    settings.check_admin_tls()
     log_to_stderr()
     warn_if_exposed(settings, find_config(config))
     serve(settings)

@@ -1,22 +1,62 @@
-"""The certificate that the gateway shows its clients."""
+"""The certificate that the gateway, or the admin listener, shows its clients."""
 
+import asyncio
 import logging
 import ssl
 import time
+from collections.abc import Sequence
+from pathlib import Path
 
+import grpc
+from cryptography import x509
+
+from llmgw.host.files import write_atomic
+from llmgw.proto import door
+from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import BadInput
 from llmgw.proto.gateway import GatewayTls
+from llmgw.security import listeners
+from llmgw.security.credentials import Credentials
+from llmgw.uplink.channel import dial
 
 log = logging.getLogger(__name__)
 
 LOOK_EVERY = 1.0
+WHILE_CLOCKS_DIFFER = 60.0
+
+
+def issued_files(gateway_dir: Path) -> GatewayTls:
+    """What `server issue-gateway` writes for `tls: cluster`."""
+    credentials = Credentials(gateway_dir / "pki")
+    return GatewayTls(certificate=credentials.folder / "listener.crt", key=credentials.key)
+
+
+def gateway_files(config: ServerConfig) -> GatewayTls | None:
+    """None for plain HTTP."""
+    if config.gateway.tls != "cluster":
+        return config.gateway.tls if isinstance(config.gateway.tls, GatewayTls) else None
+    if config.gateway_pem.exists():
+        return GatewayTls(certificate=config.gateway_pem, key=config.gateway_pem)
+    if (issued := issued_files(config.gateway_dir)).certificate.exists():
+        return issued
+    raise BadInput(
+        f"`gateway.tls` is cluster, but {config.state_dir} holds no certificate for clients. On a server, run "
+        "`llmgw server init`. For another machine, write its folder again with `llmgw server issue-gateway`"
+    )
+
+
+def admin_files(config: ServerConfig) -> GatewayTls | None:
+    if config.admin_tls == "cluster":
+        return GatewayTls(certificate=config.admin_pem, key=config.admin_pem)
+    return config.admin_tls if isinstance(config.admin_tls, GatewayTls) else None
 
 
 class Certificate:
     """Call it for the context of the files as they now are, so that a renewal needs no restart."""
 
-    def __init__(self, files: GatewayTls) -> None:
+    def __init__(self, files: GatewayTls, setting: str = "gateway.tls") -> None:
         self._files = files
+        self._setting = setting
         self._next_look = 0.0
         self._seen: list[tuple[int, int]] = []
         self._load()
@@ -28,6 +68,15 @@ class Certificate:
                 self._load()
             except BadInput as error:
                 log.warning("keeping the old certificate: %s", error)
+        return self._context
+
+    def following(self) -> ssl.SSLContext:
+        """For a server that takes one context for good. Each handshake moves on to the current one."""
+
+        def use_current(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+            connection.context = self()
+
+        self._context.sni_callback = use_current
         return self._context
 
     def _load(self) -> None:
@@ -44,6 +93,38 @@ class Certificate:
         except OSError as error:
             cause = "they do not match, or are not PEM" if isinstance(error, ssl.SSLError) else error.strerror
             raise BadInput(
-                f"cannot use {certificate} and {key}: {cause}. `gateway.tls` in server.yaml needs a certificate"
-                " and its unencrypted key, which the gateway's user can read"
+                f"cannot use {certificate} and {key}: {cause}. `{self._setting}` in server.yaml needs a "
+                "certificate and its unencrypted key, which the listener's user can read"
             ) from None
+
+
+async def keep_issued_renewed(file: Path, servers: Sequence[str], credentials: Credentials) -> None:
+    """Runs for ever. The server renews the names that the certificate has, so a gateway cannot choose them."""
+    failures = 0
+    while True:
+        try:
+            if not await _renew_issued(file, servers[failures % len(servers)], credentials):
+                await asyncio.sleep(WHILE_CLOCKS_DIFFER)
+            failures = 0
+        except (grpc.aio.AioRpcError, OSError, ValueError) as error:
+            if failures % 60 == 0:
+                cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+                log.warning("cannot renew the certificate for clients yet: %s", cause)
+            failures += 1
+        await asyncio.sleep(min(LOOK_EVERY + failures, 10))
+
+
+async def _renew_issued(file: Path, server: str, credentials: Credentials) -> bool:
+    """False if the new one is due as well, because this clock or the server's is wrong."""
+    present = await asyncio.to_thread(file.read_bytes)
+    if not listeners.is_due(x509.load_pem_x509_certificate(present), time.time()):
+        return True
+    async with dial(server, credentials) as channel:
+        renew: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.RENEW_LISTENER)
+        offered = await renew(present, timeout=10)
+    old, new = map(x509.load_pem_x509_certificate, (present, offered))
+    usable = not listeners.is_due(new, time.time())
+    if usable or new.not_valid_after_utc > old.not_valid_after_utc:
+        await asyncio.to_thread(write_atomic, file, offered, 0o644)
+        log.info("renewed the certificate for clients")
+    return usable

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import time
+import weakref
 
 from llmgw.gateway.apis import APIS, refuse
 from llmgw.gateway.app import App
@@ -19,6 +20,8 @@ from llmgw.relay.sockets import tune_for_relaying
 
 LAST_WORDS = 1.0
 """How long a client has to read that the gateway is stopping."""
+LAST_CALL = 1.0
+"""After SIGTERM, how long a connection that is not in use may still bring one request."""
 
 
 class HttpServer(Server):
@@ -27,7 +30,15 @@ class HttpServer(Server):
         self._app = app
         self._tls = Certificate(tls) if tls else None
         self._stop = asyncio.Event()
-        self._stop_by = float("inf")
+        self._stop_by = self._idle_until = float("inf")
+        self._accepted: weakref.WeakSet[Caller] = weakref.WeakSet()
+        """With TLS, since a connection is among `callers` only after its handshake."""
+
+    def new_caller(self) -> Caller:
+        caller = super().new_caller()
+        if self._tls:
+            self._accepted.add(caller)
+        return caller
 
     def on_head(self, exchange: Exchange) -> None:
         self._app.on_head(exchange)
@@ -39,13 +50,28 @@ class HttpServer(Server):
             self._app.admission.refused(NO_MODEL, error.status)
         refuse(exchange, error)
 
-    async def serve(self, sockets: list[socket.socket]) -> None:
-        """Returns after `stop`, once every request has ended and been counted."""
+    async def start(self, sock: socket.socket) -> None:
         tune_for_relaying()
+        await self.listen(sock, self._tls)
+
+    async def stopped(self) -> None:
+        await self._stop.wait()
+
+    async def finish(self) -> None:
+        """Call it after `stop`. Returns once every request has ended and been counted."""
         try:
-            for sock in sockets:
-                await self.listen(sock, self._tls)
-            await self._stop.wait()
+            # A client may be sending on a connection that looks idle, so closing that could lose a request.
+            # Each connection ends with an answer that says so, or when it would have timed out anyway.
+            self.stopping = True
+            while self._listening:
+                self._listening.pop().close()
+            handshakes_until = time.monotonic() + self.bounds.silence
+            while True:
+                await asyncio.sleep(0.02)
+                now = time.monotonic()
+                shaking = now < handshakes_until and not all(hasattr(c, "transport") for c in self._accepted)
+                if now >= min(self._stop_by, self._idle_until) or not (self.callers or shaking):
+                    break
             self.stop_listening()
             while time.monotonic() < self._stop_by and any(map(_busy, self.callers)):
                 await asyncio.sleep(0.02)
@@ -60,9 +86,12 @@ class HttpServer(Server):
             self.close()
             self._app.fleet.prober.close()
 
-    def stop(self, grace: float) -> None:
-        """Takes no more requests, and after `grace` ends the open ones with an error."""
-        self._stop_by = min(self._stop_by, time.monotonic() + grace)
+    def stop(self, grace: float, *, replaced: bool = False) -> None:
+        """Takes no more connections, and after `grace` ends the open requests with an error."""
+        now = time.monotonic()
+        self._stop_by = min(self._stop_by, now + grace)
+        if not replaced:
+            self._idle_until = min(self._idle_until, now + LAST_CALL)
         self._stop.set()
 
 

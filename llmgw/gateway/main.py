@@ -2,35 +2,57 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
+import time
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import uvloop
 
+from llmgw.gateway import service
 from llmgw.gateway.admission import Admission
 from llmgw.gateway.app import App
+from llmgw.gateway.carryover import Carryover
+from llmgw.gateway.certificate import issued_files, keep_issued_renewed
 from llmgw.gateway.feed import Feed
+from llmgw.gateway.handover import Handover
 from llmgw.gateway.http import HttpServer
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.reports import Reporter
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.spool import Spool
 from llmgw.gateway.table import Table
-from llmgw.gateway.workers import STOPS, supervise
+from llmgw.gateway.workers import REPLACED, STOPS, supervise
 from llmgw.host.files import explain
 from llmgw.host.logs import log_to_stderr
-from llmgw.host.network import listen_on
+from llmgw.host.tasks import first_of
 from llmgw.proto.address import Address
 from llmgw.proto.errors import BadInput, Refused
-from llmgw.proto.gateway import GatewaySettings
+from llmgw.proto.gateway import GatewaySettings, GatewayTls
 from llmgw.relay.sockets import allow_many_sockets
 from llmgw.relay.tls import CurrentContext
 from llmgw.security.credentials import Credentials
 from llmgw.uplink.renewal import keep_renewed
 
 log = logging.getLogger(__name__)
+
+FIRST_TABLE_WITHIN = 30.0
+"""For a gateway that replaces another, and has no table on the disk."""
+
+
+@dataclass(frozen=True)
+class Port:
+    """What the workers inherit from the gateway's first process."""
+
+    sock: socket.socket
+    handover: Handover
+    carryover: Carryover
+    leader: int
+    """That process. It is the supervisor, or the only worker."""
+    lifeline: socket.socket | None
 
 
 def run(
@@ -40,13 +62,17 @@ def run(
     limits: Limits | None = None,
     settings: GatewaySettings | None = None,
 ) -> None:
-    """Serves until SIGTERM, which lets open streams finish, or SIGINT, which does not."""
+    """Serves until SIGTERM or a gateway that replaces it, which let open streams finish, or SIGINT, which does not.
+
+    `settings.tls` names files, or is off.
+    """
     settings = settings or GatewaySettings()
     limits = limits or Limits.of(settings)
     if not servers:
         raise BadInput("the gateway needs the address of at least one server")
     log_to_stderr()
     allow_many_sockets()
+    lifeline = service.fork_gateway() if service.is_service() else None
     try:
         shared = Shared(settings.workers)
     except OSError as error:
@@ -54,12 +80,17 @@ def run(
     make = partial(Worker, servers, folder, limits, settings, shared)
     # Made here in any case, so that a bad certificate ends the command and not each worker in turn.
     alone = make()
-    with listen_on(listen, "`listen` in server.yaml") as sock:
+    # The service has one gateway whatever its port. By hand, one folder may serve several ports.
+    name = service.NAME if lifeline else f"port-{listen.port}"
+    handover, carryover = Handover(folder, name), Carryover(folder, name, shared)
+    with handover.listen(listen) as sock:
         log.info("listening on %s", listen)
+        carryover.take_minutes()
+        port = Port(sock, handover, carryover, os.getpid(), lifeline)
         if settings.workers == 1:
-            alone.run(sock)
+            alone.run(port)
         else:
-            supervise(shared, sock, lambda: make().run(sock), limits.finish_streams)
+            supervise(shared, sock, lambda: make().run(port), limits.finish_streams)
 
 
 class Worker:
@@ -80,32 +111,91 @@ class Worker:
         except OSError as error:
             raise explain(error, credentials.folder) from None
         table = Table(context, limits)
-        self._feed = Feed(table, servers, credentials, folder)
+        self._feed = Feed(table, servers, credentials, folder, saves=shared.worker == 0)
         self._admission = admission = Admission(table, settings, shared, limits.any_backend)
         self._reporter = Reporter(
             admission, Spool(folder, shared.worker, shared.workers), servers, credentials
         )
-        self._server = HttpServer(App(table, admission, limits), limits, settings.tls)
+        tls = settings.tls if isinstance(settings.tls, GatewayTls) else None
+        self._issued = tls if tls == issued_files(folder) else None
+        self._table = table
+        self._gave_up = False
+        self._server = HttpServer(App(table, admission, limits), limits, tls)
 
-    def run(self, sock: socket.socket) -> None:
-        uvloop.run(self._serve(sock))
+    def run(self, port: Port) -> None:
+        uvloop.run(self._run(port))
+        if self._gave_up:
+            raise Refused(
+                "no server sent the routes, so the gateway that runs keeps the port; start a server"
+            )
         if self._keeps_files:
             self._feed.save()
 
-    async def _serve(self, sock: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._server.stop, self._limits.finish_streams)
-        loop.add_signal_handler(signal.SIGINT, self._server.stop, 0)
+    async def _run(self, port: Port) -> None:
+        loop, server, grace = asyncio.get_running_loop(), self._server, self._limits.finish_streams
+        loop.add_signal_handler(signal.SIGTERM, server.stop, grace)
+        loop.add_signal_handler(signal.SIGINT, server.stop, 0)
+        loop.add_signal_handler(REPLACED, partial(server.stop, grace, replaced=True))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {*STOPS, signal.SIGCHLD})
+        if port.lifeline:
+            loop.add_reader(port.lifeline, self._service_stopped, port.lifeline, port.leader)
         self._feed.load()
         self._admission.listen()
         chores = [self._feed.follow(), self._reporter.keep_spooling(), self._reporter.keep_sending()]
         if self._keeps_files:
             chores += [self._feed.keep_saved(), keep_renewed(self._servers, self._credentials)]
+            chores.append(port.carryover.keep_taking())
+            if self._issued:
+                chores.append(keep_issued_renewed(self._issued.certificate, self._servers, self._credentials))
         # In a group, so that a fault in one ends the process: a gateway that stopped following revokes no key.
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(chore) for chore in chores]
-            await self._server.serve([sock])
+            await first_of(server.stopped(), self._accept(port))
+            port.sock.close()
+            served = asyncio.Event()
+            if self._keeps_files:
+                port.handover.unlock()
+                port.carryover.tell()
+                group.create_task(port.carryover.keep_telling(served))
+            await server.finish()
+            served.set()
             for task in tasks:
                 task.cancel()
-        await self._reporter.finish()
+            await asyncio.wait(tasks)
+            await self._reporter.finish()
+
+    async def _accept(self, port: Port) -> None:
+        """Runs until it is cancelled."""
+        await self._await_table(port)
+        # A copy, since the event loop closes what it is given.
+        await self._server.start(port.sock.dup())
+        if self._keeps_files:
+            port.handover.take_over()
+            if port.lifeline:
+                service.notify("READY=1")
+            await port.handover.offer(port.sock, port.carryover.tell)
+            log.info("a new gateway has the port; finishing the open requests")
+            _tell_leader(port.leader, REPLACED)
+        await asyncio.Event().wait()
+
+    async def _await_table(self, port: Port) -> None:
+        """With no table it would refuse requests that the gateway before it can answer."""
+        deadline = time.monotonic() + FIRST_TABLE_WITHIN
+        # The chores get their first turn here, before any request.
+        await asyncio.sleep(0)
+        while not self._table.loaded and port.handover.predecessor_serves:
+            if time.monotonic() > deadline:
+                self._gave_up = True
+                _tell_leader(port.leader, signal.SIGTERM)
+                await asyncio.Event().wait()
+            await asyncio.sleep(0.02)
+
+    def _service_stopped(self, lifeline: socket.socket, leader: int) -> None:
+        asyncio.get_running_loop().remove_reader(lifeline)
+        _tell_leader(leader, signal.SIGTERM)
+
+
+def _tell_leader(leader: int, number: signal.Signals) -> None:
+    """An orphan has been told to stop already, and the leader's pid may be another program's by now."""
+    if leader in (os.getpid(), os.getppid()):
+        os.kill(leader, number)

@@ -10,10 +10,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from llmgw.gateway.shared import Shared
+from llmgw.proto.errors import Refused
 
 log = logging.getLogger(__name__)
 
-STOPS = {signal.SIGTERM, signal.SIGINT}
+REPLACED = signal.SIGUSR1
+"""Like SIGTERM, but another gateway has the port, so there is no hurry to close idle connections."""
+STOPS = {signal.SIGTERM, signal.SIGINT, REPLACED}
 LEAST_APART = 1.0
 """Between two starts of one worker."""
 LAST_CHORES = 10.0
@@ -46,7 +49,7 @@ def supervise(shared: Shared, sock: socket.socket, work: Callable[[], None], fin
         if caught and caught.si_signo in STOPS:
             # Or the port would go on taking connections that nobody answers.
             sock.close()
-            grace = finish_streams if caught.si_signo == signal.SIGTERM else 0
+            grace = 0 if caught.si_signo == signal.SIGINT else finish_streams
             kill_at = min(kill_at or float("inf"), time.monotonic() + grace + LAST_CHORES)
             for pid in running:
                 os.kill(pid, caught.si_signo)
@@ -82,6 +85,8 @@ def _be_worker(parent: int, work: Callable[[], None]) -> NoReturn:
         if os.getppid() == parent:
             work()
         status = 0
+    except Refused as error:
+        log.error("%s", error)
     except BaseException:
         log.exception("a worker failed")
     finally:

@@ -15,11 +15,11 @@ from llmgw.proto.errors import Refused, Unavailable
 _CONTAINER_BRIDGE = re.compile(r"docker|br-[0-9a-f]{12}$|virbr|cni|podman|lxc|lxd")
 
 
-def listen_on(address: Address, setting: str) -> socket.socket:
+def listen_on(address: Address, setting: str, *, share: bool = False) -> socket.socket:
     """A listening socket, or an error that names the `setting` to change."""
     try:
         family = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server(address, family=family, backlog=4096)
+        return socket.create_server(address, family=family, backlog=4096, reuse_port=share)
     except OSError as error:
         cause = {
             errno.EADDRINUSE: f"port {address.port} is already in use; stop what listens there, or",

@@ -10,9 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from llmgw.proto.address import DOOR_PORT, Address, check_host
 from llmgw.proto.base import Settings
+from llmgw.proto.errors import BadInput
 from llmgw.proto.facility import FacilitySettings
+from llmgw.proto.gateway import TLS_FILES, GatewaySettings, Tls
 from llmgw.proto.gateway import DoorAddress as DoorAddress
-from llmgw.proto.gateway import GatewaySettings
 from llmgw.proto.names import BUILDS, Device, EngineName, FabricName, Labels, NodeId
 from llmgw.proto.paths import FilePath
 from llmgw.proto.services import StoreUrl, TemporalSettings, passwords_in
@@ -89,7 +90,10 @@ class ServerConfig(Settings):
     listen: Listen = "0.0.0.0:8080"
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)
     admin_listen: Listen = "127.0.0.1:9090"
+    admin_tls: Tls | None = None
+    """Must be stated where `admin_listen` is not loopback."""
     admin_remote: bool = False
+    """Allows plain HTTP on an `admin_listen` that is not loopback."""
     admin_hosts: list[Host] = Field(default_factory=list)
     """More names under which the admin listener may be reached."""
     admin_proxies: list[Network] = Field(default_factory=list)
@@ -117,13 +121,52 @@ class ServerConfig(Settings):
 
     @model_validator(mode="after")
     def _admin_stays_local(self) -> Self:
-        if not self.admin_remote and not Address.parse(self.admin_listen).is_loopback:
+        in_the_clear = self.admin_tls in (None, "off") and not Address.parse(self.admin_listen).is_loopback
+        if in_the_clear and not self.admin_remote:
             raise ValueError(
                 f"admin_listen is {self.admin_listen}, which other machines can reach, and the admin token "
-                "would cross the network in the clear; use 127.0.0.1 and an ssh tunnel, "
-                "or set `admin_remote: true`"
+                "would cross the network in the clear; set `admin_tls: cluster`, or use 127.0.0.1 and an ssh "
+                "tunnel. Plain HTTP needs both `admin_tls: off` and `admin_remote: true`"
             )
         return self
+
+    # These two are no validators, so that an earlier release's file still serves for `ctl`, a backup or a restore.
+    def check_gateway_tls(self) -> None:
+        if self.gateway.tls is None and not Address.parse(self.listen).is_loopback:
+            raise BadInput(
+                f"the gateway listens on {self.listen}, which other machines can reach, so server.yaml must "
+                "state `gateway.tls`. Write one of:\n"
+                "  gateway: {tls: cluster}   # HTTPS; clients trust what `llmgw ctl ca` prints\n"
+                f"  gateway: {{tls: {TLS_FILES}}}\n"
+                "  gateway: {tls: off}       # plain HTTP: keys and prompts cross the network in the clear"
+            )
+
+    def check_admin_tls(self) -> None:
+        if self.admin_tls is None and not Address.parse(self.admin_listen).is_loopback:
+            raise BadInput(
+                f"admin_listen is {self.admin_listen}, which other machines can reach, so server.yaml must "
+                "state `admin_tls`. Write one of:\n"
+                "  admin_tls: cluster   # HTTPS; clients trust what `llmgw ctl ca` prints\n"
+                f"  admin_tls: {TLS_FILES}\n"
+                "  admin_tls: off       # plain HTTP: tokens and passwords cross the network in the clear"
+            )
+
+    @property
+    def gateway_is_https(self) -> bool:
+        return self.gateway.tls not in (None, "off")
+
+    @property
+    def gateway_pem(self) -> Path:
+        """The key and the certificate of `gateway.tls: cluster`."""
+        return self.state_dir / "listeners" / "gateway.pem"
+
+    @property
+    def admin_pem(self) -> Path:
+        return self.state_dir / "listeners" / "admin.pem"
+
+    @property
+    def authority_certificate(self) -> Path:
+        return self.state_dir / "pki" / "ca.crt"
 
     @property
     def server_lock(self) -> Path:
@@ -217,6 +260,7 @@ class AgentConfig(MachineSettings):
     cache_dir: FilePath | None = None
     """Where fetched files are kept. A node on the server's machine can share the server's cache."""
     base_power: Power | None = None
+    open_engine_ports: bool = False
     engine_user: str | None = Field(None, pattern=r"^[A-Za-z_][A-Za-z0-9_.-]{0,31}$")
     """Whom engines run as when the agent is root. Default: $LLMGW_ENGINE_USER, else llmgw-engine."""
 

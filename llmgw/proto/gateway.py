@@ -2,9 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
-from llmgw.proto.address import DOOR_PORT, Address
+from llmgw.proto.address import DOOR_PORT, Address, check_host
 from llmgw.proto.base import Settings
 from llmgw.proto.paths import FilePath
 from llmgw.proto.runner import MAX_BODY
@@ -19,11 +19,43 @@ class GatewayTls(Settings):
     key: FilePath
 
 
+def _read_tls(value: object, info: ValidationInfo) -> object:
+    if isinstance(value, dict):
+        # Here, or a slip in the mapping would also be reported as a wrong word.
+        return GatewayTls.model_validate(value, context=info.context)
+    if not isinstance(value, str | bool | list):
+        return value
+    word = str(value).lower()
+    # Programs that write YAML 1.1 turn `off` into `false`.
+    if word in ("off", "false", "no"):
+        return "off"
+    if word != "cluster":
+        raise ValueError(f"{value!r} is not a choice; write cluster, off, or {TLS_FILES}")
+    return word
+
+
+TLS_FILES = "{certificate: FILE, key: FILE}"
+Tls = Annotated[Literal["cluster", "off"] | GatewayTls, BeforeValidator(_read_tls)]
+
+
+def check_public_host(host: str) -> str:
+    """A name or an address for a listener's certificate."""
+    name = check_host(host).lower().removesuffix(".")
+    if f".{name}".endswith(".llmgw.internal"):
+        raise ValueError(f"{host!r} is kept for the cluster's own processes; choose another name")
+    return name
+
+
 class GatewaySettings(Settings):
     workers: int = Field(1, ge=1, le=64)
     servers: list[DoorAddress] = Field(default_factory=list)
     """The doors that it takes routes from and reports to, tried in turn. Default: this machine's."""
-    tls: GatewayTls | None = None
+    tls: Tls | None = None
+    """Must be stated where `listen` is not loopback."""
+    hosts: list[Annotated[str, AfterValidator(check_public_host)]] = Field(
+        default_factory=list, max_length=100
+    )
+    """More names and addresses for the certificate of `tls: cluster`."""
     cors_origins: list[str] = Field(default_factory=list)
     """Such as https://app.example.org, or `*`."""
     max_body: Size = MAX_BODY
@@ -40,4 +72,4 @@ class GatewaySettings(Settings):
     wake_timeout: Duration = Field(300.0, gt=0)
     """How long a request waits for a model that has no replica yet."""
     finish_streams: Duration = 600.0
-    """How long open requests may run after SIGTERM."""
+    """How long open requests may run after a stop or a restart."""

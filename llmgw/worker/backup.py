@@ -24,8 +24,12 @@ from llmgw.worker import state
 
 FORMAT = 1
 MANIFEST, STORE = "backup.json", "store.db"
-NAMED_FILES = {"temporal": ("ca", "cert", "key"), "gateway": ("certificate", "key")}
-"""The keys under each section's `tls` that name a file."""
+NAMED_FILES = {
+    "temporal": ("ca", "cert", "key"),
+    "gateway": ("certificate", "key"),
+    "admin_tls": ("certificate", "key"),
+}
+"""The keys under each section's `tls`, and under `admin_tls`, that name a file."""
 _FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 # A changed byte can pass for another method of compression, for a password, or for a place outside the file.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
@@ -58,7 +62,11 @@ def _settings(config: ServerConfig) -> dict[str, Any]:
 
 def tls_files(config: ServerConfig) -> dict[str, Path]:
     """By their names in a backup."""
-    sections = {"temporal": config.temporal and config.temporal.secured_by, "gateway": config.gateway.tls}
+    sections = {
+        "temporal": config.temporal and config.temporal.secured_by,
+        "gateway": config.gateway.tls,
+        "admin_tls": config.admin_tls,
+    }
     return {
         f"{section}-{key}.pem": path
         for section, keys in NAMED_FILES.items()

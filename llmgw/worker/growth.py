@@ -1,16 +1,20 @@
 """Outgrowing one machine: moving the store, and adding gateways."""
 
 import os
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from llmgw.commands.servers import doors
+from llmgw.gateway.certificate import issued_files
 from llmgw.host.files import locked, private_dir, sole_user, write_atomic
 from llmgw.proto import yamlfile
 from llmgw.proto.address import Address
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import BadInput, NotFound, Refused
+from llmgw.proto.gateway import check_public_host
 from llmgw.proto.names import check_node_id
+from llmgw.security import keys, listeners
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Identity, Role
 from llmgw.store import certificates, events, move
@@ -45,10 +49,14 @@ def move_store(config: ServerConfig) -> tuple[dict[str, int], Path]:
     return counts, kept
 
 
-def issue_gateway(config: ServerConfig, name: str, folder: Path) -> Path:
-    """Gives the `server.yaml` that it wrote, which holds no secret of the servers'."""
+def issue_gateway(config: ServerConfig, name: str, folder: Path, hosts: Sequence[str] = ()) -> Path:
+    """Gives the `server.yaml` that it wrote, which holds no secret of the servers'.
+
+    Clients can call the gateway by `name`, by `hosts` and on loopback.
+    """
     try:
         check_node_id(name)
+        names = listeners.as_names([name, *map(check_public_host, hosts), *listeners.LOOPBACK])
     except ValueError as error:
         raise BadInput(str(error)) from None
     if os.path.lexists(folder):
@@ -57,11 +65,14 @@ def issue_gateway(config: ServerConfig, name: str, folder: Path) -> Path:
     with closing(cluster.store) as store:
         own = ServerConfig(state_dir=private_dir(folder))
         state.certify(cluster, Credentials(private_dir(own.gateway_dir) / "pki"), Role.GATEWAY, name)
+        files = issued_files(own.gateway_dir)
+        key, life = keys.load_key(files.key.read_bytes()).public_key(), config.timings.certificate_life
+        write_atomic(files.certificate, cluster.authority.issue_for_listener(names, key, life), 0o644)
+        gateway = config.gateway.model_dump(mode="json", exclude_unset=True, exclude={"hosts"})
+        gateway["tls"] = gateway.get("tls") or "cluster"
         with store.writing() as db:
             events.record(db, SYSTEM, f"issued a certificate for gateway {name}")
-            gateway = config.gateway.model_dump(mode="json", exclude_unset=True) | {
-                "servers": doors(db, config)
-            }
+            gateway["servers"] = doors(db, config)
     listen = f"0.0.0.0:{Address.parse(config.listen).port}"
     write_atomic(
         file := folder / "server.yaml",

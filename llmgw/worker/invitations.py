@@ -86,7 +86,8 @@ def _contents(config: ServerConfig) -> Contents:
         settings[key] = str(address._replace(host="::" if ":" in address.host else "0.0.0.0"))
     if not Address.parse(config.admin_listen).is_loopback:
         # Opening the admin API to the network is a choice for each machine.
-        del settings["admin_listen"], settings["admin_remote"]
+        for key in ("admin_listen", "admin_remote", "admin_tls"):
+            settings.pop(key, None)
     settings["store"] = config.store
     if config.temporal and config.temporal.api_key:
         settings["temporal"]["api_key"] = config.temporal.api_key

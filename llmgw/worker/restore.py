@@ -58,7 +58,8 @@ def _settings(manifest: Manifest, path: Path, own: ServerConfig) -> bytes:
     for section, keys in backup.NAMED_FILES.items():
         for key in keys:
             if section in added and (name := f"{section}-{key}.pem") in manifest.tls:
-                added[section]["tls"][key] = str(own.state_dir / _TLS / name)
+                files = added[section] if section == "admin_tls" else added[section]["tls"]
+                files[key] = str(own.state_dir / _TLS / name)
     text = path.read_bytes() if path.exists() else b""
     if not added:
         return text

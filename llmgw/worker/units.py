@@ -1,15 +1,12 @@
 """The head machine's two systemd services."""
 
-import hashlib
-import json
 import math
 import os
-import pwd
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -18,24 +15,20 @@ import psutil
 
 import llmgw
 from llmgw.artifacts.cache import key_of
+from llmgw.gateway.service import RESTART, UNIT_VARIABLE
 from llmgw.host import systemd
-from llmgw.host.files import explain, write_atomic
 from llmgw.host.network import own_listener
 from llmgw.proto.address import Address
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Refused
+from llmgw.worker import first_upgrade, gateway_view
 
 SERVER = "llmgw-server.service"
 GATEWAY = "llmgw-gateway.service"
-GATEWAY_USER = "llmgw-gateway"
 START_WITHIN = 120.0
 STOP_MARGIN = 20
 """Seconds beyond `finish_streams`, for the last usage report."""
 
-# The gateway's stand-in for the state directory, which it cannot enter. Its own folder is mounted here.
-_VIEW = ServerConfig(state_dir=Path("/run/llmgw-gateway"))
-_VIEW_FILE = _VIEW.state_dir / "server.yaml"
-_TLS_COPIES = {"certificate": _VIEW.state_dir / "tls.crt", "key": _VIEW.state_dir / "tls.key"}
 _NOBODY = 65534
 _HIDDEN = ("/root", "/home", "/run/user", "/tmp", "/var/tmp")
 _SANDBOX = {
@@ -75,7 +68,9 @@ class Service:
     name: str
     unit: str
     address: Address
-    tls: bool = False
+    tls: bool
+    inputs: str = ""
+    """The gateway's. Its main process has the same in its environment, unless it is out of date."""
 
 
 def _program() -> list[str]:
@@ -131,7 +126,8 @@ def environment_text(caller: Mapping[str, str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def services(config_file: Path, config: ServerConfig) -> list[Service]:
+def services(config_file: Path, config: ServerConfig) -> tuple[Service, Service]:
+    """The server and the gateway."""
     program = _program()
     # systemd ignores X- keys. This one makes the unit differ when what the process has loaded is out of date.
     release = [sys.prefix, llmgw.__version__]
@@ -146,125 +142,74 @@ def services(config_file: Path, config: ServerConfig) -> list[Service]:
     }
     prepare = [*program, "gateway", "prepare", "--config", str(config_file)]
     gateway = {
-        "User": GATEWAY_USER,
+        "Type": "notify",
+        "NotifyAccess": "all",
+        "User": gateway_view.USER,
         "ExecStartPre": "+" + systemd.command_line(prepare),
-        "BindPaths": f"{systemd.quoted(config.gateway_dir)}:{_VIEW.gateway_dir}",
-        # The supervisor passes SIGTERM on to its workers, and systemd's 90 s would cut long streams.
-        "KillMode": "mixed",
+        "BindPaths": f"{systemd.quoted(config.gateway_dir)}:{gateway_view.VIEW.gateway_dir}",
+        # A restart ends only the main process, and the rest serve on. `llmgw.gateway.service` explains these three.
+        "KillMode": "process",
+        "RestartKillSignal": RESTART.name,
+        "FileDescriptorStoreMax": "1000",
+        # systemd's 90 s would cut long streams.
         "TimeoutStopSec": str(math.ceil(config.gateway.finish_streams) + STOP_MARGIN),
         **_SANDBOX,
-        "X-Inputs": key_of(release, _gateway_settings(config), _tls_digests(config)),
     }
+    inputs = key_of(release, gateway, gateway_view.settings(config), config.gateway.model_dump(mode="json"))
+    gateway["Environment"] = f"{UNIT_VARIABLE}={inputs}"
     server_command = [*program, "server", "run", "--config", str(config_file)]
-    gateway_command = [*program, "gateway", "run", "--config", str(_VIEW_FILE)]
+    gateway_command = [*program, "gateway", "run", "--config", str(gateway_view.SETTINGS_FILE)]
     needs = [config_file, config.state_dir]
-    return [
+    return (
         Service(
             SERVER,
             systemd.service("llmgw server", server_command, server, needs),
             Address.parse(config.admin_listen),
+            tls=config.admin_tls not in (None, "off"),
         ),
         Service(
             GATEWAY,
             systemd.service("llmgw gateway", gateway_command, gateway, needs),
             Address.parse(config.listen),
-            tls=config.gateway.tls is not None,
+            tls=config.gateway_is_https,
+            inputs=inputs,
         ),
-    ]
-
-
-def _gateway_settings(config: ServerConfig) -> dict[str, object]:
-    gateway = config.gateway.model_dump(mode="json", exclude_defaults=True)
-    if config.gateway.tls:
-        gateway["tls"] = {name: str(copy) for name, copy in _TLS_COPIES.items()}
-    addresses = {"listen": config.listen, "agent_listen": config.agent_listen}
-    return {"state_dir": str(_VIEW.state_dir), **addresses, "gateway": gateway}
-
-
-def _tls_files(config: ServerConfig) -> dict[str, bytes]:
-    files = {}
-    for name, path in config.gateway.tls or ():
-        try:
-            files[name] = path.read_bytes()
-        except OSError as error:
-            raise Refused(f"gateway.tls.{name}: {explain(error, path)}") from None
-    return files
-
-
-def _tls_digests(config: ServerConfig) -> list[str]:
-    """So that `server init` restarts a gateway whose certificate was renewed."""
-    return [hashlib.sha256(content).hexdigest() for content in _tls_files(config).values()]
-
-
-def prepare_gateway(config: ServerConfig) -> None:
-    """Root's part of each start. The gateway gets the settings that it needs, and not `server.yaml`."""
-    user = _gateway_user()
-    _hand_over(config.gateway_dir, user)
-    _VIEW.state_dir.mkdir(exist_ok=True)
-    _VIEW.state_dir.chmod(0o755)
-    # Copies, because a key is root's alone, and the operator's files should stay as they are.
-    files = _tls_files(config)
-    for name, copy in _TLS_COPIES.items():
-        if name in files:
-            write_atomic(copy, files[name], 0o400)
-            os.chown(copy, user.pw_uid, user.pw_gid)
-        else:
-            copy.unlink(missing_ok=True)
-    write_atomic(_VIEW_FILE, json.dumps(_gateway_settings(config)), 0o644)
-
-
-def _gateway_user() -> pwd.struct_passwd:
-    with suppress(KeyError):
-        return pwd.getpwnam(GATEWAY_USER)
-    command = ["useradd", "--system", "--user-group", "--no-create-home", "--home-dir", "/nonexistent"]
-    done = subprocess.run(
-        [*command, "--shell", "/usr/sbin/nologin", GATEWAY_USER],
-        env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
-        capture_output=True,
-        text=True,
-        check=False,
     )
-    if done.returncode:
-        raise Refused(f"cannot make the user {GATEWAY_USER} ({done.stderr.strip()}); make it, and try again")
-    return pwd.getpwnam(GATEWAY_USER)
 
 
-def _hand_over(folder: Path, user: pwd.struct_passwd) -> None:
-    owner = folder.stat().st_uid
-    if owner == user.pw_uid:
-        return
-    if owner != 0:
-        raise Refused(
-            f"{folder} belongs to user {owner}, not {GATEWAY_USER}; delete it, and `llmgw server init` makes it again"
-        )
-    # From the inside out: once the user has a folder, it can put a link to any of root's files there.
-    for parent, folders, files in os.walk(folder, topdown=False):
-        for name in (*folders, *files):
-            os.lchown(Path(parent, name), user.pw_uid, user.pw_gid)
-    os.chown(folder, user.pw_uid, user.pw_gid)
-
-
-def start(wanted: list[Service], config: ServerConfig) -> None:
+def start(server: Service, gateway: Service, config: ServerConfig) -> None:
     """Returns once each is healthy. One that runs with this release and these settings is left alone."""
-    _hand_over(config.gateway_dir, _gateway_user())
-    for service in wanted:
-        file = systemd.UNITS / service.name
-        # Stopped before the file changes, so that a run cut short cannot leave an old process looking current.
-        if file.exists() and file.read_bytes() != service.unit.encode():
-            systemd.systemctl("stop", service.name)
-        systemd.install(service.name, service.unit)
-        systemd.systemctl("--no-block", "start", service.name)
-    for service in wanted:
-        _wait_for(service)
+    gateway_view.hand_over(config.gateway_dir)
+    file = systemd.UNITS / SERVER
+    # Stopped before the file changes, so that a run cut short cannot leave an old process looking current.
+    if file.exists() and file.read_bytes() != server.unit.encode():
+        systemd.systemctl("stop", SERVER)
+    systemd.install(SERVER, server.unit)
+    systemd.systemctl("--no-block", "start", SERVER)
+    # The gateway is not touched unless the server starts.
+    _wait_for(server)
+    old = first_upgrade.find(GATEWAY)
+    with first_upgrade.replacing(old, GATEWAY, config.gateway_dir) if old else nullcontext():
+        systemd.install(GATEWAY, gateway.unit)
+        if not _runs(gateway, int(systemd.properties(GATEWAY, "MainPID")["MainPID"])):
+            systemd.systemctl("--no-block", "restart", GATEWAY)
+        _wait_for(gateway)
+
+
+def _runs(service: Service, pid: int) -> bool:
+    """What answers on the port may be another program, or a gateway that is being replaced."""
+    with suppress(psutil.NoSuchProcess):
+        if pid and service.inputs:
+            return psutil.Process(pid).environ().get(UNIT_VARIABLE) == service.inputs
+        sockets = psutil.Process(pid).net_connections("tcp") if pid else []
+        return service.address.port in {
+            each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN
+        }
+    return False
 
 
 def _ready(service: Service, pid: int) -> bool:
-    # What answers on the port may be the very process that keeps the service from starting.
-    try:
-        sockets = psutil.Process(pid).net_connections("tcp")
-    except psutil.NoSuchProcess:
-        return False
-    if service.address.port not in {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}:
+    if not _runs(service, pid):
         return False
     with (
         suppress(OSError, HTTPException),

@@ -1,9 +1,12 @@
 import os
+import re
 import sys
 
 import pytest
 from typer.testing import CliRunner
 
+from llmgw.cli.config import load_config
+from llmgw.cli.local_config import settle
 from llmgw.cli.main import app
 from llmgw.host import systemd
 from llmgw.proto.config import ServerConfig
@@ -60,6 +63,38 @@ def test_init_without_systemd_keeps_what_exists(init, tmp_path):
     before = [path.read_bytes() for path in kept]
     assert init("--no-systemd").exit_code == 0
     assert [path.read_bytes() for path in kept] == before
+
+
+def test_a_new_file_says_cluster(init, tmp_path):
+    assert "llmgw ctl ca" in init("--no-systemd").stderr
+    assert load_config(tmp_path / "etc" / "server.yaml").gateway.tls == "cluster"
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-systemd",)])
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("listen: 0.0.0.0:8080", "gateway: {tls: off}"),
+        ("gateway: {tls: off}\nadmin_listen: 0.0.0.0:9090\nadmin_remote: true", "admin_tls: off"),
+        ("gateway: {tls: {certificate: server.yaml, key: server.yaml}}", "not PEM. `gateway.tls`"),
+        ("gateway: {tls: off}\nadmin_tls: {certificate: none, key: none}", "directory. `admin_tls`"),
+    ],
+)
+def test_init_checks_tls_before_it_changes_anything(init, tmp_path, monkeypatch, flags, text, words):
+    monkeypatch.setattr(units, "check_machine", lambda: None)
+    (config := tmp_path / "server.yaml").write_text(f"state_dir: state\n{text}\n")
+    with pytest.raises(BadInput, match=re.escape(words)):
+        init(*flags, config=config)
+    assert list(tmp_path.iterdir()) == [config]
+
+
+def test_up_encrypts_a_new_listener_off_loopback_and_asks_about_an_earlier_one(tmp_path):
+    file, flags = tmp_path / "server.yaml", {"listen": "0.0.0.0:8080"}
+    assert settle(file, flags)[0].gateway.tls == "cluster"
+    assert settle(file, {})[0].gateway.tls is None
+    file.write_text("listen: 0.0.0.0:8080\n")
+    with pytest.raises(BadInput, match="must state"):
+        settle(file, flags)
 
 
 def test_unset_variables_are_offered_as_comments():

@@ -4,8 +4,11 @@ import json
 import os
 import shlex
 import shutil
+import ssl
 import subprocess
 import sys
+import threading
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -14,10 +17,14 @@ import pytest
 from llmgw.artifacts.cache import Cache
 from llmgw.worker.embedded import process as temporal
 from tests.gateway.harness import localhost_certificate
+from tests.gateway.restarts import Client
+from tests.support import fake_engine
 from tests.support.places import CHECKOUT
 from tests.support.waiting import until
 
 SERVER, GATEWAY = "llmgw-server", "llmgw-gateway"
+CONFIG = "/etc/llmgw/server.yaml"
+FIRST_RELEASE = "35c8893"
 SOURCE = ("Makefile", "README.md", "pyproject.toml", "requirements.lock", "llmgw", "scripts")
 
 
@@ -72,13 +79,98 @@ def environment_of(head, unit):
     )
 
 
-def status_of(lab, head, key, port=8080, scheme="http"):
+def status_of(lab, head, key, port=8080, scheme="https"):
     with lab.inside(), httpx.Client(trust_env=False, verify=False) as client:
         try:
             url = f"{scheme}://{head.address}:{port}/v1/models"
             return client.get(url, headers={"Authorization": f"Bearer {key}"}).status_code
         except httpx.TransportError:
             return None
+
+
+def cluster_trust(head):
+    return ssl.create_default_context(cadata=head.run("llmgw ctl ca").stdout)
+
+
+@contextmanager
+def chat_model(lab, head, folder):
+    """An endpoint on the lab's switch, which is where the block runs. Gives a key."""
+    with lab.inside(), fake_engine.TcpServer((lab.address, 0), fake_engine.Handler) as engine:
+        engine.folder = folder
+        threading.Thread(target=engine.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            model = {"name": "chat", "endpoints": [f"http://{lab.address}:{engine.server_port}/v1"]}
+            head.write("/root/models.yaml", json.dumps({"models": [model]}))
+            head.run("llmgw ctl apply -f /root/models.yaml")
+            yield json.loads(head.run("llmgw ctl keys create load --json").stdout)["key"]
+        finally:
+            engine.shutdown()
+
+
+def gateway_processes(head):
+    return head.run(f"ps -o pid= -u {GATEWAY}", check=False).stdout.split()
+
+
+def test_no_restart_and_no_renewal_refuses_a_request(lab, install, tmp_path):
+    head = install.boot(lab)
+    head.run("llmgw server init")
+    settings, trust = head.read(CONFIG), cluster_trust(head)
+    with chat_model(lab, head, tmp_path) as key:
+        client = Client(head.address, 8080, key, trust)
+
+        def shown():
+            with closing(client.connect()) as connection:
+                connection.connect()
+                return connection.sock.getpeercert(binary_form=True)
+
+        with client.load(), client.long_stream(tmp_path, "first"):
+            before = pid_of(head, GATEWAY)
+            head.run(f"systemctl restart {GATEWAY}")
+            assert pid_of(head, GATEWAY) != before
+
+            settings = settings.replace("gateway:\n", "gateway:\n  workers: 2\n")
+            head.write(CONFIG, settings + "timings: {certificate_life: 2m}\n")
+            with client.long_stream(tmp_path, "second"):
+                head.run("llmgw server init")
+            before, certificate = pid_of(head, GATEWAY), shown()
+            head.run("rm /var/lib/llmgw/listeners/gateway.pem")
+            until(lambda: shown() != certificate, "the cluster's new certificate")
+
+            # `server init` stops at a bad file, and a restart with one leaves the old gateway serving.
+            head.write(CONFIG, settings.replace("tls: cluster", ""))
+            assert "must state `gateway.tls`" in head.run("llmgw server init", check=False).stderr
+            assert pid_of(head, GATEWAY) == before
+            assert head.run(f"systemctl restart {GATEWAY}", check=False).returncode
+        # Though the unit has no process of its own by now.
+        head.run(f"systemctl stop {GATEWAY}")
+        until(lambda: not gateway_processes(head), "every gateway to stop")
+
+        def renew():
+            for file in localhost_certificate(tmp_path):
+                head.write(f"/root/{file.name}", file.read_bytes(), 0o600)
+            return ssl.PEM_cert_to_DER_cert((tmp_path / "certificate.pem").read_text())
+
+        trust.check_hostname, trust.verify_mode = False, ssl.CERT_NONE
+        certificate = renew()
+        head.write(
+            CONFIG, settings.replace("cluster ", "{certificate: /root/certificate.pem, key: /root/key.pem} ")
+        )
+        head.run(f"systemctl start {GATEWAY}")
+        assert shown() == certificate
+        with client.long_stream(tmp_path, "third"):
+            with client.load():
+                before, certificate = pid_of(head, GATEWAY), renew()
+                until(lambda: shown() == certificate, "the renewed files")
+                assert pid_of(head, GATEWAY) == before
+
+                narrower = head.read(CONFIG).replace("0.0.0.0:8080", f"{head.address}:8080")
+                head.write(CONFIG, narrower)
+                head.run(f"systemctl restart {GATEWAY}")
+            head.run(f"systemctl --no-block stop {GATEWAY}")
+            until(lambda: status_of(lab, head, key) is None, "the port to close")
+            assert head.run(f"systemctl is-active {GATEWAY}", check=False).stdout == "deactivating\n"
+        head.run(f"systemctl stop {GATEWAY}")
+        assert not gateway_processes(head)
 
 
 def test_init_starts_a_server_and_a_confined_gateway_that_outlast_a_reboot(lab, install):
@@ -132,7 +224,7 @@ def test_init_takes_awkward_paths_and_explains_a_service_that_cannot_start(lab, 
     head = install.boot(lab)
     config = Path("""/root/it's "100%n" $HOME [a]*: é\\x/server.yaml""")
     flag = f"--config {shlex.quote(str(config))}"
-    head.write(config, "state_dir: state\nlisten: 0.0.0.0:22\n", 0o600)
+    head.write(config, "state_dir: state\nlisten: 0.0.0.0:22\ngateway: {tls: off}\n", 0o600)
     failed = head.run(f"HF_TOKEN=secret llmgw server init {flag}", check=False)
     assert failed.returncode == 1
     assert "llmgw-gateway.service does not start" in failed.stderr
@@ -147,8 +239,9 @@ def test_init_takes_awkward_paths_and_explains_a_service_that_cannot_start(lab, 
     mounts = head.run(f"systemctl show --property RequiresMountsFor --value {SERVER}").stdout
     assert "100%n" in mounts
     key = json.loads(head.run(f"llmgw ctl keys create app --json {flag}").stdout)["key"]
-    until(lambda: status_of(lab, head, key, 443, "https") == 200, "the gateway to learn the key")
-    assert len(head.run(f"ps -o pid= --ppid {pid_of(head, GATEWAY)}").stdout.split()) == 2
+    until(lambda: status_of(lab, head, key, 443) == 200, "the gateway to learn the key")
+    supervisor = head.run(f"ps -o pid= --ppid {pid_of(head, GATEWAY)}").stdout.strip()
+    assert len(head.run(f"ps -o pid= --ppid {supervisor}").stdout.split()) == 2
     assert head.run("stat -c '%U %a' /run/llmgw-gateway/tls.key").stdout == f"{GATEWAY} 400\n"
     head.run(f"systemctl stop {GATEWAY}")
     stopped = head.run(f"systemctl show --property TimeoutStopUSec,Result {GATEWAY}").stdout
@@ -156,7 +249,7 @@ def test_init_takes_awkward_paths_and_explains_a_service_that_cannot_start(lab, 
 
 
 @pytest.mark.long
-def test_an_upgrade_switches_at_once_and_init_moves_the_services_to_it(lab, install):
+def test_an_upgrade_switches_at_once_and_init_moves_the_services_to_it(lab, install, tmp_path):
     head = install.boot(lab)
     head.run("llmgw server init")
     before, link = (pid_of(head, SERVER), pid_of(head, GATEWAY)), install.prefix / "bin" / "llmgw"
@@ -175,6 +268,37 @@ def test_an_upgrade_switches_at_once_and_init_moves_the_services_to_it(lab, inst
     head.run(f"{first} --version")
     assert (pid_of(head, SERVER), pid_of(head, GATEWAY)) == before
 
-    head.run("llmgw server init")
+    with chat_model(lab, head, tmp_path) as key:
+        client = Client(head.address, 8080, key, cluster_trust(head))
+        with client.load(), client.long_stream(tmp_path, "go"):
+            head.run("llmgw server init")
     for unit in (SERVER, GATEWAY):
         assert head.read(f"/proc/{pid_of(head, unit)}/cmdline").startswith(str(link.readlink().parent))
+
+
+@pytest.mark.long
+def test_the_first_release_is_upgraded_with_its_port_open_once_tls_is_stated(lab, install, tmp_path):
+    (folder := tmp_path / "first").mkdir()
+    first = Install(folder, install.cache)
+    shutil.rmtree(first.source)
+    first.source.mkdir()
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=CHECKOUT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", first.source], input=archive.stdout, check=True)
+    assert (done := first.make()).returncode == 0, done.stderr
+    head = first.boot(lab)
+    head.run("llmgw server init")
+    with chat_model(lab, head, tmp_path) as key:
+        first.source = install.source
+        assert (done := first.make()).returncode == 0, done.stderr
+        client, before = Client(head.address, 8080, key), (pid_of(head, SERVER), pid_of(head, GATEWAY))
+        # That release closes idle connections as it stops, so only new ones are sure to be answered.
+        with client.load(keep_alive=[False] * 4), client.long_stream(tmp_path, "go"):
+            head.run("llmgw server backup /root/earlier.backup")
+            assert "gateway: {tls: off}" in head.run("llmgw server init", check=False).stderr
+            assert (pid_of(head, SERVER), pid_of(head, GATEWAY)) == before
+            head.write(CONFIG, head.read(CONFIG) + "gateway: {tls: off}\n")
+            head.run("llmgw server init")
+            assert pid_of(head, GATEWAY) != before[1] and before[1] in gateway_processes(head)
+            head.run(f"systemctl restart {GATEWAY}")
+        until(lambda: before[1] not in gateway_processes(head), "the old gateway to end")
+    head.run("llmgw server restore /root/earlier.backup --config /root/restored/server.yaml")

@@ -24,6 +24,7 @@ from llmgw.proto.address import Address
 from llmgw.proto.base import Settings
 from llmgw.proto.config import ServerConfig
 from llmgw.proto.errors import Unavailable
+from llmgw.proto.gateway import GatewayTls
 from llmgw.proto.names import Name
 from llmgw.store import events, models
 
@@ -48,14 +49,16 @@ class Chat(Settings):
 
 def _client(config: ServerConfig) -> httpx.AsyncClient:
     trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if tls := config.gateway.tls:
+    if (tls := config.gateway.tls) == "cluster":
+        trust.load_verify_locations(config.authority_certificate)
+    elif isinstance(tls, GatewayTls):
         # The certificate names the gateway as its clients know it, so it is pinned and the name not checked.
         trust.check_hostname = False
         trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         trust.load_verify_locations(tls.certificate)
     patience = config.gateway.wake_timeout + config.gateway.first_token_timeout
     return httpx.AsyncClient(
-        base_url=f"http{'s' * bool(tls)}://{Address.parse(config.listen).dialable()}",
+        base_url=f"http{'s' * config.gateway_is_https}://{Address.parse(config.listen).dialable()}",
         verify=trust,
         trust_env=False,
         timeout=httpx.Timeout(patience, connect=5),
