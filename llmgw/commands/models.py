@@ -7,9 +7,9 @@ from collections.abc import Callable
 from sqlalchemy import Connection
 
 from llmgw.artifacts import weights as sources
-from llmgw.commands import fleet, insight, installs
+from llmgw.commands import cache_needs, fleet, insight, installs
 from llmgw.commands.cluster import Cluster
-from llmgw.commands.model_status import NEEDS_CONSENT, operation_id, serving
+from llmgw.commands.model_status import BELOW_KEEP_SERVING, NEEDS_CONSENT, operation_id, serving
 from llmgw.engines import checks
 from llmgw.engines.estimate import as_launched, estimate
 from llmgw.engines.fitting import SHORT_CONTEXT
@@ -36,7 +36,11 @@ async def apply(
     branch has moved. It raises to refuse that.
     """
     hardware, versions = await cluster.store.read(_fleet_facts, cluster.config)
-    checked = [await asyncio.to_thread(_check, cluster, spec, hardware, versions) for spec in request.models]
+    warnings: dict[str, list[str]] = {spec.name: [] for spec in request.models}
+    checked = [
+        await asyncio.to_thread(_check, cluster, spec, hardware, versions, warnings[spec.name].append)
+        for spec in request.models
+    ]
 
     def store_all(db: Connection) -> list[ModelChange]:
         changes = []
@@ -49,7 +53,10 @@ async def apply(
                 staging = stage_ref(spec.name).id
                 operations.request(db, stage_ref(spec.name), author)
                 events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)
-            changes.append(change.model_copy(update={"estimate": estimated, "staging": staging}))
+            notes = [*change.notes, *warnings[spec.name]]
+            changes.append(
+                change.model_copy(update={"estimate": estimated, "staging": staging, "notes": notes})
+            )
         _check_names(db)
         installs.retry(db, cluster.config)
         if not request.dry_run:
@@ -89,11 +96,6 @@ def _check_names(db: Connection) -> None:
         raise Refused(f"{error}. Nothing was changed; `llmgw ctl models` lists those in use") from None
 
 
-BELOW_KEEP_SERVING = (
-    "the new version fits only in place of a replica that serves, which would take it below its keep_serving"
-)
-
-
 def _check_consent(db: Connection, config: ServerConfig, changes: list[ModelChange]) -> None:
     updated = {change.model for change in changes if change.action in ("updated", "rolled back")}
     up = {name: len(serving(replicas.of_model(db, name))) for name in updated}
@@ -117,7 +119,11 @@ def _fleet_facts(db: Connection, config: ServerConfig) -> tuple[Hardware, checks
 
 
 def _check(
-    cluster: Cluster, spec: ModelSpec, hardware: Hardware, versions: checks.Versions
+    cluster: Cluster,
+    spec: ModelSpec,
+    hardware: Hardware,
+    versions: checks.Versions,
+    warn: Callable[[str], None],
 ) -> tuple[ModelSpec, Weights | None, Estimate | None]:
     """The model as it is to be stored, its pinned weights, and how it would run."""
     if spec.endpoints:
@@ -127,7 +133,7 @@ def _check(
             raise BadInput("it needs a `source`, such as hf:ORG/REPO")
         spec = checks.tidied(spec)
         checks.check_settings(spec, versions)
-        weights = sources.pin_model(cluster.cache, spec)
+        weights = sources.pin_model(cluster.cache, spec, warn, lambda: cache_needs.applied(cluster))
         checks.check_with_weights(spec, weights, hardware, versions)
         return spec, weights, estimate(spec, weights, hardware)
     except LlmgwError as error:

@@ -1,6 +1,7 @@
 """Drains and holds stop nothing unasked, and call nothing safe that is not."""
 
 import time
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -13,6 +14,8 @@ from llmgw.proto.onboarding import AddRequest
 from llmgw.store import claims as stored_claims
 from llmgw.store import events, holds, replicas
 from tests.commands.test_facility import RACK, hold, label, settle
+from tests.fixtures import STATES
+from tests.store.test_fixtures import load
 from tests.support.stored import add_model, add_node, reconcile
 
 ROOM, ROW, SITE = "llmgw.io/room", "llmgw.io/row", "llmgw.io/site"
@@ -148,3 +151,19 @@ def test_an_update_that_would_go_below_keep_serving_asks_first(db, state):
     change = add_model(db, replicas=2, keep_serving=2, profiles=[{"memory": 50}])
     with pytest.raises(NeedsConsent, match="keep_serving"):
         models._check_consent(db, state.config, [change])
+
+
+@pytest.mark.parametrize(("more", "keeps"), [(0, ("last", "all")), (60, ("keep_serving", "keep_serving"))])
+def test_a_drain_of_an_earlier_release_keeps_the_grace_that_was_written(tmp_path, more, keeps):
+    with closing(load(STATES / "0002.sql", tmp_path / "old.db")) as store:
+        with store.writing() as db:
+            db.exec_driver_sql("UPDATE claims SET grace_ends = grace_ends + ?", (more,))
+            db.exec_driver_sql("UPDATE holds SET deadline = since + 900")
+        store.migrate()
+        with store.reading() as db:
+            lend, drain = (
+                stored_claims.get(db, "gpu-lent", "slurm"),
+                stored_claims.get(db, "gpu-sick", "operator"),
+            )
+            assert (lend.keeps, drain.keeps) == keeps
+            assert holds.get(db, "rack:r2").deadline_after == pytest.approx(900)
