@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
 from llmgw.proto.address import DOOR_PORT, Address, check_host
 from llmgw.proto.base import Settings
@@ -19,10 +19,7 @@ class GatewayTls(Settings):
     key: FilePath
 
 
-def _read_tls(value: object, info: ValidationInfo) -> object:
-    if isinstance(value, dict):
-        # Here, or a slip in the mapping would also be reported as a wrong word.
-        return GatewayTls.model_validate(value, context=info.context)
+def _tls_word(value: object) -> object:
     if not isinstance(value, str | bool | list):
         return value
     word = str(value).lower()
@@ -35,7 +32,12 @@ def _read_tls(value: object, info: ValidationInfo) -> object:
 
 
 TLS_FILES = "{certificate: FILE, key: FILE}"
-Tls = Annotated[Literal["cluster", "off"] | GatewayTls, BeforeValidator(_read_tls)]
+Tls = Annotated[
+    Annotated[Literal["cluster", "off"], Tag("word")] | Annotated[GatewayTls, Tag("files")],
+    # Or a slip in the mapping would also be reported as a wrong word.
+    Discriminator(lambda value: "word" if isinstance(value, str) else "files"),
+    BeforeValidator(_tls_word),
+]
 
 
 def check_public_host(host: str) -> str:

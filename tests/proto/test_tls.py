@@ -24,7 +24,7 @@ def test_tls_is_a_word_that_survives_being_written_again(written, meant):
     [
         ("gateway: {tls: on}", "write cluster, off, or"),
         ("admin_tls: [a, b]", "write cluster, off, or"),
-        ("gateway: {tls: {certificate: a.pem}}", "key"),
+        ("gateway: {tls: {certificate: a.pem}}", "`key` is missing from gateway.tls"),
         ("gateway: {tls: {cert: a.pem, key: a.key}}", "certificate"),
         ("gateway: {hosts: [Server.llmgw.internal.]}", "the cluster's own processes"),
         ("gateway: {hosts: ['*.example.org']}", "not a host name"),
