@@ -22,6 +22,7 @@ from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.yamlfile import explain
 from llmgw.security.identity import Role
 from llmgw.store import operations
+from llmgw.worker.door.give_back import GiveBack
 from llmgw.worker.door.guard import Context, Guard
 
 CHUNK = 2**20
@@ -43,6 +44,7 @@ class Files:
     def __init__(self, cluster: Cluster, guard: Guard) -> None:
         self._store, self._cache, self._guard = cluster.store, cluster.cache, guard
         self._cluster = cluster
+        self.give_back = GiveBack(cluster, guard)
         self._repairs: dict[tuple[str, Role], Future[None]] = {}
         self._sent: dict[tuple[str, str], None] = {}
         """Who was lately sent which file, the earliest first."""
