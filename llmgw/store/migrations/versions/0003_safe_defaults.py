@@ -1,4 +1,4 @@
-"""Keeps the keys and usage of a login's former holders apart from those of its present one."""
+"""What a drain must keep, changes to keys, a login's former holders, dead endpoints, and the clock's jumps."""
 
 import sqlalchemy as sa
 from alembic import op
