@@ -7,11 +7,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from llmgw.proto.views import ModelState, ModelView, ReplicaState, ReplicaView, ShardView
-from llmgw.store import models, replicas
+from llmgw.store import endpoints, models, replicas
 from llmgw.store.models import Model
 from llmgw.store.replicas import Replica
 
 OPERATION_PREFIX = "model/"
+BELOW_KEEP_SERVING = (
+    "the new version fits only in place of a replica that serves, which would take it below its keep_serving"
+)
 NEEDS_CONSENT = (
     "the new version fits only in place of the one replica that serves, so requests would fail while it loads"
 )
@@ -113,7 +116,8 @@ def model_state(model: Model, own: list[Replica]) -> Condition:
     if placement.waits:
         return Condition(under_way, f"{count}; waiting for room", False)
     if placement.needs_consent:
-        return Condition("unplaced", f"{count}; {NEEDS_CONSENT}; apply it again with --yes", True)
+        why = NEEDS_CONSENT if len(serving(own)) == 1 else BELOW_KEEP_SERVING
+        return Condition("unplaced", f"{count}; {why}; apply it again with --yes", True)
     if placement.unplaced:
         return Condition(
             "unplaced", f"{count}; no place for {placement.unplaced}: {placement.why}{way_back}", True
@@ -123,12 +127,28 @@ def model_state(model: Model, own: list[Replica]) -> Condition:
     return Condition(under_way, count, False)
 
 
+def endpoints_down(model: Model, reported: dict[str, dict[str, str]]) -> dict[str, str]:
+    """Why, by URL. A gateway's report may be older than the model's list of endpoints."""
+    reasons = reported.get(model.name, {})
+    return {url: reasons[url] for url in model.spec.endpoints if url in reasons}
+
+
+def _with_endpoints_down(model: Model, down: dict[str, str]) -> tuple[ModelState, str]:
+    up = sum(url not in down for url in model.spec.endpoints)
+    reasons = [f"{url}: {why}" for url, why in list(down.items())[:3]]
+    detail = "; ".join([f"{up} of {len(model.spec.endpoints)} endpoints answer", *reasons])
+    return "serving" if up else "failed", detail
+
+
 def model_views(db: Connection) -> list[ModelView]:
     by_model = replicas.by_model(db)
     versions = models.current_versions(db)
+    reported = endpoints.down(db)
     views = []
     for model in models.every(db):
         state, detail, _ = model_state(model, by_model[model.name])
+        if (down := endpoints_down(model, reported)) and not model.deleted:
+            state, detail = _with_endpoints_down(model, down)
         weights = versions[model.name].weights
         views.append(
             ModelView(
@@ -137,6 +157,7 @@ def model_views(db: Connection) -> list[ModelView]:
                 range=(model.spec.wanted, model.spec.range.max) if model.spec.range else None,
                 source=weights.source if weights else None,
                 endpoints=model.spec.endpoints,
+                endpoints_down=list(down),
                 version=model.version,
                 state=state,
                 replicas=model.wanted,

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 from llmgw.engines.slots import default_target
 from llmgw.placement.scaling import Situation, decide
 from llmgw.proto.traffic import Demand, TrafficReport
-from llmgw.store import demand, events, keys, models, replicas, scaling, traffic, usage
+from llmgw.store import clock, demand, endpoints, events, keys, models, replicas, scaling, traffic, usage
 from llmgw.store.operations import SYSTEM
 
 PLAYGROUND_KEYS_KEPT = 7 * 86400.0
@@ -17,13 +17,15 @@ PLAYGROUND_KEYS_KEPT = 7 * 86400.0
 def take(db: Connection, gateway: str, report: TrafficReport, now: float) -> None:
     """One transaction holds both the counts and the note that they were counted."""
     # A gateway whose clock is ahead would put usage where no report of today looks.
+    latest = now - min(clock.lead(db, 86400.0), 0.0) if report.batches else now
     fresh = [
-        batch.model_copy(update={"at": min(max(batch.at, 0), now)})
+        batch.model_copy(update={"at": min(max(batch.at, 0), latest)})
         for batch in traffic.uncounted(db, report.batches, now)
     ]
     usage.add(db, fresh)
     traffic.add(db, fresh, now)
     demand.put(db, gateway, report.sender, report.demand, now)
+    endpoints.put(db, report.sender, report.endpoints_down)
     _scale(db, now)
 
 
@@ -62,5 +64,5 @@ def tidy(db: Connection, now: float) -> bool:
     """True if there may be more to do."""
     traffic.forget(db, now)
     demand.forget(db, now)
-    keys.forget_playground(db, now - PLAYGROUND_KEYS_KEPT)
+    keys.forget_playground(db, clock.before(db, PLAYGROUND_KEYS_KEPT, now))
     return usage.roll_up(db, now)

@@ -9,12 +9,14 @@ from contextlib import suppress
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.choice import Chooser, Room
+from llmgw.gateway.estimate import held_tokens
 from llmgw.gateway.meter import Meter
 from llmgw.gateway.prefixes import Chain, chain_of
 from llmgw.gateway.queue import Queue, Waiter
-from llmgw.gateway.quotas import Quotas, estimate
+from llmgw.gateway.quotas import Quotas
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Model, Table
+from llmgw.gateway.waiting import WaitingKeys
 from llmgw.proto.gateway import GatewaySettings
 from llmgw.proto.traffic import Demand, Outcome
 from llmgw.relay.errors import ApiError
@@ -40,6 +42,7 @@ class Admission:
         self.chooser = Chooser(self.shared, self.settings.routing)
         self.by_prefix = self.settings.routing == "prefix"
         self.meter = Meter()
+        self.waiting = WaitingKeys(self.shared)
         self.urgent = asyncio.Event()
         """Set when the server should hear of the demand at once."""
         self._any_backend = any_backend
@@ -115,6 +118,7 @@ class Ticket:
         "_first_token",
         "_key",
         "_owed",
+        "_prompt_estimate",
         "_queue",
         "_row",
         "_served",
@@ -136,7 +140,8 @@ class Ticket:
         self._first_token: float | None = None
         self._owed = self._served = False
         if key.tpm is not None:
-            self._estimate = estimate(body.content)
+            self._prompt_estimate, answers = held_tokens(body)
+            self._estimate = min(self._prompt_estimate + answers, MOST_TOKENS)
             self._row = admission.quotas.enter(key, self._estimate, now)
         elif key.rpm is not None or key.concurrent is not None:
             self._row = admission.quotas.enter(key, 0, now)
@@ -197,8 +202,18 @@ class Ticket:
             backend.owed -= 1
             backend.owed_since = now
 
+    def note_waiting(self, now: float) -> None:
+        """Call it about once a second while the request has no token."""
+        # A backend with no limit on its slots keeps a queue of its own.
+        if self._waiter or (self._backend and not self._backend.slots and now - self._began > 1):
+            self._admission.waiting.note(self._queue.mark, self._key.mark, now)
+
+    def others_wait(self, now: float) -> bool:
+        """Whether a request of another key waits for the model, in any worker."""
+        return self._admission.waiting.other_than(self._queue.mark, self._key.mark, now)
+
     def give_back(self) -> None:
-        """Frees the backend's slot, before a retry or a continuation."""
+        """Frees the backend's slot, before a retry or a continuation, or once the engine has done its work."""
         if (backend := self._backend) is None:
             return
         admission, queue = self._admission, self._queue
@@ -214,8 +229,10 @@ class Ticket:
             if wanted:
                 queue.serve()
 
-    def close(self, outcome: Outcome, prompt_tokens: int, completion_tokens: int) -> None:
-        """Call it exactly once."""
+    def close(
+        self, outcome: Outcome, prompt_tokens: int, completion_tokens: int, guessed: bool = False
+    ) -> None:
+        """Call it exactly once. `guessed`: no backend has said how long the prompt is."""
         admission, now = self._admission, time.monotonic()
         if not (0 <= prompt_tokens <= MOST_TOKENS and 0 <= completion_tokens <= MOST_TOKENS):
             prompt_tokens = min(max(prompt_tokens, 0), MOST_TOKENS)
@@ -228,6 +245,8 @@ class Ticket:
         self.give_back()
         if self._row:
             counted = 0 if self._key.tpm is None else tokens
+            if counted and guessed:
+                counted = max(tokens, min(self._prompt_estimate, MOST_TOKENS) + completion_tokens)
             admission.quotas.leave(self._row, self._began, self._estimate, counted, now)
         tallies = admission.meter.models[self._queue.model]
         tallies.requests[outcome] += 1

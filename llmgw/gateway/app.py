@@ -5,6 +5,7 @@ import time
 from datetime import UTC, datetime
 from functools import partial
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -14,7 +15,9 @@ from llmgw.gateway.admission import Admission
 from llmgw.gateway.apis import APIS, Api, speaks_anthropic
 from llmgw.gateway.body import SLICE, Body, parse_body
 from llmgw.gateway.cors import Cors
-from llmgw.gateway.dispatch import RETRY_AFTER, Dispatch, Fleet
+from llmgw.gateway.dispatch import Dispatch, Fleet
+from llmgw.gateway.estimate import held_tokens
+from llmgw.gateway.health import health, no_table
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
 from llmgw.gateway.table import Key, Model, Table
@@ -22,9 +25,17 @@ from llmgw.gateway.work import Work
 from llmgw.proto.traffic import NO_MODEL
 from llmgw.relay.errors import JSON, ApiError
 from llmgw.relay.exchange import Exchange
+from llmgw.relay.share import Share
 from llmgw.security.tokens import digest
 
 MODELS = b"/v1/models"
+
+
+class _KeyShare(Share):
+    def __init__(self, owner: str) -> None:
+        super().__init__(owner)
+        self.one_large_body = asyncio.Lock()
+        """Taken before the app's, so that keys take turns."""
 
 
 class App:
@@ -35,6 +46,11 @@ class App:
         self.cors = Cors(limits.cors_origins)
         self.one_large_body = asyncio.Lock()
         """Checking a body takes a few times its size."""
+        self._shares: WeakValueDictionary[str, _KeyShare] = WeakValueDictionary()
+
+    def share_of(self, key: Key) -> _KeyShare:
+        """It lives for as long as a connection refers to it."""
+        return self._shares.get(key.sha256) or self._shares.setdefault(key.sha256, _KeyShare(key.sha256))
 
     def on_head(self, exchange: Exchange) -> None:
         path, _, query = exchange.target.partition(b"?")
@@ -62,10 +78,8 @@ class App:
             Work(exchange).after(
                 self._models(exchange, name, query), lambda body: exchange.reply(200, JSON, body)
             )
-        elif self.table.loaded:
-            exchange.reply(200, JSON, b'{"status":"ok"}')
         else:
-            raise _no_table()
+            exchange.reply(200, JSON, health(self.table))
 
     async def _models(self, exchange: Exchange, name: str, query: bytes) -> bytes:
         key, anthropic = await self.await_key(exchange), speaks_anthropic(exchange)
@@ -93,10 +107,13 @@ class App:
         """A key that was created a moment ago may still be on its way."""
         table = self.table
         if not table.loaded and not await table.soon(lambda: table.loaded):
-            raise _no_table()
+            raise no_table(table)
         if not any(_offered(exchange)):
             raise _unauthorized("the request has no API key")
-        return _in_force(await table.soon(lambda: self.key_of(exchange)))
+        key = await table.soon(lambda: self.key_of(exchange))
+        if key is None and table.keys_withheld:
+            raise _unauthorized("the API key is unknown, or waits for a restored backup to be confirmed")
+        return _in_force(key)
 
 
 class _Arrival(Work):
@@ -115,7 +132,9 @@ class _Arrival(Work):
         encoding = self._exchange.headers.get(b"content-encoding")
         if encoding and encoding.lower() != b"identity":
             raise ApiError(415, "unsupported_encoding", "send the request body uncompressed")
-        self._key = key
+        self._key, caller = key, self._exchange.caller
+        if caller.share.owner != key.sha256:
+            caller.charge_to(self._app.share_of(key))
         self._exchange.accept()
 
     def on_request(self, body: bytes) -> None:
@@ -125,8 +144,11 @@ class _Arrival(Work):
             self.after(self._parse_large(body), self._route)
 
     async def _parse_large(self, body: bytes) -> Body:
-        async with self._app.one_large_body:
-            return await asyncio.to_thread(parse_body, body)
+        async with self._app.share_of(self._key).one_large_body, self._app.one_large_body:
+            parsed = await asyncio.to_thread(parse_body, body)
+            if self._key.tpm is not None:
+                await asyncio.to_thread(held_tokens, parsed)
+            return parsed
 
     def _route(self, body: Body) -> None:
         if model := self._app.table.models.get(body.model):
@@ -177,8 +199,3 @@ def _unauthorized(problem: str) -> ApiError:
 def _wrong_method(allowed: bytes) -> ApiError:
     message = f"this route takes {allowed.decode()}"
     return ApiError(405, "method_not_allowed", message, headers=[(b"allow", allowed)])
-
-
-def _no_table() -> ApiError:
-    message = "the gateway has not yet heard from a server, so it knows no keys and no models"
-    return ApiError(503, "gateway_starting", message, headers=[RETRY_AFTER])

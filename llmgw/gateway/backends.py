@@ -3,9 +3,11 @@
 import functools
 import logging
 import ssl
+import time
 from collections.abc import Callable
 from urllib.parse import quote, urlsplit
 
+from llmgw.gateway.apis import Api
 from llmgw.gateway.prefixes import tag_of
 from llmgw.gateway.shared import mark
 from llmgw.proto.address import Address
@@ -31,28 +33,46 @@ class Backend:
         engine: str = "",
         slots: int = 0,
         adapters: tuple[str, ...] = (),
-        place: str = "",
+        url: str = "",
+        checks: Pool | None = None,
+        version: str = "",
     ) -> None:
         self.name = quote(name, safe=":/@[]#")
         self.header = (REPLICA_HEADER.encode(), self.name.encode())
         self.field = b"%b: %b\r\n" % self.header
         self.pool = pool
+        self.checks = checks or pool
+        """For an endpoint's checks. It keeps no connection, since an idle one can hold a thread of the server."""
         self.is_replica = is_replica
         self.base = base.encode()
         self.model = model
         self.engine = engine
         self.slots = slots
         self.adapters = adapters
-        self.mark = mark(f"{name} {place}")
+        self.url = url
+        self.version = version
+        self.mark = mark(f"{name} {url}")
         self.tag = tag_of(self.mark)
         self.down = False
         self.why_down = ""
+        self.failed_check = ""
+        """What the last check of an endpoint found. It shows in the status, and keeps no request away."""
+        self.served_at = float("-inf")
+        self.doubt: tuple[str, Api, str] | None = None
+        """The model and the API of a request that it failed since, and how. The fault may be the request's."""
         self.row = self.cell = 0
         """Where the workers' counts of its requests were last found, and where this worker's is."""
         self.owed = 0
         """Requests whose answer has not begun. None has since `owed_since`."""
         self.owed_since = 0.0
         self.last_turn = 0
+
+    @property
+    def trouble(self) -> str:
+        return self.why_down if self.down else self.failed_check
+
+    def served(self) -> None:
+        self.served_at, self.failed_check, self.doubt = time.monotonic(), "", None
 
     def failed(self, why: str) -> None:
         """Leaves it out of the choice until `answered`."""
@@ -76,7 +96,13 @@ def for_replica(entry: ReplicaBackend, context: Callable[[], ssl.SSLContext], ti
         connect_timeout=timeout,
     )
     return Backend(
-        entry.id, pool, is_replica=True, engine=entry.engine, slots=entry.slots, adapters=entry.adapters
+        entry.id,
+        pool,
+        is_replica=True,
+        engine=entry.engine,
+        slots=entry.slots,
+        adapters=entry.adapters,
+        version=entry.version,
     )
 
 
@@ -95,9 +121,19 @@ def for_endpoint(entry: EndpointBackend, timeout: float) -> Backend:
     # It may be far away, where a handshake is mostly a wait.
     tls = Tls(_public_context, host, handshakes=32) if secure else None
     pool = Pool(address, tls=tls, headers=headers, connect_timeout=timeout)
+    checks = Pool(
+        address, tls=tls, headers=headers | {"connection": "close"}, connect_timeout=timeout, keep_idle=0
+    )
     base = quote(url.path.rstrip("/"), safe="/%:@!$&'()*+,;=")
     return Backend(
-        entry.id, pool, is_replica=False, base=base, model=entry.model, slots=entry.slots, place=entry.url
+        entry.id,
+        pool,
+        is_replica=False,
+        base=base,
+        model=entry.model,
+        slots=entry.slots,
+        url=entry.url,
+        checks=checks,
     )
 
 

@@ -38,6 +38,12 @@ class _Envelope(msgspec.Struct, gc=False):
     instructions: msgspec.Raw = _NOTHING
     query: msgspec.Raw = _NOTHING
     documents: msgspec.Raw = _NOTHING
+    n: msgspec.Raw = _NOTHING
+    n_cmpl: msgspec.Raw = _NOTHING
+    best_of: msgspec.Raw = _NOTHING
+    max_tokens: msgspec.Raw = _NOTHING
+    max_completion_tokens: msgspec.Raw = _NOTHING
+    max_output_tokens: msgspec.Raw = _NOTHING
     # Strictly typed: an engine would take "true" or 1 for a stream too, and its usage would go uncounted.
     stream: bool | None = None
     stream_options: _StreamOptions | msgspec.UnsetType | None = msgspec.UNSET
@@ -49,31 +55,33 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Body:
-    __slots__ = ("_asked", "content", "model", "stream")
+    __slots__ = ("asked", "content", "estimate", "model", "stream")
 
     def __init__(self, content: bytes) -> None:
-        self._asked = asked = _envelope.decode(content)
+        self.asked = asked = _envelope.decode(content)
         self.content = content
         self.model = asked.model
         self.stream = bool(asked.stream)
+        self.estimate: tuple[int, int] | None = None
+        """Kept by `held_tokens`."""
 
     @property
     def wants(self) -> tuple[bool, bool, bool]:
         """Whether the client asked for usage at the end, usage in every chunk, and timings in every chunk."""
-        options, timings = self._asked.stream_options, bool(self._asked.timings_per_token)
+        options, timings = self.asked.stream_options, bool(self.asked.timings_per_token)
         if options and options.include_usage:
             return True, bool(options.continuous_usage_stats), timings
         return False, False, timings
 
     @property
     def prompt_parts(self) -> tuple[msgspec.Raw, ...]:
-        asked = self._asked
+        asked = self.asked
         preamble = asked.tools, asked.system, asked.instructions
         return *preamble, asked.messages, asked.prompt, asked.input, asked.query, asked.documents
 
     def prompt(self, most: int) -> tuple[bytes, int]:
         """The start of the prompt's JSON, in the order that an engine reads it, and where the conversation starts."""
-        asked = self._asked
+        asked = self.asked
         said = asked.messages or asked.prompt or asked.input
         parts: Sequence[Any] = (asked.tools, asked.system, asked.instructions, said)
         if len(self.content) <= most:
@@ -92,7 +100,7 @@ class Body:
 
     def counted(self, model: str, dialect: Dialect) -> bytes:
         """For a stream of chunks, which gives its usage only when it is asked to."""
-        asked = self._asked
+        asked = self.asked
         if model == self.model and asked.stream_options is asked.timings_per_token is msgspec.UNSET:
             return self.content.rstrip()[:-1] + dialect.counting_tail
         fields, more = self.fields(), dialect.counting

@@ -57,6 +57,7 @@ class ChunkStream(Stream):
     __slots__ = (
         "_before",
         "_first",
+        "_heard_before",
         "_overlap",
         "_resumed",
         "_told_usage",
@@ -82,22 +83,28 @@ class ChunkStream(Stream):
         self._resumed = self._told_usage = False
         self._before = 0
         """The tokens that earlier backends gave."""
+        self._heard_before = 0
         self._overlap = ""
 
     def resume(self, overlap: str) -> None:
         """What follows is another backend's. It may begin by repeating `overlap`."""
         self._events = Events()
         self._resumed, self._overlap, self._before = True, overlap, self.completion
-        self.error, self.flowing = None, False
+        self.error, self.flowing, self._heard_before = None, False, self.heard
 
     def _read(self, event: bytes, payload: bytes) -> bytes:
         if payload == b"[DONE]":
+            if self.heard == self._heard_before:
+                self.error = reported("its stream was empty")
+                return b""
             self.over = True
             return event
         self.heard += 1
         try:
             chunk = _decode(payload)
         except UNREADABLE:
+            if self._is_broken(payload):
+                return b""
             self.unsafe, self.flowing = "it holds a chunk that is not plain text", True
             self.completion += 1
             return event

@@ -11,7 +11,8 @@ from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.chunks import ChunkStream
 from llmgw.gateway.dialects import Dialect
-from llmgw.gateway.usage import UNREADABLE, estimated_prompt
+from llmgw.gateway.estimate import estimated_prompt
+from llmgw.gateway.usage import UNREADABLE
 from llmgw.relay.errors import UpstreamError
 
 _UNREADABLE_VALUE = object()

@@ -8,9 +8,11 @@ from llmgw.gateway.apis import Api, refuse
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.chunks import ChunkStream
+from llmgw.gateway.estimate import estimated_prompt
 from llmgw.gateway.limits import Limits
-from llmgw.gateway.streams import Stream
-from llmgw.gateway.usage import WINDOW, Usage, estimated_prompt, is_json, usage_of, usage_within
+from llmgw.gateway.streams import Stream, reported
+from llmgw.gateway.usage import WINDOW, Usage, usage_within
+from llmgw.gateway.validity import Brackets, NoAnswer, check_start, read_answer
 from llmgw.gateway.work import Work, fault
 from llmgw.proto.traffic import Outcome
 from llmgw.relay.connection import Call
@@ -29,7 +31,9 @@ class Delivery(Work, ABC):
     __slots__ = (
         "_api",
         "_backend",
+        "_behind",
         "_body",
+        "_brackets",
         "_call",
         "_due",
         "_flowing",
@@ -37,6 +41,7 @@ class Delivery(Work, ABC):
         "_held",
         "_limits",
         "_passing",
+        "_paused_at",
         "_reads",
         "_running",
         "_stream",
@@ -44,6 +49,7 @@ class Delivery(Work, ABC):
         "_usage",
     )
     _backend: Backend
+    _brackets: Brackets
 
     def __init__(self, exchange: Exchange, limits: Limits, api: Api, body: Body, ticket: Ticket) -> None:
         self._exchange, self._task, exchange.job = exchange, None, self
@@ -52,6 +58,8 @@ class Delivery(Work, ABC):
         self._stream: Stream | None = None
         """It outlives a backend once the client has had some of it."""
         self._usage: Usage | None = None
+        self._paused_at = self._behind = 0.0
+        """For how long the client has held its stream up, but for the present pause."""
 
     @abstractmethod
     def on_failure(self, error: UpstreamError) -> None: ...
@@ -80,7 +88,7 @@ class Delivery(Work, ABC):
         self._due = time.monotonic() + self._limits.first_token
         self._call = backend.pool.send(b"POST", backend.base + self._api.path, content, self)
         if self._exchange.caller.blocked_since:
-            self._call.pause(True)
+            self.on_blocked(True)
 
     def on_answer(self, call: Call, data: bytes, ended: bool) -> None:
         try:
@@ -90,10 +98,17 @@ class Delivery(Work, ABC):
                 if call.status >= 300 or kind[:17].lower() != b"text/event-stream":
                     self._on_plain(call, data, ended)
                     return
+                if not self._body.stream:
+                    raise NoAnswer("it sent a stream, which was not asked for")
                 stream = self._open_stream()
             self._on_events(call, stream, data, ended)
         except Broken as error:
             self.on_failure(error)
+        except NoAnswer as error:
+            if call.ends_with_connection and ended and (data or self._held):
+                self.on_failure(Broken(f"it closed the connection, and {error}"))
+            else:
+                self._on_error_event(ApiError(502, "backend_failed", str(error)))
         except Exception as error:
             if self._exchange.finished:
                 raise
@@ -145,12 +160,14 @@ class Delivery(Work, ABC):
             raise Broken("it answered with no stream")
         if data:
             self._reads += 1
-            if not self._flowing:
-                self._on_first_token()
+            self._flowing = True
         if exchange.started:
             held += data
             del held[:-WINDOW]
+            self._brackets.feed(data)
             if ended:
+                if not self._brackets.closed:
+                    raise NoAnswer("it sent JSON that is cut")
                 self._usage = usage_within(bytes(held)) or self._usage
                 self._close("ok")
                 exchange.end(data)
@@ -158,29 +175,60 @@ class Delivery(Work, ABC):
                 exchange.write(data)
         elif ended:
             whole = bytes(held + data) if held else data
-            self._usage, self._call = usage_of(whole), None
-            if self._usage is None and call.ends_with_connection and not is_json(whole):
-                raise Broken("it closed the connection")
+            self._call = None
+            answer = read_answer(whole, self._api.stream is None)
+            if answer.is_error:
+                self._on_error_event(reported(answer.error))
+                return
+            if answer.usage is None and not whole.strip(b"{} \r\n"):
+                raise NoAnswer("it sent an empty answer")
+            self._begin_plain()
+            self._usage = answer.usage or usage_within(whole[-WINDOW:])
             self._close("ok")
             exchange.reply(call.status, self._fields(call), whole)
         else:
             held += data
             if len(held) > HELD_WHOLE:
-                self._usage = usage_within(bytes(held[:WINDOW]))
-                exchange.start(call.status, self._fields(call), bytes(held))
+                start = bytes(held)
+                check_start(start)
+                self._begin_plain()
+                # The engine has done its work, however slowly the client takes the rest.
+                self._ticket.give_back()
+                self._brackets = Brackets()
+                self._brackets.feed(start)
+                self._usage = usage_within(start[:WINDOW])
+                exchange.start(call.status, self._fields(call), start)
                 del held[:-WINDOW]
+
+    def _begin_plain(self) -> None:
+        if self._body.stream and self._api.stream:
+            # A client would find no event in it, and take that for an empty answer.
+            raise NoAnswer("it answered with no stream")
+        self._on_first_token()
 
     def _fields(self, call: Call) -> bytes:
         return b"content-type: %b\r\n%b" % (call.headers.get(b"content-type", _JSON), self._backend.field)
 
     def on_blocked(self, blocked: bool) -> None:
+        now = time.monotonic()
+        if self._paused_at:
+            self._behind += now - self._paused_at
+        self._paused_at = now if blocked else 0.0
         if self._call is not None:
             self._call.pause(blocked)
 
     def on_tick(self, now: float) -> None:
-        if (call := self._call) is None:
+        call = self._call
+        if call is None or not self._flowing:
+            self._ticket.note_waiting(now)
+        if call is None:
             return
         limits, stream = self._limits, self._passing
+        if call.paused and stream is not None:
+            behind = self._behind + now - self._paused_at
+            if behind > limits.stalled_in_the_way and self._ticket.others_wait(now):
+                self._exchange.caller.transport.abort()
+                return
         heard = self._reads if stream is None else stream.heard
         # While the client is behind, the backend is not read, and its silence is not its fault.
         if call.paused or (self._flowing and heard != self._heard):
@@ -221,6 +269,7 @@ class Delivery(Work, ABC):
             self._hang_up()
         counts = self._stream or self._usage
         prompt, completion = (counts.prompt, counts.completion) if counts else (0, 0)
-        if not prompt and (completion or outcome == "ok" or (sent and outcome == "aborted")):
+        guessed = not prompt and bool(completion or outcome == "ok" or (sent and outcome == "aborted"))
+        if guessed:
             prompt = estimated_prompt(self._body)
-        self._ticket.close(outcome, prompt, completion)
+        self._ticket.close(outcome, prompt, completion, guessed)

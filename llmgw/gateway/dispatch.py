@@ -38,6 +38,24 @@ class Fleet:
     limits: Limits
 
 
+@dataclass(frozen=True, slots=True)
+class _OtherVersions:
+    """The backends that may not continue an answer which `first` began, and those that are avoided anyway."""
+
+    first: Backend
+    peers: list[Backend]
+    """The model's backends at that time."""
+    avoided: Container[Backend]
+
+    def __contains__(self, backend: object) -> bool:
+        if not isinstance(backend, Backend) or backend in self.avoided:
+            return True
+        if self.first.is_replica:
+            return not backend.is_replica or backend.version != self.first.version
+        # Endpoints have no versions. Those that were listed together serve the same.
+        return not any((peer.url, peer.model) == (backend.url, backend.model) for peer in self.peers)
+
+
 class Dispatch(Delivery):
     __slots__ = (
         "_adapter",
@@ -47,8 +65,10 @@ class Dispatch(Delivery):
         "_cuts",
         "_doubted",
         "_failure",
+        "_first",
         "_fleet",
         "_model",
+        "_peers",
     )
 
     def __init__(
@@ -62,11 +82,15 @@ class Dispatch(Delivery):
         self._failure: ApiError | None = None
         self._doubted: Backend | None = None
         """It failed in a way that may be the request's fault, until another backend shows that it is not."""
+        self._first: Backend | None = None
+        """The one that gave the first tokens, once the stream has been cut."""
+        self._peers = model.backends
 
     def _avoided(self) -> Container[Backend]:
-        if self._adapter is None:
-            return self._avoid
-        return Unsuited(self._adapter, self._api, self._fleet.table, self._avoid)
+        avoided: Container[Backend] = self._avoid
+        if self._adapter is not None:
+            avoided = Unsuited(self._adapter, self._api, self._fleet.table, self._avoid)
+        return avoided if self._first is None else _OtherVersions(self._first, self._peers, avoided)
 
     def start(self) -> None:
         if backend := self._ticket.take(self._avoided()):
@@ -86,6 +110,10 @@ class Dispatch(Delivery):
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         body, model = body or self._body, backend.model or self._model
         dialect = dialect or self._fleet.table.dialect(backend.engine)
+        if not backend.is_replica and self._first is None and backend not in self._peers:
+            # The table has changed while the request waited.
+            current = self._fleet.table.models.get(self._model)
+            self._peers = current.backends if current and backend in current.backends else [backend]
         if dialect.fetches_media and (refusal := media.refusal(body.content)):
             self.fail(refusal)
             return
@@ -100,6 +128,7 @@ class Dispatch(Delivery):
     def _on_first_token(self) -> None:
         self._flowing, self._broken = True, 0
         self._ticket.first_token()
+        self._backend.served()
         if doubted := self._doubted:
             self._doubted = None
             why = "it failed a request that another backend answered"
@@ -126,7 +155,7 @@ class Dispatch(Delivery):
             error.headers.append(self._backend.header)
             self.fail(error)
         else:
-            self._doubt()
+            self._doubt("it answered with an error, or with something that is no answer")
             self._go_on(self._failed(502, "backend_failed", str(error)), wait=False)
 
     def _on_refusal(self, call: Call, body: bytes) -> None:
@@ -143,7 +172,7 @@ class Dispatch(Delivery):
             return
         error = backend_error(backend, call, body)
         if status == 500 or status in BACKENDS_OWN:
-            self._doubt()
+            self._doubt(f"it answered {status}")
             self._go_on(error, wait=False)
         elif status > 501:
             self._leave_out(f"it answered {status}")
@@ -156,11 +185,12 @@ class Dispatch(Delivery):
         self._broken += 1
         self._fleet.prober.suspect(self._backend, why, self._model, self._api)
 
-    def _doubt(self) -> None:
+    def _doubt(self, why: str) -> None:
         """llama.cpp answers 500 to much bad input, with which a client could otherwise take every replica out."""
         self._broken += 1
         self._doubted = self._backend
         self._avoid += (self._backend,)
+        self._backend.doubt = self._model, self._api, why
 
     def _failed(self, status: int, code: str, why: str) -> ApiError:
         message = f"backend {self._backend.name} failed before its answer was complete: {why}"
@@ -193,9 +223,11 @@ class Dispatch(Delivery):
         if self._finish():
             return
         ticket.give_back()
+        if self._first is None and self._exchange.started and stream is not None and stream.completion:
+            self._first = self._backend
         if remember:
             self._failure = failure
-        self._cuts += self._flowing
+        self._cuts += self._flowing and self._exchange.started
         spent = self._broken >= MAX_BROKEN or self._cuts > MAX_CUTS or ticket.retries >= MAX_TRIES
         if spent or not (wait or any(not backend.down for backend in self._usable())):
             self.fail(failure)
@@ -216,6 +248,9 @@ class Dispatch(Delivery):
 
         async def find() -> tuple[Backend, Dialect]:
             while True:
+                model = self._fleet.table.models.get(self._model)
+                if self._first and model and model.backends and not self._usable():
+                    raise hopeless("no other replica runs the version of the model that began it")
                 backend = self._ticket.take(self._avoided()) or await self._wait()
                 dialect = self._fleet.table.dialect(await engine_of(backend, self._limits.connect))
                 if continuation.suits(dialect):

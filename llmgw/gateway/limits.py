@@ -1,5 +1,6 @@
 """The gateway's limits. Times are in seconds."""
 
+import resource
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +14,7 @@ _DEFAULT = GatewaySettings()
 class Limits:
     body: int = _DEFAULT.max_body
     all_bodies: int = 512 * 2**20
-    """Of one worker's open requests together. It is raised to hold four of the largest."""
+    """Of one worker's open requests. One key gets at most half. It is raised to hold four of the largest."""
     head: int = 64 * 1024
     client_silence: float = _DEFAULT.client_timeout
     """For a request's whole head, and for each piece of its body."""
@@ -21,6 +22,8 @@ class Limits:
     """Between requests. Longer than the 60 s for which load balancers keep a connection."""
     stalled_client: float = 300.0
     """How long a client may leave its answer unread, and so hold a slot of an engine."""
+    stalled_in_the_way: float = 5.0
+    """The same while another key waits for the model. All the pauses of one answer count together."""
     newer_table: float = 3.0
     """How long an unknown key or model waits for a server that is slow to say whether it is new."""
     any_backend: float = 5.0
@@ -46,10 +49,14 @@ class Limits:
 
     def bounds(self) -> Bounds:
         shortest = min(self.client_silence, self.first_token, self.idle, self.stalled_client)
+        all_bodies = max(self.all_bodies, 4 * self.body)
+        # A request takes two descriptors, so one key then gets at most half of them.
+        descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         return Bounds(
+            each_request=max(8 * 1024, 2 * all_bodies // descriptors),
             head=self.head,
             body=self.body,
-            all_bodies=max(self.all_bodies, 4 * self.body),
+            all_bodies=all_bodies,
             silence=self.client_silence,
             keep_alive=self.keep_alive,
             stalled=self.stalled_client,

@@ -1,13 +1,15 @@
-"""Leaves a failed backend out until it answers a probe."""
+"""Leaves a failed backend out until it answers a probe, and keeps checking endpoints."""
 
 import asyncio
 
 import msgspec
 
+from llmgw.gateway import endpoints
 from llmgw.gateway.answer import BACKENDS_OWN
 from llmgw.gateway.apis import Api
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.table import Table
+from llmgw.gateway.validity import NoAnswer, read_answer
 from llmgw.proto.runner import HEALTH_PATH
 from llmgw.relay.errors import UpstreamError
 
@@ -21,7 +23,16 @@ class Prober:
         self._table = table
         self._probing: dict[Backend, asyncio.Task[None]] = {}
         self._doubted: dict[Backend, str] = {}
+        self._watching: dict[Backend, asyncio.Task[None]] = {}
         table.on_change.append(self._check_doubted)
+        table.on_change.append(self._watch_endpoints)
+
+    def _watch_endpoints(self) -> None:
+        listed = {backend for backend in self._table.backends if not backend.is_replica}
+        for backend in self._watching.keys() - listed:
+            self._watching.pop(backend).cancel()
+        for backend in listed - self._watching.keys():
+            self._watching[backend] = asyncio.create_task(_watch(backend))
 
     def _check_doubted(self) -> None:
         doubted = {
@@ -45,7 +56,7 @@ class Prober:
             self._probing[backend] = asyncio.create_task(self._until_answered(backend, model, api))
 
     def close(self) -> None:
-        for task in self._probing.values():
+        for task in (*self._probing.values(), *self._watching.values()):
             task.cancel()
 
     async def _until_answered(self, backend: Backend, model: str, api: Api | None) -> None:
@@ -61,6 +72,21 @@ class Prober:
             del self._probing[backend]
 
 
+async def _watch(backend: Backend) -> None:
+    while True:
+        if backend.down:
+            backend.failed_check = ""  # It is being probed already.
+        elif doubt := backend.doubt:
+            model, api, why = doubt
+            if await _answers(backend, backend.model or model, api):
+                backend.served()
+            elif backend.doubt:
+                backend.failed_check = why
+        else:
+            backend.failed_check = await endpoints.check(backend)
+        await asyncio.sleep(endpoints.EVERY)
+
+
 async def _answers(backend: Backend, model: str, api: Api | None) -> bool:
     if api is not None:
         request = b"POST", backend.base + api.path, msgspec.json.encode(api.probe | {"model": model})
@@ -69,8 +95,10 @@ async def _answers(backend: Backend, model: str, api: Api | None) -> bool:
     try:
         async with asyncio.timeout(PATIENCE):
             with await backend.pool.request(*request) as response:
-                await response.read_up_to(2**20)
-    except (UpstreamError, TimeoutError):
+                body = await response.read_up_to(2**20)
+        if api is not None and response.status < 300 and read_answer(body, api.stream is None).is_error:
+            return False
+    except (UpstreamError, TimeoutError, NoAnswer):
         return False
     # To refuse the probe itself is an answer too. An endpoint need not have a list of models, and the request
     # that failed may have been for an API that the model lacks, to which llama.cpp answers 501.

@@ -4,18 +4,6 @@ from llmgw.gateway.shared import RING, WINDOW, Shared
 from llmgw.gateway.table import Key
 from llmgw.relay.errors import ApiError
 
-BYTES_A_TOKEN = 4
-IMAGE_TOKENS = 1024
-"""About what an image costs. A body that comes to no more is not searched for one."""
-
-
-def estimate(body: bytes) -> int:
-    """A request's tokens until the engine has counted them. An image's bytes say nothing of its tokens."""
-    tokens = len(body) // BYTES_A_TOKEN
-    if tokens > IMAGE_TOKENS and (image := body.find(b"base64")) >= 0:
-        return image // BYTES_A_TOKEN
-    return tokens
-
 
 class Quotas:
     """A key's row holds its open requests by worker, then a ring of its requests and one of its tokens.

@@ -8,6 +8,7 @@ import threading
 import time
 from contextlib import AbstractContextManager, suppress
 from hashlib import blake2b
+from itertools import compress
 from pathlib import Path
 
 from llmgw.relay.errors import ApiError
@@ -17,6 +18,7 @@ WINDOW = 60
 RING = WINDOW + 1
 PREFIXES = 1 << 19
 TURNS = 1 << 16
+WAITING = 1 << 14
 _PROBES = 64
 
 
@@ -87,6 +89,11 @@ class Sheet:
         message = "the gateway tracks too many keys or replicas at once; spread them over more gateways"
         raise ApiError(503, "gateway_full", message, headers=[(b"retry-after", b"%d" % WINDOW)])
 
+    def rows(self) -> list[tuple[int, int]]:
+        """Each mark, and where its counts start."""
+        used = compress(range(len(self._marks)), self._marks)
+        return [(self._marks[row], row * self.width + 1) for row in used]
+
     def wipe(self, worker: int) -> None:
         for row, used in enumerate(self._marks):
             if used:
@@ -107,6 +114,7 @@ class Shared:
         # These two need no lock and forget on a collision, which costs a cache miss or a place in a queue.
         self.prefixes = _words(PREFIXES).cast("B").cast("I")
         self.turns = _words(TURNS)
+        self.waiting = _words(4 * WAITING)
         self.bells = [os.pipe2(os.O_NONBLOCK) for _ in range(workers)] if workers > 1 else []
 
     def ring(self, worker: int) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from llmgw.gateway.body import Body
 from llmgw.gateway.events import Events, data_of
 from llmgw.gateway.usage import UNREADABLE, Usage, is_json
+from llmgw.gateway.validity import NoAnswer, leniently
 from llmgw.relay.errors import ApiError
 
 
@@ -47,6 +48,15 @@ class Stream(ABC):
         """At the body's tidy end: a last event that lacks only its blank line."""
         payload = data_of(bytes(self._events.held))
         return self.feed(b"\n\n") if payload == b"[DONE]" or is_json(payload) else b""
+
+    def _is_broken(self, payload: bytes) -> bool:
+        """Whether no client could read an event either. If so, it is the stream's error."""
+        try:
+            if not isinstance(leniently(payload), dict):
+                self.error = reported("it sent an event that is no JSON object")
+        except NoAnswer as error:
+            self.error = reported(str(error))
+        return self.error is not None
 
     @abstractmethod
     def _read(self, event: bytes, payload: bytes) -> bytes:
@@ -98,6 +108,8 @@ class _TypedStream(Stream):
         try:
             said = _typed.decode(payload)
         except UNREADABLE:
+            if self._is_broken(payload):
+                return b""
             self.heard += 1
             return event
         kind = said.type

@@ -8,6 +8,7 @@ import httptools
 
 from llmgw.relay.errors import ApiError, too_large
 from llmgw.relay.exchange import Exchange
+from llmgw.relay.share import Share
 
 if TYPE_CHECKING:
     from llmgw.relay.server import Server
@@ -17,6 +18,11 @@ HIGH_WATER = 64 * 1024
 MAX_PIPELINED = 32
 SLOWEST_BODY = 1024
 """Bytes a second. Without it, a byte now and then would hold a connection and its buffer for ever."""
+
+
+def _busy() -> ApiError:
+    message = "this key's open requests hold too much memory; finish some, and send this one again"
+    return ApiError(503, "gateway_busy", message, headers=[(b"retry-after", b"2")])
 
 
 class Caller(asyncio.Protocol):
@@ -37,7 +43,8 @@ class Caller(asyncio.Protocol):
         """The first is being answered."""
         self._arriving: Exchange | None = None
         self._began = self._heard = time.monotonic()
-        self._bodiless = self._ahead = 0
+        self._bodiless = self._ahead = self._held = self._unsent = 0
+        self.share = server.unowned
         self.advancing = self._closing = self._kept_alive = False
 
     @property
@@ -47,6 +54,17 @@ class Caller(asyncio.Protocol):
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(data)
+
+    def charge_to(self, share: Share) -> None:
+        """What this connection holds counts as that owner's from now on."""
+        self.share.held -= self._held
+        self.share = share
+        share.held += self._held
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self.share.held += size
+        self.server.held += size
 
     def advance(self) -> None:
         """Takes each request, in turn, as far as it can go."""
@@ -63,6 +81,8 @@ class Caller(asyncio.Protocol):
                         exchange.seen = True
                         server.on_head(exchange)
                     content = exchange.content
+                    if content is not None and self.share.held + server.held > server.bounds.all_bodies:
+                        raise _busy()
                     if exchange.whole and exchange.accepted and exchange.job and content is not None:
                         exchange.content = None
                         exchange.job.on_request(content if type(content) is bytes else bytes(content))
@@ -80,7 +100,7 @@ class Caller(asyncio.Protocol):
         exchange.job = exchange.content = None
         if not self._queue:
             return
-        self.server.held -= self._queue.pop(0).size
+        self._hold(-self._queue.pop(0).held)
         self._began = self._heard = time.monotonic()
         self._kept_alive = exchange.keep_alive
         if not exchange.keep_alive:
@@ -141,7 +161,7 @@ class Caller(asyncio.Protocol):
         queue = self._queue.copy()
         self._queue.clear()
         for exchange in queue:
-            self.server.held -= exchange.size
+            self._hold(-exchange.held)
             job, exchange.job, exchange.content, exchange.finished = exchange.job, None, None, True
             if job is not None:
                 job.on_left()
@@ -154,6 +174,7 @@ class Caller(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.server.callers.discard(self)
         self._parser = self._arriving = None
+        self._count_unsent(0)
         self._drop_queue()
 
     def eof_received(self) -> None:
@@ -164,7 +185,13 @@ class Caller(asyncio.Protocol):
         self._drop_queue()
         self.blocked_since = self.blocked_since or time.monotonic()
 
+    def _count_unsent(self, size: int) -> None:
+        """An answer that is left unread stays in memory after its request has ended."""
+        self._hold(size - self._unsent)
+        self._unsent = size
+
     def pause_writing(self) -> None:
+        self._count_unsent(self.transport.get_write_buffer_size())
         self.blocked_since = time.monotonic()
         if self._queue and (job := self._queue[0].job) is not None:
             job.on_blocked(True)
@@ -173,6 +200,7 @@ class Caller(asyncio.Protocol):
         if self.transport.is_closing():
             return
         self.blocked_since = 0.0
+        self._count_unsent(0)
         if self._queue and (job := self._queue[0].job) is not None:
             job.on_blocked(False)
         self.advance()
@@ -230,7 +258,7 @@ class Caller(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         parser, exchange, bounds = self._parser, self._arriving, self.server.bounds
-        if parser is None or exchange is None:
+        if parser is None or exchange is None or exchange.finished:
             return
         exchange.target, headers = bytes(self._url), exchange.headers
         for name, value in self._fields.items():
@@ -240,6 +268,10 @@ class Caller(asyncio.Protocol):
         exchange.method = parser.get_method()
         exchange.keep_alive = parser.should_keep_alive() and not self.server.stopping
         exchange.chunked = parser.get_http_version() != "1.0"
+        exchange.held = bounds.each_request
+        if self._bodiless > bounds.each_request:
+            exchange.held += len(exchange.target) + sum(map(len, headers)) + sum(map(len, headers.values()))
+        self._hold(exchange.held)
         if int(headers.get(b"content-length", 0)) > bounds.body:
             exchange.refusal = too_large(bounds.body)
         elif self._bodiless > bounds.head < sum(map(len, (exchange.target, *headers, *headers.values()))):
@@ -251,17 +283,18 @@ class Caller(asyncio.Protocol):
         exchange = self._arriving
         if exchange is None or (content := exchange.content) is None:
             return
-        server, size = self.server, len(body)
+        size = len(body)
         exchange.size += size
-        server.held += size
+        exchange.held += size
+        self._hold(size)
         if not content:
             exchange.content = body
         elif isinstance(content, bytearray):
             content += body
         else:
             exchange.content = bytearray(content) + body
-        if exchange.size > server.always_room and (refusal := server.room_for(exchange.size)):
-            exchange.refusal, exchange.content = refusal, None
+        if exchange.size > self.server.bounds.body:
+            exchange.refusal, exchange.content = too_large(self.server.bounds.body), None
 
     def on_message_complete(self) -> None:
         if (exchange := self._arriving) is not None and exchange.method:

@@ -42,6 +42,7 @@ class Exchange:
         "content",
         "finished",
         "headers",
+        "held",
         "job",
         "keep_alive",
         "method",
@@ -62,7 +63,8 @@ class Exchange:
         """Fields that go with any answer."""
         self.content: bytes | bytearray | None = b""
         """None once it has been handed on, or is not wanted."""
-        self.size = 0
+        self.size = self.held = 0
+        """The bytes of its body, and all that it counts for in its owner's share."""
         self.job: Job | None = None
         self.refusal: ApiError | None = None
         self.seen = self.accepted = self.whole = self.started = self.finished = False

@@ -9,11 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llmgw.relay.caller import Caller
-from llmgw.relay.errors import ApiError, too_large
+from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
-
-SMALL_BODY = 2**20
-"""Up to this size a body is taken however much the others hold."""
+from llmgw.relay.share import Share
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +27,8 @@ class Bounds:
     stalled: float
     """How long a caller may leave its answer unread."""
     tick: float = 1.0
+    each_request: int = 8 * 1024
+    """What a request counts for in `all_bodies` besides its body, so that their number is bounded too."""
 
 
 class Server(ABC):
@@ -36,8 +36,8 @@ class Server(ABC):
         self.bounds = bounds
         self.callers: set[Caller] = set()
         self.held = 0
-        """The size of the bodies of all open requests."""
-        self.always_room = min(SMALL_BODY, bounds.body)
+        """The bytes of all open requests, and of answers that are left unread."""
+        self.unowned = Share()
         self.stopping = False
         self._listening: list[asyncio.Server] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -58,14 +58,6 @@ class Server(ABC):
             self.refuse(exchange, error)
         else:
             exchange.job.fail(error)
-
-    def room_for(self, size: int) -> ApiError | None:
-        if size > self.bounds.body:
-            return too_large(self.bounds.body)
-        if self.held > self.bounds.all_bodies:
-            message = "too many large requests are under way; send this one again shortly"
-            return ApiError(503, "gateway_busy", message, headers=[(b"retry-after", b"2")])
-        return None
 
     async def listen(self, sock: socket.socket, tls: Callable[[], ssl.SSLContext] | None) -> None:
         """`tls` is asked in each handshake, so a renewed certificate needs no restart."""

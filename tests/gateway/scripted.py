@@ -82,7 +82,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.1 %d \r\n%b\r\n%b" % (answer.status, length, body))
 
     def do_GET(self):
-        self.whole(Whole({"data": [{"owned_by": self.server.script.owner}]}))
+        script = self.server.script
+        self.whole(script.listing or Whole({"data": [{"owned_by": script.owner}]}))
 
     def do_POST(self):
         script = self.server.script
@@ -123,6 +124,8 @@ class Script:
         self.site = site
         self.answers, self.seen, self.probed, self._servers = [], [], [], []
         self.owner = "somebody"
+        self.listing = None
+        """Replaces the list of models."""
         self.recovered = False
         """Whether a probe that asks for a token is answered."""
         self.probe_status = 200

@@ -107,7 +107,7 @@ def test_a_client_that_leaves_before_the_first_token_is_counted_for_its_prompt(g
 
 def test_pipelined_requests_are_answered_in_order(gateway, script):
     gateway.serve(route("chat", script.backend()))
-    script.answers += [[Whole(b"<one>")], GOOD, [Whole(b"<three>")]]
+    script.answers += [[Whole({"id": "<one>"})], GOOD, [Whole({"id": "<three>"})]]
     with gateway.raw(request() + request(stream=True) + request(pad="x" * 300_000) + b"?\r\n") as sock:
         answers = all_of(sock).split(b"HTTP/1.1 ")[1:5]
     for answer, words in zip(answers, (b"<one>", b"[DONE]", b"<three>", b"invalid_http"), strict=True):
@@ -150,7 +150,7 @@ def test_a_half_sent_request_and_an_endless_trailer_are_refused(gateway, script)
 def impatient(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("impatient")) as site, Gateway(site) as gateway:
         gateway.door.start()
-        yield gateway.start(first_token=3, idle=0.7, stalled_client=1.5, body=2 * 2**20, all_bodies=0)
+        yield gateway.start(first_token=3, idle=0.7, stalled_client=1.5)
 
 
 @pytest.fixture
@@ -188,14 +188,3 @@ def test_a_client_that_reads_nothing_is_dropped_and_its_backend_is_not_blamed(im
         assert impatient.counted("deaf")[0] == {"aborted": 1}
     assert impatient.post("deaf").status_code == 200
     assert not slow.probed
-
-
-def test_large_bodies_are_bounded_together_and_small_ones_still_pass(impatient, slow):
-    impatient.serve(route("chat", slow.backend()))
-    large = request(pad="x" * 2_000_000)
-    senders = [impatient.raw(large[:-1]) for _ in range(4)]
-    until(lambda: impatient.post(pad="x" * 2_000_000).status_code == 503)
-    assert impatient.post().status_code == 200
-    for sender in senders:
-        sender.close()
-    until(lambda: impatient.post(pad="x" * 2_000_000).status_code == 200)

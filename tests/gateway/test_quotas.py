@@ -75,12 +75,6 @@ async def test_a_request_longer_than_a_minute_is_charged_when_it_ends(clock):
     assert retry_after(seats) == 60
 
 
-async def test_an_image_is_not_estimated_by_its_bytes():
-    seats = Seats(chat("x"), key(tpm=1000))
-    for _ in range(3):
-        assert seats.admit(body=body("data:image/png;base64," + "A" * 100_000)).take()
-
-
 async def test_concurrent_requests_are_counted_over_all_workers_and_a_refusal_costs_no_request():
     seats = Seats(chat("x"), key(concurrent=2, rpm=3), workers=2)
     first, _ = seats.admit(), seats.admit(worker=1)

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import socket
 
 import httpx
 import openai
@@ -139,6 +140,27 @@ def test_a_model_from_a_path_serves_until_it_is_deleted(cluster, shared_cache, t
     assert not alive(pid)
     with pytest.raises(openai.NotFoundError):
         cluster.client().embeddings.create(model=scheme, input="Hi")
+
+
+def test_a_models_state_follows_its_endpoints_with_no_request_sent(cluster):
+    def model():
+        return next(each for each in cluster.admin.get("/models") if each["name"] == "far")
+
+    def attention():
+        return [each["what"] for each in cluster.admin.get("/status") if each["subject"] == "far"]
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        dead = f"http://127.0.0.1:{closed.getsockname()[1]}/v1"
+        cluster.apply({"name": "far", "endpoints": [dead]})
+        until(lambda: model()["state"] == "failed", "the model to fail")
+        assert model()["detail"].startswith(f"0 of 1 endpoints answer; {dead}: ")
+        assert attention() == ["failed"]
+        cluster.apply({"name": "far", "endpoints": [dead, cluster.url], "api_key": cluster.key})
+        until(lambda: model()["endpoints_down"] == [dead], "one endpoint to answer")
+        assert (model()["state"], attention()) == ("serving", ["endpoint down"])
+    cluster.apply({"name": "far", "endpoints": [cluster.url], "api_key": cluster.key})
+    assert (model()["state"], attention()) == ("serving", [])
 
 
 def test_an_endpoints_model_is_routed_with_its_own_key(cluster):

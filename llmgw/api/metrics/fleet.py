@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import gauge, tally
 from llmgw.commands import facility, fleet
-from llmgw.commands.model_status import replica_state
+from llmgw.commands.model_status import endpoints_down, replica_state
 from llmgw.commands.nodes import state_of
 from llmgw.commands.slurm.handover import jobs_in_the_way
 from llmgw.placement import power
@@ -17,7 +17,7 @@ from llmgw.proto.config import ServerConfig
 from llmgw.proto.fleet import Fleet
 from llmgw.proto.maintenance import HOLD, OPERATOR
 from llmgw.proto.views import NodeState, ReplicaState
-from llmgw.store import claims, holds, models, nodes, replicas
+from llmgw.store import claims, endpoints, holds, models, nodes, replicas
 from llmgw.store.claims import HEALTH
 
 GPU_STATES = ("free", "used", "slurm", "out_of_service", "unusable")
@@ -41,6 +41,7 @@ def measure(db: Connection, config: ServerConfig) -> Iterator[Metric]:
     gpus = list(_gpus(stored, seen))
     yield gauge("gpus", "GPUs.", "class state", tally(gpus, sorted({each[0] for each in gpus}), GPU_STATES))
     yield from _replicas(db)
+    yield _endpoints(db)
     yield from _domains(db, seen)
 
 
@@ -79,6 +80,18 @@ def _replicas(db: Connection) -> Iterator[Metric]:
     )
 
 
+def _endpoints(db: Connection) -> Metric:
+    reported = endpoints.down(db)
+    routed = [model for model in models.every(db) if model.spec.endpoints and not model.deleted]
+    found = (
+        (model.name, "down" if url in endpoints_down(model, reported) else "up")
+        for model in routed
+        for url in model.spec.endpoints
+    )
+    counts = tally(found, [model.name for model in routed], ("up", "down"))
+    return gauge("endpoints", "Endpoints, as the gateways find them.", "model state", counts)
+
+
 def _domains(db: Connection, seen: Fleet) -> Iterator[Metric]:
     draws = power.draws(seen)
     for name, meaning, values in (
@@ -94,6 +107,6 @@ def _domains(db: Connection, seen: Fleet) -> Iterator[Metric]:
     ):
         yield gauge(f"domain_power_{name}", meaning, "domain", values)
     held = {hold.domain: facility.standing(db, hold)[0].state for hold in holds.every(db)}
-    states = tally(((state,) for state in held.values()), ("held", "draining", "empty"))
+    states = tally(((state,) for state in held.values()), ("held", "draining", "relabelled", "empty"))
     yield gauge("holds", "Held domains.", "state", states)
     yield gauge("domain_held", "1 while it is held.", "domain", {d.domain: d.domain in held for d in draws})

@@ -1,0 +1,143 @@
+"""Estimates a request's tokens, for the time before an engine has counted them, or in case it never does."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from llmgw.gateway.body import Body
+from llmgw.gateway.usage import UNREADABLE
+
+MEDIA_TOKENS = 1024
+"""About what an image costs, whatever its size."""
+MEDIA_BYTES_A_TOKEN = 256
+"""Sound, video and files cost more the longer they are."""
+USUAL_ANSWER, LONGEST_ANSWER = 64, 1024
+"""Held for an answer without a stated maximum, and with one. Coding agents state 32,000 and use few."""
+MOST_VALUES = 100_000
+"""A body with more is not decoded, since every open stream waits meanwhile. All of it counts as text."""
+
+_IMAGES = ("image_url", "input_image", "image")
+_MEDIA = (*_IMAGES, "input_audio", "audio_url", "video_url", "input_video", "file", "input_file", "document")
+_RESULTS = {"tool_result": "content", "function_call_output": "output"}
+_TOKEN_IDS = re.compile(rb"[\[\s]+[0-9]")
+_WHOLE_NUMBER = re.compile(rb'"?([0-9]{1,9})')
+
+
+def _kind(byte: int) -> bytes:
+    character = bytes([byte])
+    if character.isupper() or byte >= 0x80:
+        return b"A"
+    if character.islower() and character not in b"jkqvz":
+        return b"a"
+    return b" " if character == b" " else b"."
+
+
+_KINDS = b"".join(map(_kind, range(256)))
+
+
+def text_tokens(text: bytes) -> int:
+    """No tokenizer makes more than one token of a byte, and no byte counts for less than a quarter.
+
+    Only common letters count that little. Capitals and the bytes of other scripts count a half, and digits, signs
+    and rare letters a whole token. Each word counts at least one.
+    """
+    kinds = text.translate(_KINDS)
+    spaces, halves, wholes = kinds.count(b" "), kinds.count(b"A"), kinds.count(b".")
+    return max((len(text) - halves - wholes) // 4 + halves // 2, spaces) + wholes
+
+
+def held_tokens(body: Body) -> tuple[int, int]:
+    """What a request holds of its key's limit while it is open, for its prompt and for its answers."""
+    if body.estimate is None:
+        body.estimate = _estimate(body)
+    return body.estimate
+
+
+def _estimate(body: Body) -> tuple[int, int]:
+    asked, content = body.asked, body.content
+    given = bytes(asked.prompt or asked.input)
+    prompts = 1
+    if _TOKEN_IDS.match(given) and b'"' not in given:
+        prompt = given.count(b",") + 1 + text_tokens(content.replace(given, b"", 1))
+        prompts = max(given.count(b"[") - 1, 1)
+    else:
+        # Decoding also turns each \uXXXX into the one character that it is.
+        fields = _decoded(content) if b"\\u" in content or _may_hold_media(content) else None
+        prompt = sum(tokens for _, tokens in _take_media(fields)) if fields else 0
+        prompt += text_tokens(msgspec.json.encode(fields) if fields else content)
+        if asked.prompt:
+            prompts = _length(given)
+    if asked.query:
+        # A reranker reads the query again with each document.
+        prompt += text_tokens(bytes(asked.query)) * (_length(bytes(asked.documents)) - 1)
+    most = max(map(_number, (asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens)))
+    usual = USUAL_ANSWER if asked.messages or asked.prompt else 0
+    choices = max(1, *map(_number, (asked.n, asked.n_cmpl, asked.best_of)))
+    return prompt, prompts * choices * (min(most, LONGEST_ANSWER) or usual)
+
+
+def estimated_prompt(body: Body) -> int:
+    """For the usage, where a backend never said: four bytes a token, and nothing for media."""
+    size = sum(map(len, body.prompt_parts))
+    if _may_hold_media(body.content) and (fields := _decoded(body.content)):
+        size -= sum(length for length, _ in _take_media(fields))
+    return max(size, 0) // 4 + 1
+
+
+def _may_hold_media(content: bytes) -> bool:
+    return b"base64" in content or b'_url"' in content or b"input_audio" in content
+
+
+def _decoded(content: bytes) -> Any:
+    if content.count(b",") <= MOST_VALUES:
+        with suppress(*UNREADABLE):
+            return msgspec.json.decode(content)
+    return None
+
+
+def _take_media(fields: dict[str, Any]) -> Iterator[tuple[int, int]]:
+    """Removes media from the places where an engine reads it as such, and gives each one's bytes and tokens."""
+    for message in (*_objects(fields.get("messages")), *_objects(fields.get("input"))):
+        for part in _parts(message, _RESULTS.get(str(message.get("type")), "content")):
+            if (kind := part.get("type")) in _MEDIA and (size := _take_data(part)):
+                longer = 0 if kind in _IMAGES else size // MEDIA_BYTES_A_TOKEN
+                yield size, max(MEDIA_TOKENS, longer)
+
+
+def _objects(items: object) -> list[dict[str, Any]]:
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def _parts(holder: dict[str, Any], field: str) -> Iterator[dict[str, Any]]:
+    for part in _objects(holder.get(field)):
+        yield part
+        if inner := _RESULTS.get(str(part.get("type"))):
+            yield from _parts(part, inner)
+
+
+def _take_data(part: dict[str, Any]) -> int:
+    holder = part.get(part["type"]) or part.get("source")
+    if not isinstance(holder, dict):
+        holder = part
+    elif holder.get("type") in ("text", "content"):
+        return 0  # A document of plain text.
+    for name in ("url", "data", "file_data", "image_url"):
+        if isinstance(holder.get(name), str):
+            return len(holder.pop(name))
+    return 0
+
+
+def _length(value: bytes) -> int:
+    """Of a list, at least 1. One that is too long to decode has at most an item for each comma."""
+    if not value.startswith(b"["):
+        return 1
+    return max(len(items), 1) if (items := _decoded(value)) is not None else value.count(b",") + 1
+
+
+def _number(value: msgspec.Raw) -> int:
+    """Engines also take 8.0 and "8" for 8."""
+    found = _WHOLE_NUMBER.match(bytes(value)) if value else None
+    return int(found[1]) if found else 0

@@ -1,0 +1,82 @@
+"""Tells an answer from what a broken backend, or a proxy in front of it, also sends with status 200."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from llmgw.gateway.usage import UNREADABLE, Usage
+
+_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
+
+
+class NoAnswer(Exception):
+    """Its text holds nothing that the backend said, so it may be logged."""
+
+
+class Answer(msgspec.Struct, gc=False):
+    usage: Usage | None = None
+    error: Any = None
+    object: Any = None
+
+    @property
+    def is_error(self) -> bool:
+        # The Responses API gives a failed response with status 200, and its clients expect that.
+        return bool(self.error) and self.object != "response"
+
+
+_decode = msgspec.json.Decoder(Answer).decode
+
+
+def leniently(text: bytes) -> Any:
+    """For what msgspec refuses and clients take, such as a log-probability of -Infinity. Raises `NoAnswer`."""
+    try:
+        return json.loads(text.decode("utf-8-sig", errors="replace"))
+    except (ValueError, RecursionError):
+        check_start(text)
+        raise NoAnswer("it sent JSON that is cut or malformed") from None
+
+
+def check_start(text: bytes) -> None:
+    first = text[:4096].removeprefix(b"\xef\xbb\xbf").lstrip()[:1]
+    if first == b"<":
+        raise NoAnswer("it sent a web page in place of an answer")
+    if first not in (b"{", b"[") and (first or len(text) <= 4096):
+        raise NoAnswer("it sent something other than JSON" if first else "it sent an empty answer")
+
+
+def read_answer(whole: bytes, may_be_list: bool) -> Answer:
+    """Some servers give embeddings or a ranking as a bare list. Raises `NoAnswer`."""
+    try:
+        return _decode(whole)
+    except UNREADABLE:
+        found = leniently(whole)
+        if not found or not isinstance(found, (dict, list) if may_be_list else dict):
+            raise NoAnswer("it sent JSON that is no answer") from None
+        fields = found if isinstance(found, dict) else {}
+        return Answer(error=fields.get("error"), object=fields.get("object"))
+
+
+class Brackets:
+    """Follows JSON that is too large to hold, to tell whether it ends where it should."""
+
+    __slots__ = ("_depth", "_escape", "_in_string", "_opened")
+
+    def __init__(self) -> None:
+        self._depth = self._in_string = 0
+        self._escape, self._opened = b"", False
+
+    def feed(self, data: bytes) -> None:
+        if self._escape or b"\\" in data:
+            data = (self._escape + data).replace(b"\\\\", b"")
+            self._escape = b"\\" if data.endswith(b"\\") else b""
+            data = data.replace(b'\\"', b"")
+        parts = data.translate(None, _NOT_STRUCTURE).split(b'"')
+        outside = b"".join(parts[self._in_string :: 2])
+        self._opened |= bool(outside)
+        self._depth += 2 * (outside.count(b"{") + outside.count(b"[")) - len(outside)
+        self._in_string = (self._in_string + len(parts) - 1) % 2
+
+    @property
+    def closed(self) -> bool:
+        return self._opened and not self._depth and not self._in_string

@@ -1,0 +1,9 @@
+"""One owner's part of the memory that a server's open requests hold."""
+
+
+class Share:
+    """An owner may hold as much as is still free. So one gets at most half, and a newcomer always finds room."""
+
+    def __init__(self, owner: str = "") -> None:
+        self.owner = owner
+        self.held = 0
