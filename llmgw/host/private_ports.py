@@ -1,7 +1,7 @@
 """Closes the ports of programs that have no authentication. It needs only the standard library.
 
-Each TCP socket gets a filter that drops connections from all but the listed machines. Connections within this
-machine must also be signed (RFC 2385), with a key that its other users do not have. Nothing outlives the processes.
+Each TCP socket gets a filter that drops connections from all but the listed machines. To keep this machine's other
+users out too, connections can be required to be signed (RFC 2385). Nothing outlives the processes.
 """
 
 import ctypes
@@ -66,12 +66,16 @@ def _signing(family: int, address: IPv4Address | IPv6Address, prefix: int, key: 
 
 
 class PrivateSockets:
-    def __init__(self, key: bytes, own: Iterable[str] = (), peers: Iterable[str] = ()) -> None:
-        """`own` are this machine's addresses. Loopback need not be among them."""
-        local = {ip_address(address) for address in (*own, "::1")}
-        self._key = key
-        self._signed = [(ip_address("127.0.0.0"), 8), *((each, each.max_prefixlen) for each in local)]
-        self._filter = _admitting(local | set(map(ip_address, peers)))
+    def __init__(self, addresses: Iterable[str] = (), *, signed: bool) -> None:
+        """Admits loopback and `addresses`. If `signed`, it admits from them only the sockets that this object made.
+
+        A signed socket sends to any address at a tenth of the speed, since it loses segmentation offload.
+        """
+        admitted = {ip_address(address) for address in (*addresses, "::1")}
+        prefixes = [(ip_address("127.0.0.0"), 8), *((each, each.max_prefixlen) for each in admitted)]
+        self._key = os.urandom(32)
+        self._signed = prefixes if signed else []
+        self._filter = _admitting(admitted)
 
     def make(self, family: int = socket.AF_INET) -> socket.socket:
         made = socket.socket(family)

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import select
 import signal
 import socket
 import struct
@@ -103,7 +104,10 @@ def _hand_over(listener: int, call: int, made: socket.socket, kind: int) -> None
 
 def _serve(listener: int, make: Callable[[int], socket.socket]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    while True:
+    calls = select.poll()
+    calls.register(listener, select.POLLIN)
+    # Once all that were hooked have ended, a receive would fail at once, for ever.
+    while not any(events & select.POLLHUP for _, events in calls.poll()):
         notice, call = ctypes.create_string_buffer(80), 0
         try:
             _ioctl(listener, _RECEIVE, notice)
@@ -114,6 +118,7 @@ def _serve(listener: int, make: Callable[[int], socket.socket]) -> None:
             # This fails too if the caller has been killed meanwhile.
             refusal = struct.pack("QqiI", call, 0, -(error.errno or errno.EIO), 0)
             _libc.ioctl(listener, ctypes.c_ulong(_ANSWER), refusal)
+    os.close(listener)
 
 
 def hooked_thread(make: Callable[[int], socket.socket]) -> ThreadPoolExecutor:
@@ -122,7 +127,11 @@ def hooked_thread(make: Callable[[int], socket.socket]) -> ThreadPoolExecutor:
     Once this process has ended they can make no more. Raises `OSError` where the kernel cannot do this.
     """
     thread = ThreadPoolExecutor(1, "hooked")
-    listener = thread.submit(_install).result()
-    threading.Thread(target=_serve, args=(listener, make), daemon=True).start()
-    thread.submit(lambda: socket.socket().close()).result()
+    try:
+        listener = thread.submit(_install).result()
+        threading.Thread(target=_serve, args=(listener, make), name="sockets", daemon=True).start()
+        thread.submit(lambda: socket.socket().close()).result()
+    except OSError:
+        thread.shutdown()
+        raise
     return thread

@@ -108,7 +108,6 @@ class RankOffer(Message):
     """Of the rendezvous. Only rank 0 has one."""
     addresses: list[Host] = Field(default_factory=list, max_length=256)
     """All that its connections may come from."""
-    key: str = Field("", max_length=64)
 
 
 class Rendezvous(Message):
@@ -117,8 +116,6 @@ class Rendezvous(Message):
     own_address: str
     peers: list[str] = Field(default_factory=list)
     """The addresses of all the replica's nodes. No others reach the engine's ports."""
-    key: str = ""
-    """Tells the replica's processes from a machine's other users. Ranks can share a machine, so all use rank 0's."""
 
 
 class ShardSpec(Message):

@@ -95,8 +95,7 @@ class RunnerSpec(Message):
     rank: int | None = None
     """In a replica of several nodes. A rank is never started twice, and only rank 0 is probed and asked."""
     peers: list[str] = Field(default_factory=list)
-    port_key: str = ""
-    """As in `Rendezvous`. On one node there are no peers, and the runner makes up a key."""
+    """As in `Rendezvous`."""
     open_ports: bool = False
     watch: Watch | None = None
     alias: str | None = None

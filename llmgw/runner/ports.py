@@ -1,6 +1,5 @@
 """Starts an engine with its TCP ports closed to all but its own replica. It unpickles what arrives on them."""
 
-import secrets
 import subprocess
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -45,5 +44,7 @@ class Ports:
 
     def _hook(self) -> ThreadPoolExecutor:
         own = [address for addresses in interface_addresses().values() for address in addresses]
-        key = self._spec.port_key.encode() or secrets.token_bytes(32)
-        return hooked_thread(PrivateSockets(key, own, self._spec.peers).make)
+        if self._spec.rank is None:
+            return hooked_thread(PrivateSockets(own, signed=True).make)
+        # Signatures would slow the traffic between nodes, and this node's users can reach the other ranks anyway.
+        return hooked_thread(PrivateSockets([*own, *self._spec.peers], signed=False).make)

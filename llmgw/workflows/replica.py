@@ -94,9 +94,7 @@ class Replica(Operation):
         peers = sorted({*addresses, *(address for offer in offers for address in offer.addresses)})
         joined = []
         for launch, own in zip(launches, addresses, strict=True):
-            meeting = Rendezvous(
-                host=addresses[0], port=offers[0].port or 0, own_address=own, peers=peers, key=offers[0].key
-            )
+            meeting = Rendezvous(host=addresses[0], port=offers[0].port or 0, own_address=own, peers=peers)
             shard = launch.shard.model_copy(update={"rendezvous": meeting})
             joined.append(ShardLaunch(shard=shard, weights=launch.weights))
         return joined

@@ -1,12 +1,18 @@
 """Who reaches an engine's TCP ports. The engine is a program that listens on every address, as PyTorch does."""
 
+import errno
+import json
 import os
 import socket
+import subprocess
 import sys
+import threading
 from contextlib import ExitStack, closing
 
 import pytest
 
+from llmgw.host.socket_hook import hooked_thread
+from tests.support.cluster import LLMGW
 from tests.support.namespaces import Network
 from tests.support.no_namespaces import without
 from tests.support.waiting import until
@@ -55,11 +61,25 @@ def test_a_site_with_its_own_firewall_can_leave_them_open(site):
     assert reaches("127.0.0.1", listening(site, open_ports=True))
 
 
-def test_ranks_that_share_a_machine_meet_by_their_key(site):
-    port = listening(site, rank=0, port_key="shared")
-    command = [sys.executable, "-c", DIALS, "127.0.0.1", str(port)]
-    other = site.prepare("r2", command=command, engine="sglang", rank=1, port_key="shared").start()
-    until((other.folder / "met").exists)
+def test_the_sockets_of_a_rank_are_not_signed_since_that_would_slow_the_traffic_between_nodes(site):
+    assert reaches("127.0.0.1", listening(site, rank=0))
+
+
+def test_a_hook_whose_sockets_cannot_be_made_leaves_no_thread_behind():
+    def without_signatures(family):
+        raise OSError(errno.ENOPROTOOPT, "Protocol not available")
+
+    before = set(threading.enumerate())
+    with pytest.raises(OSError, match="Protocol not available"):
+        hooked_thread(without_signatures)
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.parametrize(("refused", "level"), [("unshare", "ok"), ("seccomp", "warning")])
+def test_doctor_says_whether_they_can_be_closed(refused, level):
+    ran = subprocess.run([*without(refused), *LLMGW, "doctor", "--json"], capture_output=True, check=False)
+    (check,) = [each for each in json.loads(ran.stdout)["checks"] if each["name"] == "ports"]
+    assert check["level"] == level
 
 
 def test_without_seccomp_an_engine_on_one_node_gets_a_network_of_its_own(site):
@@ -89,10 +109,12 @@ def test_of_other_machines_only_the_replicas_own_nodes_get_in(site):
             network.ip("link set eth0 up")
         with node.inside():
             port = listening(site, "10.9.0.1", "fd09::1", rank=0, peers=["10.9.0.1", "10.9.0.2", "fd09::2"])
-            assert not reaches("10.9.0.1", port) and not reaches("fd09::1", port)
+            alone = listening(site, "10.9.0.1", "fd09::1", replica="r3")
+            assert not reaches("10.9.0.1", alone) and not reaches("fd09::1", alone)
         with others.inside():
             until(lambda: reaches("10.9.0.1", port, "10.9.0.2") and reaches("fd09::1", port, "fd09::2"))
             assert not reaches("10.9.0.1", port, "10.9.0.3") and not reaches("fd09::1", port, "fd09::3")
+            assert not reaches("10.9.0.1", alone, "10.9.0.2")
             service = stack.enter_context(socket.create_server(("10.9.0.3", 80)))
         with node.inside():
             command = [sys.executable, "-c", DIALS, *map(str, service.getsockname())]

@@ -117,7 +117,6 @@ def runner_spec(site: Site, order: ShardLaunch, entry: Entry, folder: Path) -> R
         gpus=gpus if entry.gpus else None,
         rank=shard.rank if shard.rendezvous else None,
         peers=shard.rendezvous.peers if shard.rendezvous else [],
-        port_key=shard.rendezvous.key if shard.rendezvous else "",
         open_ports=site.config.open_engine_ports,
         watch=None if shard.rank else watch,
         alias=launch.alias,

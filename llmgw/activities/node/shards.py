@@ -1,6 +1,5 @@
 """The node's half of a replica's life."""
 
-import hmac
 import threading
 import time
 
@@ -48,11 +47,7 @@ class Shards:
             otherwise = address_towards(Address.parse(site.server))
         port = None if shard.rank else ledger.port_of(shard.replica, rendezvous.free_port)
         own = [each for addresses in interface_addresses().values() for each in addresses]
-        # The same at every try, since one rank may have started by the time that it is asked again.
-        key = hmac.digest(site.credentials.key.read_bytes(), f"ports of {shard.replica}".encode(), "sha256")
-        return RankOffer(
-            on_fabric=on_fabric, otherwise=otherwise, port=port, addresses=own[:MOST_ADDRESSES], key=key.hex()
-        )
+        return RankOffer(on_fabric=on_fabric, otherwise=otherwise, port=port, addresses=own[:MOST_ADDRESSES])
 
     @implements(calls.START_SHARD)
     async def start_shard(self, launch: ShardLaunch) -> None:

@@ -1,4 +1,4 @@
-"""The way to the server, and the RDMA adapters."""
+"""The way to the server, the engines' ports, and the RDMA adapters."""
 
 import socket
 from concurrent.futures import wait
@@ -7,6 +7,8 @@ from functools import partial
 from llmgw.host.adapters import Port
 from llmgw.host.doctor.levels import ok, problem, warning
 from llmgw.host.network import management_address
+from llmgw.host.private_ports import PrivateSockets
+from llmgw.host.socket_hook import hooked_thread
 from llmgw.host.tasks import in_background
 from llmgw.proto.address import Address
 from llmgw.proto.config import MachineSettings
@@ -51,6 +53,23 @@ def server(settings: MachineSettings, servers: list[str]) -> Check:
         )
     detail = f"reached {', '.join(reached)}; gateways will reach this node at {address}"
     return warning("server", f"{detail}; {failures}", fix) if failures else ok("server", detail)
+
+
+def engine_ports(left_open: bool) -> Check:
+    if left_open:
+        return ok("ports", "the engines' TCP ports are left to your firewall, by `open_engine_ports`")
+    for signed, loss in ((False, "no replica on several nodes can start, and "), (True, "")):
+        try:
+            hooked_thread(PrivateSockets(signed=signed).make).shutdown()
+        except OSError as error:
+            return warning(
+                "ports",
+                f"the kernel cannot filter an engine's sockets ({error.strerror}), so {loss}"
+                "vLLM and SGLang on one node need a namespace, in which they have no network",
+                "Use Linux 5.9 or later, with seccomp and TCP-MD5; or close the engines' ports with your own "
+                "firewall, and set `open_engine_ports: true` in agent.yaml",
+            )
+    return ok("ports", "the engines' TCP ports can be closed")
 
 
 def adapters(settings: MachineSettings, ports: list[Port], suggested: list[FabricSuggestion]) -> Check:

@@ -105,7 +105,7 @@ def main() -> None:
     mode, *command = sys.argv[1:]
     os.umask(0o177)
     new_socket: Callable[..., socket.socket] = (
-        PrivateSockets(os.urandom(32)).make if mode == "signed" else socket.socket
+        PrivateSockets(signed=True).make if mode == "signed" else socket.socket
     )
     try:
         if mode == "namespace":
