@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import product
 from typing import Any, TypeVar
 
@@ -27,8 +28,6 @@ CHILD = "llmgw.artifacts.weights_child"
 # Raise it when a pin says more than it did, so that sources are read again.
 _VERSION = 3
 _LAST_RELEASES_VERSION = 2
-_REACHED = ("hub", "reached")
-"""The note that a server keeps once it has reached the Hub."""
 _PROBE_SECONDS = 10.0
 
 _Pin = TypeVar("_Pin", Weights, Adapter)
@@ -86,8 +85,6 @@ def pin(
                 f"may be old: {no_answer.cause}"
             )
         return earlier
-    if cache.kept and not cache.kept.own_note(*_REACHED):
-        cache.kept.keep_note(*_REACHED, b"true")
     at_commit = source._replace(revision=commit)
     pinned = cache.recall("pins", _key(kind, at_commit, selection), kind)
     if pinned is None:
@@ -98,18 +95,30 @@ def pin(
     return pinned
 
 
-def can_download(cache: Cache, text: str) -> bool:
-    """Whether this server has a way to the Hub. If it has never used one, it asks about this source."""
-    if offline():
-        return False
-    if cache.kept and cache.kept.own_note(*_REACHED):
-        return True
+def still_offered(sources: Sequence[str]) -> set[str]:
+    """Those of these pinned sources that the Hub would let this server download now. The first are asked first."""
+    if offline() or not sources:
+        return set()
+    pool = ThreadPoolExecutor(8)
+    asked = {pool.submit(_is_offered, text): text for text in sources}
+    answered, _ = wait(asked, _PROBE_SECONDS)
+    pool.shutdown(wait=False, cancel_futures=True)
+    return {asked[each] for each in answered if each.result()}
+
+
+def _is_offered(text: str) -> bool:
+    def read_a_byte(hub: Hub) -> bool:
+        # Anyone may list a gated repository, so only a download shows that the token still opens it.
+        files = hub.files()
+        name = max(files, key=lambda name: files[name].size, default="")
+        return bool(name and list(web.read_range(hub.client, hub.url(name), name, hub.judge, 0, 1)))
+
     try:
-        with Hub(parse(text).location, None) as hub:
-            patiently(hub.commit, _within(_PROBE_SECONDS, "the Hub"))
+        source = parse(text)
+        with Hub(source.location, source.revision) as hub:
+            return patiently(lambda: read_a_byte(hub), _within(_PROBE_SECONDS, "the Hub"))
     except LlmgwError:
         return False
-    return True
 
 
 def _commit(source: Source) -> str:
@@ -132,13 +141,13 @@ def _commit(source: Source) -> str:
 
 def _commit_through_faults(hub: Hub) -> str:
     began = time.monotonic()
-    for wait in RETRY_WAITS:
+    for seconds in RETRY_WAITS:
         try:
             return hub.commit()
         except Unavailable:
             if time.monotonic() - began > _RETRY_FOR:
                 raise
-            time.sleep(wait)
+            time.sleep(seconds)
     return hub.commit()
 
 

@@ -10,10 +10,11 @@ from llmgw.artifacts import contents
 from llmgw.artifacts.cache import explained, read_file
 from llmgw.artifacts.weights_fetch import original_is_there
 from llmgw.commands import cache_needs
-from llmgw.commands.cache_survey import Item, survey
+from llmgw.commands.cache_survey import Item, files_in, survey
 from llmgw.commands.cluster import Cluster
 from llmgw.proto.cache import CacheView, Pruned, RemoveRequest
 from llmgw.proto.errors import LlmgwError, NotFound, Refused
+from llmgw.proto.files import Blob
 from llmgw.proto.readable import format_size
 from llmgw.store import cache_notes, events, lost_files, operations
 
@@ -24,7 +25,7 @@ PRUNE_REQUEST = ("prune", "request")
 
 
 def view(cluster: Cluster) -> CacheView:
-    entries = [item.entry for item in survey(cluster)]
+    entries = [item.entry for item in survey(cluster, to_list=True)]
     free, reserve = cluster.cache.room.usage()
     return CacheView(folder=str(cluster.cache.root), free=free, reserve=reserve, entries=entries)
 
@@ -45,7 +46,7 @@ def prune(cluster: Cluster, author: str, *, dry_run: bool) -> Pruned:
 def remove(cluster: Cluster, author: str, request: RemoveRequest) -> Pruned:
     """Removes all of these entries, also if they are only copies, or else none."""
     with cluster.cache.room.lock:
-        by_id = {item.entry.id: item for item in survey(cluster)}
+        by_id = {item.entry.id: item for item in survey(cluster, to_list=True)}
         for id in request.ids:
             if id not in by_id:
                 raise NotFound(f"the cache has no entry {id[:80]!r}; `llmgw ctl cache list` shows their ids")
@@ -95,11 +96,7 @@ def tidy(cluster: Cluster) -> None:
     cache = cluster.cache
     cache.make_private()
     needs = cache_needs.refresh(cluster)
-    with cluster.store.reading() as db:
-        settled = [b for b in lost_files.every(db) if cache.has(b) or b.sha256 not in needs.by_digest]
-    if settled:
-        with cluster.store.writing() as db:
-            lost_files.drop(db, settled)
+    _settle_losses(cluster, needs)
     free, reserve = cache.room.usage()
     # Twice the reserve, so that the store does not live on the reserve alone while unused weights lie here.
     if free < 2 * reserve:
@@ -118,6 +115,25 @@ def tidy(cluster: Cluster) -> None:
                     cache.kept.write(blob, partial(read_file, cache.path(blob.sha256)), lambda _: None)
 
 
+def _settle_losses(cluster: Cluster, needs: cache_needs.Needs) -> None:
+    """A file is no longer lost once it is back, its original is back, or nothing needs it."""
+
+    def original_is_back(blob: Blob) -> bool:
+        return any(
+            blob in each.blobs and each.original and original_is_there(each.original)
+            for each in needs.contents
+        )
+
+    with cluster.store.reading() as db:
+        lost = lost_files.every(db)
+    settled = [
+        b for b in lost if cluster.cache.has(b) or b.sha256 not in needs.by_digest or original_is_back(b)
+    ]
+    if settled:
+        with cluster.store.writing() as db:
+            lost_files.drop(db, settled)
+
+
 def _delete(item: Item) -> None:
     for path in item.paths:
         with explained(path):
@@ -125,7 +141,7 @@ def _delete(item: Item) -> None:
 
 
 def _forget_what_is_gone(cluster: Cluster) -> None:
-    held = {blob.sha256 for item in survey(cluster) for blob in item.entry.files}
+    held = set(files_in(cluster.cache))
     for each in contents.recorded(cluster.cache):
         if held.isdisjoint(blob.sha256 for blob in each.blobs):
             contents.forget(cluster.cache, each)

@@ -62,16 +62,23 @@ def _engines(db: Connection) -> _Engines:
     )
 
 
-def survey(cluster: Cluster) -> list[Item]:
+def survey(cluster: Cluster, *, to_list: bool = False) -> list[Item]:
+    """Unless it is `to_list` them, it asks the Hub only if the answer could let something go."""
     cache, needs = cluster.cache, cache_needs.refresh(cluster)
-    origins = _origins(cluster, needs.contents)
+    held = files_in(cache)
+    origins = {name: origin for name, origin in _origins(cluster, needs.contents).items() if name in held}
+    for name, origin in origins.items():
+        origin.needed_by = origin.needed_by | needs.by_digest.get(name, set())
+    downloads = [origin for origin in origins.values() if not origin.source.startswith(("file:", "shared:"))]
+    if to_list or any(not each.needed_by and not each.only_copy for each in downloads):
+        _mark_those_out_of_reach(downloads)
     # A file that is being copied has no note until the last of its model is done.
     busy = (
         {cache_needs.IN_PROGRESS} if cache.room.booked() or any(map(_is_written, _partials(cache))) else set()
     )
     groups = defaultdict[tuple[str, Kind, tuple[str, ...], bool, bool], dict[Blob, list[Path]]](dict)
-    for name, paths in _files(cache).items():
-        origin = origins.get(name) or _Origin("unknown", "unknown", needed_by=busy)
+    for name, paths in held.items():
+        origin = origins.get(name) or _Origin("unknown", "unknown", only_copy=True, needed_by=busy)
         needed_by = needs.by_digest.get(name, set()) | origin.needed_by
         kind, only_copy, own = origin.kind, origin.only_copy, origin.own
         if all(path.parent.name == "partial" for path in paths):
@@ -79,8 +86,6 @@ def survey(cluster: Cluster) -> list[Item]:
             needed_by = needs.by_digest.get(name, set())
             if any(map(_is_written, paths)):
                 needed_by = needed_by or {cache_needs.IN_PROGRESS}
-        elif kind == "unknown":
-            only_copy = pins.offline() or any(cache.root not in path.parents for path in paths)
         with explained(paths[0]), suppress(FileNotFoundError):
             # An unfinished copy or conversion has no digest yet.
             blob = Blob(name=origin.name or name, size=paths[0].stat().st_size, sha256=name.ljust(64, "0"))
@@ -122,7 +127,7 @@ def _is_written(partial: Path) -> bool:
         return False
 
 
-def _files(cache: Cache) -> dict[str, list[Path]]:
+def files_in(cache: Cache) -> dict[str, list[Path]]:
     """Every place that has each digest's file, whole ones first."""
     found = defaultdict[str, list[Path]](list)
     for folder in ("blobs", "damaged", "partial"):
@@ -151,17 +156,24 @@ def _origins(cluster: Cluster, used: list[Contents]) -> dict[str, _Origin]:
         for blob in each.blobs:
             stays = not superseded or in_conda_sets[blob.sha256] > 1
             needed_by = {INSTALLS} if stays else set()
-            found[blob.sha256] = _Origin(each.source, "packages", True, pins.offline(), needed_by, blob.name)
+            found[blob.sha256] = _Origin(each.source, "packages", True, False, needed_by, blob.name)
     # A file that two sources gave is an only copy if it is for either.
     weights = [(each, _cannot_copy_again(cache, each.original)) for each in used if not each.engine]
     for each, only_copy in sorted(weights, key=lambda pair: pair[1]):
         for blob in each.blobs:
             found[blob.sha256] = _Origin(each.source, "weights", True, only_copy, name=blob.name)
-    from_hub = [origin for origin in found.values() if origin.source.startswith("hf:")]
-    if from_hub and not pins.can_download(cache, from_hub[0].source):
-        for origin in found.values():
-            origin.only_copy = origin.only_copy or not origin.source.startswith(("file:", "shared:"))
     return found
+
+
+def _mark_those_out_of_reach(downloads: list[_Origin]) -> None:
+    """A site can lose its way to the Hub, and a repository can be deleted or closed, so it asks each time."""
+    unneeded_first = sorted(downloads, key=lambda origin: bool(origin.needed_by))
+    sources = dict.fromkeys(each.source for each in unneeded_first if each.source.startswith("hf:"))
+    offered = pins.still_offered(list(sources))
+    for origin in downloads:
+        # For packages, that the Hub answers is the only sign that the site has internet.
+        can_fetch = origin.source in offered if origin.source in sources else bool(offered)
+        origin.only_copy = origin.only_copy or not can_fetch
 
 
 def _origin_by_note(note: Note) -> _Origin:

@@ -9,28 +9,34 @@ from llmgw.proto.files import Blob
 from llmgw.store import cache_notes, events, operations
 
 _NOTE = ("lost", "files")
-_BLOBS = TypeAdapter(list[Blob])
+_BY_SOURCE = TypeAdapter(dict[str, list[Blob]])
+
+
+def by_source(db: Connection) -> dict[str, list[Blob]]:
+    return _BY_SOURCE.validate_json(cache_notes.get(db, *_NOTE) or b"{}")
 
 
 def every(db: Connection) -> list[Blob]:
-    return _BLOBS.validate_json(cache_notes.get(db, *_NOTE) or b"[]")
+    return list(dict.fromkeys(blob for blobs in by_source(db).values() for blob in blobs))
 
 
 def add(db: Connection, source: str, blobs: Iterable[Blob]) -> None:
-    before = every(db)
+    lost = by_source(db)
+    before = lost.get(source, [])
     if new := [blob for blob in blobs if blob not in before]:
-        _save(db, [*before, *new])
+        _save(db, lost | {source: [*before, *new]})
         what = f"the only copy of {source} is damaged or missing; nodes that have it are asked for it"
         events.record(db, operations.SYSTEM, what)
 
 
 def drop(db: Connection, settled: list[Blob]) -> None:
-    before = every(db)
-    if (left := [blob for blob in before if blob not in settled]) != before:
-        _save(db, left)
+    before = by_source(db)
+    left = {source: [blob for blob in blobs if blob not in settled] for source, blobs in before.items()}
+    if left != before:
+        _save(db, {source: blobs for source, blobs in left.items() if blobs})
 
 
-def _save(db: Connection, blobs: list[Blob]) -> None:
-    cache_notes.put(db, *_NOTE, _BLOBS.dump_json(blobs))
+def _save(db: Connection, lost: dict[str, list[Blob]]) -> None:
+    cache_notes.put(db, *_NOTE, _BY_SOURCE.dump_json(lost))
     # Nodes get the list with their orders, which are read again when the fleet's revision changes.
     operations.replan(db)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from llmgw.api.dashboard import attention, overview
 from llmgw.artifacts import contents, pins, weights
 from llmgw.artifacts.cache import Cache
 from llmgw.commands import cache, cache_repair, models
@@ -77,6 +78,7 @@ class Site:
 @pytest.fixture
 def site(state, tmp_path, hub, monkeypatch):  # noqa: F811
     monkeypatch.setattr(pins, "RETRY_WAITS", ())
+    hub.keeps_history = True
     own = Cache(tmp_path / "own cache", state.config.state_dir / "weights")
     return Site(dataclasses.replace(state, cache=own), tmp_path, hub)
 
@@ -151,6 +153,58 @@ def test_at_a_site_with_no_internet_the_hubs_weights_are_only_copies(site, monke
     assert site.prune().removed == []
 
 
+@pytest.mark.parametrize(
+    "cause", ["no internet any more", "an outage", "private", "gated", "history rewritten"]
+)
+def test_weights_that_the_hub_gave_once_and_would_not_give_again_stay(site, disk, cause):
+    blob = site.serve("old")
+    site.delete("old")
+    assert site.entry(blob).unused
+    if cause == "no internet any more":
+        site.hub.close()
+    elif cause == "an outage":
+        site.hub.outage = 503
+    elif cause == "history rewritten":
+        site.hub.keeps_history = False
+        site.source("old")
+    else:
+        site.hub.add("org/old", site.folder / "old", cause)
+    disk.other = disk.size
+    cache.tidy(site.state)
+    assert [entry.files for entry in site.prune().only_copies] == [[blob]]
+    assert site.cache.has(blob)
+
+
+def test_a_file_that_came_without_its_note_stays(site):
+    blob = site.cache.put("copied in", b"weights")
+    assert site.prune().removed == []
+    assert site.entry(blob).only_copy
+
+
+def test_a_full_disk_with_nothing_to_evict_sends_nothing_to_the_hub(site, disk):
+    site.serve("chat")
+    site.hub.requests.clear()
+    disk.other = disk.size
+    cache.tidy(site.state)
+    assert site.hub.requests == []
+
+
+def test_a_lost_only_copy_needs_attention_until_its_original_is_back(site):
+    def losses():
+        found = attention.problems(site.write(overview.read, site.state))
+        return [(each.tone, each.subject) for each in found if each.what == "only copy lost"]
+
+    blob = site.serve("mine", "file")
+    away = (path := site.folder / "mine/m.gguf").rename(site.folder / "away")
+    site.cache.path(blob.sha256).unlink(), site.cache.kept.path(blob.sha256).unlink()
+    site.fetch("mine")
+    cache.tidy(site.state)
+    assert losses() == [("bad", f"file:{path}")]
+    away.rename(path)
+    cache.tidy(site.state)
+    assert losses() == []
+
+
 def test_apply_says_when_it_could_not_ask_the_hub(site):
     site.serve("chat")
     site.hub.close()
@@ -212,6 +266,9 @@ def test_an_engines_packages_go_once_every_node_has_another_version(site):
     assert site.prune().removed == []
     node = site.write(nodes.get, "n1")
     site.write(nodes.save, node.model_copy(update={"engines": {"vllm": InstalledEngine(version="2")}}))
+    # Nothing shows yet that this site could download them again.
+    assert site.prune().removed == []
+    weights.prepare(site.cache, weights.pin(site.cache, site.source("x")), ignore)
     site.prune()
     assert site.held(old, both, new, tool) == [False, True, True, True]
 

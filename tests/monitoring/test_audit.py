@@ -1,5 +1,6 @@
 """Every route that can change something, held to recording it."""
 
+import hashlib
 import json
 import re
 from functools import partial
@@ -39,6 +40,8 @@ NIGHT = {
     "zone": "UTC",
 }
 CSR = keys.signing_request(keys.new_key(), "new")
+STRAY = b"a file in the cache"
+STRAY_ID = key_of("unknown", "unknown", [hashlib.sha256(STRAY).hexdigest()])[:12]
 READS = [
     ("POST /logs", None, {"target": busy.ODD}),
     ("POST /dry-run/nodes/{id}/cordon", "gpu-serving", {}),
@@ -52,6 +55,8 @@ READS = [
     ("POST /slurm/lend", None, {"nodes": ["gpu-held"], "dry_run": True}),
     ("POST /apply", None, {"models": [REMOTE], "dry_run": True}),
     ("POST /upgrade", None, {"all": True, "dry_run": True}),
+    ("POST /cache/prune", None, {"dry_run": True}),
+    ("POST /cache/remove", None, {"ids": [STRAY_ID], "dry_run": True}),
 ]
 CHANGES = [
     # The route, its parameter, its body, and words that its record must have.
@@ -76,6 +81,8 @@ CHANGES = [
     ("POST /rollback", None, {"model": "chat", "may_interrupt": True}, "rolled model chat back"),
     ("POST /scale", None, {"model": "chat", "replicas": 2}, "from 1 to 2"),
     ("DELETE /models/{name}", "remote", None, "deleted model remote"),
+    ("POST /cache/prune", None, {}, "pruned the cache"),
+    ("POST /cache/remove", None, {"ids": [STRAY_ID]}, "removed from the cache"),
     ("POST /slurm/lend", None, {"nodes": ["gpu-held"]}, "could not lend gpu-held"),
     ("POST /slurm/lend", None, {"nodes": ["gpu-lent"], "force": True}, "lending gpu-lent to Slurm (force)"),
     ("POST /slurm/reclaim", None, {"nodes": ["gpu-lent"]}, "reclaiming gpu-lent"),
@@ -151,6 +158,7 @@ REFUSE = "CREATE TRIGGER refuse BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT
 @pytest.fixture
 def listener(filled, monkeypatch, cheap_hashes):
     monkeypatch.setattr(weights, "pin", lambda *_: WEIGHTS)
+    filled.cache.put("stray", STRAY)
     with filled.store.writing() as db:
         reconcile(db, filled)
         serve_all(db)

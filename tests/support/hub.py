@@ -67,11 +67,14 @@ class StandInHub:
         self.requests: list[Request] = []
         self.honours_range = True
         self.lists_commits = True
+        self.keeps_history = False
+        """Whether it still answers for a repository's earlier commits."""
         self.delay = 0.0
         """Seconds that it takes to name a commit."""
         self.outage: int | str | None = None
         """A status to answer everything with, or "silent" to answer nothing."""
         self._repositories = {}
+        self._commits = {}
         self._stalls = {}
         self._closed = threading.Event()
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
@@ -86,6 +89,7 @@ class StandInHub:
         entries = [_entry(folder, path) for path in sorted(folder.rglob("*")) if path.is_file()]
         commit = hashlib.sha1(json.dumps(entries).encode()).hexdigest()
         self._repositories[name] = _Repository(folder, entries, commit, access)
+        self._commits[name, commit] = self._repositories[name]
         return commit
 
     def stall(self, name, after):
@@ -145,6 +149,8 @@ class _Handler(BaseHTTPRequestHandler):
         )
         name, action, revision, file = map(unquote, match.groups())
         repository = hub._repositories.get(name)
+        if hub.keeps_history:
+            repository = hub._commits.get((name, revision), repository)
         allowed = to_storage or authorization == f"Bearer {TOKEN}"
         if repository is None or (repository.access == "private" and not allowed):
             return self.answer(404 if allowed else 401, headers={"X-Error-Code": "RepoNotFound"})

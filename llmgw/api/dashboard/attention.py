@@ -118,6 +118,16 @@ def _models(seen: Overview) -> Iterator[Problem]:
             yield Problem("warn", model.name, "endpoint down", model.detail, advice, page)
 
 
+def _weights(seen: Overview) -> Iterator[Problem]:
+    for source, blobs in seen.lost_files.items():
+        detail = (
+            f"the server's copy of {few([blob.name for blob in blobs], 3)} is damaged or missing, "
+            "and no node has given it back"
+        )
+        advice = "put the original back and apply the model again, or start a node that has served it"
+        yield Problem("bad", source, "only copy lost", detail, advice, url("/models"))
+
+
 def _domains(seen: Overview) -> Iterator[Problem]:
     for each in seen.domains:
         page = url(q=each.domain)
@@ -190,6 +200,7 @@ def problems(seen: Overview) -> list[Problem]:
         *_restore(seen),
         *_gateways(seen),
         *_models(seen),
+        *_weights(seen),
         *_nodes(seen.tiles),
         *(Problem("warn", *finding) for finding in seen.maintenance),
         *_domains(seen),

@@ -15,12 +15,13 @@ from llmgw.commands import insight, model_status, nodes, operations
 from llmgw.commands.cluster import Cluster
 from llmgw.commands.restore import waiting
 from llmgw.commands.slurm import status as slurm_status
+from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import DomainView
 from llmgw.proto.restore import RestoreView
 from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.traffic import Load, ModelTraffic, OutdatedGateway
 from llmgw.proto.views import GpuView, ModelView, NodeView, OperationView, ReplicaView
-from llmgw.store import demand, gateways, replicas, slurm, traffic
+from llmgw.store import demand, gateways, lost_files, replicas, slurm, traffic
 from llmgw.store.claims import HEALTH
 from llmgw.store.operations import revision
 
@@ -113,6 +114,8 @@ class Overview:
     lately: ModelTraffic
     """Of the last few minutes."""
     restore: RestoreView
+    lost_files: dict[str, list[Blob]]
+    """Only copies, by their source."""
 
     def racks(self, words: str, holder: str) -> list[Rack]:
         inside: defaultdict[str | None, list[Tile]] = defaultdict(list)
@@ -164,6 +167,7 @@ def read(db: Connection, cluster: Cluster) -> Overview:
         has_slurm=slurm.settings(db).controller is not None,
         slurm_errors=slurm_status.errors(db),
         restore=waiting.view(db),
+        lost_files=lost_files.by_source(db),
         load=demand.present(db, time.time()),
         outdated_gateways=gateways.outdated(db, time.time()),
         lately=ModelTraffic().plus(*traffic.series(db, None, time.time() - LATELY, points=5)),
