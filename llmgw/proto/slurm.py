@@ -90,6 +90,8 @@ class SlurmSettings(Message):
     partition: str = "batch"
     shared: Shared | None = None
     users: Literal["llmgw", "site"] = "site"
+    controller_logins: bool = False
+    """Accounts can always log in to the controller, even if it serves models."""
     containers: bool = False
     digests: dict[str, str] = Field(default_factory=dict)
     container_files: dict[str, ContainerOrders] = Field(default_factory=dict)
@@ -128,6 +130,7 @@ class SharedRequest(Body):
 
 class UsersRequest(Body):
     users: Literal["llmgw", "site"]
+    controller_logins: bool = False
 
 
 class ContainersRequest(Body):

@@ -119,7 +119,11 @@ class SlurmOrders(Message):
     """Seconds until every machine switches to `munge_key`. It is no part of the digest."""
     shared: SharedOrders | None = None
     users: UserOrders | None = None
-    """None leaves every user as it is."""
+    """None leaves every user as it is, but for `removed_logins`."""
+    removed_logins: list[str] = Field(default_factory=list)
+    """Where the site keeps the users: those that llmgw made earlier for these accounts are to be locked."""
+    logins_follow_lend: bool = False
+    """For a controller that serves models: accounts can log in only while it is lent, as on any node."""
     containers: ContainerOrders | None = None
 
 

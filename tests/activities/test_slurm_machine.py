@@ -1,12 +1,14 @@
 """A machine's failures at its orders: those that waiting may mend, and the others."""
 
+import errno
 from types import SimpleNamespace
 
 import pytest
 
 from llmgw.activities.node import slurm_machine
 from llmgw.host.ledger import Ledger
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.host.slurm.access import Access
+from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.slurm_node import SlurmOrders
 
 ORDERS = SlurmOrders(digest="d", existing=False, name=None, munge_key="ab" * 32)
@@ -57,3 +59,22 @@ def test_a_lasting_failure_is_reported_at_once(machine, failures):
     with pytest.raises(Refused):
         machine.converge(lambda: ORDERS, None, False)
     assert machine.observe().error == "no NFS; it has a Slurm of its own"
+
+
+def test_the_munge_key_is_switched_even_if_the_orders_cannot_be_stored(machine, monkeypatch):
+    switched = []
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(slurm_machine.munge, "switch", lambda key, *_: switched.append(key.hex()))
+    monkeypatch.setattr(slurm_machine, "write_atomic", full)
+    with pytest.raises((LlmgwError, OSError)):
+        machine.converge(lambda: ORDERS, None, False)
+    assert switched == [ORDERS.munge_key]
+
+
+@pytest.mark.parametrize("serves", [False, True])
+def test_a_controller_that_is_not_lent_takes_logins_only_if_it_serves_no_model(tmp_path, serves):
+    orders = ORDERS.model_copy(update={"is_controller": True, "logins_follow_lend": serves})
+    assert Access(tmp_path, lambda: orders).is_open() != serves

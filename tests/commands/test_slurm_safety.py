@@ -5,8 +5,18 @@ import time
 
 import pytest
 
+from llmgw.commands import accounts
 from llmgw.commands.slurm import cluster, handover, lines, munge_key, orders, status
-from llmgw.proto.slurm import EnableRequest, MembersRequest, ReclaimRequest, Shared, SharedRequest
+from llmgw.proto.accounts import NewAccount
+from llmgw.proto.errors import Refused
+from llmgw.proto.slurm import (
+    EnableRequest,
+    MembersRequest,
+    ReclaimRequest,
+    Shared,
+    SharedRequest,
+    UsersRequest,
+)
 from llmgw.proto.slurm_node import Hardware
 from llmgw.slurm import conf
 from llmgw.store import nodes, slurm
@@ -192,3 +202,69 @@ def test_a_restored_store_keeps_the_controllers_later_key(db):
     assert key(db) == FIRST_KEY
     report(db, "head", key_number=7, first=True)
     assert told(db, "a").key_number == 7
+
+
+def share(db, **shared):
+    cluster.set_shared(db, "test", SharedRequest(shared=Shared(**shared) if shared else None))
+
+
+@pytest.mark.parametrize("source", [{"server": "b"}, {"nfs": "127.0.0.9:/s"}])
+def test_the_shared_path_stays_while_jobs_may_use_it(db, busy, source):
+    share(db, path="/s", **source)
+    for jobs in (1, None):
+        report(db, "a", jobs=jobs, state="MIXED")
+        share(db, path="/s", **source)
+        for other in ({}, {"path": "/t", **source}, {"path": "/s", "server": "head"}):
+            with pytest.raises(Refused, match="would lose /s: a "):
+                share(db, **other)
+    report(db, "a", jobs=0)
+    share(db)
+
+
+def test_a_file_server_that_jobs_use_is_removed_only_once_it_is_lost(db, busy):
+    share(db, path="/s", server="b")
+    with pytest.raises(Refused, match="would lose /s"):
+        cluster.forget_node(db, "b")
+    nodes.set_presence(db, "b", "lost")
+    cluster.forget_node(db, "b")
+
+
+def test_a_controller_that_serves_is_closed_to_accounts_unless_they_are_let_in(db):
+    cluster.set_users(db, "test", UsersRequest(users="llmgw"))
+    converge(db, "head")
+    assert not told(db).logins_follow_lend
+    add_node(db, "head", serve=True)
+    converge(db, "head", "a", "b")
+    converge(db, "head", "a", "b")
+    assert told(db).logins_follow_lend
+    assert "--controller-logins" in status.status(db).detail
+    cluster.set_users(db, "test", UsersRequest(users="llmgw", controller_logins=True))
+    assert not told(db).logins_follow_lend
+
+
+def test_a_removed_account_is_locked_also_after_the_site_has_taken_over_the_users(db):
+    for login in ("ana", "ben"):
+        accounts.add(db, "test", NewAccount(login=login))
+    accounts.remove(db, "test", "ana")
+    assert (told(db).users, told(db).removed_logins) == (None, ["ana"])
+
+
+@pytest.mark.parametrize("newcomer", [False, True])
+def test_a_node_without_cgroups_is_kept_out_and_the_others_jobs_stay_confined(db, state, newcomer):
+    def measured(id, cgroups):
+        hardware = Hardware(hostname=id, cpus=2, memory_mib=1000, version="22.05", cgroups=cgroups)
+        for _ in range(2):
+            report(db, id, hardware=hardware)
+            comply(db, id)
+
+    measured("a", True)
+    measured("b", True)
+    id = "c" if newcomer else "b"
+    add_node(db, id, gpus=[GPU])
+    cluster.follow_node(db, nodes.get(db, id))
+    measured(id, False)
+    assert conf.confined(told(db).layout)
+    assert "cgroup" in lend(db, state, id).refused[id]
+    measured(id, True)
+    assert id in [member.name for member in told(db).layout.members]
+    assert lend(db, state, id).lent == [id]

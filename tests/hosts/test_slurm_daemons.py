@@ -146,6 +146,9 @@ def test_a_job_and_its_lent_node_outlast_a_new_member_which_enters_drained(site)
     fewer = site.orders(site.head).layout.model_copy(deep=True)
     fewer.members[0].gpus.pop()
     assert "would abort its jobs" in site.call(site.head, "converge", layout=fewer)["error"]
+    site.head.write("/usr/local/bin/squeue", "#!/bin/sh\necho timed out >&2; exit 1\n", 0o755)
+    assert "timed out" in site.call(site.head, "converge", layout=fewer)["error"]
+    site.head.run("rm /usr/local/bin/squeue")
 
     controller = pids(site.head, "slurmctld", "slurmd")
     site.converge([site.head, site.node])

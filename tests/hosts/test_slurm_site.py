@@ -24,6 +24,7 @@ os.umask(0o077)
 state = Path("/root/state")
 calls = {
     "users": lambda o: users.converge(o and UserOrders(**o), state),
+    "lock": users.lock,
     "share": lambda o: shared.converge(o and SharedOrders(**o), state),
     "observe": lambda o: shared.observe(SharedOrders(**o)),
     "containers": lambda o, gpus=False: containers.converge(
@@ -130,6 +131,9 @@ def test_an_account_logs_in_by_key_until_it_is_removed_and_keeps_its_files(lab, 
     assert log_in(lab, host, "admin") == "/home/admin"
     assert log_in(lab, host, "ana") == "/home/ana"
 
+    assert call("lock", ["ana", "admin", "nobody-at-all"]) is None
+    assert (log_in(lab, host, "ana"), log_in(lab, host, "admin")) == (None, "/home/admin")
+
 
 def test_users_and_groups_that_llmgw_did_not_make_are_left_alone(host, call, key):
     assert call("users", people()) == []
@@ -196,12 +200,23 @@ def test_a_path_is_exported_to_just_its_clients_beside_the_sites_exports(host, c
     assert call("observe", orders) == "exported"
     assert live() == ["/lab\\040data\tfd77::13", "/srv\tsite"]
     assert host.read("/etc/exports.d/llmgw.exports").splitlines()[1:] == [
-        "/lab\\040data fd77::13(rw,sync,root_squash,no_subtree_check)"
+        "/lab\\040data fd77::13(rw,sync,root_squash,subtree_check)"
     ]
     assert call("share", orders | {"clients": []}) is None
     assert "/lab" not in host.read("/etc/exports.d/llmgw.exports")
     assert (call("share", orders), call("share", None)) == (None, None)
     assert live() == ["/srv\tsite"]
+
+
+def test_only_a_whole_file_system_is_exported_without_the_subtree_check_and_a_live_export_stays(host, call):
+    def exported(path):
+        assert call("share", {"path": path, "role": "export", "clients": ["127.0.0.2"]}) is None
+        return host.read("/var/lib/nfs/etab").split(",")[-1].strip()
+
+    host.run("mkdir /disk; mount -t tmpfs tmpfs /disk")
+    assert (exported("/disk"), exported("/disk/part")) == ("no_subtree_check)", "subtree_check)")
+    host.run("sed -i s/subtree/no_subtree/ /etc/exports.d/llmgw.exports")
+    assert exported("/disk/part") == "no_subtree_check)"
 
 
 def test_a_mount_hides_nothing_and_is_never_forced_off(host, call):

@@ -70,8 +70,11 @@ class SlurmMachine:
                     if orders.existing:
                         # It may have been away for the `disable` that came between.
                         self._leave(earlier)
+                    elif os.geteuid() == 0:
+                        # Before all else, which can take minutes or fail on a full disk.
+                        self._switch_key(orders, key_moment)
                     self._keep(orders, applied=None)
-                    notes = [] if orders.existing else self._meet(orders, key_moment, on_transfer)
+                    notes = [] if orders.existing else self._meet(orders, on_transfer)
             except (LlmgwError, OSError) as raised:
                 error = explain(raised) if isinstance(raised, OSError) else raised
                 if last_attempt or not isinstance(error, Unavailable):
@@ -81,7 +84,12 @@ class SlurmMachine:
                 orders, applied=digest, tried=digest, error="", notes=[note[:2000] for note in notes[:20]]
             )
 
-    def _meet(self, orders: SlurmOrders, key_moment: float, on_transfer: OnTransfer) -> list[str]:
+    def _switch_key(self, orders: SlurmOrders, moment: float) -> None:
+        # The daemons' part starts munge too, and reports what is wrong with it.
+        with suppress(LlmgwError):
+            munge.switch(munge.parse(orders.munge_key), self._state, moment)
+
+    def _meet(self, orders: SlurmOrders, on_transfer: OnTransfer) -> list[str]:
         """One part's failure holds up no other: a missing NFS server must not keep a removed user unlocked."""
         if os.geteuid() != 0:
             raise Refused("the agent must run as root to set up Slurm; add the machine with `llmgw node add`")
@@ -93,8 +101,7 @@ class SlurmMachine:
 
         failures: list[LlmgwError] = []
         parts: list[Callable[[], None]] = [
-            # First, because the others can take minutes.
-            lambda: munge.switch(munge.parse(orders.munge_key), self._state, key_moment),
+            lambda: users.lock(orders.removed_logins),
             lambda: shared.converge(orders.shared, self._state),
             lambda: notes.extend(users.converge(orders.users, self._state, self._access.is_open())),
             lambda: daemons.converge(orders, self._state),

@@ -134,26 +134,42 @@ def forget_node(db: Connection, id: str) -> None:
     settings = slurm.settings(db)
     if id == settings.controller and not settings.disabling:
         raise Refused(f"{id} is Slurm's controller; `llmgw ctl slurm disable` first")
-    if slurm.member(db, id) or (settings.shared and settings.shared.server == id):
+    serves_files = settings.shared is not None and settings.shared.server == id
+    # One that is lost has taken the files with it already, and must stay removable.
+    if serves_files and (node := nodes.get(db, id)) and node.presence != "lost":
+        keep_shared_for_jobs(db, but=id)
+    if slurm.member(db, id) or serves_files:
         munge_key.must_change(db)
     slurm.drop(db, id)
     slurm.forget_report(db, id)
     operations.wake(db, SLURM_CLUSTER)
 
 
+def _jobs_on(db: Connection, member: slurm.Member) -> str | None:
+    """Says that it has jobs, or may have, and what to do."""
+    id, jobs = member.node, handover.tenancy(db, member.node).jobs
+    if not member.may_have_jobs or jobs == 0 or slurm.report(db, id) is None:
+        return None
+    count = "may have jobs" if jobs is None else f"has {jobs} job{'s' * (jobs > 1)}"
+    return f"{id} {count}; take it back first with `llmgw ctl slurm reclaim {id}`"
+
+
+def keep_shared_for_jobs(db: Connection, but: str | None = None) -> None:
+    """Refuses while jobs would lose their files with the export or the mount that llmgw made."""
+    shared = slurm.settings(db).shared
+    if shared and (shared.server or shared.nfs):
+        for member in slurm.members(db).values():
+            if member.node != but and (jobs := _jobs_on(db, member)):
+                raise Refused(f"running jobs would lose {shared.path}: {jobs}")
+
+
 def change_members(db: Connection, author: str, request: MembersRequest) -> Started:
     handover.enabled(db)
     _add(db, author, request.add, request.names)
     for id in dict.fromkeys(request.remove):
-        member, report = handover.require(db, id), slurm.report(db, id)
-        jobs = (
-            report.tenancy.jobs
-            if report and report.tenancy and nodes.require(db, id).presence == "here"
-            else None
-        )
-        if member.may_have_jobs and jobs != 0 and report is not None:
-            count = "may have jobs" if jobs is None else f"has {jobs} job{'s' * (jobs > 1)}"
-            raise Refused(f"{id} {count}; take it back first with `llmgw ctl slurm reclaim {id}`")
+        member = handover.require(db, id)
+        if jobs := _jobs_on(db, member):
+            raise Refused(jobs)
         slurm.configure(db, author, excluded=sorted({*slurm.settings(db).excluded, id}))
         _leave(db, author, member)
     changes = [*(f"+{id}" for id in request.add), *(f"-{id}" for id in request.remove)]
@@ -199,6 +215,8 @@ def set_shared(db: Connection, author: str, request: SharedRequest) -> Started:
         if request.shared.nfs:
             raise BadInput("give --server or --nfs, not both")
         nodes.require(db, request.shared.server)
+    if request.shared != earlier:
+        keep_shared_for_jobs(db)
     slurm.configure(db, author, shared=request.shared)
     if earlier and earlier.server:
         munge_key.left(db, earlier.server)
@@ -210,8 +228,9 @@ def set_shared(db: Connection, author: str, request: SharedRequest) -> Started:
 
 def set_users(db: Connection, author: str, request: UsersRequest) -> Started:
     _managed(db, "users")
-    slurm.configure(db, author, users=request.users)
-    events.record(db, author, f"Slurm's users are now kept by {request.users}")
+    slurm.configure(db, author, users=request.users, controller_logins=request.controller_logins)
+    logins = ", and can log in to the controller while it serves" if request.controller_logins else ""
+    events.record(db, author, f"Slurm's users are now kept by {request.users}{logins}")
     return _CLUSTER
 
 

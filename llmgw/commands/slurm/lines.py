@@ -4,6 +4,8 @@ slurmctld aborts a node's GPU jobs when it starts with other GPUs for that node.
 the node's reports only while the node is empty.
 """
 
+from collections.abc import Mapping
+
 from sqlalchemy import Connection
 
 from llmgw.proto.calls import SLURM_CLUSTER
@@ -36,8 +38,30 @@ def _differ(old: Line, new: Line) -> bool:
     return (conf.node_line(old), conf.gres_lines(old)) != (conf.node_line(new), conf.gres_lines(new))
 
 
+def ends_confinement(member: Member, line: Line, members: Mapping[str, Member]) -> bool:
+    """Slurm confines jobs on every node or on none, so a node without cgroups is kept out of a confined cluster."""
+    # One that is in Slurm's files without them stays there. A node that 0.1.0 lent has no stored line.
+    was_in = not member.line.hardware.cgroups if member.line else member.posture is not None
+    if line.hardware.cgroups or was_in:
+        return False
+    others = [each.line for each in members.values() if each.line and each.node != member.node]
+    return bool(others) and all(each.hardware.cgroups for each in others)
+
+
+def _lacks_cgroups(db: Connection, id: str) -> bool:
+    member, line = slurm.member(db, id), reported(nodes.get(db, id), slurm.report(db, id))
+    if member is None or line is None or line.hardware.cgroups:
+        return False
+    if member.line and not member.line.hardware.cgroups:
+        return False
+    return ends_confinement(member, line, slurm.members(db))
+
+
 def _reported(db: Connection, id: str) -> Line | None:
-    return None if slurm.settings(db).existing else reported(nodes.get(db, id), slurm.report(db, id))
+    """None also for a line that Slurm must not be given."""
+    if slurm.settings(db).existing or _lacks_cgroups(db, id):
+        return None
+    return reported(nodes.get(db, id), slurm.report(db, id))
 
 
 def _is_empty(db: Connection, member: Member) -> bool:
@@ -70,10 +94,13 @@ def follow(db: Connection, id: str) -> None:
 
 
 def gpu_left_out(db: Connection, id: str) -> str | None:
-    """Slurm numbers a job's GPUs by their place in gres.conf, so it would point jobs at one that is left out."""
+    """Why the node cannot be lent as it is."""
     node = nodes.get(db, id)
     if node is None or slurm.settings(db).existing:
         return None
+    if _lacks_cgroups(db, id):
+        return "Slurm's cgroup plugins do not work there, and with it Slurm would confine no job on any node"
+    # Slurm numbers a job's GPUs by their place in gres.conf, so it would point jobs at one that is left out.
     has_devices = any(gpu.minor is not None for gpu in node.machine.gpus)
     for gpu in node.machine.gpus:
         if gpu.unusable:

@@ -38,7 +38,7 @@ class Picture:
     @classmethod
     def read(cls, db: Connection) -> "Picture":
         settings = slurm.settings(db)
-        users = accounts.unix_users(db) if settings.users == "llmgw" else []
+        users = accounts.unix_users(db) if settings.controller else []
         return cls(
             settings, slurm.members(db), {node.id: node for node in nodes.every(db)}, slurm.reports(db), users
         )
@@ -78,6 +78,7 @@ class Picture:
             line
             for id, member in self.members.items()
             if (line := lines.in_force(member, self.nodes.get(id), self.reports.get(id)))
+            and not lines.ends_confinement(member, line, self.members)
         ]
         return Layout(
             cluster=settings.cluster,
@@ -119,6 +120,21 @@ class Picture:
             users=self.users, homes=homes, makes_homes=id == (shared.server or self.settings.controller)
         )
 
+    @cached_property
+    def _removed_logins(self) -> list[str]:
+        if self.settings.users == "llmgw":
+            return []
+        return [user.login for user in self.users if user.locked]
+
+    @property
+    def _controller_is_closed(self) -> bool:
+        """It serves models, so accounts can log in there only while it is lent."""
+        id = self.settings.controller
+        if id is None or id not in self.nodes or self.settings.controller_logins:
+            return False
+        # An old agent would drop the field, and not be sent the same orders again after its upgrade.
+        return self.nodes[id].machine.serve and not self._has_old_agent(id)
+
     def orders(self, id: str) -> SlurmOrders | None:
         """Without the key."""
         settings = self.settings
@@ -138,6 +154,8 @@ class Picture:
                     "key_in": munge_key.seconds_left(settings, len(self.machines)),
                     "shared": self._shared(id),
                     "users": self._users(id),
+                    "removed_logins": self._removed_logins,
+                    "logins_follow_lend": id == settings.controller and self._controller_is_closed,
                     "containers": files and files.model_copy(update={"shared": shared_path}),
                 }
             )
@@ -254,6 +272,11 @@ class Picture:
         waiting = f"; waiting to hear from {_some(self.waiting)}" if self.waiting else ""
         if self.settings.containers and not self.settings.pyxis_loaded:
             waiting += "; containers are off until every machine has reported pyxis"
+        if self.settings.users == "llmgw" and self._controller_is_closed:
+            waiting += (
+                f"\naccounts can log in to {self.settings.controller} only while it is lent, because it serves "
+                "models; `llmgw ctl slurm users llmgw --controller-logins` lets them in at all times"
+            )
         for id, why in list(self.key_waits_for.items())[:5]:
             waiting += f"\na machine has left with the munge key, whose change waits for {id}: {why}"
         return f"Slurm is on, with {len(self.members)} node{'s' * (len(self.members) != 1)}{waiting}"

@@ -1,9 +1,10 @@
-"""Where accounts may log in: on the controller, and on a node while it is lent.
+"""Where accounts may log in: on a controller that serves no model, and on a node while it is lent.
 
 Only the users that llmgw made are concerned, so never root or a user of the site's.
 """
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from llmgw.proto.slurm_node import SlurmOrders
 
 TERM_SECONDS = 3
 _KILL_ROUNDS = 20
+_JOBS_GROUP = re.compile(r":/(system\.slice/[^/]*slurmstepd\.scope|slurm[^/]*/uid_\d+)/job_")
 
 
 class Access:
@@ -30,7 +32,7 @@ class Access:
     def is_open(self) -> bool:
         """A take-back closes it together with the gate for jobs, so users can reach a job to its end."""
         orders = self._orders_of()
-        if orders and orders.is_controller:
+        if orders and orders.is_controller and not orders.logins_follow_lend:
             return True
         try:
             lease = self._ledger.read().slurm
@@ -45,6 +47,8 @@ class Access:
             now = (self.is_open(), (user_files.ETC / "shadow").stat().st_mtime_ns)
             if now != self._kept:
                 users.allow_logins(now[0])
+                if removed := users.removed_uids():
+                    _end_processes(lambda: [each for each in _processes(removed) if not _is_of_a_job(each)])
                 self._kept = now
 
     def clear(self) -> None:
@@ -54,8 +58,8 @@ class Access:
         # A full disk must not hold up a take-back. `keep` is called again, and its error is logged then.
         with suppress(LlmgwError, OSError):
             self.keep()
-        if uids := users.uids():
-            _end_processes(uids)
+        if uids := set(users.uids().values()):
+            _end_processes(lambda: _processes(uids))
 
 
 def _processes(uids: set[int]) -> list[psutil.Process]:
@@ -68,15 +72,25 @@ def _processes(uids: set[int]) -> list[psutil.Process]:
     ]
 
 
-def _end_processes(uids: set[int]) -> None:
-    found = _processes(uids)
+def _is_of_a_job(process: psutil.Process) -> bool:
+    with suppress(psutil.Error, OSError):
+        # A process that has left its parents is still in its job's control group, where Slurm uses those.
+        if _JOBS_GROUP.search(Path(f"/proc/{process.pid}/cgroup").read_text()):
+            return True
+        return any(each.name() == "slurmstepd" and each.uids().real == 0 for each in process.parents())
+    # It is changing or has ended, and a job must not be taken for a session.
+    return True
+
+
+def _end_processes(find: Callable[[], list[psutil.Process]]) -> None:
+    found = find()
     for process in found:
         with suppress(psutil.NoSuchProcess):
             process.terminate()
     psutil.wait_procs(found, TERM_SECONDS)
     # Bounded, because a process that waits for a dead file server cannot be ended.
     for _ in range(_KILL_ROUNDS):
-        if not (found := _processes(uids)):
+        if not (found := find()):
             return
         for process in found:
             with suppress(psutil.NoSuchProcess):

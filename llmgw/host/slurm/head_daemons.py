@@ -86,7 +86,8 @@ def _spare_jobs(layout: Layout) -> None:
         old = [line for line in present if line.startswith(f"NodeName={member.name} ")]
         if old and old != conf.gres_lines(member):
             query = ("squeue", "--all", "--noheader", "--format=%A", f"--nodelist={member.name}")
-            if attempt(*query).stdout.strip():
+            # A controller that does not answer may have jobs, so that fails too.
+            if run(*query).strip():
                 raise Unavailable(
                     f"the GPUs of {member.name} have changed, and telling Slurm would abort its jobs; "
                     f"this waits until they have ended, and `llmgw ctl slurm reclaim {member.name}` keeps new ones out"

@@ -1,10 +1,11 @@
 """munge and its key, which reaches no command line and no message."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from llmgw.host.slurm import owned, units
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import LlmgwError, Refused
 
 KEY = Path("/etc/munge/munge.key")
 # Debian's package makes a key and then this file, both only at its first install.
@@ -53,10 +54,14 @@ def switch(key: bytes, state: Path, moment: float) -> None:
     time.sleep(max(moment - time.monotonic(), 0))
     applied = units.Applied(state, "munge", key)
     applied.forget()
-    owned.write(KEY, key, 0o400, "munge")
+    # In place, which needs no free space: a full disk must not cost the node its jobs.
+    with KEY.open("r+b") as file:
+        file.write(key)
+        file.truncate()
     # Nothing slower than this: until it is done, this machine and the others refuse each other's messages.
     units.systemctl("restart", "munge")
-    applied.record()
+    with suppress(LlmgwError, OSError):
+        applied.record()
 
 
 def leave() -> None:

@@ -11,7 +11,6 @@ EXPORTS = Path("/etc/exports.d/llmgw.exports")
 EXPORTED = Path("/var/lib/nfs/etab")
 SERVER = "nfs-server.service"
 
-_OPTIONS = "rw,sync,root_squash,no_subtree_check"
 _MARK = "# llmgw's shared path. llmgw rewrites this file, and removes it.\n"
 _LOOK_SECONDS = 10
 
@@ -43,22 +42,31 @@ def _withdraw(exports: set[tuple[str, str]]) -> None:
                 raise
 
 
+def _options(path: Path) -> str:
+    """Without the subtree check, a client's root can reach the whole file system by guessing file handles."""
+    for row in mounts.fields(EXPORTS):
+        if len(row) == 2 and row[0] == str(path):
+            # The check changes the handles, so it would cut running jobs off from their open files.
+            return row[1].partition("(")[2].rstrip(")")
+    return f"rw,sync,root_squash,{'no_subtree_check' if path.is_mount() else 'subtree_check'}"
+
+
 def export(path: Path, clients: list[str]) -> None:
     if point := mounts.awaited(path):
         raise Unavailable(f"{point} is in /etc/fstab and is not mounted, so {path} is not exported; mount it")
     patience.within(_LOOK_SECONDS, f"make {path}", lambda: owned.folder(path))
     path = mounts.checked(str(path.resolve()))
     packages.install("nfs-server")
-    wanted = {(client, str(path)) for client in clients}
+    wanted, options = {(client, str(path)) for client in clients}, _options(path)
     _withdraw(_ours() - wanted)
     # A line for each client, and so none without one: a path that stands alone is exported to the world.
-    lines = [f"{mounts.escaped(path)} {client}({_OPTIONS})\n" for client, _ in sorted(wanted)]
+    lines = [f"{mounts.escaped(path)} {client}({options})\n" for client, _ in sorted(wanted)]
     public_files.put(EXPORTS, public_files.HEADER + "".join(lines))
     _systemctl("enable", "--now", SERVER)
     if wanted:
         targets = [_target(*each) for each in sorted(wanted)]
         fix = f"check that NFS can export the file system under {path}, and that the machines' names resolve"
-        patience.run("exportfs", "-i", "-o", _OPTIONS, *targets, fix=fix)
+        patience.run("exportfs", "-i", "-o", options, *targets, fix=fix)
 
 
 def unexport() -> None:

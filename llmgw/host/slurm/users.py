@@ -22,8 +22,8 @@ MARK = ",llmgw"
 MAX_NOTES = 10
 
 _SHELL, _NO_SHELL = "/bin/bash", "/usr/sbin/nologin"
-_SHUT_OUT = "2"
-"""The day of expiry for an account that may not log in here. A removed account has day 1."""
+_REMOVED, _SHUT_OUT = "1", "2"
+"""The days of expiry for a removed account, and for one that may not log in here."""
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 
@@ -62,10 +62,27 @@ def _change_logins(tables: Tables, allowed: bool) -> bool:
     return bool(changing)
 
 
-def uids() -> set[int]:
-    """Of llmgw's users. One that the site has given another uid does not count."""
-    found = {int(row[2]) for row in _ours(Tables()).values() if row[2].isdecimal()}
-    return {uid for uid in found if uid in UIDS}
+def lock(logins: list[str]) -> None:
+    """Those of them that are llmgw's users."""
+    try:
+        if logins and _ours(Tables()).keys() & logins:
+            with user_files.editing() as tables:
+                for login in _ours(tables).keys() & logins:
+                    _lock(tables, login)
+                    (ssh_access.KEYS / login).unlink(missing_ok=True)
+    except OSError as error:
+        raise explain(error) from error
+
+
+def uids() -> dict[str, int]:
+    """Of llmgw's users, by login. One that the site has given another uid does not count."""
+    found = {login: int(row[2]) for login, row in _ours(Tables()).items() if row[2].isdecimal()}
+    return {login: uid for login, uid in found.items() if uid in UIDS}
+
+
+def removed_uids() -> set[int]:
+    secrets = Tables().shadow.by_name
+    return {uid for login, uid in uids().items() if secrets.get(login, [])[7:8] == [_REMOVED]}
 
 
 def _write(users: list[UnixUser], folder: Path, may_log_in: bool) -> tuple[list[UnixUser], list[str]]:
@@ -139,7 +156,7 @@ def _set_up(tables: Tables, user: UnixUser, folder: Path) -> None:
     row[5] = str(folder / login)
     # `*` matches no password. With `!`, an sshd that does without PAM would refuse keys as well.
     secret = tables.shadow.row(login, "*", "", "", "", "", "", "", "")
-    if secret[7] == "1":
+    if secret[7] == _REMOVED:
         secret[1], secret[7] = "*", ""
         row[6] = _SHELL
     tables.group.row(login, "x", uid, "")
@@ -149,7 +166,7 @@ def _set_up(tables: Tables, user: UnixUser, folder: Path) -> None:
 def _lock(tables: Tables, login: str) -> None:
     """The expiry is what refuses the keys that a user put in their own home."""
     secret = tables.shadow.row(login, "!", "", "", "", "", "", "", "")
-    secret[1], secret[7] = "!", "1"
+    secret[1], secret[7] = "!", _REMOVED
     tables.passwd.by_name[login][6] = _NO_SHELL
 
 

@@ -123,6 +123,10 @@ def shared(
 
 def users(
     kept_by: Annotated[Literal["llmgw", "site"], typer.Argument(metavar="llmgw|site")],
+    controller_logins: Annotated[
+        bool,
+        typer.Option("--controller-logins", help="Let accounts log in to a controller that serves models."),
+    ] = False,
     as_json: JsonOption = False,
     plain: PlainOption = False,
     no_wait: NoWaitOption = False,
@@ -131,7 +135,8 @@ def users(
     token_file: TokenFileOption = None,
 ) -> None:
     """Make each account a Linux user on every machine, or leave users to the site."""
-    start(connect(config, admin, token_file), "users", {"users": kept_by}, as_json, plain, no_wait)
+    request = {"users": kept_by, "controller_logins": controller_logins}
+    start(connect(config, admin, token_file), "users", request, as_json, plain, no_wait)
 
 
 def containers(
