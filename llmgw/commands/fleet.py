@@ -113,6 +113,7 @@ def _replica(replica: replicas.Replica) -> fleet.Replica:
         phase=replica.phase,
         created_at=replica.created_at,
         answers=replica.answers,
+        restarting=replica.phase == "serving" and not replica.loaded,
     )
 
 

@@ -65,7 +65,7 @@ def _must_stay(draft: Draft, eviction: Eviction, promises: list[Keeps]) -> list[
         if further and _must_stay(draft, further, promises):
             needed += [victim.id for victim in own]
         else:
-            spare = max(0, len(other.serving) - min(map(other.floor, promises)))
+            spare = max(0, other.healthy - min(map(other.floor, promises)))
             needed += [victim.id for victim in own if victim.phase == "serving"][spare:]
     return needed
 
@@ -99,16 +99,22 @@ def _waiting(draft: Draft, roster: Roster, replica: Replica, why: str, *, blocke
     return Leaving(replica.id, why, _moment(draft, roster.drains[replica.id].deadline), blocked)
 
 
+def _move_in_words(roster: Roster, failed: bool) -> str:
+    if not roster.loading:
+        return f"it waits for {', '.join(each.id for each in roster.serving if each.restarting)} to restart"
+    nodes = ", ".join(shard.node for shard in roster.loading[-1].shards)
+    doing = "waits for room" if roster.waiting else "is loading"
+    who = f"{_FAILED}, and another" if failed else "its replacement"
+    return f"{who} {doing} on {nodes}"
+
+
 def _finish_moves_under_way(draft: Draft, queues: dict[Roster, list[Replica]]) -> Iterator[Leaving]:
     for roster in draft.rosters.values():
         if len(roster.serving) + len(roster.loading) <= roster.model.replicas:
             continue
         if queue := queues.get(roster):
-            nodes = ", ".join(shard.node for shard in roster.loading[-1].shards)
-            doing = "waits for room" if roster.waiting else "is loading"
             failed = roster.fails(roster.proven)
-            who = f"{_FAILED}, and another" if failed else "its replacement"
-            yield _waiting(draft, roster, queue[0], f"{who} {doing} on {nodes}", blocked=failed)
+            yield _waiting(draft, roster, queue[0], _move_in_words(roster, failed), blocked=failed)
             draft.expect_gone(queue.pop(0))
         elif old := next(
             most_crowded(draft.room, roster.outdated, roster.staying(roster.model.version)), None
@@ -167,15 +173,16 @@ def _stuck(draft: Draft, roster: Roster, queue: list[Replica]) -> Iterator[Leavi
         yield from (_waiting(draft, roster, replica, obstacle, blocked=True) for replica in queue)
         return
     nowhere = f"it has nowhere to go ({in_words(Survey(draft.later).of(roster.proven.profiles))})"
-    quiet, left = not roster.loading and not roster.winding_down, len(roster.serving)
+    quiet, left = not roster.loading and not roster.winding_down, roster.healthy
     # Before any stop, since each of those frees power.
     fitting = {replica.id for replica in queue if _fits_once_stopped(draft, roster, replica)}
     for replica in queue:
         drain, fits = roster.drains[replica.id], replica.id in fitting
         why = f"{nowhere} while it runs" if fits else nowhere
-        ends = _grace_end(roster, drain, left)
+        serving = left + 1 if replica.restarting else left
+        ends = _grace_end(roster, drain, serving)
         if ends == inf:
-            yield _waiting(draft, roster, replica, f"{why}, and {_kept_by(roster, left)}", blocked=True)
+            yield _waiting(draft, roster, replica, f"{why}, and {_kept_by(roster, serving)}", blocked=True)
             continue
         # Of those that come back, stopping all together would be an outage, where one after the other is not.
         stop_now = ends <= draft.now and (quiet or not fits)
@@ -185,7 +192,7 @@ def _stuck(draft: Draft, roster: Roster, queue: list[Replica]) -> Iterator[Leavi
             yield Leaving(replica.id, why, _moment(draft, min(ends, drain.deadline)))
         if fits:
             quiet = False
-        if stop_now or not fits:
+        if (stop_now or not fits) and not replica.restarting:
             left -= 1
 
 

@@ -97,7 +97,8 @@ def _carried_out(fleet: Fleet, result: Plan, started: list[Replica]) -> Fleet:
     replicas = list(started)
     for replica in fleet.replicas:
         if replica.id not in stopped and replica.phase not in ("stopping", "failed"):
-            replicas.append(replica if replica.phase == "serving" else replace(replica, phase="serving"))
+            serves = replica.phase == "serving" and not replica.restarting
+            replicas.append(replica if serves else replace(replica, phase="serving", restarting=False))
         elif any(shard.node in silent for shard in replica.shards):
             replicas.append(replace(replica, phase="stopping"))
     served = {(each.model, each.version) for each in replicas if each.phase == "serving" and each.answers}

@@ -29,6 +29,7 @@ def to_fleet(file: FleetFile, now: float = 0.0) -> Fleet:
             phase=entry.phase,
             created_at=entry.created_at,
             answers=entry.answers,
+            restarting=entry.restarting,
         )
         for entry in file.replicas
     )
@@ -197,4 +198,5 @@ def _replica_entry(replica: Replica, nodes: set[str]) -> ReplicaEntry | None:
         phase=replica.phase if len(shards) == len(replica.shards) else "stopping",
         created_at=replica.created_at,
         answers=replica.answers,
+        restarting=replica.restarting,
     )

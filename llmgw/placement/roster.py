@@ -49,6 +49,11 @@ class Roster:
             group[:] = [each for each in group if each is not replica]
 
     @property
+    def healthy(self) -> int:
+        """How many take requests just now."""
+        return sum(not each.restarting for each in self.serving)
+
+    @property
     def latest(self) -> Fallback:
         return Fallback(self.model.version, self.model.profiles, self.model.failures)
 

@@ -1,5 +1,6 @@
 """What is stopped whatever the room: replicas that are replaced, too many, or past their deadline."""
 
+from collections.abc import Iterable
 from itertools import chain, islice
 
 from llmgw.placement.draft import Draft
@@ -61,7 +62,7 @@ def _trim_serving(draft: Draft, roster: Roster) -> None:
     serving = [replica for replica in current if replica.phase == "serving"]
     room = draft.room
     order = chain(roster.draining, most_crowded(room, old, current), most_crowded(room, serving, ()))
-    victims = list(islice(order, extra)) if roster.model.replicas else list(roster.serving)
+    victims = _victims(roster, order, extra) if roster.model.replicas else list(roster.serving)
     # Of a scale-down's victims, none has a replacement.
     replaced = extra == 1 and roster.model.replicas
     for replica in victims:
@@ -71,6 +72,19 @@ def _trim_serving(draft: Draft, roster: Roster) -> None:
             draft.stop(replica, f"replaced by version {roster.model.version}", "replaced")
         else:
             draft.stop(replica, "scaled down")
+
+
+def _victims(roster: Roster, order: Iterable[Replica], extra: int) -> list[Replica]:
+    """Those that restart go first. If a healthy one is to make way for such a replica, both stay for now."""
+    if roster.healthy == len(roster.serving):
+        return list(islice(order, extra))
+    ranked = sorted(order, key=lambda each: not each.restarting)
+    leaving = roster.draining + roster.outdated
+    successors = [each for each in ranked if each.restarting and each not in leaving]
+    if successors and not all(each.restarting for each in leaving):
+        ranked.remove(successors[0])
+        extra -= 1
+    return ranked[:extra]
 
 
 def _trim_loading(draft: Draft, roster: Roster) -> None:
@@ -101,5 +115,5 @@ def _trim_lost(draft: Draft, roster: Roster) -> None:
     best = sorted(
         roster.lost, key=lambda r: (r.id in roster.drains, r.phase != "serving", r.version != version)
     )
-    for replica in best[roster.model.replicas - len(roster.serving) :]:
+    for replica in best[max(0, roster.model.replicas - len(roster.serving)) :]:
         draft.stop(replica, "its node is silent", "replaced")

@@ -20,6 +20,9 @@ def advance(draft: Draft, roster: Roster) -> None:
         if roster.unplaced:
             roster.unplaced.pop()
         return
+    if roster.healthy <= roster.floor("last") < len(roster.serving) and not model.may_interrupt:
+        # It can spare one again once those that restart are back.
+        return
     roster.update_stuck = True
     # A version that has failed must not cost another replica, of any model, just to be tried again.
     if roster.loading or (latest.failures and (roster.on_trial or roster.missing > 0)):

@@ -119,6 +119,8 @@ class Replica:
     created_at: float = 0.0
     answers: bool = True
     """False once a node of its is silent and its runner has been asked and does not answer either."""
+    restarting: bool = False
+    """It has served, and its engine is being started again. It keeps its place, but stands in for no other."""
 
 
 @dataclass(frozen=True, slots=True)

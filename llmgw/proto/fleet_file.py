@@ -130,6 +130,7 @@ class ReplicaEntry(Settings):
     created_at: float = Field(0.0, allow_inf_nan=False)
     """Only its order among the replicas matters."""
     answers: bool = True
+    restarting: bool = False
 
     @model_validator(mode="after")
     def _distinct_shards(self) -> Self:

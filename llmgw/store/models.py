@@ -167,7 +167,7 @@ def save(
 
 def note_served(db: Connection, name: str, number: int) -> None:
     db.execute(update(model_versions).filter_by(model=name, version=number).values(served=True))
-    db.execute(update(models).filter_by(name=name, version=number).values(failures=0, may_interrupt=False))
+    db.execute(update(models).filter_by(name=name, version=number).values(failures=0))
 
 
 def set_placement(db: Connection, name: str, placement: Placement) -> None:

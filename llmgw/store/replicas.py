@@ -314,7 +314,7 @@ def forget_old_failures(db: Connection, now: float) -> None:
 
 
 def set_status(db: Connection, id: str, node: str, status: RunnerStatus | None) -> None:
-    stored = status and status.model_dump(mode="json")
+    before, stored = get(db, id), status and status.model_dump(mode="json")
     change = update(shards).filter_by(replica=id, node=node).values(status=stored)
     # That a new engine loads is no news to the workflow that started it.
     if not (
@@ -322,4 +322,6 @@ def set_status(db: Connection, id: str, node: str, status: RunnerStatus | None) 
     ):
         db.execute(change)
         operations.wake(db, replica_ref(id))
+    if before and before.phase == "serving" and (after := get(db, id)) and after.loaded != before.loaded:
+        operations.replan(db)
     routes.changed(db)

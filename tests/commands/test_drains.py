@@ -13,10 +13,12 @@ from llmgw.proto.maintenance import DrainRequest, hold_ref
 from llmgw.proto.onboarding import AddRequest
 from llmgw.store import claims as stored_claims
 from llmgw.store import events, holds, replicas
+from llmgw.store import models as stored_models
+from llmgw.store import operations as stored_operations
 from tests.commands.test_facility import RACK, hold, label, settle
 from tests.fixtures import STATES
 from tests.store.test_fixtures import load
-from tests.support.stored import add_model, add_node, reconcile
+from tests.support.stored import READY, add_model, add_node, reconcile, serve_all
 
 ROOM, ROW, SITE = "llmgw.io/room", "llmgw.io/row", "llmgw.io/site"
 HOUR = 3600
@@ -151,6 +153,24 @@ def test_an_update_that_would_go_below_keep_serving_asks_first(db, state):
     change = add_model(db, replicas=2, keep_serving=2, profiles=[{"memory": 50}])
     with pytest.raises(NeedsConsent, match="keep_serving"):
         models._check_consent(db, state.config, [change])
+    stored_models.save(db, stored_models.require(db, "m").spec, 2, "test", may_interrupt=True)
+    settle(db, state)
+    assert [replica.version for replica in replicas.every(db)] == [2, 2]
+
+
+def test_a_drain_stops_no_replica_for_a_replacement_that_has_crashed_since_it_served(db, state):
+    rack_with(db, state)
+    (old,) = serving(db)
+    add_node(db, "n2")
+    drains.drain(db, state.config, "test", "n1", DrainRequest(grace=0))
+    reconcile(db, state)
+    serve_all(db)
+    (new,) = replicas.on_node(db, "n2")
+    for shown, stops in (("backoff", []), ("ready", [old])):
+        before = stored_operations.revision(db)
+        replicas.set_status(db, new.id, "n2", READY.model_copy(update={"state": shown}))
+        assert stored_operations.revision(db) > before
+        assert [stop.replica for stop in reconcile(db, state).stop] == stops
 
 
 @pytest.mark.parametrize(("more", "keeps"), [(0, ("last", "all")), (60, ("keep_serving", "keep_serving"))])

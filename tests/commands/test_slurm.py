@@ -303,6 +303,13 @@ def test_a_schedule_keeps_the_last_replica_when_force_is_taken_back_in_mid_lend(
     assert reconcile(db, state, time.time() + 3600).stop == ()
 
 
+def test_a_schedules_grace_does_not_take_the_last_replica_that_an_operators_lend_waits_for(db, state):
+    serving(db, state)
+    lend(db, state, "a", "b")
+    open_window(db, state)
+    assert reconcile(db, state, time.time() + 3600).stop == ()
+
+
 def test_a_lend_with_no_grace_given_waits_for_a_last_replica_and_says_so(db, state):
     node = serving(db, state).nodes[0]
     lend(db, state, "a", "b")

@@ -129,3 +129,42 @@ def test_an_update_on_a_full_fleet_goes_below_keep_serving_only_with_consent():
     world.change("m", may_interrupt=True)
     world.run()
     assert [each.version for each in world.serving("m")] == [2, 2]
+
+
+def restarting(id, where, **more):
+    return replica(id, where, restarting=True, **more)
+
+
+@pytest.mark.parametrize("move", ["drain", "update"])
+def test_a_move_waits_while_an_earlier_replacement_restarts(move):
+    first, version = (draining("a"), 1) if move == "drain" else (node("a"), 2)
+    nodes, models = [first, node("b"), node("c")], [model(replicas=2, version=version)]
+    old, crashed = replica("old", "a"), restarting("crashed", "b", version=version)
+    new = replica("new", "c", version=version)
+    waits = plan(to_fleet(to_file(fleet(nodes, models, [old, crashed, new]))), 5000)
+    assert (waits.start, waits.stop) == ((), ())
+    assert [each.why for each in waits.leaving] == ["it waits for crashed to restart"] * (move == "drain")
+    assert stopped(plan(fleet(nodes, models, [old, replace(crashed, restarting=False), new]), 0)) == ["old"]
+
+
+@pytest.mark.parametrize("age", [-1, 1])
+def test_a_scale_down_stops_the_replica_that_restarts(age):
+    running = [replica("well", "a"), restarting("crashed", "b", created_at=age)]
+    assert stopped(plan(fleet([node("a"), node("b")], [model()], running), 0)) == ["crashed"]
+
+
+@pytest.mark.parametrize("cause", ["grace", "update", "preemption"])
+def test_a_replica_that_restarts_does_not_count_towards_keep_serving(cause):
+    models, nodes = [model(replicas=2, keep_serving=1)], [node("a", 1), node("b", 1)]
+    running = [replica("well", "a", created_at=1), restarting("crashed", "b")]
+    if cause == "grace":
+        nodes[0] = draining("a", 1)
+    elif cause == "update":
+        models = [replace(models[0], version=2)]
+    else:
+        nodes = [nodes[0], node("b", 1, claims=(Claim("operator"),)), draining("c", 1)]
+        models.append(model("high", priority=1))
+        running.append(replica("high", "c", model="high"))
+    assert stopped(plan(fleet(nodes, models, running), 5000)) == []
+    running[1] = replace(running[1], restarting=False)
+    assert len(plan(fleet(nodes, models, running), 5000).stop) == 1

@@ -68,12 +68,12 @@ def choose(
 
 
 def _keeps(
-    config: ServerConfig, request: LendRequest, earlier: Keeps | None, force: bool, scheduled: bool
+    config: ServerConfig, grace: float | None, earlier: Keeps | None, force: bool, scheduled: bool
 ) -> Keeps:
     """A lend asks for the node's GPUs, so even the built-in grace stops the replicas that a model can spare."""
     if force:
         return "none"
-    keeps = facility.keeps(config, request.grace, None if earlier == "none" else earlier)
+    keeps = facility.keeps(config, grace, None if earlier == "none" else earlier)
     return "last" if scheduled or keeps == "all" else keeps
 
 
@@ -120,7 +120,9 @@ def lend(
             earlier = None if id in fresh else claims.get(db, id, OWNER)
             kept = earlier.grace_ends if earlier and request.grace is None else None
             grace_ends = kept or now + (config.drain_grace if request.grace is None else request.grace)
-            keeps = _keeps(config, request, earlier.keeps if earlier else None, force, scheduled)
+            # A schedule's grace is no consent, not even on a node that an operator is lending.
+            written = request.grace if until is None else None
+            keeps = _keeps(config, written, earlier.keeps if earlier else None, force, scheduled)
             last_moment = deadline or (earlier.deadline if earlier else None)
             claims.put(db, handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
         given = terms(force=request.force, grace=request.grace, deadline=request.deadline)
