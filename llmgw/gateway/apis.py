@@ -16,16 +16,21 @@ class Api:
     stream: type[Stream] | None
     probe: dict[str, Any]
     """Its smallest request, but for the model."""
+    mark: bytes
+    """Text that each of its answers holds."""
 
 
 _HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 
-CHAT = Api(b"/chat/completions", ChunkStream, _HI)
-COMPLETIONS = Api(b"/completions", ChunkStream, {"prompt": "Hi", "max_tokens": 1})
-EMBEDDINGS = Api(b"/embeddings", None, {"input": "Hi"})
-RERANK = Api(b"/rerank", None, {"query": "Hi", "documents": ["Hello"]})
-RESPONSES = Api(b"/responses", ResponsesStream, {"input": "Hi", "max_output_tokens": 16, "store": False})
-MESSAGES = Api(b"/messages", MessagesStream, _HI)
+CHAT = Api(b"/chat/completions", ChunkStream, _HI, b'"choices"')
+COMPLETIONS = Api(b"/completions", ChunkStream, {"prompt": "Hi", "max_tokens": 1}, b'"choices"')
+# Servers name the list of vectors, or of scores, in many ways.
+EMBEDDINGS = Api(b"/embeddings", None, {"input": "Hi"}, b"[")
+RERANK = Api(b"/rerank", None, {"query": "Hi", "documents": ["Hello"]}, b"[")
+RESPONSES = Api(
+    b"/responses", ResponsesStream, {"input": "Hi", "max_output_tokens": 16, "store": False}, b'"output"'
+)
+MESSAGES = Api(b"/messages", MessagesStream, _HI, b'"content"')
 
 APIS = {b"/v1" + api.path: api for api in (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES)}
 

@@ -99,15 +99,16 @@ class ChunkStream(Stream):
                 return b""
             self.over = True
             return event
-        self.heard += 1
         try:
             chunk = _decode(payload)
         except UNREADABLE:
-            if self._is_broken(payload):
+            if self._is_broken(event, payload):
                 return b""
+            self.heard += 1
             self.unsafe, self.flowing = "it holds a chunk that is not plain text", True
             self.completion += 1
             return event
+        self.heard += 1
         if chunk.error:
             self.error = reported(chunk.error)
             return b""

@@ -22,7 +22,7 @@ from llmgw.relay.exchange import Exchange
 HELD_WHOLE = 2**20
 """An answer up to this size is sent only once it is whole, so that a cut one can be asked for again."""
 
-_JSON = b"application/json"
+_JSON, _EVENTS = b"application/json", b"text/event-stream"
 # The last keeps an nginx in front from collecting the events.
 _STREAM_FIELDS = b"cache-control: no-cache\r\nx-accel-buffering: no\r\n"
 
@@ -94,8 +94,7 @@ class Delivery(Work, ABC):
         try:
             stream = self._passing
             if stream is None:
-                kind = call.headers.get(b"content-type", b"")
-                if call.status >= 300 or kind[:17].lower() != b"text/event-stream":
+                if call.status >= 300 or not self._is_stream(call, data):
                     self._on_plain(call, data, ended)
                     return
                 if not self._body.stream:
@@ -113,6 +112,15 @@ class Delivery(Work, ABC):
             if self._exchange.finished:
                 raise
             self.fail(fault(error))
+
+    def _is_stream(self, call: Call, data: bytes) -> bool:
+        if call.headers.get(b"content-type", b"")[:17].lower() == _EVENTS:
+            return True
+        if self._body.stream and not self._held and data.startswith((b"data:", b"event:", b":")):
+            # Clients read events whatever their content type, so some servers never learnt to state it.
+            call.headers[b"content-type"] = _EVENTS
+            return True
+        return False
 
     def _open_stream(self) -> Stream:
         if self._stream is None:
@@ -176,12 +184,10 @@ class Delivery(Work, ABC):
         elif ended:
             whole = bytes(held + data) if held else data
             self._call = None
-            answer = read_answer(whole, self._api.stream is None)
+            answer = read_answer(whole, self._api.mark)
             if answer.is_error:
                 self._on_error_event(reported(answer.error))
                 return
-            if answer.usage is None and not whole.strip(b"{} \r\n"):
-                raise NoAnswer("it sent an empty answer")
             self._begin_plain()
             self._usage = answer.usage or usage_within(whole[-WINDOW:])
             self._close("ok")
@@ -224,10 +230,10 @@ class Delivery(Work, ABC):
         if call is None:
             return
         limits, stream = self._limits, self._passing
-        if call.paused and stream is not None:
+        if call.paused and self._body.stream:
             behind = self._behind + now - self._paused_at
             if behind > limits.stalled_in_the_way and self._ticket.others_wait(now):
-                self._exchange.caller.transport.abort()
+                self._exchange.caller.reset()
                 return
         heard = self._reads if stream is None else stream.heard
         # While the client is behind, the backend is not read, and its silence is not its fault.

@@ -29,10 +29,12 @@ async def check(backend: Backend) -> str:
 
     A server need not have that list, or let its key read it, so most refusals count as answers.
     """
+    if time.monotonic() - backend.served_at < EVERY:
+        return ""
     try:
         async with asyncio.timeout(PATIENCE):
             with await backend.checks.request(b"GET", backend.base + b"/models") as response:
-                start = await response.read_up_to(2**20)
+                start = await response.read_up_to(2**14)
     except Unreachable as error:
         return str(error)
     except UpstreamError as error:

@@ -96,7 +96,7 @@ async def _answers(backend: Backend, model: str, api: Api | None) -> bool:
         async with asyncio.timeout(PATIENCE):
             with await backend.pool.request(*request) as response:
                 body = await response.read_up_to(2**20)
-        if api is not None and response.status < 300 and read_answer(body, api.stream is None).is_error:
+        if api is not None and response.status < 300 and read_answer(body, api.mark).is_error:
             return False
     except (UpstreamError, TimeoutError, NoAnswer):
         return False

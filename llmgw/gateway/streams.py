@@ -49,8 +49,10 @@ class Stream(ABC):
         payload = data_of(bytes(self._events.held))
         return self.feed(b"\n\n") if payload == b"[DONE]" or is_json(payload) else b""
 
-    def _is_broken(self, payload: bytes) -> bool:
-        """Whether no client could read an event either. If so, it is the stream's error."""
+    def _is_broken(self, event: bytes, payload: bytes) -> bool:
+        """Whether no client could read an event either. If so, it is the stream's error, unless it is a ping."""
+        if event.startswith(b"event: ping"):
+            return True
         try:
             if not isinstance(leniently(payload), dict):
                 self.error = reported("it sent an event that is no JSON object")
@@ -108,7 +110,7 @@ class _TypedStream(Stream):
         try:
             said = _typed.decode(payload)
         except UNREADABLE:
-            if self._is_broken(payload):
+            if self._is_broken(event, payload):
                 return b""
             self.heard += 1
             return event

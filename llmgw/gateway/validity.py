@@ -45,16 +45,20 @@ def check_start(text: bytes) -> None:
         raise NoAnswer("it sent something other than JSON" if first else "it sent an empty answer")
 
 
-def read_answer(whole: bytes, may_be_list: bool) -> Answer:
-    """Some servers give embeddings or a ranking as a bare list. Raises `NoAnswer`."""
+def read_answer(whole: bytes, mark: bytes) -> Answer:
+    """`mark` is the API's. Raises `NoAnswer`."""
     try:
-        return _decode(whole)
+        answer = _decode(whole)
     except UNREADABLE:
+        # Some servers give embeddings or a ranking as a bare list.
         found = leniently(whole)
-        if not found or not isinstance(found, (dict, list) if may_be_list else dict):
+        if not found or not isinstance(found, dict | list):
             raise NoAnswer("it sent JSON that is no answer") from None
         fields = found if isinstance(found, dict) else {}
-        return Answer(error=fields.get("error"), object=fields.get("object"))
+        answer = Answer(error=fields.get("error"), object=fields.get("object"))
+    if answer.usage is None and not (answer.error or mark in whole):
+        raise NoAnswer("it sent JSON that is no answer")
+    return answer
 
 
 class Brackets:

@@ -1,7 +1,10 @@
 """The server's side of an HTTP/1.1 connection, with bounds on all that a caller can make it hold."""
 
 import asyncio
+import socket
+import struct
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, cast
 
 import httptools
@@ -54,6 +57,13 @@ class Caller(asyncio.Protocol):
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(data)
+
+    def reset(self) -> None:
+        """Ends the connection with an error. An HTTP/1.0 caller would take a closing for its answer's end."""
+        if (sock := self.transport.get_extra_info("socket")) is not None:
+            with suppress(OSError):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.transport.abort()
 
     def charge_to(self, share: Share) -> None:
         """What this connection holds counts as that owner's from now on."""
@@ -126,7 +136,7 @@ class Caller(asyncio.Protocol):
     def tick(self, now: float) -> None:
         bounds, first = self.server.bounds, self.current
         if self.blocked_since and now - self.blocked_since > bounds.stalled:
-            self.transport.abort()
+            self.reset()
         elif first is None:
             if now - self._began > (bounds.keep_alive if self._kept_alive else bounds.silence):
                 self._close()

@@ -107,6 +107,8 @@ class Exchange:
     def break_off(self) -> None:
         """Closes after what has been written. The missing end tells the caller that the answer is cut."""
         self.keep_alive = False
+        if not self.chunked:
+            self.caller.reset()
         self.caller.answered(self)
 
     def _send(self, status: int, fields: bytes, data: bytes) -> None:

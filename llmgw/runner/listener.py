@@ -22,7 +22,7 @@ from llmgw.security.identity import Role, peer_identity
 # A gateway has bounds of its own, which these must not undercut. An idle connection is kept for longer than
 # a pool keeps it, so that it is the caller who closes.
 BOUNDS = Bounds(
-    head=64 * 1024, body=RUNNER_BODY, all_bodies=4 * RUNNER_BODY, silence=60, keep_alive=120, stalled=3600
+    head=64 * 1024, body=RUNNER_BODY, all_bodies=8 * RUNNER_BODY, silence=60, keep_alive=120, stalled=3600
 )
 
 

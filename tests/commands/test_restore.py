@@ -143,6 +143,16 @@ def test_a_newer_replica_is_not_taken_to_have_the_adapters_of_the_backup(site, d
     assert [(each.id, each.adapters) for each in tuned.replicas] == [("tuned-newer", ())]
 
 
+def test_a_newer_replica_is_not_taken_to_run_the_version_of_any_other(site, db):
+    (before,) = found.table(db).routes
+    site.restore()
+    site.report("n1", shards=site.kept | {"chat-newer": shard("chat"), "chat-newest": shard("chat")})
+    (chat,) = found.table(db).routes
+    versions = {each.id: each.version for each in chat.replicas}
+    assert versions.items() > {each.id: each.version for each in before.replicas}.items()
+    assert len(set(versions.values())) == 3
+
+
 def test_a_replica_on_several_nodes_is_routed_at_its_first_rank_and_kept_only_if_whole(site, db):
     site.restore()
     site.report("n1", shards=site.kept | {"both": shard(rank=1, ranks=2), "half": shard(rank=1, ranks=2)})

@@ -90,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers["content-length"]))
         if b'"Hi"' in raw:
             script.probed.append(self.server.name)
-            self.whole(Whole(status=script.probe_status if script.recovered else 503))
+            self.whole(Whole({"usage": counts(1, 1)}, script.probe_status if script.recovered else 503))
             return
         seen = Seen(self.server.name, self.path, dict(self.headers), json.loads(raw))
         script.seen.append(seen)

@@ -70,14 +70,15 @@ def test_streams_are_counted_however_they_are_split_and_as_far_as_they_got(gatew
         ("chat/completions", "vllm", [chunk("é", usage=counts(5, 2)), HANG], ("aborted", 5, 2)),
         ("chat/completions", "llamacpp", [chunk("é", timings=timings), HANG], ("aborted", 5, 2)),
         ("messages", None, [*MESSAGES[:3], HANG], ("aborted", 5, 1)),
-        # Nobody tells the prompt's length here. Its 46 bytes count, and its image does not.
-        ("chat/completions", None, [chunk("a"), chunk("é"), HANG], ("aborted", 12, 2)),
+        # Nobody tells the prompt's length here. Its 73 bytes count, and its image does not.
+        ("chat/completions", None, [chunk("a"), chunk("é"), HANG], ("aborted", 19, 2)),
     ]
     gateway.serve(*(route(f"m{n}", script.backend(case[1])) for n, case in enumerate(cases)))
     for n, (path, _, steps, _) in enumerate(cases):
         sent = b"".join(step for step in steps if step is not HANG).replace(b"\n", b"\r\n")
         script.answers.append([sent[at : at + 1] for at in range(len(sent))] + [HANG])
-        messages = [{"role": "user", "content": "a private image:" + "QUJD" * 1000}]
+        image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 1000}}
+        messages = [{"role": "user", "content": [image]}]
         body = {"model": f"m{n}", "stream": True, "messages": messages}
         with gateway.http.stream("POST", f"/v1/{path}", json=body) as answer:
             lines = answer.iter_lines()

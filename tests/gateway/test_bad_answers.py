@@ -16,9 +16,11 @@ from llmgw.gateway.validity import Brackets
 from llmgw.proto.routes import EndpointBackend
 from tests.gateway.harness import free_port, route, text_of
 from tests.gateway.scripted import DONE, DROP, Whole, chunk, typed
+from tests.gateway.test_faults import request
 
 PAGE, CUT = b"<!DOCTYPE html><h1>Sign in</h1>", b'{"choices": [{"message": {"content": "Hel'
 BODIES = [PAGE, b"", b"\n", CUT, b"OK", b"null", b"{}", b"[]", b'{"error": {"message": "overloaded"}}']
+BODIES += [b'{"detail": "Not Found"}', b'{"status": "ok"}']
 GOOD = [chunk("b", finish="stop"), DONE]
 
 
@@ -52,9 +54,9 @@ def test_no_api_passes_on_a_page_an_empty_body_or_cut_json(gateway, script, engi
 )
 def test_another_backend_answers_and_the_bad_one_is_left_out(gateway, script, stream, bad):
     gateway.serve(route("chat", script.backend(), script.backend()))
-    script.answers += [bad, GOOD if stream else [Whole({"id": "good"})]]
+    script.answers += [bad, GOOD if stream else [Whole({"choices": "good"})]]
     answer = gateway.post(stream=stream)
-    assert answer.content == (b"".join(GOOD) if stream else b'{"id": "good"}')
+    assert answer.content == (b"".join(GOOD) if stream else b'{"choices": "good"}')
     good = script.seen[1].backend
     assert {gateway.post().headers["x-llmgw-replica"] for _ in range(3)} == {good} != {script.seen[0].backend}
 
@@ -78,6 +80,17 @@ def test_an_answer_too_large_to_hold_breaks_off_if_it_is_cut(gateway, script, fr
         gateway.post()
 
 
+def test_a_proxy_that_speaks_http_1_0_can_tell_that_an_answer_was_cut(gateway, script):
+    gateway.serve(route("chat", script.backend()))
+    script.answers.append([Whole(b'{"data": [' + b"1," * 2**20)])
+    with (
+        gateway.raw(request().replace(b"HTTP/1.1", b"HTTP/1.0")) as sock,
+        pytest.raises(ConnectionResetError),
+    ):
+        while sock.recv(2**20):
+            pass
+
+
 @given(st.dictionaries(st.text('{}[]"\\a'), st.lists(st.text('{}[]"\\a'))), st.integers(1, 5))
 def test_brackets_close_only_at_the_end_however_the_text_is_split(value, step):
     text, brackets = json.dumps(value).encode(), Brackets()
@@ -99,6 +112,15 @@ def test_an_unusual_answer_that_clients_can_read_passes(gateway, script, path, b
     gateway.serve(route("chat", script.backend()))
     script.answers.append([Whole(body)])
     assert gateway.http.post(f"/v1/{path}", json={"model": "chat"}).content == body
+
+
+def test_a_stream_with_the_wrong_content_type_or_with_pings_that_are_not_json_passes(gateway, script):
+    gateway.serve(route("chat", script.backend()))
+    ping = b"event: ping\r\ndata: 2024-01-01 00:00:00\r\n\r\n"
+    script.answers += [[Whole(b"".join(GOOD))], [ping, chunk("a"), ping, *GOOD]]
+    answer = gateway.post(stream=True)
+    assert (answer.content, answer.headers["content-type"]) == (b"".join(GOOD), "text/event-stream")
+    assert text_of(gateway.chat(stream=True)) == "ab"
 
 
 def cut_during_an_update(gateway, script, first, *later):

@@ -42,6 +42,7 @@ def test_usage_is_hidden_however_the_chunk_is_written(style):
 
 def test_a_last_done_without_its_blank_line_is_completed_but_half_an_event_is_not():
     stream, cut = new_stream(), new_stream()
+    stream.feed(chunk("a"))
     assert stream.feed(DONE.strip()) == cut.feed(chunk("a")[:-3]) == b""
     assert (stream.rest(), stream.over) == (DONE, True)
     assert (cut.rest(), cut.completion) == (b"", 0)

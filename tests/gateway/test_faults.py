@@ -107,7 +107,7 @@ def test_a_client_that_leaves_before_the_first_token_is_counted_for_its_prompt(g
 
 def test_pipelined_requests_are_answered_in_order(gateway, script):
     gateway.serve(route("chat", script.backend()))
-    script.answers += [[Whole({"id": "<one>"})], GOOD, [Whole({"id": "<three>"})]]
+    script.answers += [[Whole({"choices": "<one>"})], GOOD, [Whole({"choices": "<three>"})]]
     with gateway.raw(request() + request(stream=True) + request(pad="x" * 300_000) + b"?\r\n") as sock:
         answers = all_of(sock).split(b"HTTP/1.1 ")[1:5]
     for answer, words in zip(answers, (b"<one>", b"[DONE]", b"<three>", b"invalid_http"), strict=True):

@@ -110,6 +110,8 @@ def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
                     engine=shard.engine or "",
                     slots=known[id].slots if id in known else 0,
                     adapters=known[id].adapters if id in known else (),
+                    # Nothing says which version a newer one runs, so it continues no other's stream.
+                    version=known[id].version if id in known else id,
                 )
                 running[shard.model].append(backend)
     names = {name for route in stored.routes for name in (route.model, *route.aliases, *route.adapters)}
