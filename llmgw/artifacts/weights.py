@@ -1,6 +1,6 @@
 """From a model's entry to the files that nodes load. Runs on the server."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -39,10 +39,13 @@ def pin_model(
         try:
             return pins.pin(cache, kind, source, selection, warn)
         except NotFound:
-            if not source.startswith("file:") or not (copied := _copied(cache, kind, source, applied())):
-                raise
-            warn(f"{source} is gone, so the copy that llmgw made of it is served. No backup holds that copy.")
-            return copied
+            for copied in _copied(cache, source, applied()) if source.startswith("file:") else ():
+                if isinstance(copied, kind):
+                    warn(
+                        f"{source} is gone, so the copy that llmgw made of it is served. No backup holds that copy."
+                    )
+                    return copied
+            raise
 
     weights = suitability.with_task(pin_part(Weights, spec.source, _selection(spec)), spec)
     if weights.task != "generate" or flags_of(spec).keys() & {"--no-mmproj", "--mmproj", "-mm"}:
@@ -60,17 +63,17 @@ def pin_model(
     return suitability.with_adapters(weights, adapters)
 
 
-def _copied(cache: Cache, kind: type[_Pin], source: str, applied: Iterable[Weights]) -> _Pin | None:
+def _copied(cache: Cache, source: str, applied: Iterable[Weights]) -> Iterator[Weights | Adapter]:
+    """The earlier pins of this source of which a copy was made."""
     for weights in applied:
         sets = [files for each in engines_for(weights) for files in file_sets(weights, each)]
         if not any(files.source == source and blobs_of(cache, files) for files in sets):
             continue
-        # As it was before the model's entry gave it a task and adapters.
-        plain = {"task": weights.own_task or weights.task, "own_task": None, "adapters": {}}
-        for part in (weights.model_copy(update=plain), *weights.adapters.values()):
-            if isinstance(part, kind) and part.source == source:
-                return part
-    return None
+        if weights.source == source:
+            # As it was before the model's entry gave it a task and adapters.
+            task = weights.own_task or weights.task
+            yield weights.model_copy(update={"task": task, "own_task": None, "adapters": {}})
+        yield from (adapter for adapter in weights.adapters.values() if adapter.source == source)
 
 
 def _selection(spec: ModelSpec) -> Selection:
