@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ class Engine:
         # The wrapper runs as root, so it adds the model's own variables, such as LD_PRELOAD, only at its end.
         held_back = spec.secrets if spec.confinement else []
         env = {name: value for name, value in spec.env.items() if name not in held_back}
-        popen = partial(
+        popen: Callable[..., subprocess.Popen[Any]] = partial(
             subprocess.Popen,
             wrapper + spec.command if spec.confinement else spec.command,
             cwd=folder / spec.workdir,

@@ -9,6 +9,7 @@ from llmgw.host.clock import Timeline
 from llmgw.store import tables
 from llmgw.store.database import upsert
 from llmgw.store.tables.servers import clock as table
+from llmgw.store.tables.servers import servers
 
 SETTLES_IN = 600.0
 
@@ -24,7 +25,8 @@ def save(db: Connection, new: Timeline) -> None:
 
 def last_activity(db: Connection) -> float | None:
     """For a store that has no timeline yet."""
-    times = [db.scalar(select(func.max(at))) for at in (tables.events.events.c.at, tables.nodes.c.seen_at)]
+    columns = (tables.events.events.c.at, tables.nodes.c.seen_at, servers.c.seen_at)
+    times = [db.scalar(select(func.max(at))) for at in columns]
     return max((at for at in times if at is not None), default=None)
 
 

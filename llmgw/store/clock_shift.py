@@ -3,7 +3,7 @@
 from sqlalchemy import Connection, update
 
 from llmgw.host.clock import LEAST_JUMP
-from llmgw.store import routes, slurm, tables
+from llmgw.store import operations, routes, slurm, tables, usage
 from llmgw.store.tables import access, servers, traffic
 
 _COUNTDOWNS = {
@@ -16,16 +16,16 @@ _COUNTDOWNS = {
     access.password_attempts: ("at",),
 }
 _DATED = [
-    (traffic.api_keys, "created_at", "expires_at"),
-    (traffic.api_keys, "revoked_at"),
-    (access.personal_tokens, "created_at", "expires_at"),
-    (access.personal_tokens, "used_at"),
-    (tables.operations, "started_at"),
-    (tables.operations, "updated_at"),
-    (tables.models, "created_at"),
-    (tables.models, "updated_at"),
-    (tables.nodes, "seen_at"),
-    (tables.replica_logs, "kept_at"),
+    (traffic.api_keys, ["created_at", "expires_at"]),
+    (traffic.api_keys, ["revoked_at"]),
+    (access.personal_tokens, ["created_at", "expires_at"]),
+    (access.personal_tokens, ["used_at"]),
+    (tables.operations, ["started_at"]),
+    (tables.operations, ["updated_at"]),
+    (tables.models, ["created_at"]),
+    (tables.models, ["updated_at"]),
+    (tables.nodes, ["seen_at"]),
+    (tables.replica_logs, ["kept_at"]),
 ]
 """The first column says when the row was written."""
 
@@ -37,7 +37,7 @@ def keep_time_left(db: Connection, jump: float) -> None:
     for member in slurm.members(db).values():
         times = {"deadline": member.deadline, "until": member.until}
         if moved := {name: at + jump for name, at in times.items() if at is not None}:
-            slurm.save(db, member, **moved)
+            slurm.save(db, member, operations.SYSTEM, **moved)
     for schedule in slurm.schedules(db).values():
         slurm.save_schedule(db, schedule.model_copy(update={"set_at": schedule.set_at + jump}))
 
@@ -48,6 +48,7 @@ def redate(db: Connection, jump: float, now: float) -> None:
     db.execute(
         update(keys).where(keys.c.created_at > now + LEAST_JUMP).values(revision=routes.key_changed(db))
     )
-    for table, *names in _DATED:
+    for table, names in _DATED:
         in_the_future = table.c[names[0]] > now + LEAST_JUMP
         db.execute(update(table).where(in_the_future).values({name: table.c[name] + jump for name in names}))
+    usage.redate(db, now + LEAST_JUMP, jump)

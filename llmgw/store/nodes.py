@@ -1,6 +1,7 @@
 """Each node's last report."""
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -97,7 +98,9 @@ def heard(db: Connection, times: Mapping[str, float], loads: Mapping[str, Load])
     """Writes many nodes' routine reports at once."""
     one = update(nodes).where(nodes.c.id == bindparam("node"))
     if times:
-        later = one.where(nodes.c.seen_at < bindparam("at")).values(seen_at=bindparam("at"))
+        # A time in the future is from a clock that has since gone back. Kept, it would read as silence.
+        outdated = (nodes.c.seen_at < bindparam("at")) | (nodes.c.seen_at > time.time())
+        later = one.where(outdated).values(seen_at=bindparam("at"))
         db.execute(later, [{"node": node, "at": at} for node, at in times.items()])
     if loads:
         db.execute(

@@ -74,9 +74,8 @@ class ClockWatch:
     def _compare(self, db: Connection) -> Timeline:
         offset, reading, known = time.time() - time.monotonic(), clock.read(), stored.timeline(db)
         if known is None:
-            first = Reading(wall=stored.last_activity(db) or reading.wall)
-            stored.save(db, new := Timeline(last=first).advanced(reading))
-            return new
+            known = Timeline(last=Reading(wall=stored.last_activity(db) or reading.wall))
+            stored.save(db, known)
         jump = reading.jump_since(known.last)
         if self._agreed and self._agreed[1] == known.jumps and not reading.jump_since(self._agreed[0]):
             # This clock has run evenly, so a gap since another server's reading is an outage of the store.
@@ -86,7 +85,7 @@ class ClockWatch:
             # The next transaction compares again, since this one may yet be rolled back.
             self._offset = None
             self._wait_for_others(db, jump)
-            self._follow(db, known, jump, reading.wall)
+            self._follow(db, known, jump, reading)
             stored.save(db, new)
         else:
             self._agreed, self._offset = (reading, known.jumps), offset
@@ -106,15 +105,18 @@ class ClockWatch:
             )
 
     @staticmethod
-    def _follow(db: Connection, known: Timeline, jump: float, now: float) -> None:
+    def _follow(db: Connection, known: Timeline, jump: float, reading: Reading) -> None:
         clock_shift.keep_time_left(db, jump)
         if known.is_undone_by(jump):
-            clock_shift.redate(db, jump, now)
+            clock_shift.redate(db, jump, reading.wall)
         # A plan that was made by the new time and the old deadlines can no longer commit.
         operations.replan(db)
         for operation in operations.running(db):
             operations.wake(db, operation.ref)
         routes.changed(db)
-        what = f"the server's clock moved {_in_words(jump)}; deadlines keep the time that they had left"
+        what = f"the server's clock moved {_in_words(jump)}"
+        if jump > 0 and reading.boot != known.last.boot:
+            what += ", or no server ran for that long"
+        what += "; deadlines keep the time that they had left"
         events.record(db, operations.SYSTEM, what)
         log.warning("%s", what)

@@ -3,19 +3,21 @@
 import time
 
 import pytest
-from sqlalchemy import insert, select
+from sqlalchemy import delete, insert, select
 
 from llmgw.commands import traffic
 from llmgw.commands.servers import enter
 from llmgw.proto.events import EventQuery
 from llmgw.proto.keys import KeyRequest
-from llmgw.store import claims, events, keys, operations, servers, sign_ins, slurm
+from llmgw.store import claims, events, keys, nodes, operations, servers, sign_ins, slurm, tables
 from llmgw.store.tables.events import events as event_rows
+from llmgw.store.tables.servers import clock as timeline
 from llmgw.store.tables.traffic import model_traffic, usage
 from llmgw.worker.clock import ClockDiffers, ClockWatch
 from llmgw.worker.upkeep import Upkeep
 
 DAY = 86400.0
+COUNTS = dict.fromkeys(("requests", "prompt_tokens", "completion_tokens"), 1)
 
 
 @pytest.fixture
@@ -46,8 +48,7 @@ def test_nothing_is_deleted_by_a_wrong_clock_and_retention_goes_on(state, set_cl
     with state.store.writing() as db:
         db.execute(insert(event_rows).values(at=now - 399 * DAY, author="ann", what="old"))
         db.execute(insert(model_traffic).values(span=10, model="m", at=now, traffic={}))
-        counts = dict.fromkeys(("requests", "prompt_tokens", "completion_tokens"), 1)
-        db.execute(insert(usage).values(span=1, at=now, account="", key="k", model="m", **counts))
+        db.execute(insert(usage).values(span=1, at=now, account="", key="k", model="m", **COUNTS))
         session = sign_ins.add(db, "session", "ann", now + 3600)
     for each in (off, 0):
         set_clock(each)
@@ -91,13 +92,40 @@ def test_deadlines_keep_the_time_that_they_had_left_and_an_earlier_plan_cannot_c
             assert operations.revision(db) > revision
 
 
-def test_a_key_that_was_made_while_the_clock_was_ahead_lasts_as_long_as_was_asked(state, set_clock):
+def test_deadlines_keep_their_time_when_the_first_start_after_an_upgrade_has_a_wrong_clock(state, set_clock):
+    times = {"since": time.time(), "deadline": time.time() + 3600}
+    with state.store.writing() as db:
+        claims.put(
+            db, claims.Claim(node="n1", owner="operator", effect="drain", reason="", author="a", **times)
+        )
+        events.record(db, "a", "drained n1")
+        db.execute(delete(timeline))
+    for off in (20 * DAY, 0):
+        set_clock(off)
+        start_server(state)
+        with state.store.reading() as db:
+            assert claims.on_node(db, "n1")[0].deadline == pytest.approx(time.time() + 3600, abs=60)
+
+
+def test_a_report_replaces_a_last_sign_of_life_that_lies_in_the_future(state):
+    with state.store.writing() as db:
+        row = {"id": "n1", "machine": {}, "load": {}, "engines": {}, "presence": "here", "key": ""}
+        db.execute(insert(tables.nodes).values(**row, seen_at=time.time() + DAY))
+        nodes.heard(db, {"n1": (now := time.time())}, {})
+        assert [seen_at for _, _, seen_at in nodes.last_seen(db)] == [now]
+
+
+def test_keys_and_usage_from_a_clock_that_was_ahead_get_their_true_dates(state, set_clock):
     for name, off in (("before", 0), ("during", 730 * DAY)):
         set_clock(off)
         with state.store.writing() as db:
             keys.add(db, KeyRequest(name=name, expires=DAY), f"sk-llmgw-{name}", "admin")
+            db.execute(
+                insert(usage).values(span=1, at=int(time.time()), account="", key=name, model="m", **COUNTS)
+            )
     set_clock(0)
     with state.store.writing() as db:
+        assert db.scalars(select(usage.c.at)).all() == pytest.approx([time.time()] * 2, abs=60)
         assert [key.expires_at for key in keys.every(db)] == pytest.approx([time.time() + DAY] * 2, abs=60)
 
 

@@ -16,6 +16,11 @@ def start_server(cluster, wrong):
     until(lambda: answers(cluster.admin_url), "the server")
 
 
+def start_gateway(cluster, wrong):
+    cluster.spawn("gateway", "gateway", "run", program=wrong.program(LLMGW))
+    until(lambda: answers(cluster.url.removesuffix("/v1")), "the gateway")
+
+
 def events(cluster):
     return [event["what"] for event in cluster.get("/events?limit=1000")]
 
@@ -32,18 +37,20 @@ def revocation_arrives(cluster, name):
 
 
 @pytest.mark.parametrize(
-    ("days", "restarts"),
+    ("days", "restarts", "gateway_too"),
     [
-        (730, True),
-        *(pytest.param(*case, marks=pytest.mark.long) for case in [(20, True), (730, False), (-730, False)]),
+        (730, True, False),
+        pytest.param(20, True, False, marks=pytest.mark.long),
+        pytest.param(730, False, True, marks=pytest.mark.long),
+        pytest.param(-730, False, True, marks=pytest.mark.long),
     ],
 )
-def test_the_cluster_serves_through_it_and_loses_nothing(new_cluster, tmp_path, days, restarts):
+def test_the_cluster_serves_through_it_and_loses_nothing(new_cluster, tmp_path, days, restarts, gateway_too):
     cluster, wrong = new_cluster(), WrongClock(tmp_path / "clock")
     start_server(cluster, wrong)
     cluster.issue("n1")
     cluster.start_agent("n1")
-    cluster.start_gateway()
+    start_gateway(cluster, wrong if gateway_too else WrongClock(tmp_path / "right"))
     cluster.apply(chat_model())
     cluster.run("ctl", "drain", "n1", "--deadline", "1h", "--no-wait")
     pid, before = cluster.engine_pid(), events(cluster)
@@ -67,6 +74,23 @@ def test_the_cluster_serves_through_it_and_loses_nothing(new_cluster, tmp_path, 
     # It takes a workflow, and the node's worker.
     cluster.run("ctl", "scale", "chat", 0)
     until(lambda: cluster.node("n1")["replicas"] == [])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("days", [730, -730])
+def test_a_cluster_that_was_made_with_a_wrong_clock_works_once_it_is_right(new_cluster, tmp_path, days):
+    cluster, wrong = new_cluster(), WrongClock(tmp_path / "clock", days * DAY)
+    start_server(cluster, wrong)
+    cluster.issue("n1")
+    before = events(cluster)
+    cluster.kill("server", signal.SIGTERM)
+    cluster.start_server()
+    cluster.start_agent("n1")
+    cluster.start_gateway()
+    cluster.apply(chat_model())
+    assert cluster.answers()
+    revocation_arrives(cluster, "key")
+    assert events(cluster)[: len(before)] == before
 
 
 def test_health_is_503_while_the_store_cannot_be_written(new_cluster):

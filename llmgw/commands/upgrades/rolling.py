@@ -256,7 +256,7 @@ class _Rolling:
 
     def _judge(self, node: nodes.Node, timings: Timings, now: float) -> tuple[str, str]:
         assert self._roll.attempt is not None
-        heard_at = self._roll.attempt.heard_at or now
+        heard_at = min(self._roll.attempt.heard_at or now, now)
         if found := _harm(self._db, node, self._watch(heard_at=heard_at)):
             complaint = self._watch(complaint=f"the new agent reports {found}").complaint
             return "wait", f"{node.id} rolls back unless this clears: {complaint}"
