@@ -93,6 +93,9 @@ class Admin:
         self._scheme, self._address, self._prefix = _split(base_url)
         if not self._scheme and self._address.is_loopback:
             self._scheme = "https" if own_tls and own_tls.address.port == self._address.port else "http"
+        elif not self._scheme and os.environ.get("LLMGW_CA"):
+            # Or whoever is on the path could get the token by answering without TLS.
+            self._scheme = "https"
         self._own_tls = own_tls
         self._context: ssl.SSLContext | None = None
         self._token = token
@@ -121,7 +124,7 @@ class Admin:
             load_config(self._config)
 
     def _connect(self) -> "HTTPConnection":
-        """Another machine that is named with no scheme gets plain HTTP only if it does not speak TLS."""
+        """Another machine that is named with no scheme gets plain HTTP if it has no TLS, and none is expected."""
         import ssl
         from http.client import HTTPConnection, HTTPSConnection
 
@@ -137,8 +140,13 @@ class Admin:
                     "and use one of the server's addresses or a name in its `admin_hosts`"
                 ) from None
             except ssl.SSLError as error:
-                if self._scheme or error.reason not in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+                if error.reason not in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
                     raise
+                if self._scheme:
+                    raise Refused(
+                        f"{self._address} does not speak HTTPS. Give the server `admin_tls` and run "
+                        f"`llmgw server init` there, or use --admin http://{self._address}"
+                    ) from None
                 self._scheme = "http"
             else:
                 self._scheme = "https"

@@ -4,6 +4,7 @@ import sys
 
 from llmgw.proto.errors import BadInput
 
+LONGEST = 1000
 SETTINGS = {"ignore_unknown_options": True}
 """Click's own errors would quote a secret that starts with a dash."""
 
@@ -12,7 +13,9 @@ def one_of(given: list[str]) -> str:
     """The argument is declared as a list, since Click would quote a second one in its error."""
     if len(given) > 1:
         raise BadInput("give one name, prefix or value at a time, and only the options that --help lists")
-    text = sys.stdin.buffer.read(1000).decode(errors="replace") if given == ["-"] else given[0]
+    text = sys.stdin.buffer.read(LONGEST + 1).decode(errors="replace") if given == ["-"] else given[0]
+    if len(text.encode(errors="replace")) > LONGEST:
+        raise BadInput("that text is too long for one name, prefix or value; give only that")
     if not text.strip():
         raise BadInput("the name, prefix or value is empty")
     return text.strip()

@@ -11,6 +11,7 @@ LISTED = 4
 RANDOM = 43
 """How many it has."""
 
+_SECRET = re.compile(r"(?:sk-llmgw-|llmgw-pat-)[\w-]+", re.ASCII)
 _SECRET_LIKE = re.compile(r"(?:sk-llmgw-|llmgw-pat-)[\w-]{5}|[\w-]{24}", re.ASCII)
 
 
@@ -24,17 +25,20 @@ class Lookup(NamedTuple):
 def lookup(text: str, kind: str) -> Lookup | None:
     """How to find the secret that `text` holds or begins. `kind` is what all such secrets start with."""
     # It may have been pasted with its header, its quotes, or the dots of a listing.
-    found = re.search(rf"{re.escape(kind)}([\w-]*)", text, re.ASCII)
-    if found is None:
+    found = set(re.findall(rf"{re.escape(kind)}([\w-]*)", text, re.ASCII))
+    if not found:
         return None
-    if len(found[1]) >= RANDOM:
+    if len(set(_SECRET.findall(text))) > 1:
+        raise BadInput("that text holds several keys or tokens, so none is revoked; give one at a time")
+    random = max(found, key=len)
+    if len(random) >= RANDOM:
         # Never by its prefix, which another secret may share.
-        return Lookup(sha256=digest(found[0]))
-    if len(found[1]) < LISTED:
+        return Lookup(sha256=digest(kind + random))
+    if len(random) < LISTED:
         raise BadInput(
             f"that prefix is too short; give the {len(kind) + LISTED} characters that `list` shows"
         )
-    return Lookup(prefix=found[0][: len(kind) + LISTED])
+    return Lookup(prefix=kind + random[:LISTED])
 
 
 def quoted(text: str) -> str:

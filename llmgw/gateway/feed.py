@@ -51,9 +51,9 @@ class Feed:
             # In place, because the reports and the renewal go through the same list.
             self._servers += [server for server in head.servers if server not in self._servers]
 
-    def _keep(self, lines: list[bytes], *, whole: bool) -> None:
+    def _keep(self, lines: list[bytes], *, whole: bool, revokes: bool) -> None:
         if self._saves:
-            self._file.add(lines, whole=whole)
+            self._file.add(lines, whole=whole, revokes=revokes)
             self._arrived.set()
 
     def load(self) -> None:
@@ -73,7 +73,8 @@ class Feed:
             log.warning("cannot read %s; waiting for a server's table", self._file.path)
             return
         for update in updates:
-            self._take(update)
+            self._apply(update)
+            self._keep(update.lines, whole=update.head is not None, revokes=False)
 
     async def follow(self) -> None:
         """Runs for ever."""
@@ -159,8 +160,12 @@ class Feed:
 
     def _take(self, update: Update) -> None:
         if not update.empty:
+            whole = update.head is not None
+            revokes = bool(update.removed_keys) or (
+                whole and not self._table.keys.keys() <= update.keys.keys()
+            )
             self._apply(update)
-            self._keep(update.lines, whole=update.head is not None)
+            self._keep(update.lines, whole=whole, revokes=revokes)
 
     def _only_revocations(self, update: Update) -> Update:
         """A restored store that waits to be confirmed is older than the table in force, but for these."""
@@ -172,7 +177,7 @@ class Feed:
             log.error("this gateway's certificate is revoked, so it refuses every request")
             self._table.give_up()
             self._settled = False
-            self._keep([], whole=True)
+            self._keep([], whole=True, revokes=True)
 
     async def keep_saved(self) -> None:
         """Runs for ever. In a thread, since an fsync on a busy disk would stall every stream."""

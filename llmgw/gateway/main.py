@@ -183,8 +183,9 @@ class Worker:
         deadline = time.monotonic() + FIRST_TABLE_WITHIN
         # The chores get their first turn here, before any request.
         await asyncio.sleep(0)
-        while not self._table.loaded and port.handover.predecessor_serves:
-            if time.monotonic() > deadline:
+        # The first worker takes over as soon as it has its own, and answers for the others until they have theirs.
+        while not self._table.loaded and (port.handover.predecessor_serves or not self._keeps_files):
+            if self._keeps_files and time.monotonic() > deadline:
                 self._gave_up = True
                 _tell_leader(port.leader, signal.SIGTERM)
                 await asyncio.Event().wait()

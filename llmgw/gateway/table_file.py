@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from llmgw.host.files import explain, locked, write_atomic
@@ -18,7 +19,7 @@ class TableFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._arrived: deque[tuple[list[bytes], bool]] = deque()
+        self._arrived: deque[tuple[list[bytes], bool, bool]] = deque()
         self._turn = threading.Lock()
         self._lines: list[bytes] = []
         """What the file should hold."""
@@ -28,21 +29,24 @@ class TableFile:
         """Bytes of changes that may still be added before they are merged into the table."""
         self._stamp: tuple[int, int, int] | None = None
         self._unsaved = self._failing = False
+        self._holds_revoked_key = False
 
     def read(self) -> list[bytes]:
         lines = self.path.read_bytes().split(b"\n")
         # What follows the last line end was cut short by a crash. Release 0.1.0 wrote one line with no end.
         return lines[:-1] or lines
 
-    def add(self, lines: list[bytes], *, whole: bool) -> None:
+    def add(self, lines: list[bytes], *, whole: bool, revokes: bool) -> None:
         """Does not block. A whole table with no lines deletes the file."""
-        self._arrived.append((lines, whole))
+        self._arrived.append((lines, whole, revokes))
 
     def save(self) -> bool:
         """Blocks on the disk, so call it in a thread."""
         with self._turn:
             while self._arrived:
-                self._take(*self._arrived.popleft())
+                lines, whole, revokes = self._arrived.popleft()
+                self._take(lines, whole)
+                self._holds_revoked_key |= revokes
             try:
                 if self._unsaved:
                     self._write()
@@ -50,8 +54,12 @@ class TableFile:
                 if not self._failing:
                     log.warning("serving from memory: %s", explain(error, self.path))
                 self._failing = True
+                if self._holds_revoked_key:
+                    # Or the next gateway would accept that key until it reached a server.
+                    with suppress(OSError):
+                        self.path.unlink()
                 return False
-            self._unsaved = self._failing = False
+            self._unsaved = self._failing = self._holds_revoked_key = False
             return True
 
     def _take(self, lines: list[bytes], whole: bool) -> None:

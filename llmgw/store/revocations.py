@@ -16,7 +16,8 @@ _READ = {name: select(counters.c.value).filter_by(name=name) for name in (_NOW, 
 
 
 def mark(db: Connection) -> int | None:
-    return db.scalar(_READ[_NOW])
+    found: int | None = db.scalar(_READ[_NOW])
+    return found
 
 
 def change_mark(db: Connection) -> None:

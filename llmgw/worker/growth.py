@@ -61,7 +61,7 @@ def issue_gateway(config: ServerConfig, name: str, folder: Path, hosts: Sequence
         raise BadInput(str(error)) from None
     if os.path.lexists(folder):
         raise BadInput(f"{folder} exists; name a new folder")
-    cluster = state.open_existing(config)
+    cluster, listen = state.open_existing(config), Address.parse(config.listen)
     with closing(cluster.store) as store:
         own = ServerConfig(state_dir=private_dir(folder))
         state.certify(cluster, Credentials(private_dir(own.gateway_dir) / "pki"), Role.GATEWAY, name)
@@ -69,14 +69,15 @@ def issue_gateway(config: ServerConfig, name: str, folder: Path, hosts: Sequence
         key, life = keys.load_key(files.key.read_bytes()).public_key(), config.timings.certificate_life
         write_atomic(files.certificate, cluster.authority.issue_for_listener(names, key, life), 0o644)
         gateway = config.gateway.model_dump(mode="json", exclude_unset=True, exclude={"hosts"})
-        gateway["tls"] = gateway.get("tls") or "cluster"
+        # Plain HTTP on loopback is no choice of it for the network, which is where this gateway listens.
+        if not config.gateway_is_https and (config.gateway.tls is None or listen.is_loopback):
+            gateway["tls"] = "cluster"
         with store.writing() as db:
             events.record(db, SYSTEM, f"issued a certificate for gateway {name}")
             gateway["servers"] = doors(db, config)
-    listen = f"0.0.0.0:{Address.parse(config.listen).port}"
     write_atomic(
         file := folder / "server.yaml",
-        yamlfile.dump({"state_dir": ".", "listen": listen, "gateway": gateway}),
+        yamlfile.dump({"state_dir": ".", "listen": f"0.0.0.0:{listen.port}", "gateway": gateway}),
     )
     return file
 

@@ -4,8 +4,11 @@ import pytest
 
 from llmgw.cli import client
 from llmgw.cli import config as files
+from llmgw.proto.address import Address
 from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import BadInput
+from llmgw.proto.errors import BadInput, Refused
+from tests.cli.conftest import TOKEN
+from tests.gateway.harness import localhost_certificate
 
 
 @pytest.fixture
@@ -119,3 +122,14 @@ def test_a_failed_request_is_one_line_and_an_exit_status(api, llmgw, answer, sta
     result = llmgw("ctl", "scale", "chat", "2")
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (status, "", 1)
     assert words in result.stderr
+
+
+def test_with_an_authority_named_no_token_goes_out_in_plain_http(api, monkeypatch, tmp_path):
+    api.on("GET /ca", {})
+    # As if it were another machine.
+    monkeypatch.setattr(Address, "is_loopback", False)
+    monkeypatch.delenv("LLMGW_CA", raising=False)
+    assert client.Admin(api.address, TOKEN).get("/ca") == {}
+    monkeypatch.setenv("LLMGW_CA", str(localhost_certificate(tmp_path)[1]))
+    with pytest.raises(Refused, match="does not speak HTTPS"):
+        client.Admin(api.address, TOKEN).get("/ca")

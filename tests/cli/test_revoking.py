@@ -54,6 +54,13 @@ async def test_a_secret_that_matches_nothing_is_not_repeated(listener, kind):
     assert (await revoke(listener.api("uma"), real, kind)).is_success
 
 
+async def test_of_several_secrets_in_one_text_none_is_passed_over(listener):
+    one, two, token = await make(listener), await make(listener, name="two"), await make(listener, "tokens")
+    for text in (f"{one}\n{two}", f"{one} {token}"):
+        assert "several keys or tokens" in (await revoke(listener.api(), text)).json()["error"]
+    assert (await revoke(listener.api(), f"KEY={one}\nBearer {one}")).json()["name"] == "app"
+
+
 async def test_a_shared_prefix_revokes_neither_key(listener, state, monkeypatch):
     made = iter([KEY, KEY[:13] + "y" * 39])
     monkeypatch.setattr(keys, "new_token", lambda _: next(made))
@@ -73,7 +80,8 @@ def test_the_command_sends_it_in_the_body_and_prints_it_nowhere(api, llmgw):
         llmgw("ctl", "keys", "revoke", KEY, "--account", "ann"),
         llmgw("ctl", "keys", "revoke", KEY, KEY),
         llmgw("ctl", "tokens", "revoke", "name", f"--{KEY}"),
+        llmgw("ctl", "keys", "revoke", "-", stdin=KEY + " " * 1000 + new_token(keys.PREFIX)),
     ]
-    assert [each.returncode for each in done] == [0, 0, 2, 2]
+    assert [each.returncode for each in done] == [0, 0, 2, 2, 2]
     assert api.bodies == [{"which": KEY, "account": None}, {"which": KEY, "account": "ann"}]
     assert KEY[13:] not in "".join(each.stdout + each.stderr for each in done)

@@ -15,13 +15,14 @@ from llmgw.commands import servers
 from llmgw.host.files import sole_user, write_atomic
 from llmgw.proto import yamlfile
 from llmgw.proto.errors import BadInput, NotFound, Refused
+from llmgw.proto.gateway import GatewaySettings
 from llmgw.security.authority import Authority
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
 from llmgw.store import certificates, events, move, sign_ins
 from llmgw.store.servers import leave
 from llmgw.store.tables import metadata
-from llmgw.worker import invitations
+from llmgw.worker import growth, invitations
 from llmgw.worker.state import open_state
 from tests.monitoring import busy
 from tests.support.pki import credentials_for
@@ -337,3 +338,9 @@ def test_a_gateway_elsewhere_gets_every_door_and_no_secret_and_can_be_revoked(fi
             assert certificates.revoked(db) == {holder.fingerprint}
     with pytest.raises(NotFound, match="no gateway 'edge-1'"):
         first.run("revoke-gateway", "edge-1")
+
+
+@pytest.mark.parametrize(("listen", "tls"), [("127.0.0.1:8080", "cluster"), ("0.0.0.0:8080", "off")])
+def test_a_gateway_elsewhere_is_plain_only_if_that_was_chosen_for_the_network(state, tmp_path, listen, tls):
+    config = state.config.model_copy(update={"listen": listen, "gateway": GatewaySettings(tls="off")})
+    assert load_config(growth.issue_gateway(config, "edge", tmp_path / "edge")).gateway.tls == tls

@@ -191,6 +191,25 @@ def test_the_last_releases_file_is_read_and_only_a_torn_last_change_is_passed_ov
         assert (loaded.loaded, "".join(loaded.keys)) == (bool(left), left)
 
 
+async def test_a_file_that_cannot_be_written_stays_until_it_holds_a_revoked_key(site):
+    early, late = await site.create("early"), await site.create("late")
+    async with site.server():
+        async with site.gateway() as table:
+            await eventually(lambda: early in table.keys)
+            await site.revoke("early")
+            await eventually(lambda: early not in table.keys)
+        (lock := site.file.with_suffix(".lock")).unlink()
+        lock.mkdir()
+        async with site.gateway() as table:
+            newer = await site.create("newer")
+            await eventually(lambda: newer in table.keys)
+        assert set(site.loaded()[0].keys) == {late}
+        async with site.gateway() as table:
+            await site.revoke("late")
+            await eventually(lambda: late not in table.keys)
+    assert not site.loaded()[0].loaded
+
+
 async def test_health_says_when_no_server_vouches_for_the_table(site, monkeypatch):
     monkeypatch.setattr(table_module, "OUT_OF_DATE_AFTER", 0.3)
     monkeypatch.setattr(publisher, "RECHECK_EVERY", 0.02)

@@ -4,6 +4,7 @@ import signal
 import ssl
 from contextlib import closing
 
+import psutil
 import pytest
 
 from llmgw.gateway.handover import Handover
@@ -113,6 +114,20 @@ def test_the_old_gateway_serves_until_the_new_one_has_a_table(own_gateway, engin
         assert TOOK_OVER not in own_gateway.output
         own_gateway.door.start()
         assert old.wait(90) == 0
+
+
+def test_a_worker_with_no_table_leaves_the_connections_to_the_first(own_gateway, engine):
+    own_gateway.start(settings={"workers": 2})
+    until(lambda: own_gateway.output.count("no routes from") == 2, "both workers")
+    first = min(psutil.Process(own_gateway.process.pid).children(), key=lambda each: each.pid)
+    first.suspend()
+    try:
+        with own_gateway.raw(b"GET /health HTTP/1.1\r\n\r\n") as asked:
+            own_gateway.door.start()
+            own_gateway.door.publish(route("chat", endpoint(engine)))
+            assert asked.recv(12) == b"HTTP/1.1 200"
+    finally:
+        first.resume()
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.long)])
