@@ -122,7 +122,6 @@ class Ticket:
         "_queue",
         "_row",
         "_served",
-        "_size",
         "_waiter",
         "continued",
         "retries",
@@ -132,7 +131,6 @@ class Ticket:
         self._admission = admission
         self._queue = queue
         self._key = key
-        self._size = len(body.content)
         self._began = now = time.monotonic()
         self.retries = self.continued = self._estimate = self._row = 0
         self._backend: Backend | None = None
@@ -173,7 +171,7 @@ class Ticket:
         """Raises `ApiError` when the queue is full or the wait is over."""
         admission, queue = self._admission, self._queue
         result = asyncio.get_running_loop().create_future()
-        self._waiter = waiter = Waiter(self._key, avoid, self._take, result, time.monotonic_ns(), self._size)
+        self._waiter = waiter = Waiter(self._key, avoid, self._take, result, time.monotonic_ns())
         try:
             # One that a backend has failed has had its turn already.
             queue.join(waiter, first=self._served)

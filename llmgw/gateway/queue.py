@@ -15,8 +15,6 @@ from llmgw.relay.errors import ApiError
 
 STALE_AFTER = 1_000_000_000
 """Nanoseconds. A worker that has not looked at its queue for this long holds up nobody."""
-MOST_BYTES = 512 * 2**20
-"""Of the bodies that wait for one model in one worker."""
 _NEVER = 2**63 - 1
 # What each worker posts in the model's row, after the counts of waiting requests.
 _TURN, _ARRIVED, _LOOKED, _LONGEST = 1, 2, 3, 4
@@ -30,7 +28,6 @@ class Waiter:
     take: Callable[[Room, float], Backend]
     result: asyncio.Future[Backend]
     arrived: int
-    size: int
     deadline: float = 0.0
     state: str = ""
 
@@ -53,7 +50,6 @@ class Queue:
         self._shared = shared
         self._chooser = chooser
         self._size = settings.queue_size
-        self._bytes, self._most_bytes = 0, max(MOST_BYTES, settings.max_body)
         self._patience = {
             "full": settings.queue_timeout,
             "waking": settings.wake_timeout,
@@ -74,7 +70,6 @@ class Queue:
         line = self._lines.setdefault(self._place(waiter), deque())
         line.appendleft(waiter) if first else line.append(waiter)
         self.waiting += 1
-        self._bytes += waiter.size
         self._review(waiter, time.monotonic())
         self.serve()
         self.peak = max(self.peak, self.waiting + self.in_flight)
@@ -152,9 +147,6 @@ class Queue:
 
     def _shed(self, row: int) -> None:
         """Over the bound, the longest line loses its last request, so that a flood cannot keep others out."""
-        while self._bytes > self._most_bytes:
-            heaviest = max(self._lines.values(), key=lambda line: sum(waiter.size for waiter in line))
-            self._overflow(heaviest[-1], f"{self._most_bytes >> 20} MiB")
         others = self._others(row, _LONGEST, 0)
         elsewhere = sum(waiting for (_, waiting), _ in others)
         while self.waiting + elsewhere > self._size:
@@ -165,11 +157,10 @@ class Queue:
                 return
             if not line:
                 return
-            self._overflow(line[-1], str(self._size))
-
-    def _overflow(self, waiter: Waiter, bound: str) -> None:
-        message = f"model {self.model!r} is busy, and its queue of {bound} is full; try again shortly"
-        self._refuse(waiter, ApiError(429, "queue_full", message, headers=[_RETRY_AFTER]))
+            message = (
+                f"model {self.model!r} is busy, and its queue of {self._size} is full; try again shortly"
+            )
+            self._refuse(line[-1], ApiError(429, "queue_full", message, headers=[_RETRY_AFTER]))
 
     def _review(self, waiter: Waiter, now: float) -> None:
         table = self._table
@@ -212,4 +203,3 @@ class Queue:
         if not self._lines[place]:
             del self._lines[place]
         self.waiting -= 1
-        self._bytes -= waiter.size

@@ -2,7 +2,7 @@
 
 
 class Share:
-    """An owner may hold as much as is still free. So one gets at most half, and a newcomer always finds room."""
+    """An owner may hold as much as is still free. So one gets at most half, and leaves room for others."""
 
     def __init__(self, owner: str = "") -> None:
         self.owner = owner

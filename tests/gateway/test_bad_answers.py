@@ -104,7 +104,12 @@ def test_brackets_close_only_at_the_end_however_the_text_is_split(value, step):
     ("path", "body"),
     [
         ("completions", b'{"choices": [{"logprobs": -Infinity}]}'),
-        ("responses", b'{"object": "response", "status": "failed", "error": {"code": "server_error"}}'),
+        (
+            "responses",
+            b'{"object": "response", "status": "failed", "output": [], "error": {"code": "server_error"}}',
+        ),
+        ("completions", b'[{"choices": [{"text": "a"}]}, {"choices": [{"text": "b"}]}]'),
+        ("embeddings", b'{"embeddings": [[0.5]]}'),
         ("rerank", b'[{"index": 0, "score": 1}]'),
     ],
 )

@@ -3,7 +3,6 @@ import random
 
 import pytest
 
-from llmgw.gateway.body import Body
 from llmgw.proto.traffic import Demand
 from tests.gateway.seats import Clock, Seats, chat, key, settle
 
@@ -53,15 +52,6 @@ async def test_a_full_queue_refuses_the_key_with_the_most_in_it(workers):
     assert b"retry-after" in dict(flood[3].exception().headers)
     quiet = await seats.queue(key=QUIET, worker=workers - 1)
     assert (quiet.done(), flood[1].done(), refusal(flood[2])[0]) == (False, False, 429)
-
-
-async def test_the_queue_is_bounded_in_bytes_too_at_the_cost_of_the_heaviest_key():
-    seats, large = Seats(chat("x", slots=1), FLOOD, QUIET), Body(b'{"model": "chat"}'.ljust(32 * 2**20))
-    seats.hold()
-    flood = [await seats.queue(key=FLOOD, body=large) for _ in range(16)]
-    quiet = await seats.queue(key=QUIET)
-    assert [task for task in (*flood, quiet) if task.done()] == [flood[-1]]
-    assert "its queue of 512 MiB is full" in refusal(flood[-1])[1]
 
 
 async def test_with_no_queue_a_request_is_refused_only_when_every_slot_is_taken():
