@@ -11,6 +11,10 @@ LISTED = 4
 RANDOM = 43
 """How many it has."""
 
+_REVOKED_BY = {
+    "sk-llmgw-": "that is an API key; use `llmgw ctl keys revoke`",
+    "llmgw-pat-": "that is a personal token; use `llmgw ctl tokens revoke`",
+}
 _SECRET = re.compile(r"(?:sk-llmgw-|llmgw-pat-)[\w-]+", re.ASCII)
 _SECRET_LIKE = re.compile(r"(?:sk-llmgw-|llmgw-pat-)[\w-]{5}|[\w-]{24}", re.ASCII)
 
@@ -27,6 +31,9 @@ def lookup(text: str, kind: str) -> Lookup | None:
     # It may have been pasted with its header, its quotes, or the dots of a listing.
     found = set(re.findall(rf"{re.escape(kind)}([\w-]*)", text, re.ASCII))
     if not found:
+        for other, advice in _REVOKED_BY.items():
+            if other in text:
+                raise BadInput(advice)
         return None
     if len(set(_SECRET.findall(text))) > 1:
         raise BadInput("that text holds several keys or tokens, so none is revoked; give one at a time")

@@ -61,6 +61,12 @@ async def test_of_several_secrets_in_one_text_none_is_passed_over(listener):
     assert (await revoke(listener.api(), f"KEY={one}\nBearer {one}")).json()["name"] == "app"
 
 
+@pytest.mark.parametrize(("kind", "tried"), [("keys", "tokens"), ("tokens", "keys")])
+async def test_a_secret_of_the_other_kind_gets_the_right_command(listener, kind, tried):
+    answer = await revoke(listener.api(), await make(listener, kind), tried)
+    assert f"`llmgw ctl {kind} revoke`" in answer.json()["error"]
+
+
 async def test_a_shared_prefix_revokes_neither_key(listener, state, monkeypatch):
     made = iter([KEY, KEY[:13] + "y" * 39])
     monkeypatch.setattr(keys, "new_token", lambda _: next(made))
