@@ -5,9 +5,10 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from llmgw.host import spares
 from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 
 # What a network, or a file system across one, gives while its other end is away.
@@ -27,7 +28,7 @@ _PASSING = (
 def explain(error: OSError, path: Path | None = None) -> LlmgwError:
     """Turns a file system error into words for the operator."""
     where = path or error.filename or "a file"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if spares.is_full(error):
         return Refused(f"the disk that holds {where} is full; free some space and try again")
     if error.errno in (errno.EACCES, errno.EPERM):
         return Refused(f"permission denied for {where}; use sudo, or a place that this user may use")
@@ -50,10 +51,27 @@ def private_dir(path: Path) -> Path:
 
 
 def write_atomic(path: Path, content: str | bytes, mode: int = 0o600) -> None:
+    """On a full disk it succeeds only for a file that `spares.reserve` was called for."""
+    data, reserved = content.encode() if isinstance(content, str) else content, spares.is_reserved(path)
+    try:
+        _write_and_rename(path, data, mode)
+    except OSError as error:
+        if not spares.is_full(error):
+            raise
+        if reserved:
+            with suppress(OSError):
+                spares.replace(path, data, mode)
+                return
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    if reserved:
+        spares.reserve(path)
+
+
+def _write_and_rename(path: Path, data: bytes, mode: int) -> None:
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(data)
             os.fchmod(descriptor, mode)
             file.flush()
             os.fsync(descriptor)

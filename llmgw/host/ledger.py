@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
+from llmgw.host import spares
 from llmgw.host.files import locked, write_atomic
 from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.reports import Part
@@ -14,6 +15,8 @@ from llmgw.proto.slurm_node import Posture
 
 REMEMBERED = 5000
 """Stopped replicas. A late start is at most minutes behind its stop, never thousands of stops."""
+REMEMBERED_WHEN_FULL = 200
+"""Once the ledger has outgrown the space that was set aside for it on a full disk."""
 
 
 class Entry(Part):
@@ -45,13 +48,28 @@ class Book(BaseModel):
     """From the moment of the stop's arrival. A replica that is also in `replicas` has yet to end."""
 
 
+def _forget_old_stops(book: Book, kept: int) -> None:
+    for name in list(book.stopped)[:-kept]:
+        if name not in book.replicas:
+            del book.stopped[name]
+
+
 class Ledger:
     def __init__(self, folder: Path) -> None:
         self._file = folder / "ledger.json"
         self._lock = folder / "ledger.lock"
 
+    def reserve_space(self) -> None:
+        """Lets stops and handovers be recorded while the disk is full."""
+        with suppress(OSError):
+            self._lock.touch(0o600)
+        spares.reserve(self._file)
+
     def read(self) -> Book:
         try:
+            # Twice, because on a full disk the file that a slow reader has open is soon written over.
+            with suppress(ValidationError):
+                return Book.model_validate_json(self._file.read_bytes())
             return Book.model_validate_json(self._file.read_bytes())
         except FileNotFoundError:
             return Book()
@@ -67,8 +85,17 @@ class Ledger:
             book = self.read()
             before = book.model_dump_json()
             yield book
-            if (after := book.model_dump_json()) != before:
-                write_atomic(self._file, after)
+            if book.model_dump_json() != before:
+                self._write(book)
+
+    def _write(self, book: Book) -> None:
+        try:
+            write_atomic(self._file, book.model_dump_json())
+        except OSError as error:
+            if not spares.is_full(error):
+                raise
+            _forget_old_stops(book, REMEMBERED_WHEN_FULL)
+            write_atomic(self._file, book.model_dump_json())
 
     def claim(self, replica: str, entry: Entry, memory_of: Mapping[str, int | None]) -> None:
         """Gives `replica` its GPUs, or refuses. `memory_of` has each GPU's size, by UUID."""
@@ -99,9 +126,7 @@ class Ledger:
         """Also for a replica that was never started, whose start may be on its way."""
         with self._editing() as book:
             book.stopped.setdefault(replica, time.time())
-            for name in list(book.stopped)[:-REMEMBERED]:
-                if name not in book.replicas:
-                    del book.stopped[name]
+            _forget_old_stops(book, REMEMBERED)
 
     def release(self, replica: str) -> None:
         with self._editing() as book:

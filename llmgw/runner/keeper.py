@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from pydantic import ValidationError
 
-from llmgw.host.files import in_use, locked, private_dir, write_atomic
+from llmgw.host.files import explain, in_use, locked, private_dir, write_atomic
 from llmgw.host.ledger import Entry, Ledger
 from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.reports import ShardReport
@@ -36,6 +36,9 @@ class Runners:
     def __init__(self, data_dir: Path) -> None:
         self.ledger = Ledger(data_dir)
         self._root = private_dir(data_dir / "replicas")
+        self.ledger.reserve_space()
+        self._stopping: set[str] = set()
+        """Stops that the ledger could not record."""
         self._children: list[subprocess.Popen[bytes]] = []
         self._cannot_start: dict[str, tuple[str, float]] = {}
         """Why, and since when."""
@@ -66,16 +69,21 @@ class Runners:
         spec_for: Callable[[Path], RunnerSpec],
     ) -> None:
         """Safe to repeat. `spec_for` is given the replica's folder."""
-        self.ledger.claim(replica, entry, memory_of)
-        with self._turn(replica):
-            # Again: a stop may have passed while this start waited for its turn.
+        try:
             self.ledger.claim(replica, entry, memory_of)
-            if not self.alive(replica):
-                folder = self.folder(replica)
-                spec = spec_for(folder)
-                self._refuse_lone_rank(spec)
-                write_atomic(folder / SPEC_FILE, spec.model_dump_json())
-                self._spawn(replica)
+            with self._turn(replica):
+                # Again: a stop may have passed while this start waited for its turn.
+                self.ledger.claim(replica, entry, memory_of)
+                if replica in self._stopping:
+                    raise Refused(f"replica {replica} was stopped here, so it is not started again")
+                if not self.alive(replica):
+                    folder = self.folder(replica)
+                    spec = spec_for(folder)
+                    self._refuse_lone_rank(spec)
+                    write_atomic(folder / SPEC_FILE, spec.model_dump_json())
+                    self._spawn(replica)
+        except OSError as error:
+            raise explain(error, None if error.filename else self._root) from None
 
     def _refuse_lone_rank(self, spec: RunnerSpec) -> None:
         """A rank that has run before cannot meet its peers again."""
@@ -105,9 +113,9 @@ class Runners:
             if child.poll() is not None or time.monotonic() > deadline:
                 child.kill()
                 words = (folder / RUNNER_LOG).read_text(errors="replace").strip().rpartition("\n")[2]
-                raise Refused(
-                    f"the runner did not start: {words[-800:] or 'it gave no reason; is the disk full?'}"
-                )
+                if not words and not shutil.disk_usage(folder).free:
+                    words = f"the disk that holds {folder} is full; free some space"
+                raise Refused(f"the runner did not start: {words[-800:] or 'it gave no reason'}")
             time.sleep(_POLL)
         self._cannot_start.pop(replica, None)
 
@@ -118,7 +126,7 @@ class Runners:
         book = self.ledger.read()
         now = time.monotonic()
         resting = {each for each, (_, at) in self._cannot_start.copy().items() if now - at < RETRY_AFTER}
-        wanted = book.replicas.keys() - book.stopped.keys() - resting
+        wanted = book.replicas.keys() - book.stopped.keys() - self._stopping - resting
         return sorted(replica for replica in wanted if not self.alive(replica))
 
     def revive(self, host: str) -> None:
@@ -128,7 +136,8 @@ class Runners:
 
     def _revive(self, replica: str, host: str) -> None:
         file = self.folder(replica) / SPEC_FILE
-        if replica in self.ledger.read().stopped or self.alive(replica) or not file.exists():
+        stopped = replica in self.ledger.read().stopped or replica in self._stopping
+        if stopped or self.alive(replica) or not file.exists():
             return
         try:
             spec = RunnerSpec.model_validate_json(file.read_bytes())
@@ -137,7 +146,8 @@ class Runners:
                 write_atomic(file, spec.model_copy(update={"host": host}).model_dump_json())
             self._spawn(replica)
         except (LlmgwError, OSError, ValidationError) as error:
-            self._cannot_start[replica] = (str(error)[:1000], time.monotonic())
+            why = explain(error) if isinstance(error, OSError) else error
+            self._cannot_start[replica] = (str(why)[:1000], time.monotonic())
 
     def reports(self) -> dict[str, ShardReport]:
         reports = {}
@@ -163,19 +173,30 @@ class Runners:
 
         `confirm_free` is asked once the engine has ended. It raises to keep the GPUs in the ledger.
         """
-        self.ledger.mark_stopped(replica)
+        try:
+            self.ledger.mark_stopped(replica)
+        except OSError:
+            # The engine must end even if nothing can be written, as on a disk that has turned read-only.
+            self._stopping.add(replica)
+        patience = STOP_MARGIN
         # A turn of its own first, so that a start that is under way has ended before the runner is looked for.
-        with self._turn(replica):
-            patience = STOP_MARGIN
-            with suppress(FileNotFoundError, ValidationError):
-                spec = RunnerSpec.model_validate_json((self.folder(replica) / SPEC_FILE).read_bytes())
-                patience += spec.finish_streams
+        # If the turn's file cannot be made, no start has it either.
+        with suppress(OSError), self._turn(replica):
+            pass
+        with suppress(OSError, ValidationError):
+            spec = RunnerSpec.model_validate_json((self.folder(replica) / SPEC_FILE).read_bytes())
+            patience += spec.finish_streams
         if at_once:
             self._end(replica, signal.SIGINT, HALT_PATIENCE, tick)
         else:
             self._end(replica, signal.SIGTERM, patience, tick)
         if self.status(replica):
             confirm_free()
+        if replica in self._stopping:
+            # With no spec, the next agent cannot revive it. Deleting its files may also make room for the ledger.
+            shutil.rmtree(self.folder(replica), ignore_errors=True)
+            self.ledger.mark_stopped(replica)
+            self._stopping.discard(replica)
         self.ledger.release(replica)
         self._cannot_start.pop(replica, None)
         shutil.rmtree(self.folder(replica), ignore_errors=True)

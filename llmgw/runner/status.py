@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from llmgw.host import spares
 from llmgw.host.files import explain, write_atomic
 from llmgw.proto.runner import RunnerStatus
 
@@ -26,6 +27,7 @@ class StatusFile:
         self._path = path
         self._retry: asyncio.TimerHandle | None = None
         write_atomic(path, first.model_dump_json())
+        spares.reserve(path)
 
     def update(self, **changes: object) -> None:
         self.current = self.current.model_copy(update=changes)

@@ -4,6 +4,7 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
+from llmgw.host import spares
 from llmgw.host.files import private_dir, write_atomic
 from llmgw.proto.door import Certificates
 
@@ -33,8 +34,16 @@ class Credentials:
         """A node's only. Its agent writes it, and its runners read it."""
         return self.folder / "revocations.json"
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.key, self.certificate, self.renewal, self.authority, self.revocations]
+
     def exist(self) -> bool:
         return all(path.exists() for path in (self.authority, self.certificate, self.key))
+
+    def reserve_space(self) -> None:
+        """Lets renewals and revocations be saved while the disk is full."""
+        spares.reserve(self.authority, self.certificate, self.renewal, self.revocations)
 
     def stamp(self) -> tuple[int, int]:
         """Changes when the certificate is replaced. Holders watch it, and load their contexts again."""

@@ -33,6 +33,7 @@ class Site:
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
         self.credentials = Credentials(config.pki_dir)
+        self.credentials.reserve_space()
         self.cache = Cache(config.cache_dir or private_dir(config.data_dir / "cache"))
         self.runners = Runners(config.data_dir)
         self.installs = Installs(config.data_dir)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from llmgw.host import spares
 from llmgw.host.files import write_atomic
 from llmgw.host.slurm import gate
 from llmgw.proto.errors import LlmgwError, Refused
@@ -47,10 +48,12 @@ def off(data_dir: Path) -> None:
 
 
 def on(data_dir: Path) -> None:
+    mark = gate.off_mark(data_dir)
+    # So that a full disk cannot keep a later take-back from switching slurmd off.
+    spares.reserve(mark)
     if not gate.slurmd_is_off(data_dir):
         return
-    mark = gate.off_mark(data_dir)
-    if (before := mark.read_text()) == "enabled":
+    if (before := mark.read_text().strip()) == "enabled":
         _systemctl("enable")
     # llmgw's own unit does not start while the mark is there.
     mark.unlink()
