@@ -11,6 +11,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 from llmgw.activities.client import keep_working
 from llmgw.activities.node.dispatch import dispatcher
 from llmgw.activities.node.engines import Engines
+from llmgw.activities.node.removal import Removal
 from llmgw.activities.node.shards import Shards
 from llmgw.activities.node.site import Site
 from llmgw.activities.node.slurm import Slurm
@@ -60,7 +61,7 @@ async def _serve(config: AgentConfig) -> None:
     site = Site(config)
     slurm = Slurm(site)
     await slurm.first_look()
-    holders = (Engines(site), Shards(site), Staging(site), Upgrades(site), slurm)
+    holders = (Engines(site), Shards(site), Staging(site), Upgrades(site), Removal(site), slurm)
 
     def worker(client: Client) -> Worker:
         return Worker(

@@ -4,11 +4,12 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands import claims, nodes, onboarding
+from llmgw.commands import claims, nodes, onboarding, removal
 from llmgw.commands.servers import server_id
 from llmgw.proto.base import Message
 from llmgw.proto.facility import Domain
 from llmgw.proto.onboarding import Adding, AddRequest, FabricAnswer
+from llmgw.proto.slurm import Started
 from llmgw.proto.views import CordonRequest, IssuedNode, IssueRequest, NodeView
 
 router = APIRouter(tags=["nodes"])
@@ -46,9 +47,15 @@ async def name_fabrics(answer: FabricAnswer, cluster: TheCluster, author: Author
 
 @router.delete("/nodes/{id}", dependencies=needs("admin"))
 async def remove_node(id: str, cluster: TheCluster, author: Author) -> RemovedNode:
-    """Remove a node, and revoke its certificate."""
-    await cluster.store.write(nodes.remove, author, id)
+    """Remove a node that is lost, and revoke its certificate."""
+    await removal.remove_lost(cluster, author, id)
     return RemovedNode(removed=id)
+
+
+@router.post("/nodes/{id}/uninstall", dependencies=needs("admin"))
+async def uninstall_node(id: str, cluster: TheCluster, author: Author) -> Started:
+    """Drain a node, take llmgw off its machine, and remove it."""
+    return await cluster.store.write(removal.uninstall, cluster.config, author, id)
 
 
 @router.post("/nodes/{id}/cordon", dependencies=needs("operator"))

@@ -161,6 +161,9 @@ class _Local:
         if settings.servers != [door]:
             moved = settings.model_dump(mode="json", exclude_unset=True) | {"servers": [door]}
             write_atomic(file, yamlfile.dump(moved))
+        if name not in {node["id"] for node in admin.get("/nodes")}:
+            # `node remove` has revoked its certificate.
+            issue_into(admin, name, file.parent, [door])
         return file
 
     def _key(self, admin: Admin) -> str:

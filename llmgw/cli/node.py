@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
+from llmgw.cli.config import (
+    AdminOption,
+    ConfigOption,
+    JsonOption,
+    NoWaitOption,
+    PlainOption,
+    TokenFileOption,
+    pass_down,
+)
 from llmgw.cli.node_add import ServerOption, add, split_commas
 from llmgw.cli.node_upgrade import upgrade
 
@@ -13,7 +21,7 @@ if TYPE_CHECKING:
     from llmgw.cli.client import Admin
 
 app = typer.Typer(
-    help="Bring machines into the cluster, upgrade them, and forget them.",
+    help="Bring machines into the cluster, upgrade them, and remove them.",
     no_args_is_help=True,
     callback=pass_down,
 )
@@ -83,17 +91,32 @@ def issue(
 @app.command()
 def remove(
     name: Annotated[str, typer.Argument(help="The node's id.")],
+    uninstall: Annotated[
+        bool, typer.Option("--uninstall", help="Drain it first, and take llmgw off its machine.")
+    ] = False,
+    no_wait: NoWaitOption = False,
+    plain: PlainOption = False,
     config: ConfigOption = None,
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Forget a node that is lost, and revoke its certificate."""
+    """Forget a node, and revoke its certificate. Without --uninstall, it must be lost."""
     from llmgw.cli.client import connect, segment
+    from llmgw.cli.follow import see_through
     from llmgw.cli.output import show, show_json
 
-    removed = connect(config, admin, token_file).delete(f"/nodes/{segment(name)}")
+    server, path = connect(config, admin, token_file), f"/nodes/{segment(name)}"
+    if uninstall:
+        started = server.post(f"{path}/uninstall")
+        see_through(server, started["operations"], plain=plain, no_wait=no_wait)
+        if no_wait:
+            if as_json:
+                show_json(started)
+            return
+    else:
+        server.delete(path)
     if as_json:
-        show_json(removed)
+        show_json({"removed": name})
     else:
         show(f"{name} is removed, and its certificate is revoked")

@@ -1,4 +1,4 @@
-"""Listing, certifying and removing nodes."""
+"""Listing, certifying and forgetting nodes."""
 
 from collections import defaultdict
 
@@ -99,14 +99,28 @@ def remove(db: Connection, author: str, id: str) -> None:
         nodes.require(db, id)
     if node is not None and node.presence != "lost":
         raise Refused(
-            f"{id} is not lost, so its engines may still run; stop its agent (`systemctl disable --now llmgw-agent`) "
-            "or switch it off, wait until `llmgw ctl nodes` shows it lost, and try again"
+            f"{id} is not lost, so its engines may still run; `llmgw node remove {id} --uninstall` drains it and "
+            "takes llmgw off it. If it is switched off, wait until `llmgw ctl nodes` shows it lost"
         )
+    for replica in replicas.on_node(db, id):
+        if replica.phase == "serving" and replica.answers:
+            raise Refused(
+                f"replica {replica.id} on {id} still answers; start the agent there and run `llmgw node remove {id} "
+                f"--uninstall`, or move the replica with `llmgw ctl drain {id}`, or switch the machine off"
+            )
+    refuse_while_added(db, id)
+    forget(db, author, id)
+
+
+def refuse_while_added(db: Connection, id: str) -> None:
     for machine in machines.named(db, id):
         if (adding := operations.get(db, onboard_ref(machine.address).id)) and adding.state == "running":
             raise Refused(f"{id} is being added; wait for `llmgw ctl operations {adding.id}` to end")
+
+
+def forget(db: Connection, author: str, id: str) -> None:
     slurm.forget_node(db, id)
-    certificates.revoke(db, identity)
+    certificates.revoke(db, Identity(Role.NODE, id))
     replicas.lose_node(db, id)
     claims.forget(db, id)
     labels.forget(db, id)

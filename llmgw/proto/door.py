@@ -45,6 +45,8 @@ KEEP_LOG = f"/{SERVICE}/KeepLog"
 """Nodes: a `FailedLog`, then an empty reply once it is stored."""
 LONGEST_LOG = 2**20
 
+REVOKED = "this certificate is revoked"
+"""The details of the refusal that such a holder gets."""
 MAX_MESSAGE = 16 * 2**20
 """The most that a server takes in one message, and that nodes and gateways of release 0.1.0 take."""
 

@@ -17,6 +17,7 @@ from llmgw.proto.views import Body
 INSTALL_ROOT = Path("/opt/llmgw")
 AGENT_CONFIG = Path("/etc/llmgw/agent.yaml")
 AGENT_UNIT = "llmgw-agent.service"
+UNINSTALL_UNIT = "llmgw-uninstall.service"
 MOST_ADDRESSES = 1000
 
 # No `%`, `$` or leading dash: ssh's configuration may put a user's name into a ProxyCommand.

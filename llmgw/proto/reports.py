@@ -11,7 +11,7 @@ from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm_node import SlurmReport
 
 REPORT_EVERY = 2.0
-FEATURES = ("adapters", "data-parallel size", "env", "projector")
+FEATURES = ("adapters", "data-parallel size", "env", "projector", "uninstall")
 """Parts of a replica that an agent of an earlier release would pass over in silence."""
 
 Word = Annotated[str, StringConstraints(max_length=256)]

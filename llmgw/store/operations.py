@@ -139,7 +139,7 @@ def _note_end(db: Connection, operation: Operation, outcome: Outcome) -> None:
         failures.add(db, kind)
     if kind == "OnboardNode":
         node = db.scalar(select(machines.c.node).filter_by(address=subject))
-    elif kind in ("InstallEngine", "DrainNode", "SlurmHandover"):
+    elif kind in ("InstallEngine", "DrainNode", "RemoveNode", "SlurmHandover"):
         node = subject.partition("/")[0]
     what = f"{operation.id} {'failed' if outcome.failed else 'is done'}: {outcome.step}"
     events.record(db, SYSTEM, what, node=node, model=subject if kind == "StageWeights" else None)

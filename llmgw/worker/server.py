@@ -21,6 +21,7 @@ from llmgw.activities.control.joining import Joining
 from llmgw.activities.control.maintenance import Maintenance
 from llmgw.activities.control.onboard import Onboard
 from llmgw.activities.control.operations import Bookkeeping, Planning
+from llmgw.activities.control.removal import Removals
 from llmgw.activities.control.replicas import Replicas
 from llmgw.activities.control.slurm import Slurm
 from llmgw.activities.control.staging import Staging
@@ -55,6 +56,7 @@ from llmgw.workflows.hold_domain import HoldDomain
 from llmgw.workflows.install_engine import InstallEngine
 from llmgw.workflows.onboard_node import OnboardNode
 from llmgw.workflows.reconcile import Reconcile
+from llmgw.workflows.remove_node import RemoveNode
 from llmgw.workflows.replica import Replica
 from llmgw.workflows.slurm_cluster import SlurmCluster
 from llmgw.workflows.slurm_handover import SlurmHandover
@@ -70,6 +72,7 @@ WORKFLOWS = [
     Replica,
     InstallEngine,
     OnboardNode,
+    RemoveNode,
     Facility,
     HoldDomain,
     DrainNode,
@@ -94,6 +97,7 @@ def control_activities(cluster: Cluster) -> list[Callable[..., Any]]:
         Replicas(cluster),
         Onboard(cluster),
         Joining(cluster),
+        Removals(cluster),
         Maintenance(cluster),
         Staging(cluster),
         Slurm(cluster),

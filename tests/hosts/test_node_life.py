@@ -15,7 +15,8 @@ from llmgw.uplink.channel import dial_blocking
 from tests.support import next_release
 from tests.support.cluster import chat_model, tokens_in
 from tests.support.hosts import Lab
-from tests.support.room import room_in
+from tests.support.load import steady_load
+from tests.support.room import leftovers, room_in
 from tests.support.waiting import until
 
 PKI = "/var/lib/llmgw-agent/pki"
@@ -226,3 +227,14 @@ def test_an_upgrade_cuts_no_stream_and_outlives_the_server(room):
     assert room.run("ctl", "nodes").stdout.count(new) == 2
     rows = room.run("node", "upgrade", "--all", "--dry-run").stdout
     assert (rows.count("has it already"), rows.count("would be upgraded")) == (2, 1)
+
+
+def test_uninstalling_moves_the_replica_and_leaves_nothing_of_llmgws(room):
+    host = serving_host(room)
+    host.write("/etc/llmgw/notes.txt", "the operator's own\n")
+    assert leftovers(host)
+    with steady_load(room):
+        room.run("node", "remove", host.name, "--uninstall")
+    assert not room.node(host.name)
+    assert serving_host(room) is not host
+    until(lambda: leftovers(host) == ["/etc/llmgw", "/etc/llmgw/notes.txt"], "the agent to remove itself")

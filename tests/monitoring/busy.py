@@ -37,7 +37,8 @@ def fill(db, state):
     nodes.heard(db, {}, {"gpu-serving": Load(power=650)})
     for name, rack in (("gpu-held", "r2"), ("gpu-lost", "r3"), ("gpu-lent", "r3")):
         machine(db, name, rack)
-    machine(db, "gpu-sick", "r3", gpus=[gpus(1)[0], Gpu(index=1, unusable="fell off the bus")])
+    sick = [gpus(1)[0], Gpu(index=1, unusable="fell off the bus")]
+    machine(db, "gpu-sick", "r3", gpus=sick, features=["uninstall"])
     facility.hold(db, state.config, "ann", HoldRequest(domain="rack:r2"))
     nodes.set_presence(db, "gpu-lost", "lost")
     claims.follow_health(db, "gpu-sick", Health(problems=["Xid 79"]))

@@ -69,6 +69,7 @@ CHANGES = [
     ("DELETE /nodes/{id}", "gpu-lost", None, "removed node gpu-lost"),
     ("POST /nodes/{id}/cordon", "gpu-sick", {"reason": "fan"}, "cordoned gpu-sick: fan"),
     ("POST /nodes/{id}/drain", "gpu-sick", {"deadline": "5m"}, "draining gpu-sick (deadline 5m)"),
+    ("POST /nodes/{id}/uninstall", "gpu-sick", None, "uninstalling node gpu-sick"),
     ("POST /nodes/{id}/uncordon", "gpu-sick", None, "uncordoned gpu-sick"),
     ("POST /nodes/{id}/labels", "gpu-sick", {"set": {"team": "cv"}}, "team=cv"),
     ("POST /nodes/{id}/engine-build", "gpu-sick", {"engine": "llamacpp", "build": "cpu"}, "build cpu"),

@@ -42,3 +42,14 @@ def room_in(lab, cache, **settings):
     with lab.inside(), Room(lab, cache, **settings) as room:
         room.start(nodes=())
         yield room
+
+
+def leftovers(host):
+    """The files, users, units and processes that are named for llmgw."""
+    script = """
+        find /etc /opt /usr/local /var/lib /var/cache /var/spool -path '*llmgw*' -prune -exec find {} -maxdepth 1 ';'
+        grep -H llmgw /etc/passwd /etc/shadow /etc/group /etc/gshadow
+        systemctl list-units --all --no-legend 'llmgw*'
+        pgrep -af '[/]opt/llmgw|[l]lama-server'
+    """
+    return sorted(host.run("sh", input=script, check=False).stdout.splitlines())

@@ -59,6 +59,16 @@ def test_up_serves_a_model_stops_everything_on_ctrl_c_and_keeps_the_state(new_cl
     assert [each["id"] for each in cluster.replicas()] == [replica["id"]]
 
 
+def test_up_starts_a_node_again_that_was_removed(new_cluster):
+    cluster = new_cluster()
+    cluster.up("--no-model")
+    cluster.run("node", "remove", "local-1", "--uninstall")
+    assert cluster.ctl("nodes") == []
+    cluster.kill("up", signal.SIGINT)
+    cluster.up("--no-model")
+    assert [(node["id"], node["state"]) for node in cluster.ctl("nodes")] == [("local-1", "ready")]
+
+
 @pytest.mark.long
 def test_a_smaller_up_also_starts_the_nodes_that_hold_replicas(new_cluster):
     cluster = new_cluster()

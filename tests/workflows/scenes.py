@@ -1,6 +1,6 @@
 """What is played to record each workflow's history. A scene gives the runs to keep, by their fixtures' names."""
 
-from llmgw.commands import drains, facility, models, onboarding
+from llmgw.commands import drains, facility, models, onboarding, removal
 from llmgw.commands.slurm import cluster as slurm
 from llmgw.commands.slurm import schedules
 from llmgw.commands.upgrades import requests as upgrades
@@ -101,5 +101,12 @@ async def upgrade(world):
     return {"UpgradeNodes": "upgrade"}
 
 
-SCENES = [install, onboard, serve_and_drain, two_ranks, hold, lend, upgrade]
+async def remove(world):
+    await world.add_node("leaver", features=["uninstall"])
+    await world.write(removal.uninstall, world.cluster.config, "ann", "leaver")
+    assert (await world.ended("remove/leaver")).state == "done"
+    return {"RemoveNode": "remove/leaver"}
+
+
+SCENES = [install, onboard, remove, serve_and_drain, two_ranks, hold, lend, upgrade]
 """In one world, in this order."""

@@ -24,6 +24,7 @@ from llmgw.proto.files import Blob, CondaLock
 from llmgw.proto.installs import EnginePackages, Unpacked
 from llmgw.proto.maintenance import FACILITY
 from llmgw.proto.onboarding import Examined, Visit
+from llmgw.proto.removal import Uninstalled
 from llmgw.proto.reports import InstalledEngine, Load, Machine, NodeReport, ShardReport, TrialReport
 from llmgw.proto.slurm_node import Hardware, SlurmReport, Tenancy
 from llmgw.proto.staging import Delivery
@@ -80,6 +81,9 @@ class Node:
         trial = self.machine.trial.model_copy(update={"state": "kept"})
         self.machine = self.machine.model_copy(update={"trial": trial})
         await self.report()
+
+    async def uninstall(self, _):
+        return Uninstalled(notes=[])
 
     async def offer_rank(self, shard):
         return RankOffer(on_fabric=None, otherwise="127.0.0.1", port=None if shard["rank"] else 29500)

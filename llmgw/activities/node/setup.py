@@ -19,7 +19,7 @@ from llmgw.proto import yamlfile
 from llmgw.proto.config import AgentConfig
 from llmgw.proto.doctor import Expectations
 from llmgw.proto.errors import LlmgwError, Refused
-from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, Setup
+from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, UNINSTALL_UNIT, Setup
 from llmgw.security import keys
 from llmgw.security.credentials import Credentials
 
@@ -31,6 +31,9 @@ def _next_key(config: AgentConfig) -> Path:
 
 def request(setup: Setup, _: str) -> str:
     """Makes a key, which stays here. The one in use is left alone until its successor has a certificate."""
+    # An uninstall that was never finished would take the old key's revocation for its signal.
+    with suppress(Refused):
+        systemd.systemctl("stop", UNINSTALL_UNIT)
     key = keys.new_key()
     write_atomic(_next_key(setup.config), key)
     return keys.signing_request(key, setup.config.node)

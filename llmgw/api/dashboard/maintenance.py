@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router
 from llmgw.api.dashboard.wording import count, few
-from llmgw.commands import claims, drains, facility, insight, labels, nodes
+from llmgw.commands import claims, drains, facility, insight, labels, removal
 from llmgw.proto.errors import BadInput
 from llmgw.proto.maintenance import (
     DrainRequest,
@@ -221,5 +221,5 @@ _REMOVE = Dialog(
 
 @action(router, "/remove-node", "admin", _REMOVE)
 async def remove(form: Form) -> Result:
-    await form.cluster.store.write(nodes.remove, form.caller.login, form["node"])
+    await removal.remove_lost(form.cluster, form.caller.login, form["node"])
     return Result(f"Removed {form['node']}.", goes_to="/admin")

@@ -19,6 +19,7 @@ ENDING_KINDS = (
     "Replica",
     "InstallEngine",
     "OnboardNode",
+    "RemoveNode",
     "StageWeights",
     "DrainNode",
     "HoldDomain",

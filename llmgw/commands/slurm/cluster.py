@@ -170,13 +170,18 @@ def change_members(db: Connection, author: str, request: MembersRequest) -> Star
         member = handover.require(db, id)
         if jobs := _jobs_on(db, member):
             raise Refused(jobs)
-        slurm.configure(db, author, excluded=sorted({*slurm.settings(db).excluded, id}))
-        _leave(db, author, member)
+        leave(db, author, member)
     changes = [*(f"+{id}" for id in request.add), *(f"-{id}" for id in request.remove)]
     events.record(
         db, author, f"changed Slurm's nodes: {' '.join(changes)}", nodes=[*request.add, *request.remove]
     )
     return _CLUSTER
+
+
+def leave(db: Connection, author: str, member: slurm.Member) -> None:
+    """For good: --all-nodes does not bring it back."""
+    slurm.configure(db, author, excluded=sorted({*slurm.settings(db).excluded, member.node}))
+    _leave(db, author, member)
 
 
 def _leave(db: Connection, author: str, member: slurm.Member, deadline: float | None = None) -> None:

@@ -83,3 +83,10 @@ def is_set_up() -> bool:
     return bool(shutil.which("enroot")) and all(
         path.exists() for path in (_CHOOSER, _SETTINGS, RUNTIME, DATA)
     )
+
+
+def remove_settings() -> None:
+    """With pyxis. Users' containers stay."""
+    for path in (_SETTINGS, _MOUNTS, _AT_BOOT):
+        path.unlink(missing_ok=True)
+    shutil.rmtree(FOLDER, ignore_errors=True)

@@ -68,9 +68,18 @@ def _configure(sshd: str, sample: str, loaded: Path) -> list[str]:
             "end of /etc/ssh/sshd_config, and reload sshd"
         ]
     if not public_files.holds(loaded, text):
-        # Patterns match only what is loaded, and distributions differ in the name.
-        patience.run(
-            "systemctl", "try-reload-or-restart", "ss[h].service", "ssh[d].service", fix="reload sshd"
-        )
+        _reload()
         loaded.write_text(text)
     return []
+
+
+def _reload() -> None:
+    # Patterns match only what is loaded, and distributions differ in the name.
+    patience.run("systemctl", "try-reload-or-restart", "ss[h].service", "ssh[d].service", fix="reload sshd")
+
+
+def remove() -> None:
+    shutil.rmtree(KEYS, ignore_errors=True)
+    if DROP_IN.exists():
+        DROP_IN.unlink()
+        _reload()

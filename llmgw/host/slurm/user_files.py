@@ -41,6 +41,10 @@ class Table:
         row += fields[len(row) :]
         return row
 
+    def remove(self, name: str) -> None:
+        self.by_name.pop(name, None)
+        self._rows = [row for row in self._rows if row[0] != name]
+
     def save(self) -> None:
         content = "".join(":".join(row) + "\n" for row in self._rows).encode(errors="surrogateescape")
         if self._before in (None, content):

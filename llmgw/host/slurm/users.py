@@ -74,6 +74,19 @@ def lock(logins: list[str]) -> None:
         raise explain(error) from error
 
 
+def remove_all() -> None:
+    """Their files stay."""
+    # passwd says which users are llmgw's, so it goes in a second step, which a repeat would still find.
+    with user_files.editing() as tables:
+        logins = list(_ours(tables))
+        for name in (*logins, ssh_access.GROUP):
+            for table in (tables.shadow, tables.group, tables.gshadow):
+                table.remove(name)
+    with user_files.editing() as tables:
+        for login in logins:
+            tables.passwd.remove(login)
+
+
 def uids() -> dict[str, int]:
     """Of llmgw's users, by login. One that the site has given another uid does not count."""
     found = {login: int(row[2]) for login, row in _ours(Tables()).items() if row[2].isdecimal()}

@@ -8,6 +8,7 @@ import grpc
 from sqlalchemy import Connection
 
 from llmgw.host.tasks import Pace
+from llmgw.proto import door
 from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
@@ -65,7 +66,7 @@ class Guard:
         if self._store.shared and time.monotonic() - self._read_at > STALE_AFTER:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this server cannot reach the store")
         if holder.fingerprint in self._revoked:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this certificate is revoked")
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, door.REVOKED)
         if holder.not_after < time.time():
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this certificate has expired")
         if holder.identity.role not in roles:

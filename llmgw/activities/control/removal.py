@@ -1,0 +1,25 @@
+"""The server's half of `node remove --uninstall`."""
+
+from llmgw.activities.support import implements
+from llmgw.commands import removal
+from llmgw.commands.cluster import Cluster
+from llmgw.proto import removal as calls
+from llmgw.proto.calls import Outcome, Ref
+from llmgw.proto.removal import Removal
+
+
+class Removals:
+    def __init__(self, cluster: Cluster) -> None:
+        self._store = cluster.store
+
+    @implements(calls.READ_REMOVAL)
+    async def read_removal(self, ref: Ref) -> Removal:
+        return await self._store.write(removal.status, ref.subject)
+
+    @implements(calls.LEAVE_SLURM)
+    async def leave_slurm(self, ref: Ref) -> None:
+        await self._store.write(removal.leave_slurm, ref.subject)
+
+    @implements(calls.FORGET_NODE)
+    async def forget_node(self, outcome: Outcome) -> bool:
+        return await self._store.write(removal.forget, outcome)

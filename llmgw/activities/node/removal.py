@@ -1,0 +1,81 @@
+"""The node's half of `node remove --uninstall`.
+
+The agent cannot report its own end. So it leaves that to this module, run as a unit of its own, which waits until
+the server has revoked the node's certificate.
+"""
+
+import os
+import sys
+import time
+from itertools import cycle
+
+import grpc
+
+from llmgw.activities.node.site import Site
+from llmgw.activities.support import implements
+from llmgw.host.tasks import off_loop
+from llmgw.proto import door, yamlfile
+from llmgw.proto import removal as calls
+from llmgw.proto.calls import Ref
+from llmgw.proto.config import AgentConfig
+from llmgw.proto.errors import Refused
+from llmgw.proto.onboarding import AGENT_CONFIG
+from llmgw.proto.removal import Uninstalled
+from llmgw.security.credentials import Credentials
+from llmgw.uplink.channel import dial_blocking
+from llmgw.uplink.servers import KnownServers
+
+ASK_EVERY = 0.5
+
+
+class Removal:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    @implements(calls.UNINSTALL, give_up_after=4)
+    async def uninstall(self, _: Ref) -> Uninstalled:
+        return Uninstalled(notes=await off_loop(self._uninstall))
+
+    def _uninstall(self) -> list[str]:
+        # Not before it is needed, since it loads all of Slurm's part.
+        from llmgw.host import uninstall
+
+        config, book = self._site.config, self._site.runners.ledger.read()
+        if book.replicas or book.slurm.has_node:
+            raise Refused(f"{config.node} is in use again, so nothing was uninstalled")
+        notes = []
+        if os.geteuid() == 0 and (config.data_dir / "slurm" / "orders.json").exists():
+            uninstall.remove_slurm(config.data_dir / "slurm")
+            notes.append("Slurm's packages stay installed, and users' homes and containers stay as they are")
+        if config.cache_dir:
+            notes.append(f"the cache in {config.cache_dir} stays, since others may use it")
+        if self._site.upgradable:
+            uninstall.start_last_step([sys.executable, "-I", "-m", __name__])
+        else:
+            notes.append(f"`node add` did not install this agent; stop it, and delete {config.data_dir}")
+        return notes
+
+
+def _wait_until_revoked(config: AgentConfig) -> None:
+    for server in cycle(KnownServers(config.servers, config.data_dir / "servers.json").all):
+        try:
+            with dial_blocking(server, Credentials(config.pki_dir)) as channel:
+                ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.SLURM)
+                ask(b"", timeout=5)
+        except grpc.RpcError as error:
+            if error.details() == door.REVOKED:
+                return
+        time.sleep(ASK_EVERY)
+
+
+def main() -> None:
+    from llmgw.host import uninstall
+
+    config = yamlfile.parse(AGENT_CONFIG.read_bytes(), AgentConfig, name="", folder=AGENT_CONFIG.parent)
+    _wait_until_revoked(config)
+    credentials = Credentials(config.pki_dir)
+    uninstall.remove_agent(config, credentials.files)
+
+
+if __name__ == "__main__":
+    main()

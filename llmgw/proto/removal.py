@@ -1,0 +1,31 @@
+"""`node remove --uninstall`: what its workflow's activities exchange."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, StringConstraints
+
+from llmgw.proto.base import Message
+from llmgw.proto.calls import Call, Outcome, Ref, Seen
+
+FEATURE = "uninstall"
+
+
+def removal_ref(node: str) -> Ref:
+    return Ref(id=f"remove/{node}", kind="RemoveNode", subject=node)
+
+
+class Removal(Seen):
+    state: Literal["in use", "in Slurm", "empty", "called off"]
+    words: str
+
+
+class Uninstalled(Message):
+    notes: list[Annotated[str, StringConstraints(max_length=2000)]] = Field(max_length=20)
+    """What stays on the machine."""
+
+
+READ_REMOVAL: Call[Ref, Removal] = Call("read_removal", Removal)
+LEAVE_SLURM: Call[Ref, None] = Call("leave_slurm")
+UNINSTALL: Call[Ref, Uninstalled] = Call("uninstall", Uninstalled)
+FORGET_NODE: Call[Outcome, bool] = Call("forget_node", bool)
+"""It ends the operation too."""

@@ -1,0 +1,90 @@
+"""Which nodes can be removed, and what an uninstall waits for."""
+
+import socket
+import time
+
+import pytest
+
+from llmgw.commands import claims, nodes, removal
+from llmgw.commands.slurm import cluster as slurm_cluster
+from llmgw.proto.calls import Outcome
+from llmgw.proto.errors import Refused
+from llmgw.proto.reports import FEATURES
+from llmgw.proto.slurm import EnableRequest
+from llmgw.proto.slurm_node import Posture, SlurmReport
+from llmgw.store import nodes as stored_nodes
+from llmgw.store import operations, replicas, slurm
+from tests.support.stored import add_model, add_node, reconcile, serve_all
+
+
+def serve_on_n1(db, state):
+    add_node(db, "n1", features=FEATURES)
+    add_model(db)
+    reconcile(db, state)
+    serve_all(db)
+    return replicas.every(db)[0].id
+
+
+def enable_slurm(db):
+    for id in ("head", "n1"):
+        add_node(db, id, features=FEATURES)
+    slurm_cluster.enable(db, "ann", EnableRequest(controller="head", all_nodes=True))
+
+
+def test_a_lost_node_stays_while_its_replica_answers(db, state):
+    replica = serve_on_n1(db, state)
+    stored_nodes.set_presence(db, "n1", "lost")
+    with pytest.raises(Refused, match=f"{replica} on n1 still answers"):
+        nodes.remove(db, "ann", "n1")
+    replicas.set_answers(db, replica, False)
+    nodes.remove(db, "ann", "n1")
+    assert stored_nodes.every(db) == []
+
+
+async def test_a_lost_node_that_is_lent_stays_while_its_slurmd_answers(state, monkeypatch):
+    with state.store.writing() as db:
+        enable_slurm(db)
+        slurm.save(db, slurm.member(db, "n1"), phase="lent", posture=Posture(want="open", number=1))
+        stored_nodes.set_presence(db, "n1", "lost")
+    with socket.create_server(("127.0.0.1", 0)) as slurmd:
+        monkeypatch.setattr(removal, "NODE_PORT", slurmd.getsockname()[1])
+        with pytest.raises(Refused, match="slurmd still answers"):
+            await removal.remove_lost(state, "ann", "n1")
+    await removal.remove_lost(state, "ann", "n1")
+    with state.store.reading() as db:
+        assert (stored_nodes.get(db, "n1"), slurm.settings(db).key_due) == (None, True)
+
+
+def test_an_uninstall_stops_no_replica_that_has_nowhere_to_go_and_can_be_called_off(db, state):
+    serve_on_n1(db, state)
+    removal.uninstall(db, state.config, "ann", "n1")
+    assert reconcile(db, state, time.time() + 86400).stop == ()
+    assert removal.status(db, "n1").state == "in use"
+    claims.uncordon(db, "ann", "n1")
+    assert removal.status(db, "n1").state == "called off"
+
+
+def test_an_uninstall_waits_for_slurm_to_be_gone_and_changes_the_munge_key(db, state):
+    enable_slurm(db)
+    slurm.save_report(db, "n1", SlurmReport(applied="orders"))
+    removal.uninstall(db, state.config, "ann", "n1")
+    removal.leave_slurm(db, "n1")
+    assert (removal.status(db, "n1").state, slurm.settings(db).key_due) == ("in Slurm", True)
+    slurm.save_report(db, "n1", SlurmReport(applied=""))
+    assert removal.status(db, "n1").state == "empty"
+    for _ in range(2):
+        removal.forget(db, Outcome(id="remove/n1", generation=0, step="removed"))
+    assert (stored_nodes.get(db, "n1"), operations.get(db, "remove/n1").state) == (None, "done")
+    assert slurm.settings(db).excluded == []
+
+
+@pytest.mark.parametrize(
+    ("id", "words"), [("head", "controller"), ("old", "node upgrade"), ("n1", "is lost")]
+)
+def test_an_uninstall_that_cannot_end_drains_nothing(db, state, id, words):
+    enable_slurm(db)
+    add_node(db, "old")
+    stored_nodes.set_presence(db, "n1", "lost")
+    with pytest.raises(Refused, match=words):
+        removal.uninstall(db, state.config, "ann", id)
+    assert nodes.view(db, state.config, id).claims == []
