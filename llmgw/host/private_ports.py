@@ -1,7 +1,10 @@
 """Closes the ports of programs that have no authentication. It needs only the standard library.
 
-Each TCP socket gets a filter that drops connections from all but the listed machines. To keep this machine's other
-users out too, connections can be required to be signed (RFC 2385). Nothing outlives the processes.
+It makes TCP sockets with one or both of two guards. Neither outlives the processes.
+
+- A filter drops connections from all but some addresses. Recent kernels allow one only with CAP_NET_ADMIN.
+- A signature (RFC 2385) with a secret key keeps out this machine's other users too. A socket that has a key sends to
+  any address at a tenth of the speed, since it loses segmentation offload.
 """
 
 import ctypes
@@ -9,7 +12,7 @@ import fcntl
 import os
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
@@ -26,6 +29,9 @@ from llmgw.host.socket_hook import (
     Instruction,
     Program,
 )
+
+Maker = Callable[[int], socket.socket]
+"""Makes a TCP socket of an address family."""
 
 _SO_ATTACH_FILTER, _TCP_MD5SIG_EXT, _BY_PREFIX = 26, 32, 1
 _IP_HEADER = 0xFFF00000
@@ -65,31 +71,42 @@ def _signing(family: int, address: IPv4Address | IPv6Address, prefix: int, key: 
     return struct.pack("128sBBHi80s", peer, _BY_PREFIX, prefix, len(key), 0, key)
 
 
-class PrivateSockets:
-    def __init__(self, addresses: Iterable[str] = (), *, signed: bool) -> None:
-        """Admits loopback and `addresses`. If `signed`, it admits from them only the sockets that this object made.
+def _maker(admitting: Program | None, signed: Sequence[tuple[IPv4Address | IPv6Address, int]]) -> Maker:
+    key = os.urandom(32)
 
-        A signed socket sends to any address at a tenth of the speed, since it loses segmentation offload.
-        """
-        admitted = {ip_address(address) for address in (*addresses, "::1")}
-        prefixes = [(ip_address("127.0.0.0"), 8), *((each, each.max_prefixlen) for each in admitted)]
-        self._key = os.urandom(32)
-        self._signed = prefixes if signed else []
-        self._filter = _admitting(admitted)
-
-    def make(self, family: int = socket.AF_INET) -> socket.socket:
+    def make(family: int) -> socket.socket:
         made = socket.socket(family)
         try:
-            made.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, self._filter.header)
-            for address, prefix in self._signed:
+            if admitting:
+                made.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, admitting.header)
+            for address, prefix in signed:
                 if family == socket.AF_INET6 or address.version == 4:
                     made.setsockopt(
-                        socket.IPPROTO_TCP, _TCP_MD5SIG_EXT, _signing(family, address, prefix, self._key)
+                        socket.IPPROTO_TCP, _TCP_MD5SIG_EXT, _signing(family, address, prefix, key)
                     )
         except OSError:
             made.close()
             raise
         return made
+
+    return make
+
+
+def sealed_sockets() -> Maker:
+    """They talk to each other, and to nothing else."""
+    return _maker(None, [(ip_address("0.0.0.0"), 0), (ip_address("::"), 0)])
+
+
+def private_sockets(own: Iterable[str]) -> Maker:
+    """They take connections only from each other, and can call other machines. `own` are this one's addresses."""
+    local = {ip_address(address) for address in (*own, "::1")}
+    prefixes = [(ip_address("127.0.0.0"), 8), *((each, each.max_prefixlen) for each in local)]
+    return _maker(_admitting(local), prefixes)
+
+
+def sockets_open_to(addresses: Iterable[str]) -> Maker:
+    """They take connections from any user at these addresses, or on loopback."""
+    return _maker(_admitting({ip_address(address) for address in (*addresses, "::1")}), [])
 
 
 def enter_network_namespace() -> None:

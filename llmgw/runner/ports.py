@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from llmgw.engines.registry import ENGINES
 from llmgw.host.network import interface_addresses
-from llmgw.host.private_ports import PrivateSockets, enter_network_namespace
+from llmgw.host.private_ports import enter_network_namespace, private_sockets, sealed_sockets, sockets_open_to
 from llmgw.host.socket_hook import hooked_thread
 from llmgw.proto.errors import Refused
 from llmgw.proto.runner import RunnerSpec
@@ -16,7 +16,7 @@ class CannotClose(Refused):
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"this node cannot close the engine's TCP ports ({cause}), and whoever reaches them can run code. "
-            "Use Linux 5.9 or later, with seccomp and TCP-MD5; or close them with your own firewall, and set "
+            "Run the agent as root, on Linux 5.9 or later with seccomp; or close them with your own firewall, and set "
             "`open_engine_ports: true` in agent.yaml"
         )
 
@@ -44,7 +44,10 @@ class Ports:
 
     def _hook(self) -> ThreadPoolExecutor:
         own = [address for addresses in interface_addresses().values() for address in addresses]
-        if self._spec.rank is None:
-            return hooked_thread(PrivateSockets(own, signed=True).make)
-        # Signatures would slow the traffic between nodes, and this node's users can reach the other ranks anyway.
-        return hooked_thread(PrivateSockets([*own, *self._spec.peers], signed=False).make)
+        if self._spec.rank is not None:
+            # Signatures would slow the traffic between nodes, and this node's users reach the other ranks anyway.
+            return hooked_thread(sockets_open_to([*own, *self._spec.peers]))
+        try:
+            return hooked_thread(private_sockets(own))
+        except OSError:
+            return hooked_thread(sealed_sockets())

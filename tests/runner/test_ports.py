@@ -29,6 +29,7 @@ while True:
     listener.accept()
 """
 DIALS = "import socket, sys; socket.create_connection(sys.argv[1:]); open('met', 'w')"
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces and socket filters need root")
 
 
 def listening(site, *own, refused_calls=(), **spec):
@@ -49,9 +50,11 @@ def reaches(host, port, source=None):
     return True
 
 
-@pytest.mark.parametrize("engine", ["sglang", "vllm"])
-def test_on_one_node_only_the_engine_itself_reaches_its_ports(site, engine):
-    port = listening(site, engine=engine)
+@pytest.mark.parametrize(
+    ("engine", "refused"), [("sglang", []), ("vllm", []), ("vllm", ["unshare", "filter"])]
+)
+def test_on_one_node_only_the_engine_itself_reaches_its_ports(site, engine, refused):
+    port = listening(site, engine=engine, refused_calls=refused)
     assert not reaches("127.0.0.1", port)
     assert not reaches("127.0.0.1", port, source="127.0.0.9")
     assert not reaches("::1", port)
@@ -61,6 +64,7 @@ def test_a_site_with_its_own_firewall_can_leave_them_open(site):
     assert reaches("127.0.0.1", listening(site, open_ports=True))
 
 
+@needs_root
 def test_the_sockets_of_a_rank_are_not_signed_since_that_would_slow_the_traffic_between_nodes(site):
     assert reaches("127.0.0.1", listening(site, rank=0))
 
@@ -75,6 +79,7 @@ def test_a_hook_whose_sockets_cannot_be_made_leaves_no_thread_behind():
     until(lambda: set(threading.enumerate()) <= before)
 
 
+@needs_root
 @pytest.mark.parametrize(("refused", "level"), [("unshare", "ok"), ("seccomp", "warning")])
 def test_doctor_says_whether_they_can_be_closed(refused, level):
     ran = subprocess.run([*without(refused), *LLMGW, "doctor", "--json"], capture_output=True, check=False)
@@ -86,7 +91,9 @@ def test_without_seccomp_an_engine_on_one_node_gets_a_network_of_its_own(site):
     assert not reaches("127.0.0.1", listening(site, refused_calls=["seccomp"]))
 
 
-@pytest.mark.parametrize(("rank", "refused"), [(0, ["seccomp"]), (None, ["seccomp", "unshare"])])
+@pytest.mark.parametrize(
+    ("rank", "refused"), [(0, ["seccomp"]), (0, ["filter"]), (None, ["seccomp", "unshare"])]
+)
 def test_where_they_cannot_be_closed_the_engine_is_not_started(site, rank, refused):
     runner = site.prepare(command=["/bin/touch", "ran"], engine="vllm", rank=rank)
     runner.command = without(*refused) + runner.command
@@ -96,7 +103,7 @@ def test_where_they_cannot_be_closed_the_engine_is_not_started(site, rank, refus
 
 
 @pytest.mark.real
-@pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
+@needs_root
 def test_of_other_machines_only_the_replicas_own_nodes_get_in(site):
     with ExitStack() as stack:
         node, others = (stack.enter_context(closing(Network())) for _ in range(2))
@@ -110,11 +117,15 @@ def test_of_other_machines_only_the_replicas_own_nodes_get_in(site):
         with node.inside():
             port = listening(site, "10.9.0.1", "fd09::1", rank=0, peers=["10.9.0.1", "10.9.0.2", "fd09::2"])
             alone = listening(site, "10.9.0.1", "fd09::1", replica="r3")
+            sealed = listening(site, "10.9.0.1", "fd09::1", replica="r4", refused_calls=["unshare", "filter"])
             assert not reaches("10.9.0.1", alone) and not reaches("fd09::1", alone)
         with others.inside():
             until(lambda: reaches("10.9.0.1", port, "10.9.0.2") and reaches("fd09::1", port, "fd09::2"))
             assert not reaches("10.9.0.1", port, "10.9.0.3") and not reaches("fd09::1", port, "fd09::3")
-            assert not reaches("10.9.0.1", alone, "10.9.0.2")
+            for closed in (alone, sealed):
+                assert not reaches("10.9.0.1", closed, "10.9.0.2") and not reaches(
+                    "fd09::1", closed, "fd09::2"
+                )
             service = stack.enter_context(socket.create_server(("10.9.0.3", 80)))
         with node.inside():
             command = [sys.executable, "-c", DIALS, *map(str, service.getsockname())]

@@ -13,7 +13,7 @@ from tests.support.waiting import until
 
 def test_no_other_process_reaches_any_of_temporals_ports(new_cluster):
     cluster = new_cluster()
-    cluster.up("--no-model", program=without("unshare") + LLMGW)
+    cluster.up("--no-model", program=without("unshare", "filter") + LLMGW)
     cluster.run("ctl", "drain", "local-1")
     token = {"authorization": "Bearer " + (cluster.folder / "admin.token").read_text().strip()}
     ui = f"{cluster.admin_url}/temporal/api/v1/namespaces/default/workflows"

@@ -7,7 +7,7 @@ from functools import partial
 from llmgw.host.adapters import Port
 from llmgw.host.doctor.levels import ok, problem, warning
 from llmgw.host.network import management_address
-from llmgw.host.private_ports import PrivateSockets
+from llmgw.host.private_ports import private_sockets, sockets_open_to
 from llmgw.host.socket_hook import hooked_thread
 from llmgw.host.tasks import in_background
 from llmgw.proto.address import Address
@@ -58,16 +58,17 @@ def server(settings: MachineSettings, servers: list[str]) -> Check:
 def engine_ports(left_open: bool) -> Check:
     if left_open:
         return ok("ports", "the engines' TCP ports are left to your firewall, by `open_engine_ports`")
-    for signed, loss in ((False, "no replica on several nodes can start, and "), (True, "")):
+    trials = {"no replica on several nodes can start, and ": sockets_open_to([]), "": private_sockets([])}
+    for loss, sockets in trials.items():
         try:
-            hooked_thread(PrivateSockets(signed=signed).make).shutdown()
+            hooked_thread(sockets).shutdown()
         except OSError as error:
             return warning(
                 "ports",
-                f"the kernel cannot filter an engine's sockets ({error.strerror}), so {loss}"
-                "vLLM and SGLang on one node need a namespace, in which they have no network",
-                "Use Linux 5.9 or later, with seccomp and TCP-MD5; or close the engines' ports with your own "
-                "firewall, and set `open_engine_ports: true` in agent.yaml",
+                f"this user cannot filter an engine's sockets ({error.strerror}), so {loss}"
+                "vLLM and SGLang on one node can call no other machine",
+                "Run as root, on Linux 5.9 or later with seccomp and TCP-MD5; or close the engines' ports with "
+                "your own firewall, and set `open_engine_ports: true` in agent.yaml",
             )
     return ok("ports", "the engines' TCP ports can be closed")
 

@@ -16,7 +16,6 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -25,7 +24,7 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[3]))
 
-from llmgw.host.private_ports import PrivateSockets, enter_network_namespace
+from llmgw.host.private_ports import Maker, enter_network_namespace, sealed_sockets
 from llmgw.host.socket_hook import hooked_thread
 
 GRPC_SOCKET = "grpc.sock"
@@ -55,12 +54,12 @@ async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
 
 
 async def _relay(
-    new_socket: Callable[[], socket.socket],
+    new_socket: Maker,
     port: int,
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
 ) -> None:
-    inner = new_socket()
+    inner = new_socket(socket.AF_INET)
     inner.setblocking(False)
     inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     try:
@@ -75,9 +74,7 @@ async def _relay(
     await asyncio.gather(_pump(reader, inner_writer), _pump(inner_reader, writer))
 
 
-async def _serve(
-    temporal: "subprocess.Popen[bytes]", new_socket: Callable[[], socket.socket], ports: list[int]
-) -> int:
+async def _serve(temporal: "subprocess.Popen[bytes]", new_socket: Maker, ports: list[int]) -> int:
     for name, port in zip((GRPC_SOCKET, UI_SOCKET), ports, strict=True):
         await asyncio.start_unix_server(partial(_relay, new_socket, port), name, backlog=1024)
 
@@ -104,9 +101,7 @@ def _start(command: list[str], lock: int, ports: list[int]) -> "subprocess.Popen
 def main() -> None:
     mode, *command = sys.argv[1:]
     os.umask(0o177)
-    new_socket: Callable[..., socket.socket] = (
-        PrivateSockets(signed=True).make if mode == "signed" else socket.socket
-    )
+    new_socket: Maker = sealed_sockets() if mode == "signed" else socket.socket
     try:
         if mode == "namespace":
             enter_network_namespace()
