@@ -147,7 +147,8 @@ def test_a_models_state_follows_its_endpoints_with_no_request_sent(cluster):
         return next(each for each in cluster.admin.get("/models") if each["name"] == "far")
 
     def attention():
-        return [each["what"] for each in cluster.admin.get("/status") if each["subject"] == "far"]
+        found = [each["what"] for each in cluster.admin.get("/status") if each["subject"] == "far"]
+        return [what.partition(":")[0] for what in found]
 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
