@@ -157,11 +157,24 @@ def _origins(cluster: Cluster, used: list[Contents]) -> dict[str, _Origin]:
             stays = not superseded or in_conda_sets[blob.sha256] > 1
             needed_by = {INSTALLS} if stays else set()
             found[blob.sha256] = _Origin(each.source, "packages", True, False, needed_by, blob.name)
-    # A file that two sources gave is an only copy if it is for either.
-    weights = [(each, _cannot_copy_again(cache, each.original)) for each in used if not each.engine]
-    for each, only_copy in sorted(weights, key=lambda pair: pair[1]):
+    return found | _origins_of_weights(cache, [each for each in used if not each.engine])
+
+
+def _origins_of_weights(cache: Cache, used: list[Contents]) -> dict[str, _Origin]:
+    # An original that was put back has another modification time, and so a record of its own.
+    can_copy_again = {
+        (each.source, blob.sha256)
+        for each in used
+        if not _cannot_copy_again(cache, each.original)
+        for blob in each.blobs
+    }
+    found: dict[str, _Origin] = {}
+    for each in used:
         for blob in each.blobs:
-            found[blob.sha256] = _Origin(each.source, "weights", True, only_copy, name=blob.name)
+            only_copy = (each.source, blob.sha256) not in can_copy_again
+            # A file that two sources gave is an only copy if it is for either.
+            if only_copy or blob.sha256 not in found:
+                found[blob.sha256] = _Origin(each.source, "weights", True, only_copy, name=blob.name)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -135,6 +136,14 @@ def test_an_only_copy_goes_only_by_name_even_once_its_model_is_forgotten(site):
     assert not site.cache.kept.has(spare)
     cache.remove(site.state, "ada", cache.RemoveRequest(ids=[site.entry(only).id]))
     assert not site.cache.has(only) and not site.cache.kept.has(only)
+
+
+def test_a_copy_is_no_only_copy_once_its_original_is_put_back_and_applied(site):
+    blob = site.serve("mine", "file")
+    os.utime(path := site.folder / "mine/m.gguf", (1, 1))
+    assert site.entry(blob).only_copy
+    site.apply("mine", f"file:{path}")
+    assert site.fetch("mine") == blob and not site.entry(blob).only_copy
 
 
 def test_a_copy_of_unknown_origin_counts_as_an_only_copy(site):
