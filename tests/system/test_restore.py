@@ -91,7 +91,8 @@ def test_a_revoked_key_is_revived_only_when_confirmed_and_a_new_temporal_takes_o
     key, before = old.key, pids(old)
     made = json.loads(old.run("server", "backup", tmp_path / "backup", "--json").stdout)
     assert made["size"] == (tmp_path / "backup").stat().st_size
-    assert key not in str(old.run("ctl", "keys", "revoke", key))
+    revoked = old.run("ctl", "keys", "revoke", key)
+    assert key not in revoked.stdout + revoked.stderr
     until(lambda: not old.answers())
     old.kill("server")
     with in_place_of(old, tmp_path / "new", tmp_path / "backup", key) as new:
