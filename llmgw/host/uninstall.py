@@ -2,7 +2,7 @@
 
 import os
 import shutil
-import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -66,7 +66,8 @@ def remove_agent(config: AgentConfig, credentials: list[Path]) -> None:
                 each.unlink()
         doomed.append(INSTALL_ROOT / "releases")
     for folder in [_set_aside(each) for each in doomed if each.is_dir()]:
-        shutil.rmtree(folder, ignore_errors=True)
+        # What a link leads to is the operator's own.
+        folder.unlink() if folder.is_symlink() else shutil.rmtree(folder, ignore_errors=True)
     for folder in (config.pki_dir, data, AGENT_CONFIG.parent, INSTALL_ROOT):
         _remove_if_empty(folder)
 
@@ -74,10 +75,7 @@ def remove_agent(config: AgentConfig, credentials: list[Path]) -> None:
 def _set_aside(folder: Path) -> Path:
     """Deleting takes long, and `node add` may follow at once. A mount point cannot move, and is emptied in place."""
     with suppress(OSError):
-        if not folder.is_mount():
-            aside = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".removed."))
-            folder.rename(aside / folder.name)
-            return aside
+        return folder.rename(folder.with_name(f".removed.{folder.name}.{time.time_ns()}"))
     return folder
 
 

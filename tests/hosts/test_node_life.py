@@ -16,7 +16,7 @@ from tests.support import next_release
 from tests.support.cluster import chat_model, tokens_in
 from tests.support.hosts import Lab
 from tests.support.load import steady_load
-from tests.support.room import leftovers, room_in
+from tests.support.room import left_after_uninstall, leftovers, room_in
 from tests.support.waiting import until
 
 PKI = "/var/lib/llmgw-agent/pki"
@@ -237,4 +237,4 @@ def test_uninstalling_moves_the_replica_and_leaves_nothing_of_llmgws(room):
         room.run("node", "remove", host.name, "--uninstall")
     assert not room.node(host.name)
     assert serving_host(room) is not host
-    until(lambda: leftovers(host) == ["/etc/llmgw", "/etc/llmgw/notes.txt"], "the agent to remove itself")
+    assert left_after_uninstall(host) == ["/etc/llmgw", "/etc/llmgw/notes.txt"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.room import leftovers
+from tests.support.room import left_after_uninstall
 from tests.support.site_slurm import job_state
 from tests.support.slurm_room import began, end, set_up_slurm, slurm_room, submit
 from tests.support.waiting import until
@@ -37,7 +37,7 @@ def test_uninstalling_waits_for_the_job_and_leaves_only_the_users_files(room):
     end(room, job)
     room.run("ctl", "operations", f"remove/{node}")
 
-    until(lambda: not leftovers(host), "the agent to remove itself")
+    assert left_after_uninstall(host) == []
     assert host.run("pgrep -x 'slurmd|munged'; id alice; ls /etc/slurm/*.conf", check=False).stdout == ""
     assert key(host) != old
     assert host.run("ls /shared/home/alice").stdout.split().count("results") == 1

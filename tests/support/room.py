@@ -8,6 +8,7 @@ from llmgw.artifacts.cache import Cache
 from llmgw.engines.llamacpp import builds as llamacpp
 from llmgw.worker.embedded import process as temporal
 from tests.support.cluster import QUICK_CHAT, Cluster, gguf_of
+from tests.support.waiting import until
 
 
 def prefetch(cache_root):
@@ -42,6 +43,11 @@ def room_in(lab, cache, **settings):
     with lab.inside(), Room(lab, cache, **settings) as room:
         room.start(nodes=())
         yield room
+
+
+def left_after_uninstall(host):
+    until(lambda: host.run("systemctl is-active llmgw-uninstall", check=False).returncode, "the last step")
+    return leftovers(host)
 
 
 def leftovers(host):
