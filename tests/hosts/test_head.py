@@ -280,6 +280,8 @@ def test_an_upgrade_switches_at_once_and_init_moves_the_services_to_it(lab, inst
 def test_the_first_release_is_upgraded_with_its_port_open_once_tls_is_stated(lab, install, tmp_path):
     (folder := tmp_path / "first").mkdir()
     first = Install(folder, install.cache)
+    # The upgrade below runs on the lab's network, which has no packages, so this release must be there already.
+    subprocess.run(["cp", "-aT", install.prefix, first.prefix], check=True)
     shutil.rmtree(first.source)
     first.source.mkdir()
     archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=CHECKOUT, capture_output=True, check=True)
