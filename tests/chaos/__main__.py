@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tests.chaos import sabotage
+from tests.chaos import lasting, sabotage
 from tests.chaos.invariants import ALL
 from tests.chaos.operations import OPERATIONS
 from tests.chaos.rounds import Round, Stuck, settle
@@ -30,11 +30,19 @@ def positive(text):
     return number
 
 
+def count(text):
+    if (number := int(text)) < 0:
+        raise argparse.ArgumentTypeError("must be 0 or more")
+    return number
+
+
 def parse():
     parser = argparse.ArgumentParser("make chaos", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=random.randrange(10**6), help="default: a random one")
-    add("--faults", type=positive, default=200, help="at least this many (default: 200)")
+    add("--faults", type=count, default=200, help="at least this many that heal (default: 200)")
+    kinds = list(lasting.LASTING)
+    add("--lasting", nargs="*", choices=kinds, default=kinds, help="the faults that do not (default: all)")
     add("--together", type=positive, default=8, help="at most this many in one operation (default: 8)")
     add("--brief", action="store_true", help="end each fault within the first fifth of its range of times")
     add("--out", type=Path, help="a new or empty folder for the counts and logs (default: a temporary one)")
@@ -62,6 +70,8 @@ def play(watch, schedule, options):
         watch.counts["operations"] += 1
         if name == "reclaim":
             settle(watch)
+    if options.lasting:
+        lasting.play(watch, options.lasting, random.Random(f"{options.seed}/lasting"), options.seed)
 
 
 def report(watch, schedule, seconds):

@@ -11,9 +11,12 @@ import sys
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 LOAD = 1.5
 PACE = 0.25
+BROKEN = "/etc/engine-is-broken"
+"""While this file exists, no new engine starts."""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -70,6 +73,8 @@ if __name__ == "__main__":
     if "--version" in sys.argv:
         print("version: 1")
         sys.exit()
+    if Path(BROKEN).exists():
+        sys.exit("this engine cannot start")
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("--host")
     time.sleep(LOAD)

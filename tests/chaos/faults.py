@@ -103,7 +103,7 @@ def _out_of_sight(site, nodes):
 
 
 @contextmanager
-def _full(host):
+def full(host):
     """The disk is shrunk first, so that filling it takes no memory. What is freed on it is filled again."""
     ballast, freed = host.disk / "ballast", threading.Event()
 
@@ -161,7 +161,7 @@ def _of_process(host, process, verb):
 def _of_node(site, kind, seen):
     host, name, there = site.hosts[seen.node], (seen.node,), tuple(sorted(seen.replicas))
     if kind == "fill a disk":
-        return [Target(f"the disk of {host.name}", lambda: _full(host), name)]
+        return [Target(f"the disk of {host.name}", lambda: full(host), name)]
     if kind == "cut a node off":
         return [Target(f"the cable of {host.name}", lambda: cut_off(site, host), name, there, True)]
 

@@ -14,7 +14,8 @@ HOLDS = "nothing is placed in a held domain"
 OWNERS = "no engine is left without an owner"
 REQUESTS = "no request fails while a healthy replica exists"
 SIGHT = "losing sight of nodes stops nothing that serves"
-ALL = (COMMANDS, OPERATIONS, GPUS, JOBS, HOLDS, OWNERS, REQUESTS, SIGHT)
+UNASKED = "no healthy replica or job is stopped unasked"
+ALL = (COMMANDS, OPERATIONS, GPUS, JOBS, HOLDS, OWNERS, REQUESTS, SIGHT, UNASKED)
 
 
 @dataclass
@@ -166,3 +167,19 @@ def stopped_unseen(before, censuses, harmed):
             and (engine not in running or engine.replica in stopped)
         ):
             yield f"{engine.replica} served when sight was lost, and has been stopped"
+
+
+def stopped_unasked(protected, censuses, well):
+    """`protected` are jobs, and engines that may go only once their model is whole without them.
+
+    `well` are the engines that are ready and not told to stop.
+    """
+    running = {process for census in censuses for process in census.processes}
+    stopped = {replica for census in censuses for replica in census.ledger["stopped"]}
+    for process in protected:
+        if process in running and process.replica not in stopped:
+            continue
+        if process.kind == "job":
+            yield f"job {process.pid} has been stopped"
+        elif sum(each.model == process.model and each != process for each in well) < SERVED[process.model]:
+            yield f"{process.replica} was healthy, and has been stopped with nothing in its place"

@@ -38,6 +38,7 @@ def unnoticed(watch_so_far, say):
 
     until(both_run, "the intruding engine and job")
 
+    watch.protected = [engine]
     census.send(host, engine, signal.SIGKILL)
     until(lambda: engine not in census.take(host).processes, "the engine's end")
     Round(watch, drain, None).check_sight([engine])

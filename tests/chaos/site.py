@@ -15,6 +15,7 @@ from llmgw.artifacts.cache import Cache
 from llmgw.worker.embedded import process as temporal
 from tests.artifacts.models import save_gguf
 from tests.support import debian, nvidia, postgres
+from tests.support.clocks import WrongClock
 from tests.support.cluster import LLMGW, PLAIN_HTTP, answers
 from tests.support.hosts import Host, Lab, _side_by_side
 from tests.support.postgres import Postgres
@@ -65,14 +66,16 @@ def keep_mounts_private():
     subprocess.run(["mount", "--make-rslave", "/"], check=True)
 
 
-def start_server(server):
+def start_server(server, clock=None):
     """As its unit would: again when it ends for want of the store, which another fault may have taken.
 
     It gets a session of its own. The kernel shares the CPU by session, and the hosts have dozens.
     """
 
     def spawn():
-        server.spawn("server", "server", "run", program=["setsid", *LLMGW])
+        server.spawn(
+            "server", "server", "run", program=["setsid", *(clock.program(LLMGW) if clock else LLMGW)]
+        )
 
     def serves():
         if server.processes["server"].poll() is not None:
@@ -132,6 +135,7 @@ class Site:
         os.environ[_GRPC_FORKS] = "0"
         debian.install("nftables", unless=lambda: shutil.which("nft"))
         # Now, while there is still a route out.
+        WrongClock(self.folder / "clock")
         postgres.programs()
         cache = Cache(self._cache)
         temporal.fetch(cache, lambda _: None)

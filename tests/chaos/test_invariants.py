@@ -16,6 +16,7 @@ A, B = (
     Process("engine", 1, replica="chat-a", gpus=("u0",)),
     Process("engine", 2, replica="chat-b", gpus=("u1",)),
 )
+C = Process("engine", 5, replica="chat-c")
 RUNNER, JOB = Process("runner", 3, replica="chat-a"), Process("job", 4)
 
 
@@ -56,6 +57,9 @@ CASES = [
     (invariants.disagreements, (store(a=0), [host(A, RUNNER)]), (store(), [host(A, RUNNER)])),
     (invariants.stopped_unseen, ([A], [host()], {"chat-a"}), ([A], [host()], set())),
     (invariants.stopped_unseen, ([A], [host(A)], ()), ([A], [host(A, stopped=["chat-a"])], ())),
+    (invariants.stopped_unasked, ([JOB], [host(JOB)], []), ([JOB], [host()], [])),
+    (invariants.stopped_unasked, ([A], [host(B, C)], [B, C]), ([A], [host(B, C)], [B])),
+    (invariants.stopped_unasked, ([A], [host(A)], [A]), ([A], [host(A, stopped=["chat-a"])], [])),
 ]
 
 

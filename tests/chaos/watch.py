@@ -26,6 +26,8 @@ class Watch:
         self.harmed, self.cut = frozenset(), []
         self.moments = deque(maxlen=3000)
         self.healthy = []
+        self.protected = []
+        """The engines and jobs that no fault harms and no command asks to stop."""
         self.labelling = threading.Lock()
         self._well_since, self._routed = {}, set()
         self._stop, self._threads = threading.Event(), []
@@ -72,6 +74,12 @@ class Watch:
         with self._one_census:
             self.harmed |= set(replicas)
 
+    def protect(self):
+        """From now on, what is healthy must not be stopped. Returns the hosts' censuses."""
+        censuses = self.count_hosts()
+        self.protected = [*self.healthy, *(job for each in censuses for job in each.of("job"))]
+        return censuses
+
     def promise(self, words, shows):
         self.counts["commands"] += 1
         self.promises[words] = (time.monotonic(), shows)
@@ -116,7 +124,7 @@ class Watch:
             return censuses
 
     def _note_health(self, censuses):
-        now, well = time.monotonic(), set()
+        now, well, ready = time.monotonic(), set(), set()
         with suppress(FileNotFoundError):
             table = (self.site.first.folder / "gateway/routes.json").read_text()
             # Once routed, it counts even if llmgw takes it out of the table again: that may be the mistake.
@@ -127,10 +135,13 @@ class Watch:
                 continue
             runners = {runner.replica: runner for runner in each.of("runner") if not runner.frozen}
             for engine in each.of("engine"):
-                wanted = engine.replica in self._routed and engine.replica not in each.ledger["stopped"]
+                wanted = engine.replica not in each.ledger["stopped"]
                 runs = engine.replica in runners and not engine.frozen
                 if wanted and runs and census.is_ready(self.site.hosts[each.node], engine):
-                    well.add(engine)
+                    ready.add(engine)
+                    if engine.replica in self._routed:
+                        well.add(engine)
+        self.check(invariants.UNASKED, invariants.stopped_unasked(self.protected, censuses, ready))
         self._well_since = {engine: self._well_since.get(engine, now) for engine in well}
         self.healthy = [engine for engine, since in self._well_since.items() if now - since > SETTLED]
         self.moments.append(Moment(now, frozenset(engine.replica for engine in self.healthy), self.harmed))
