@@ -1,10 +1,11 @@
 """Real Slurm beside real engines. The tests build on each other."""
 
+import subprocess
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from tests.support import next_release, site_slurm
+from tests.support import next_release, nvidia, site_slurm
 from tests.support.load import steady_load
 from tests.support.site_slurm import job_state, state
 from tests.support.slurm_room import began, end, set_up_slurm, slurm_node, slurm_room, submit, watching
@@ -141,6 +142,134 @@ def test_a_hold_drains_a_lent_node_in_slurm_and_a_deadline_requeues_its_job(room
     slurm(room, "reclaim", node, "--deadline", "1s")
     until(lambda: job_state(head, job) == "PENDING")
     head.run(f"scancel {job}")
+
+
+def ssh(room, name, script, user="alice"):
+    options = ["BatchMode=yes", "IdentitiesOnly=yes", "IdentityAgent=none", "StrictHostKeyChecking=no"]
+    options += ["UserKnownHostsFile=/dev/null"]
+    command = ["ssh", "-F/dev/null", "-i", room.lab.identity, *(f"-o{each}" for each in options)]
+    with room.lab.inside():
+        return subprocess.Popen(
+            [*command, f"{user}@{room.hosts[name].address}", script], stdin=subprocess.DEVNULL
+        )
+
+
+def run_script(head, node, script, options=""):
+    command = f"runuser -u alice -- sbatch --parsable --chdir=/shared/home/alice -w {node} {options}"
+    return head.run(command, input=f"#!/bin/sh -e\n{script}\n").stdout.strip()
+
+
+def output(head, job):
+    return head.run(f"cat /shared/home/alice/slurm-{job}.out", check=False).stdout
+
+
+def test_an_account_can_log_in_to_a_node_only_while_it_is_lent_and_leaves_nothing_running(room):
+    serving, node = busy_and_idle(room)
+    host = room.hosts[node]
+    assert [ssh(room, name, "true").wait() == 0 for name in ("head", serving, node)] == [True, False, False]
+    slurm(room, "lend", node)
+    session = ssh(room, node, "trap '' TERM HUP; setsid sleep 1001 & sleep 1002")
+    until(lambda: host.run("pgrep -cu alice -x sleep", check=False).stdout == "2\n", "the session")
+    host.run("systemd-run --uid=admin --unit=theirs sleep 1003")
+    slurm(room, "reclaim", node)
+    assert host.run("pgrep -u alice -x sleep", check=False).stdout == ""
+    assert session.wait(60) != 0
+    assert ssh(room, node, "true").wait() != 0
+    assert host.ssh("systemctl is-active theirs").stdout == "active\n"
+    host.run("systemctl stop theirs")
+
+
+@pytest.mark.long
+def test_a_removed_accounts_sessions_end_and_its_job_goes_on(room, head):
+    _, node = busy_and_idle(room)
+    room.run("ctl", "accounts", "add", "carol", "--ssh-key", room.lab.identity.with_suffix(".pub"))
+    slurm(room, "lend", node)
+    until(lambda: all(ssh(room, name, "true", "carol").wait() == 0 for name in ("head", node)), "the user")
+    job = submit(room, node, user="carol")
+    sessions = [ssh(room, name, f"touch {name}; exec sleep 1004", "carol") for name in ("head", node)]
+    marks = f"cd /shared/home/carol; ls head {node} {job}.began"
+    until(lambda: head.run(marks, check=False).returncode == 0, "the job and the sessions")
+    room.run("ctl", "accounts", "remove", "carol")
+    assert all(session.wait(60) != 0 for session in sessions)
+    head.run(f"touch /shared/home/carol/{job}.end")
+    until(lambda: job_state(head, job) == "COMPLETED", "the job")
+    slurm(room, "reclaim", node)
+
+
+def test_a_gpu_that_falls_sick_stops_no_job_and_slurm_hears_of_it_once_the_node_is_empty(room, head):
+    _, node = busy_and_idle(room)
+    host, cards = room.hosts[node], nvidia.gpus(2, machine=int(node[1]))
+
+    def gpus_in_slurm():
+        return head.run(f"sinfo -h -n {node} -o %G", check=False).stdout.strip()[-2:]
+
+    slurm(room, "lend", node)
+    job = submit(room, node, "--gres=gpu:1")
+    until(lambda: began(room, job), "the job")
+    cards[0].ecc_volatile = 1
+    host.write("/usr/bin/nvidia-smi", nvidia.script(cards), 0o755)
+    until(lambda: state(head, node) == "draining", "the node to take no more jobs")
+    room.run("ctl", "operations", "slurm")
+    assert (job_state(head, job), gpus_in_slurm()) == ("RUNNING", ":2")
+    end(room, job)
+    until(lambda: job_state(head, job) == "COMPLETED" and gpus_in_slurm() == ":1", "the change")
+    slurm(room, "reclaim", node)
+    assert "GPU 0 is unusable" in slurm(room, "lend", node, status=1).stderr
+
+    host.write("/usr/bin/nvidia-smi", nvidia.script(nvidia.gpus(2, machine=int(node[1]))), 0o755)
+    until(lambda: room.node(node)["state"] == "ready", "the node to be healthy")
+    slurm(room, "lend", node)
+    job = submit(room, node, "--gres=gpu:2")
+    assert until(lambda: began(room, job), "a job on both GPUs") == "alice 0,1"
+    end(room, job)
+    slurm(room, "reclaim", node)
+
+
+def test_the_munge_key_changes_when_a_machine_leaves_and_a_running_job_goes_on(room, head):
+    leaving, node = busy_and_idle(room)
+
+    def key(name):
+        return room.hosts[name].run("sha256sum </etc/munge/munge.key").stdout
+
+    slurm(room, "lend", node)
+    script = "srun sh -c 'echo before; until [ -e rotated ]; do sleep 0.1; done'; srun echo after"
+    job = run_script(head, node, script)
+    until(lambda: output(head, job), "the job")
+    # The key's file system has no room for a second file.
+    full = "mount -t tmpfs -o size=4k,mode=700,uid=$(id -u munge) tmpfs /etc/munge"
+    keeping_the_key = "cp -a /etc/munge/munge.key /root; {}; cp -a /root/munge.key /etc/munge"
+    room.hosts[node].run(keeping_the_key.format(full))
+    old, credential = key("head"), room.hosts[leaving].run("munge -n -t 3600").stdout
+    slurm(room, "nodes", "remove", leaving)
+    until(lambda: old != key("head") == key(node), "the new key")
+    room.run("ctl", "operations", "slurm")
+    room.hosts[node].run(keeping_the_key.format("umount -l /etc/munge"))
+    for name in ("head", node):
+        assert "Invalid credential" in room.hosts[name].run("unmunge", check=False, input=credential).stderr
+    assert job_state(head, job) == "RUNNING"
+    head.run("touch /shared/home/alice/rotated")
+    later = run_script(head, node, "srun true")
+    until(lambda: {job_state(head, job), job_state(head, later)} == {"COMPLETED"}, "both jobs")
+    assert output(head, job) == "before\nafter\n"
+    until(lambda: "COMPLETED" in head.run(f"sacct -nX -j {later} -o state").stdout, "the job's account")
+    assert ssh(room, leaving, "true").wait() != 0
+    slurm(room, "nodes", "add", leaving)
+    assert key(leaving) == key("head")
+    slurm(room, "reclaim", node)
+
+
+@pytest.mark.long
+def test_a_requeued_job_keeps_the_output_of_its_first_run(room, head):
+    _, node = busy_and_idle(room)
+    slurm(room, "lend", node)
+    job = run_script(head, node, 'echo "run $SLURM_RESTART_COUNT"; test "$SLURM_RESTART_COUNT" || sleep 1000')
+    until(lambda: output(head, job), "the job")
+    slurm(room, "reclaim", node, "--deadline", "1s")
+    slurm(room, "lend", node)
+    until(lambda: job_state(head, job) == "COMPLETED", "the second run")
+    assert [line for line in output(head, job).splitlines() if line.startswith("run")] == ["run ", "run 1"]
+    assert ".requeued" not in head.run("ls /shared/home/alice").stdout
+    slurm(room, "reclaim", node)
 
 
 def test_a_schedules_window_lends_keeps_a_long_job_out_and_takes_the_node_back(room, head):
