@@ -93,7 +93,7 @@ def lend(
     now, members = time.time(), {id: handover.require(db, id) for id in request.nodes}
     fresh = [id for id, member in members.items() if member.phase not in ("lending", "lent")]
     refused = {id: why for id, why in (ruled_out or {}).items() if id in fresh}
-    refused |= {id: why for id in fresh if (why := lines.gpu_left_out(db, id))}
+    refused |= {id: why for id in fresh if (why := lines.why_unfit(db, id))}
     refused |= choose(
         fleet.snapshot(db, config), [id for id in fresh if id not in refused], request.force, now
     )

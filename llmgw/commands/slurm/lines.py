@@ -93,7 +93,7 @@ def follow(db: Connection, id: str) -> None:
         operations.request(db, SLURM_CLUSTER)
 
 
-def gpu_left_out(db: Connection, id: str) -> str | None:
+def why_unfit(db: Connection, id: str) -> str | None:
     """Why the node cannot be lent as it is."""
     node = nodes.get(db, id)
     if node is None or slurm.settings(db).existing:
@@ -112,8 +112,8 @@ def gpu_left_out(db: Connection, id: str) -> str | None:
 
 def obstacle(db: Connection, member: Member) -> str | None:
     """Why the node's hardware keeps new jobs out."""
-    if left_out := gpu_left_out(db, member.node):
-        return left_out
+    if unfit := why_unfit(db, member.node):
+        return unfit
     line = _reported(db, member.node)
     if line and member.line and _differ(member.line, line):
         return "its hardware has changed, which Slurm is told once the node is empty"

@@ -72,7 +72,7 @@ def _replace(db: Connection, author: str, schedule: Schedule) -> None:
 
 
 def _refused(db: Connection, seen: Fleet, ids: list[str], force: bool, now: float) -> dict[str, str]:
-    broken = {id: why for id in ids if (why := lines.gpu_left_out(db, id))}
+    broken = {id: why for id in ids if (why := lines.why_unfit(db, id))}
     return broken | lending.choose(seen, [id for id in ids if id not in broken], force, now, keep_last=True)
 
 
