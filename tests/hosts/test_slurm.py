@@ -196,6 +196,7 @@ def test_a_removed_accounts_sessions_end_and_its_job_goes_on(room, head):
     slurm(room, "reclaim", node)
 
 
+@pytest.mark.long
 def test_a_gpu_that_falls_sick_stops_no_job_and_slurm_hears_of_it_once_the_node_is_empty(room, head):
     _, node = busy_and_idle(room)
     host, cards = room.hosts[node], nvidia.gpus(2, machine=int(node[1]))
@@ -225,6 +226,7 @@ def test_a_gpu_that_falls_sick_stops_no_job_and_slurm_hears_of_it_once_the_node_
     slurm(room, "reclaim", node)
 
 
+@pytest.mark.long
 def test_the_munge_key_changes_when_a_machine_leaves_and_a_running_job_goes_on(room, head):
     leaving, node = busy_and_idle(room)
 
