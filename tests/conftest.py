@@ -1,5 +1,6 @@
 import os
 import signal
+import subprocess
 
 import pytest
 from hypothesis import settings
@@ -102,3 +103,14 @@ def state(tmp_path, monkeypatch, store_url):
 def db(state):
     with state.store.writing() as connection:
         yield connection
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """A file system of 2 MiB and 200 files."""
+    if os.geteuid() != 0:
+        pytest.skip("only root can mount a small disk")
+    (folder := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m,nr_inodes=200", "tmpfs", folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)

@@ -29,7 +29,8 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
 
 def _pass_on(db: Connection, author: str, login: str) -> None:
     """Frees a removed login for someone else, who must see nothing of its former holder."""
-    if slurm.settings(db).users == "llmgw":
+    settings = slurm.settings(db)
+    if settings.users == "llmgw" or settings.made_users:
         raise Refused(
             f"{login} was removed, and whoever gets that login gets its home and files on Slurm's machines; "
             "choose another login, or add --same-person if its holder is back"

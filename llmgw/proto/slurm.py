@@ -90,6 +90,8 @@ class SlurmSettings(Message):
     partition: str = "batch"
     shared: Shared | None = None
     users: Literal["llmgw", "site"] = "site"
+    made_users: bool = False
+    """`users` was `llmgw` at some earlier time, so accounts may still have homes."""
     controller_logins: bool = False
     """Accounts can always log in to the controller, even if it serves models."""
     containers: bool = False

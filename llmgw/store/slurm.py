@@ -59,7 +59,9 @@ def settings(db: Connection) -> SlurmSettings:
 
 
 def configure(db: Connection, /, author: str = operations.SYSTEM, **changes: Any) -> SlurmSettings:
-    changed = settings(db).model_copy(update=changes)
+    earlier = settings(db)
+    made_users = earlier.made_users or earlier.users == "llmgw"
+    changed = earlier.model_copy(update=changes | {"made_users": made_users})
     upsert(db, slurm_settings, {"id": 1}, settings=changed.model_dump(mode="json"))
     operations.request(db, SLURM_CLUSTER, author)
     return changed

@@ -29,10 +29,12 @@ def test_a_uid_stays_with_its_login_and_nothing_else_of_a_removed_account_does(d
     assert not stored.unix_users(db)[0].locked
 
 
-def test_a_home_goes_back_only_to_the_same_person(db):
+@pytest.mark.parametrize("users_by_then", ["llmgw", "site"])
+def test_a_home_goes_back_only_to_the_same_person(db, users_by_then):
     slurm.configure(db, "me", controller="head", users="llmgw")
     first = add(db, "ana")
     accounts.remove(db, "me", "ana")
+    slurm.configure(db, "me", users=users_by_then)
     with pytest.raises(Refused, match="choose another login, or add --same-person"):
         add(db, "ana")
     assert add(db, "ana", same_person=True).uid == first.uid

@@ -20,16 +20,6 @@ from tests.runner.harness import alive
 from tests.support import fake_engine
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
-
-
-@pytest.fixture
-def disk(tmp_path):
-    (folder := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m,nr_inodes=200", "tmpfs", folder], check=True)
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
 
 def fill(disk, inodes=False):
     """Again after each step, as a program that keeps writing takes whatever is freed."""

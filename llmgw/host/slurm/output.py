@@ -26,10 +26,11 @@ _SYSTEM = ("/proc/", "/sys/", "/var/log/")
 """slurmstepd also has its control groups and Slurm's own log open."""
 
 # $1 is the file, $2 its copy and $3 the job's slurmstepd. `set -C` never writes over a file.
+# With no room for a copy, the file is renamed, which needs none.
 _COPY = """
 test -f "$1" && test -w "$1" && test -s "$1" && test ! -e "$2" || exit 0
 set -C; umask 077
-cat -- "$1" >"$2" || exit
+cat -- "$1" >"$2" || exec mv -f -- "$1" "$2"
 test -z "$3" || tail -c "+$(($(wc -c <"$2") + 1))" -f -s 0.2 --pid="$3" -- "$1" >>"$2" 2>/dev/null &
 """
 
@@ -104,7 +105,7 @@ def _copy(run: Run, path: Path, daemon: int | None) -> None:
             stderr=subprocess.DEVNULL,
             check=False,
         )
-        failure = "its user cannot write there, or has no room" if done.returncode else None
+        failure = "its user cannot write in that folder" if done.returncode else None
     except OSError as error:
         failure = error.strerror
     if failure:
