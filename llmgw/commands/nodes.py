@@ -102,12 +102,6 @@ def remove(db: Connection, author: str, id: str) -> None:
             f"{id} is not lost, so its engines may still run; `llmgw node remove {id} --uninstall` drains it and "
             "takes llmgw off it. If it is switched off, wait until `llmgw ctl nodes` shows it lost"
         )
-    for replica in replicas.on_node(db, id):
-        if replica.phase == "serving" and replica.answers:
-            raise Refused(
-                f"replica {replica.id} on {id} still answers; start the agent there and run `llmgw node remove {id} "
-                f"--uninstall`, or move the replica with `llmgw ctl drain {id}`, or switch the machine off"
-            )
     refuse_while_added(db, id)
     forget(db, author, id)
 

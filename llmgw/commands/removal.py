@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from itertools import compress
 
 from sqlalchemy import Connection
 
@@ -11,23 +12,42 @@ from llmgw.commands.slurm import cluster as slurm_cluster
 from llmgw.commands.slurm import handover
 from llmgw.proto.calls import Outcome
 from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.maintenance import OPERATOR, DrainRequest
 from llmgw.proto.removal import FEATURE, Removal, removal_ref
+from llmgw.proto.routes import ReplicaBackend
 from llmgw.proto.slurm import Started
 from llmgw.slurm.conf import NODE_PORT
-from llmgw.store import events, operations, slurm
+from llmgw.store import claims, events, operations, replicas, slurm
 from llmgw.store import nodes as stored_nodes
+from llmgw.uplink.runners import RunnerClient
 
 DIAL_SECONDS = 3.0
 
 
-def _lost_with_jobs(db: Connection, id: str) -> str | None:
-    """Its address. With no agent to ask, any node that Slurm may use can have jobs."""
+def _to_ask(db: Connection, id: str) -> tuple[list[ReplicaBackend], str | None]:
+    """A lost node's runners, whatever their replicas' phases, and its address if Slurm may have jobs there."""
     node, member = stored_nodes.get(db, id), slurm.member(db, id)
-    if node and node.presence == "lost" and member and member.may_have_jobs:
-        return node.machine.address
-    return None
+    if node is None or node.presence != "lost":
+        return [], None
+    address = node.machine.address
+    runners = [
+        ReplicaBackend(id=replica.id, node=id, host=address, port=shard.status.port)
+        for replica in replicas.on_node(db, id)
+        for shard in replica.shards
+        if shard.node == id and shard.status
+    ]
+    # A runner proves whose it is. A slurmd does not, and may be that of the machine that has the address now.
+    taken = any(
+        each.presence == "here" and each.machine.address == address for each in stored_nodes.every(db)
+    )
+    return runners, address if member and member.may_have_jobs and not taken else None
+
+
+async def _runner_answers(client: RunnerClient, runner: ReplicaBackend) -> bool:
+    with suppress(Unavailable):
+        return (await client.status(runner)).state != "failed"
+    return False
 
 
 async def _slurmd_answers(address: str) -> bool:
@@ -40,7 +60,14 @@ async def _slurmd_answers(address: str) -> bool:
 
 
 async def remove_lost(cluster: Cluster, author: str, id: str) -> None:
-    address = await cluster.store.read(_lost_with_jobs, id)
+    runners, address = await cluster.store.read(_to_ask, id)
+    async with RunnerClient(cluster.credentials) as client:
+        answers = await asyncio.gather(*(_runner_answers(client, each) for each in runners))
+    if alive := list(compress(runners, answers)):
+        raise Refused(
+            f"replica {alive[0].id} on {id} still answers; start the agent there and run "
+            f"`llmgw node remove {id} --uninstall`, or switch the machine off"
+        )
     if address and await _slurmd_answers(address):
         raise Refused(
             f"{id} is lent to Slurm and its slurmd still answers, so jobs may run there; start its agent and run "
@@ -70,7 +97,11 @@ def uninstall(db: Connection, config: ServerConfig, author: str, id: str) -> Sta
         raise Refused(f"the agent of {id} is too old to uninstall it; run `llmgw node upgrade {id}` first")
     _refuse_if_needed(db, id)
     events.record(db, author, f"uninstalling node {id}", node=id)
+    earlier = claims.get(db, id, OPERATOR)
     drains.drain(db, config, author, id, DrainRequest(reason="being removed"))
+    if not (earlier and earlier.effect == "drain") and (claim := claims.get(db, id, OPERATOR)):
+        # `drain_grace` in server.yaml is for drains. A removal stops no replica unless it is told to.
+        claims.put(db, claim.model_copy(update={"keeps": "all"}))
     operations.request(db, removal_ref(id), author)
     return Started(operations=[removal_ref(id).id])
 

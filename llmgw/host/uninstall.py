@@ -3,23 +3,30 @@
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from llmgw.host import engine_user, exporter, spares, systemd
-from llmgw.host.slurm import daemons, enroot, gate, shared, ssh_access, units, users
+from llmgw.host.slurm import daemons, enroot, gate, mounts, shared, ssh_access, units, users
 from llmgw.host.slurm.programs import attempt, run
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.trial import GUARD_UNIT
 from llmgw.proto.config import AgentConfig
+from llmgw.proto.names import ENGINES
 from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, UNINSTALL_UNIT
 
 _COMMAND = Path("/usr/local/bin/llmgw")
 _FOLDERS = ("cache", "engines", "failed", "homes", "replicas", "slurm", "turns")
-_RECORDS = ("clock", "gpus", "ledger", "servers", "weights")
-_LOCKS = ("agent", "gpus", "ledger", "proof", "release")
+_FILES = (
+    *(f"{name}.json" for name in ("clock", "gpus", "ledger", "servers", "weights")),
+    *(f"{name}.lock" for name in ("agent", "gpus", "ledger", "proof", "release")),
+    "agent.lock.turn",
+)
+_INSTALLED = ("current", "releases", "setup.lock", "upgrade.json")
+OWN_FOLDER: Path = AgentConfig.model_fields["data_dir"].default
 
 
 def remove_slurm(state: Path) -> None:
@@ -52,31 +59,68 @@ def remove_agent(config: AgentConfig, credentials: list[Path]) -> None:
     for user in (exporter.USER, engine_user.DEFAULT):
         attempt("userdel", user)
 
-    data = config.data_dir
-    files = [AGENT_CONFIG, exporter.PROGRAM, *credentials, *(data / f"{name}.json" for name in _RECORDS)]
-    for file in (*files, *(data / f"{name}.lock" for name in _LOCKS)):
-        for each in (file, *spares.spares_of(file)):
-            each.unlink(missing_ok=True)
-    doomed = [data / name for name in _FOLDERS if data / name != config.cache_dir]
+    for file in (AGENT_CONFIG, exporter.PROGRAM):
+        file.unlink(missing_ok=True)
     if not _release_is_in_use():
         if _COMMAND.is_symlink() and _COMMAND.readlink().is_relative_to(INSTALL_ROOT):
             _COMMAND.unlink()
-        for each in list(INSTALL_ROOT.iterdir()):
-            if each.name in ("current", "setup.lock", "upgrade.json") or each.name.startswith(".link."):
-                each.unlink()
-        doomed.append(INSTALL_ROOT / "releases")
-    for folder in [_set_aside(each) for each in doomed if each.is_dir()]:
-        # What a link leads to is the operator's own.
-        folder.unlink() if folder.is_symlink() else shutil.rmtree(folder, ignore_errors=True)
-    for folder in (config.pki_dir, data, AGENT_CONFIG.parent, INSTALL_ROOT):
+        for each in list(INSTALL_ROOT.resolve().iterdir()):
+            if each.name in _INSTALLED or each.name.startswith(".link."):
+                _delete(each, _mount_points())
+    remove_data(config, credentials)
+    for folder in (AGENT_CONFIG.parent, INSTALL_ROOT):
         _remove_if_empty(folder)
 
 
-def _set_aside(folder: Path) -> Path:
-    """Deleting takes long, and `node add` may follow at once. A mount point cannot move, and is emptied in place."""
-    with suppress(OSError):
-        return folder.rename(folder.with_name(f".removed.{folder.name}.{time.time_ns()}"))
-    return folder
+def has_own_folder(config: AgentConfig) -> bool:
+    """Another `data_dir`, such as /scratch, may have a `homes` or a `cache` that is the site's too."""
+    return config.data_dir == OWN_FOLDER and not OWN_FOLDER.is_symlink()
+
+
+def _recognised(data: Path) -> Iterator[Path]:
+    """What can only be llmgw's, wherever it lies."""
+    for engine in ENGINES:
+        if (data / "engines" / engine / "current.json").exists():
+            yield data / "engines" / engine
+        yield from data.glob(f"homes/{engine}-[0-9]*")
+    yield from data.glob("cache/blobs/" + "[0-9a-f]" * 64)
+    yield data / "slurm" / "orders.json"
+
+
+def remove_data(config: AgentConfig, credentials: list[Path]) -> None:
+    data = config.data_dir.resolve()
+    for file in (*credentials, *(data / name for name in _FILES)):
+        for each in (file, *spares.spares_of(file)):
+            each.unlink(missing_ok=True)
+    kept = _mount_points() | {path.resolve() for path in (config.cache_dir,) if path}
+    # The folder itself may be a disk of its own.
+    kept = {path for path in kept if not data.is_relative_to(path)}
+    folders = [data / name for name in _FOLDERS]
+    for each in folders if has_own_folder(config) else list(_recognised(data)):
+        _delete(each, kept)
+    for folder in (data / "cache" / "blobs", *folders, config.pki_dir, data):
+        _remove_if_empty(folder)
+
+
+def _mount_points() -> set[Path]:
+    points = {Path(row[1]) for row in mounts.fields(mounts.MOUNTS)}
+    return {point for point in points if not INSTALL_ROOT.resolve().is_relative_to(point)}
+
+
+def _delete(path: Path, kept: set[Path]) -> None:
+    """It follows no link, and enters none of `kept`."""
+    if path.parent.resolve() != path.parent or any(path.is_relative_to(each) for each in kept):
+        return
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif any(each.is_relative_to(path) for each in kept):
+        for child in list(path.iterdir()):
+            _delete(child, kept)
+    else:
+        # Under another name, because deleting takes long and `node add` may follow at once.
+        with suppress(OSError):
+            path = path.rename(path.with_name(f".removed.{time.time_ns()}"))
+        shutil.rmtree(path)
 
 
 def _release_is_in_use() -> bool:

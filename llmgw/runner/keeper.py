@@ -175,8 +175,8 @@ class Runners:
         """
         try:
             self.ledger.mark_stopped(replica)
-        except OSError:
-            # The engine must end even if nothing can be written, as on a disk that has turned read-only.
+        except (LlmgwError, OSError):
+            # The engine must end even if the ledger is damaged, or its disk has turned read-only.
             self._stopping.add(replica)
         patience = STOP_MARGIN
         # A turn of its own first, so that a start that is under way has ended before the runner is looked for.

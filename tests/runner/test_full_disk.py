@@ -11,7 +11,7 @@ from llmgw.host import spares
 from llmgw.host.ledger import Entry
 from llmgw.host.slurm import gate, switch
 from llmgw.proto.door import Certificates
-from llmgw.proto.errors import Refused
+from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.runner import RunnerSpec
 from llmgw.proto.slurm_node import Posture
 from llmgw.runner.keeper import Runners
@@ -79,6 +79,16 @@ def test_an_engine_stops_even_with_no_space_set_aside(site, disk, runners):
     fill(disk)
     runners.stop("r1")
     assert (alive(engine.pid), runners.reports(), runners.missing()) == (False, {}, [])
+
+
+def test_an_engine_stops_with_a_damaged_ledger_whose_gpus_stay_taken(site, disk, runners):
+    engine, ledger = start(site, runners, "r1"), disk / "ledger.json"
+    sound = ledger.read_bytes()
+    ledger.write_bytes(sound[:20])
+    with pytest.raises(Unavailable):
+        runners.stop("r1", at_once=True)
+    assert not alive(engine.pid)
+    ledger.write_bytes(sound)
 
 
 def test_an_engine_and_a_runner_that_die_come_back_and_are_reported(site, disk, runners):

@@ -50,6 +50,10 @@ class Removal:
         if config.cache_dir:
             notes.append(f"the cache in {config.cache_dir} stays, since others may use it")
         if self._site.upgradable:
+            if not uninstall.has_own_folder(config):
+                notes.append(
+                    f"in {config.data_dir}, only what is certainly llmgw's is deleted; look at the rest"
+                )
             uninstall.start_last_step([sys.executable, "-I", "-m", __name__])
         else:
             notes.append(f"`node add` did not install this agent; stop it, and delete {config.data_dir}")
