@@ -9,7 +9,7 @@ import pytest
 
 from llmgw.proto.runner import ENGINE_SOCKET
 from tests.support.real_engines import tool_caller
-from tests.support.real_engines.node import serve
+from tests.support.real_engines.node import assert_closed, serve
 from tests.support.real_engines.tool_caller import (
     ADAPTED,
     ARGUMENTS,
@@ -163,3 +163,4 @@ def test_data_parallel_copies_start_in_one_replica_and_answer(cluster, engine, c
     serve(cluster, model)
     answers = [caller.openai.chat.completions.create(model="copies", messages=[QUESTION]) for _ in range(4)]
     assert {answer.choices[0].message.content for answer in answers} == {GREETING}
+    assert_closed(cluster.replicas("copies")[0])

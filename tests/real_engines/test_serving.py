@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from tests.artifacts import reference
 from tests.support.cluster import CHAT, EMBED, PLAIN_HTTP, alive
 from tests.support.real_engines import checkpoints
-from tests.support.real_engines.node import serve
+from tests.support.real_engines.node import assert_closed, processes_of, serve
 from tests.support.waiting import until
 
 # SGLang would read what follows a colon as an adapter's name.
@@ -161,14 +161,10 @@ def test_a_reranker_puts_the_answer_first(caller):
     assert caller.usage(1) == (answer["usage"]["total_tokens"], 0)
 
 
-def test_an_engine_runs_without_root_and_others_can_reach_no_port_of_it_but_the_rendezvous(cluster):
+def test_an_engine_runs_without_root_and_no_other_process_reaches_a_port_of_it(cluster):
     for replica in cluster.get("/replicas"):
-        leader = psutil.Process(replica["shards"][0]["pid"])
-        for process in (leader, *leader.children(recursive=True)):
-            assert process.uids().real != 0
-            listening = [each.laddr for each in process.net_connections() if each.status == "LISTEN"]
-            reachable = [each.port for each in listening if not each.ip.endswith("127.0.0.1")]
-            assert all(61000 <= port < 63000 for port in reachable), (process.name(), listening)
+        assert all(process.uids().real != 0 for process in processes_of(replica))
+        assert_closed(replica)
 
 
 def both_replicas(cluster):

@@ -1,6 +1,10 @@
 """A real cluster whose one node runs a real engine. Only its nvidia-smi is a stand-in."""
 
+import socket
 from contextlib import contextmanager, nullcontext
+
+import psutil
+import pytest
 
 from llmgw.engines.registry import ENGINES
 from llmgw.host.files import locked
@@ -39,3 +43,20 @@ def serve(cluster, *models):
         return sum(each["state"] == "serving" for each in replicas) == model.get("replicas", 1)
 
     until(lambda: all(map(settled, models)), "the replicas", 1800)
+
+
+def processes_of(replica):
+    leader = psutil.Process(replica["shards"][0]["pid"])
+    return [leader, *leader.children(recursive=True)]
+
+
+def assert_closed(replica):
+    """The engine listens on TCP ports, and this process can connect to none of them."""
+    sockets = [each for process in processes_of(replica) for each in process.net_connections("tcp")]
+    listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    print(replica["id"], "listens on", sorted(map(tuple, listening)))
+    assert listening
+    for address, port in listening:
+        for host in {"0.0.0.0": ["127.0.0.1"], "::": ["127.0.0.1", "::1"]}.get(address, [address]):
+            with pytest.raises(TimeoutError):
+                socket.create_connection((host, port), 0.2)
