@@ -34,6 +34,8 @@ class Cluster:
         `dated` is for release 0.1.0, which reckons when to renew from a certificate's start date.
         """
         life = self.config.timings.certificate_life
+        # If it is wrong that this clock went back, other machines must not find the certificate expired.
+        life += max(-clock.lead(db, life), 0.0)
         certificates.record(db, keys.fingerprint(key), identity, time.time() + life)
         valid_from = max(clock.before(db, keys.CLOCK_SKEW), 0.0) if dated else 0.0
         return self.authority.issue(identity, key, life, valid_from)

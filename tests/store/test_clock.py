@@ -9,6 +9,8 @@ from llmgw.commands import traffic
 from llmgw.commands.servers import enter
 from llmgw.proto.events import EventQuery
 from llmgw.proto.keys import KeyRequest
+from llmgw.security.identity import Identity, Role
+from llmgw.security.keys import Holder, load_key, new_key
 from llmgw.store import claims, events, keys, nodes, operations, servers, sign_ins, slurm, tables
 from llmgw.store.tables.events import events as event_rows
 from llmgw.store.tables.servers import clock as timeline
@@ -113,6 +115,15 @@ def test_a_report_replaces_a_last_sign_of_life_that_lies_in_the_future(state):
         db.execute(insert(tables.nodes).values(**row, seen_at=time.time() + DAY))
         nodes.heard(db, {"n1": (now := time.time())}, {})
         assert [seen_at for _, _, seen_at in nodes.last_seen(db)] == [now]
+
+
+def test_a_certificate_from_a_clock_that_went_back_is_valid_by_the_right_one(state, set_clock):
+    ends = time.time() + state.config.timings.certificate_life
+    for off in (-730 * DAY, 0):
+        set_clock(off)
+        with state.store.writing() as db:
+            issued = state.certify(db, Identity(Role.GATEWAY, "head"), load_key(new_key()).public_key())
+        assert Holder.of(issued.certificate.encode()).not_after == pytest.approx(ends, abs=60)
 
 
 def test_keys_and_usage_from_a_clock_that_was_ahead_get_their_true_dates(state, set_clock):
