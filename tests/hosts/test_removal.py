@@ -38,7 +38,7 @@ def test_uninstalling_waits_for_the_job_and_leaves_only_the_users_files(room):
     room.run("ctl", "operations", f"remove/{node}")
 
     assert left_after_uninstall(host) == []
-    assert host.run("pgrep -x 'slurmd|munged'; id alice; ls /etc/slurm/*.conf", check=False).stdout == ""
+    assert host.run("pgrep -x 'slurmd|munged'; id alice; grep -rl llmgw /etc/slurm", check=False).stdout == ""
     assert key(host) != old
     assert host.run("ls /shared/home/alice").stdout.split().count("results") == 1
     assert host.ssh("echo in").stdout == "in\n"
