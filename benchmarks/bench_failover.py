@@ -25,7 +25,7 @@ GOAL = 15
 
 def reports_to(server, carrier):
     said = [[line for line in carrier.output(node).splitlines() if "reporting to" in line] for node in NODES]
-    return all(lines and server.door in lines[-1] for lines in said)
+    return all(lines and server.agent_api in lines[-1] for lines in said)
 
 
 def serve(server):

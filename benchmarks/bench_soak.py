@@ -16,7 +16,7 @@ import httpx
 
 from benchmarks.figures import report
 from benchmarks.scale.fleet import model, simulated_fleet
-from llmgw.activities.client import connect
+from llmgw.clients.temporal import connect
 from llmgw.security.credentials import Credentials
 from tests.support.cluster import PLAIN_HTTP
 
@@ -111,7 +111,7 @@ def main():
         fleet.grow(NODES)
         fleet.apply([model(number, REPLICAS) for number in range(MODELS)])
         credentials = Credentials(fleet.cluster.folder / "pki")
-        temporal = runner.run(connect(lambda: fleet.cluster.door, credentials, "soak"))
+        temporal = runner.run(connect(lambda: fleet.cluster.agent_api, credentials, "soak"))
         samples, began, before = [], time.monotonic(), sum(fleet.cpu().values())
         with requests(fleet) as outcomes:
             # On a busy machine the rounds are fewer, and the hour no longer.

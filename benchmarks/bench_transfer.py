@@ -1,4 +1,4 @@
-"""A 5 GB file from the server's cache to a node, through the door."""
+"""A 5 GB file from the server's cache to a node, through the agent API."""
 
 import itertools
 import os

@@ -6,7 +6,7 @@ from pathlib import Path
 from llmgw.artifacts import conda
 from llmgw.artifacts.cache import Cache, default_root
 from llmgw.cli.follow import transfers
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 prefix = Path(sys.argv[1])
 prefix.parent.mkdir(parents=True, exist_ok=True)

@@ -90,8 +90,8 @@ def store_url(request):
 @pytest.fixture
 def state(tmp_path, monkeypatch, store_url):
     """A server's state, with no process running on it."""
-    from llmgw.proto.config import ServerConfig
-    from llmgw.worker.state import open_state
+    from llmgw.config.server import ServerConfig
+    from llmgw.server.state import open_state
 
     monkeypatch.setenv("LLMGW_CACHE", str(tmp_path / "cache"))
     cluster = open_state(ServerConfig(state_dir=tmp_path / "state", store=store_url))

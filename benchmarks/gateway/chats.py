@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from benchmarks.bench_up import quiet_cluster
 from benchmarks.figures import report
-from llmgw.proto import yamlfile
+from llmgw.config import yamlfile
 from tests.support.cluster import chat_model
 from tests.support.places import cache_folder
 from tests.support.waiting import until

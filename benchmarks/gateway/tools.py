@@ -14,7 +14,7 @@ from uv import find_uv_bin
 
 from llmgw.artifacts import conda
 from llmgw.artifacts.cache import Cache
-from llmgw.host.files import locked
+from llmgw.util.files import locked
 from tests.support.places import cache_folder
 
 

@@ -16,8 +16,8 @@ from benchmarks.bench_up import quiet_cluster
 from benchmarks.scale.node import Node
 from benchmarks.scale.runners import Runners
 from llmgw.cli.config import load_config
-from llmgw.commands import fleet as planning
-from llmgw.commands import models
+from llmgw.control.models import changes
+from llmgw.control.planning import fleet as planning
 from llmgw.placement.planner import plan
 from llmgw.proto.views import IssuedNode
 from llmgw.security import keys
@@ -82,7 +82,7 @@ class Fleet:
         credentials = Credentials(self.cluster.folder / "simulated" / name)
         credentials.save(IssuedNode.model_validate(issued).certificates, key)
         labels = {"llmgw.io/rack": f"r{rack}", "llmgw.io/pdu": f"p{rack}"}
-        return Node(name, labels, credentials, self.cluster.door, self._port)
+        return Node(name, labels, credentials, self.cluster.agent_api, self._port)
 
     def grow(self, size):
         """The new nodes all connect at once."""
@@ -108,7 +108,7 @@ class Fleet:
         with closing(Store(config.state_dir / "store" / "llmgw.db", migrate=False)) as store:
             for name in names:
                 with store.writing() as db:
-                    models.scale(db, "benchmark", name, count)
+                    changes.scale(db, "benchmark", name, count)
                     planned = plan(planning.snapshot(db, config), time.time())
                     assert planning.commit(db, operations.revision(db), planned)
                     for replica in replicas.of_model(db, name):

@@ -9,9 +9,9 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice import v1 as api
 
 from llmgw import __version__
+from llmgw.clients.channel import dial
 from llmgw.host.inventory import Pace
-from llmgw.host.tasks import pause
-from llmgw.proto import calls, door
+from llmgw.proto import agent_api, calls
 from llmgw.proto.calls import NAMESPACE, ShardLaunch, ShardStop, node_queue
 from llmgw.proto.reports import (
     REPORT_EVERY,
@@ -25,7 +25,7 @@ from llmgw.proto.reports import (
     ShardReport,
 )
 from llmgw.proto.runner import RunnerStatus
-from llmgw.uplink.channel import dial
+from llmgw.util.tasks import pause
 
 GPUS = 8
 POLL_PATIENCE = 70
@@ -116,7 +116,7 @@ class Node:
             await asyncio.sleep(1)
 
     async def _report(self, channel):
-        call, sent = channel.stream_stream(door.REPORT)(), None
+        call, sent = channel.stream_stream(agent_api.REPORT)(), None
         clock, phase, load = asyncio.get_running_loop().time, random.uniform(0, len(_LOADS)), None
         # Real agents did not all start in the same instant.
         wait = random.uniform(0, REPORT_EVERY)
@@ -130,7 +130,7 @@ class Node:
             )
             await call.write(report.model_dump_json(exclude_none=True).encode())
             if not isinstance(await call.read(), bytes):
-                raise EOFError("the door closed the stream")
+                raise EOFError("the agent API closed the stream")
             sent, self.reported = shards, True
             for id, shard in shards.items():
                 if shard.status.state == "loading" and id in self.shards:

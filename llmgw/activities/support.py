@@ -12,11 +12,11 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from llmgw.artifacts.cache import WrongDigest
-from llmgw.host.files import explain
-from llmgw.host.tasks import off_loop
 from llmgw.proto.calls import REFUSED, Call, In, Out
-from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.files import OnTransfer, Transfer
+from llmgw.util.errors import LlmgwError, Refused, Unavailable
+from llmgw.util.files import explain
+from llmgw.util.tasks import off_loop
 
 Self = TypeVar("Self")
 T = TypeVar("T")

@@ -9,9 +9,9 @@ from pathlib import Path
 import grpc
 from pydantic import ValidationError
 
-from llmgw.host.files import write_atomic
-from llmgw.proto import door
-from llmgw.proto.door import Revocations
+from llmgw.proto import agent_api
+from llmgw.proto.agent_api import Revocations
+from llmgw.util.files import write_atomic
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def keep(file: Path, told: Revocations) -> None:
 
 
 async def _keep_following(channel: grpc.aio.Channel, file: Path) -> None:
-    follow: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(door.REVOCATIONS)
+    follow: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(agent_api.REVOCATIONS)
     complained = False
     while True:
         try:

@@ -11,12 +11,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llmgw.api import cookies, origins
 from llmgw.api.errors import TooLarge, Unauthenticated, from_browser, refusal
 from llmgw.api.roles import MONITORING, is_open
-from llmgw.commands import sign_in
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.personal_tokens import PREFIX
+from llmgw.control.access import sign_in
+from llmgw.control.access.personal_tokens import PREFIX
+from llmgw.control.cluster import Cluster
 from llmgw.proto.accounts import TOKEN_HOLDER, Caller
-from llmgw.proto.errors import Forbidden, LlmgwError
 from llmgw.security.tokens import kept_secret
+from llmgw.util.errors import Forbidden, LlmgwError
 
 MAX_BODY = 4 * 2**20
 MAX_OPEN_BODY = 16 * 2**10

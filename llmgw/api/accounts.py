@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import accounts, passwords, personal_tokens, sign_in
+from llmgw.control.access import accounts, passwords, personal_tokens, sign_in
 from llmgw.proto.accounts import (
     Account,
     AccountChange,

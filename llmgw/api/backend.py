@@ -8,7 +8,7 @@ from fastapi import Depends, Request
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client
 
-from llmgw.commands.cluster import Cluster
+from llmgw.control.cluster import Cluster
 
 
 @dataclass

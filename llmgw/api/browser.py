@@ -10,8 +10,8 @@ from llmgw.api.access import ANOTHER_SITE, STALE_FORM
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.pages import sign_in_page
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import sign_in
-from llmgw.commands.passwords import TooManyAttempts
+from llmgw.control.access import sign_in
+from llmgw.control.access.passwords import TooManyAttempts
 from llmgw.security.tokens import new_token
 
 HOME = "/admin"

@@ -14,8 +14,8 @@ from starlette.responses import PlainTextResponse
 
 from llmgw.api.backend import TheCluster
 from llmgw.api.roles import needs
-from llmgw.host.tasks import off_loop
-from llmgw.proto.errors import NotFound, Refused
+from llmgw.util.errors import NotFound, Refused
+from llmgw.util.tasks import off_loop
 
 SAMPLE_EVERY = 0.01
 Seconds = Annotated[float, Query(gt=0, le=300)]

@@ -7,8 +7,8 @@ with those parts as they are.
 
 from sqlalchemy import Connection
 
-from llmgw.commands import models
-from llmgw.commands.cluster import Cluster
+from llmgw.control.cluster import Cluster
+from llmgw.control.models import changes
 from llmgw.engines import checks
 from llmgw.proto.accounts import Caller
 from llmgw.proto.models import ModelSpec, Profile
@@ -67,4 +67,4 @@ async def apply_as(cluster: Cluster, caller: Caller, request: ApplyRequest) -> l
             "admin", f"model {model}: its code has changed since an admin trusted it, so applying it"
         )
 
-    return await models.apply(cluster, caller.login, request, may_run_new_code)
+    return await changes.apply(cluster, caller.login, request, may_run_new_code)

@@ -7,9 +7,12 @@ from sqlalchemy import Connection
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands import claims, facility, insight, labels, models, nodes
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.slurm import handover
+from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import claims, facility
+from llmgw.control.models import changes
+from llmgw.control.nodes import labels, membership
+from llmgw.control.planning import insight
+from llmgw.control.slurm import handover
 from llmgw.proto.base import Message
 from llmgw.proto.insight import Move
 from llmgw.proto.maintenance import LabelRequest, ReleaseRequest
@@ -40,7 +43,7 @@ async def try_cordon(id: str, request: CordonRequest, cluster: TheCluster, autho
 
     def change(db: Connection) -> list[str]:
         claims.cordon(db, author, id, request.reason)
-        return [_state(nodes.view(db, cluster.config, id))]
+        return [_state(membership.view(db, cluster.config, id))]
 
     return await _tried(cluster, change)
 
@@ -51,7 +54,7 @@ async def try_uncordon(id: str, cluster: TheCluster, author: Author) -> DryRun:
 
     def change(db: Connection) -> list[str]:
         claims.uncordon(db, author, id)
-        return [_state(nodes.view(db, cluster.config, id))]
+        return [_state(membership.view(db, cluster.config, id))]
 
     return await _tried(cluster, change)
 
@@ -61,9 +64,9 @@ async def try_labels(id: str, request: LabelRequest, cluster: TheCluster, author
     """Say what changing a node's labels would do. It may move the node into a hold, or out of one."""
 
     def change(db: Connection) -> list[str]:
-        nodes.view(db, cluster.config, id)
+        membership.view(db, cluster.config, id)
         notes = labels.label(db, author, id, request).notes
-        after = nodes.view(db, cluster.config, id)
+        after = membership.view(db, cluster.config, id)
         return [*notes, f"{id} would lie in {', '.join(after.domains) or 'no domain'}", _state(after)]
 
     return await _tried(cluster, change)
@@ -103,4 +106,4 @@ async def try_reclaim(request: ReclaimRequest, cluster: TheCluster, author: Auth
 @router.post("/scale")
 async def try_scale(request: ScaleRequest, cluster: TheCluster, author: Author) -> DryRun:
     """Say what scaling a model would do."""
-    return await _tried(cluster, lambda db: models.scale(db, author, request.model, request.replicas).notes)
+    return await _tried(cluster, lambda db: changes.scale(db, author, request.model, request.replicas).notes)

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands import installs
+from llmgw.control.nodes import installs
 from llmgw.proto.installs import BuildChosen, BuildRequest
 
 router = APIRouter(tags=["engines"])

@@ -9,9 +9,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from llmgw.api.dashboard.pages import error_page
-from llmgw.commands.passwords import TooManyAttempts
-from llmgw.host.files import explain
-from llmgw.proto.errors import BadInput, LlmgwError, Refused
+from llmgw.control.access.passwords import TooManyAttempts
+from llmgw.util.errors import BadInput, LlmgwError, Refused
+from llmgw.util.files import explain
 
 HANDLED = (LlmgwError, OSError, RequestValidationError, HTTPException)
 

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 
 from llmgw.api.backend import TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands import events
+from llmgw.control import events
 from llmgw.proto.events import EventQuery, EventView
 
 router = APIRouter(tags=["events"])

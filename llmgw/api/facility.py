@@ -5,8 +5,10 @@ from starlette.responses import JSONResponse
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands import drains, facility, insight, labels
-from llmgw.proto.fleet_file import FleetFile
+from llmgw.config.fleet_file import FleetFile
+from llmgw.control.maintenance import drains, facility
+from llmgw.control.nodes import labels
+from llmgw.control.planning import insight
 from llmgw.proto.insight import Explanation, Headroom
 from llmgw.proto.maintenance import (
     DomainView,

@@ -4,11 +4,11 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import TheCluster
 from llmgw.api.roles import Caller, TheCaller, needs
-from llmgw.commands import keys
-from llmgw.proto.errors import Forbidden
+from llmgw.control.access import keys
 from llmgw.proto.keys import Allowance, KeyRequest, KeyView, NewKey, RevokeRequest
 from llmgw.proto.names import Name
 from llmgw.store import keys as stored
+from llmgw.util.errors import Forbidden
 
 router = APIRouter(tags=["keys"])
 

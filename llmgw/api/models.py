@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.deploying import apply_as
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import logs, model_status, models
+from llmgw.control.models import changes, logs, model_status
 from llmgw.proto.views import (
     ApplyRequest,
     LogsRequest,
@@ -56,19 +56,19 @@ async def apply(request: ApplyRequest, cluster: TheCluster, caller: TheCaller) -
 @router.post("/scale", dependencies=needs("operator"))
 async def scale(request: ScaleRequest, cluster: TheCluster, author: Author) -> ModelChange:
     """Set a model's number of replicas."""
-    return await cluster.store.write(models.scale, author, request.model, request.replicas)
+    return await cluster.store.write(changes.scale, author, request.model, request.replicas)
 
 
 @router.post("/rollback", dependencies=needs("operator"), responses=_CONSENT)
 async def rollback(request: RollbackRequest, cluster: TheCluster, author: Author) -> ModelChange:
     """Return a model to its previous version."""
-    return await cluster.store.write(models.rollback, cluster.config, author, request)
+    return await cluster.store.write(changes.rollback, cluster.config, author, request)
 
 
 @router.delete("/models/{name:path}", dependencies=needs("operator"))
 async def delete_model(name: str, cluster: TheCluster, author: Author) -> ModelChange:
     """Delete a model, and stop its replicas."""
-    return await cluster.store.write(models.delete, author, name)
+    return await cluster.store.write(changes.delete, author, name)
 
 
 @router.post("/logs", dependencies=needs("operator"))

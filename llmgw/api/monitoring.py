@@ -12,12 +12,12 @@ from starlette.responses import PlainTextResponse, Response
 from llmgw.api.backend import TheBackend, TheCluster
 from llmgw.api.metrics import exposition
 from llmgw.api.roles import needs
-from llmgw.commands import exporters
-from llmgw.commands.cluster import Cluster
-from llmgw.proto.errors import Unavailable
+from llmgw.control.cluster import Cluster
+from llmgw.control.nodes import exporters
 from llmgw.proto.monitoring import ServerHealth, TargetGroup
 from llmgw.store import operations
 from llmgw.store.write_check import WriteCheck
+from llmgw.util.errors import Unavailable
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,9 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands import claims, nodes, onboarding, removal
-from llmgw.commands.servers import server_id
+from llmgw.control.maintenance import claims
+from llmgw.control.nodes import membership, onboarding, removal
+from llmgw.control.servers import server_id
 from llmgw.proto.base import Message
 from llmgw.proto.facility import Domain
 from llmgw.proto.onboarding import Adding, AddRequest, FabricAnswer
@@ -22,13 +23,13 @@ class RemovedNode(Message):
 @router.get("/nodes", dependencies=needs("viewer"))
 async def list_nodes(cluster: TheCluster, domain: Domain | None = None) -> list[NodeView]:
     """List the nodes, or those of one domain."""
-    return await cluster.store.read(nodes.views, cluster.config, domain)
+    return await cluster.store.read(membership.views, cluster.config, domain)
 
 
 @router.post("/nodes/issue", dependencies=needs("admin"))
 async def issue_certificate(request: IssueRequest, cluster: TheCluster, author: Author) -> IssuedNode:
     """Sign a node's request for a certificate."""
-    return await cluster.store.write(nodes.issue, cluster, author, request)
+    return await cluster.store.write(membership.issue, cluster, author, request)
 
 
 @router.post("/nodes/add", dependencies=needs("admin"))
@@ -62,11 +63,11 @@ async def uninstall_node(id: str, cluster: TheCluster, author: Author) -> Starte
 async def cordon(id: str, request: CordonRequest, cluster: TheCluster, author: Author) -> NodeView:
     """Keep new replicas off a node."""
     await cluster.store.write(claims.cordon, author, id, request.reason)
-    return await cluster.store.read(nodes.view, cluster.config, id)
+    return await cluster.store.read(membership.view, cluster.config, id)
 
 
 @router.post("/nodes/{id}/uncordon", dependencies=needs("operator"))
 async def uncordon(id: str, cluster: TheCluster, author: Author) -> NodeView:
     """Lift an operator's cordon or drain."""
     await cluster.store.write(claims.uncordon, author, id)
-    return await cluster.store.read(nodes.view, cluster.config, id)
+    return await cluster.store.read(membership.view, cluster.config, id)

@@ -12,7 +12,7 @@ from temporalio.service import RPCError
 
 from llmgw.api.backend import Backend, TheBackend
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import operations
+from llmgw.control import operations
 from llmgw.proto.files import Transfer
 from llmgw.proto.views import OperationView
 

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 
+from llmgw.config.server import ServerConfig
 from llmgw.proto.address import Address, ip_of
-from llmgw.proto.config import ServerConfig
 
 
 def _plain(name: str) -> str:

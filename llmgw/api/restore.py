@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands.restore import waiting
+from llmgw.control.restore import waiting
 from llmgw.proto.restore import ConfirmRequest, RestoreView
 
 router = APIRouter(tags=["restore"])

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from fastapi.routing import RouteContext
 
-from llmgw.commands import sign_in
+from llmgw.control.access import sign_in
 from llmgw.proto.accounts import Caller as Caller
 from llmgw.proto.accounts import Role, highest
 

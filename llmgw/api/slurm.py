@@ -4,9 +4,9 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands import insight
-from llmgw.commands.slurm import cluster as settings
-from llmgw.commands.slurm import handover, lending, schedules, status
+from llmgw.control.planning import insight
+from llmgw.control.slurm import cluster as settings
+from llmgw.control.slurm import handover, lending, schedules, status
 from llmgw.proto.slurm import (
     ContainersRequest,
     EnableRequest,

@@ -9,8 +9,8 @@ from llmgw.api import cookies
 from llmgw.api.access import SAFE_METHODS
 from llmgw.api.backend import Author, TheBackend
 from llmgw.api.roles import needs
-from llmgw.commands import events
-from llmgw.proto.errors import NotFound, Unavailable
+from llmgw.control import events
+from llmgw.util.errors import NotFound, Unavailable
 
 _METHODS = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE"]
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer", b"upgrade"}

@@ -8,10 +8,10 @@ from fastapi import APIRouter
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.upgrades import requests
-from llmgw.host.tasks import off_loop
+from llmgw.control.cluster import Cluster
+from llmgw.control.upgrades import requests
 from llmgw.proto.upgrades import Release, UpgradeRequest, UpgradeView
+from llmgw.util.tasks import off_loop
 
 router = APIRouter(tags=["nodes"])
 

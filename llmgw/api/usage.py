@@ -9,12 +9,12 @@ from starlette.responses import Response
 from llmgw.api.backend import TheCluster
 from llmgw.api.keys import visible
 from llmgw.api.roles import TheCaller, needs
-from llmgw.proto.errors import BadInput
+from llmgw.control.usage.usage_csv import as_csv
 from llmgw.proto.names import Name
 from llmgw.proto.traffic import Load, TrafficPoint, UsagePoint, UsageView
-from llmgw.proto.usage_csv import as_csv
 from llmgw.store import demand, traffic, usage
 from llmgw.store.buckets import MOST_POINTS
+from llmgw.util.errors import BadInput
 
 router = APIRouter(tags=["usage"])
 

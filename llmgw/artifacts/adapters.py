@@ -9,8 +9,8 @@ from llmgw.artifacts.convert.safetensors import ADAPTER as TENSORS
 from llmgw.artifacts.convert.safetensors import read_header as read_safetensors
 from llmgw.artifacts.gguf_header import read_header
 from llmgw.artifacts.tree import Tree, quoted
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import Adapter
+from llmgw.util.errors import BadInput, Refused
 
 CONFIG = lora.CONFIG
 

@@ -15,9 +15,9 @@ from llmgw.artifacts import bundle_source, bundle_trim, child
 from llmgw.artifacts.bundle_source import SITE
 from llmgw.artifacts.cache import CHUNK, Cache
 from llmgw.artifacts.conda import DEFAULT_GLIBC
-from llmgw.host.files import explain
-from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.files import OnTransfer
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.files import explain
 
 _MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
 # Fixed, so that the same files give the same archive; and in the past, so that tar warns of no clock.

@@ -13,9 +13,9 @@ from llmgw.artifacts import conda, web
 from llmgw.artifacts.bundle import Bundle
 from llmgw.artifacts.cache import CHUNK, Cache, EndedEarly, WrongDigest, explained, key_of
 from llmgw.artifacts.progress import Meter, patiently
-from llmgw.host.files import write_atomic
-from llmgw.proto.errors import NotFound, Refused, Unavailable
 from llmgw.proto.files import OnTransfer
+from llmgw.util.errors import NotFound, Refused, Unavailable
+from llmgw.util.files import write_atomic
 
 _DESCRIPTION_LIMIT = 2**16
 

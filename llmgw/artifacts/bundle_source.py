@@ -7,7 +7,7 @@ from pathlib import Path
 
 import llmgw
 from llmgw.artifacts.cache import explained
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 SITE = "lib/python3.12/site-packages"
 PACKAGE = Path(llmgw.__file__).parent

@@ -22,10 +22,10 @@ from pydantic import BaseModel, ValidationError
 
 from llmgw.artifacts import digests
 from llmgw.artifacts.progress import Meter, patiently, read_ahead
-from llmgw.host.files import explain, private_dir, write_atomic
 from llmgw.host.room import Room
-from llmgw.proto.errors import BadInput, Unavailable
 from llmgw.proto.files import Blob, OnTransfer, Transfer
+from llmgw.util.errors import BadInput, Unavailable
+from llmgw.util.files import explain, private_dir, write_atomic
 
 log = logging.getLogger(__name__)
 

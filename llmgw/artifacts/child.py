@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 import certifi
 
 from llmgw.artifacts.progress import BEAT_SECONDS
-from llmgw.host.files import explain
-from llmgw.proto.errors import BadInput, LlmgwError, NotFound, Refused, Unavailable
 from llmgw.proto.files import OnTransfer, Transfer
+from llmgw.util.errors import BadInput, LlmgwError, NotFound, Refused, Unavailable
+from llmgw.util.files import explain
 
 _ERRORS: dict[str, type[LlmgwError]] = {
     kind.__name__: kind for kind in (Refused, BadInput, NotFound, Unavailable, LlmgwError)

@@ -9,10 +9,10 @@ from pathlib import Path
 from llmgw.artifacts import child
 from llmgw.artifacts.cache import Cache, exclusive, explained, key_of
 from llmgw.artifacts.progress import Meter
-from llmgw.host.files import write_atomic
 from llmgw.proto.base import Message
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.files import CondaLock, OnTransfer
+from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
+from llmgw.util.files import write_atomic
 
 DEFAULT_GLIBC = "2.28"
 CHANNEL = "conda-forge"

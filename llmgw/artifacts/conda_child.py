@@ -14,9 +14,9 @@ from rattler import exceptions
 
 from llmgw.artifacts import child
 from llmgw.artifacts.cache import Cache
-from llmgw.host.files import explain
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob, CondaLock, CondaPackage, OnTransfer
+from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
+from llmgw.util.files import explain
 
 
 def _causes(error: Exception) -> str:

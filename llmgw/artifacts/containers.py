@@ -12,9 +12,9 @@ from llmgw.artifacts import conda, web
 from llmgw.artifacts import github as releases
 from llmgw.artifacts.cache import Cache, WrongDigest
 from llmgw.artifacts.progress import Meter, patiently
-from llmgw.proto.errors import BadInput, Refused, did_you_mean
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.slurm_node import ContainerOrders
+from llmgw.util.errors import BadInput, Refused, did_you_mean
 
 ENROOT_VERSION = "4.1.2"
 PYXIS_VERSION = "0.24.0"

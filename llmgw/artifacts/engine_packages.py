@@ -9,13 +9,13 @@ from packaging.requirements import Requirement
 from llmgw.artifacts import conda, github, package_sets, web
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.package_sets import Ask, Listed
+from llmgw.config.server import ServerConfig
 from llmgw.engines import cuda, toolchain
 from llmgw.engines.packages import CondaPackage, ReleasedWheel, Wheels
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import NotFound
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.installs import EnginePackages, Target, Unsupported
+from llmgw.util.errors import NotFound
 
 _BUILT_FOR_ONE_CUDA = ("torch", "torchaudio", "torchcodec", "torchvision")
 """The package index has their CUDA 13 builds under the same names."""

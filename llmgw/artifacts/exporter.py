@@ -8,8 +8,8 @@ from llmgw.artifacts import conda
 from llmgw.artifacts import github as releases
 from llmgw.artifacts.cache import Cache, explained
 from llmgw.artifacts.progress import Meter, patiently
-from llmgw.proto.errors import Refused
 from llmgw.proto.files import Blob, OnTransfer
+from llmgw.util.errors import Refused
 
 VERSION = "1.12.1"
 REPOSITORY = "prometheus/node_exporter"

@@ -9,7 +9,7 @@ from typing import Literal
 from llmgw.artifacts.gguf_header import read_first_fields
 from llmgw.artifacts.layout import SPLIT, parts_of
 from llmgw.artifacts.tree import Tree
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 Role = Literal["model", "projector", "adapter", "other", "unreadable"]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from llmgw.artifacts import file_kinds
 from llmgw.artifacts.tree import Tree
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 _HEADER_LIMIT = 256 * 2**20
 _FIRST_FIELDS = 2**14

@@ -11,8 +11,8 @@ from llmgw.artifacts.gguf_header import Header, read_header
 from llmgw.artifacts.gguf_shape import shape_of
 from llmgw.artifacts.layout import parts_of
 from llmgw.artifacts.tree import Tree, quoted
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import Task, Weights
+from llmgw.util.errors import BadInput, Refused
 
 IS_AN_ADAPTER = "is a LoRA adapter; list it under `adapters`, and give its base model as `source`"
 _NOT_A_MODEL = {

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from llmgw.artifacts.gguf_files import Role, family_of, having, quant_of
 from llmgw.artifacts.gguf_header import Header, read_header
 from llmgw.artifacts.tree import Tree
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 _BEST_FIRST = ("F16", "BF16", "Q8_0", "F32")
 _GENERIC = {"MMPROJ", "PROJECTOR", "VISION", "MODEL", "GGML"}

@@ -1,8 +1,8 @@
 """Reads the figures that decide a model's memory from its GGUF header."""
 
 from llmgw.artifacts.gguf_header import Header
-from llmgw.proto.errors import BadInput
 from llmgw.proto.weights import Shape
+from llmgw.util.errors import BadInput
 
 _FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2, "cohere2": 4}
 """Every how many layers one has full attention, for the families of which llama.cpp's code alone knows it."""

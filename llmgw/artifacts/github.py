@@ -13,8 +13,8 @@ from llmgw.artifacts import web
 from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.progress import Meter, patiently
 from llmgw.proto.base import Message
-from llmgw.proto.errors import NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
+from llmgw.util.errors import NotFound, Refused, Unavailable
 
 ANSWER_SECONDS = 6.0
 """How long it may take to learn a file's checksum and size. A firewall that drops packets never says no."""

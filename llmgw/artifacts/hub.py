@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from llmgw.artifacts import web
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.tree import MAX_FILES, SMALL_LIMIT, Tree, plain_name
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.weights import SourceFile
+from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _TOKEN_ADVICE = "set HF_TOKEN in the environment of the llmgw server and restart it"

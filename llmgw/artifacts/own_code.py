@@ -5,8 +5,8 @@ from typing import Any
 
 from llmgw.artifacts.tree import Tree
 from llmgw.artifacts.weights_config import classes_of
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import CodePart, OwnCode
+from llmgw.util.errors import BadInput, Refused
 
 _MAX_FILES = 500
 _PROCESSOR_SETTINGS = (

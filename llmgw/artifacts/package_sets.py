@@ -20,8 +20,8 @@ from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.progress import Meter, patiently, read_ahead
 from llmgw.engines.cuda import numbers
 from llmgw.proto.base import Message
-from llmgw.proto.errors import NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
+from llmgw.util.errors import NotFound, Refused, Unavailable
 
 _MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
 _UV_GLIBCS = (17, 28, *range(31, 41))

@@ -12,8 +12,8 @@ from llmgw.artifacts import child, web
 from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.hub import COMMIT, Hub, NotTheHub
 from llmgw.artifacts.progress import patiently
-from llmgw.proto.errors import BadInput, LlmgwError, Refused, Unavailable
 from llmgw.proto.weights import Adapter, Selection, Source, Weights
+from llmgw.util.errors import BadInput, LlmgwError, Refused, Unavailable
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import subprocess
 from pathlib import Path
 
 from llmgw.artifacts import child
-from llmgw.proto.errors import Refused
 from llmgw.proto.files import OnTransfer
+from llmgw.util.errors import Refused
 
 SECONDS = 600.0
 """A first import of torch from a slow disk takes minutes, and so can a driver that compiles kernels."""

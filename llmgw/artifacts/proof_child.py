@@ -8,9 +8,9 @@ from typing import Any
 
 from llmgw.artifacts import child
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import Refused
 from llmgw.proto.files import OnTransfer
-from llmgw.proto.readable import format_duration
+from llmgw.util.errors import Refused
+from llmgw.util.readable import format_duration
 
 _WIDTH, _VOCABULARY = 256, 256
 

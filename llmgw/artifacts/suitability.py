@@ -1,9 +1,9 @@
 """Checks a model's `task` and `adapters` against its weights, whichever engine will run it."""
 
 from llmgw.engines.spec_flags import flags_of
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Adapter, Shape, Weights
+from llmgw.util.errors import BadInput, Refused
 
 _WITHOUT_SCORES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ForMaskedLM")
 _UNIFORM = ("llama", "mistral", "qwen2", "qwen3")

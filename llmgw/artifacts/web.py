@@ -11,8 +11,8 @@ import httpx
 from llmgw import __version__
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.progress import side_by_side
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
+from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
 
 _ATTEMPTS = 3
 

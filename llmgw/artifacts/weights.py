@@ -10,10 +10,10 @@ from llmgw.artifacts.layout import FileSet
 from llmgw.artifacts.weights_fetch import Check, blobs_of, fetch
 from llmgw.engines.registry import ENGINES
 from llmgw.engines.spec_flags import flags_of
-from llmgw.proto.errors import LlmgwError, NotFound, Refused
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Adapter, Selection, ServedFiles, ServedWeights, Weights
+from llmgw.util.errors import LlmgwError, NotFound, Refused
 
 _Pin = TypeVar("_Pin", Weights, Adapter)
 

@@ -19,8 +19,8 @@ from llmgw.artifacts.convert.safetensors import (
 from llmgw.artifacts.shape import input_limit_of, shape_of
 from llmgw.artifacts.tree import Tree, quoted
 from llmgw.artifacts.weights_config import classes_of, modules_of, pooling_of, task_of
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import Selection, Weights
+from llmgw.util.errors import BadInput, Refused
 
 # Only names that are known. Pickles and Python files run code when they are loaded.
 _SETTINGS = re.compile(

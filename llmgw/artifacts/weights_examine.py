@@ -12,8 +12,8 @@ from llmgw.artifacts.gguf_files import Role, having
 from llmgw.artifacts.gguf_header import read_header
 from llmgw.artifacts.layout import parts_of
 from llmgw.artifacts.tree import LocalTree, Tree, plain_name
-from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.proto.weights import Adapter, Selection, Source, Weights
+from llmgw.util.errors import BadInput, NotFound, Refused
 
 _SURELY_A_FILE = re.compile(r"(?i:.+\.gguf)|(sha256-)?[0-9a-f]{64}")
 """The names of GGUF files, also in the stores of Ollama and of the Hub's client."""

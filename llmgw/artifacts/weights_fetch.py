@@ -16,9 +16,9 @@ from llmgw.artifacts.layout import FileSet
 from llmgw.artifacts.pins import CHILD, parse
 from llmgw.artifacts.progress import Meter
 from llmgw.artifacts.tree import changed, open_regular
-from llmgw.proto.errors import BadInput, NotFound
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.proto.weights import ServedFiles, Source
+from llmgw.util.errors import BadInput, NotFound
 
 # Raise it when the converter's output changes, so that models are converted again.
 _CONVERTER_VERSION = 1

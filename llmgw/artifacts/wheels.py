@@ -7,8 +7,8 @@ from pathlib import Path
 from llmgw.artifacts import child
 from llmgw.artifacts.cache import Cache, exclusive, explained
 from llmgw.artifacts.progress import Meter
-from llmgw.proto.errors import Refused
 from llmgw.proto.files import Blob, OnTransfer
+from llmgw.util.errors import Refused
 
 CHILD = "llmgw.artifacts.wheels_child"
 JOURNAL = ".llmgw-wheels"

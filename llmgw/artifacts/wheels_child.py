@@ -17,9 +17,9 @@ from uv import find_uv_bin
 
 from llmgw.artifacts import child, wheels
 from llmgw.artifacts.cache import Cache
-from llmgw.host.files import explain, write_atomic
-from llmgw.proto.errors import NotFound, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer, Transfer
+from llmgw.util.errors import NotFound, Refused, Unavailable
+from llmgw.util.files import explain, write_atomic
 
 BATCH = 128 * 2**20
 """Of wheels, in one run of uv. A crash costs at most one batch, or one wheel that is larger."""

@@ -21,8 +21,8 @@ from llmgw.cli.config import (
     load_config,
 )
 from llmgw.cli.output import ago, say, show_json, show_table
-from llmgw.proto.errors import LlmgwError, Refused
-from llmgw.proto.readable import format_moment, format_size
+from llmgw.util.errors import LlmgwError, Refused
+from llmgw.util.readable import format_moment, format_size
 
 TAKEN_UP_WITHIN = 60.0
 
@@ -36,7 +36,7 @@ def backup(
     as_json: JsonOption = False,
 ) -> None:
     """Write the store, the authority, the secrets and the settings to one file. The server may be running."""
-    from llmgw.worker import backup, units
+    from llmgw.server import backup, units
 
     path = find_config(config)
     origin = backup.write(
@@ -56,8 +56,8 @@ def restore(
     """Make this machine the cluster's server, from a backup. Keeps the settings it has, and starts nothing."""
     from llmgw.cli.server import settings_at
     from llmgw.proto.restore import VALID_AGAIN
-    from llmgw.worker.listeners import fixed_listeners
-    from llmgw.worker.restore import restore
+    from llmgw.server.listeners import fixed_listeners
+    from llmgw.server.restore import restore
 
     path, own = settings_at(config)
     manifest, settings = restore(file, path, own)

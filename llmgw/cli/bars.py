@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from llmgw.cli.follow import Draw, View, amount, flatten, status
-from llmgw.cli.output import harmless, one_line
+from llmgw.cli.output import one_line, sanitize
 
 _ENDED = {"done": ("✓", "+", "green"), "failed": ("✗", "x", "red")}
 
@@ -25,7 +25,7 @@ def _rows(view: View, depth: int, spinner: Spinner, unicode: bool) -> Iterator[R
     if ended := _ENDED.get(view["state"]):
         mark = Text(ended[0] if unicode else ended[1], ended[2])
     row.add_row(
-        mark, Text.assemble((one_line(view["id"]), "bold"), " ", harmless(status(view, depth)).strip())
+        mark, Text.assemble((one_line(view["id"]), "bold"), " ", sanitize(status(view, depth)).strip())
     )
     yield Padding.indent(row, 2 * depth)
     if not ended and (transfer := view.get("transfer")):

@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode
 
 from llmgw.cli.config import find_config, load_config, read_bytes
 from llmgw.proto.address import Address
-from llmgw.proto.errors import BadInput, LlmgwError, NeedsConsent, NotFound, Refused, Unavailable
+from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, NotFound, Refused, Unavailable
 
 if TYPE_CHECKING:
     import ssl
@@ -239,7 +239,7 @@ def _where(config: Path | None) -> tuple[str, Path, OwnTls | None]:
     """The admin address, the token's file and its TLS. The rest of the file is checked only if something fails."""
     values, entries = dict(DEFAULTS), {}
     if config:
-        from llmgw.proto.yamltree import read_tree
+        from llmgw.config.yamltree import read_tree
 
         tree = read_tree(read_bytes(config), str(config))
         entries = tree.value if isinstance(tree.value, dict) else {}

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from llmgw.proto.config import ServerConfig
+    from llmgw.config.server import ServerConfig
 
 M = TypeVar("M", bound="BaseModel")
 
@@ -67,7 +67,7 @@ def pass_down(
 
 def read_bytes(path: Path) -> bytes:
     """Reads just past the limit for YAML, so that a model's weights given by mistake are not loaded."""
-    from llmgw.proto.yamltree import MAX_BYTES
+    from llmgw.config.yamltree import MAX_BYTES
 
     try:
         with path.open("rb") as file:
@@ -83,14 +83,14 @@ def read_bytes(path: Path) -> bytes:
 
 
 def read_file(path: Path, model: type[M]) -> M:
-    from llmgw.proto.yamlfile import parse
+    from llmgw.config.yamlfile import parse
 
     return parse(read_bytes(path), model, name=str(path), folder=path.absolute().parent)
 
 
 def read_file_or_stdin(path: Path, model: type[M]) -> M:
-    from llmgw.proto.yamlfile import parse
-    from llmgw.proto.yamltree import MAX_BYTES
+    from llmgw.config.yamlfile import parse
+    from llmgw.config.yamltree import MAX_BYTES
 
     if str(path) != "-":
         return read_file(path, model)
@@ -109,7 +109,7 @@ def _pointer() -> Path:
 def remember_up(config: Path) -> None:
     """Lets later commands find this cluster with no flag. A home that cannot be written costs only that."""
     from llmgw.cli.output import say
-    from llmgw.host.files import private_dir, write_atomic
+    from llmgw.util.files import private_dir, write_atomic
 
     try:
         private_dir(_pointer().parent)
@@ -134,7 +134,7 @@ def find_config(given: Path | None) -> Path | None:
 
 
 def load_config(given: Path | None) -> "ServerConfig":
-    from llmgw.proto.config import ServerConfig
+    from llmgw.config.server import ServerConfig
 
     path = find_config(given)
     return read_file(path, ServerConfig) if path else ServerConfig()

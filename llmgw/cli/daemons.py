@@ -17,11 +17,11 @@ def run_gateway(config: ConfigOption = None) -> None:
     """Run the gateway in the foreground. It replaces one that runs on the same folder and port."""
     from llmgw.gateway.certificate import gateway_files
     from llmgw.gateway.main import run
-    from llmgw.host.logs import log_to_stderr
     from llmgw.proto.address import Address
-    from llmgw.proto.errors import Refused
     from llmgw.security.credentials import Credentials
-    from llmgw.worker.listener_tls import renew_if_server
+    from llmgw.server.listener_tls import renew_if_server
+    from llmgw.util.errors import Refused
+    from llmgw.util.logs import log_to_stderr
 
     settings = load_config(config)
     settings.check_gateway_tls()
@@ -38,7 +38,7 @@ def run_gateway(config: ConfigOption = None) -> None:
             "On a machine without a server, use the folder that `llmgw server issue-gateway` writes"
         )
     log_to_stderr()
-    servers = settings.gateway.servers or [settings.local_door]
+    servers = settings.gateway.servers or [settings.local_agent_api]
     renew_if_server(settings)
     gateway = settings.gateway.model_copy(update={"tls": gateway_files(settings)})
     run(Address.parse(settings.listen), servers, folder, settings=gateway)
@@ -48,8 +48,8 @@ def run_gateway(config: ConfigOption = None) -> None:
 def prepare_gateway(config: ConfigOption = None) -> None:
     """What the gateway's systemd unit runs as root before each start."""
     from llmgw.gateway.service import UNIT_VARIABLE
-    from llmgw.worker import gateway_view
-    from llmgw.worker.listener_tls import renew_if_server
+    from llmgw.server import gateway_view
+    from llmgw.server.listener_tls import renew_if_server
 
     settings = load_config(config)
     # Until `server init` has rewritten the unit of 0.1.0, a reboot brings the gateway back as it was.
@@ -64,13 +64,13 @@ def run_agent(
     config: Annotated[Path, typer.Option(help="The node's agent.yaml.")] = Path("/etc/llmgw/agent.yaml"),
 ) -> None:
     """Run the agent in the foreground. Engines keep serving when it stops."""
-    from llmgw.host.logs import log_to_stderr
-    from llmgw.host.tasks import lasting
-    from llmgw.proto.config import AgentConfig
+    from llmgw.proto.agent_config import AgentConfig
+    from llmgw.util.logs import log_to_stderr
+    from llmgw.util.tasks import freeze_imports
 
     settings = read_file(config, AgentConfig)
-    with lasting():
-        from llmgw.agent.main import run
+    with freeze_imports():
+        from llmgw.worker.node import run
 
     log_to_stderr()
     run(settings)

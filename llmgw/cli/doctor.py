@@ -31,12 +31,13 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check whether this machine is fit to be a node."""
+    from llmgw.agent.ledger import Ledger
     from llmgw.host.doctor import examine
     from llmgw.host.health import Memory
     from llmgw.host.nvidia import Smi
-    from llmgw.proto.config import AgentConfig, MachineSettings
+    from llmgw.proto.agent_config import AgentConfig, MachineSettings
     from llmgw.proto.doctor import Expectations
-    from llmgw.proto.errors import BadInput
+    from llmgw.util.errors import BadInput
 
     file = config or (AGENT_CONFIG if os.access(AGENT_CONFIG, os.R_OK) else None)
     node = read_file(file, AgentConfig) if file else None
@@ -50,7 +51,8 @@ def doctor(
                 f"--accept-gpus needs the node's settings, and {AGENT_CONFIG} cannot be read; "
                 "run it on the node with sudo, or give its agent.yaml with --config"
             )
-        count = len(Memory(node.data_dir).accept(Smi(settings.nvidia_smi).read(60)))
+        reading = Smi(settings.nvidia_smi).read(60)
+        count = len(Memory(node.data_dir).accept(reading, Ledger(node.data_dir).read().held_gpus()))
         say(f"Accepted {count} GPU{'s' * (count != 1)}. A running agent notices at its next poll.")
     findings = examine(Expectations(config=node, needs_systemd=False), settings)
     if as_json:

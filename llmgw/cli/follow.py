@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from llmgw.cli.backup import mention_restore
 from llmgw.cli.client import Admin, segment
-from llmgw.cli.output import harmless, one_line, say
-from llmgw.proto.errors import Refused, Unavailable
-from llmgw.proto.readable import format_duration, format_size
+from llmgw.cli.output import one_line, sanitize, say
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.readable import format_duration, format_size
 
 if TYPE_CHECKING:
     from llmgw.proto.files import OnTransfer, Transfer
@@ -58,7 +58,7 @@ class _Lines:
             start, step = f"{'  ' * depth}{one_line(view['id'])}: ", (view["state"], view["step"])
             if self.steps.get(view["id"]) != step:
                 self.steps[view["id"]] = step
-                say(start + harmless(status(view, depth)).strip().replace("\n", "\n" + "  " * (depth + 2)))
+                say(start + sanitize(status(view, depth)).strip().replace("\n", "\n" + "  " * (depth + 2)))
             if view["state"] == "running" and (transfer := view.get("transfer")):
                 done, total, key = transfer["done"], transfer.get("total"), (view["id"], transfer["what"])
                 mark = done * 10 // total if total else (done >> 20).bit_length()
@@ -159,7 +159,7 @@ def refuse_failed(views: list[View]) -> None:
         raise Refused("\n".join(failed))
 
 
-def see_through(admin: Admin, operation_ids: list[str], *, plain: bool, no_wait: bool) -> None:
+def wait_for(admin: Admin, operation_ids: list[str], *, plain: bool, no_wait: bool) -> None:
     """What a command does once it has started operations."""
     started = [each for each in dict.fromkeys(operation_ids) if each]
     if started and no_wait:

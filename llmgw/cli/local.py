@@ -11,6 +11,8 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import TypeVar
 
+from llmgw.agent import engine_user
+from llmgw.agent.keeper import Runners
 from llmgw.artifacts.cache import Cache, default_root
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import read_file, remember_up
@@ -19,15 +21,14 @@ from llmgw.cli.local_config import LISTENERS, flag_of, settle
 from llmgw.cli.node import issue_into
 from llmgw.cli.output import say, show
 from llmgw.cli.supervisor import Supervisor
-from llmgw.host import engine_user
-from llmgw.host.files import in_use, private_dir, sole_user, write_atomic
+from llmgw.config import yamlfile
+from llmgw.config.server import ServerConfig
 from llmgw.host.network import listen_on, own_listener
-from llmgw.proto import yamlfile
 from llmgw.proto.address import Address
-from llmgw.proto.config import AgentConfig, ServerConfig
-from llmgw.proto.errors import BadInput, Refused, Unavailable
-from llmgw.runner.keeper import Runners
-from llmgw.worker.embedded import process as temporal
+from llmgw.proto.agent_config import AgentConfig
+from llmgw.server.embedded import process as temporal
+from llmgw.util.errors import BadInput, Refused, Unavailable
+from llmgw.util.files import in_use, private_dir, sole_user, write_atomic
 
 T = TypeVar("T")
 
@@ -152,18 +153,18 @@ class _Local:
         return needed
 
     def _node(self, admin: Admin, name: str) -> Path:
-        file, door = self._folder / "nodes" / name / "agent.yaml", self._config.local_door
+        file, agent_api = self._folder / "nodes" / name / "agent.yaml", self._config.local_agent_api
         if not file.exists():
             # Sharing the server's cache saves each node a copy of every package and model.
             cache = str(self._cache.root.absolute())
-            return issue_into(admin, name, file.parent, [door], cache_dir=cache, node_exporter=False)
+            return issue_into(admin, name, file.parent, [agent_api], cache_dir=cache, node_exporter=False)
         settings = read_file(file, AgentConfig)
-        if settings.servers != [door]:
-            moved = settings.model_dump(mode="json", exclude_unset=True) | {"servers": [door]}
+        if settings.servers != [agent_api]:
+            moved = settings.model_dump(mode="json", exclude_unset=True) | {"servers": [agent_api]}
             write_atomic(file, yamlfile.dump(moved))
         if name not in {node["id"] for node in admin.get("/nodes")}:
             # `node remove` has revoked its certificate.
-            issue_into(admin, name, file.parent, [door])
+            issue_into(admin, name, file.parent, [agent_api])
         return file
 
     def _key(self, admin: Admin) -> str:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from llmgw.cli.config import read_bytes
-from llmgw.proto import yamlfile
+from llmgw.config import yamlfile
+from llmgw.config.server import ServerConfig
+from llmgw.config.yamltree import read_tree
 from llmgw.proto.address import Address
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import BadInput
-from llmgw.proto.yamltree import read_tree
+from llmgw.util.errors import BadInput
 
 LISTENERS = {"listen": "127.0.0.1:8080", "admin_listen": "127.0.0.1:9090", "agent_listen": "127.0.0.1:7443"}
 

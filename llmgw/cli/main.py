@@ -11,7 +11,7 @@ import typer
 from llmgw import __version__
 from llmgw.cli import console, ctl, daemons, doctor, node, plan, prefetch, server, up
 from llmgw.cli.output import say
-from llmgw.proto.errors import LlmgwError
+from llmgw.util.errors import LlmgwError
 
 app = typer.Typer(
     help="One OpenAI-compatible endpoint over a room of GPU machines.",
@@ -76,6 +76,6 @@ def main() -> None:
     except BrokenPipeError:
         _leave(1)
     except OSError as error:
-        from llmgw.host.files import explain
+        from llmgw.util.files import explain
 
         _leave(1, str(explain(error)))

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from datetime import datetime
 
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 
 def moment(flag: str, text: str | None) -> float | None:

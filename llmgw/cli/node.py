@@ -33,14 +33,14 @@ app.command()(upgrade)
 def issue_into(admin: "Admin", name: str, folder: Path, servers: list[str], **extra: Any) -> Path:
     """Writes a node's certificate and `agent.yaml` into `folder`, keeping the settings that it has."""
     from llmgw.cli.config import read_file
-    from llmgw.host.files import private_dir, write_atomic
-    from llmgw.proto import yamlfile
-    from llmgw.proto.config import AgentConfig
-    from llmgw.proto.errors import BadInput
+    from llmgw.config import yamlfile
+    from llmgw.proto.agent_config import AgentConfig
     from llmgw.proto.names import check_node_id
     from llmgw.proto.views import IssuedNode
     from llmgw.security import keys
     from llmgw.security.credentials import Credentials
+    from llmgw.util.errors import BadInput
+    from llmgw.util.files import private_dir, write_atomic
 
     try:
         check_node_id(name)
@@ -103,13 +103,13 @@ def remove(
 ) -> None:
     """Forget a node, and revoke its certificate. Without --uninstall, it must be lost."""
     from llmgw.cli.client import connect, segment
-    from llmgw.cli.follow import see_through
+    from llmgw.cli.follow import wait_for
     from llmgw.cli.output import show, show_json
 
     server, path = connect(config, admin, token_file), f"/nodes/{segment(name)}"
     if uninstall:
         started = server.post(f"{path}/uninstall")
-        see_through(server, started["operations"], plain=plain, no_wait=no_wait)
+        wait_for(server, started["operations"], plain=plain, no_wait=no_wait)
         if no_wait:
             if as_json:
                 show_json(started)

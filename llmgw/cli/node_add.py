@@ -13,12 +13,14 @@ from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.follow import View, follow, how_to_attach, refuse_failed
 from llmgw.cli.output import one_line, say, show, show_json, show_table
-from llmgw.proto.errors import BadInput, LlmgwError, Refused
+from llmgw.util.errors import BadInput, LlmgwError, Refused
 
 ServerOption = Annotated[
     list[str] | None,
     typer.Option(
-        "--server", metavar="HOST[:PORT]", help="Where the node reaches the door; repeatable or with commas."
+        "--server",
+        metavar="HOST[:PORT]",
+        help="Where the node reaches the agent API; repeatable or with commas.",
     ),
 ]
 
@@ -128,8 +130,8 @@ def parse_label(text: str) -> tuple[str, str]:
 def _check(request: dict[str, Any]) -> None:
     from pydantic import ValidationError
 
+    from llmgw.config.yamlfile import explain
     from llmgw.proto.onboarding import AddRequest
-    from llmgw.proto.yamlfile import explain
 
     try:
         AddRequest.model_validate(request)

@@ -9,7 +9,7 @@ from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.follow import follow, how_to_attach, refuse_failed
 from llmgw.cli.output import say, show_json, show_table
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 
 def upgrade(

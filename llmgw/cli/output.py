@@ -7,31 +7,31 @@ import time
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from llmgw.proto.readable import format_duration
+from llmgw.util.readable import format_duration
 
 _SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 # Control characters, those that reorder text or break lines, and halves of characters.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def harmless(text: object) -> str:
+def sanitize(text: object) -> str:
     """Drops escape sequences and spells out other control characters. Lines and tabs stay."""
     plain = re.sub(r"\r\n?", "\n", _SEQUENCE.sub("", str(text)))
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], plain)
 
 
 def one_line(text: object) -> str:
-    return re.sub(r"[\n\t]+", " ", harmless(text)).strip()
+    return re.sub(r"[\n\t]+", " ", sanitize(text)).strip()
 
 
 def show(text: object) -> None:
     """A result, on stdout."""
-    print(harmless(text), flush=True)
+    print(sanitize(text), flush=True)
 
 
 def say(text: object) -> None:
     """Progress, a note or an error, on stderr."""
-    print(harmless(text), file=sys.stderr, flush=True)
+    print(sanitize(text), file=sys.stderr, flush=True)
 
 
 def show_json(data: object, *, indent: int | None = 2) -> None:

@@ -2,7 +2,7 @@
 
 import sys
 
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 
 def ask_secret(prompt: str, *, twice: bool = False) -> str:

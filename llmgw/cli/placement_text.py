@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llmgw.cli.output import ago, one_line, show, show_table
-from llmgw.proto.readable import format_duration, format_power
+from llmgw.util.readable import format_duration, format_power
 
 Row = Mapping[str, Any]
 _NAMED = 4

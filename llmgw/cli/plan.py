@@ -10,7 +10,7 @@ import typer
 from llmgw.cli import placement_text as text
 from llmgw.cli.config import JsonOption, read_file_or_stdin
 from llmgw.cli.output import say, show, show_json, show_table
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 if TYPE_CHECKING:
     from llmgw.proto.fleet import Fleet
@@ -43,14 +43,14 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Place a fleet file's models, with no cluster running. Exits with 3 if a replica has no place."""
+    from llmgw.config.fleet_file import FleetFile
     from llmgw.placement import dry_run, what_if
     from llmgw.placement.explain import explain as explanation_of
     from llmgw.placement.files import to_fleet
     from llmgw.placement.headroom import headroom as headroom_of
-    from llmgw.proto.errors import NotFound
     from llmgw.proto.facility import clashes
-    from llmgw.proto.fleet_file import FleetFile
     from llmgw.proto.units import parse_duration
+    from llmgw.util.errors import NotFound
 
     if (explain is not None) + headroom + bool(drain or hold) > 1:
         raise BadInput(

@@ -8,10 +8,10 @@ import typer
 
 from llmgw.cli.config import ConfigOption, JsonOption, PlainOption, load_config, read_file_or_stdin
 from llmgw.cli.output import say, show_json
-from llmgw.proto.errors import BadInput, LlmgwError, Refused
+from llmgw.util.errors import BadInput, LlmgwError, Refused
 
 if TYPE_CHECKING:
-    from llmgw.proto.config import ServerConfig
+    from llmgw.config.server import ServerConfig
     from llmgw.proto.installs import Target
     from llmgw.proto.models import ModelSpec
     from llmgw.proto.weights import Weights
@@ -32,10 +32,10 @@ def _platform(given: str) -> str:
 def _targets(settings: "ServerConfig", asked: list[str], platforms: list[str], glibc: str) -> list["Target"]:
     """Each build in every version that the configuration names, and llama.cpp for the CPU."""
     from llmgw.artifacts.conda import DEFAULT_GLIBC
+    from llmgw.config.server import EngineSettings
     from llmgw.engines.builds import version_of
     from llmgw.engines.packages import CondaPackage
     from llmgw.engines.registry import ENGINES
-    from llmgw.proto.config import EngineSettings
     from llmgw.proto.installs import Target
     from llmgw.proto.names import BUILDS, engine_named
 
@@ -131,7 +131,7 @@ def prefetch(
     from llmgw.cli.local import MODEL
     from llmgw.engines.registry import ENGINES
     from llmgw.proto.models import ModelsFile, ModelSpec
-    from llmgw.worker.embedded import process as temporal
+    from llmgw.server.embedded import process as temporal
 
     if releases and not with_bundle:
         raise BadInput("--releases writes bundles, so it cannot go with --no-bundle")

@@ -2,7 +2,7 @@
 
 import sys
 
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 LONGEST = 1000
 SETTINGS = {"ignore_unknown_options": True}

@@ -19,13 +19,15 @@ from llmgw.cli.config import (
 )
 from llmgw.cli.output import say
 from llmgw.cli.passwords import ask_secret
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 if TYPE_CHECKING:
-    from llmgw.proto.config import ServerConfig
+    from llmgw.config.server import ServerConfig
 
 app = typer.Typer(
-    help="The control plane: store, Temporal, door and admin API.", no_args_is_help=True, callback=pass_down
+    help="The control plane: store, Temporal, agent API and admin API.",
+    no_args_is_help=True,
+    callback=pass_down,
 )
 
 _TEMPLATE = """\
@@ -35,7 +37,7 @@ listen: 0.0.0.0:8080          # the gateway, for clients
 gateway:
   tls: cluster                # HTTPS, from the cluster's authority; or off, or files: see docs/tls.md
 admin_listen: 127.0.0.1:9090  # the admin API and Temporal's web UI
-agent_listen: 0.0.0.0:7443    # the door, for nodes and gateways
+agent_listen: 0.0.0.0:7443    # the agent API, for nodes and gateways
 """
 
 
@@ -44,7 +46,7 @@ NoSystemdOption = Annotated[bool, typer.Option("--no-systemd", help="Set up no s
 
 def settings_at(config: Path | None) -> tuple[Path, "ServerConfig"]:
     """Where `server.yaml` is or will be, and what it says or will say."""
-    from llmgw.proto.config import ServerConfig
+    from llmgw.config.server import ServerConfig
 
     path = (config or Path(os.environ.get("LLMGW_CONFIG") or SYSTEM_CONFIG)).absolute()
     if path.exists():
@@ -53,8 +55,8 @@ def settings_at(config: Path | None) -> tuple[Path, "ServerConfig"]:
 
 
 def _check_tls(settings: "ServerConfig") -> None:
+    from llmgw.config.gateway import GatewayTls
     from llmgw.gateway.certificate import Certificate
-    from llmgw.proto.gateway import GatewayTls
 
     settings.check_gateway_tls()
     settings.check_admin_tls()
@@ -69,9 +71,9 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
     import json
     import shlex
 
-    from llmgw.proto.gateway import GatewaySettings
-    from llmgw.worker import units
-    from llmgw.worker.state import EarlierServerRuns, open_beside_server
+    from llmgw.config.gateway import GatewaySettings
+    from llmgw.server import units
+    from llmgw.server.state import EarlierServerRuns, open_beside_server
 
     if not no_systemd:
         units.check_machine()
@@ -127,12 +129,12 @@ def join(
     no_systemd: NoSystemdOption = False,
 ) -> None:
     """Make this machine another server of the cluster, and start it as `init` does. Keeps the settings it has."""
-    from llmgw.host.files import write_atomic
-    from llmgw.proto import yamlfile
-    from llmgw.proto.config import ServerConfig
-    from llmgw.proto.services import with_password, without_secrets
-    from llmgw.worker import invitations, units
-    from llmgw.worker.state import open_state
+    from llmgw.config import yamlfile
+    from llmgw.config.server import ServerConfig
+    from llmgw.config.services import with_password, without_secrets
+    from llmgw.server import invitations, units
+    from llmgw.server.state import open_state
+    from llmgw.util.files import write_atomic
 
     if not no_systemd:
         units.check_machine()
@@ -178,7 +180,7 @@ def join(
 
 
 def _write_unless_there(path: Path, text: str, mode: int) -> None:
-    from llmgw.host.files import write_atomic
+    from llmgw.util.files import write_atomic
 
     if path.exists():
         say(f"Keeping {path}")
@@ -191,8 +193,8 @@ def _write_unless_there(path: Path, text: str, mode: int) -> None:
 @app.command()
 def run(config: ConfigOption = None) -> None:
     """Run the server in the foreground."""
-    from llmgw.host.logs import log_to_stderr
-    from llmgw.worker.main import run as serve
+    from llmgw.server.main import run as serve
+    from llmgw.util.logs import log_to_stderr
 
     settings = load_config(config)
     settings.check_admin_tls()

@@ -9,12 +9,12 @@ import typer
 
 from llmgw.cli.config import ConfigOption, JsonOption, find_config, load_config, warn_if_exposed
 from llmgw.cli.output import say, show_json, show_table
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.util.errors import BadInput, Refused
 
 
 def move_store(config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """Move the store from SQLite to the empty PostgreSQL database that `store` names. Stop the server first."""
-    from llmgw.worker import growth
+    from llmgw.server import growth
 
     warn_if_exposed(settings := load_config(config), find_config(config))
     counts, kept = growth.move_store(settings)
@@ -31,8 +31,8 @@ def invite(
     as_json: JsonOption = False,
 ) -> None:
     """Write the sealed secrets and settings that let one machine run `server join` within an hour."""
-    from llmgw.host.files import write_atomic
-    from llmgw.worker import invitations
+    from llmgw.server import invitations
+    from llmgw.util.files import write_atomic
 
     if os.path.lexists(file):
         raise BadInput(f"{file} exists; name a new file")
@@ -80,7 +80,7 @@ def issue_gateway(
     as_json: JsonOption = False,
 ) -> None:
     """Write the certificate and the settings for a gateway on a machine that has no server."""
-    from llmgw.worker import growth
+    from llmgw.server import growth
 
     file = growth.issue_gateway(load_config(config), name, out, host or [])
     say(
@@ -94,7 +94,7 @@ def revoke_gateway(
     name: Annotated[str, typer.Argument(help="As given to `issue-gateway`.")], config: ConfigOption = None
 ) -> None:
     """Revoke a gateway's certificate. It stops serving, and runners refuse it."""
-    from llmgw.worker import growth
+    from llmgw.server import growth
 
     growth.revoke_gateway(load_config(config), name)
     say(

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmgw.cli.output import say
-from llmgw.host.files import private_dir
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
+from llmgw.util.files import private_dir
 
 QUICK_DEATH = 15.0
 STOP_PATIENCE = 10.0

@@ -26,7 +26,7 @@ def up(
         str | None, typer.Option(metavar="HOST:PORT", help="The admin API. [127.0.0.1:9090]")
     ] = None,
     agent_listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="The door. [127.0.0.1:7443]")
+        str | None, typer.Option(metavar="HOST:PORT", help="The agent API. [127.0.0.1:7443]")
     ] = None,
     plain: PlainOption = False,
 ) -> None:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelSpec, Profile
+from llmgw.util.errors import BadInput
 
 SOCKET = "llmgw gives the engine a private socket"
 KEYS = "keys belong to the gateway; see `llmgw ctl keys`"

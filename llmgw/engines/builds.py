@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from llmgw.config.server import EngineSettings
 from llmgw.engines.cuda import Build, NoBuild
 from llmgw.engines.packages import CPU
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.config import EngineSettings
 from llmgw.proto.installs import Target
 from llmgw.proto.names import BUILDS
 from llmgw.proto.reports import InstalledEngine, Machine

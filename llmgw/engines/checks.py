@@ -6,9 +6,9 @@ from llmgw.engines import arguments, loadable
 from llmgw.engines.node_kinds import Hardware
 from llmgw.engines.profiles import check_fit, profiles_of
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
+from llmgw.util.errors import BadInput, Refused
 
 _TRUST = "--trust-remote-code"
 

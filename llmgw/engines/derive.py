@@ -8,8 +8,8 @@ from llmgw.engines.memory import Workload
 from llmgw.engines.node_kinds import MAX_NODES, NodeKind
 from llmgw.engines.registry import ENGINES
 from llmgw.engines.shares import as_shares
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import Profile
+from llmgw.util.errors import BadInput
 
 _MAX_GPUS = 64
 _USUAL_NODE = NodeKind("", 0, per_node=8)

@@ -7,9 +7,9 @@ from llmgw.engines.memory import MIB, Workload
 from llmgw.engines.node_kinds import NodeKind
 from llmgw.engines.registry import ENGINES
 from llmgw.engines.slots import engine_slots
-from llmgw.proto.errors import BadInput
 from llmgw.proto.estimate import Need
 from llmgw.proto.models import Profile
+from llmgw.util.errors import BadInput
 
 GOOD_CONTEXT = 32_768
 """A model gets enough GPUs for this many tokens, if the fleet has them."""

@@ -11,7 +11,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from llmgw.proto.errors import BadInput, did_you_mean
+from llmgw.util.errors import BadInput, did_you_mean
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*")
 _FRACTIONS = ("--gpu-memory-utilization", "--mem-fraction-static")

@@ -8,7 +8,7 @@ from llmgw.engines.memory import Workload
 from llmgw.engines.registry import ENGINES
 from llmgw.engines.slots import engine_slots
 from llmgw.proto.models import Profile
-from llmgw.proto.readable import format_size
+from llmgw.util.readable import format_size
 
 
 def notes(work: Workload, wishes: Sequence[Profile], options: Sequence[Option]) -> list[str]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from llmgw.engines import arguments, chat_template, families
 from llmgw.engines.families import Family
-from llmgw.proto.errors import BadInput, did_you_mean
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
+from llmgw.util.errors import BadInput, did_you_mean
 
 OFF = "none"
 TOOL_FLAG = "--tool-call-parser"

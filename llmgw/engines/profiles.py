@@ -10,11 +10,11 @@ from llmgw.engines.memory import Workload
 from llmgw.engines.node_kinds import Hardware
 from llmgw.engines.on_cpu import CPU_LIMIT, on_cpu
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.names import EngineName
-from llmgw.proto.readable import format_size
 from llmgw.proto.weights import Source, Weights
+from llmgw.util.errors import Refused
+from llmgw.util.readable import format_size
 
 __all__ = ["Option", "check_fit", "engines_for", "notes_of", "options_of", "profiles_of"]
 

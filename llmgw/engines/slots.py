@@ -2,8 +2,8 @@
 
 from llmgw.engines.arguments import BATCHING_SLOTS
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelSpec, Profile
+from llmgw.util.errors import BadInput
 
 BATCHING_TARGET = 32
 """A batching engine slows down long before it is full."""

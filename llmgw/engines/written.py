@@ -7,9 +7,9 @@ from llmgw.engines.fitting import GOOD_CONTEXT, SHORT_CONTEXT, Option, changed, 
 from llmgw.engines.memory import Workload
 from llmgw.engines.node_kinds import NodeKind
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import Profile
-from llmgw.proto.readable import format_size
+from llmgw.util.errors import BadInput
+from llmgw.util.readable import format_size
 
 
 def on_gpus(work: Workload, profile: Profile, kinds: Sequence[NodeKind]) -> list[Option]:

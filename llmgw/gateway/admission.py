@@ -6,6 +6,7 @@ import time
 from collections.abc import Container
 from contextlib import suppress
 
+from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.choice import Chooser, Room
@@ -17,7 +18,6 @@ from llmgw.gateway.quotas import Quotas
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Model, Table
 from llmgw.gateway.waiting import WaitingKeys
-from llmgw.proto.gateway import GatewaySettings
 from llmgw.proto.traffic import Demand, Outcome
 from llmgw.relay.errors import ApiError
 

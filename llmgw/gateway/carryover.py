@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 
 from llmgw.gateway.shared import RING, WINDOW, Shared
-from llmgw.host.files import fact
 from llmgw.relay.errors import ApiError
+from llmgw.util.files import fact
 
 EVERY = 0.25
 STALE_AFTER = 5.0

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 from urllib.parse import parse_qsl
 
 from llmgw.gateway.table import Key, Model, Table
-from llmgw.proto.errors import did_you_mean
 from llmgw.relay.errors import ApiError
+from llmgw.util.errors import did_you_mean
 
 
 def allowed(table: Table, key: Key) -> dict[str, Model]:

@@ -10,14 +10,14 @@ from pathlib import Path
 import grpc
 from cryptography import x509
 
-from llmgw.host.files import write_atomic
-from llmgw.proto import door
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import BadInput
-from llmgw.proto.gateway import GatewayTls
+from llmgw.clients.channel import dial
+from llmgw.config.gateway import GatewayTls
+from llmgw.config.server import ServerConfig
+from llmgw.proto import agent_api
 from llmgw.security import listeners
 from llmgw.security.credentials import Credentials
-from llmgw.uplink.channel import dial
+from llmgw.util.errors import BadInput
+from llmgw.util.files import write_atomic
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ async def _renew_issued(file: Path, server: str, credentials: Credentials) -> bo
     if not listeners.is_due(x509.load_pem_x509_certificate(present), time.time()):
         return True
     async with dial(server, credentials) as channel:
-        renew: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.RENEW_LISTENER)
+        renew: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.RENEW_LISTENER)
         offered = await renew(present, timeout=10)
     old, new = map(x509.load_pem_x509_certificate, (present, offered))
     usable = not listeners.is_due(new, time.time())

@@ -1,4 +1,4 @@
-"""Where tables come from: the door, and the disk while no server answers."""
+"""Where tables come from: the agent API, and the disk while no server answers."""
 
 import asyncio
 import logging
@@ -9,15 +9,15 @@ from pathlib import Path
 import grpc
 from pydantic import ValidationError
 
+from llmgw.clients.channel import dial
+from llmgw.clients.renewal import link_failed
 from llmgw.gateway.table import Table, Update
 from llmgw.gateway.table_file import TableFile
-from llmgw.host.tasks import pause
-from llmgw.proto import door
+from llmgw.proto import agent_api
 from llmgw.proto.routes import TablePiece
 from llmgw.proto.table_text import TableText
 from llmgw.security.credentials import Credentials
-from llmgw.uplink.channel import dial
-from llmgw.uplink.renewal import link_failed
+from llmgw.util.tasks import pause
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Feed:
     async def _settle_doubts(self, channel: grpc.aio.Channel) -> None:
         """Runs for ever. One question serves all the lookups that missed before it, so a flood costs little."""
         table, misses = self._table, 0
-        ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.REVISION)
+        ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.REVISION)
         while True:
             while table.misses == misses:
                 table.missed.clear()
@@ -122,9 +122,11 @@ class Feed:
         settling, table = None, self._table
         try:
             async with dial(server, self._credentials) as channel, asyncio.timeout(ANSWER_WITHIN) as silence:
-                routes: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(door.ROUTES)
+                routes: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(
+                    agent_api.ROUTES
+                )
                 update, older = Update(), False
-                async for line in routes(door.IN_PIECES):
+                async for line in routes(agent_api.IN_PIECES):
                     piece = TablePiece.model_validate_json(line)
                     if piece.revoked:
                         self._give_up()

@@ -5,12 +5,12 @@ import socket
 import time
 import weakref
 
+from llmgw.config.gateway import GatewayTls
 from llmgw.gateway.apis import APIS, refuse
 from llmgw.gateway.app import App
 from llmgw.gateway.certificate import Certificate
 from llmgw.gateway.dispatch import RETRY_AFTER
 from llmgw.gateway.limits import Limits
-from llmgw.proto.gateway import GatewayTls
 from llmgw.proto.traffic import NO_MODEL
 from llmgw.relay.caller import Caller
 from llmgw.relay.errors import ApiError

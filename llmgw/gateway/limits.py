@@ -4,7 +4,7 @@ import resource
 from dataclasses import dataclass
 from typing import Self
 
-from llmgw.proto.gateway import GatewaySettings
+from llmgw.config.gateway import GatewaySettings
 from llmgw.relay.server import Bounds
 
 _DEFAULT = GatewaySettings()

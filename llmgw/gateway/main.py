@@ -12,6 +12,8 @@ from pathlib import Path
 
 import uvloop
 
+from llmgw.clients.renewal import keep_renewed
+from llmgw.config.gateway import GatewaySettings, GatewayTls
 from llmgw.gateway import service
 from llmgw.gateway.admission import Admission
 from llmgw.gateway.app import App
@@ -26,16 +28,14 @@ from llmgw.gateway.shared import Shared
 from llmgw.gateway.spool import Spool
 from llmgw.gateway.table import Table
 from llmgw.gateway.workers import REPLACED, STOPS, supervise
-from llmgw.host.files import explain
-from llmgw.host.logs import log_to_stderr
-from llmgw.host.tasks import first_of
 from llmgw.proto.address import Address
-from llmgw.proto.errors import BadInput, Refused
-from llmgw.proto.gateway import GatewaySettings, GatewayTls
 from llmgw.relay.sockets import allow_many_sockets
 from llmgw.relay.tls import CurrentContext
 from llmgw.security.credentials import Credentials
-from llmgw.uplink.renewal import keep_renewed
+from llmgw.util.errors import BadInput, Refused
+from llmgw.util.files import explain
+from llmgw.util.logs import log_to_stderr
+from llmgw.util.tasks import first_of
 
 log = logging.getLogger(__name__)
 

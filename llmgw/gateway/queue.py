@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
+from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.choice import Chooser, Room
 from llmgw.gateway.shared import TURNS, Shared, mark
 from llmgw.gateway.table import Key, Table
-from llmgw.proto.gateway import GatewaySettings
 from llmgw.relay.errors import ApiError
 
 STALE_AFTER = 1_000_000_000

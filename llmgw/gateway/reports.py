@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import grpc
 
+from llmgw.clients.channel import dial
 from llmgw.gateway.admission import Admission
 from llmgw.gateway.endpoints import endpoints_down
 from llmgw.gateway.spool import Spool
-from llmgw.proto import door
+from llmgw.proto import agent_api
 from llmgw.proto.traffic import TableStatus, TrafficReport
 from llmgw.security.credentials import Credentials
-from llmgw.uplink.channel import dial
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Reporter:
         server, urgent = self._servers[self._server], self._admission.urgent
         try:
             async with dial(server, self._credentials) as channel:
-                call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.TRAFFIC)
+                call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.TRAFFIC)
                 while True:
                     urgent.clear()
                     more = await self._send(call)
@@ -102,8 +102,8 @@ class Reporter:
         return TableStatus(trouble=trouble, stopped=self._stopped)
 
     async def _send(self, call: "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]") -> bool:
-        parcel = await asyncio.to_thread(self._spool.oldest)
-        admission, batches = self._admission, parcel.batches
+        report_batch = await asyncio.to_thread(self._spool.oldest)
+        admission, batches = self._admission, report_batch.batches
         report = TrafficReport(
             sender=admission.meter.sender,
             batches=batches,
@@ -118,5 +118,5 @@ class Reporter:
                 raise
             # Sent again for ever, they would hold up all that follow.
             log.error("dropping %d s of usage that the server refuses: %s", len(batches), error.details())
-        await asyncio.to_thread(self._spool.stored, parcel)
-        return parcel.more
+        await asyncio.to_thread(self._spool.stored, report_batch)
+        return report_batch.more

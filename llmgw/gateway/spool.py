@@ -11,8 +11,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from llmgw.host.files import locked
 from llmgw.proto.traffic import Batch
+from llmgw.util.files import locked
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ _OLDEST = f"SELECT id, body FROM batches WHERE {_OWN} ORDER BY id"
 
 
 @dataclass
-class Parcel:
+class ReportBatch:
     """One report's worth of batches, in order."""
 
     batches: list[Batch] = field(default_factory=list)
@@ -73,41 +73,42 @@ class Spool:
                 self._on_disk = True
                 self._failing = False
 
-    def oldest(self) -> Parcel:
+    def oldest(self) -> ReportBatch:
         with self._turn:
-            parcel, size, whole = Parcel(), 0, False
+            report_batch, size, whole = ReportBatch(), 0, False
             with self._surviving(), closing(self._open().execute(_OLDEST, self._own)) as rows:
-                parcel.inode = self._inode
+                report_batch.inode = self._inode
                 for row, body in rows:
                     if size >= REPORT_BYTES:
-                        parcel.more = True
-                        return parcel
-                    parcel.last_row, size = row, size + len(body)
+                        report_batch.more = True
+                        return report_batch
+                    report_batch.last_row, size = row, size + len(body)
                     try:
-                        parcel.batches.append(Batch.model_validate_json(body))
+                        report_batch.batches.append(Batch.model_validate_json(body))
                     except ValidationError:
                         log.error("dropping a batch of usage in %s that cannot be read", self._file)
                 whole = True
             # Sent ahead of any on the disk, these would make the server take those for repeats.
             if whole or not self._on_disk:
-                self._on_disk = bool(parcel.last_row)
+                self._on_disk = bool(report_batch.last_row)
                 for batch in self._unwritten:
                     if size >= REPORT_BYTES:
-                        parcel.more = True
+                        report_batch.more = True
                         break
-                    parcel.batches.append(batch)
+                    report_batch.batches.append(batch)
                     size += len(batch.model_dump_json())
-            return parcel
+            return report_batch
 
-    def stored(self, parcel: Parcel) -> None:
+    def stored(self, report_batch: ReportBatch) -> None:
         with self._turn:
-            while self._unwritten and any(self._unwritten[0] is batch for batch in parcel.batches):
+            while self._unwritten and any(self._unwritten[0] is batch for batch in report_batch.batches):
                 self._unwritten.popleft()
-            if parcel.last_row:
+            if report_batch.last_row:
                 with self._surviving(), self._open() as db:
-                    if parcel.inode == self._inode:
+                    if report_batch.inode == self._inode:
                         db.execute(
-                            f"DELETE FROM batches WHERE {_OWN} AND id <= ?", (*self._own, parcel.last_row)
+                            f"DELETE FROM batches WHERE {_OWN} AND id <= ?",
+                            (*self._own, report_batch.last_row),
                         )
                 self._overflowing = False
 

@@ -7,9 +7,9 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from llmgw.host.files import explain, locked, write_atomic
 from llmgw.proto.routes import TablePiece
 from llmgw.proto.table_text import TableText
+from llmgw.util.files import explain, locked, write_atomic
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from llmgw.gateway.shared import Shared
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmgw.host.files import fact
 from llmgw.proto.doctor import FabricSuggestion
+from llmgw.util.files import fact
 
 IB_ROOT = Path("/sys/class/infiniband")
 _NO_PREFIX = ("fe80:0000:0000:0000", "0000:0000:0000:0000")

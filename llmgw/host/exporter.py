@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from llmgw.host import systemd
-from llmgw.host.files import explain, write_atomic
 from llmgw.proto.address import Address, check_host
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.util.errors import BadInput, Refused
+from llmgw.util.files import explain, write_atomic
 
 PORT = 9100
 PROGRAM = Path("/opt/llmgw/node_exporter")

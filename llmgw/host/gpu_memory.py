@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from llmgw.host.nvidia_xml import Card
-from llmgw.proto.readable import format_size
+from llmgw.util.readable import format_size
 
 SLACK = 2**30
 """What the driver holds for itself, which old ones count as used."""

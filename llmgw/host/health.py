@@ -8,13 +8,12 @@ from pathlib import Path
 
 from pydantic import Field, ValidationError
 
-from llmgw.host.files import locked, private_dir, write_atomic
-from llmgw.host.ledger import Ledger
 from llmgw.host.nvidia import ACCEPT, Fault
 from llmgw.host.nvidia_xml import MAX_GPUS, Card, Reading
 from llmgw.proto.base import Message
-from llmgw.proto.errors import Refused
 from llmgw.proto.reports import Gpu, Version
+from llmgw.util.errors import Refused
+from llmgw.util.files import locked, private_dir, write_atomic
 
 log = logging.getLogger(__name__)
 
@@ -156,18 +155,18 @@ class Memory:
             self._baseline = verdict.baseline
             return verdict
 
-    def accept(self, reading: Reading | Fault) -> list[Gpu]:
-        """Makes the present GPUs and their error counts the baseline."""
+    def accept(self, reading: Reading | Fault, held: Mapping[str, int]) -> list[Gpu]:
+        """Makes the present GPUs and their error counts the baseline.
+
+        All are numbered afresh, except those in `held`, which replicas have under their present index.
+        """
         if isinstance(reading, Fault) and not reading.may_be_meant:
             raise Refused(f"there is nothing to accept while the GPUs cannot be seen: {reading}")
-        data_dir = private_dir(self._file.parent)
+        private_dir(self._file.parent)
         with locked(self._lock):
             baseline = Baseline(without_gpus=True)
             if isinstance(reading, Reading):
-                # All are numbered afresh, except those that a replica holds under their present index.
-                entries = Ledger(data_dir).read().replicas.values()
-                held = {uuid: index for entry in entries for uuid, index in entry.gpus.items()}
-                cards = _numbered(reading.cards, held)
+                cards = _numbered(reading.cards, dict(held))
                 gpus = [_updated(None, card, index) for index, card in cards.items()]
                 baseline = Baseline(gpus=gpus, driver=reading.driver, cuda=reading.cuda)
             write_atomic(self._file, baseline.model_dump_json())

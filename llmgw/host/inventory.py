@@ -14,9 +14,9 @@ from llmgw.host.gpu_memory import ours_and_foreign
 from llmgw.host.health import Memory, Verdict
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.probe import Probe
-from llmgw.host.tasks import in_background
-from llmgw.proto.config import AgentConfig
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.reports import Gpu, GpuLoad, InstalledEngine
+from llmgw.util.tasks import in_background
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from llmgw.host.files import fact
+from llmgw.util.files import fact
 
 _GRAIN = 128 * 2**20
 

@@ -8,8 +8,8 @@ from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
 from llmgw.proto.address import Address
-from llmgw.proto.config import MachineSettings
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.proto.agent_config import MachineSettings
+from llmgw.util.errors import Refused, Unavailable
 
 # Docker names its networks br-<12 hex digits>. A `br-mgmt` is the operator's own, and may well be the way in.
 _CONTAINER_BRIDGE = re.compile(r"docker|br-[0-9a-f]{12}$|virbr|cni|podman|lxc|lxd")

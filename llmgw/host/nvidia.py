@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llmgw.host.files import fact
 from llmgw.host.gpu_names import old_capability
 from llmgw.host.nvidia_xml import VERSION, Card, Reading, parse
 from llmgw.host.probe import NoAnswer, Probe, TooSlow
+from llmgw.util.files import fact
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 ACCEPT = "`sudo llmgw doctor --accept-gpus`"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmgw.proto.readable import format_duration, format_size
+from llmgw.util.readable import format_duration, format_size
 
 MAX_OUTPUT = 8 * 2**20
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from llmgw.host.adapters import IB_ROOT
-from llmgw.host.files import fact
 from llmgw.host.network import interface_addresses
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
+from llmgw.util.files import fact
 
 PORTS = range(61000, 63000, 20)
 """Above those that Linux gives to outgoing connections. SGLang uses up to 13 after the rendezvous too."""

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from llmgw.host.files import explain
-from llmgw.proto.errors import Refused
-from llmgw.proto.readable import format_size
+from llmgw.util.errors import Refused
+from llmgw.util.files import explain
+from llmgw.util.readable import format_size
 
 LEAST_RESERVE = 128 * 2**20
 MOST_RESERVE = 5 * 2**30

@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from llmgw.host.files import write_atomic
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.util.errors import BadInput, Refused
+from llmgw.util.files import write_atomic
 
 UNITS = Path("/etc/systemd/system")
 

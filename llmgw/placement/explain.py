@@ -9,10 +9,10 @@ from llmgw.placement.rejections import as_reasons, in_words, numbered, tally, ve
 from llmgw.placement.room import Room
 from llmgw.placement.roster import Roster
 from llmgw.placement.scorers.spread import Spread
-from llmgw.proto.errors import NotFound, did_you_mean
 from llmgw.proto.fleet import Fleet, Replica, Shard
 from llmgw.proto.insight import Explanation, NotPlaced, Place, Placed
 from llmgw.proto.models import Profile
+from llmgw.util.errors import NotFound, did_you_mean
 
 __all__ = ["as_places", "explain", "in_words"]
 

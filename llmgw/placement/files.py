@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from llmgw.proto.fleet import Claim, Failure, Fallback, Fleet, Gpu, Model, Node, Replica, Shard
-from llmgw.proto.fleet_file import (
+from llmgw.config.fleet_file import (
     ClaimEntry,
     FailureEntry,
     FallbackEntry,
@@ -15,6 +14,7 @@ from llmgw.proto.fleet_file import (
     ReplicaEntry,
     ShardEntry,
 )
+from llmgw.proto.fleet import Claim, Failure, Fallback, Fleet, Gpu, Model, Node, Replica, Shard
 
 
 def to_fleet(file: FleetFile, now: float = 0.0) -> Fleet:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import ceil
 
 from llmgw.proto.models import ReplicaRange
-from llmgw.proto.readable import format_duration
 from llmgw.proto.traffic import Trend
+from llmgw.util.readable import format_duration
 
 COMFORT = 0.75
 """It shrinks only to a size that would be at most this full. Between that and full, nothing moves."""

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llmgw.proto.errors import BadInput, did_you_mean
 from llmgw.proto.facility import check_domain, domains_of
 from llmgw.proto.fleet import Claim, Fleet, Node
+from llmgw.util.errors import BadInput, did_you_mean
 
 
 def emptied(fleet: Fleet, nodes: Sequence[str], domains: Sequence[str], grace_ends: float | None) -> Fleet:

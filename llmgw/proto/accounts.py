@@ -7,10 +7,10 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from llmgw.proto.base import Message
-from llmgw.proto.errors import Forbidden
 from llmgw.proto.names import Name
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
+from llmgw.util.errors import Forbidden
 
 UIDS = range(70_000, 100_000)
 """Above `useradd`'s and systemd's users, and below subordinate ids and those that directories hand out."""

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import Field
 
+from llmgw.proto.address import Host
 from llmgw.proto.base import Message
-from llmgw.proto.config import Host
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.fleet import Phase
 from llmgw.proto.models import Profile

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.base import Message
-from llmgw.proto.config import AgentConfig
 from llmgw.proto.names import Device, FabricName
 from llmgw.proto.reports import Sentence, Word
 

@@ -8,9 +8,9 @@ from typing import Annotated, NamedTuple
 from pydantic import AfterValidator, Field
 
 from llmgw.proto.base import Settings
-from llmgw.proto.errors import did_you_mean
 from llmgw.proto.names import LOCATION_PREFIX, LOCATIONS
 from llmgw.proto.units import Power
+from llmgw.util.errors import did_you_mean
 
 
 def check_domain(text: str) -> str:

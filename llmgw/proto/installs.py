@@ -4,10 +4,10 @@ from pydantic import Field
 
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Outcome, Ref, Seen
-from llmgw.proto.errors import NotFound
 from llmgw.proto.files import Blob, CondaLock
 from llmgw.proto.names import EngineName
 from llmgw.proto.views import Body, EngineView
+from llmgw.util.errors import NotFound
 
 
 class Unsupported(NotFound):

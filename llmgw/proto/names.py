@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, StringConstraints
 
-from llmgw.proto.errors import did_you_mean
+from llmgw.util.errors import did_you_mean
 
 
 def check_node_id(value: str) -> str:

@@ -5,12 +5,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, StringConstraints
 
-from llmgw.proto.address import Address
+from llmgw.proto.address import Address, ServerAddress
+from llmgw.proto.agent_api import Certificates
+from llmgw.proto.agent_config import AgentConfig, MachineSettings
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Ref, Seen
-from llmgw.proto.config import AgentConfig, DoorAddress, MachineSettings
 from llmgw.proto.doctor import FabricSuggestion
-from llmgw.proto.door import Certificates
 from llmgw.proto.names import FabricName, NodeId
 from llmgw.proto.views import Body
 
@@ -72,7 +72,7 @@ class AddOptions(Body):
     caller: User | None = None
     """Logs in when nothing else names a user."""
     ssh_agent: Path | None = None
-    servers: list[DoorAddress] = Field(default_factory=list)
+    servers: list[ServerAddress] = Field(default_factory=list)
     settings: MachineSettings = Field(default_factory=MachineSettings)
     """Only the keys that are set replace what the node has."""
     releases: str | None = None

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
+from llmgw.proto.address import Host
 from llmgw.proto.base import Message
-from llmgw.proto.config import Host
 from llmgw.proto.files import Blob
 from llmgw.proto.names import NodeId
 
@@ -98,7 +98,7 @@ class ContainerOrders(Message):
 
 
 class SlurmOrders(Message):
-    """One machine's part. It comes through the door and never through Temporal, because it holds the key."""
+    """One machine's part. It comes through the agent API and never through Temporal, because it holds the key."""
 
     digest: str
     """Of the rest, without the key. The machine reports it back once it has converged."""

@@ -11,7 +11,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, PlainSerializer
 
-from llmgw.proto.readable import format_duration, format_power, format_size
+from llmgw.util.readable import format_duration, format_power, format_size
 
 __all__ = [
     "Duration",

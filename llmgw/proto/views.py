@@ -4,10 +4,10 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
+from llmgw.proto.address import ServerAddress
+from llmgw.proto.agent_api import Certificates
 from llmgw.proto.base import Message, Settings
-from llmgw.proto.config import DoorAddress
 from llmgw.proto.doctor import FabricSuggestion
-from llmgw.proto.door import Certificates
 from llmgw.proto.estimate import Estimate
 from llmgw.proto.files import Transfer
 from llmgw.proto.insight import Move
@@ -198,7 +198,7 @@ class CordonRequest(Body):
 class IssueRequest(Body):
     node: NodeId
     csr: str = Field(max_length=8192)
-    servers: list[DoorAddress] = Field(default_factory=list)
+    servers: list[ServerAddress] = Field(default_factory=list)
 
 
 class ProblemView(Message):

@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from llmgw.host.logs import log_to_stderr
-from llmgw.proto.errors import BadInput, LlmgwError
 from llmgw.runner.main import run
+from llmgw.util.errors import BadInput, LlmgwError
+from llmgw.util.logs import log_to_stderr
 
 
 def main() -> None:

@@ -14,13 +14,13 @@ from typing import Any
 
 import psutil
 
-from llmgw.proto.errors import Unavailable
 from llmgw.proto.runner import ENGINE_SOCKET, SPEC_FILE, RunnerSpec
 from llmgw.runner import confine
 from llmgw.runner.leftovers import kill_group, kill_strays, mark_of
 from llmgw.runner.log import EngineLog
 from llmgw.runner.ports import Ports
 from llmgw.runner.redaction import Redactor
+from llmgw.util.errors import Unavailable
 
 log = logging.getLogger(__name__)
 

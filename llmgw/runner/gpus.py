@@ -7,12 +7,12 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 import psutil
 
 from llmgw.engines.launch import MOST_OF_WHAT_IS_FREE, fraction
-from llmgw.host.files import locked
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.nvidia_xml import Card
-from llmgw.proto.errors import Refused
 from llmgw.proto.runner import GpuUse, RunnerSpec
 from llmgw.runner import devices
+from llmgw.util.errors import Refused
+from llmgw.util.files import locked
 
 SMI_PATIENCE = 60.0
 

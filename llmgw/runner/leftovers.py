@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from llmgw.proto.errors import Unavailable
 from llmgw.proto.runner import RunnerStatus
+from llmgw.util.errors import Unavailable
 
 MARK = "LLMGW_ENGINE_OF"
 _PR_SET_CHILD_SUBREAPER = 36

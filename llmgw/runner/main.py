@@ -11,10 +11,8 @@ from pathlib import Path
 import uvloop
 from pydantic import ValidationError
 
-from llmgw.host.files import explain, sole_user
 from llmgw.host.network import listen_on
 from llmgw.proto.address import Address
-from llmgw.proto.errors import BadInput, LlmgwError, Refused
 from llmgw.proto.runner import (
     ENGINE_SOCKET,
     LOCK_FILE,
@@ -34,6 +32,8 @@ from llmgw.runner.status import StatusFile, read_status
 from llmgw.runner.supervisor import Supervisor
 from llmgw.runner.watchdog import Traffic
 from llmgw.security.credentials import Credentials
+from llmgw.util.errors import BadInput, LlmgwError, Refused
+from llmgw.util.files import explain, sole_user
 
 ENGINE_KEEP_IDLE = 0.1
 """llama.cpp gives each open connection one of a few threads, so an idle one can keep a request waiting."""

@@ -8,8 +8,8 @@ from llmgw.engines.registry import ENGINES
 from llmgw.host.network import interface_addresses
 from llmgw.host.private_ports import enter_network_namespace, private_sockets, sealed_sockets, sockets_open_to
 from llmgw.host.socket_hook import hooked_thread
-from llmgw.proto.errors import Refused
 from llmgw.proto.runner import RunnerSpec
+from llmgw.util.errors import Refused
 
 
 class CannotClose(Refused):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from llmgw.proto.door import Revocations
+from llmgw.proto.agent_api import Revocations
 
 LOOK_EVERY = 0.1
 

@@ -61,11 +61,11 @@ class Service:
         method = exchange.method
         path, _, query = exchange.target.decode("latin-1").partition("?")
         if method == b"POST" and path in INFERENCE_PATHS:
-            exchange.job = _Passage(self, exchange, path, self._traffic)
+            exchange.job = _ProxiedRequest(self, exchange, path, self._traffic)
             exchange.accept()
         elif method == b"GET" and path == HEALTH_PATH:
             # With counts of its own: a healthy answer is no sign of work, and must not calm the watchdog.
-            exchange.job = _Passage(self, exchange, self.spec.health_path, Traffic())
+            exchange.job = _ProxiedRequest(self, exchange, self.spec.health_path, Traffic())
             exchange.accept()
         elif method == b"GET" and path == STATUS_PATH:
             exchange.reply(200, JSON, self._status.current.model_dump_json().encode())
@@ -89,7 +89,7 @@ class Service:
         return self._output.read(int(offset[1]) if offset else None).model_dump_json().encode()
 
 
-class _Passage:
+class _ProxiedRequest:
     """One request's way to the engine and back."""
 
     __slots__ = ("_call", "_exchange", "_flowing", "_held", "_path", "_service", "_tokenising", "_traffic")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from llmgw.host import spares
-from llmgw.host.files import explain, write_atomic
 from llmgw.proto.runner import RunnerStatus
+from llmgw.util import spares
+from llmgw.util.files import explain, write_atomic
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,6 @@ from pathlib import Path
 
 from llmgw.engines.failures import Diagnosis, diagnose
 from llmgw.engines.registry import ENGINES
-from llmgw.host.tasks import off_loop
-from llmgw.proto.errors import LlmgwError
 from llmgw.proto.runner import LOG_TAIL_CHARS, FailureKind, RunnerSpec
 from llmgw.relay.client import Pool
 from llmgw.relay.errors import UpstreamError
@@ -21,6 +19,8 @@ from llmgw.runner.log import EngineLog
 from llmgw.runner.ports import CannotClose, Ports
 from llmgw.runner.status import StatusFile
 from llmgw.runner.watchdog import Traffic, Watchdog
+from llmgw.util.errors import LlmgwError
+from llmgw.util.tasks import off_loop
 
 log = logging.getLogger(__name__)
 

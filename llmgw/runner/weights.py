@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from llmgw.artifacts import digests
-from llmgw.host.files import write_atomic
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
+from llmgw.util.files import write_atomic
 
 _DIGESTS = "weights.json"
 _JUST_VERIFIED = "weights.verified"

@@ -13,11 +13,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from llmgw.host.files import private_dir, write_atomic
-from llmgw.proto.door import Certificates
-from llmgw.proto.errors import BadInput
+from llmgw.proto.agent_api import Certificates
 from llmgw.security import keys
 from llmgw.security.identity import SERVER_NAME, Identity, Role, node_tls_name
+from llmgw.util.errors import BadInput
+from llmgw.util.files import private_dir, write_atomic
 
 AUTHORITY_LIFE = 20 * 365 * 86400.0
 _SURELY_PAST = datetime(2026, 1, 1, tzinfo=UTC).timestamp()

@@ -4,9 +4,9 @@ import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
-from llmgw.host import spares
-from llmgw.host.files import private_dir, write_atomic
-from llmgw.proto.door import Certificates
+from llmgw.proto.agent_api import Certificates
+from llmgw.util import spares
+from llmgw.util.files import private_dir, write_atomic
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from cryptography import x509
 
+from llmgw.config.gateway import check_public_host
 from llmgw.proto.address import ip_of
-from llmgw.proto.gateway import check_public_host
 from llmgw.security import keys
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")

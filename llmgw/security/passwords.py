@@ -10,7 +10,7 @@ from typing import TypeVar
 from argon2 import PasswordHasher
 from argon2.exceptions import InvalidHashError, VerificationError
 
-from llmgw.proto.errors import BadInput, Unavailable
+from llmgw.util.errors import BadInput, Unavailable
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 MAX_BYTES = 64 * 2**10
 MAX_KEYS = 32

@@ -4,8 +4,8 @@ import hashlib
 import secrets
 from pathlib import Path
 
-from llmgw.host.files import write_atomic
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
+from llmgw.util.files import write_atomic
 
 
 def new_token(prefix: str = "") -> str:

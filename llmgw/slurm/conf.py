@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from llmgw.proto.errors import BadInput
 from llmgw.proto.slurm_node import Layout, Member
+from llmgw.util.errors import BadInput
 
 HEADER = "# llmgw rewrites this file.\n"
 USER = "slurm"

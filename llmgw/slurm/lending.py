@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from llmgw.proto.fleet import Claim, Fleet
 from llmgw.proto.insight import DomainDraw
 from llmgw.proto.maintenance import HOLD, OPERATOR
-from llmgw.proto.readable import format_power
+from llmgw.util.readable import format_power
 
 
 def claim_in_the_way(claims: Iterable[Claim]) -> str | None:

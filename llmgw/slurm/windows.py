@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo, available_timezones
 
-from llmgw.proto.errors import BadInput, did_you_mean
 from llmgw.proto.slurm import Window
+from llmgw.util.errors import BadInput, did_you_mean
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _GROUPS = {"daily": "mon-sun", "all": "mon-sun", "weekdays": "mon-fri", "weekends": "sat-sun"}

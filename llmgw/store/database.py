@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from sqlalchemy import Connection, Table, insert, inspect, update
 from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 
-from llmgw.proto.errors import Refused, Unavailable
 from llmgw.store import schema
 from llmgw.store.sqlite import Sqlite
+from llmgw.util.errors import Refused, Unavailable
 
 if TYPE_CHECKING:
     from llmgw.store.postgres import Postgres

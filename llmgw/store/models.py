@@ -6,13 +6,13 @@ from typing import Any
 from sqlalchemy import Connection, delete, func, insert, select, update
 
 from llmgw.proto.base import Message
-from llmgw.proto.errors import NotFound, did_you_mean
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Weights
 from llmgw.store import operations, routes
 from llmgw.store.database import upsert
 from llmgw.store.tables import model_versions, models, replicas
 from llmgw.store.tables.traffic import scaling
+from llmgw.util.errors import NotFound, did_you_mean
 
 
 class Placement(Message):

@@ -5,10 +5,10 @@ import json
 
 from sqlalchemy import Connection, Table, func, insert, inspect, select
 
-from llmgw.proto.errors import Refused
 from llmgw.store import schema
 from llmgw.store.database import Store
 from llmgw.store.tables import metadata
+from llmgw.util.errors import Refused
 
 BATCH = 2000
 

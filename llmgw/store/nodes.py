@@ -8,11 +8,11 @@ from typing import Any, Literal
 from sqlalchemy import Connection, Row, bindparam, delete, select, update
 
 from llmgw.proto.base import Message
-from llmgw.proto.errors import NotFound, did_you_mean
 from llmgw.proto.reports import InstalledEngine, Load, Machine
 from llmgw.store.database import upsert
 from llmgw.store.parsed import Parsed, unparsed
 from llmgw.store.tables import nodes
+from llmgw.util.errors import NotFound, did_you_mean
 
 Presence = Literal["here", "unreachable", "lost"]
 

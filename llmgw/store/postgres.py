@@ -21,8 +21,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.schema import CreateColumn
 from sqlalchemy.sql.compiler import DDLCompiler
 
-from llmgw.proto.errors import BadInput, LlmgwError, Refused, Unavailable
-from llmgw.proto.services import passwords_in, without_secrets
+from llmgw.config.services import passwords_in, without_secrets
+from llmgw.util.errors import BadInput, LlmgwError, Refused, Unavailable
 
 log = logging.getLogger(__name__)
 

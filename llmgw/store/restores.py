@@ -35,7 +35,7 @@ class Restore(Message):
         return max(self.restored_at, self.taken_at)
 
 
-class Aside(Message):
+class HeldReport(Message):
     node: str
     report: NodeReport | None
     """All that it has said. None until it is heard from."""
@@ -76,10 +76,10 @@ def held(db: Connection) -> Held:
     return Held(restore.paused, frozenset(db.scalars(select(restore_nodes.c.node))))
 
 
-def aside(db: Connection, node: str | None = None) -> list[Aside]:
+def aside(db: Connection, node: str | None = None) -> list[HeldReport]:
     query = select(restore_nodes).order_by(restore_nodes.c.node)
     rows = db.execute(query.filter_by(node=node) if node else query).mappings()
-    return [Aside.model_validate(dict(row)) for row in rows]
+    return [HeldReport.model_validate(dict(row)) for row in rows]
 
 
 def set_aside(db: Connection, node: str, report: NodeReport, key: str, *, confirmed: bool) -> None:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from sqlalchemy import JSON, Column, Connection, MetaData, Table, insert, inspect, select
 
-from llmgw.host.files import sync_folder
-from llmgw.proto.errors import Refused, Unavailable
 from llmgw.store import schema
 from llmgw.store.database import Store
 from llmgw.store.move import BATCH
 from llmgw.store.tables.base import Json
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.files import sync_folder
 
 
 def tables_in(db: Connection) -> list[Table]:

@@ -6,9 +6,9 @@ import time
 
 from sqlalchemy import Connection
 
-from llmgw.proto.errors import Unavailable
 from llmgw.store.database import Store, upsert
 from llmgw.store.tables import counters
+from llmgw.util.errors import Unavailable
 
 log = logging.getLogger(__name__)
 

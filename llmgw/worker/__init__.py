@@ -1,1 +1,1 @@
-"""The server process: embedded Temporal, the door, the control worker and the sweep."""
+"""Temporal's workers, and the sweep that delivers intents to workflows."""

@@ -12,12 +12,12 @@ from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from llmgw.host.tasks import Pace, pause
 from llmgw.proto.calls import CHANGED, CONTROL_QUEUE
-from llmgw.proto.errors import Unavailable
 from llmgw.store import operations
 from llmgw.store.database import Store
 from llmgw.store.operations import Operation
+from llmgw.util.errors import Unavailable
+from llmgw.util.tasks import Pace, pause
 
 log = logging.getLogger(__name__)
 

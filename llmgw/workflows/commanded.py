@@ -42,11 +42,11 @@ class Commanded(Operation):
         self._received[name] += 1
         self.changed()
 
-    def handed_on(self) -> dict[str, Any]:
+    def memo(self) -> dict[str, Any]:
         return {_MEMO: _Unfinished(waiting=self._waiting, notes=self.notes)}
 
     def _can_hand_on(self) -> bool:
-        return len(self.handed_on()[_MEMO].model_dump_json()) < _MOST_HANDED_ON
+        return len(self.memo()[_MEMO].model_dump_json()) < _MOST_HANDED_ON
 
     def note(self, words: str) -> None:
         if self.notes[-1:] != [words]:
@@ -81,6 +81,6 @@ class Commanded(Operation):
                     return
                 continue
             await self.renew_if_long()
-            await self.rest(None if due is None else max(due - workflow.time(), 0.01))
+            await self.wait(None if due is None else max(due - workflow.time(), 0.01))
             if due is not None and workflow.time() >= due:
-                await self.stored(calls.WAKE_PLANNER, self.ref)
+                await self.local_activity(calls.WAKE_PLANNER, self.ref)

@@ -29,13 +29,13 @@ class InstallEngine(Operation):
             intent = await self.read(calls.READ_INSTALL)
             target = intent.target
             if target != self._target:
-                await self.pursue(None)
+                await self.run_task(None)
                 self._target, self._failure = target, None
-            await self.pursue(target, self._install(intent, target) if target else None)
+            await self.run_task(target, self._install(intent, target) if target else None)
             # Done is when the node's report shows the engine, which is what replicas wait for.
             if target and self._failure is None:
                 await self.renew_if_long()
-                await self.rest()
+                await self.wait()
                 continue
             outcome, failed = intent.outcome, intent.failed
             if target:

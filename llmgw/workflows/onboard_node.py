@@ -31,7 +31,7 @@ class OnboardNode(Operation):
     @workflow.signal
     async def name_fabrics(self, names: Any = None, *_: Any) -> None:
         with suppress(ActivityError, ValueError):
-            await self.stored(calls.NAME_FABRICS, FabricAnswer(address=self.ref.subject, names=names))
+            await self.local_activity(calls.NAME_FABRICS, FabricAnswer(address=self.ref.subject, names=names))
 
     def overdue(self) -> bool:
         # A new run logs in again, and until it asks once more, it would refuse the answer.
@@ -44,10 +44,10 @@ class OnboardNode(Operation):
             self._generation = intent.generation
             if intent.onboarding is None:
                 return
-            await self.pursue(intent.onboarding.run, self._attempt(intent.onboarding))
+            await self.run_task(intent.onboarding.run, self._attempt(intent.onboarding))
             if self._outcome is None or self._outcome[0] != intent.onboarding.run:
                 await self.renew_if_long()
-                await self.rest()
+                await self.wait()
             elif await self.finish(intent.generation, self._outcome[1], failed=self._outcome[2]):
                 return
 
@@ -107,7 +107,9 @@ class OnboardNode(Operation):
         asked_until = workflow.time() + (ANSWER_WITHIN if visit.onboarding.options.interactive else 0)
         while True:
             seen = self._generation
-            choice = await self.stored(calls.CHOOSE_FABRICS, FabricCase(visit=visit, suggestions=suggestions))
+            choice = await self.local_activity(
+                calls.CHOOSE_FABRICS, FabricCase(visit=visit, suggestions=suggestions)
+            )
             if not choice.unnamed or workflow.time() >= asked_until:
                 break
             await self.step("waiting for a fabric's name", choice.unnamed)

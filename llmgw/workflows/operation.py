@@ -98,11 +98,11 @@ class Operation:
         self._step, self._question = step, list(question)
         if (progress := self.progress()) != self._stored:
             self._stored = progress
-            await self.stored(calls.NOTE_STEP, progress)
+            await self.local_activity(calls.NOTE_STEP, progress)
 
     async def read(self, call: Call[Ref, Out]) -> Out:
         self.stale = False
-        return await self.stored(call, self.ref)
+        return await self.local_activity(call, self.ref)
 
     async def finish(
         self, generation: int, step: str, *, failed: bool = False, call: Call[Outcome, bool] = calls.FINISH
@@ -110,13 +110,13 @@ class Operation:
         """False if the intent has changed since `generation`; the workflow then reads it again."""
         self._step = step
         await workflow.wait_condition(workflow.all_handlers_finished)
-        ended = await self.stored(
+        ended = await self.local_activity(
             call, Outcome(id=self.ref.id, generation=generation, step=step, failed=failed)
         )
         self.stale = self.stale or not ended
         return ended
 
-    async def stored(self, call: Call[In, Out], argument: In) -> Out:
+    async def local_activity(self, call: Call[In, Out], argument: In) -> Out:
         """For short work on the store. A local activity saves the round trips through a task queue."""
         with _plain_cancellation():
             result: Out = await workflow.execute_local_activity(
@@ -157,7 +157,7 @@ class Operation:
             )
         return result
 
-    async def pursue(self, key: object, job: Coroutine[Any, Any, None] | None = None) -> None:
+    async def run_task(self, key: object, job: Coroutine[Any, Any, None] | None = None) -> None:
         """Makes `job` the work in hand, unless that is already the work for `key`. Earlier work is cancelled."""
         if key == self._job_key:
             if job:
@@ -168,7 +168,7 @@ class Operation:
             await asyncio.gather(self._job, return_exceptions=True)
         self._job_key, self._job = key, asyncio.create_task(job) if job else None
 
-    async def rest(self, at_most: float | None = None) -> None:
+    async def wait(self, at_most: float | None = None) -> None:
         """Waits until the store should be read again, the work in hand has ended, or it must be dropped."""
         try:
             await workflow.wait_condition(
@@ -194,13 +194,13 @@ class Operation:
             or self.signals > _MOST_BUSY_SIGNALS
         )
 
-    def handed_on(self) -> dict[str, Any]:
+    def memo(self) -> dict[str, Any]:
         """What the next run cannot find in the store. It is that run's memo."""
         return {}
 
     async def renew_if_long(self) -> None:
         """Continues as new. A `changed` that this drops is no loss: the new run begins by reading the store."""
         if self.overdue() or (history_is_long() and not self.busy()):
-            await self.pursue(None)
+            await self.run_task(None)
             await workflow.wait_condition(workflow.all_handlers_finished)
-            workflow.continue_as_new(self.ref, memo=self.handed_on() or None)
+            workflow.continue_as_new(self.ref, memo=self.memo() or None)

@@ -19,5 +19,5 @@ class Reconcile(Operation):
             planned = await self.read(calls.PLAN_AND_COMMIT)
             self._step = planned.summary
             if planned.again_in is None or planned.again_in > 0:
-                await self.rest(planned.again_in)
+                await self.wait(planned.again_in)
             await self.renew_if_long()

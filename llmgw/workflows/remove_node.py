@@ -28,7 +28,7 @@ class RemoveNode(Operation):
         while True:
             try:
                 await self._wait_while("in use")
-                await self.stored(calls.LEAVE_SLURM, ref)
+                await self.local_activity(calls.LEAVE_SLURM, ref)
                 await self._wait_while("in use", "in Slurm")
                 await self.step("uninstalling")
                 uninstalled = await self.on_node(ref.subject, calls.UNINSTALL, ref, TAKEN_WITHIN)
@@ -57,4 +57,4 @@ class RemoveNode(Operation):
                 return
             await self.step(removal.words)
             await self.renew_if_long()
-            await self.rest(LOOK_EVERY)
+            await self.wait(LOOK_EVERY)

@@ -31,7 +31,7 @@ class Replica(Operation):
     @workflow.signal
     async def stop(self, *_: Any) -> None:
         """Stops this replica. The planner starts another if its model still wants one."""
-        await self.stored(
+        await self.local_activity(
             calls.ASK_TO_STOP, ReplicaNote(replica=self.ref.subject, detail="stopped by a signal")
         )
 
@@ -41,13 +41,13 @@ class Replica(Operation):
             intent = self._intent = await self.read(calls.READ_REPLICA)
             patience = None
             if intent.phase is None:
-                await self.pursue("gone")
+                await self.run_task("gone")
                 if await self.finish(intent.generation, intent.detail or "stopped", failed=intent.failed):
                     return
             elif intent.phase in ("pending", "starting"):
-                await self.pursue("up", self._bring_up())
+                await self.run_task("up", self._bring_up())
             elif intent.phase == "serving":
-                await self.pursue("serve")
+                await self.run_task("serve")
                 await self.step("serving" if intent.loaded else "waiting for the engine to restart")
             else:
                 now = intent.read_at or workflow.time()
@@ -56,9 +56,9 @@ class Replica(Operation):
                 at_once = at_once or intent.broken
                 if not self.busy():
                     # A report from before the stop can reserve a released replica anew, as a stray.
-                    await self.pursue(None)
-                await self.pursue(("down", at_once, *intent.nodes), self._take_down(intent.nodes, at_once))
-            await self.rest(patience)
+                    await self.run_task(None)
+                await self.run_task(("down", at_once, *intent.nodes), self._take_down(intent.nodes, at_once))
+            await self.wait(patience)
             await self.renew_if_long()
 
     async def _bring_up(self) -> None:
@@ -81,7 +81,9 @@ class Replica(Operation):
             await self.step("asking for a first token")
             await self.on_server(calls.PROVE_AND_ROUTE, self.ref)
         except ActivityError as error:
-            await self.stored(calls.FAIL_REPLICA, ReplicaNote(replica=self.ref.subject, detail=reason(error)))
+            await self.local_activity(
+                calls.FAIL_REPLICA, ReplicaNote(replica=self.ref.subject, detail=reason(error))
+            )
 
     async def _with_rendezvous(self, launches: Sequence[ShardLaunch]) -> list[ShardLaunch]:
         """Every node has claimed its GPUs once this returns, so no rank waits for one that was refused."""
@@ -122,7 +124,7 @@ class Replica(Operation):
             await workflow.wait_condition(lambda: len(stopped) == len(nodes) or not self._intent.answers)
             if len(stopped) < len(nodes):
                 # Or a node that never comes back would keep all the others' GPUs reserved.
-                await self.stored(calls.RELEASE_SHARD, ShardRef(replica=self.ref.subject, node=node))
+                await self.local_activity(calls.RELEASE_SHARD, ShardRef(replica=self.ref.subject, node=node))
 
         await asyncio.gather(*map(stop_on, nodes))
-        await self.stored(calls.RELEASE_REPLICA, self.ref)
+        await self.local_activity(calls.RELEASE_REPLICA, self.ref)

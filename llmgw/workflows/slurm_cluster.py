@@ -46,11 +46,11 @@ class SlurmCluster(Operation):
                     work = (
                         self.on_server(calls.FETCH_CONTAINERS, intent)
                         if name == _FILES
-                        # The machine gets its orders from the door, so the munge key never enters this history.
+                        # The machine gets its orders from the agent API, so the munge key never enters this history.
                         else self.on_node(name, calls.CONVERGE_SLURM, ref, TAKEN_WITHIN)
                     )
                     self._working[name] = asyncio.create_task(self._attempt(name, goal, work))
-            await self.rest(AGAIN_AFTER if goals else None)
+            await self.wait(AGAIN_AFTER if goals else None)
             await self.renew_if_long()
 
     def busy(self) -> bool:

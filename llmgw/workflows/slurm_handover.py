@@ -36,7 +36,7 @@ class SlurmHandover(Commanded):
     async def _act(self, intent: HandoverIntent) -> None:
         # A take-back can last for days, and work in hand prevents a renewal. The node carries on meanwhile.
         posture = None if history_is_long() else intent.posture
-        await self.pursue(posture and posture.number, self._assume(posture) if posture else None)
+        await self.run_task(posture and posture.number, self._assume(posture) if posture else None)
 
     async def _assume(self, posture: Posture) -> None:
         node = self.ref.subject
@@ -49,4 +49,4 @@ class SlurmHandover(Commanded):
                 self.note(reason(error))
                 self.stale = True
                 await workflow.sleep(AGAIN_AFTER)
-        await self.stored(calls.CONFIRM_POSTURE, Confirmation(node=node, number=posture.number))
+        await self.local_activity(calls.CONFIRM_POSTURE, Confirmation(node=node, number=posture.number))

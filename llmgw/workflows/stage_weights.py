@@ -31,10 +31,10 @@ class StageWeights(Operation):
     async def run(self, ref: Ref) -> None:
         while True:
             intent = await self.read(calls.READ_STAGE)
-            await self.pursue(intent.generation, self._stage(intent))
+            await self.run_task(intent.generation, self._stage(intent))
             if self._ended != intent.generation:
                 await self.renew_if_long()
-                await self.rest()
+                await self.wait()
                 continue
             words = "\n".join([f"the weights are on {self._done} nodes", *self._failures[:10]])
             if await self.finish(intent.generation, words, failed=bool(self._failures)):

@@ -27,11 +27,11 @@ class UpgradeNodes(Operation):
         while True:
             turn = await self.read(calls.READ_UPGRADE)
             self.notes = turn.notes
-            await self.pursue((turn.run, turn.key), self._work(turn) if turn.key else None)
+            await self.run_task((turn.run, turn.key), self._work(turn) if turn.key else None)
             await self.step(turn.step)
             if turn.do not in ("end", "fail"):
                 await self.renew_if_long()
-                await self.rest(turn.again_in)
+                await self.wait(turn.again_in)
             elif await self.finish(turn.generation, turn.step, failed=turn.do == "fail"):
                 return
 
@@ -64,7 +64,7 @@ class UpgradeNodes(Operation):
         await self._note(turn, node, failure)
 
     async def _note(self, turn: Turn, node: str, error: str | None) -> None:
-        await self.stored(
+        await self.local_activity(
             calls.NOTE_UPGRADE, Done(run=turn.run, key=turn.key, do=turn.do, node=node, error=error)
         )
         self.stale = True

@@ -9,9 +9,9 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from llmgw.activities.node import shards
-from llmgw.activities.node.site import Site
+from llmgw.agent.context import AgentContext
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.calls import ShardLaunch, ShardSpec, ShardStop
-from llmgw.proto.config import AgentConfig
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import ServedWeights
 from tests.runner import harness
@@ -29,14 +29,14 @@ def fake_sglang(path):
 
 async def test_sglang_gets_its_gpus_present_index_and_its_share_and_frees_it(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "RELEASE_PATIENCE", 0)
-    pki, smi = harness.Site(tmp_path), NvidiaSmi(tmp_path / "smi", gpus(2, memory=81920))
+    pki, smi = harness.AgentContext(tmp_path), NvidiaSmi(tmp_path / "smi", gpus(2, memory=81920))
     (tmp_path / "config.json").write_text('{"a": 1}')
     settings = {
         "pki": pki.node.folder,
         "nvidia_smi": smi.path,
         "sglang_python": fake_sglang(tmp_path / "python"),
     }
-    site = Site(
+    site = AgentContext(
         AgentConfig(node="n1", servers=["127.0.0.1"], data_dir=tmp_path / "d", engine_user="root", **settings)
     )
     site.inventory.start()

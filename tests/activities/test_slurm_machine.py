@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from llmgw.activities.node import slurm_machine
-from llmgw.host.ledger import Ledger
-from llmgw.host.slurm.access import Access
-from llmgw.proto.errors import LlmgwError, Refused, Unavailable
+from llmgw.agent.ledger import Ledger
+from llmgw.agent.slurm.access import Access
 from llmgw.proto.slurm_node import SlurmOrders
+from llmgw.util.errors import LlmgwError, Refused, Unavailable
 
 ORDERS = SlurmOrders(digest="d", existing=False, name=None, munge_key="ab" * 32)
 

@@ -1,5 +1,5 @@
 from llmgw.activities.node.slurm import _sendable
-from llmgw.host.ledger import Book
+from llmgw.agent.ledger import Book
 from llmgw.proto.slurm_node import SlurmReport, Tenancy
 
 

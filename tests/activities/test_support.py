@@ -7,7 +7,7 @@ from temporalio.testing import ActivityEnvironment
 from llmgw.activities.support import implements
 from llmgw.artifacts.cache import WrongDigest
 from llmgw.proto.calls import Call
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.util.errors import Refused, Unavailable
 
 
 class Failing:

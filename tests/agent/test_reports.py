@@ -1,7 +1,7 @@
-from llmgw.activities.node.site import Site
+from llmgw.agent.context import AgentContext
+from llmgw.agent.installs import Install
 from llmgw.agent.reports import observe
-from llmgw.host.installs import Install
-from llmgw.proto.config import AgentConfig
+from llmgw.proto.agent_config import AgentConfig
 from tests.support.nvidia import DRIVER, NvidiaSmi, gpus
 
 
@@ -16,7 +16,7 @@ def test_a_report_has_every_section_and_follows_the_settings(tmp_path, monkeypat
         llamacpp_bin="/bin/true",
         disable_engines=["vllm"],
     )
-    site = Site(config)
+    site = AgentContext(config)
     for engine in ("llamacpp", "vllm"):
         site.installs.prefix(engine, "1").mkdir(parents=True)
         site.installs.switch(engine, Install(version="1", prefix="1"))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from starlette.requests import Request
 
 from llmgw.api.origins import client_address
-from llmgw.commands import sign_in
-from llmgw.proto.config import ServerConfig
+from llmgw.config.server import ServerConfig
+from llmgw.control.access import sign_in
 from tests.support.admin import ROOT, URL, Listener
 
 

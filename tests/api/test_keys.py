@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from llmgw.commands.traffic import take
+from llmgw.control.usage.traffic import take
 from llmgw.proto.traffic import Batch, KeyUse, TrafficReport
 from llmgw.security.tokens import digest
 from tests.support.admin import Listener

@@ -9,7 +9,7 @@ from fastapi.routing import iter_route_contexts
 
 from llmgw.api.app import with_routes
 from llmgw.api.roles import needs, role_of
-from llmgw.commands.models import store_model
+from llmgw.control.models.changes import store_model
 from llmgw.proto.models import ModelSpec
 from llmgw.store import replicas
 from tests.support import stored
@@ -154,7 +154,7 @@ async def test_an_operator_cannot_deploy_what_reaches_beyond_a_model(listener, m
         applied.append(author)
         return []
 
-    monkeypatch.setattr("llmgw.commands.models.apply", apply)
+    monkeypatch.setattr("llmgw.control.models.changes.apply", apply)
     for number, (before, after, allowed) in enumerate(DEPLOYS):
         name = f"m{number}"
         if before:

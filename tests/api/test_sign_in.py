@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import select
 
-from llmgw.commands import passwords, sign_in
-from llmgw.proto.errors import Unavailable
+from llmgw.control.access import passwords, sign_in
 from llmgw.security import passwords as hashing
 from llmgw.store.tables.events import events
+from llmgw.util.errors import Unavailable
 from tests.support.admin import URL, Listener, csrf_in
 
 PASSWORD, OTHER = "plum violin harbour", "quite another phrase"

@@ -11,7 +11,7 @@ import pytest
 from llmgw.artifacts import bundle, bundle_child, bundle_source, conda
 from llmgw.artifacts.bundle_source import SITE
 from llmgw.artifacts.cache import Cache
-from llmgw.proto.errors import BadInput, Refused, Unavailable
+from llmgw.util.errors import BadInput, Refused, Unavailable
 from tests.support.cluster import Cluster
 from tests.support.github import StandInGitHub
 

@@ -3,7 +3,7 @@ import pytest
 from llmgw import __version__
 from llmgw.artifacts import bundle, bundle_releases
 from llmgw.artifacts.cache import Cache
-from llmgw.proto.errors import BadInput, NotFound, Refused
+from llmgw.util.errors import BadInput, NotFound, Refused
 from tests.support.github import StandInGitHub
 
 

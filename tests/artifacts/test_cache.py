@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from llmgw.artifacts.cache import default_root
-from llmgw.proto.errors import BadInput, Refused, Unavailable
 from llmgw.proto.files import Blob
+from llmgw.util.errors import BadInput, Refused, Unavailable
 from tests.artifacts.models import ignore
 from tests.support.waiting import until
 

@@ -2,7 +2,7 @@ import certifi
 import pytest
 
 from llmgw.artifacts import child
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.util.errors import Refused, Unavailable
 
 SAYS_ITS_STORE = """
 import os

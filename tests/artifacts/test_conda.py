@@ -18,7 +18,7 @@ import pytest
 
 from llmgw.artifacts import conda
 from llmgw.artifacts.cache import Cache
-from llmgw.proto.errors import NotFound, Refused, Unavailable
+from llmgw.util.errors import NotFound, Refused, Unavailable
 from tests.artifacts.models import ignore
 from tests.support.waiting import until
 
@@ -144,7 +144,7 @@ def test_a_full_disk_is_not_taken_for_a_dead_network(channel, tmp_path):
         pytest.skip("this machine gives no mount namespace")
     command = [*private, f'{mount} && exec "$0" -c "$1"', sys.executable, script]
     last = subprocess.run(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True).stderr.splitlines()[-1]
-    assert last.startswith("llmgw.proto.errors.Refused: the disk that holds")
+    assert last.startswith("llmgw.util.errors.Refused: the disk that holds")
 
 
 def test_the_child_process_dies_with_its_parent(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 
 from llmgw.artifacts import conda, containers
 from llmgw.artifacts.cache import Cache
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.util.errors import BadInput, Refused
 from tests.support.github import StandInGitHub
 from tests.support.slurm_site import publish_containers
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from llmgw.artifacts import weights
 from llmgw.artifacts.convert.conversion import Conversion
 from llmgw.artifacts.tree import LocalTree
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 from tests.artifacts import models
 from tests.artifacts.models import LLAMA, added_token, byte_tokenizer, save_json, save_llama
 from tests.artifacts.pinning import examine

@@ -11,8 +11,8 @@ import pytest
 from llmgw.artifacts import weights, weights_fetch
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.layout import lay_out
-from llmgw.proto.errors import NotFound, Refused
 from llmgw.runner import weights as runner_weights
+from llmgw.util.errors import NotFound, Refused
 from tests.artifacts.models import LLAMA, ignore, save_gguf, save_llama, save_peft
 from tests.artifacts.pinning import pin_model
 from tests.support.rot import rot

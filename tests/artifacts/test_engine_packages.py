@@ -7,13 +7,13 @@ import pytest
 
 from llmgw.artifacts import conda, engine_packages, package_sets, proof, wheels
 from llmgw.artifacts.cache import Cache, WrongDigest
+from llmgw.config.server import ServerConfig
 from llmgw.engines import cuda, toolchain
 from llmgw.engines.builds import version_of
 from llmgw.engines.llamacpp import builds as llamacpp
 from llmgw.engines.vllm import builds as vllm
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.installs import Target, Unsupported
+from llmgw.util.errors import Refused, Unavailable
 from tests.support.wheels import Indexes, wheel
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmgw.artifacts import exporter, github
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
+from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
 from tests.support.github import StandInGitHub, publish, publish_exporter
 
 ARCHIVE = f"node_exporter-{exporter.VERSION}.linux-amd64.tar.gz"

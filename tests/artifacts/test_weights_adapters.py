@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from llmgw.artifacts import suitability, weights, weights_examine
-from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.proto.weights import Selection
+from llmgw.util.errors import BadInput, NotFound, Refused
 from tests.artifacts.models import LLAMA, ignore, save_gguf, save_gguf_adapter, save_llama, save_peft
 from tests.artifacts.pinning import examine, on_a_node, pin_model, refusal
 

@@ -14,9 +14,9 @@ from llmgw.artifacts.shape import shape_of
 from llmgw.engines.estimate import estimate
 from llmgw.engines.memory import kv_bytes
 from llmgw.engines.node_kinds import Hardware
-from llmgw.proto.errors import BadInput, NotFound, Refused
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import ServedWeights
+from llmgw.util.errors import BadInput, NotFound, Refused
 from tests.artifacts.models import LLAMA, ignore, llama_tensors, save_gguf, save_json, save_llama
 from tests.artifacts.pinning import examine
 from tests.engines import shapes

@@ -9,8 +9,8 @@ import pytest
 from llmgw.artifacts import suitability, weights
 from llmgw.artifacts.cache import key_of
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import BadInput, Refused, Unavailable
 from llmgw.proto.models import ModelSpec, Profile
+from llmgw.util.errors import BadInput, Refused, Unavailable
 from tests.artifacts import code_cases
 from tests.artifacts.models import LLAMA, ignore, save_gguf, save_json, save_llama, save_mistral, save_peft
 from tests.artifacts.pinning import examine, names, on_a_node, pin_model, refusal

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from llmgw.artifacts import weights
-from llmgw.proto.errors import BadInput, NotFound, Refused
+from llmgw.util.errors import BadInput, NotFound, Refused
 from tests.artifacts.models import ignore, save_gguf, save_json, save_llama, save_projector
 from tests.artifacts.pinning import examine, names, on_a_node, pin_model
 

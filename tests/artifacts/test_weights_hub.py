@@ -8,9 +8,9 @@ import pytest
 
 from llmgw.artifacts import pins, weights
 from llmgw.artifacts.cache import Cache
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Shape
+from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
 from tests.artifacts.models import ignore, save_gguf, save_llama
 from tests.artifacts.pinning import examine
 from tests.support.hub import TOKEN, StandInHub

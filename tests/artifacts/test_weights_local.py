@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from llmgw.artifacts import weights
 from llmgw.artifacts.layout import lay_out
-from llmgw.proto.errors import BadInput, NotFound, Refused, Unavailable
 from llmgw.proto.weights import ServedWeights
+from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
 from tests.artifacts.models import ignore, save_gguf, save_llama
 from tests.artifacts.pinning import examine
 

@@ -93,11 +93,11 @@ def cut_off(site, host):
 def _out_of_sight(site, nodes):
     """From the servers, in both directions. The gateway still reaches them, and they reach each other."""
     addresses = ", ".join(site.hosts[node].address for node in nodes)
-    doors = ", ".join(server.door.rpartition(":")[2] for server in site.servers)
+    api_addresses = ", ".join(server.agent_api.rpartition(":")[2] for server in site.servers)
     return dropping(
         site,
         "inet",
-        input=f"ip saddr {{ {addresses} }} tcp dport {{ {doors} }}",
+        input=f"ip saddr {{ {addresses} }} tcp dport {{ {api_addresses} }}",
         output=f"ip daddr {{ {addresses} }} meta skgid != {GATEWAY_GROUP}",
     )
 

@@ -12,7 +12,7 @@ import httpx
 
 from llmgw.artifacts import bundle, conda
 from llmgw.artifacts.cache import Cache
-from llmgw.worker.embedded import process as temporal
+from llmgw.server.embedded import process as temporal
 from tests.artifacts.models import save_gguf
 from tests.support import debian, nvidia, postgres
 from tests.support.clocks import WrongClock
@@ -196,7 +196,7 @@ class Site:
         for name, rack in RACKS.items():
             self.command(f"/nodes/{name}/labels", {"set": {"llmgw.io/rack": rack}})
         flags = ["--identity", self.lab.identity, "--no-node-exporter", "--llamacpp-bin", ENGINE]
-        flags += ["--server", ",".join(server.door for server in self.servers)]
+        flags += ["--server", ",".join(server.agent_api for server in self.servers)]
         first.run("node", "add", *flags, *(f"admin@{host.address}" for host in self.hosts.values()))
         save_gguf(self.folder / "model.gguf")
         self.command("/slurm/enable", {"controller": CONTROLLER, "all_nodes": True})

@@ -5,7 +5,7 @@ import threading
 import pytest
 import uvicorn
 
-from llmgw.commands import sign_in
+from llmgw.control.access import sign_in
 from tests.support.admin import Listener
 
 KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43

@@ -4,9 +4,9 @@ import pytest
 
 from llmgw.cli import client
 from llmgw.cli import config as files
+from llmgw.config.server import ServerConfig
 from llmgw.proto.address import Address
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.util.errors import BadInput, Refused
 from tests.cli.conftest import TOKEN
 from tests.gateway.harness import localhost_certificate
 

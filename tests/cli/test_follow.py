@@ -7,7 +7,7 @@ import pytest
 
 from llmgw.cli import follow
 from llmgw.cli.client import Admin
-from llmgw.proto.errors import Unavailable
+from llmgw.util.errors import Unavailable
 from tests.cli.views import operation
 
 GET = "GET /operations/model%2Fchat"

@@ -3,8 +3,8 @@ import time
 import pytest
 
 from llmgw.cli.moments import moment
-from llmgw.proto.errors import BadInput
 from llmgw.proto.keys import Allowance, KeyRequest, NewKey
+from llmgw.util.errors import BadInput
 
 
 def test_limits_are_sent_as_typed(api, llmgw):

@@ -1,7 +1,7 @@
 import pytest
 
 from llmgw.cli.local_config import settle
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 
 def test_up_keeps_the_operators_file_and_adds_what_keeps_it_on_loopback(tmp_path):

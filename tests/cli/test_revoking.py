@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmgw.commands import keys
+from llmgw.control.access import keys
 from llmgw.security.tokens import new_token
 from llmgw.store import keys as stored
 from tests.support.admin import Listener

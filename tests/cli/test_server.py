@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 from llmgw.cli.config import load_config
 from llmgw.cli.local_config import settle
 from llmgw.cli.main import app
+from llmgw.config.server import ServerConfig
 from llmgw.host import systemd
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import BadInput, Refused
-from llmgw.worker import units
-from llmgw.worker.state import open_state
+from llmgw.server import units
+from llmgw.server.state import open_state
+from llmgw.util.errors import BadInput, Refused
 
 
 @pytest.fixture

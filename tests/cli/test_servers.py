@@ -11,19 +11,19 @@ from typer.testing import CliRunner
 from llmgw.api.metrics import control
 from llmgw.cli.config import load_config
 from llmgw.cli.main import app
-from llmgw.commands import servers
-from llmgw.host.files import sole_user, write_atomic
-from llmgw.proto import yamlfile
-from llmgw.proto.errors import BadInput, NotFound, Refused
-from llmgw.proto.gateway import GatewaySettings
+from llmgw.config import yamlfile
+from llmgw.config.gateway import GatewaySettings
+from llmgw.control import servers
 from llmgw.security.authority import Authority
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
+from llmgw.server import growth, invitations
+from llmgw.server.state import open_state
 from llmgw.store import certificates, events, move, sign_ins
 from llmgw.store.servers import leave
 from llmgw.store.tables import metadata
-from llmgw.worker import growth, invitations
-from llmgw.worker.state import open_state
+from llmgw.util.errors import BadInput, NotFound, Refused
+from llmgw.util.files import sole_user, write_atomic
 from tests.monitoring import busy
 from tests.support.pki import credentials_for
 from tests.support.postgres import PASSWORD
@@ -139,7 +139,7 @@ def test_a_move_that_is_refused_or_cut_short_loses_nothing_and_can_be_repeated(
         patch.setattr(move, "_copy", lambda *_: None)
         old.run("move-store")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("llmgw.worker.growth.write_atomic", lambda *_: 1 / 0)
+        patch.setattr("llmgw.server.growth.write_atomic", lambda *_: 1 / 0)
         old.run("move-store")
     old.run("move-store")
     assert old.rows() == before
@@ -314,7 +314,7 @@ def test_two_servers_cannot_advertise_one_address(first):
             )
 
 
-def test_a_gateway_elsewhere_gets_every_door_and_no_secret_and_can_be_revoked(first, tmp_path):
+def test_a_gateway_elsewhere_gets_every_agent_api_and_no_secret_and_can_be_revoked(first, tmp_path):
     config = load_config(first.file)
     with closing(open_state(config).store) as store:
         with store.writing() as db:

@@ -11,7 +11,7 @@ from temporalio.testing import ActivityEnvironment
 from llmgw import __version__
 from llmgw.activities.node.dispatch import dispatcher
 from llmgw.activities.support import implements
-from llmgw.host.ledger import Ledger
+from llmgw.agent.ledger import Ledger
 from llmgw.proto.calls import OFFER_RANK, ShardSpec
 from llmgw.proto.reports import NodeReport
 from llmgw.runner.status import read_status

@@ -16,10 +16,10 @@ from llmgw.activities.node.shards import Shards
 from llmgw.activities.node.slurm import Slurm
 from llmgw.activities.node.staging import Staging
 from llmgw.activities.node.upgrades import Upgrades
-from llmgw.host.installs import Install
-from llmgw.host.ledger import Book
+from llmgw.agent.installs import Install
+from llmgw.agent.ledger import Book
 from llmgw.host.upgrade.trial import Record
-from llmgw.proto import door
+from llmgw.proto import agent_api
 from llmgw.proto.files import Transfer
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.runner import LogChunk, RunnerSpec, RunnerStatus
@@ -29,13 +29,13 @@ FOLDER = Path(__file__).with_name("formats")
 ACTIVITIES = by_name(*(object.__new__(each) for each in (Engines, Shards, Slurm, Staging, Upgrades)))
 FORMATS = {
     "report": NodeReport,
-    "orders": door.Orders,
+    "orders": agent_api.Orders,
     "slurm orders": SlurmOrders,
-    "fetch": door.FetchRequest,
-    "certificates": door.Certificates,
+    "fetch": agent_api.FetchRequest,
+    "certificates": agent_api.Certificates,
     "heartbeat": Transfer,
     "log": LogChunk,
-    "failed log": door.FailedLog,
+    "failed log": agent_api.FailedLog,
     "ledger.json": Book,
     "spec.json": RunnerSpec,
     "status.json": RunnerStatus,

@@ -11,7 +11,7 @@ import uvicorn
 from llmgw.cli.client import connect
 from llmgw.cli.console.app import Console
 from llmgw.cli.console.link import Link
-from llmgw.commands.slurm import cluster as slurm
+from llmgw.control.slurm import cluster as slurm
 from llmgw.proto.reports import Gpu
 from llmgw.proto.slurm import EnableRequest
 from llmgw.proto.slurm_node import Hardware, SlurmReport, Tenancy

@@ -2,8 +2,8 @@
 
 import pytest
 
-from llmgw.commands import claims, facility
-from llmgw.commands.slurm import lending
+from llmgw.control.maintenance import claims, facility
+from llmgw.control.slurm import lending
 from llmgw.proto.maintenance import HoldRequest
 from llmgw.proto.slurm import LendRequest
 from llmgw.store import nodes, operations

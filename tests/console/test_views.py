@@ -8,9 +8,10 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from llmgw.commands import claims, facility, labels
-from llmgw.commands.restore import waiting
-from llmgw.commands.upgrades import requests
+from llmgw.control.maintenance import claims, facility
+from llmgw.control.nodes import labels
+from llmgw.control.restore import waiting
+from llmgw.control.upgrades import requests
 from llmgw.proto.calls import Outcome, Ref
 from llmgw.proto.facility import FacilitySettings
 from llmgw.proto.maintenance import HoldRequest, LabelRequest

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from llmgw.proto.config import ServerConfig
-from llmgw.worker.state import open_state
+from llmgw.config.server import ServerConfig
+from llmgw.server.state import open_state
 from tests.dashboard import seed
 from tests.dashboard.reading import MARKUP
 from tests.support.admin import Listener

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import httpx
 
-from llmgw.commands import sign_in
-from llmgw.proto.config import ServerConfig
+from llmgw.config.server import ServerConfig
+from llmgw.control.access import sign_in
+from llmgw.server.state import open_state
 from llmgw.store import demand
-from llmgw.worker.state import open_state
 from tests.dashboard import seed
 from tests.dashboard.browser import chromium, served
 from tests.support.admin import ROOT, Listener

@@ -4,9 +4,12 @@ import math
 import random
 import time
 
-from llmgw.commands import claims, drains, facility, installs, keys, models
-from llmgw.commands.slurm import cluster as slurm_settings
-from llmgw.commands.slurm import handover, lending, schedules
+from llmgw.control.access import keys
+from llmgw.control.maintenance import claims, drains, facility
+from llmgw.control.models import changes
+from llmgw.control.nodes import installs
+from llmgw.control.slurm import cluster as slurm_settings
+from llmgw.control.slurm import handover, lending, schedules
 from llmgw.proto.calls import Outcome, Progress, install_ref
 from llmgw.proto.keys import Allowance, KeyRequest
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
@@ -111,7 +114,7 @@ def _model(db, name, repository, count, **profile):
     spec = ModelSpec(
         name=name, source=weights.source, replicas=count, profiles=[{"engine": "vllm", **profile}]
     )
-    models.store_model(db, "otto", spec, weights)
+    changes.store_model(db, "otto", spec, weights)
 
 
 def _slurm(db, config, racks):

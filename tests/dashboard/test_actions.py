@@ -2,7 +2,8 @@ import asyncssh
 import pytest
 from sqlalchemy import select
 
-from llmgw.commands import events, sign_in
+from llmgw.control import events
+from llmgw.control.access import sign_in
 from llmgw.proto.events import EventQuery
 from llmgw.store import accounts, claims, keys, labels, models, nodes, slurm
 from llmgw.store.tables import claims as any_table

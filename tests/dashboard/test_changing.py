@@ -5,10 +5,12 @@ from types import SimpleNamespace
 import pytest
 from temporalio.api.workflow.v1 import PendingActivityInfo
 
-from llmgw.commands import facility, labels, sign_in
-from llmgw.commands import models as model_commands
-from llmgw.commands.restore import waiting
-from llmgw.commands.upgrades import requests
+from llmgw.control.access import sign_in
+from llmgw.control.maintenance import facility
+from llmgw.control.models import changes as model_commands
+from llmgw.control.nodes import labels
+from llmgw.control.restore import waiting
+from llmgw.control.upgrades import requests
 from llmgw.proto import fleet
 from llmgw.proto.files import Transfer
 from llmgw.proto.maintenance import HoldRequest, LabelRequest

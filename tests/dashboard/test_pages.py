@@ -9,7 +9,7 @@ from fastapi.routing import iter_route_contexts
 from llmgw.api import dashboard
 from llmgw.api.dashboard import charts, wording
 from llmgw.api.dashboard.slurm import week_of
-from llmgw.commands import claims
+from llmgw.control.maintenance import claims
 from llmgw.proto.slurm import Window
 from llmgw.proto.traffic import Batch, ModelTraffic, UsagePoint
 from llmgw.store import demand, traffic

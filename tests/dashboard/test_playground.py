@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from starlette.responses import JSONResponse, Response
 
-from llmgw.proto.gateway import GatewaySettings, GatewayTls
+from llmgw.config.gateway import GatewaySettings, GatewayTls
 from tests.dashboard.browser import served
 from tests.dashboard.reading import MARKUP
 from tests.gateway.harness import localhost_certificate

@@ -1,8 +1,8 @@
 import pytest
 from pydantic import ValidationError
 
+from llmgw.config.server import EngineSettings, ServerConfig
 from llmgw.engines.builds import wanted
-from llmgw.proto.config import EngineSettings, ServerConfig
 from llmgw.proto.reports import Gpu, Machine
 
 CAPABILITIES = {"k80": "3.7", "v100": "7.0", "t4": "7.5", "a100": "8.0", "h100": "9.0", "b300": "10.3"}

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmgw.config import yamlfile
 from llmgw.engines.checks import Versions, check_settings, tidied
-from llmgw.proto import yamlfile
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelsFile, ModelSpec
+from llmgw.util.errors import BadInput
 
 JSON = '{"method": "mtp", "num_speculative_tokens": 1}'
 

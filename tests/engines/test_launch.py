@@ -3,8 +3,8 @@ import pytest
 from llmgw.engines.launch import Setting
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.calls import Rendezvous, ShardSpec
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelSpec, Profile
+from llmgw.util.errors import BadInput
 
 MEETING = Rendezvous(host="fd00::1", port=61000, own_address="fd00::2")
 SETTING = Setting(

@@ -7,9 +7,9 @@ import pytest
 from llmgw.engines import chat_template, families
 from llmgw.engines.parsers import Parsers
 from llmgw.engines.registry import ENGINES
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
+from llmgw.util.errors import BadInput
 from tests.engines.chat_models import MODELS, OFF, ON, V3, weights
 
 NAMED = ["vllm", "sglang"]

@@ -7,8 +7,8 @@ from llmgw.engines.node_kinds import Hardware, NodeKind, hardware_of
 from llmgw.engines.profiles import check_fit, notes_of, options_of, profiles_of
 from llmgw.engines.registry import ENGINES
 from llmgw.placement.planner import plan
-from llmgw.proto.errors import Refused
 from llmgw.proto.fleet import Fleet, Gpu, Model, Node, Replica
+from llmgw.util.errors import Refused
 from tests.engines import shapes
 from tests.engines.catalogue import MODELS
 from tests.engines.shapes import (

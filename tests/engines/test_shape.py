@@ -11,7 +11,7 @@ from llmgw.artifacts.tree import LocalTree
 from llmgw.engines.memory import kv_bytes
 from llmgw.engines.node_kinds import Hardware
 from llmgw.engines.profiles import check_fit
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 from tests.engines.catalogue import MODELS
 from tests.engines.shapes import H100, LLAMA_8B, checkpoint, config, profiles, quantised, spec_with
 

@@ -10,13 +10,13 @@ from tests.support.fake_engine import serving_on_loopback
 def gateway(tmp_path_factory):
     """Shared by a module's tests, each of which gives it the table that it needs."""
     with Site(tmp_path_factory.mktemp("site")) as site, Gateway(site) as gateway:
-        gateway.door.start()
+        gateway.agent_api.start()
         yield gateway.start()
 
 
 @pytest.fixture
 def own_gateway(tmp_path):
-    """Not yet started, and neither is its door."""
+    """Not yet started, and neither is its agent API."""
     with Site(tmp_path) as site, Gateway(site) as gateway:
         yield gateway
 

@@ -1,4 +1,4 @@
-"""A real gateway process, and a stand-in for the door that feeds it."""
+"""A real gateway process, and a stand-in for the agent API that feeds it."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from llmgw.engines.registry import DIALECTS
-from llmgw.proto import door
+from llmgw.proto import agent_api
 from llmgw.proto.routes import EndpointBackend, KeyEntry, Route, RouteTable
 from llmgw.proto.traffic import TrafficReport
 from llmgw.security import tokens
@@ -38,7 +38,7 @@ from pathlib import Path
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.main import run
 from llmgw.proto.address import Address
-from llmgw.proto.gateway import GatewaySettings
+from llmgw.config.gateway import GatewaySettings
 port, servers, folder, limits, given = json.loads(sys.argv[1])
 settings = GatewaySettings(**given)
 run(Address("127.0.0.1", port), servers, Path(folder), replace(Limits.of(settings), **limits), settings)
@@ -78,7 +78,7 @@ def localhost_certificate(folder):
     return folder / "key.pem", folder / "certificate.pem"
 
 
-class Door:
+class AgentApi:
     def __init__(self, site):
         self.site = site
         self.address = f"127.0.0.1:{free_port()}"
@@ -98,7 +98,7 @@ class Door:
         own = self.site.server
         pair = (own.key.read_bytes(), own.certificate.read_bytes())
         self.server = grpc.server(
-            ThreadPoolExecutor(8), [grpc.method_handlers_generic_handler(door.SERVICE, handlers)]
+            ThreadPoolExecutor(8), [grpc.method_handlers_generic_handler(agent_api.SERVICE, handlers)]
         )
         tls = grpc.ssl_server_credentials([pair], own.authority.read_bytes(), require_client_auth=True)
         self.server.add_secure_port(self.address, tls)
@@ -150,7 +150,7 @@ class Door:
 class Gateway:
     def __init__(self, site):
         self.site = site
-        self.door = Door(site)
+        self.agent_api = AgentApi(site)
         self.folder = site.gateway.folder.parent
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -180,7 +180,7 @@ class Gateway:
         env = {**os.environ, **dict.fromkeys(names, proxy), "no_proxy": "", "NO_PROXY": "", **(env or {})}
         limits = {"newer_table": 0.1, "any_backend": 0.3, **limits}
         arguments = json.dumps(
-            [self.port, servers or [self.door.address], str(self.folder), limits, settings or {}]
+            [self.port, servers or [self.agent_api.address], str(self.folder), limits, settings or {}]
         )
         with (self.folder / "output").open("ab") as output:
             command = [sys.executable, "-c", PROGRAM, arguments]
@@ -202,7 +202,7 @@ class Gateway:
     def serve(self, *routes, keys=(KEY,)):
         """Publishes a table, and waits until the gateway has it."""
         mark = f"mark-{next(self._marks)}"
-        self.door.publish(*routes, keys=(*keys, mark))
+        self.agent_api.publish(*routes, keys=(*keys, mark))
         headers = {"authorization": f"Bearer {mark}"}
         until(lambda: self.http.get("/v1/models", headers=headers).status_code == 200, "the table")
 
@@ -219,7 +219,9 @@ class Gateway:
 
         def look():
             parts = [
-                batch.models[model] for batch in list(self.door.batches.values()) if model in batch.models
+                batch.models[model]
+                for batch in list(self.agent_api.batches.values())
+                if model in batch.models
             ]
             outcomes = sum((Counter(part.requests) for part in parts), Counter())
             sums = sum(part.prompt_tokens for part in parts), sum(part.completion_tokens for part in parts)
@@ -248,7 +250,7 @@ class Gateway:
         self.anthropic.close()
         if self.process:
             self.stop()
-        self.door.stop()
+        self.agent_api.stop()
         for never in ("Traceback", KEY, HELLO[0]["content"]):
             assert never not in self.output, self.output
 

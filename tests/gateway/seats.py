@@ -4,12 +4,12 @@ import asyncio
 import copy
 import json
 
+from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.admission import Admission
 from llmgw.gateway.body import Body, parse_body
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Table
-from llmgw.proto.gateway import GatewaySettings
 from llmgw.proto.routes import EndpointBackend, KeyEntry, Route, RouteTable
 
 

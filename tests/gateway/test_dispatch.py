@@ -69,7 +69,7 @@ def test_with_no_backend_the_client_is_told_why_and_when_to_retry(gateway):
 
 def test_a_rolling_update_loses_no_request_even_when_the_table_is_late(own_gateway):
     gateway, done, answers = own_gateway, threading.Event(), []
-    gateway.door.start()
+    gateway.agent_api.start()
     gateway.start(any_backend=30)
     old = gateway.site.ready("v0")
     gateway.serve(route("chat", old.backend))

@@ -18,7 +18,7 @@ OTHER = "sk-another-key"
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("fairness")) as site, Gateway(site) as gateway:
-        gateway.door.start()
+        gateway.agent_api.start()
         yield gateway.start(body=2 * 2**20, all_bodies=0, stalled_in_the_way=0.2)
 
 

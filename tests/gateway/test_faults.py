@@ -149,7 +149,7 @@ def test_a_half_sent_request_and_an_endless_trailer_are_refused(gateway, script)
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("impatient")) as site, Gateway(site) as gateway:
-        gateway.door.start()
+        gateway.agent_api.start()
         yield gateway.start(first_token=3, idle=0.7, stalled_client=1.5)
 
 

@@ -8,15 +8,16 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from llmgw.commands import keys, models
-from llmgw.commands.restore import waiting
+from llmgw.clients.channel import dial
+from llmgw.control.access import keys
+from llmgw.control.models import changes
+from llmgw.control.restore import waiting
 from llmgw.gateway import table as table_module
 from llmgw.gateway.feed import TABLE_FILE, Feed
 from llmgw.gateway.health import health
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.table import Table
-from llmgw.proto import door
-from llmgw.proto.errors import Unavailable
+from llmgw.proto import agent_api
 from llmgw.proto.keys import KeyRequest
 from llmgw.proto.routes import EndpointBackend, KeyEntry, Route, RouteTable
 from llmgw.proto.table_text import PIECE, TableText
@@ -25,11 +26,11 @@ from llmgw.relay.errors import ApiError
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
 from llmgw.security.tokens import digest
+from llmgw.server.agent_api import publisher
+from llmgw.server.agent_api.server import AgentApi
+from llmgw.server.agent_api.table_reader import TableReader
 from llmgw.store import certificates, gateways, restores, routes
-from llmgw.uplink.channel import dial
-from llmgw.worker.door import publisher
-from llmgw.worker.door.server import Door
-from llmgw.worker.door.table_reader import TableReader
+from llmgw.util.errors import Unavailable
 from tests.support.cluster import free_port
 from tests.support.pki import credentials_for
 from tests.support.stored import add_model
@@ -47,7 +48,7 @@ class Site:
     @asynccontextmanager
     async def server(self):
         config = self.state.config.model_copy(update={"agent_listen": self.address})
-        served = Door(type(self.state)(**vars(self.state) | {"config": config}), Mock())
+        served = AgentApi(type(self.state)(**vars(self.state) | {"config": config}), Mock())
         served._link = AsyncMock()
         await served.open()
         async with running(served.run()):
@@ -96,7 +97,7 @@ async def test_past_16_mib_the_table_arrives_whole_and_a_revocation_is_one_more_
         table.on_change.append(lambda: sizes.append(len(table.keys)))
         await eventually(site.file.exists)
         before = site.file.stat()
-        assert before.st_size > door.MAX_MESSAGE
+        assert before.st_size > agent_api.MAX_MESSAGE
         await site.revoke(first)
         await eventually(lambda: digest(first) not in table.keys)
     assert sizes == [450, 449]
@@ -111,18 +112,18 @@ async def test_a_gateway_of_the_last_release_gets_revocations_at_any_size_and_sh
     older = await site.store.write(add_keys, 3)
 
     async def trouble():
-        await channel.unary_unary(door.TRAFFIC)(TrafficReport(sender="w").model_dump_json().encode())
+        await channel.unary_unary(agent_api.TRAFFIC)(TrafficReport(sender="w").model_dump_json().encode())
         return [each.why for each in await site.store.read(gateways.outdated, time.time())]
 
     async def next_table():
         message = await call.read()
-        assert len(message) <= door.MAX_MESSAGE
+        assert len(message) <= agent_api.MAX_MESSAGE
         table = RouteTable.model_validate_json(message)
         assert [route.model for route in table.routes] == ["chat"]
         return {key.sha256 for key in table.keys}
 
     async with site.server(), dial(site.address, site.credentials) as channel:
-        call = channel.unary_stream(door.ROUTES)(b"")
+        call = channel.unary_stream(agent_api.ROUTES)(b"")
         assert (await next_table(), await trouble()) == (set(map(digest, older)), [])
         await site.store.write(add_keys, 450, WIDE)
         assert await next_table() > set(map(digest, older))
@@ -164,7 +165,7 @@ async def test_routes_come_and_go_and_the_file_stays_small(site):
         await eventually(lambda: "m" in table.models)
         await site.store.write(add_model, "a")
         await eventually(lambda: list(table.models) == ["a", "m"])
-        await site.store.write(models.delete, "admin", "m")
+        await site.store.write(changes.delete, "admin", "m")
         for number in range(30):
             key = await site.create(f"k{number}")
             await eventually(lambda: key in table.keys)  # noqa: B023

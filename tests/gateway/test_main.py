@@ -10,9 +10,9 @@ import pytest
 from llmgw.gateway.feed import TABLE_FILE
 from llmgw.gateway.main import run
 from llmgw.proto.address import Address
-from llmgw.proto.errors import Refused
 from llmgw.proto.routes import EndpointBackend
 from llmgw.security import keys, tokens
+from llmgw.util.errors import Refused
 from tests.gateway.harness import KEY, endpoint, free_port, localhost_certificate, route, text_of
 from tests.runner.harness import CHAT
 from tests.support.fake_engine import recorded, serving_on_loopback
@@ -20,18 +20,18 @@ from tests.support.waiting import until
 
 
 def started(gateway, *routes, **options):
-    gateway.door.start()
+    gateway.agent_api.start()
     gateway.start(**options).serve(*routes)
     return gateway
 
 
 def test_without_a_table_it_answers_503_until_any_of_its_servers_appears(own_gateway, engine):
     (own_gateway.folder / TABLE_FILE).write_text('{"routes": [')
-    gateway = own_gateway.start(servers=[f"127.0.0.1:{free_port()}", own_gateway.door.address])
+    gateway = own_gateway.start(servers=[f"127.0.0.1:{free_port()}", own_gateway.agent_api.address])
     assert [gateway.health(), gateway.post().status_code, gateway.http.get("/v1/models").status_code] == [
         503
     ] * 3
-    gateway.door.start()
+    gateway.agent_api.start()
     gateway.serve(route("chat", endpoint(engine)))
     assert [gateway.health(), gateway.post().status_code] == [200, 200]
 
@@ -41,11 +41,11 @@ def test_it_serves_from_disk_while_the_server_is_down_and_follows_it_again_after
     file = gateway.folder / TABLE_FILE
     until(lambda: file.exists() and tokens.digest(KEY) in file.read_text())
     assert file.stat().st_mode & 0o777 == 0o600
-    gateway.door.stop()
+    gateway.agent_api.stop()
     assert gateway.post().status_code == 200
     gateway.stop(signal.SIGKILL)
     assert gateway.start().post().status_code == 200
-    gateway.door.start()
+    gateway.agent_api.start()
     gateway.serve(route("chat", endpoint(engine)), keys=())
     assert gateway.post().status_code == 401
 
@@ -62,7 +62,7 @@ def test_a_table_that_cannot_be_saved_is_still_served_and_saved_later(own_gatewa
 
 def test_a_key_or_a_model_is_waited_for_only_while_a_table_is_on_its_way(own_gateway, engine):
     """The wait for a silent server is longer here than any client's patience, so no refusal comes from it."""
-    gateway, door = started(own_gateway, newer_table=600), own_gateway.door
+    gateway, agent_api = started(own_gateway, newer_table=600), own_gateway.agent_api
 
     def ask(model, key):
         return gateway.raw(f"GET /v1/models/{model} HTTP/1.1\r\nx-api-key: {key}\r\n\r\n".encode())
@@ -72,22 +72,22 @@ def test_a_key_or_a_model_is_waited_for_only_while_a_table_is_on_its_way(own_gat
             return int(sock.recv(12)[9:])
 
     assert (status(ask("chat", KEY)), status(ask("chat", "new"))) == (404, 401)
-    door.publish(route("chat", endpoint(engine)), keys=(KEY, "new"), late=True)
-    before = door.questions
+    agent_api.publish(route("chat", endpoint(engine)), keys=(KEY, "new"), late=True)
+    before = agent_api.questions
     waiting = [ask("chat", KEY), ask("chat", "new"), *(ask("chat", "wrong") for _ in range(50))]
-    until(lambda: door.questions > before and gateway.health())
-    door.release()
+    until(lambda: agent_api.questions > before and gateway.health())
+    agent_api.release()
     assert list(map(status, waiting)) == [200, 200, *[401] * 50]
-    assert door.questions - before < 5
+    assert agent_api.questions - before < 5
 
-    door.stop()
+    agent_api.stop()
     assert (status(ask("other", KEY)), status(ask("chat", "newer"))) == (404, 401)
-    door.publish(route("chat", endpoint(engine)), keys=("newer",))
-    door.start()
+    agent_api.publish(route("chat", endpoint(engine)), keys=("newer",))
+    agent_api.start()
     assert status(ask("chat", "newer")) == 200
 
 
-def test_an_expired_certificate_is_renewed_and_then_reaches_the_door_and_the_runners(own_gateway):
+def test_an_expired_certificate_is_renewed_and_then_reaches_the_agent_api_and_the_runners(own_gateway):
     expired = own_gateway.site.credentials("gateway", "gateway", life=-60)
     gateway = started(own_gateway, route("chat", own_gateway.site.ready().backend), any_backend=5)
     assert gateway.post().status_code == 200
@@ -146,7 +146,7 @@ def test_silent_clients_are_dropped_but_a_quiet_stream_is_not(own_gateway, engin
 
 def test_a_taken_port_and_a_missing_certificate_are_refused_with_the_fix(own_gateway, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        address, servers = Address(*taken.getsockname()), [own_gateway.door.address]
+        address, servers = Address(*taken.getsockname()), [own_gateway.agent_api.address]
         with pytest.raises(Refused, match=r"already in use.*`listen` in server\.yaml"):
             run(address, servers, own_gateway.folder)
         with pytest.raises(Refused, match="lacks the gateway's certificate"):

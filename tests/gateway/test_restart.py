@@ -9,7 +9,7 @@ import pytest
 
 from llmgw.gateway.handover import Handover
 from llmgw.proto.address import Address
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 from tests.gateway.harness import KEY, endpoint, entry, free_port, localhost_certificate, route
 from tests.gateway.restarts import Client
 from tests.support.waiting import until
@@ -36,7 +36,7 @@ def replace(own_gateway):
 
 
 def serving(gateway, engine, keys=(KEY,), **settings):
-    gateway.door.start()
+    gateway.agent_api.start()
     gateway.start(settings=settings).serve(route("chat", endpoint(engine)), keys=keys)
     gateway.http.headers["connection"] = "close"
     gateway.health()
@@ -102,7 +102,7 @@ def test_the_old_gateway_serves_until_the_new_one_has_a_table(own_gateway, engin
     client = serving(own_gateway, engine)
     table = own_gateway.folder / "routes.json"
     until(table.exists)
-    own_gateway.door.stop()
+    own_gateway.agent_api.stop()
     table.unlink()
     with client.load():
         old = replace(wait=False)
@@ -112,7 +112,7 @@ def test_the_old_gateway_serves_until_the_new_one_has_a_table(own_gateway, engin
         replace(wait=False)
         until(lambda: own_gateway.output.count("listening on") == 3, "the third gateway")
         assert TOOK_OVER not in own_gateway.output
-        own_gateway.door.start()
+        own_gateway.agent_api.start()
         assert old.wait(90) == 0
 
 
@@ -123,8 +123,8 @@ def test_a_worker_with_no_table_leaves_the_connections_to_the_first(own_gateway,
     first.suspend()
     try:
         with own_gateway.raw(b"GET /health HTTP/1.1\r\n\r\n") as asked:
-            own_gateway.door.start()
-            own_gateway.door.publish(route("chat", endpoint(engine)))
+            own_gateway.agent_api.start()
+            own_gateway.agent_api.publish(route("chat", endpoint(engine)))
             assert asked.recv(12) == b"HTTP/1.1 200"
     finally:
         first.resume()

@@ -5,9 +5,9 @@ import ssl
 import httpx
 import pytest
 
+from llmgw.config.gateway import GatewayTls
 from llmgw.gateway.certificate import Certificate
-from llmgw.proto.errors import BadInput
-from llmgw.proto.gateway import GatewayTls
+from llmgw.util.errors import BadInput
 from tests.gateway.harness import KEY, endpoint, localhost_certificate, route
 from tests.support.waiting import until
 
@@ -29,7 +29,7 @@ def test_tls_follows_a_renewal_and_cors_admits_only_the_listed_pages(own_gateway
         )
 
     trust()
-    gateway.door.start()
+    gateway.agent_api.start()
     tls = {"certificate": str(certificate), "key": str(key)}
     gateway.start(settings={"tls": tls, "cors_origins": [PAGE], "max_body": "1MiB"})
     gateway.serve(route("chat", endpoint(engine)))

@@ -27,11 +27,11 @@ real = pytest.mark.real
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, shared_cache):
-    folder, door = tmp_path_factory.mktemp("workers"), f"127.0.0.1:{free_port()}"
+    folder, agent_api = tmp_path_factory.mktemp("workers"), f"127.0.0.1:{free_port()}"
     # Its first server is never there.
-    gateway = {"workers": 2, "queue_size": 4, "servers": [f"127.0.0.1:{free_port()}", door]}
+    gateway = {"workers": 2, "queue_size": 4, "servers": [f"127.0.0.1:{free_port()}", agent_api]}
     with (
-        Cluster(folder, shared_cache, agent_listen=door, gateway=gateway) as cluster,
+        Cluster(folder, shared_cache, agent_listen=agent_api, gateway=gateway) as cluster,
         serving_on_loopback(folder / "engine") as first,
         serving_on_loopback(folder / "engine") as second,
     ):

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from llmgw.engines import proof
 from llmgw.host import gpu_memory
 from llmgw.host.probe import NoAnswer, Probe
-from llmgw.proto.readable import format_size
 from llmgw.runner import devices
+from llmgw.util.readable import format_size
 from tests.gpu.node_machine import SECONDS, Failed
 
 MIB = 2**20

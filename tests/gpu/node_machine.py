@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from pwd import getpwnam
 
-from llmgw.host import engine_user
+from llmgw.agent import engine_user
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.runner import confine, devices
 

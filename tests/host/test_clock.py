@@ -1,9 +1,9 @@
 import os
 import time
 
+from llmgw.agent.failed_logs import FailedLogs
 from llmgw.host import clock
 from llmgw.host.clock import MOST_JUMPS, Reading, Timeline
-from llmgw.host.failed_logs import FailedLogs
 
 DAY = 86400.0
 START = 1.8e9

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
+from llmgw.config import yamlfile
 from llmgw.host import systemd
 from llmgw.host.doctor import examine
 from llmgw.host.health import Memory
 from llmgw.host.nvidia import Smi
-from llmgw.proto import yamlfile
-from llmgw.proto.config import AgentConfig
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.doctor import Expectations
 from tests.support.nvidia import NvidiaSmi, gpus
 
@@ -23,10 +23,10 @@ def smi(tmp_path):
 @pytest.fixture
 def settings(tmp_path, smi):
     (tmp_path / "ib").mkdir()
-    with socket.create_server(("127.0.0.1", 0)) as door:
+    with socket.create_server(("127.0.0.1", 0)) as agent_api:
         yield {
             "node": "n1",
-            "servers": [f"127.0.0.1:{door.getsockname()[1]}"],
+            "servers": [f"127.0.0.1:{agent_api.getsockname()[1]}"],
             "data_dir": str(tmp_path / "data"),
             "nvidia_smi": str(smi.path),
             "ib_root": str(tmp_path / "ib"),
@@ -148,7 +148,7 @@ def test_the_command_prints_json_with_null_for_what_is_unknown(smi):
 def test_the_command_fails_for_a_missing_gpu_until_that_is_accepted(settings, smi, tmp_path):
     config = tmp_path / "agent.yaml"
     config.write_text(yamlfile.dump(settings))
-    Memory(tmp_path / "data").accept(Smi(smi.path).read(30))
+    Memory(tmp_path / "data").accept(Smi(smi.path).read(30), {})
     smi.show(smi.cards[:1])
     assert "has disappeared" in doctor("--config", config, status=1)
     assert len(json.loads(doctor("--config", config, "--accept-gpus", "--json"))["gpus"]) == 1

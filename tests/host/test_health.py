@@ -2,12 +2,12 @@ import errno
 
 import pytest
 
+from llmgw.agent.ledger import Book, Entry
 from llmgw.host import health
 from llmgw.host.health import Memory
-from llmgw.host.ledger import Book, Entry
 from llmgw.host.nvidia import Fault
 from llmgw.host.nvidia_xml import Reading, parse
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 from tests.support.nvidia import gpus, report
 
 BROKEN = Fault("nvidia-smi failed", "Mend it")
@@ -65,7 +65,7 @@ def test_only_new_ecc_errors_count_and_they_outlast_a_reboot_until_accepted(poll
     assert poll(gpus(1, ecc_aggregate=5)).faults == []
     assert "2 new uncorrectable" in poll(gpus(1, ecc_volatile=2, ecc_aggregate=7)).faults[0].detail
     assert poll(gpus(1, ecc_aggregate=7)).faults
-    Memory(tmp_path).accept(reading(gpus(1, ecc_aggregate=7)))
+    Memory(tmp_path).accept(reading(gpus(1, ecc_aggregate=7)), {})
     assert poll(gpus(1, ecc_aggregate=7)).faults == []
 
 
@@ -80,11 +80,10 @@ def test_accepting_renumbers_all_but_the_gpus_that_replicas_hold(tmp_path):
     agent = Memory(tmp_path)
     agent.update(reading(cards))
     book = Book(replicas={"r": Entry(model="chat", gpus={third.uuid: 2})})
-    (tmp_path / "ledger.json").write_text(book.model_dump_json())
     (spare,) = gpus(1, machine=9)
     now = reading([first, third, spare])
     assert len(agent.update(now).gpus) == 4
-    Memory(tmp_path).accept(now)
+    Memory(tmp_path).accept(now, book.held_gpus())
     verdict = agent.update(now)
     assert ([gpu.uuid for gpu in verdict.gpus], verdict.faults) == ([first.uuid, spare.uuid, third.uuid], [])
 
@@ -92,9 +91,9 @@ def test_accepting_renumbers_all_but_the_gpus_that_replicas_hold(tmp_path):
 def test_a_failing_driver_cannot_be_accepted_but_an_absent_one_can(poll, tmp_path):
     absent = Fault("no nvidia-smi", "Install it", may_be_meant=True)
     with pytest.raises(Refused, match="nothing to accept"):
-        Memory(tmp_path).accept(BROKEN)
+        Memory(tmp_path).accept(BROKEN, {})
     assert poll(absent).faults == [absent]
-    Memory(tmp_path).accept(absent)
+    Memory(tmp_path).accept(absent, {})
     assert (poll(absent).faults, poll(BROKEN).faults) == ([], [BROKEN])
     poll(gpus(1))
     assert poll(absent).faults == [absent]

@@ -5,10 +5,10 @@ import subprocess
 import pytest
 
 from llmgw.host import power, probe
-from llmgw.host.files import write_atomic
 from llmgw.host.inventory import Inventory, Pace
 from llmgw.host.probe import NoAnswer, Probe
-from llmgw.proto.config import AgentConfig
+from llmgw.proto.agent_config import AgentConfig
+from llmgw.util.files import write_atomic
 from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.waiting import until
 

@@ -1,8 +1,8 @@
 import pytest
 
 from llmgw.host import network
-from llmgw.proto.config import MachineSettings
-from llmgw.proto.errors import Unavailable
+from llmgw.proto.agent_config import MachineSettings
+from llmgw.util.errors import Unavailable
 
 
 def address(**settings):

@@ -1,7 +1,7 @@
 import socket
 
+from llmgw.agent.ledger import Entry, Ledger
 from llmgw.host import rendezvous
-from llmgw.host.ledger import Entry, Ledger
 
 
 def test_a_replica_keeps_its_port_and_shares_it_with_no_replica_and_no_listener(tmp_path):

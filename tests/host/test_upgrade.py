@@ -9,14 +9,14 @@ from contextlib import ExitStack
 
 import pytest
 
+from llmgw.agent.slurm import gate
 from llmgw.host import machine, systemd
-from llmgw.host.slurm import gate
-from llmgw.host.tasks import in_background
 from llmgw.host.upgrade import trial, unit
 from llmgw.host.upgrade.guard import Guard
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import GUARD_UNIT, Trials
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.tasks import in_background
 from tests.support.waiting import until
 
 

@@ -13,7 +13,7 @@ SET_UP = """
 import sys
 from pathlib import Path
 from llmgw.host.exporter import set_up
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 try:
     print(set_up(Path(sys.argv[2]) if sys.argv[2:] else None, sys.argv[1]))
 except Refused as error:

@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from llmgw.artifacts.cache import Cache
-from llmgw.worker.embedded import process as temporal
+from llmgw.server.embedded import process as temporal
 from tests.gateway.harness import localhost_certificate
 from tests.gateway.restarts import Client
 from tests.support import fake_engine

@@ -90,8 +90,8 @@ def test_doctors_problem_stops_it_unless_it_is_ignored_and_no_join_points_to_the
 
 
 def test_a_supplied_llamacpp_that_cannot_run_fails_the_command(room):
-    host, door = room.lab.hosts[2], f"{room.lab.address}:{room.door.rpartition(':')[2]}"
-    flags = ("--server", door, "--serve", "--llamacpp-bin", "/no/llama-server", "--ignore-checks")
+    host, agent_api = room.lab.hosts[2], f"{room.lab.address}:{room.agent_api.rpartition(':')[2]}"
+    flags = ("--server", agent_api, "--serve", "--llamacpp-bin", "/no/llama-server", "--ignore-checks")
     assert "spare has joined, but" in room.add(host, *flags, status=1).stderr
 
 

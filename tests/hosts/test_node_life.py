@@ -8,10 +8,11 @@ import grpc
 import pytest
 
 from llmgw import __version__
-from llmgw.proto import door, yamlfile
-from llmgw.proto.config import AgentConfig
+from llmgw.clients.channel import dial_blocking
+from llmgw.config import yamlfile
+from llmgw.proto import agent_api
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.security.credentials import Credentials
-from llmgw.uplink.channel import dial_blocking
 from tests.support import next_release
 from tests.support.cluster import chat_model, tokens_in
 from tests.support.hosts import Lab
@@ -106,15 +107,16 @@ def test_a_removed_nodes_certificate_is_refused_and_the_rebuilt_machine_comes_ba
     assert "is not lost" in room.run("node", "remove", host.name, status=1).stderr
     host.rebuild()
     until(lambda: room.node(host.name)["state"] == "lost")
-    with dial_blocking(room.door.replace("0.0.0.0", "127.0.0.1"), copy) as channel:
+    with dial_blocking(room.agent_api.replace("0.0.0.0", "127.0.0.1"), copy) as channel:
         ask = channel.unary_unary("/temporal.api.workflowservice.v1.WorkflowService/GetSystemInfo")
         assert ask(b"")
         room.run("node", "remove", host.name)
         assert ask.future(b"").exception().details() == "this certificate is revoked"
     copy.certificate.write_bytes(copy.renewal.read_bytes())
-    with dial_blocking(room.door.replace("0.0.0.0", "127.0.0.1"), copy) as channel:
+    with dial_blocking(room.agent_api.replace("0.0.0.0", "127.0.0.1"), copy) as channel:
         assert (
-            channel.unary_unary(door.RENEW).future(b"").exception().code() == grpc.StatusCode.UNAUTHENTICATED
+            channel.unary_unary(agent_api.RENEW).future(b"").exception().code()
+            == grpc.StatusCode.UNAUTHENTICATED
         )
     assert not room.node(host.name)
     room.run("ctl", "operations", "model/chat")

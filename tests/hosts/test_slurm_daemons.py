@@ -14,8 +14,8 @@ from tests.support.waiting import until
 CALL = """
 import json, sys
 from pathlib import Path
-from llmgw.host.slurm import daemons
-from llmgw.proto.errors import LlmgwError
+from llmgw.agent.slurm import daemons
+from llmgw.util.errors import LlmgwError
 from llmgw.proto.slurm_node import SlurmOrders
 orders, state, error = SlurmOrders.model_validate_json(sys.stdin.read()), Path("/var/lib/agent/slurm"), None
 try:

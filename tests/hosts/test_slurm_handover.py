@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llmgw.host.slurm import gate
+from llmgw.agent.slurm import gate
 from llmgw.proto.slurm_node import Posture, Tenancy
 from tests.support import site_slurm, tenant_agent
 from tests.support.hosts import Lab

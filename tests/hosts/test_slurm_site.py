@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from llmgw.agent.slurm.containers import PLUGIN
 from llmgw.artifacts import conda, containers
 from llmgw.artifacts.cache import Cache
-from llmgw.host.slurm.containers import PLUGIN
 from tests.support import slurm_site
 from tests.support.github import StandInGitHub
 from tests.support.hosts import Lab
@@ -17,8 +17,8 @@ from tests.support.waiting import until
 SERVE = """
 import json, os
 from pathlib import Path
-from llmgw.host.slurm import containers, shared, users
-from llmgw.proto.errors import LlmgwError
+from llmgw.agent.slurm import containers, shared, users
+from llmgw.util.errors import LlmgwError
 from llmgw.proto.slurm_node import ContainerOrders, SharedOrders, UserOrders
 os.umask(0o077)
 state = Path("/root/state")

@@ -2,9 +2,9 @@
 
 import time
 
-from llmgw.commands import claims, facility
-from llmgw.commands.slurm import cluster as slurm
-from llmgw.commands.slurm import lending
+from llmgw.control.maintenance import claims, facility
+from llmgw.control.slurm import cluster as slurm
+from llmgw.control.slurm import lending
 from llmgw.proto.calls import Outcome, install_ref
 from llmgw.proto.maintenance import HoldRequest
 from llmgw.proto.reports import Gpu, Health, Load

@@ -12,7 +12,7 @@ from sqlalchemy.exc import IntegrityError
 
 from llmgw.artifacts import weights
 from llmgw.artifacts.cache import key_of
-from llmgw.commands import onboarding
+from llmgw.control.nodes import onboarding
 from llmgw.proto.calls import Progress
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.events import SYSTEM, EventQuery

@@ -7,12 +7,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import delete, event, text
 
 from llmgw.api import metrics, monitoring
-from llmgw.commands import exporters, labels, models
+from llmgw.control.models import changes
+from llmgw.control.nodes import exporters, labels
 from llmgw.proto.maintenance import LabelRequest
 from llmgw.security.identity import Identity, Role
+from llmgw.server.state import open_state
 from llmgw.store import certificates, operations, replicas
 from llmgw.store.tables.traffic import demand
-from llmgw.worker.state import open_state
 from tests.monitoring import busy
 from tests.support.admin import app_for
 from tests.support.places import CHECKOUT
@@ -95,7 +96,7 @@ def test_with_no_gateway_heard_the_queue_is_unknown_and_not_empty(filled):
 
 def test_a_deleted_model_takes_its_series_along(filled):
     with filled.store.writing() as db:
-        models.delete(db, "ann", "chat")
+        changes.delete(db, "ann", "chat")
     assert b'"chat"' not in metrics.exposition(filled)
 
 

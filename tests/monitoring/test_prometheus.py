@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from llmgw.api import metrics
-from llmgw.commands import accounts, personal_tokens
+from llmgw.control.access import accounts, personal_tokens
 from llmgw.proto.accounts import NewAccount, TokenRequest
 from tests.support import prometheus
 from tests.support.admin import ROOT

@@ -6,9 +6,9 @@ from llmgw.placement.explain import explain, in_words
 from llmgw.placement.headroom import headroom
 from llmgw.placement.planner import plan
 from llmgw.placement.power import draws
-from llmgw.proto.errors import NotFound
 from llmgw.proto.fleet import Claim, Fleet, Gpu, Model, Node
 from llmgw.proto.models import Profile
+from llmgw.util.errors import NotFound
 from tests.placement.fleets import GIB, fleet, model, node, replica, started, stopped
 
 IB = frozenset({"ib"})

@@ -7,14 +7,14 @@ from itertools import combinations
 
 import pytest
 
+from llmgw.config import yamlfile
+from llmgw.config.fleet_file import FleetFile
 from llmgw.placement import dry_run
 from llmgw.placement.explain import explain
 from llmgw.placement.files import to_file, to_fleet
 from llmgw.placement.headroom import headroom
 from llmgw.placement.planner import plan
-from llmgw.proto import yamlfile
 from llmgw.proto.fleet import Claim, Model
-from llmgw.proto.fleet_file import FleetFile
 from tests.placement.fleets import World, check_starts, random_fleet, random_profile
 
 FLEETS = int(os.environ.get("LLMGW_TEST_FLEETS", 100))

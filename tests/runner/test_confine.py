@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from llmgw.host import engine_user
+from llmgw.agent import engine_user
 from llmgw.proto.runner import LOG_FILE
 from tests.support.waiting import until
 

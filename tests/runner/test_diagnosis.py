@@ -136,11 +136,11 @@ def test_a_workers_own_error_comes_before_another_workers_loss_of_it():
 
 @pytest.mark.parametrize("level", ["WARNING", "ERROR"])
 def test_what_the_engine_survived_is_not_the_cause(level):
-    harmless = vllm_record(traceback("RuntimeError: Could not find nvcc"), level, "probe.py")
-    assert read(harmless + vllm_failure("NovelError: it")).cause == "NovelError: it"
-    assert read(harmless + traceback("NovelError: it")).cause == "NovelError: it"
-    assert read(harmless, code=-9).cause == ""
-    assert read(harmless + "loading\n" * 100).cause == ""
+    sanitize = vllm_record(traceback("RuntimeError: Could not find nvcc"), level, "probe.py")
+    assert read(sanitize + vllm_failure("NovelError: it")).cause == "NovelError: it"
+    assert read(sanitize + traceback("NovelError: it")).cause == "NovelError: it"
+    assert read(sanitize, code=-9).cause == ""
+    assert read(sanitize + "loading\n" * 100).cause == ""
 
 
 def test_a_request_is_neither_taken_for_the_cause_nor_quoted():

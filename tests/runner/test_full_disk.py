@@ -7,15 +7,15 @@ from itertools import count
 
 import pytest
 
-from llmgw.host import spares
-from llmgw.host.ledger import Entry
-from llmgw.host.slurm import gate, switch
-from llmgw.proto.door import Certificates
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.agent.keeper import Runners
+from llmgw.agent.ledger import Entry
+from llmgw.agent.slurm import gate, switch
+from llmgw.proto.agent_api import Certificates
 from llmgw.proto.runner import RunnerSpec
 from llmgw.proto.slurm_node import Posture
-from llmgw.runner.keeper import Runners
 from llmgw.security.credentials import Credentials
+from llmgw.util import spares
+from llmgw.util.errors import Refused, Unavailable
 from tests.runner.harness import alive
 from tests.support import fake_engine
 from tests.support.waiting import until

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from llmgw.host.ledger import Entry
-from llmgw.runner import keeper
-from llmgw.runner.keeper import Runners
+from llmgw.agent import keeper
+from llmgw.agent.keeper import Runners
+from llmgw.agent.ledger import Entry
 from tests.support.waiting import until
 
 

@@ -4,11 +4,11 @@ import signal
 import psutil
 import pytest
 
-from llmgw.host.ledger import Entry
-from llmgw.proto.errors import Refused
+from llmgw.agent.keeper import Runners
+from llmgw.agent.ledger import Entry
 from llmgw.proto.runner import SPEC_FILE, GpuUse, RunnerSpec
-from llmgw.runner.keeper import Runners
 from llmgw.runner.supervisor import WAITING
+from llmgw.util.errors import Refused
 from tests.runner.harness import alive
 from tests.support.waiting import until
 

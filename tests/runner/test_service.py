@@ -6,7 +6,7 @@ import time
 import pytest
 
 from llmgw.agent import revocations
-from llmgw.proto.door import Revocations
+from llmgw.proto.agent_api import Revocations
 from llmgw.proto.runner import HEALTH_PATH, LOG_PATH, RETRY_HEADER, STATUS_PATH, LogChunk
 from llmgw.security.authority import Authority
 from llmgw.security.keys import Holder

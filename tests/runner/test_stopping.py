@@ -3,8 +3,8 @@ import signal
 
 import pytest
 
-from llmgw.host.files import in_use
 from llmgw.proto.runner import LOCK_FILE, RETRY_HEADER
+from llmgw.util.files import in_use
 from tests.runner.harness import alive
 
 HELD = {"stream": True, "fake": {"gate": "go"}}

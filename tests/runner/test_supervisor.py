@@ -7,7 +7,6 @@ import sys
 import psutil
 import pytest
 
-from llmgw.host.files import in_use
 from llmgw.proto.runner import (
     ENGINE_SOCKET,
     LOCK_FILE,
@@ -17,6 +16,7 @@ from llmgw.proto.runner import (
     STATUS_PATH,
     RunnerStatus,
 )
+from llmgw.util.files import in_use
 from tests.runner.harness import alive
 from tests.support.waiting import until
 

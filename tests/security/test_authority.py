@@ -1,9 +1,9 @@
 import pytest
 
-from llmgw.proto.errors import BadInput
 from llmgw.security import keys
 from llmgw.security.authority import Authority, requested_key
 from llmgw.security.identity import Identity, Role
+from llmgw.util.errors import BadInput
 from tests.support.pki import credentials_for
 
 

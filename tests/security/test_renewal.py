@@ -6,11 +6,11 @@ from unittest.mock import patch
 import pytest
 from cryptography import x509
 
+from llmgw.clients.renewal import is_better
 from llmgw.security import keys
 from llmgw.security.authority import Authority
 from llmgw.security.identity import Identity, Role
-from llmgw.uplink.renewal import is_better
-from llmgw.worker.state import renew_own
+from llmgw.server.state import renew_own
 
 DAY = 86400.0
 NODE = Identity(Role.NODE, "n1")

@@ -7,8 +7,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmgw.proto.errors import BadInput
 from llmgw.security import ssh_keys
+from llmgw.util.errors import BadInput
 
 
 def public(key):

@@ -1,8 +1,8 @@
 import pytest
 
-from llmgw.proto.errors import BadInput
 from llmgw.proto.slurm_node import Gres, Hardware, Layout, Member
 from llmgw.slurm import conf
+from llmgw.util.errors import BadInput
 
 HOOKS = conf.Hooks("/prolog", "/epilog", "/pyxis.so")
 

@@ -13,15 +13,15 @@ from typer.testing import CliRunner
 from llmgw.cli.config import load_config
 from llmgw.cli.main import app
 from llmgw.cli.server import settings_at
-from llmgw.host.files import sole_user
-from llmgw.proto import yamlfile
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.config import yamlfile
+from llmgw.config.server import ServerConfig
+from llmgw.server import backup
+from llmgw.server.restore import restore
+from llmgw.server.state import open_state
 from llmgw.store import events, restores, routes, schema, snapshot
 from llmgw.store.tables import metadata
-from llmgw.worker import backup
-from llmgw.worker.restore import restore
-from llmgw.worker.state import open_state
+from llmgw.util.errors import BadInput, Refused
+from llmgw.util.files import sole_user
 from tests.fixtures.state import fill
 from tests.store.test_schema import next_release as next_release
 
@@ -110,7 +110,7 @@ def test_a_backup_is_of_one_moment_and_holds_up_no_writer(state, tmp_path, monke
 ON_A_SMALL_DISK = """
 import shutil, sqlite3, sys
 from pathlib import Path
-from llmgw.proto.errors import Unavailable
+from llmgw.util.errors import Unavailable
 from llmgw.store.database import Store
 from llmgw.store.snapshot import snapshot
 

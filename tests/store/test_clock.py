@@ -5,18 +5,18 @@ import time
 import pytest
 from sqlalchemy import delete, insert, select
 
-from llmgw.commands import traffic
-from llmgw.commands.servers import enter
+from llmgw.control.servers import enter
+from llmgw.control.usage import traffic
 from llmgw.proto.events import EventQuery
 from llmgw.proto.keys import KeyRequest
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder, load_key, new_key
+from llmgw.server.clock import ClockDiffers, ClockWatch
+from llmgw.server.upkeep import Upkeep
 from llmgw.store import claims, events, keys, nodes, operations, servers, sign_ins, slurm, tables
 from llmgw.store.tables.events import events as event_rows
 from llmgw.store.tables.servers import clock as timeline
 from llmgw.store.tables.traffic import model_traffic, usage
-from llmgw.worker.clock import ClockDiffers, ClockWatch
-from llmgw.worker.upkeep import Upkeep
 
 DAY = 86400.0
 COUNTS = dict.fromkeys(("requests", "prompt_tokens", "completion_tokens"), 1)

@@ -9,9 +9,9 @@ import pytest
 from sqlalchemy import func, insert, select
 
 from llmgw.proto.calls import RECONCILE, Progress
+from llmgw.server.state import sqlite_file
 from llmgw.store import operations, routes, tables
 from llmgw.store.database import Store
-from llmgw.worker.state import sqlite_file
 
 
 @pytest.fixture

@@ -12,14 +12,15 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, insert, select
 
-from llmgw.commands import fleet, routes
-from llmgw.commands.slurm import handover, orders
+from llmgw.control.models import routes
+from llmgw.control.planning import fleet
+from llmgw.control.slurm import handover, orders
 from llmgw.placement.planner import plan
-from llmgw.proto.errors import Refused
 from llmgw.store import keys, machines, models, operations, schema, servers, usage
 from llmgw.store.database import Store
 from llmgw.store.snapshot import tables_in
 from llmgw.store.tables import metadata
+from llmgw.util.errors import Refused
 from tests.fixtures import STATES
 from tests.support.admin import Listener
 
@@ -59,8 +60,8 @@ def left_behind(request, old):
 
 @pytest.fixture
 def state(tmp_path):
-    from llmgw.proto.config import ServerConfig
-    from llmgw.worker.state import open_state
+    from llmgw.config.server import ServerConfig
+    from llmgw.server.state import open_state
 
     cluster = open_state(ServerConfig(state_dir=tmp_path / "state", cache_dir=tmp_path / "cache"))
     cluster.store.close()

@@ -8,10 +8,10 @@ from contextlib import closing
 
 import pytest
 
-from llmgw.proto.errors import BadInput, Refused, Unavailable
 from llmgw.store import postgres as driver
 from llmgw.store import routes, schema
 from llmgw.store.database import Store
+from llmgw.util.errors import BadInput, Refused, Unavailable
 from tests.support.cluster import free_port
 
 pytestmark = pytest.mark.real

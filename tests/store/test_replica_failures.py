@@ -2,18 +2,18 @@ import time
 
 import pytest
 
-from llmgw.commands import logs
-from llmgw.commands.model_status import replica_view
+from llmgw.control.models import logs
+from llmgw.control.models.model_status import replica_view
 from llmgw.proto import fleet
-from llmgw.proto.door import FailedLog
-from llmgw.proto.errors import Refused
+from llmgw.proto.agent_api import FailedLog
 from llmgw.proto.models import Profile
 from llmgw.proto.reports import NodeReport, ShardReport
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.views import LogsRequest
 from llmgw.security.identity import Identity, Role
+from llmgw.server.agent_api.intake import Intake
 from llmgw.store import replica_logs, replicas
-from llmgw.worker.door.intake import Intake
+from llmgw.util.errors import Refused
 from tests.support.stored import add_model, add_node
 
 

@@ -4,12 +4,12 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from llmgw.host.files import sole_user
-from llmgw.proto.errors import Refused, Unavailable
+from llmgw.server.state import open_existing, open_state
 from llmgw.store import holds, routes, schema
 from llmgw.store.database import Store
 from llmgw.store.tables import metadata
-from llmgw.worker.state import open_existing, open_state
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.files import sole_user
 
 
 def test_the_migrations_give_the_tables_that_the_code_uses(db):

@@ -12,7 +12,7 @@ from starlette.datastructures import State
 from llmgw.api.app import attach, with_routes
 from llmgw.api.backend import Backend
 from llmgw.api.cookies import csrf_token
-from llmgw.commands import accounts, personal_tokens, sign_in
+from llmgw.control.access import accounts, personal_tokens, sign_in
 from llmgw.proto.accounts import TOKEN_HOLDER, Caller, NewAccount, Role, TokenRequest
 
 URL = "http://127.0.0.1:9090"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmgw.host.files import write_atomic
+from llmgw.util.files import write_atomic
 from tests.support import debian
 
 DAY = 86400

@@ -16,12 +16,12 @@ import httpx
 import openai
 import psutil
 
+from llmgw.agent.keeper import Runners
 from llmgw.artifacts import weights
 from llmgw.artifacts.cache import Cache
 from llmgw.cli.client import connect
-from llmgw.proto import yamlfile
-from llmgw.proto.errors import Unavailable
-from llmgw.runner.keeper import Runners
+from llmgw.config import yamlfile
+from llmgw.util.errors import Unavailable
 from tests.support.waiting import until
 
 LLMGW = [sys.executable, "-m", "llmgw"]
@@ -96,7 +96,7 @@ class Cluster:
         self.cache = Path(cache)
         self.admin_url = f"http://{self.settings['admin_listen']}"
         self.url = f"http://{self.settings['listen']}/v1"
-        self.door = self.settings["agent_listen"]
+        self.agent_api = self.settings["agent_listen"]
         self.processes = {}
         self._key = None
 

@@ -1,7 +1,7 @@
 import os
 import subprocess
 
-from llmgw.host.files import locked
+from llmgw.util.files import locked
 from tests.support.places import cache_folder
 
 

@@ -1,28 +1,28 @@
-"""Several servers' doors on one PostgreSQL, in this process. No loop beats or reads the store."""
+"""Several servers' agent APIs on one PostgreSQL, in this process. No loop beats or reads the store."""
 
 import os
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from llmgw.commands import servers
-from llmgw.proto.config import ServerConfig
-from llmgw.worker import invitations
-from llmgw.worker.door.server import Door
-from llmgw.worker.state import open_state
-from llmgw.worker.upstream import Upstream
+from llmgw.config.server import ServerConfig
+from llmgw.control import servers
+from llmgw.server import invitations
+from llmgw.server.agent_api.server import AgentApi
+from llmgw.server.state import open_state
+from llmgw.server.upstream import Upstream
 from tests.support.cluster import free_port
 from tests.support.pki import credentials_for
 
 
 @asynccontextmanager
-async def doors(folder, url, *temporals):
+async def api_addresses(folder, url, *temporals):
     """One for each `temporal` setting. Each has its `Cluster`'s fields, and `node`, a certificate for n1."""
     made = []
     async with AsyncExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, LLMGW_CACHE=""))
         stack.enter_context(patch("llmgw.store.servers.DOWN_AFTER", 3600))
-        stack.enter_context(patch("llmgw.worker.door.guard.STALE_AFTER", 3600))
+        stack.enter_context(patch("llmgw.server.agent_api.guard.STALE_AFTER", 3600))
         for number, temporal in enumerate(temporals):
             config = ServerConfig(
                 state_dir=folder / f"server{number}",
@@ -37,10 +37,12 @@ async def doors(folder, url, *temporals):
             cluster = open_state(config)
             stack.callback(cluster.store.close)
             await cluster.store.write(servers.enter, config)
-            door = Door(cluster, Upstream(config.temporal))
-            stack.push_async_callback(door._link.close)
-            await door.open()
-            stack.push_async_callback(door._server.stop, None)
+            agent_api = AgentApi(cluster, Upstream(config.temporal))
+            stack.push_async_callback(agent_api._link.close)
+            await agent_api.open()
+            stack.push_async_callback(agent_api._server.stop, None)
             node = credentials_for(cluster.authority, folder / f"node{number}", "node", "n1")
-            made.append(SimpleNamespace(**vars(cluster), door=door, address=config.agent_listen, node=node))
+            made.append(
+                SimpleNamespace(**vars(cluster), agent_api=agent_api, address=config.agent_listen, node=node)
+            )
         yield made

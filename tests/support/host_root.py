@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from llmgw.host.files import locked, private_dir
+from llmgw.util.files import locked, private_dir
 from tests.support import debian
 from tests.support.places import cache_folder
 

@@ -17,10 +17,10 @@ _CHANGES = {
     "__init__.py": (__version__, VERSION),
     "proto/models.py": ("    nodes: int = Field(1,", "    later: int = 7\n    nodes: int = Field(1,"),
     "proto/calls.py": ("    rank: int = 0\n", "    rank: int = 0\n    later: int = 7\n"),
-    "proto/door.py": ("    away: bool\n", "    later: int = 7\n    away: bool\n"),
+    "proto/agent_api.py": ("    away: bool\n", "    later: int = 7\n    away: bool\n"),
     "proto/reports.py": ("    address: Host\n", "    later: int = 7\n    address: Host\n"),
     "host/upgrade/unit.py": ('"1048576"', f'"{FILES}"'),
-    "agent/main.py": (
+    "worker/node.py": (
         "import asyncio\n",
         f"""import os, time
 if os.path.exists({FAULT!r}):

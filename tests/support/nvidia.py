@@ -11,7 +11,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llmgw.host.files import write_atomic
+from llmgw.util.files import write_atomic
 
 DRIVER = "580.95.05"
 NO_DRIVER = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."

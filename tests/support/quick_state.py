@@ -5,9 +5,9 @@ import shutil
 import pytest
 from argon2 import PasswordHasher
 
-from llmgw.proto.config import ServerConfig
+from llmgw.config.server import ServerConfig
 from llmgw.security import passwords
-from llmgw.worker.state import open_state
+from llmgw.server.state import open_state
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from llmgw.artifacts import bundle, conda
 from llmgw.artifacts.cache import Cache
 from llmgw.engines.llamacpp import builds as llamacpp
-from llmgw.worker.embedded import process as temporal
+from llmgw.server.embedded import process as temporal
 from tests.support.cluster import QUICK_CHAT, Cluster, gguf_of
 from tests.support.waiting import until
 

@@ -17,10 +17,10 @@ class Servers:
     def __init__(
         self, folder, cache, store, temporal, *, count=2, own_caches=False, host="127.0.0.1", **settings
     ):
-        folder, doors = Path(folder), [f"{host}:{free_port()}" for _ in range(count)]
+        folder, api_addresses = Path(folder), [f"{host}:{free_port()}" for _ in range(count)]
         self.each = []
-        for number, door in enumerate(doors):
-            own = settings | {"agent_listen": door, "store": store}
+        for number, agent_api in enumerate(api_addresses):
+            own = settings | {"agent_listen": agent_api, "store": store}
             own |= {} if number else {"temporal": temporal}
             its_cache = folder / f"cache{number}" if number and own_caches else cache
             self.each.append(Cluster(folder / f"server{number}", its_cache, **own))
@@ -39,6 +39,6 @@ class Servers:
                 stack.callback(server.close)
 
     def states(self):
-        """`up` or `down`, by the door's address."""
+        """`up` or `down`, by the agent API's address."""
         listed = json.loads(self.each[0].run("server", "list", "--json").stdout)
         return {server["address"]: server["state"] for server in listed}

@@ -2,7 +2,8 @@
 
 import time
 
-from llmgw.commands import fleet, models
+from llmgw.control.models import changes
+from llmgw.control.planning import fleet
 from llmgw.placement.planner import plan
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.reports import InstalledEngine, Load, Machine
@@ -29,7 +30,7 @@ def add_node(db, id, **machine):
 
 
 def add_model(db, name="m", **spec):
-    return models.store_model(db, "test", ModelSpec(name=name, source=WEIGHTS.source, **spec), WEIGHTS)
+    return changes.store_model(db, "test", ModelSpec(name=name, source=WEIGHTS.source, **spec), WEIGHTS)
 
 
 def reconcile(db, state, now=None):

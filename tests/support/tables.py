@@ -4,7 +4,7 @@ import time
 
 from sqlalchemy import insert
 
-from llmgw.commands.keys import PREFIX
+from llmgw.control.access.keys import PREFIX
 from llmgw.security.tokens import digest
 from llmgw.store import routes
 from llmgw.store.tables.traffic import api_keys

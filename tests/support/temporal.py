@@ -12,7 +12,7 @@ from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from llmgw.artifacts.cache import Cache
 from llmgw.security.authority import Authority
 from llmgw.security.identity import SERVER_NAME
-from llmgw.worker.embedded import process
+from llmgw.server.embedded import process
 from tests.support.cluster import free_port
 from tests.support.pki import credentials_for
 from tests.support.waiting import until

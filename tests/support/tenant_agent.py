@@ -5,10 +5,10 @@ import threading
 import time
 from pathlib import Path
 
-from llmgw.host.files import write_atomic
-from llmgw.host.slurm import gate
-from llmgw.host.slurm.tenancy import Overtaken, Tenant
+from llmgw.agent.slurm import gate
+from llmgw.agent.slurm.tenancy import Overtaken, Tenant
 from llmgw.proto.slurm_node import Posture, SlurmOrders
+from llmgw.util.files import write_atomic
 
 DATA, TALK = Path("/var/lib/tenant"), Path("/run/tenant")
 

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from llmgw.cli.config import load_config
-from llmgw.commands import models
+from llmgw.control.models import changes
+from llmgw.server.state import open_state
 from llmgw.store import operations
-from llmgw.worker.state import open_state
 from tests.support.cluster import QUICK_CHAT, Cluster, alive, chat_model, gguf_of, tokens_in
 from tests.support.hub import StandInHub
 from tests.support.waiting import until
@@ -55,7 +55,7 @@ def test_an_intent_that_was_stored_and_never_signalled_is_carried_out(cluster):
     cluster.kill("server")
     store = open_state(load_config(cluster.config)).store
     with store.writing() as db:
-        models.scale(db, "test", "chat", 2)
+        changes.scale(db, "test", "chat", 2)
         assert [operation.id for operation in operations.unseen(db)] == ["reconcile"]
     store.close()
     cluster.start_server()

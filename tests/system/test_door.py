@@ -14,14 +14,14 @@ from temporalio.api.workflowservice import v1 as api
 from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Replayer
 
-from llmgw.activities.client import connect
 from llmgw.artifacts.conda import host_platform
-from llmgw.proto import door
+from llmgw.clients.channel import dial_blocking
+from llmgw.clients.temporal import connect
+from llmgw.proto import agent_api
 from llmgw.security.authority import Authority
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import node_tls_name
-from llmgw.uplink.channel import dial_blocking
-from llmgw.worker.server import WORKFLOWS, workflow_runner
+from llmgw.worker.control import WORKFLOWS, workflow_runner
 from tests.support.cluster import QUICK_CHAT, Cluster, chat_model, gguf_of
 from tests.support.pki import credentials_for
 from tests.support.waiting import until
@@ -33,7 +33,7 @@ NOBODY = 65534
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, shared_cache):
-    with Cluster(tmp_path_factory.mktemp("door"), shared_cache, debug_pprof=True) as cluster:
+    with Cluster(tmp_path_factory.mktemp("agent API"), shared_cache, debug_pprof=True) as cluster:
         cluster.start().apply(chat_model())
         cluster.issue("other")
         yield cluster
@@ -45,7 +45,7 @@ def of_node(cluster, name):
 
 def call(cluster, credentials, method, request):
     body = request if isinstance(request, bytes) else request.SerializeToString()
-    with dial_blocking(cluster.door, credentials) as channel:
+    with dial_blocking(cluster.agent_api, credentials) as channel:
         return next(channel.unary_stream(method)(body, timeout=60))
 
 
@@ -57,18 +57,18 @@ def refusal(cluster, credentials, method, request=b""):
 
 def test_a_node_hands_over_only_the_logs_of_its_own_failed_replicas(cluster):
     (replica,) = cluster.replicas("chat")
-    log = door.FailedLog(replica=replica["id"], text="made up").model_dump_json().encode()
+    log = agent_api.FailedLog(replica=replica["id"], text="made up").model_dump_json().encode()
     for node in ("n1", "other"):
         assert (
-            refusal(cluster, of_node(cluster, node), door.KEEP_LOG, log)
+            refusal(cluster, of_node(cluster, node), agent_api.KEEP_LOG, log)
             == grpc.StatusCode.FAILED_PRECONDITION
         )
 
 
 def test_a_node_gets_the_variables_only_of_its_own_replicas(cluster):
     replica = cluster.replicas("chat")[0]["id"].encode()
-    assert call(cluster, of_node(cluster, "n1"), door.ENV, replica) == b"{}"
-    assert refusal(cluster, of_node(cluster, "other"), door.ENV, replica) == DENIED
+    assert call(cluster, of_node(cluster, "n1"), agent_api.ENV, replica) == b"{}"
+    assert refusal(cluster, of_node(cluster, "other"), agent_api.ENV, replica) == DENIED
 
 
 def poll_of(queue):
@@ -89,7 +89,7 @@ def test_a_node_cannot_answer_another_nodes_task(cluster):
     idle, other = of_node(cluster, "idle"), of_node(cluster, "other")
     machine = {"release": "0", "address": "127.0.0.1", "platform": host_platform(), "glibc": "2.36"}
     report = {"machine": machine | {"cpus": 1, "memory": 0}, "load": {}, "engines": {}, "shards": {}}
-    assert call(cluster, idle, door.REPORT, json.dumps(report).encode())
+    assert call(cluster, idle, agent_api.REPORT, json.dumps(report).encode())
     reply = call(cluster, idle, SERVICE + "PollActivityTaskQueue", poll_of("node-idle"))
     token = api.PollActivityTaskQueueResponse.FromString(reply).task_token
     for name in ("RecordActivityTaskHeartbeat", "RespondActivityTaskCompleted", "RespondActivityTaskFailed"):
@@ -103,9 +103,9 @@ def test_a_node_cannot_answer_another_nodes_task(cluster):
 
 
 async def test_a_node_cannot_start_or_signal_a_workflow_or_read_history(cluster):
-    server = await connect(lambda: cluster.door, Credentials(cluster.folder / "pki"), "test")
+    server = await connect(lambda: cluster.agent_api, Credentials(cluster.folder / "pki"), "test")
     assert (await server.get_workflow_handle("reconcile").fetch_history()).events
-    node = await connect(lambda: cluster.door, of_node(cluster, "other"), "test")
+    node = await connect(lambda: cluster.agent_api, of_node(cluster, "other"), "test")
     reconcile = node.get_workflow_handle("reconcile")
     for attempt in (
         node.start_workflow("Reconcile", id="mine", task_queue="control"),
@@ -121,7 +121,7 @@ async def test_a_node_cannot_start_or_signal_a_workflow_or_read_history(cluster)
 
 
 async def test_every_workflow_answers_progress_and_replays(cluster):
-    server = await connect(lambda: cluster.door, Credentials(cluster.folder / "pki"), "test")
+    server = await connect(lambda: cluster.agent_api, Credentials(cluster.folder / "pki"), "test")
     (replica,) = cluster.replicas()
     steps = {"reconcile": "placed", "install/n1/llamacpp": "is ready", f"replica/{replica['id']}": "serving"}
     replayer = Replayer(
@@ -133,23 +133,24 @@ async def test_every_workflow_answers_progress_and_replays(cluster):
 
 
 def test_a_node_gets_neither_routes_nor_files_that_are_not_meant_for_it(cluster, shared_cache):
-    request = door.FetchRequest(sha256=gguf_of(shared_cache, QUICK_CHAT).name).model_dump_json().encode()
-    assert call(cluster, of_node(cluster, "n1"), door.FETCH, request).startswith(b"GGUF")
-    assert refusal(cluster, of_node(cluster, "other"), door.FETCH, request) == DENIED
-    assert refusal(cluster, of_node(cluster, "n1"), door.ROUTES) == DENIED
-    assert refusal(cluster, of_node(cluster, "n1"), door.REVISION) == DENIED
+    request = agent_api.FetchRequest(sha256=gguf_of(shared_cache, QUICK_CHAT).name).model_dump_json().encode()
+    assert call(cluster, of_node(cluster, "n1"), agent_api.FETCH, request).startswith(b"GGUF")
+    assert refusal(cluster, of_node(cluster, "other"), agent_api.FETCH, request) == DENIED
+    assert refusal(cluster, of_node(cluster, "n1"), agent_api.ROUTES) == DENIED
+    assert refusal(cluster, of_node(cluster, "n1"), agent_api.REVISION) == DENIED
 
 
 def test_a_gateway_can_neither_report_nor_reach_temporal(cluster):
     gateway = Credentials(cluster.folder / "gateway" / "pki")
-    assert refusal(cluster, gateway, door.REPORT) == DENIED
+    assert refusal(cluster, gateway, agent_api.REPORT) == DENIED
     assert refusal(cluster, gateway, SERVICE + "GetSystemInfo") == DENIED
 
 
 def test_a_report_that_is_not_well_formed_is_refused(cluster):
     report = b'{"machine": {"address": "x\\r\\nHost: y"}}'
     assert (
-        refusal(cluster, of_node(cluster, "other"), door.REPORT, report) == grpc.StatusCode.INVALID_ARGUMENT
+        refusal(cluster, of_node(cluster, "other"), agent_api.REPORT, report)
+        == grpc.StatusCode.INVALID_ARGUMENT
     )
     assert not cluster.node("other")
 
@@ -162,7 +163,7 @@ def test_another_clusters_certificate_is_refused(cluster, tmp_path):
 
 def test_a_certificate_that_expires_stops_working_on_its_open_connection(cluster, tmp_path):
     brief = credentials_for(Authority(cluster.folder / "authority"), tmp_path, "node", "brief", life=4)
-    with dial_blocking(cluster.door, brief) as channel:
+    with dial_blocking(cluster.agent_api, brief) as channel:
         ask = channel.unary_unary(SERVICE + "GetSystemInfo")
         assert ask(b"")
         error = until(lambda: ask.future(b"").exception())

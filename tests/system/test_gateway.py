@@ -9,12 +9,12 @@ import httpx
 import openai
 import pytest
 
-from llmgw.proto import door
+from llmgw.clients.channel import dial_blocking
+from llmgw.proto import agent_api
 from llmgw.proto.routes import RouteTable
 from llmgw.proto.runner import REPLICA_HEADER, STATUS_PATH
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import node_tls_name
-from llmgw.uplink.channel import dial_blocking
 from tests.support.cluster import EMBED, ONE_THREAD, Cluster, alive, chat_model
 from tests.support.waiting import until
 
@@ -106,13 +106,13 @@ def test_embeddings_come_in_order_and_are_counted(cluster, key):
 
 def test_a_key_is_known_as_soon_as_the_server_has_answered(cluster):
     gateway = Credentials(cluster.folder / "gateway" / "pki")
-    with dial_blocking(cluster.door, gateway) as channel:
+    with dial_blocking(cluster.agent_api, gateway) as channel:
         revisions = []
         for number in range(3):
             client = cluster.client(cluster.admin.post("/keys", {"name": f"new-{number}"})["key"])
             assert client.models.retrieve("chat").id == "chat"
-            revisions.append(int(channel.unary_unary(door.REVISION)(b"")))
-        table = RouteTable.model_validate_json(next(channel.unary_stream(door.ROUTES)(b"")))
+            revisions.append(int(channel.unary_unary(agent_api.REVISION)(b"")))
+        table = RouteTable.model_validate_json(next(channel.unary_stream(agent_api.ROUTES)(b"")))
     assert revisions == sorted(set(revisions))
     assert table.revision > revisions[-2]
     with pytest.raises(openai.NotFoundError, match="did you mean chat"):
@@ -197,8 +197,8 @@ def test_a_client_reads_one_whole_answer_across_kill_9_of_its_engine(cluster, ke
 def test_runners_refuse_a_revoked_gateway_also_with_no_agent_and_no_server(cluster, tmp_path):
     cluster.run("server", "issue-gateway", "edge", "--out", tmp_path / "edge")
     edge = Credentials(tmp_path / "edge" / "gateway" / "pki")
-    with dial_blocking(cluster.door, edge) as channel:
-        table = RouteTable.model_validate_json(next(channel.unary_stream(door.ROUTES)(b"")))
+    with dial_blocking(cluster.agent_api, edge) as channel:
+        table = RouteTable.model_validate_json(next(channel.unary_stream(agent_api.ROUTES)(b"")))
     runner = table.routes[0].replicas[0]
     url, headers = f"https://{runner.host}:{runner.port}{STATUS_PATH}", {REPLICA_HEADER: runner.id}
     with httpx.Client(verify=edge.client_context(), headers=headers, trust_env=False) as http:

@@ -1,8 +1,8 @@
 import psutil
 import pytest
 
+from llmgw.agent.installs import Installs
 from llmgw.engines.llamacpp import builds as llamacpp
-from llmgw.host.installs import Installs
 from tests.support.cluster import chat_model
 from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.waiting import until

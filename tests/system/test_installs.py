@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
+from llmgw.agent.installs import Installs
 from llmgw.artifacts import conda
 from llmgw.artifacts.cache import Cache
+from llmgw.config import yamlfile
 from llmgw.engines import cuda
-from llmgw.host.installs import Installs
-from llmgw.proto import yamlfile
 from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.waiting import until
 from tests.support.wheels import BROKEN_KERNEL, Indexes

@@ -9,7 +9,7 @@ import openai
 import psutil
 import pytest
 
-from llmgw.activities.client import connect
+from llmgw.clients.temporal import connect
 from llmgw.security.credentials import Credentials
 from tests.support.cluster import Cluster, alive, chat_model, tokens_in
 from tests.support.load import steady_load
@@ -96,7 +96,7 @@ def test_a_version_that_does_not_serve_leaves_the_old_one_serving_until_the_roll
 
 
 async def test_overlapping_holds_and_a_cordon_survive_each_others_release_and_a_restart(cluster):
-    temporal = await connect(lambda: cluster.door, Credentials(cluster.folder / "pki"), "test")
+    temporal = await connect(lambda: cluster.agent_api, Credentials(cluster.folder / "pki"), "test")
     facility = temporal.get_workflow_handle("facility")
     await facility.signal("hold", args=["nonsense", 1])
     await facility.signal("hold", {"domain": "pdu:p1", "reason": "by signal", "drain": False})

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from llmgw.proto import yamlfile
+from llmgw.config import yamlfile
 from tests.support.cluster import Cluster, alive, chat_model
 from tests.support.temporal import Temporal
 from tests.support.waiting import until
 
 NEXT_TEMPORAL = """
-from llmgw.worker.embedded import process
+from llmgw.server.embedded import process
 program = process.fetch(process.Cache(process.Path(process.os.environ["LLMGW_CACHE"])), lambda _: None)
 process.VERSION, process.fetch = "99.0", lambda *_: program
 from llmgw.cli.main import main

@@ -7,10 +7,10 @@ import grpc
 import httpx
 import pytest
 
-from llmgw.proto import door
+from llmgw.clients.channel import dial_blocking
+from llmgw.proto import agent_api
 from llmgw.proto.traffic import TrafficReport
 from llmgw.security.credentials import Credentials
-from llmgw.uplink.channel import dial_blocking
 from tests.support.cluster import Cluster, chat_model
 from tests.support.waiting import until
 
@@ -88,7 +88,7 @@ def test_only_a_gateway_may_report_traffic_and_only_what_can_be_read(cluster):
         (cluster.folder, report, grpc.StatusCode.PERMISSION_DENIED),
         (cluster.folder / "gateway", b'{"sender": 1}', grpc.StatusCode.INVALID_ARGUMENT),
     ):
-        with dial_blocking(cluster.door, Credentials(folder / "pki")) as channel:
+        with dial_blocking(cluster.agent_api, Credentials(folder / "pki")) as channel:
             with pytest.raises(grpc.RpcError) as caught:
-                channel.unary_unary(door.TRAFFIC)(body, timeout=60)
+                channel.unary_unary(agent_api.TRAFFIC)(body, timeout=60)
             assert caught.value.code() == code

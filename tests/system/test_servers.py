@@ -26,7 +26,7 @@ def servers(tmp_path, shared_cache, postgres):
 
 def reports_to(server, carrier, node):
     last = [line for line in carrier.output(node).splitlines() if "reporting to" in line][-1:]
-    return any(server.door in line for line in last)
+    return any(server.agent_api in line for line in last)
 
 
 def test_nodes_operations_and_files_carry_on_when_a_server_freezes_and_when_one_dies(servers):
@@ -34,14 +34,14 @@ def test_nodes_operations_and_files_carry_on_when_a_server_freezes_and_when_one_
     # n1 and the gateway are told of the first server alone, and learn of the other.
     a.start(["n1"])
     b.start_server()
-    a.run("node", "issue", "n2", "--out", a.node_dir("n2"), "--server", f"{b.door},{a.door}")
+    a.run("node", "issue", "n2", "--out", a.node_dir("n2"), "--server", f"{b.agent_api},{a.agent_api}")
     until(lambda: a.get("/operations/install/n1/llamacpp")["state"] == "done", "n1's engine", 400)
     with (a.node_dir("n2") / "agent.yaml").open("a") as file:
         file.write(f"llamacpp_bin: {next(a.node_dir('n1').glob('engines/**/bin/llama-server'))}\n")
     a.admin.post("/nodes/n1/cordon", {})
     a.start_agent("n2")
     until(lambda: b.node("n2"), "n2")
-    assert servers.states() == {a.door: "up", b.door: "up"}
+    assert servers.states() == {a.agent_api: "up", b.agent_api: "up"}
 
     # Only the first server has the model, and n2, whose cache is empty, talks to the second.
     weights = gguf_of(a.cache, QUICK_CHAT)
@@ -58,7 +58,7 @@ def test_nodes_operations_and_files_carry_on_when_a_server_freezes_and_when_one_
         # The drain ends only once n2 has taken a task, and it was polling the frozen server.
         a.run("ctl", "drain", "n2")
         b.processes["server"].send_signal(signal.SIGCONT)
-        until(lambda: servers.states()[b.door] == "up", "the thawed server")
+        until(lambda: servers.states()[b.agent_api] == "up", "the thawed server")
 
         shutil.rmtree(a.node_dir("n2") / "cache" / "blobs")
         a.admin.post("/nodes/n2/uncordon", {})
@@ -71,6 +71,6 @@ def test_nodes_operations_and_files_carry_on_when_a_server_freezes_and_when_one_
     # The second server has converted nothing: it went on with the copy that it took from the first.
     assert not (b.cache / "notes" / "served").exists()
     b.kill("server", signal.SIGTERM)
-    assert servers.states()[b.door] == "down"
+    assert servers.states()[b.agent_api] == "down"
     logs = a.output("server") + b.output("server")
     assert not [secret for secret in (PASSWORD, "hunter", API_KEY) if secret in logs]

@@ -23,7 +23,7 @@ def cluster(tmp_path_factory, shared_cache):
     timings = {"engine_backoff": "0.1s"}
     with Cluster(tmp_path_factory.mktemp("serving"), shared_cache, timings=timings) as cluster:
         cluster.start(["n1"])
-        # This one shares nothing with the server, so its engine and weights come through the door.
+        # This one shares nothing with the server, so its engine and weights come through the agent API.
         cluster.issue("n2", own_cache=True)
         cluster.start_agent("n2")
         until(lambda: cluster.node("n2"))

@@ -12,12 +12,12 @@ import pytest
 from cryptography import x509
 
 from llmgw.api.cookies import csrf_token
-from llmgw.proto import door
+from llmgw.clients.channel import dial_blocking
+from llmgw.proto import agent_api
 from llmgw.proto.address import Address
 from llmgw.security import listeners
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import SERVER_NAME
-from llmgw.uplink.channel import dial_blocking
 from tests.gateway.harness import HELLO, localhost_certificate
 from tests.support.cluster import Cluster, free_port
 from tests.support.fake_engine import serving_on_loopback
@@ -125,9 +125,9 @@ def test_the_dashboard_signs_in_with_a_secure_cookie_and_its_playground_answers(
 
 def test_a_listeners_certificate_is_nobody_in_the_cluster_and_renews_only_for_its_gateway(cluster, tmp_path):
     def renew(credentials, present):
-        with dial_blocking(cluster.door, credentials) as channel:
+        with dial_blocking(cluster.agent_api, credentials) as channel:
             try:
-                return channel.unary_unary(door.RENEW_LISTENER)(present, timeout=30)
+                return channel.unary_unary(agent_api.RENEW_LISTENER)(present, timeout=30)
             except grpc.RpcError as error:
                 return error.code()
 

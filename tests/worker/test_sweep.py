@@ -8,10 +8,10 @@ from temporalio.testing import WorkflowEnvironment
 
 from llmgw.artifacts.cache import Cache
 from llmgw.proto.calls import Ref
+from llmgw.server.embedded import process
 from llmgw.store import operations
 from llmgw.store.database import Store
 from llmgw.worker import sweep
-from llmgw.worker.embedded import process
 from tests.support.admin import Listener
 from tests.support.waiting import eventually
 

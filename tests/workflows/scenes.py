@@ -1,9 +1,11 @@
 """What is played to record each workflow's history. A scene gives the runs to keep, by their fixtures' names."""
 
-from llmgw.commands import drains, facility, models, onboarding, removal
-from llmgw.commands.slurm import cluster as slurm
-from llmgw.commands.slurm import schedules
-from llmgw.commands.upgrades import requests as upgrades
+from llmgw.control.maintenance import drains, facility
+from llmgw.control.models import changes
+from llmgw.control.nodes import onboarding, removal
+from llmgw.control.slurm import cluster as slurm
+from llmgw.control.slurm import schedules
+from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.proto.reports import Gpu
@@ -40,7 +42,7 @@ async def serve_and_drain(world):
     await world.write(drains.drain, world.config, "ann", "bare", DrainRequest(grace=1))
     await world.ended("drain/bare")
     await world.ended(f"replica/{replica.id}")
-    await world.write(models.delete, "ann", "chat")
+    await world.write(changes.delete, "ann", "chat")
     ids = {"StageWeights": "stage/chat", "DrainNode": "drain/bare", "Replica": f"replica/{replica.id}"}
     return ids | {"Reconcile": "reconcile"}
 
@@ -53,7 +55,7 @@ async def two_ranks(world):
     (replica,) = await world.serving("big")
     await world.handle(f"replica/{replica.id}").signal("stop")
     await world.ended(f"replica/{replica.id}")
-    await world.write(models.delete, "ann", "big")
+    await world.write(changes.delete, "ann", "big")
     return {"Replica-ranks": f"replica/{replica.id}"}
 
 

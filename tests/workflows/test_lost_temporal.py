@@ -5,9 +5,9 @@ import time
 import pytest
 from temporalio.service import RPCError
 
-from llmgw.commands import drains, facility
-from llmgw.commands.slurm import cluster as slurm
-from llmgw.commands.slurm import handover, lending
+from llmgw.control.maintenance import drains, facility
+from llmgw.control.slurm import cluster as slurm
+from llmgw.control.slurm import handover, lending
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.slurm import EnableRequest, LendRequest, ReclaimRequest
 from llmgw.store import claims, operations

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from llmgw.commands import drains, facility, onboarding
-from llmgw.commands.slurm import cluster as slurm
-from llmgw.commands.slurm import schedules
+from llmgw.control.maintenance import drains, facility
+from llmgw.control.nodes import onboarding
+from llmgw.control.slurm import cluster as slurm
+from llmgw.control.slurm import schedules
 from llmgw.proto.events import EventQuery
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest

@@ -11,7 +11,7 @@ from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from temporalio.workflow import NondeterminismError
 
-from llmgw.worker.server import WORKFLOWS, workflow_runner
+from llmgw.worker.control import WORKFLOWS, workflow_runner
 from llmgw.workflows.operation import Operation
 from tests.fixtures import HISTORIES
 

@@ -1,10 +1,10 @@
 import pytest
 
-from llmgw.commands import models
+from llmgw.control.models import changes
 from llmgw.proto.reports import Load, NodeReport
 from llmgw.security.identity import Identity, Role
+from llmgw.server.agent_api.intake import Intake
 from llmgw.store import replicas
-from llmgw.worker.door.intake import Intake
 from tests.support.stored import add_model
 from tests.workflows.world import world_on
 
@@ -27,7 +27,7 @@ async def test_a_report_from_before_a_stop_that_comes_after_it_leaves_no_replica
                 Intake(world.cluster).apply(db, Identity(Role.NODE, "n1"), "", late.pop(), first=True)
 
         monkeypatch.setattr(replicas, "release", release_and_hear_late)
-        await world.write(models.scale, "test", "chat", 0)
+        await world.write(changes.scale, "test", "chat", 0)
         await world.ended(f"replica/{replica.id}")
         assert not late
         assert await world.read(replicas.on_node, "n1") == []

@@ -13,12 +13,12 @@ from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from llmgw.activities.client import _runtime
-from llmgw.commands.slurm.orders import Picture
-from llmgw.commands.upgrades import rolling
-from llmgw.host.tasks import pause
+from llmgw.clients.temporal import _runtime
+from llmgw.config.server import ServerConfig
+from llmgw.control.slurm.orders import Picture
+from llmgw.control.upgrades import rolling
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.calls import CONTROL_QUEUE, RankOffer, ShardSpec, Staged, node_queue
-from llmgw.proto.config import AgentConfig, ServerConfig
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.files import Blob, CondaLock
 from llmgw.proto.installs import EnginePackages, Unpacked
@@ -31,10 +31,11 @@ from llmgw.proto.staging import Delivery
 from llmgw.proto.upgrades import Fetch, Release
 from llmgw.proto.weights import ServedWeights
 from llmgw.security.identity import Identity, Role
+from llmgw.server.agent_api.intake import Intake
+from llmgw.server.state import open_state
 from llmgw.store import operations, replicas
-from llmgw.worker.door.intake import Intake
-from llmgw.worker.server import WORKFLOWS, control_activities
-from llmgw.worker.state import open_state
+from llmgw.util.tasks import pause
+from llmgw.worker.control import WORKFLOWS, control_activities
 from llmgw.worker.sweep import Sweep
 from tests.support.cluster import NO_CUDA
 from tests.support.stored import READY

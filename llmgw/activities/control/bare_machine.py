@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from llmgw.artifacts.bundle import Bundle
-from llmgw.proto import yamlfile
-from llmgw.proto.config import AgentConfig
-from llmgw.proto.errors import Refused
+from llmgw.config import yamlfile
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.proto.onboarding import AGENT_CONFIG, INSTALL_ROOT
-from llmgw.proto.readable import format_size
+from llmgw.util.errors import Refused
+from llmgw.util.readable import format_size
 
 if TYPE_CHECKING:
-    from llmgw.uplink.ssh.shell import Shell
+    from llmgw.clients.ssh.shell import Shell
 
 OLDEST_GLIBC = (2, 28)
 _PLATFORMS: dict[str, Literal["linux-64", "linux-aarch64"]] = {

@@ -4,14 +4,14 @@ from sqlalchemy import Connection
 
 from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import contents, engine_packages
-from llmgw.commands import installs
-from llmgw.commands.cluster import Cluster
-from llmgw.host.tasks import off_loop
+from llmgw.control.cluster import Cluster
+from llmgw.control.nodes import installs
 from llmgw.proto import installs as calls
 from llmgw.proto.calls import Outcome, Ref, install_ref, replica_ref
 from llmgw.proto.installs import EnginePackages, InstallIntent, Target, Unsupported
 from llmgw.proto.names import engine_named
 from llmgw.store import nodes, operations, replicas
+from llmgw.util.tasks import off_loop
 
 DOWNLOAD_ATTEMPTS = 8
 

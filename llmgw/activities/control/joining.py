@@ -6,16 +6,16 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.activities.support import implements
-from llmgw.commands import installs, onboarding
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.nodes import state_of
+from llmgw.control.cluster import Cluster
+from llmgw.control.nodes import installs, onboarding
+from llmgw.control.nodes.membership import state_of
 from llmgw.engines.builds import runs_on_cpu
 from llmgw.proto import onboarding as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import Refused
 from llmgw.proto.onboarding import AGENT_UNIT, FabricAnswer, FabricCase, FabricChoice, OnboardIntent, Visit
-from llmgw.proto.readable import format_duration
 from llmgw.store import claims, nodes, operations, replicas
+from llmgw.util.errors import Refused
+from llmgw.util.readable import format_duration
 
 POLL = 0.25
 

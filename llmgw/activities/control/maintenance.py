@@ -7,21 +7,14 @@ from sqlalchemy import Connection
 
 from llmgw.activities.control.signals import AUTHOR, fresh, obey
 from llmgw.activities.support import implements
-from llmgw.commands import claims, drains, facility
-from llmgw.commands.cluster import Cluster
+from llmgw.config.yamlfile import explain
+from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import claims, drains, facility
 from llmgw.proto import maintenance as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import BadInput, Refused
-from llmgw.proto.maintenance import (
-    OPERATOR,
-    HoldRequest,
-    ReleaseRequest,
-    Signalled,
-    Standing,
-    hold_ref,
-)
-from llmgw.proto.yamlfile import explain
+from llmgw.proto.maintenance import OPERATOR, HoldRequest, ReleaseRequest, Signalled, Standing, hold_ref
 from llmgw.store import holds, operations
+from llmgw.util.errors import BadInput, Refused
 
 
 class Maintenance:

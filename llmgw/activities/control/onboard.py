@@ -12,24 +12,25 @@ from sqlalchemy import Connection
 from llmgw.activities.control import bare_machine
 from llmgw.activities.support import implements, in_thread, tell_transfer
 from llmgw.artifacts import bundle, exporter
-from llmgw.commands import nodes, onboarding, servers
-from llmgw.commands.cluster import Cluster
+from llmgw.control import servers
+from llmgw.control.cluster import Cluster
+from llmgw.control.nodes import membership, onboarding
 from llmgw.engines.vllm import builds as vllm
-from llmgw.host.tasks import off_loop
 from llmgw.proto import onboarding as calls
 from llmgw.proto.address import Address
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.base import Message
-from llmgw.proto.config import AgentConfig
 from llmgw.proto.doctor import Expectations, Findings
-from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.names import check_node_id
 from llmgw.proto.onboarding import INSTALL_ROOT, Examined, Onboarding, Setup, Visit
 from llmgw.proto.views import IssueRequest
 from llmgw.store.machines import Machine
 from llmgw.store.operations import SYSTEM
+from llmgw.util.errors import LlmgwError, Refused
+from llmgw.util.tasks import off_loop
 
 if TYPE_CHECKING:
-    from llmgw.uplink.ssh.shell import Shell
+    from llmgw.clients.ssh.shell import Shell
 
 ATTEMPTS = 4
 """For a connection that breaks half way. A machine that refuses is not asked again."""
@@ -39,8 +40,8 @@ EXPORTER_UPLOAD = INSTALL_ROOT / "node_exporter.new"
 @asynccontextmanager
 async def _shell(intent: Onboarding) -> AsyncIterator["Shell"]:
     # Loaded on first use and off the loop: asyncssh would add a third of a second to every start.
-    await off_loop(lambda: importlib.import_module("llmgw.uplink.ssh.login"))
-    from llmgw.uplink.ssh.login import logged_in
+    await off_loop(lambda: importlib.import_module("llmgw.clients.ssh.login"))
+    from llmgw.clients.ssh.login import logged_in
 
     async with logged_in(intent.address, intent.options) as shell:
         yield shell
@@ -85,20 +86,20 @@ class Onboard:
         settings["servers"] = (
             options.servers
             or settings.get("servers")
-            or servers.doors(db, self._cluster.config, self._door_for(towards_node))
+            or servers.api_addresses(db, self._cluster.config, self._agent_api_for(towards_node))
         )
         return AgentConfig.model_validate(settings)
 
-    def _door_for(self, towards_node: str) -> str:
+    def _agent_api_for(self, towards_node: str) -> str:
         if self._cluster.config.advertise:
             return servers.advertised(self._cluster.config)
-        door = Address.parse(self._cluster.config.agent_listen)
-        if door.is_loopback and not Address(towards_node, door.port).is_loopback:
+        agent_api = Address.parse(self._cluster.config.agent_listen)
+        if agent_api.is_loopback and not Address(towards_node, agent_api.port).is_loopback:
             raise Refused(
-                f"the door listens on {door}, which other machines cannot reach; set `agent_listen: "
-                f"0.0.0.0:{door.port}` in server.yaml and restart the server, or name a way in with --server"
+                f"the agent API listens on {agent_api}, which other machines cannot reach; set `agent_listen: "
+                f"0.0.0.0:{agent_api.port}` in server.yaml and restart the server, or name a way in with --server"
             )
-        return str(Address(towards_node, door.port) if door.is_wildcard else door)
+        return str(Address(towards_node, agent_api.port) if agent_api.is_wildcard else agent_api)
 
     @implements(calls.INSTALL_RELEASE, give_up_after=ATTEMPTS)
     async def install_release(self, visit: Visit) -> None:
@@ -135,7 +136,7 @@ class Onboard:
         async with _shell(visit.onboarding) as shell:
             csr = await _on_node(shell, "request", Setup(config=visit.config))
             request = IssueRequest(node=visit.config.node, csr=csr[:8192], servers=visit.config.servers)
-            issued = await self._cluster.store.write(nodes.issue, self._cluster, SYSTEM, request)
+            issued = await self._cluster.store.write(membership.issue, self._cluster, SYSTEM, request)
             await _on_node(shell, "accept", Setup(config=visit.config, certificates=issued.certificates))
 
     @implements(calls.START_AGENT, give_up_after=ATTEMPTS)

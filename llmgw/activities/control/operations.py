@@ -6,14 +6,14 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.activities.support import implements
-from llmgw.commands import fleet
-from llmgw.commands.cluster import Cluster
-from llmgw.host.tasks import Pace
+from llmgw.control.cluster import Cluster
+from llmgw.control.planning import fleet
 from llmgw.placement.planner import plan
 from llmgw.proto import calls
 from llmgw.proto.calls import Outcome, Planned, Progress, Ref
 from llmgw.proto.fleet import Fleet, Plan
 from llmgw.store import operations, replicas
+from llmgw.util.tasks import Pace
 
 RECHECK_UNPLACED = 15.0
 """Room can appear with no new revision, as when another program frees memory, or a measured draw falls."""

@@ -1,8 +1,8 @@
 """The server's half of `node remove --uninstall`."""
 
 from llmgw.activities.support import implements
-from llmgw.commands import removal
-from llmgw.commands.cluster import Cluster
+from llmgw.control.cluster import Cluster
+from llmgw.control.nodes import removal
 from llmgw.proto import removal as calls
 from llmgw.proto.calls import Outcome, Ref
 from llmgw.proto.removal import Removal

@@ -6,9 +6,10 @@ from sqlalchemy import Connection
 
 from llmgw.activities.control.engines import DOWNLOAD_ATTEMPTS
 from llmgw.activities.support import implements, in_thread
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.peers import prepare_weights
-from llmgw.commands.routes import find_backend
+from llmgw.clients.runners import RunnerClient
+from llmgw.control.cache.peers import prepare_weights
+from llmgw.control.cluster import Cluster
+from llmgw.control.models.routes import find_backend
 from llmgw.engines import arguments
 from llmgw.engines.estimate import as_launched
 from llmgw.engines.node_kinds import Hardware
@@ -16,12 +17,11 @@ from llmgw.engines.profiles import profiles_of
 from llmgw.engines.registry import ENGINES
 from llmgw.proto import calls
 from llmgw.proto.calls import Ref, ReplicaIntent, ReplicaNote, ShardRef, ShardSpec, Staged, install_ref
-from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
 from llmgw.store import claims, models, nodes, operations, replicas
 from llmgw.store.replicas import Replica
-from llmgw.uplink.runners import RunnerClient
+from llmgw.util.errors import Refused, Unavailable
 
 
 def _with_weights(db: Connection, id: str) -> tuple[Replica, ModelSpec, Weights]:

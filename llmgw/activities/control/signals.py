@@ -7,10 +7,10 @@ from sqlalchemy import Connection
 from temporalio import activity
 from temporalio.service import RPCError, RPCStatusCode
 
-from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.maintenance import Signalled
 from llmgw.store import events, intent_times
 from llmgw.store.database import Store
+from llmgw.util.errors import Refused, Unavailable
 
 AUTHOR = "temporal"
 

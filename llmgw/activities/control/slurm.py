@@ -10,14 +10,14 @@ from llmgw.activities.control.signals import AUTHOR, fresh, obey
 from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import containers
 from llmgw.artifacts.cache import WrongDigest
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.slurm import handover, lending, orders, schedules
+from llmgw.control.cluster import Cluster
+from llmgw.control.slurm import handover, lending, orders, schedules
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.proto.maintenance import Signalled, Standing
 from llmgw.proto.slurm import ClusterIntent, Confirmation, HandoverIntent, LendRequest, ReclaimRequest
 from llmgw.store import slurm
+from llmgw.util.errors import LlmgwError, Unavailable
 
 FETCH_ATTEMPTS = 6
 """They span about 15 seconds. The workflow tries again after that, but the status then shows the error."""

@@ -5,15 +5,15 @@ import asyncio
 from sqlalchemy import Connection
 
 from llmgw.activities.support import implements, in_thread
-from llmgw.commands import fleet
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.peers import prepare_weights
+from llmgw.control.cache.peers import prepare_weights
+from llmgw.control.cluster import Cluster
+from llmgw.control.planning import fleet
 from llmgw.placement.candidates import could_run
 from llmgw.proto import staging as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import Refused
 from llmgw.proto.staging import Delivery, StageIntent, StageTargets, stage_ref
 from llmgw.store import models, operations
+from llmgw.util.errors import Refused
 
 
 class Staging:

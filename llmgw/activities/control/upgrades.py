@@ -3,8 +3,8 @@
 import time
 
 from llmgw.activities.support import implements, in_thread
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.upgrades import requests, rolling
+from llmgw.control.cluster import Cluster
+from llmgw.control.upgrades import requests, rolling
 from llmgw.proto import upgrades as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.upgrades import Done, Fetch, Turn

@@ -11,8 +11,8 @@ from temporalio import activity
 from temporalio.common import RawValue
 
 from llmgw.activities.support import activities_of, final
-from llmgw.proto.errors import Refused
-from llmgw.proto.yamlfile import explain
+from llmgw.config.yamlfile import explain
+from llmgw.util.errors import Refused
 
 
 def by_name(*holders: object) -> dict[str, Callable[..., Awaitable[Any]]]:

@@ -3,21 +3,21 @@
 import os
 from pathlib import Path
 
-from llmgw.activities.node.site import Site
 from llmgw.activities.support import implements, in_thread
+from llmgw.agent.context import AgentContext
+from llmgw.agent.installs import Install
 from llmgw.artifacts import conda, proof, wheels
 from llmgw.artifacts.cache import exclusive, key_of
 from llmgw.artifacts.progress import Meter, patiently
 from llmgw.engines import toolchain
 from llmgw.engines.packages import CPU
 from llmgw.engines.registry import ENGINES
-from llmgw.host.installs import Install
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.proto import installs as calls
-from llmgw.proto.errors import Refused, Unavailable
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.installs import EnginePackages, Trial, Unpacked
-from llmgw.proto.readable import format_size
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.readable import format_size
 
 ROOM_BESIDE_REPLICAS = 3 * 2**30
 """A proof takes a CUDA context, under 1 GiB. The rest is left for a replica whose use is still growing."""
@@ -26,33 +26,33 @@ _CONDA_UNPACKED = 4
 
 
 class Engines:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
 
     @implements(calls.INSTALL_ENGINE)
     async def install_engine(self, packages: EnginePackages) -> Unpacked:
         return await in_thread(lambda tell: self._install(packages, tell))
 
     def _install(self, packages: EnginePackages, on_transfer: OnTransfer) -> Unpacked:
-        site, target = self._site, packages.target
+        context, target = self._context, packages.target
         digests = sorted(blob.sha256 for blob in packages.blobs)
         # Named by its packages, so that it never overwrites a prefix that engines are running from.
         name = f"{packages.version}-{target.build}-{key_of(digests)[:8]}"
-        prefix = site.installs.prefix(target.engine, name)
-        with site.storage.fetching([*digests, name]):
-            site.fetch(packages.blobs, str(target), on_transfer)
+        prefix = context.installs.prefix(target.engine, name)
+        with context.storage.fetching([*digests, name]):
+            context.fetch(packages.blobs, str(target), on_transfer)
             if prefix.is_dir():
                 os.utime(prefix)  # What was touched lately is not cleaned up.
-            room = wheels.room_needed(site.cache, packages.wheels, prefix)
+            room = wheels.room_needed(context.cache, packages.wheels, prefix)
             if not conda.installed(packages.lock, prefix):
                 room += _CONDA_UNPACKED * sum(package.blob.size for package in packages.lock.packages)
-            site.make_room(room, str(target))
-            conda.install(site.cache, packages.lock, prefix, on_transfer)
+            context.make_room(room, str(target))
+            conda.install(context.cache, packages.lock, prefix, on_transfer)
             if packages.wheels:
-                wheels.install(site.cache, packages.wheels, prefix, on_transfer)
+                wheels.install(context.cache, packages.wheels, prefix, on_transfer)
                 toolchain.lay_out(prefix)
         patiently(
-            lambda: site.installs.open_to_all(target.engine, name),
+            lambda: context.installs.open_to_all(target.engine, name),
             Meter(f"installing {name}", None, on_transfer).beat,
         )
         return Unpacked(prefix=name)
@@ -60,14 +60,14 @@ class Engines:
     @implements(calls.PROVE_ENGINE)
     async def prove_engine(self, trial: Trial) -> None:
         await in_thread(lambda tell: self._prove(trial, tell))
-        self._site.changed.set()
+        self._context.changed.set()
 
     def _prove(self, trial: Trial, on_transfer: OnTransfer) -> None:
-        site, target = self._site, trial.target
-        prefix = site.installs.prefix(target.engine, trial.prefix)
+        context, target = self._context, trial.target
+        prefix = context.installs.prefix(target.engine, trial.prefix)
         meter = Meter("waiting for another engine's proof", None, on_transfer)
         # One at a time: together they could take the room that each had counted on.
-        with exclusive(site.config.data_dir / "proof.lock", meter.beat):
+        with exclusive(context.config.data_dir / "proof.lock", meter.beat):
             os.utime(prefix)
             if target.build == CPU:
                 proof.starts(prefix / ENGINES[target.engine].builds.PROGRAM)
@@ -80,7 +80,7 @@ class Engines:
             install = Install(
                 version=trial.version, build=target.build, asked=target.version, prefix=trial.prefix
             )
-            site.installs.switch(target.engine, install)
+            context.installs.switch(target.engine, install)
 
     def _compute(self, engine: str, prefix: Path, gpu_class: str, on_transfer: OnTransfer) -> None:
         index, uuid = self._spare_gpu(gpu_class)
@@ -88,19 +88,19 @@ class Engines:
 
     def _spare_gpu(self, gpu_class: str) -> tuple[int, str]:
         """One that no replica has, or else one with room to spare whose replicas have all loaded."""
-        site = self._site
-        if site.runners.ledger.read().slurm.has_node:
+        context = self._context
+        if context.runners.ledger.read().slurm.has_node:
             raise Unavailable(
-                f"waiting for {site.config.node} to come back from Slurm, whose jobs have its GPUs"
+                f"waiting for {context.config.node} to come back from Slurm, whose jobs have its GPUs"
             )
-        reading = Smi(site.config.nvidia_smi).read(30)
+        reading = Smi(context.config.nvidia_smi).read(30)
         if isinstance(reading, Fault):
             raise Unavailable(str(reading))
         used = {card.gpu.uuid: card.used_memory for card in reading.cards}
-        holders, shards = site.runners.ledger.read().replicas, site.runners.reports()
+        holders, shards = context.runners.ledger.read().replicas, context.runners.reports()
         loaded = {id for id, shard in shards.items() if shard.status and shard.status.state == "ready"}
         found = []
-        for gpu in site.gpus:
+        for gpu in context.gpus:
             if gpu.unusable or gpu.uuid not in used or (gpu.gpu_class or "").lower() != gpu_class:
                 continue
             users, taken = {id for id, entry in holders.items() if gpu.uuid in entry.gpus}, used[gpu.uuid]
@@ -112,6 +112,6 @@ class Engines:
         if not found:
             raise Unavailable(
                 f"waiting for one {gpu_class} GPU that is idle, or has {format_size(ROOM_BESIDE_REPLICAS)} free "
-                f"and no replica loading; `llmgw ctl drain {site.config.node}` makes room"
+                f"and no replica loading; `llmgw ctl drain {context.config.node}` makes room"
             )
         return min(found)[2:]

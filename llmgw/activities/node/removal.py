@@ -11,26 +11,27 @@ from itertools import cycle
 
 import grpc
 
-from llmgw.activities.node.site import Site
 from llmgw.activities.support import implements
-from llmgw.host.tasks import off_loop
-from llmgw.proto import door, yamlfile
+from llmgw.agent.context import AgentContext
+from llmgw.clients.channel import dial_blocking
+from llmgw.clients.servers import KnownServers
+from llmgw.config import yamlfile
+from llmgw.proto import agent_api
 from llmgw.proto import removal as calls
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.calls import Ref
-from llmgw.proto.config import AgentConfig
-from llmgw.proto.errors import Refused
 from llmgw.proto.onboarding import AGENT_CONFIG
 from llmgw.proto.removal import Uninstalled
 from llmgw.security.credentials import Credentials
-from llmgw.uplink.channel import dial_blocking
-from llmgw.uplink.servers import KnownServers
+from llmgw.util.errors import Refused
+from llmgw.util.tasks import off_loop
 
 ASK_EVERY = 0.5
 
 
 class Removal:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
 
     @implements(calls.UNINSTALL, give_up_after=4)
     async def uninstall(self, _: Ref) -> Uninstalled:
@@ -38,9 +39,9 @@ class Removal:
 
     def _uninstall(self) -> list[str]:
         # Not before it is needed, since it loads all of Slurm's part.
-        from llmgw.host import uninstall
+        from llmgw.agent import uninstall
 
-        config, book = self._site.config, self._site.runners.ledger.read()
+        config, book = self._context.config, self._context.runners.ledger.read()
         if book.replicas or book.slurm.has_node:
             raise Refused(f"{config.node} is in use again, so nothing was uninstalled")
         notes = []
@@ -49,7 +50,7 @@ class Removal:
             notes.append("Slurm's packages stay installed, and users' homes and containers stay as they are")
         if config.cache_dir:
             notes.append(f"the cache in {config.cache_dir} stays, since others may use it")
-        if self._site.upgradable:
+        if self._context.upgradable:
             if not uninstall.has_own_folder(config):
                 notes.append(
                     f"in {config.data_dir}, only what is certainly llmgw's is deleted; look at the rest"
@@ -64,16 +65,16 @@ def _wait_until_revoked(config: AgentConfig) -> None:
     for server in cycle(KnownServers(config.servers, config.data_dir / "servers.json").all):
         try:
             with dial_blocking(server, Credentials(config.pki_dir)) as channel:
-                ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.SLURM)
+                ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SLURM)
                 ask(b"", timeout=5)
         except grpc.RpcError as error:
-            if error.details() == door.REVOKED:
+            if error.details() == agent_api.REVOKED:
                 return
         time.sleep(ASK_EVERY)
 
 
 def main() -> None:
-    from llmgw.host import uninstall
+    from llmgw.agent import uninstall
 
     config = yamlfile.parse(AGENT_CONFIG.read_bytes(), AgentConfig, name="", folder=AGENT_CONFIG.parent)
     _wait_until_revoked(config)

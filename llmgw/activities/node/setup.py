@@ -8,20 +8,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from llmgw.config import yamlfile
 from llmgw.host import exporter, systemd
 from llmgw.host.doctor import examine
-from llmgw.host.files import explain, private_dir, write_atomic
 from llmgw.host.network import management_address
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Trials
-from llmgw.proto import yamlfile
-from llmgw.proto.config import AgentConfig
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.doctor import Expectations
-from llmgw.proto.errors import LlmgwError, Refused
 from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, UNINSTALL_UNIT, Setup
 from llmgw.security import keys
 from llmgw.security.credentials import Credentials
+from llmgw.util.errors import LlmgwError, Refused
+from llmgw.util.files import explain, private_dir, write_atomic
 
 
 def _next_key(config: AgentConfig) -> Path:

@@ -3,21 +3,21 @@
 import threading
 import time
 
-from llmgw.activities.node.runner_spec import adapters_of, runner_spec
-from llmgw.activities.node.site import Site
 from llmgw.activities.support import implements, in_thread
+from llmgw.agent.context import AgentContext
+from llmgw.agent.failed_logs import FailedLogs
+from llmgw.agent.gpu_release import still_held
+from llmgw.agent.ledger import Entry
+from llmgw.agent.runner_spec import adapters_of, runner_spec
+from llmgw.clients.logs import send_log
 from llmgw.host import machine, rendezvous
-from llmgw.host.failed_logs import FailedLogs
-from llmgw.host.gpu_release import still_held
-from llmgw.host.ledger import Entry
 from llmgw.host.network import address_towards, interface_addresses
 from llmgw.host.nvidia import Smi
 from llmgw.proto import calls
 from llmgw.proto.address import Address
 from llmgw.proto.calls import RankOffer, ShardLaunch, ShardSpec, ShardStop
-from llmgw.proto.errors import Refused
 from llmgw.proto.files import OnTransfer, Transfer
-from llmgw.uplink.logs import send_log
+from llmgw.util.errors import Refused
 
 MOST_ADDRESSES = 32
 SMI_PATIENCE = 30.0
@@ -26,25 +26,25 @@ RELEASE_PATIENCE = 10.0
 
 
 class Shards:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._smi, self._smi_turn = Smi(site.config.nvidia_smi), threading.Lock()
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._smi, self._smi_turn = Smi(context.config.nvidia_smi), threading.Lock()
 
     @implements(calls.FETCH_WEIGHTS)
     async def fetch_weights(self, launch: ShardLaunch) -> None:
-        await in_thread(lambda tell: self._site.fetch_weights(launch.shard.model, launch.weights, tell))
+        await in_thread(lambda tell: self._context.fetch_weights(launch.shard.model, launch.weights, tell))
 
     @implements(calls.OFFER_RANK)
     async def offer_rank(self, shard: ShardSpec) -> RankOffer:
         return await in_thread(lambda _: self._offer(shard))
 
     def _offer(self, shard: ShardSpec) -> RankOffer:
-        site, ledger = self._site, self._site.runners.ledger
-        on_fabric = rendezvous.fabric_address(adapters_of(site, shard), site.config.ib_root)
+        context, ledger = self._context, self._context.runners.ledger
+        on_fabric = rendezvous.fabric_address(adapters_of(context, shard), context.config.ib_root)
         ledger.claim(shard.replica, self._entry(shard), self._sizes())
         # `mgmt_addr` may be a name, or a router's address. A rank must be able to listen on its own.
-        if not rendezvous.interface_of(otherwise := site.address()):
-            otherwise = address_towards(Address.parse(site.server))
+        if not rendezvous.interface_of(otherwise := context.address()):
+            otherwise = address_towards(Address.parse(context.server))
         port = None if shard.rank else ledger.port_of(shard.replica, rendezvous.free_port)
         own = [each for addresses in interface_addresses().values() for each in addresses]
         return RankOffer(on_fabric=on_fabric, otherwise=otherwise, port=port, addresses=own[:MOST_ADDRESSES])
@@ -52,19 +52,19 @@ class Shards:
     @implements(calls.START_SHARD)
     async def start_shard(self, launch: ShardLaunch) -> None:
         await in_thread(lambda _: self._start(launch))
-        self._site.changed.set()
+        self._context.changed.set()
 
     def _start(self, launch: ShardLaunch) -> None:
-        site, entry = self._site, self._entry(launch.shard)
-        site.runners.start(
+        context, entry = self._context, self._entry(launch.shard)
+        context.runners.start(
             launch.shard.replica,
             entry,
             self._sizes(),
-            lambda folder: runner_spec(site, launch, entry, folder),
+            lambda folder: runner_spec(context, launch, entry, folder),
         )
 
     def _entry(self, shard: ShardSpec) -> Entry:
-        state = self._site.inventory.state
+        state = self._context.inventory.state
         usable = {gpu.index: gpu.uuid for gpu in state.gpus if gpu.uuid and not gpu.unusable}
         if absent := [index for index in shard.gpus if index not in usable]:
             raise Refused(f"{shard.node} has no usable GPU {absent[0]}")
@@ -84,7 +84,7 @@ class Shards:
     def _sizes(self) -> dict[str, int | None]:
         return {
             gpu.uuid: machine.total_memory() if gpu.unified_memory else gpu.memory
-            for gpu in self._site.gpus
+            for gpu in self._context.gpus
             if gpu.uuid
         }
 
@@ -94,7 +94,7 @@ class Shards:
             if order.keep_log:
                 self._keep_log(order.replica)
             waiting = Transfer(what="open requests")
-            self._site.runners.stop(
+            self._context.runners.stop(
                 order.replica,
                 lambda: tell(waiting),
                 at_once=order.at_once,
@@ -102,16 +102,16 @@ class Shards:
             )
 
         await in_thread(stop)
-        self._site.changed.set()
+        self._context.changed.set()
 
     def _keep_log(self, replica: str) -> None:
-        site = self._site
-        if content := FailedLogs(site.config.data_dir).keep(replica, site.runners.folder(replica)):
-            send_log(site.server, site.credentials, replica, content)
+        context = self._context
+        if content := FailedLogs(context.config.data_dir).keep(replica, context.runners.folder(replica)):
+            send_log(context.server, context.credentials, replica, content)
 
     def _confirm_free(self, replica: str, tell: OnTransfer) -> None:
         deadline = time.monotonic() + RELEASE_PATIENCE
-        while (entry := (book := self._site.runners.ledger.read()).replicas.get(replica)) and entry.gpus:
+        while (entry := (book := self._context.runners.ledger.read()).replicas.get(replica)) and entry.gpus:
             tell(Transfer(what="waiting for the GPUs' memory to be free"))
             # Not the inventory's last poll, which may be from before the engine took its memory.
             with self._smi_turn:

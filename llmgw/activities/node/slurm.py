@@ -10,16 +10,16 @@ import grpc
 from pydantic import ValidationError
 from temporalio import activity
 
-from llmgw.activities.node.site import Site
 from llmgw.activities.support import implements, in_thread
-from llmgw.host.tasks import first_of, off_loop
-from llmgw.proto import door
+from llmgw.agent.context import AgentContext
+from llmgw.clients.channel import dial_blocking
+from llmgw.proto import agent_api
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.errors import LlmgwError, Unavailable
 from llmgw.proto.files import OnTransfer, Transfer
 from llmgw.proto.slurm_node import Posture, SlurmOrders, SlurmReport
-from llmgw.uplink.channel import dial_blocking
+from llmgw.util.errors import LlmgwError, Unavailable
+from llmgw.util.tasks import first_of, off_loop
 
 if TYPE_CHECKING:
     from llmgw.activities.node.slurm_machine import SlurmMachine
@@ -32,7 +32,7 @@ ATTEMPTS = 6
 
 
 def _sendable(report: SlurmReport) -> SlurmReport:
-    """The door refuses a whole report for one bad field, and the node would then count as silent."""
+    """The agent API refuses a whole report for one bad field, and the node would then count as silent."""
     try:
         return SlurmReport.model_validate(report.model_dump())
     except ValidationError as error:
@@ -40,8 +40,8 @@ def _sendable(report: SlurmReport) -> SlurmReport:
 
 
 class Slurm:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
         self._looking = asyncio.Lock()
         self._loaded: SlurmMachine | None = None
 
@@ -50,18 +50,18 @@ class Slurm:
         if self._loaded is None:
             from llmgw.activities.node.slurm_machine import SlurmMachine
 
-            self._loaded = SlurmMachine(self._site)
+            self._loaded = SlurmMachine(self._context)
         return self._loaded
 
     def _orders(self) -> SlurmOrders | None:
-        with dial_blocking(self._site.server, self._site.credentials) as channel:
-            ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(door.SLURM)
+        with dial_blocking(self._context.server, self._context.credentials) as channel:
+            ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SLURM)
             try:
                 reply = ask(b"", timeout=30)
             except grpc.RpcError as error:
                 # Not "no orders": that would stop the daemons and lock the users.
                 raise Unavailable(f"cannot get the orders for Slurm: {error.details()}") from None
-        return None if reply == door.NO_ORDERS else SlurmOrders.model_validate_json(reply)
+        return None if reply == agent_api.NO_ORDERS else SlurmOrders.model_validate_json(reply)
 
     @implements(calls.CONVERGE_SLURM, give_up_after=ATTEMPTS)
     async def converge_slurm(self, _: Ref) -> None:
@@ -85,13 +85,13 @@ class Slurm:
         # One at a time, or a slow look could put an older report over a newer one.
         async with self._looking:
             report = _sendable(await off_loop(self._machine().observe))
-            if report != self._site.slurm:
-                self._site.slurm = report
-                self._site.changed.set()
+            if report != self._context.slurm:
+                self._context.slurm = report
+                self._context.changed.set()
 
     async def first_look(self) -> None:
         """Before the first report, which must say whether Slurm has the node."""
-        if (self._site.config.data_dir / "slurm").exists():
+        if (self._context.config.data_dir / "slurm").exists():
             with suppress(LlmgwError, OSError):
                 await self._look()
 

@@ -11,18 +11,18 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from llmgw.activities.node.site import Site
-from llmgw.host.files import explain, private_dir, write_atomic
+from llmgw.agent.context import AgentContext
+from llmgw.agent.slurm import containers, daemons, munge, shared, users
+from llmgw.agent.slurm.access import Access
+from llmgw.agent.slurm.tenancy import Tenant
 from llmgw.host.gpu_memory import SLACK
 from llmgw.host.nvidia import Fault, Smi
-from llmgw.host.slurm import containers, daemons, munge, shared, users
-from llmgw.host.slurm.access import Access
-from llmgw.host.slurm.tenancy import Tenant
 from llmgw.proto.base import Message
-from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.files import Blob, OnTransfer
-from llmgw.proto.readable import format_size
 from llmgw.proto.slurm_node import Posture, SlurmOrders, SlurmReport, UnixLogin
+from llmgw.util.errors import LlmgwError, Refused, Unavailable
+from llmgw.util.files import explain, private_dir, write_atomic
+from llmgw.util.readable import format_size
 
 DRIFT_EVERY = 5.0
 SMI_PATIENCE = 30.0
@@ -35,20 +35,20 @@ class _Kept(Message):
 
 
 class SlurmMachine:
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._state = private_dir(site.config.data_dir / "slurm")
+    def __init__(self, context: AgentContext) -> None:
+        self._context = context
+        self._state = private_dir(context.config.data_dir / "slurm")
         self._file = self._state / "orders.json"
         self._baseline = self._state / "gpu-memory.json"
-        self._smi = Smi(site.config.nvidia_smi)
+        self._smi = Smi(context.config.nvidia_smi)
         self._converging, self._smi_turn = threading.Lock(), threading.Lock()
         try:
             self._kept = _Kept.model_validate_json(self._file.read_bytes())
         except (FileNotFoundError, ValidationError):
             self._kept = _Kept()
         self._seen, self._seen_at = self._kept.report, -DRIFT_EVERY
-        self._tenant = Tenant(site.config.data_dir, lambda: self._kept.orders, self._clear_out)
-        self._access = Access(site.config.data_dir, lambda: self._kept.orders)
+        self._tenant = Tenant(context.config.data_dir, lambda: self._kept.orders, self._clear_out)
+        self._access = Access(context.config.data_dir, lambda: self._kept.orders)
 
     def _keep(self, orders: SlurmOrders | None, **report: object) -> None:
         self._kept = _Kept(orders=orders, report=self._kept.report.model_copy(update=report))
@@ -96,8 +96,8 @@ class SlurmMachine:
         notes: list[str] = []
 
         def file_of(blob: Blob) -> Path:
-            self._site.fetch([blob], blob.name, on_transfer)
-            return self._site.cache.path(blob.sha256)
+            self._context.fetch([blob], blob.name, on_transfer)
+            return self._context.cache.path(blob.sha256)
 
         failures: list[LlmgwError] = []
         parts: list[Callable[[], None]] = [
@@ -105,7 +105,7 @@ class SlurmMachine:
             lambda: shared.converge(orders.shared, self._state),
             lambda: notes.extend(users.converge(orders.users, self._state, self._access.is_open())),
             lambda: daemons.converge(orders, self._state),
-            lambda: containers.converge(orders.containers, file_of, bool(self._site.gpus), self._state),
+            lambda: containers.converge(orders.containers, file_of, bool(self._context.gpus), self._state),
         ]
         for part in parts:
             try:
@@ -120,7 +120,7 @@ class SlurmMachine:
     def _leave(self, earlier: SlurmOrders | None) -> None:
         if earlier and not earlier.existing and os.geteuid() == 0:
             daemons.leave(self._state)
-            containers.converge(None, lambda blob: self._site.cache.path(blob.sha256), False, self._state)
+            containers.converge(None, lambda blob: self._context.cache.path(blob.sha256), False, self._state)
             shared.converge(None, self._state)
 
     def assume(self, posture: Posture, ask: Ask, tick: Callable[[], None]) -> None:
@@ -129,7 +129,7 @@ class SlurmMachine:
             with self._converging:
                 if self._kept.orders is None and (orders := ask()):
                     self._keep(orders)
-        if posture.want == "open" and not self._site.runners.ledger.read().slurm.has_node:
+        if posture.want == "open" and not self._context.runners.ledger.read().slurm.has_node:
             write_atomic(self._baseline, json.dumps(self._gpu_memory()))
         self._tenant.assume(posture, tick)
         if posture.want == "open":
@@ -141,7 +141,7 @@ class SlurmMachine:
         return self._gpu_memory_held()
 
     def _gpu_memory(self) -> dict[str, int]:
-        if not self._site.gpus:
+        if not self._context.gpus:
             return {}
         with self._smi_turn:
             reading = self._smi.read(SMI_PATIENCE)
@@ -152,7 +152,7 @@ class SlurmMachine:
     def _gpu_memory_held(self) -> str | None:
         """Against what was in use when the node was lent, which was not the jobs' doing."""
         # A site's Slurm may have the node with no lend of ours, and with replicas that were there before.
-        if not self._baseline.exists() or self._site.runners.ledger.read().replicas:
+        if not self._baseline.exists() or self._context.runners.ledger.read().replicas:
             return None
         try:
             before, now = json.loads(self._baseline.read_bytes()), self._gpu_memory()
@@ -177,7 +177,7 @@ class SlurmMachine:
             self._seen = self._as_it_is(kept)
         tenancy = self._tenant.observe() if kept.orders and kept.orders.name else None
         with suppress(LlmgwError, OSError):
-            number = self._site.runners.ledger.read().slurm.posture.number
+            number = self._context.runners.ledger.read().slurm.posture.number
             tenancy = tenancy and tenancy.model_copy(update={"number": number})
         key_number = kept.orders.key_number if kept.orders else 0
         return self._seen.model_copy(update={"tenancy": tenancy, "key_number": key_number})

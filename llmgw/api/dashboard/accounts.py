@@ -11,10 +11,10 @@ from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.dashboard.wording import count, relative, url
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import accounts, passwords, personal_tokens, sign_in
+from llmgw.control.access import accounts, passwords, personal_tokens, sign_in
 from llmgw.proto.accounts import AccountChange, NewAccount, Role, TokenRequest
-from llmgw.proto.errors import BadInput
 from llmgw.store import accounts as stored
+from llmgw.util.errors import BadInput
 
 router = page_router()
 

@@ -10,9 +10,9 @@ from llmgw.api.dashboard.overview import LATELY, Overview, Tile
 from llmgw.api.dashboard.wording import count, few, relative, url
 from llmgw.proto.accounts import Role
 from llmgw.proto.maintenance import OPERATOR, DomainView
-from llmgw.proto.readable import format_duration, format_power
 from llmgw.proto.views import ProblemView
 from llmgw.store.claims import HEALTH
+from llmgw.util.readable import format_duration, format_power
 
 
 @dataclass(frozen=True)

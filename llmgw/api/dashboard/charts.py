@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Literal, NamedTuple, get_args
 
 from llmgw.api.dashboard.wording import amount
-from llmgw.proto.readable import format_duration
 from llmgw.proto.traffic import Spread, TrafficPoint, UsagePoint
+from llmgw.util.readable import format_duration
 
 Period = Literal["15m", "1h", "6h", "24h", "7d", "30d"]
 PERIODS = dict(zip(get_args(Period), (900, 3600, 21600, 86400, 604800, 2592000), strict=True))

@@ -10,13 +10,14 @@ from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router
 from llmgw.api.dashboard.wording import count, url
 from llmgw.api.deploying import apply_as
-from llmgw.commands import insight, models
-from llmgw.proto import yamlfile
-from llmgw.proto.errors import BadInput, NeedsConsent
+from llmgw.config import yamlfile
+from llmgw.control.models import changes as models
+from llmgw.control.planning import insight
 from llmgw.proto.models import ModelsFile, ModelSpec
-from llmgw.proto.readable import format_size
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest, ScaleRequest
 from llmgw.store import models as stored
+from llmgw.util.errors import BadInput, NeedsConsent
+from llmgw.util.readable import format_size
 
 router = page_router()
 

@@ -16,7 +16,8 @@ from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.dashboard.wording import few, url
 from llmgw.api.operations import with_activity
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import installs, nodes, operations
+from llmgw.control import operations
+from llmgw.control.nodes import installs, membership
 from llmgw.proto.calls import install_ref
 from llmgw.proto.installs import BuildChosen, BuildRequest
 from llmgw.proto.names import BUILDS, ENGINES
@@ -55,7 +56,7 @@ async def node_page(id: str, request: Request, backend: TheBackend) -> Response:
     cluster = backend.cluster
 
     def read(db: Connection) -> dict[str, Any]:
-        (tile,) = overview.tiles_of(db, [nodes.view(db, cluster.config, id)])
+        (tile,) = overview.tiles_of(db, [membership.view(db, cluster.config, id)])
         node = stored_nodes.require(db, id)
         busy = [name for name, each in tile.node.engines.items() if each.state in ("installing", "failed")]
         refs = {name: install_ref(id, name).id for name in ENGINES if name in busy}

@@ -15,11 +15,11 @@ from starlette.responses import Response
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.pages import render
 from llmgw.api.roles import Caller, TheCaller, needs
-from llmgw.commands.cluster import Cluster
-from llmgw.host.files import explain
+from llmgw.control.cluster import Cluster
 from llmgw.proto.accounts import Role
-from llmgw.proto.errors import BadInput, LlmgwError
 from llmgw.proto.insight import Move
+from llmgw.util.errors import BadInput, LlmgwError
+from llmgw.util.files import explain
 
 M = TypeVar("M", bound=BaseModel)
 MOST_FIELDS = 20_000

@@ -12,8 +12,9 @@ from llmgw.api.dashboard.forms import checked
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.operations import get_operation, with_activity
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import events, model_status, operations
-from llmgw.commands.upgrades import requests as upgrades
+from llmgw.control import events, operations
+from llmgw.control.models import model_status
+from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.calls import RECONCILE, replica_ref
 from llmgw.proto.events import EventQuery, EventView
 from llmgw.proto.maintenance import FACILITY

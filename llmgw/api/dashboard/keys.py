@@ -15,7 +15,7 @@ from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.keys import visible
 from llmgw.api.roles import TheCaller, needs
 from llmgw.api.usage import download_usage
-from llmgw.commands import keys
+from llmgw.control.access import keys
 from llmgw.proto.keys import RATES, Allowance, KeyRequest
 from llmgw.store import keys as stored
 from llmgw.store import usage

@@ -7,19 +7,14 @@ from sqlalchemy import Connection
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router
 from llmgw.api.dashboard.wording import count, few
-from llmgw.commands import claims, drains, facility, insight, labels, removal
-from llmgw.proto.errors import BadInput
-from llmgw.proto.maintenance import (
-    DrainRequest,
-    HoldRequest,
-    Labelled,
-    LabelRequest,
-    Moving,
-    ReleaseRequest,
-)
-from llmgw.proto.readable import format_moment
+from llmgw.control.maintenance import claims, drains, facility
+from llmgw.control.nodes import labels, removal
+from llmgw.control.planning import insight
+from llmgw.proto.maintenance import DrainRequest, HoldRequest, Labelled, LabelRequest, Moving, ReleaseRequest
 from llmgw.proto.views import CordonRequest
 from llmgw.store import claims as stored_claims
+from llmgw.util.errors import BadInput
+from llmgw.util.readable import format_moment
 
 router = page_router()
 

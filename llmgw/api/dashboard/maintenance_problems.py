@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from llmgw.api.dashboard.wording import count, few, url
-from llmgw.commands import drains, facility, locations
+from llmgw.control.maintenance import drains, facility, locations
 from llmgw.store import holds, replicas
 
 

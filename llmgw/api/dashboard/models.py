@@ -15,11 +15,12 @@ from llmgw.api.dashboard.history import latest
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.operations import get_operation
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import insight, logs, model_status
-from llmgw.proto.errors import NotFound, did_you_mean
+from llmgw.control.models import logs, model_status
+from llmgw.control.planning import insight
 from llmgw.proto.traffic import ModelTraffic
 from llmgw.proto.views import LogsRequest, ReplicaView
 from llmgw.store import demand, models, replica_logs, replicas, traffic
+from llmgw.util.errors import NotFound, did_you_mean
 
 router = page_router()
 

@@ -11,10 +11,13 @@ from sqlalchemy import Connection
 
 from llmgw.api.dashboard.maintenance_problems import Finding, findings
 from llmgw.api.dashboard.wording import naturally
-from llmgw.commands import insight, model_status, nodes, operations
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.restore import waiting
-from llmgw.commands.slurm import status as slurm_status
+from llmgw.control import operations
+from llmgw.control.cluster import Cluster
+from llmgw.control.models import model_status
+from llmgw.control.nodes import membership
+from llmgw.control.planning import insight
+from llmgw.control.restore import waiting
+from llmgw.control.slurm import status as slurm_status
 from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import DomainView
 from llmgw.proto.restore import RestoreView
@@ -154,7 +157,7 @@ def tiles_of(db: Connection, views: list[NodeView]) -> list[Tile]:
 
 
 def read(db: Connection, cluster: Cluster) -> Overview:
-    views = nodes.views(db, cluster.config)
+    views = membership.views(db, cluster.config)
     domains = insight.domains(db, cluster, views)
     kinds = list(dict.fromkeys(each.domain.partition(":")[0] for each in domains))
     domains.sort(key=lambda each: (kinds.index(each.domain.partition(":")[0]), naturally(each.domain)))

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, Response
 
 from llmgw import __version__
 from llmgw.api.dashboard import wording
-from llmgw.proto.errors import BadInput, LlmgwError
+from llmgw.util.errors import BadInput, LlmgwError
 
 _HERE = Path(__file__).parent
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

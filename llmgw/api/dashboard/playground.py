@@ -18,15 +18,15 @@ from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.forms import checked, posted
 from llmgw.api.dashboard.pages import HEADERS, page_router
 from llmgw.api.roles import TheCaller, needs
-from llmgw.commands import keys
-from llmgw.commands.cluster import Cluster
+from llmgw.config.gateway import GatewayTls
+from llmgw.config.server import ServerConfig
+from llmgw.control.access import keys
+from llmgw.control.cluster import Cluster
 from llmgw.proto.address import Address
 from llmgw.proto.base import Settings
-from llmgw.proto.config import ServerConfig
-from llmgw.proto.errors import Unavailable
-from llmgw.proto.gateway import GatewayTls
 from llmgw.proto.names import Name
 from llmgw.store import events, models
+from llmgw.util.errors import Unavailable
 
 router = page_router()
 

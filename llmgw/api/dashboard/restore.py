@@ -8,7 +8,7 @@ from llmgw.api.dashboard.forms import Dialog, Form, Result, action
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.dashboard.wording import count, few
 from llmgw.api.roles import needs
-from llmgw.commands.restore import waiting
+from llmgw.control.restore import waiting
 from llmgw.proto.restore import VALID_AGAIN, ConfirmRequest
 
 router = page_router()

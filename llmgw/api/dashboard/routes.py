@@ -16,7 +16,7 @@ from llmgw.api.dashboard import (
     slurm,
 )
 from llmgw.api.dashboard.pages import EDITION, STATIC
-from llmgw.proto.errors import NotFound
+from llmgw.util.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
 for part in (fleet, maintenance, models, deploy, playground, slurm, history, keys, accounts, restore):

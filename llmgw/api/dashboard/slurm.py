@@ -9,12 +9,12 @@ from llmgw.api.dashboard.maintenance import DEADLINE, GRACE, NODES, chosen_nodes
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.dashboard.wording import count, few, naturally
 from llmgw.api.roles import needs
-from llmgw.commands import insight
-from llmgw.commands.slurm import handover, lending, schedules, status
-from llmgw.proto.errors import NotFound
+from llmgw.control.planning import insight
+from llmgw.control.slurm import handover, lending, schedules, status
 from llmgw.proto.slurm import LendRequest, ReclaimRequest, ScheduleRequest, Window
 from llmgw.slurm import windows
 from llmgw.store import slurm as stored
+from llmgw.util.errors import NotFound
 
 router = page_router()
 

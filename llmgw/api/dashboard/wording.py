@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 from llmgw.proto.insight import Move, Place
-from llmgw.proto.readable import format_duration, format_moment, format_power, format_size
 from llmgw.proto.views import ShardView
+from llmgw.util.readable import format_duration, format_moment, format_power, format_size
 
 _TONES = {
     "good": "ready serving done llmgw active empty open upgraded current",

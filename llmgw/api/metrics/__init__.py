@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from sqlalchemy import Connection
 
 from llmgw.api.metrics import control, fleet, traffic
-from llmgw.commands.cluster import Cluster
+from llmgw.control.cluster import Cluster
 
 
 @dataclass(eq=False)

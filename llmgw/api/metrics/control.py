@@ -7,10 +7,10 @@ from prometheus_client import Metric
 from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import counter, gauge, single, tally
-from llmgw.commands.cluster import Cluster
-from llmgw.commands.restore import waiting
-from llmgw.commands.slurm import status
-from llmgw.commands.slurm.orders import Picture
+from llmgw.control.cluster import Cluster
+from llmgw.control.restore import waiting
+from llmgw.control.slurm import status
+from llmgw.control.slurm.orders import Picture
 from llmgw.proto.slurm import Phase
 from llmgw.security.identity import Role
 from llmgw.store import certificates, failures, nodes, operations, servers, slurm

@@ -7,13 +7,14 @@ from prometheus_client import Metric
 from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import gauge, tally
-from llmgw.commands import facility, fleet
-from llmgw.commands.model_status import endpoints_down, replica_state
-from llmgw.commands.nodes import state_of
-from llmgw.commands.slurm.handover import jobs_in_the_way
+from llmgw.config.server import ServerConfig
+from llmgw.control.maintenance import facility
+from llmgw.control.models.model_status import endpoints_down, replica_state
+from llmgw.control.nodes.membership import state_of
+from llmgw.control.planning import fleet
+from llmgw.control.slurm.handover import jobs_in_the_way
 from llmgw.placement import power
 from llmgw.proto import slurm
-from llmgw.proto.config import ServerConfig
 from llmgw.proto.fleet import Fleet
 from llmgw.proto.maintenance import HOLD, OPERATOR
 from llmgw.proto.views import NodeState, ReplicaState

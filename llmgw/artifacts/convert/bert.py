@@ -7,8 +7,8 @@ from gguf import GGUFWriter, PoolingType
 from llmgw.artifacts.convert.recipe import Recipe, Unchecked, Wanted, amount, count, require
 from llmgw.artifacts.convert.tokenizer import add_word_piece
 from llmgw.artifacts.tree import Tree, quoted
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import Shape
+from llmgw.util.errors import BadInput, Refused
 
 _POOLING = {
     "mean": PoolingType.MEAN,

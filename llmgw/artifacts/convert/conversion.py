@@ -15,7 +15,7 @@ from llmgw.artifacts.convert import bert, llama
 from llmgw.artifacts.convert.recipe import Unchecked, Wanted, require
 from llmgw.artifacts.convert.safetensors import WIDTHS, Stored, find_tensors
 from llmgw.artifacts.tree import Tree, quoted
-from llmgw.proto.errors import BadInput, Refused
+from llmgw.util.errors import BadInput, Refused
 
 OUTPUT_TYPES = {
     "F16": gguf.LlamaFileType.MOSTLY_F16,

@@ -8,8 +8,8 @@ from gguf import GGUFWriter, RopeScalingType
 from llmgw.artifacts.convert.recipe import Recipe, Unchecked, Wanted, amount, count, require
 from llmgw.artifacts.convert.tokenizer import add_byte_level
 from llmgw.artifacts.tree import Tree
-from llmgw.proto.errors import BadInput
 from llmgw.proto.weights import Shape
+from llmgw.util.errors import BadInput
 
 _ROPE_KEYS = {
     "default": set(),

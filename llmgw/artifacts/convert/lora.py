@@ -12,7 +12,7 @@ import numpy as np
 from llmgw.artifacts.convert.conversion import as_float32, rotary_order
 from llmgw.artifacts.convert.safetensors import ADAPTER, WIDTHS, Stored, read_header
 from llmgw.artifacts.tree import Tree
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 CONFIG = "adapter_config.json"
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from llmgw.artifacts.tree import quoted
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.weights import Shape, Task
+from llmgw.util.errors import BadInput, Refused
 
 
 class Wanted(NamedTuple):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
 from llmgw.artifacts import file_kinds, mistral
 from llmgw.artifacts.tree import SMALL_LIMIT, Tree, quoted
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER = "adapter_model.safetensors"

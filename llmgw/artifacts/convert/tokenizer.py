@@ -7,7 +7,7 @@ from gguf import GGUFWriter, TokenType
 
 from llmgw.artifacts.convert.recipe import Unchecked, require
 from llmgw.artifacts.tree import Tree, quoted
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 _LLAMA_3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"

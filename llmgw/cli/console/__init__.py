@@ -4,7 +4,7 @@ import sys
 
 from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, TokenFileOption
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 
 def console(

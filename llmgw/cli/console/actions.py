@@ -7,9 +7,9 @@ from llmgw.cli.client import segment
 from llmgw.cli.console.fleet import Row, Tone, count, few
 from llmgw.cli.console.link import Json, Link
 from llmgw.cli.placement_text import where
-from llmgw.proto.errors import BadInput
 from llmgw.proto.names import LOCATION_PREFIX, LOCATIONS
-from llmgw.proto.readable import format_moment
+from llmgw.util.errors import BadInput
+from llmgw.util.readable import format_moment
 
 Values = Mapping[str, str | bool]
 

@@ -21,8 +21,8 @@ from llmgw.cli.console.pages import Details, Logs
 from llmgw.cli.console.table import Table
 from llmgw.cli.console.views import VIEWS, of_the_cluster, problems
 from llmgw.cli.output import ago
-from llmgw.host.tasks import pause
-from llmgw.proto.errors import LlmgwError
+from llmgw.util.errors import LlmgwError
+from llmgw.util.tasks import pause
 
 EVERY = 2.0
 STALE_AFTER = 10.0

@@ -13,8 +13,8 @@ from textual.widgets import Checkbox, Input, Static
 from llmgw.cli.console import text
 from llmgw.cli.console.actions import Action, Values, forecast, refusals
 from llmgw.cli.console.link import Link
-from llmgw.cli.output import harmless, one_line
-from llmgw.proto.errors import LlmgwError
+from llmgw.cli.output import one_line, sanitize
+from llmgw.util.errors import LlmgwError
 
 
 class Dialog(ModalScreen[None]):
@@ -119,10 +119,10 @@ class Dialog(ModalScreen[None]):
             if self.is_active:
                 self._say(text.prose([error], "bad"))
             else:
-                app.notify(harmless(f"{title}: {error}"), severity="error", timeout=60, markup=False)
+                app.notify(sanitize(f"{title}: {error}"), severity="error", timeout=60, markup=False)
             return
         if refused := refusals(answer):
-            app.notify(harmless("\n".join(refused)), severity="error", timeout=60, markup=False)
+            app.notify(sanitize("\n".join(refused)), severity="error", timeout=60, markup=False)
         if answer.get("lent") != []:
             app.notify(f"{title}: accepted", timeout=3, markup=False)
         await app.run_action("look")

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from llmgw.cli.client import Admin
-from llmgw.host.tasks import off_loop
-from llmgw.proto.errors import LlmgwError
+from llmgw.util.errors import LlmgwError
+from llmgw.util.tasks import off_loop
 
 Json = dict[str, Any]
 

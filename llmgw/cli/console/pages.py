@@ -17,9 +17,9 @@ from llmgw.cli.console import text
 from llmgw.cli.console.fleet import Row, count
 from llmgw.cli.console.link import Json, Link
 from llmgw.cli.follow import amount, flatten, status
-from llmgw.cli.output import harmless, one_line
-from llmgw.proto.errors import LlmgwError, NotFound
-from llmgw.proto.readable import format_moment
+from llmgw.cli.output import one_line, sanitize
+from llmgw.util.errors import LlmgwError, NotFound
+from llmgw.util.readable import format_moment
 
 KEPT_LINES = 5000
 LONGEST_LINE = 4000
@@ -167,5 +167,5 @@ class Logs(Page):
         prefix = "" if replica == self._target else f"{one_line(replica)} | "
         return [
             prefix + line[:LONGEST_LINE] + "…" * (len(line) > LONGEST_LINE)
-            for line in harmless(whole).splitlines()
+            for line in sanitize(whole).splitlines()
         ]

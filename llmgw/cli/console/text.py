@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rich.text import Text
 
 from llmgw.cli.console.fleet import Tone
-from llmgw.cli.output import harmless, one_line
+from llmgw.cli.output import one_line, sanitize
 
 # Textual draws the terminal's own red and magenta alike.
 _STYLES = {"": "", "quiet": "dim", "lent": "#af87ff", "held": "cyan", "warn": "yellow", "bad": "bold #ff6b6b"}
@@ -22,7 +22,7 @@ def mark(tone: Tone) -> Text:
 
 
 def prose(lines: Iterable[object], tone: Tone = "") -> Text:
-    return Text("\n".join(map(harmless, lines)), _STYLES[tone])
+    return Text("\n".join(map(sanitize, lines)), _STYLES[tone])
 
 
 def hints(keys: Iterable[tuple[str, str]]) -> Text:

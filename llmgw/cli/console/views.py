@@ -9,7 +9,7 @@ from llmgw.cli.console.fleet import Fleet, Row, Tone, count, few
 from llmgw.cli.console.link import Json
 from llmgw.cli.output import ago
 from llmgw.cli.placement_text import where
-from llmgw.proto.readable import format_moment, format_power, format_size
+from llmgw.util.readable import format_moment, format_power, format_size
 
 _TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain")
 """Their nodes, models and domains say whether anything is still wrong."""

@@ -10,7 +10,7 @@ from llmgw.cli.client import connect, segment
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.output import one_line, show, show_json, show_table
 from llmgw.cli.passwords import ask_secret
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 app = typer.Typer(help="Accounts, their passwords and ssh keys.", no_args_is_help=True, callback=pass_down)
 

@@ -7,7 +7,7 @@ import typer
 from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.output import one_line, say, show, show_json, show_table
-from llmgw.proto.readable import format_size
+from llmgw.util.readable import format_size
 
 app = typer.Typer(help="See and free the server's cache.", no_args_is_help=True, callback=pass_down)
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Say what would go, and remove nothing.")]

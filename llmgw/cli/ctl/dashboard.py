@@ -8,7 +8,7 @@ import typer
 from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.output import say, show, show_json
-from llmgw.proto.readable import format_duration
+from llmgw.util.readable import format_duration
 
 
 def dashboard(

@@ -7,9 +7,9 @@ import typer
 from llmgw.cli.client import connect, segment
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.ctl.nodes import NodeArgument
-from llmgw.cli.follow import see_through
+from llmgw.cli.follow import wait_for
 from llmgw.cli.output import one_line, say, show, show_json
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 
 def engine_build(
@@ -35,7 +35,7 @@ def engine_build(
     if chosen["operation"]:
         if not chosen["connected"]:
             say(f"{node} is not connected; it gets the build when it next connects.")
-        see_through(client, [chosen["operation"]], plain=plain, no_wait=no_wait or not chosen["connected"])
+        wait_for(client, [chosen["operation"]], plain=plain, no_wait=no_wait or not chosen["connected"])
         for each in client.get("/nodes"):
             if each["id"] == node:
                 chosen["view"] = each["engines"].get(chosen["engine"])

@@ -3,9 +3,9 @@
 import shlex
 from typing import Any
 
-from llmgw.cli.output import harmless, one_line, show
+from llmgw.cli.output import one_line, sanitize, show
 from llmgw.proto.models import Profile
-from llmgw.proto.readable import format_size
+from llmgw.util.readable import format_size
 
 
 def _way(read: Profile) -> str:
@@ -34,6 +34,6 @@ def show_estimate(estimate: dict[str, Any]) -> None:
         if estimate["task"] == "generate":
             tool, reasoning = entry["tool_parser"] or "none", entry["reasoning_parser"] or "none"
             show(f"     tool parser {one_line(tool)}, reasoning parser {one_line(reasoning)}")
-        show(f"     {harmless(shlex.join(entry['command']))}")
+        show(f"     {sanitize(shlex.join(entry['command']))}")
     for note in estimate["notes"]:
         show(f"  note: {one_line(note)}")

@@ -11,7 +11,7 @@ from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.moments import moment
 from llmgw.cli.output import one_line, say, show, show_json
-from llmgw.proto.errors import BadInput, Unavailable
+from llmgw.util.errors import BadInput, Unavailable
 
 POLL = 1.0
 PAGE = 1000

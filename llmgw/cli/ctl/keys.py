@@ -11,8 +11,8 @@ from llmgw.cli import revoking
 from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.output import ago, one_line, say, show, show_json, show_table
-from llmgw.proto.errors import BadInput
-from llmgw.proto.readable import format_duration
+from llmgw.util.errors import BadInput
+from llmgw.util.readable import format_duration
 
 app = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True, callback=pass_down)
 

@@ -7,8 +7,8 @@ import typer
 
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
-from llmgw.cli.output import harmless, one_line, say, show, show_json
-from llmgw.proto.errors import Unavailable
+from llmgw.cli.output import one_line, sanitize, say, show, show_json
+from llmgw.util.errors import Unavailable
 
 POLL = 0.5
 LONGEST_LINE = 2**16
@@ -35,7 +35,7 @@ class _Lines:
 
     def _print(self, replica: str, text: str) -> None:
         prefix = "" if replica == self.target else f"{one_line(replica)} | "
-        if lines := harmless(text).splitlines():
+        if lines := sanitize(text).splitlines():
             show("\n".join(prefix + line for line in lines))
 
 

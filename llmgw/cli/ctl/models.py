@@ -16,10 +16,10 @@ from llmgw.cli.config import (
     TokenFileOption,
     read_file_or_stdin,
 )
-from llmgw.cli.follow import see_through
+from llmgw.cli.follow import wait_for
 from llmgw.cli.output import one_line, say, show, show_json, show_table
 from llmgw.cli.placement_text import show_moves
-from llmgw.proto.errors import NeedsConsent, Refused
+from llmgw.util.errors import NeedsConsent, Refused
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="The model's name.")]
 YesOption = Annotated[
@@ -118,7 +118,7 @@ def apply(
         say("The file names no model, so nothing changed.")
     if not dry_run:
         ids = [change.get(key) or "" for change in changes for key in ("operation", "staging")]
-        see_through(client, ids, plain=plain, no_wait=no_wait)
+        wait_for(client, ids, plain=plain, no_wait=no_wait)
 
 
 def scale(
@@ -135,7 +135,7 @@ def scale(
     client = connect(config, admin, token_file)
     change = client.post("/scale", {"model": model, "replicas": replicas})
     (show_json if as_json else _tell)(change)
-    see_through(client, [change["operation"]], plain=plain, no_wait=no_wait)
+    wait_for(client, [change["operation"]], plain=plain, no_wait=no_wait)
 
 
 def rollback(
@@ -152,7 +152,7 @@ def rollback(
     client = connect(config, admin, token_file)
     change = _with_consent(client, "/rollback", {"model": model}, yes)
     (show_json if as_json else _tell)(change)
-    see_through(client, [change["operation"]], plain=plain, no_wait=no_wait)
+    wait_for(client, [change["operation"]], plain=plain, no_wait=no_wait)
 
 
 def delete(
@@ -168,4 +168,4 @@ def delete(
     client = connect(config, admin, token_file)
     change = client.delete(f"/models/{segment(model)}")
     (show_json if as_json else _tell)(change)
-    see_through(client, [change["operation"]], plain=plain, no_wait=no_wait)
+    wait_for(client, [change["operation"]], plain=plain, no_wait=no_wait)

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli.client import Admin
-from llmgw.cli.follow import see_through
+from llmgw.cli.follow import wait_for
 from llmgw.cli.output import one_line, say, show_json
 from llmgw.cli.placement_text import show_moves, where
-from llmgw.proto.errors import BadInput
-from llmgw.proto.readable import format_moment
+from llmgw.util.errors import BadInput
+from llmgw.util.readable import format_moment
 
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the moves, and change nothing.")]
 GraceOption = Annotated[
@@ -64,4 +64,4 @@ def carry_out(client: Admin, moving: dict[str, Any], *, as_json: bool, plain: bo
             show_moves(moving["moves"])
         return
     announce(moving)
-    see_through(client, [moving["operation"]], plain=plain, no_wait=no_wait)
+    wait_for(client, [moving["operation"]], plain=plain, no_wait=no_wait)

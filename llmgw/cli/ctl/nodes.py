@@ -7,18 +7,11 @@ import typer
 
 from llmgw.cli.backup import mention_restore
 from llmgw.cli.client import connect, segment
-from llmgw.cli.config import (
-    AdminOption,
-    ConfigOption,
-    JsonOption,
-    NoWaitOption,
-    PlainOption,
-    TokenFileOption,
-)
+from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, carry_out, times
 from llmgw.cli.node_add import parse_label
 from llmgw.cli.output import ago, one_line, say, show, show_json, show_table
-from llmgw.proto.readable import format_size
+from llmgw.util.readable import format_size
 
 NodeArgument = Annotated[str, typer.Argument(metavar="NODE", help="The node's id.")]
 ReasonOption = Annotated[str, typer.Option(help="Shown to whoever wonders why.")]

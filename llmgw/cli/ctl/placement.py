@@ -36,7 +36,7 @@ def export(
     token_file: TokenFileOption = None,
 ) -> None:
     """Print the cluster as a fleet file, for `llmgw plan`."""
-    from llmgw.proto.yamlfile import dump
+    from llmgw.config.yamlfile import dump
 
     fleet = connect(config, admin, token_file).get("/export")
     if as_json:

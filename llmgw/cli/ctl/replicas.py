@@ -4,7 +4,7 @@ from typing import Any
 
 from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
-from llmgw.cli.output import ago, harmless, one_line, show, show_json, show_table
+from llmgw.cli.output import ago, one_line, sanitize, show, show_json, show_table
 
 
 def _place(shard: dict[str, Any]) -> str:
@@ -42,5 +42,5 @@ def replicas(
     for replica in found:
         if replica["state"] == "failed" and (replica["log_tail"] or replica["exit_code"] is not None):
             code = "" if replica["exit_code"] is None else f" with exit code {replica['exit_code']}"
-            tail = harmless(replica["log_tail"]).splitlines()[-10:]
+            tail = sanitize(replica["log_tail"]).splitlines()[-10:]
             show("\n    ".join([f"\n{one_line(replica['id'])} failed{code}", *tail]))

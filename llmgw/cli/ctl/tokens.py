@@ -9,7 +9,7 @@ from llmgw.cli import revoking
 from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.output import ago, say, show, show_json, show_table
-from llmgw.proto.readable import format_duration
+from llmgw.util.readable import format_duration
 
 app = typer.Typer(
     help="Personal tokens, with which commands run under an account's name and role.",

@@ -8,8 +8,8 @@ from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.moments import moment
 from llmgw.cli.output import show, show_json, show_table
-from llmgw.proto.errors import BadInput
-from llmgw.proto.usage_csv import COLUMNS, as_csv
+from llmgw.control.usage.usage_csv import COLUMNS, as_csv
+from llmgw.util.errors import BadInput
 
 
 def usage(

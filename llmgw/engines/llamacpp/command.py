@@ -6,10 +6,10 @@ from llmgw.engines.flags import Flags
 from llmgw.engines.launch import Launch, Setting, base_env
 from llmgw.engines.llamacpp import parsers
 from llmgw.proto.calls import ShardSpec
-from llmgw.proto.errors import BadInput, Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
 from llmgw.proto.weights import Weights
+from llmgw.util.errors import BadInput, Refused
 
 FLAGS = Flags("llamacpp", argparse=False)
 LENGTHENS_CONTEXT: tuple[str, ...] = ("--rope-scale", "--rope-freq-scale")

@@ -7,10 +7,10 @@ from llmgw.engines.launch import NO_MEDIA_URLS, Launch, Setting, cuda_memory, is
 from llmgw.engines.sglang import kernels, parsers
 from llmgw.proto.address import Address
 from llmgw.proto.calls import ShardSpec
-from llmgw.proto.errors import BadInput
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
 from llmgw.proto.weights import Weights
+from llmgw.util.errors import BadInput
 
 FLAGS = Flags("sglang", argparse=True)
 LENGTHENS_CONTEXT: tuple[str, ...] = ("--json-model-override-args",)

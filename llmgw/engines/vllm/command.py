@@ -9,10 +9,10 @@ from llmgw.engines.flags import Flags
 from llmgw.engines.launch import GIB, NO_MEDIA_URLS, Launch, Setting, fraction, is_large, torch_env
 from llmgw.engines.vllm import kernels, parsers
 from llmgw.proto.calls import ShardSpec
-from llmgw.proto.errors import Refused
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
 from llmgw.proto.weights import Weights
+from llmgw.util.errors import Refused
 
 FLAGS = Flags("vllm", argparse=True)
 LENGTHENS_CONTEXT: tuple[str, ...] = ("--hf-overrides",)

@@ -2,9 +2,9 @@
 
 from llmgw.host.adapters import read_ports, suggest_fabrics
 from llmgw.host.doctor import engines, gpus, network, nvswitch, system, verbs
-from llmgw.host.tasks import in_background
-from llmgw.proto.config import AgentConfig, MachineSettings
+from llmgw.proto.agent_config import AgentConfig, MachineSettings
 from llmgw.proto.doctor import Expectations, Findings
+from llmgw.util.tasks import in_background
 
 
 def examine(expectations: Expectations, settings: MachineSettings | None = None) -> Findings:

@@ -8,9 +8,9 @@ from llmgw.host.doctor.gpus import Survey
 from llmgw.host.doctor.levels import ok, problem, warning
 from llmgw.host.probe import Probe
 from llmgw.host.supplied import FLAGS, try_out
-from llmgw.host.tasks import in_background
-from llmgw.proto.config import MachineSettings
+from llmgw.proto.agent_config import MachineSettings
 from llmgw.proto.doctor import Check
+from llmgw.util.tasks import in_background
 
 PATIENCE = 5.0
 

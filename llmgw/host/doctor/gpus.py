@@ -9,10 +9,10 @@ from llmgw.host.doctor.levels import ok, problem, warning
 from llmgw.host.health import Baseline, Memory, Verdict, judge
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.nvidia_xml import Reading
-from llmgw.proto.config import MachineSettings
+from llmgw.proto.agent_config import MachineSettings
 from llmgw.proto.doctor import Check, DoctorGpu
-from llmgw.proto.readable import format_size
 from llmgw.proto.reports import Gpu
+from llmgw.util.readable import format_size
 
 PATIENCE = 10.0
 

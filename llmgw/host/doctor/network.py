@@ -9,11 +9,11 @@ from llmgw.host.doctor.levels import ok, problem, warning
 from llmgw.host.network import management_address
 from llmgw.host.private_ports import private_sockets, sockets_open_to
 from llmgw.host.socket_hook import hooked_thread
-from llmgw.host.tasks import in_background
 from llmgw.proto.address import Address
-from llmgw.proto.config import MachineSettings
+from llmgw.proto.agent_config import MachineSettings
 from llmgw.proto.doctor import Check, FabricSuggestion
-from llmgw.proto.errors import Unavailable
+from llmgw.util.errors import Unavailable
+from llmgw.util.tasks import in_background
 
 PATIENCE = 4.0
 

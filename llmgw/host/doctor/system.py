@@ -10,7 +10,7 @@ from llmgw.host import machine, systemd
 from llmgw.host.doctor.levels import ok, problem, warning
 from llmgw.host.probe import NoAnswer, Probe
 from llmgw.proto.doctor import Check
-from llmgw.proto.readable import format_duration, format_size
+from llmgw.util.readable import format_duration, format_size
 
 GIB = 2**30
 _SET_CLOCK = "Run `sudo timedatectl set-ntp true`, or set up chrony, here and on the server"

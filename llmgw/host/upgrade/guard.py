@@ -14,13 +14,13 @@ from pathlib import Path
 import psutil
 
 from llmgw.host import machine, systemd
-from llmgw.host.logs import log_to_stderr
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Record, Trials, overdue
-from llmgw.proto.errors import LlmgwError
 from llmgw.proto.onboarding import AGENT_UNIT
-from llmgw.proto.readable import format_duration
+from llmgw.util.errors import LlmgwError
+from llmgw.util.logs import log_to_stderr
+from llmgw.util.readable import format_duration
 
 log = logging.getLogger(__name__)
 

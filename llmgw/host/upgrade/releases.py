@@ -13,16 +13,17 @@ from pathlib import Path
 import psutil
 
 from llmgw.host import systemd
-from llmgw.host.files import locked
-from llmgw.host.slurm import gate
-from llmgw.proto.errors import Refused
-from llmgw.proto.readable import format_size
+from llmgw.util.errors import Refused
+from llmgw.util.files import locked
+from llmgw.util.readable import format_size
 
 UNFINISHED = ".upload."
 """`node add` gives its own unfinished folders this prefix too."""
 ABANDONED_AFTER = 7200.0
 SPARE = 64 * 2**20
 """Left free, since rolling back has to write too."""
+HOOKS = Path("/usr/local/libexec/llmgw")
+"""Scripts that other programs run. A release that one of them names is in use."""
 
 
 class Releases:
@@ -119,7 +120,7 @@ class Releases:
 
 def _hooks() -> str:
     texts = []
-    for path in (*gate.PROLOG.parent.glob("*"), *systemd.UNITS.glob("llmgw-*.service")):
+    for path in (*HOOKS.glob("*"), *systemd.UNITS.glob("llmgw-*.service")):
         with suppress(FileNotFoundError, IsADirectoryError):
             texts.append(path.read_text(errors="replace"))
     return "\n".join(texts)

@@ -10,12 +10,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from llmgw.host import machine, systemd
-from llmgw.host.files import write_atomic
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.releases import Releases
-from llmgw.proto.errors import LlmgwError, Refused, Unavailable
 from llmgw.proto.onboarding import AGENT_UNIT
 from llmgw.proto.reports import TrialReport
+from llmgw.util.errors import LlmgwError, Refused, Unavailable
+from llmgw.util.files import write_atomic
 
 GUARD_UNIT = "llmgw-upgrade-guard.service"
 GUARD = "llmgw.host.upgrade.guard"

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from llmgw.host import systemd
-from llmgw.host.files import sync_folder, write_atomic
-from llmgw.proto.errors import Refused
 from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT
+from llmgw.util.errors import Refused
+from llmgw.util.files import sync_folder, write_atomic
 
 MODULE = "llmgw.host.upgrade.unit"
 PATIENCE = 120.0

@@ -5,7 +5,7 @@ from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Gpus, Host
 from llmgw.proto.fleet import Gpu
 from llmgw.proto.models import Profile
-from llmgw.proto.readable import format_size
+from llmgw.util.readable import format_size
 
 
 def classes(host: Host, profile: Profile) -> list[str]:

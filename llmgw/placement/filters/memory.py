@@ -3,7 +3,7 @@
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Gpus, Host
 from llmgw.proto.models import Profile
-from llmgw.proto.readable import format_size
+from llmgw.util.readable import format_size
 
 
 def check(host: Host, profile: Profile, gpus: Gpus) -> Objection | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from llmgw.host.files import write_atomic
+from llmgw.util.files import write_atomic
 from tests.support.real_engines import install
 
 SHIMS = Path(__file__).with_name("shims")

@@ -12,12 +12,12 @@ import yaml
 
 from llmgw.artifacts import conda, engine_packages
 from llmgw.artifacts.cache import Cache
+from llmgw.config import yamlfile
+from llmgw.config.server import ServerConfig
 from llmgw.engines.builds import version_of
 from llmgw.host import machine
-from llmgw.host.files import locked, write_atomic
-from llmgw.proto import yamlfile
-from llmgw.proto.config import ServerConfig
 from llmgw.proto.installs import Target
+from llmgw.util.files import locked, write_atomic
 from tests.support.cluster import Cluster
 from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.places import cache_folder

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from llmgw.engines.registry import ENGINES
-from llmgw.host.files import locked
+from llmgw.util.files import locked
 from tests.support.cluster import Cluster
 from tests.support.nvidia import NvidiaSmi, gpus
 from tests.support.places import cache_folder

@@ -5,21 +5,14 @@ from typing import Annotated
 import typer
 
 from llmgw.cli.client import Admin, connect
-from llmgw.cli.config import (
-    AdminOption,
-    ConfigOption,
-    JsonOption,
-    NoWaitOption,
-    PlainOption,
-    TokenFileOption,
-)
+from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, announce, times
 from llmgw.cli.ctl.slurm.settings import NodesArgument, start
-from llmgw.cli.follow import see_through
+from llmgw.cli.follow import wait_for
 from llmgw.cli.node_add import split_commas
 from llmgw.cli.output import one_line, say, show_json
 from llmgw.cli.placement_text import show_moves
-from llmgw.proto.errors import Refused
+from llmgw.util.errors import Refused
 
 ForceOption = Annotated[
     bool,
@@ -60,7 +53,7 @@ def lend(
         if refusals and not no_wait:
             say(refusals)
         announce(lending)
-        see_through(client, lending["operations"], plain=plain, no_wait=no_wait)
+        wait_for(client, lending["operations"], plain=plain, no_wait=no_wait)
         if not no_wait:
             _insist(client, lending["lent"], ("llmgw", "reclaiming"), "reclaimed before the lend had ended")
     if refusals:

@@ -5,13 +5,7 @@ from typing import Annotated
 import typer
 
 from llmgw.cli.client import connect, segment
-from llmgw.cli.config import (
-    AdminOption,
-    ConfigOption,
-    JsonOption,
-    TokenFileOption,
-    pass_down,
-)
+from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
 from llmgw.cli.ctl.moves import GraceOption
 from llmgw.cli.ctl.slurm.handover import ForceOption
 from llmgw.cli.node_add import split_commas

@@ -5,18 +5,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from llmgw.cli.client import Admin, connect
-from llmgw.cli.config import (
-    AdminOption,
-    ConfigOption,
-    JsonOption,
-    NoWaitOption,
-    PlainOption,
-    TokenFileOption,
-)
-from llmgw.cli.follow import see_through
+from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
+from llmgw.cli.follow import wait_for
 from llmgw.cli.node_add import split_commas
 from llmgw.cli.output import show_json
-from llmgw.proto.errors import BadInput
+from llmgw.util.errors import BadInput
 
 NamesOption = Annotated[
     list[str] | None,
@@ -31,7 +24,7 @@ def start(
     started = client.post(f"/slurm/{path}", request)
     if as_json:
         show_json(started)
-    see_through(client, started["operations"], plain=plain, no_wait=no_wait)
+    wait_for(client, started["operations"], plain=plain, no_wait=no_wait)
 
 
 def _pairs(flag: str, form: str, given: list[str] | None) -> dict[str, str]:

@@ -3,12 +3,7 @@
 from typing import Any
 
 from llmgw.cli.client import connect
-from llmgw.cli.config import (
-    AdminOption,
-    ConfigOption,
-    JsonOption,
-    TokenFileOption,
-)
+from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.output import show, show_json, show_table
 
 

@@ -1,0 +1,164 @@
+"""The node's own record of who has its GPUs. It has the last word: engines start only through it."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from llmgw.proto.reports import Part
+from llmgw.proto.slurm_node import Posture
+from llmgw.util import spares
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.files import locked, write_atomic
+
+REMEMBERED = 5000
+"""Stopped replicas. A late start is at most minutes behind its stop, never thousands of stops."""
+REMEMBERED_WHEN_FULL = 200
+"""Once the ledger has outgrown the space that was set aside for it on a full disk."""
+
+
+class Entry(Part):
+    model: str
+    gpus: dict[str, int] = Field(default_factory=dict)
+    """Index by UUID. The UUID is what is owned, since indexes can change at a reboot."""
+    foreign_memory: dict[str, int] = Field(default_factory=dict)
+    """What other programs held of each at the claim. A stop does not wait for that to be freed."""
+    port: int | None = None
+    """Of the rendezvous, on rank 0."""
+
+
+class Lease(BaseModel):
+    """Slurm's side of the book."""
+
+    admits: bool = False
+    """Jobs pass the gate. It is shut before the last look for jobs, while Slurm still has the node."""
+    has_node: bool = False
+    cleared: bool = False
+    """llmgw has had the node since it was seen drained and empty, so any job on it has slipped through."""
+    posture: Posture = Posture(want="ours", number=-1)
+
+
+class Book(BaseModel):
+    # The gate is a shell script. It expects `slurm.admits` to come first, and a mapping last.
+    slurm: Lease = Field(default_factory=Lease)
+    replicas: dict[str, Entry] = Field(default_factory=dict)
+    stopped: dict[str, float] = Field(default_factory=dict)
+    """From the moment of the stop's arrival. A replica that is also in `replicas` has yet to end."""
+
+    def held_gpus(self) -> dict[str, int]:
+        """The index of each GPU that a replica has, by its UUID."""
+        return {uuid: index for entry in self.replicas.values() for uuid, index in entry.gpus.items()}
+
+
+def _forget_old_stops(book: Book, kept: int) -> None:
+    for name in list(book.stopped)[:-kept]:
+        if name not in book.replicas:
+            del book.stopped[name]
+
+
+class Ledger:
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / "ledger.json"
+        self._lock = folder / "ledger.lock"
+
+    def reserve_space(self) -> None:
+        """Lets stops and handovers be recorded while the disk is full."""
+        with suppress(OSError):
+            self._lock.touch(0o600)
+        spares.reserve(self._file)
+
+    def read(self) -> Book:
+        try:
+            # Twice, because on a full disk the file that a slow reader has open is soon written over.
+            with suppress(ValidationError):
+                return Book.model_validate_json(self._file.read_bytes())
+            return Book.model_validate_json(self._file.read_bytes())
+        except FileNotFoundError:
+            return Book()
+        except ValidationError:
+            # Read as empty, it would hand out GPUs that are in use.
+            raise Unavailable(
+                f"{self._file} is damaged; stop this node's engines, then delete the file"
+            ) from None
+
+    @contextmanager
+    def _editing(self) -> Iterator[Book]:
+        with locked(self._lock):
+            book = self.read()
+            before = book.model_dump_json()
+            yield book
+            if book.model_dump_json() != before:
+                self._write(book)
+
+    def _write(self, book: Book) -> None:
+        try:
+            write_atomic(self._file, book.model_dump_json())
+        except OSError as error:
+            if not spares.is_full(error):
+                raise
+            _forget_old_stops(book, REMEMBERED_WHEN_FULL)
+            write_atomic(self._file, book.model_dump_json())
+
+    def claim(self, replica: str, entry: Entry, memory_of: Mapping[str, int | None]) -> None:
+        """Gives `replica` its GPUs, or refuses. `memory_of` has each GPU's size, by UUID."""
+        with self._editing() as book:
+            if replica in book.stopped:
+                raise Refused(f"replica {replica} was stopped here, so it is not started again")
+            if replica in book.replicas:
+                return
+            if book.slurm.has_node:
+                raise Refused("Slurm has this node; `llmgw ctl slurm reclaim` takes it back")
+            for uuid, index in entry.gpus.items():
+                users = {name: other for name, other in book.replicas.items() if uuid in other.gpus}
+                shares = [user.gpu_memory for user in (entry, *users.values())]
+                if users and (None in shares or sum(share or 0 for share in shares) > (memory_of[uuid] or 0)):
+                    raise Refused(f"GPU {index} has no room: it belongs to {', '.join(sorted(users))}")
+            book.replicas[replica] = entry
+
+    def port_of(self, replica: str, choose: Callable[[Collection[int | None]], int]) -> int:
+        """The same one every time. `choose` is given those of the other replicas."""
+        with self._editing() as book:
+            if (entry := book.replicas.get(replica)) is None:
+                raise Refused(f"replica {replica} was stopped here, so it is not started again")
+            port = entry.port or choose({other.port for other in book.replicas.values()})
+            book.replicas[replica] = entry.model_copy(update={"port": port})
+            return port
+
+    def mark_stopped(self, replica: str) -> None:
+        """Also for a replica that was never started, whose start may be on its way."""
+        with self._editing() as book:
+            book.stopped.setdefault(replica, time.time())
+            _forget_old_stops(book, REMEMBERED)
+
+    def release(self, replica: str) -> None:
+        with self._editing() as book:
+            book.replicas.pop(replica, None)
+
+    def expect(self, posture: Posture) -> None:
+        """Ignores one that is older than the book's. The changes below do nothing for any but the newest."""
+        with self._editing() as book:
+            if posture.number >= book.slurm.posture.number:
+                book.slurm.posture = posture
+
+    def give_to_slurm(self, posture: Posture) -> int:
+        """Returns how many replicas keep it from doing so."""
+        with self._editing() as book:
+            if book.slurm.posture == posture and not book.replicas:
+                admits = posture.want == "open" or book.slurm.admits
+                book.slurm = Lease(admits=admits, has_node=True, posture=posture)
+            return len(book.replicas)
+
+    def shut_gate(self, posture: Posture) -> None:
+        with self._editing() as book:
+            if book.slurm.posture == posture and posture.want != "open":
+                book.slurm.admits = False
+
+    def take_from_slurm(self, posture: Posture, *, cleared: bool = True) -> bool:
+        """The caller has seen that no job is left and that none can start."""
+        with self._editing() as book:
+            if book.slurm.posture != posture or (book.slurm.has_node and posture.want != "ours"):
+                return False
+            book.slurm = Lease(cleared=cleared, posture=posture)
+            return True

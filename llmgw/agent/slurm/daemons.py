@@ -1,0 +1,132 @@
+"""Brings munge and Slurm's daemons to what this machine's orders say."""
+
+import pwd
+from pathlib import Path
+
+from llmgw.agent.slurm import compute, containers, gate, head_daemons, munge, owned, packages, units
+from llmgw.agent.slurm.compute import hardware
+from llmgw.agent.slurm.head_daemons import ETC
+from llmgw.agent.slurm.programs import run
+from llmgw.host import systemd
+from llmgw.proto.slurm_node import Member, SlurmOrders
+from llmgw.slurm import conf
+from llmgw.util.errors import Refused
+from llmgw.util.files import explain, private_dir
+
+__all__ = ["converge", "hardware", "leave", "observe"]
+
+HOOKS = conf.Hooks(str(gate.PROLOG), str(gate.EPILOG), str(containers.PLUGIN))
+_FILES = ("slurm.conf", "gres.conf", "cgroup.conf", "plugstack.conf")
+# Debian's. slurmd obeys the controller by its uid, so it must be the same on every machine.
+_UID = "64030"
+
+
+def _member(orders: SlurmOrders) -> Member | None:
+    members = orders.layout.members if orders.layout else []
+    return next((member for member in members if member.name == orders.name), None)
+
+
+def _controls(orders: SlurmOrders) -> bool:
+    return bool(orders.is_controller and orders.layout and orders.layout.members)
+
+
+def _sign_of_another_slurm(key: bytes) -> str | None:
+    for path in (ETC / "slurm.conf", ETC / "slurmdbd.conf", Path("/etc/slurm-llnl/slurm.conf")):
+        if path.exists() and not owned.is_ours(path) and not packages.as_shipped(path):
+            return f"llmgw did not write {path}"
+    if (fetched := compute.FETCHED_LINK / "slurm.conf").exists() and not owned.is_ours(fetched):
+        return f"llmgw did not write {fetched}"
+    others = [unit for unit in ("slurmd", "slurmctld", "slurmdbd") if not units.is_ours(unit)]
+    for unit, condition in units.states(*others).items():
+        if condition == "active":
+            return f"llmgw did not start its {unit}"
+    return f"{munge.KEY} holds another key" if munge.has_other_key(key) else None
+
+
+def _add_user() -> None:
+    try:
+        pwd.getpwnam(conf.USER)
+    except KeyError:
+        run("groupadd", "--force", "--system", "--gid", _UID, conf.USER)
+        account = ["--no-create-home", "--home-dir=/nonexistent", "--shell=/usr/sbin/nologin"]
+        run("useradd", "--system", "--uid", _UID, "--gid", conf.USER, *account, conf.USER)
+
+
+def _converge(orders: SlurmOrders, state: Path) -> None:
+    key, layout = munge.parse(orders.munge_key), orders.layout
+    if layout:
+        conf.check(layout)
+    if sign := _sign_of_another_slurm(key):
+        raise Refused(
+            f"this machine has a Slurm of its own: {sign}. To lend nodes to that Slurm, use "
+            "`llmgw ctl slurm enable --existing`; to have llmgw run one, remove it first"
+        )
+    private_dir(state)
+    munge.adopt(key)
+    units.adopt("slurmd")
+    # slurmd everywhere, because it measures the hardware.
+    groups = ["munge", "slurm-client", "slurmd"]
+    if orders.is_controller:
+        head_daemons.adopt()
+        groups += ["slurmctld", "slurmdbd", "mariadb"]
+    packages.install(*groups)
+    _add_user()
+    munge.converge(key, state)
+
+    # A missing layout is an unknown one. It stops nothing that runs, but a fresh package's unit would
+    # start at the next boot with its default settings.
+    if layout is None:
+        if not owned.is_ours(ETC / "slurm.conf"):
+            compute.stop()
+            head_daemons.stop()
+        return
+    if _controls(orders):
+        head_daemons.converge(layout, HOOKS, state)
+    else:
+        head_daemons.stop()
+        # For Slurm's commands. What slurmd fetches is not there on every machine, nor while it is off.
+        head_daemons.write(conf.files(layout, HOOKS))
+    if member := _member(orders):
+        compute.converge(member, layout, HOOKS, state)
+    else:
+        compute.stop()
+
+
+def converge(orders: SlurmOrders, state: Path) -> None:
+    if orders.existing:
+        return
+    if not systemd.booted():
+        raise Refused("llmgw runs Slurm's daemons with systemd, which does not run here; use another machine")
+    try:
+        _converge(orders, state)
+    except OSError as error:
+        raise explain(error) from None
+
+
+def observe(orders: SlurmOrders) -> dict[str, str]:
+    """systemd's state of each unit that should run now."""
+    if orders.existing:
+        return {}
+    wanted = ["munge", *(head_daemons.UNITS if _controls(orders) else ())]
+    if _member(orders) and not compute.is_off():
+        wanted.append("slurmd")
+    return units.states(*wanted)
+
+
+def leave(state: Path) -> None:
+    """Undoes `converge`, but for the packages and the accounting data. A site's own Slurm is left alone."""
+    # munge is the first to be adopted and the last to be released.
+    if not units.is_ours("munge"):
+        return
+    try:
+        compute.stop()
+        units.release("slurmd")
+        head_daemons.leave()
+        for name in _FILES:
+            owned.take_away(ETC / name)
+        for path in (gate.PROLOG, gate.EPILOG, *state.glob("applied-*")):
+            path.unlink(missing_ok=True)
+        munge.leave()
+    except OSError as error:
+        raise explain(error) from None
+    units.systemctl("daemon-reload")

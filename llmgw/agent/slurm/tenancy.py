@@ -1,0 +1,276 @@
+"""The node's half of lending it to Slurm and taking it back. It needs no llmgw server."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from llmgw.agent.ledger import Lease, Ledger
+from llmgw.agent.slurm import gate, steps
+from llmgw.agent.slurm.awake import Awake
+from llmgw.agent.slurm.controller import Controller
+from llmgw.agent.slurm.handover import Outcome, Round
+from llmgw.proto.base import Message
+from llmgw.proto.slurm_node import Posture, SlurmOrders, Tenancy
+from llmgw.slurm.states import Job, Node
+from llmgw.util.errors import LlmgwError, Refused
+from llmgw.util.files import explain, private_dir, write_atomic
+
+log = logging.getLogger(__name__)
+
+GIVE_UP_AFTER = 5.0
+"""Seconds without the controller, after which a take-back goes on without it."""
+SILENT_AFTER = 15.0
+"""Seconds for which Slurm must call a node unresponsive. It does so for a moment after each resume."""
+IDLE_PACE = (5.0, 10.0)
+RECHECK = 60.0
+"""For what costs the controller more than a look at the node: its jobs and its reservation."""
+
+
+class Overtaken(Refused):
+    """A newer posture has come."""
+
+
+class _Known(Message):
+    """Kept on disk, since a take-back may have neither orders nor a controller to ask."""
+
+    name: str
+    existing: bool
+    address: str | None = None
+    spool: Path | None = None
+
+
+class Tenant:
+    def __init__(
+        self,
+        data_dir: Path,
+        orders_of: Callable[[], SlurmOrders | None],
+        gpu_memory_free: Callable[[], str | None],
+    ) -> None:
+        self._data_dir = data_dir
+        self._orders_of = orders_of
+        self._gpu_memory_free = gpu_memory_free
+        self._ledger = Ledger(data_dir)
+        self._file = data_dir / "slurm" / "tenant.json"
+        self._known: _Known | None = None
+        with suppress(OSError, ValidationError):
+            self._known = _Known.model_validate_json(self._file.read_bytes())
+        self._turn = threading.Lock()
+        self._awake = Awake()
+        self._view = Tenancy()
+        self._held: Posture | None = None
+        self._spared: Posture | None = None
+        self._signs: object = None
+        self._changed_at = self._due = 0.0
+        self._failing_since: float | None = None
+        self._responded_at: float | None = None
+        self._spool_checked = False
+        self._listed: tuple[object, float, list[Job]] | None = None
+        self._reserved: tuple[Posture, float] | None = None
+
+    def assume(self, posture: Posture, tick: Callable[[], None]) -> None:
+        """Returns once `posture` holds, or raises `Overtaken`. If `tick` raises, `keep` carries on with it.
+
+        `open` holds also while Slurm's operators keep the node out of service, which `observe` then says.
+        """
+        self._ledger.expect(posture)
+        looked = False
+        while True:
+            if (newest := self._ledger.read().slurm.posture) != posture:
+                raise Overtaken(f"order {posture.number} for Slurm was overtaken by order {newest.number}")
+            tick()
+            if self._turn.acquire(timeout=0.2):
+                try:
+                    self._advance(at_once=not looked)
+                    looked = True
+                    if self._held == posture:
+                        return
+                finally:
+                    self._turn.release()
+                time.sleep(0.1)
+
+    def keep(self) -> None:
+        """Mostly reads a file and a folder, but takes seconds while the controller is away."""
+        if self._turn.acquire(blocking=False):
+            try:
+                self._advance(at_once=False)
+            finally:
+                self._turn.release()
+
+    def observe(self) -> Tenancy:
+        try:
+            return self._view.model_copy(update={"slurm_has_it": self._ledger.read().slurm.has_node})
+        except (LlmgwError, OSError) as error:
+            return Tenancy(slurm_has_it=True, waiting=str(error)[:2000])
+
+    def _advance(self, at_once: bool) -> None:
+        try:
+            self._try(at_once)
+            self._stay_awake()
+        except (LlmgwError, OSError) as error:
+            said = explain(error) if isinstance(error, OSError) else error
+            self._view = self._view.model_copy(update={"waiting": str(said)[:2000], "jobs": None})
+            self._held = None
+            if time.monotonic() >= self._due:
+                self._due = time.monotonic() + 2
+
+    def _stay_awake(self) -> None:
+        known, orders = self._known, self._orders_of()
+        if not (known and known.existing and known.spool) or self._failing_since:
+            return
+        try:
+            self._awake.keep(
+                Controller(known.name, None, patience=8), member=bool(orders and orders.existing)
+            )
+        except LlmgwError as error:
+            if orders and orders.existing:
+                log.warning("cannot keep Slurm's power saving away from this node: %s", error)
+            # It may have stopped half way, and the next round puts the drain and the reservations right.
+            self._reserved, self._due = None, 0.0
+
+    def _try(self, at_once: bool) -> None:
+        try:
+            book = self._ledger.read()
+        except (LlmgwError, OSError):
+            self._drain_blindly()
+            raise
+        lease, posture = book.slurm, book.slurm.posture
+        if not (known := self._membership(lease)):
+            free = not lease.has_node
+            if lease.cleared or (lease.has_node and steps.find(None) == []):
+                # If it joins a cluster again, it may come with jobs that have every right to finish.
+                free = self._ledger.take_from_slurm(posture, cleared=False)
+            self._held = posture if posture.want == "ours" and free else None
+            self._view = Tenancy(waiting="" if self._held else "it has not been told its name in Slurm yet")
+            self._signs = self._failing_since = None
+            return
+        # What can be seen here costs the controller nothing, and says when to ask it.
+        here = None if posture.want == "open" or not known.spool else steps.find(known.spool)
+        ended = None if posture.want == "open" else gate.last_end(self._data_dir)
+        replicas = 0 if posture.want == "ours" else len(book.replicas)
+        signs = (posture, known.name, replicas, here, ended, set(gate.jobs_turned_away(self._data_dir)))
+        if signs != self._signs:
+            self._signs, self._changed_at = signs, time.monotonic()
+        elif not at_once and time.monotonic() < self._due:
+            return
+        self._held = None
+        outcome = self._play(known, lease)
+        self._held = posture if outcome.holds else None
+        self._due = time.monotonic() + self._pause(outcome, any(step.working for step in here or []))
+
+    def _pause(self, outcome: Outcome, working: bool) -> float:
+        recent = time.monotonic() - self._changed_at
+        connecting = self._view.state and not self._view.connected and recent < SILENT_AFTER
+        if connecting or gate.jobs_turned_away(self._data_dir):
+            return 1.0 if outcome.holds or recent > 5 else 0.2
+        if outcome.holds or (working and recent > 2 * GIVE_UP_AFTER):
+            # Uneven, so that nodes that started together do not ask together.
+            return random.uniform(*IDLE_PACE)
+        return 0.2 if recent < 5 and not working else 1.0 if recent < 60 else 3.0
+
+    def _membership(self, lease: Lease) -> _Known | None:
+        orders = self._orders_of()
+        if orders is None or orders.name is None:
+            # A site's slurmd is llmgw's to switch on again, even after `slurm disable`.
+            owed = self._known and self._known.existing and gate.slurmd_is_off(self._data_dir)
+            return self._known if lease.has_node or owed else None
+        same = self._known and (self._known.name, self._known.existing) == (orders.name, orders.existing)
+        known = _Known(
+            name=orders.name,
+            existing=orders.existing,
+            address=None if orders.existing else orders.controller_address,
+            spool=self._known.spool if self._known and same else None,
+        )
+        self._remember(known)
+        return known
+
+    def _remember(self, known: _Known) -> None:
+        if known != self._known:
+            private_dir(self._file.parent)
+            write_atomic(self._file, known.model_dump_json())
+            self._known = known
+
+    def _round(self, known: _Known, lease: Lease) -> Round:
+        # A slow controller gets its time, except while a take-back waits for it.
+        hurried = lease.posture.want != "open" and not lease.cleared
+        controller = Controller(known.name, known.address, patience=3 if hurried else 8)
+        return Round(
+            *(self._data_dir, known.name, known.existing, known.spool, lease, controller),
+            list_jobs=lambda node: self._jobs(controller, node, lease),
+            gpu_memory_free=self._gpu_memory_free,
+        )
+
+    def _play(self, known: _Known, lease: Lease) -> Outcome:
+        play, posture = self._round(known, lease), lease.posture
+        early = play.prepare()
+        if posture.want == "ours" and play.never_started():
+            self._ledger.take_from_slurm(posture, cleared=False)
+            play.lease = Lease(posture=posture)
+            # At once. The next round asks the controller, so that the node is drained before slurmd starts.
+            if self._spared != posture:
+                self._spared, self._view = posture, Tenancy(jobs=0)
+                return Outcome(True)
+        began = time.monotonic()
+        try:
+            if not self._spool_checked or not known.spool:
+                play.spool = play.controller.spool()
+                self._remember(known.model_copy(update={"spool": play.spool}))
+                self._spool_checked = True
+            outcome = play.with_controller(lambda start: self._reserve(play, start))
+            self._failing_since = None
+        except LlmgwError as error:
+            self._failing_since = self._failing_since or began
+            self._spool_checked, self._listed, self._reserved = False, None, None
+            given_up = time.monotonic() - self._failing_since >= GIVE_UP_AFTER
+            outcome = play.without_controller(error, given_up)
+            if not given_up and play.jobs is None:
+                # The controller restarts whenever a node is added, which is not worth a report.
+                return early or outcome
+        outcome = early or outcome
+        self._show(play, outcome)
+        return outcome
+
+    def _show(self, play: Round, outcome: Outcome) -> None:
+        node, now = play.node, time.monotonic()
+        if node and node.responds:
+            self._responded_at = now
+        lately = self._responded_at is not None and now - self._responded_at < SILENT_AFTER
+        self._view = Tenancy(
+            connected=node is not None and lately,
+            state=node.shown(silent=not lately and "NOT_RESPONDING" in node.flags) if node else "",
+            jobs=play.jobs,
+            waiting=outcome.waiting[:2000],
+        )
+
+    def _jobs(self, controller: Controller, node: Node, lease: Lease) -> list[Job]:
+        """squeue fetches every job of the cluster, so it runs only when this node's may have changed."""
+        here = steps.find(self._known.spool if self._known else None)
+        if not node.busy and here == []:
+            self._listed = None
+            return []
+        signs, now = (node, here, lease.posture), time.monotonic()
+        evicting = lease.posture.requeue or lease.cleared
+        if evicting or not self._listed or self._listed[0] != signs or now - self._listed[1] > RECHECK:
+            self._listed = (signs, now, controller.jobs())
+        return self._listed[2]
+
+    def _reserve(self, play: Round, start: float | None) -> None:
+        posture, now = play.lease.posture, time.monotonic()
+        made_for, at = self._reserved or (None, 0.0)
+        if made_for == posture and (start is None or now - at < RECHECK):
+            return
+        play.controller.reserve(start)
+        self._reserved = (posture, now)
+
+    def _drain_blindly(self) -> None:
+        """With no ledger to say that jobs are welcome, they are not."""
+        if time.monotonic() >= self._due and (known := self._membership(Lease())):
+            with suppress(LlmgwError):
+                play = self._round(known, Lease())
+                play.node = play.controller.node()
+                play.keep_drained()

@@ -1,0 +1,1 @@
+"""Clients for the agent API, Temporal, runners and ssh."""

@@ -1,0 +1,46 @@
+"""gRPC channels to the agent API."""
+
+import grpc
+
+from llmgw.security.credentials import Credentials
+from llmgw.security.identity import SERVER_NAME
+
+PING_EVERY_MS = 4000
+PING_PATIENCE_MS = 5000
+CONNECT_PATIENCE_MS = 5000
+NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
+"""gRPC follows what it receives with a ping, to size its window. For reports, that doubles the packets."""
+
+_OPTIONS = (
+    ("grpc.ssl_target_name_override", SERVER_NAME),
+    # Proxy variables are for downloads. Traffic inside the cluster never follows them.
+    ("grpc.enable_http_proxy", 0),
+    # What a server sends grows with the cluster, as Slurm's users do. A limit would silently freeze it.
+    ("grpc.max_receive_message_length", -1),
+    # Without pings, a server that froze or lost power would leave a stream waiting for ever.
+    ("grpc.keepalive_time_ms", PING_EVERY_MS),
+    ("grpc.keepalive_timeout_ms", PING_PATIENCE_MS),
+    ("grpc.http2.ping_timeout_ms", PING_PATIENCE_MS),
+    # Despite its name, this is how long one attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", CONNECT_PATIENCE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    # A shared subchannel would carry an earlier channel's reconnection backoff into this one.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+def _tls(credentials: Credentials, renewing: bool) -> grpc.ChannelCredentials:
+    certificate = credentials.renewal if renewing else credentials.certificate
+    return grpc.ssl_channel_credentials(
+        credentials.authority.read_bytes(), credentials.key.read_bytes(), certificate.read_bytes()
+    )
+
+
+def dial(server: str, credentials: Credentials, *, renewing: bool = False) -> grpc.aio.Channel:
+    """Open one for each attempt, so that a renewed certificate is picked up."""
+    return grpc.aio.secure_channel(server, _tls(credentials, renewing), (*_OPTIONS, NO_BANDWIDTH_PROBES))
+
+
+def dial_blocking(server: str, credentials: Credentials) -> grpc.Channel:
+    """Files come this way, so it keeps the probes."""
+    return grpc.secure_channel(server, _tls(credentials, False), _OPTIONS)

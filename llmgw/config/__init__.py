@@ -1,0 +1,1 @@
+"""The files that operators write, and how they are read."""

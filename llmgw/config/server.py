@@ -1,0 +1,199 @@
+"""`server.yaml`. A relative path in it is relative to the file."""
+
+import re
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated, Self
+from urllib.parse import quote
+
+from pydantic import AfterValidator, Field, model_validator
+
+from llmgw.config.gateway import TLS_FILES, GatewaySettings, Tls
+from llmgw.config.services import StoreUrl, TemporalSettings, passwords_in
+from llmgw.proto.address import AGENT_API_PORT, Address, Host
+from llmgw.proto.base import Settings
+from llmgw.proto.facility import FacilitySettings
+from llmgw.proto.names import BUILDS, EngineName
+from llmgw.proto.paths import FilePath
+from llmgw.proto.units import Duration
+from llmgw.util.errors import BadInput
+
+EMBEDDED_NAMESPACE = "default"
+
+
+Listen = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
+Network = Annotated[str, AfterValidator(lambda text: str(ip_network(text, strict=False)))]
+Period = Annotated[Duration, Field(gt=0)]
+
+
+class EngineSettings(Settings):
+    version: str | None = Field(None, pattern=r"^[0-9A-Za-z][0-9A-Za-z.+]{0,39}$")
+    build: str = "auto"
+    by_gpu_class: dict[Annotated[str, AfterValidator(str.lower)], str] = Field(default_factory=dict)
+    """A version, a build, or `none`."""
+
+
+def _check_builds(engines: dict[str, EngineSettings]) -> dict[str, EngineSettings]:
+    for engine, settings in engines.items():
+        builds = ", ".join(BUILDS[engine])
+        if settings.build not in BUILDS[engine]:
+            raise ValueError(f"{engine}.build is {settings.build!r}; choose {builds}")
+        for name, override in settings.by_gpu_class.items():
+            if override not in BUILDS[engine] and not re.fullmatch(r"[0-9][0-9A-Za-z.+]{0,39}", override):
+                raise ValueError(
+                    f"{engine}.by_gpu_class.{name} is {override!r}; write a version, or choose {builds}"
+                )
+    return engines
+
+
+def _check_advertised(text: str) -> str:
+    if Address.parse(text, AGENT_API_PORT).is_wildcard:
+        raise ValueError(f"{text!r} cannot be dialled; write this machine's name or address")
+    return text.strip()
+
+
+class Timings(Settings):
+    unreachable_after: Period = 10.0
+    lost_after: Period = 60.0
+    join: Period = 120.0
+    """How long `node add` waits for the new agent's first report."""
+    upgrade_trial: Period = 120.0
+    """How long a node waits to be told to keep a new release, before it rolls itself back."""
+    upgrade_settle: Period = 10.0
+    """How long a new release's agent must have reported before it is kept."""
+    certificate_life: Period = 30 * 86400.0
+    engine_load: Period = 1800.0
+    """How long an engine may take from its start to its first healthy answer."""
+    engine_stall: Period = 300.0
+    """How long an engine may owe an answer and compute nothing before it is restarted."""
+    engine_backoff: Period = 1.0
+    """The wait before a crashed engine's first restart. It doubles with each crash in a row."""
+    replica_retry: Period = 60.0
+    """The wait before a failed replica is replaced. It doubles with each failure in a row."""
+    finish_streams: Period = 600.0
+    """How long a stopping replica may take over the requests that it has open."""
+
+    @model_validator(mode="after")
+    def _trial_can_succeed(self) -> Self:
+        if self.upgrade_settle >= self.upgrade_trial:
+            raise ValueError(
+                "`upgrade_settle` must be shorter than `upgrade_trial`, or no release is ever kept"
+            )
+        return self
+
+
+class ServerConfig(Settings):
+    state_dir: FilePath = Path("/var/lib/llmgw")
+    cache_dir: FilePath | None = None
+    listen: Listen = "0.0.0.0:8080"
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    admin_listen: Listen = "127.0.0.1:9090"
+    admin_tls: Tls | None = None
+    """Must be stated where `admin_listen` is not loopback."""
+    admin_remote: bool = False
+    """Allows plain HTTP on an `admin_listen` that is not loopback."""
+    admin_hosts: list[Host] = Field(default_factory=list)
+    """More names under which the admin listener may be reached."""
+    admin_proxies: list[Network] = Field(default_factory=list)
+    """Reverse proxies whose `X-Forwarded-For` is believed."""
+    agent_listen: Listen = f"0.0.0.0:{AGENT_API_PORT}"
+    advertise: Annotated[str, AfterValidator(_check_advertised)] | None = None
+    """Where other servers and nodes reach this agent API. Default: `agent_listen`, or this machine's address."""
+    store: StoreUrl | None = Field(None, repr=False)
+    temporal: TemporalSettings | None = None
+    debug_pprof: bool = False
+    temporal_on_loopback: bool = False
+    """Accepts that, where no network namespace can be had, every local user can reach Temporal."""
+    github: str = Field("https://github.com", pattern=r"^https?://[!-~]+$")
+    """Where GitHub's release files are downloaded from; a mirror keeps the same paths."""
+    package_index: str | None = Field(None, pattern=r"^https?://[!-~]+$")
+    """Where vLLM's and SGLang's wheels come from. Default: the one that uv's or pip's variables name."""
+    pytorch_index: str = Field("https://download.pytorch.org/whl", pattern=r"^https?://[!-~]+$")
+    """Holds `cu129/`."""
+    drain_grace: Duration = 600.0
+    facility: FacilitySettings = Field(default_factory=FacilitySettings)
+    engines: Annotated[dict[EngineName, EngineSettings], AfterValidator(_check_builds)] = Field(
+        default_factory=dict
+    )
+    timings: Timings = Field(default_factory=Timings)
+
+    @model_validator(mode="after")
+    def _admin_stays_local(self) -> Self:
+        in_the_clear = self.admin_tls in (None, "off") and not Address.parse(self.admin_listen).is_loopback
+        if in_the_clear and not self.admin_remote:
+            raise ValueError(
+                f"admin_listen is {self.admin_listen}, which other machines can reach, and the admin token "
+                "would cross the network in the clear; set `admin_tls: cluster`, or use 127.0.0.1 and an ssh "
+                "tunnel. Plain HTTP needs both `admin_tls: off` and `admin_remote: true`"
+            )
+        return self
+
+    # These two are no validators, so that an earlier release's file still serves for `ctl`, a backup or a restore.
+    def check_gateway_tls(self) -> None:
+        if self.gateway.tls is None and not Address.parse(self.listen).is_loopback:
+            raise BadInput(
+                f"the gateway listens on {self.listen}, which other machines can reach, so server.yaml must "
+                "state `gateway.tls`. Write one of:\n"
+                "  gateway: {tls: cluster}   # HTTPS; clients trust what `llmgw ctl ca` prints\n"
+                f"  gateway: {{tls: {TLS_FILES}}}\n"
+                "  gateway: {tls: off}       # plain HTTP: keys and prompts cross the network in the clear"
+            )
+
+    def check_admin_tls(self) -> None:
+        if self.admin_tls is None and not Address.parse(self.admin_listen).is_loopback:
+            raise BadInput(
+                f"admin_listen is {self.admin_listen}, which other machines can reach, so server.yaml must "
+                "state `admin_tls`. Write one of:\n"
+                "  admin_tls: cluster   # HTTPS; clients trust what `llmgw ctl ca` prints\n"
+                f"  admin_tls: {TLS_FILES}\n"
+                "  admin_tls: off       # plain HTTP: tokens and passwords cross the network in the clear"
+            )
+
+    @property
+    def gateway_is_https(self) -> bool:
+        return self.gateway.tls not in (None, "off")
+
+    @property
+    def gateway_pem(self) -> Path:
+        """The key and the certificate of `gateway.tls: cluster`."""
+        return self.state_dir / "listeners" / "gateway.pem"
+
+    @property
+    def admin_pem(self) -> Path:
+        return self.state_dir / "listeners" / "admin.pem"
+
+    @property
+    def authority_certificate(self) -> Path:
+        return self.state_dir / "pki" / "ca.crt"
+
+    @property
+    def server_lock(self) -> Path:
+        return self.state_dir / "server.lock"
+
+    @property
+    def admin_token_file(self) -> Path:
+        return self.state_dir / "admin.token"
+
+    @property
+    def gateway_dir(self) -> Path:
+        """All that the gateway may read: its credentials in `pki/`, and its last routing table."""
+        return self.state_dir / "gateway"
+
+    @property
+    def local_agent_api(self) -> str:
+        return str(Address.parse(self.agent_listen).dialable())
+
+    @property
+    def holds_secrets(self) -> bool:
+        return bool(passwords_in(self.store or "") or (self.temporal and self.temporal.api_key))
+
+    @property
+    def namespace(self) -> str:
+        return self.temporal.namespace if self.temporal else EMBEDDED_NAMESPACE
+
+    def temporal_link(self, workflow: str | None = None) -> str | None:
+        """A workflow's page in Temporal's web UI, or the list of them. None where no UI is known."""
+        if not (ui := self.temporal.ui if self.temporal else "/temporal"):
+            return None
+        page = f"{ui.rstrip('/')}/namespaces/{self.namespace}/workflows"
+        return f"{page}/{quote(workflow, safe='')}" if workflow else page

@@ -1,0 +1,1 @@
+"""Accounts, signing in, personal tokens and API keys."""

@@ -1,0 +1,94 @@
+"""Accounts."""
+
+import time
+
+from sqlalchemy import Connection
+
+from llmgw.control.access import keys
+from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount
+from llmgw.proto.calls import SLURM_CLUSTER
+from llmgw.security import ssh_keys
+from llmgw.store import accounts, events, operations, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import keys as stored_keys
+from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
+
+
+def add(db: Connection, author: str, request: NewAccount) -> Account:
+    login = request.login
+    earlier = accounts.get(db, login)
+    if earlier and earlier.removed_at is None:
+        raise Refused(f"the account {login} exists; change it with `llmgw ctl accounts set {login}`")
+    if earlier and not request.same_person:
+        _pass_on(db, author, login)
+    uid = earlier.uid if earlier else accounts.next_uid(db)
+    if uid not in UIDS:
+        raise Refused(f"all {len(UIDS):,} uids have been given out; add a removed login back instead")
+    account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=_fields(request))
+    return _save(db, author, account, f"added account {login} with the role {account.role}")
+
+
+def _pass_on(db: Connection, author: str, login: str) -> None:
+    """Frees a removed login for someone else, who must see nothing of its former holder."""
+    settings = slurm.settings(db)
+    if settings.users == "llmgw" or settings.made_users:
+        raise Refused(
+            f"{login} was removed, and whoever gets that login gets its home and files on Slurm's machines; "
+            "choose another login, or add --same-person if its holder is back"
+        )
+    former = accounts.name_former_holder(db, login)
+    # Gateways may still report the use of these keys, which is counted for the key's account.
+    for key in stored_keys.of_account(db, login):
+        stored_keys.change(db, key, account=former)
+    usage.rename_account(db, login, former)
+    events.record(db, author, f"moved the keys and usage of the former {login} to {former}")
+
+
+def change(db: Connection, author: str, login: str, request: AccountChange) -> Account:
+    account, fields = existing(db, login), _fields(request)
+    if not fields:
+        raise BadInput("nothing to change; give --name, --email, --role, --ssh-key or --no-ssh-keys")
+    what = ", ".join(f"role to {request.role}" if key == "role" else key.replace("_", " ") for key in fields)
+    if request.role not in (None, account.role):
+        sign_ins.end_all(db, login)
+    return _save(db, author, account.model_copy(update=fields), f"changed account {login}: {what}")
+
+
+def remove(db: Connection, author: str, login: str) -> Account:
+    """Every way in goes too, or it would open again for whoever is next given the login."""
+    gone = {"removed_at": time.time(), "ssh_keys": [], "has_password": False}
+    account = existing(db, login).model_copy(update=gone)
+    accounts.set_password_hash(db, login, None)
+    sign_ins.end_all(db, login)
+    personal_tokens.remove_all(db, login)
+    keys.revoke_account(db, author, login)
+    return _save(db, author, account, f"removed account {login}")
+
+
+def _fields(request: AccountChange) -> dict[str, object]:
+    fields = request.model_dump(exclude_none=True, exclude={"same_person"})
+    if request.ssh_keys is not None:
+        texts = enumerate(request.ssh_keys)
+        fields["ssh_keys"] = ssh_keys.distinct(
+            key for index, text in texts for key in ssh_keys.parse(text, f"ssh_keys[{index}]")
+        )
+    return fields
+
+
+def existing(db: Connection, login: str) -> Account:
+    if login == TOKEN_HOLDER:
+        raise NotFound(
+            "the admin token belongs to no account; name one that `llmgw ctl accounts list` shows, "
+            "or add one with `llmgw ctl accounts add LOGIN`"
+        )
+    account = accounts.get(db, login) if login.isprintable() else None
+    if account is None or account.removed_at is not None:
+        near = did_you_mean(login, (each.login for each in accounts.current(db)))
+        raise NotFound(f"there is no account {login[:80]!r}{near}; `llmgw ctl accounts list` lists them")
+    return account
+
+
+def _save(db: Connection, author: str, account: Account, what: str) -> Account:
+    accounts.put(db, account)
+    events.record(db, author, what)
+    operations.wake(db, SLURM_CLUSTER)
+    return account

@@ -1,0 +1,189 @@
+"""API keys. An admin makes any; everyone else only their own, within an allowance."""
+
+import time
+from typing import Any
+
+from sqlalchemy import Connection
+
+from llmgw.control.access.named_secrets import lookup, quoted
+from llmgw.proto.keys import EVERYONE, RATES, Allowance, KeyLimits, KeyRequest, KeyView, NewKey
+from llmgw.security.tokens import new_token
+from llmgw.store import accounts, events, keys, models
+from llmgw.util.errors import Forbidden, NotFound, Refused, did_you_mean
+from llmgw.util.readable import format_duration
+
+PREFIX = "sk-llmgw-"
+PLAYGROUND = "(playground)"
+PLAYGROUND_LIFE = 900.0
+COOLING = 60.0
+"""An ended key keeps its place for so long. A new key has a new minute's worth, so swapping would beat a limit."""
+
+
+def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> NewKey:
+    owner = request.account or (author if not admin or _has_account(db, author) else None)
+    if not admin and owner != author:
+        raise Forbidden("only an admin can make a key for another account; leave out --account")
+    if owner is not None:
+        _require_account(db, owner)
+    request = request.model_copy(update={"account": owner})
+    if not admin:
+        request = _within_allowance(request, keys.allowance_of(db, author), keys.of_account(db, owner))
+    for earlier in keys.named(db, request.name, owner):
+        if earlier.state == "active":
+            raise Refused(
+                f"a key named {request.name!r} exists; choose another name, "
+                "or `llmgw ctl keys revoke` it first"
+            )
+        keys.change(db, earlier, revoked_at=time.time())
+    key = new_token(PREFIX)
+    keys.add(db, request, key, "admin" if admin else "owner")
+    events.record(db, author, f"created key {_title(request.name, owner)}: {_in_words(request)}")
+    notes = _unknown_models(db, request) if admin else [f"Its limits: {_in_words(request)}."]
+    return NewKey(name=request.name, key=key, notes=notes)
+
+
+def revoke(db: Connection, author: str, which: str, account: str | None = None, *, admin: bool) -> KeyView:
+    """`which` is the key's name, its listed prefix or its value."""
+    if not admin and account not in (None, author):
+        raise Forbidden("only an admin can revoke another account's key")
+    owner = account if admin else author
+    key = _by_name(db, which, owner) or _by_secret(db, which, owner)
+    if key is None:
+        near = did_you_mean(which, keys.names_near(db, which, owner))
+        raise NotFound(f"there is no valid key {quoted(which)}{near}; `llmgw ctl keys list` lists them")
+    if key.revoked_at is not None:
+        return key.view()
+    events.record(db, author, f"revoked key {_title(key.name, key.account)}")
+    return keys.change(db, key, revoked_at=time.time()).view()
+
+
+def _by_name(db: Connection, name: str, owner: str | None) -> keys.Key | None:
+    # A key with no account has no other way to be named, so it comes first.
+    found = keys.named(db, name, owner)
+    if not found and owner is None:
+        found = keys.named_by_anyone(db, name)
+    if len(found) > 1:
+        whose = ", ".join(sorted(str(key.account) for key in found))
+        raise Refused(f"several accounts have a key named {name!r} ({whose}); say which with --account")
+    return found[0] if found else None
+
+
+def _by_secret(db: Connection, text: str, owner: str | None) -> keys.Key | None:
+    """Revoked keys count, or the same command given twice could revoke two that share a prefix."""
+    if (wanted := lookup(text, PREFIX)) is None:
+        return None
+    found = (
+        keys.with_digest(db, wanted.sha256) if wanted.sha256 else keys.with_prefix(db, wanted.prefix or "")
+    )
+    found = [key for key in found if owner in (None, key.account)]
+    if len(found) > 1:
+        titles = ", ".join(_title(key.name, key.account) for key in found)
+        raise Refused(f"several keys have that prefix ({titles}); give the name or the whole key")
+    return found[0] if found else None
+
+
+def revoke_account(db: Connection, author: str, login: str) -> None:
+    """For an account that is removed. Should the login come back, it starts with nothing."""
+    keys.drop_allowance(db, login)
+    for key in keys.of_account(db, login):
+        if key.revoked_at is None:
+            keys.change(db, key, revoked_at=time.time())
+            if key.origin != "playground":
+                events.record(db, author, f"revoked key {_title(key.name, login)} with its account")
+
+
+def playground_key(db: Connection, login: str, model: str) -> str:
+    """A key for one model that is listed nowhere and soon ends. The caller decides who may have one."""
+    key, owner = new_token(PREFIX), login if _has_account(db, login) else None
+    request = KeyRequest(name=PLAYGROUND, account=owner, models=[model], expires=PLAYGROUND_LIFE)
+    keys.add(db, request, key, "playground")
+    return key
+
+
+def allow(db: Connection, author: str, allowance: Allowance) -> Allowance:
+    """Replaces the earlier one. Keys that accounts made for themselves are cut down to it, and never raised."""
+    if allowance.account != EVERYONE:
+        _require_account(db, allowance.account)
+    keys.set_allowance(db, allowance)
+    who = "every account" if allowance.account == EVERYONE else allowance.account
+    events.record(db, author, f"allowed {who} {allowance.keys} keys: {_in_words(allowance)}")
+    for key in keys.unrevoked(db):
+        concerned = key.origin == "owner" and allowance.account in (EVERYONE, key.account)
+        if concerned and (cuts := _cuts(key, keys.allowance_of(db, key.account or "") or allowance)):
+            keys.change(db, key, **cuts)
+            events.record(db, author, f"cut key {_title(key.name, key.account)} down to the allowance")
+    return allowance
+
+
+def _cuts(key: keys.Key, allowance: Allowance) -> dict[str, Any]:
+    most = {rate: getattr(allowance, rate) for rate in RATES}
+    most["expires_at"] = allowance.expires and key.created_at + allowance.expires
+    cuts = {
+        field: limit
+        for field, limit in most.items()
+        if limit is not None and (getattr(key, field) is None or getattr(key, field) > limit)
+    }
+    if allowance.models is not None and (key.models is None or set(key.models) - set(allowance.models)):
+        cuts["models"] = [name for name in allowance.models if key.models is None or name in key.models]
+    return cuts
+
+
+def _within_allowance(request: KeyRequest, allowance: Allowance | None, held: list[keys.Key]) -> KeyRequest:
+    """What the request leaves open is as high as allowed."""
+    ask = f"an admin can change that with `llmgw ctl keys allow {request.account}`"
+    if allowance is None or not allowance.keys:
+        raise Forbidden(f"{request.account} is not allowed to make keys; {ask}")
+    lately = time.time() - COOLING
+    own = [key for key in held if key.origin == "owner"]
+    counted = [k for k in own if all(end is None or end > lately for end in (k.revoked_at, k.expires_at))]
+    if len(counted) >= allowance.keys:
+        raise Forbidden(
+            f"{request.account} may have {allowance.keys} keys, and one counts for a minute after its end; "
+            f"revoke one and wait, or {ask}"
+        )
+    for field in (*RATES, "expires"):
+        wanted, most = getattr(request, field), getattr(allowance, field)
+        if wanted is not None and most is not None and wanted > most:
+            shown = format_duration(most) if field == "expires" else most
+            raise Forbidden(f"--{field} can be at most {shown} for {request.account}; {ask}")
+    if allowance.models is not None and set(request.models or ()) - set(allowance.models):
+        raise Forbidden(f"{request.account} may use only {', '.join(allowance.models)}; {ask}")
+    left_open = [field for field in KeyLimits.model_fields if getattr(request, field) is None]
+    return request.model_copy(update={field: getattr(allowance, field) for field in left_open})
+
+
+def _has_account(db: Connection, login: str) -> bool:
+    account = accounts.get(db, login)
+    return account is not None and account.removed_at is None
+
+
+def _require_account(db: Connection, login: str) -> None:
+    if not _has_account(db, login):
+        near = did_you_mean(login, (each.login for each in accounts.current(db)))
+        raise NotFound(f"there is no account {login[:80]!r}{near}; add it with `llmgw ctl accounts add`")
+
+
+def _unknown_models(db: Connection, limits: KeyLimits) -> list[str]:
+    """Not an error: a key is often made before its model."""
+    known = {
+        name
+        for m in models.every(db)
+        if not m.deleted
+        for name in (m.name, *m.spec.aliases, *m.spec.adapters)
+    }
+    return [
+        f"There is no model {name!r} yet{did_you_mean(name, known)}."
+        for name in limits.models or ()
+        if name not in known
+    ]
+
+
+def _title(name: str, account: str | None) -> str:
+    return f"{name} of {account}" if account else name
+
+
+def _in_words(limits: KeyLimits) -> str:
+    parts = [f"models {', '.join(limits.models)}"] if limits.models else []
+    parts += [f"{rate} {value}" for rate in RATES if (value := getattr(limits, rate))]
+    parts += [f"expires after {format_duration(limits.expires)}"] if limits.expires else []
+    return "; ".join(parts) or "no limits"

@@ -1,0 +1,1 @@
+"""A server's cache: what needs each file, pruning and repair."""

@@ -1,0 +1,1 @@
+"""Cordons, drains and holds."""

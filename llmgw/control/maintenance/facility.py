@@ -1,0 +1,207 @@
+"""Holds on racks, feeds and other domains."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+from sqlalchemy import Connection
+
+from llmgw.config.server import ServerConfig
+from llmgw.control.events import terms
+from llmgw.control.maintenance import locations
+from llmgw.control.slurm.handover import jobs_in_the_way
+from llmgw.proto.facility import domains_of
+from llmgw.proto.fleet import Keeps
+from llmgw.proto.maintenance import FACILITY, HoldEnd, HoldRequest, HoldView, Moving, Released, hold_ref
+from llmgw.proto.names import LOCATION_PREFIX
+from llmgw.store import claims, events, holds, intent_times, labels, nodes, operations, replicas
+from llmgw.store.claims import Claim
+from llmgw.store.holds import Hold
+from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
+
+
+def members(db: Connection, domain: str) -> list[str]:
+    """Refuses a domain with no nodes: a misspelt rack must not read as an empty one."""
+    domains = {node: domains_of(each) for node, each in labels.in_force(db).items()}
+    if found := [node for node, lies_in in domains.items() if domain in lies_in]:
+        return found
+    near = did_you_mean(domain, {each for lies_in in domains.values() for each in lies_in})
+    kind, _, name = domain.partition(":")
+    raise NotFound(
+        f"no node is in {domain}{near}; `llmgw ctl facility` lists the domains, and "
+        f"`llmgw ctl label NODE {LOCATION_PREFIX}{kind}={name}` puts a node there"
+    )
+
+
+def keeps(config: ServerConfig, grace: float | None, earlier: Keeps | None) -> Keeps:
+    """Only a grace that an operator wrote, in the command or in server.yaml, stops a healthy replica."""
+    if grace is not None:
+        return "keep_serving"
+    return earlier or ("keep_serving" if "drain_grace" in config.model_fields_set else "all")
+
+
+def hold(
+    db: Connection, config: ServerConfig, author: str, request: HoldRequest, now: float | None = None
+) -> Moving:
+    """Holding again never weakens a hold, and keeps its times but for those that are given."""
+    now, earlier = now or time.time(), holds.get(db, request.domain)
+    inside, drains = members(db, request.domain), request.drain or bool(earlier and earlier.drain)
+    if not drains and (request.grace, request.deadline) != (None, None):
+        raise BadInput("--grace and --deadline are for a hold that empties the domain; add --drain")
+    for clash in locations.stored_clashes(db) if drains and not (earlier and earlier.drain) else ():
+        if clash.domain == request.domain:
+            raise Refused(f"{clash.what}; {clash.advice}, or drain the nodes one by one")
+    deadline, deadline_after = (earlier.deadline, earlier.deadline_after) if earlier else (None, None)
+    if request.deadline is not None:
+        deadline, deadline_after = now + request.deadline, request.deadline
+    new = Hold(
+        domain=request.domain,
+        drain=drains,
+        reason=request.reason or (earlier.reason if earlier else ""),
+        author=author,
+        since=earlier.since if earlier else now,
+        grace=(earlier.grace if earlier else config.drain_grace) if request.grace is None else request.grace,
+        keeps=keeps(config, request.grace, earlier.keeps if earlier else None),
+        deadline=deadline,
+        deadline_after=deadline_after,
+        relabelled=earlier.relabelled if earlier else None,
+    )
+    holds.put(db, new)
+    placed = [
+        _claim(db, new, node, new_grace=request.grace is not None, new_deadline=request.deadline is not None)
+        for node in inside
+    ]
+    what = (
+        f"held {new.domain}"
+        + " and drains it" * drains
+        + terms(grace=request.grace, deadline=request.deadline)
+    )
+    _note(db, author, new.domain, what + (f": {request.reason}" if request.reason else ""), inside, now)
+    grace_ends = max((claim.grace_ends for claim in placed if claim.grace_ends), default=None)
+    return Moving(
+        operation=hold_ref(new.domain).id,
+        nodes=inside,
+        grace_ends=grace_ends,
+        deadline=max((claim.deadline for claim in placed if claim.deadline), default=None),
+        moves=[],
+    )
+
+
+def release(db: Connection, author: str, domain: str, now: float | None = None) -> Released:
+    held = holds.get(db, domain)
+    if held is None:
+        near = did_you_mean(domain, (each.domain for each in holds.every(db)))
+        raise Refused(f"{domain} is not held{near}; `llmgw ctl facility` lists what is")
+    end = HoldEnd(cut_short=held.drain and standing(db, held)[0].state in ("draining", "relabelled"))
+    operations.request(db, hold_ref(domain), author, end)
+    holds.remove(db, domain)
+    inside = claims.nodes_of(db, held.owner)
+    for node in inside:
+        claims.lift(db, node, held.owner)
+    _note(db, author, domain, f"released {domain}", inside, now or time.time())
+    others = claims.by_node(db)
+    return Released(
+        domain=domain, still_out={n: [claim.owner for claim in others[n]] for n in inside if others[n]}
+    )
+
+
+def cut_short(db: Connection, domain: str) -> bool:
+    """Whether the domain was still draining when it was last released."""
+    operation = operations.get(db, hold_ref(domain).id)
+    return HoldEnd.model_validate((operation and operation.intent) or {}).cut_short
+
+
+def _note(db: Connection, author: str, domain: str, what: str, inside: list[str], now: float) -> None:
+    intent_times.stamp(db, hold_ref(domain).id, now)
+    events.record(db, author, what, nodes=inside)
+    operations.request(db, hold_ref(domain), author)
+    operations.request(db, FACILITY)
+    operations.replan(db)
+
+
+def _claim(
+    db: Connection, held: Hold, node: str, *, new_grace: bool = False, new_deadline: bool = False
+) -> Claim:
+    """A node keeps the times that it has, and one that comes later gets both in full."""
+    now, earlier = time.time(), claims.get(db, node, held.owner)
+    grace_ends = earlier.grace_ends if earlier and earlier.grace_ends and not new_grace else now + held.grace
+    if new_deadline:
+        deadline = held.deadline
+    elif earlier:
+        deadline = earlier.deadline
+    else:
+        deadline = None if held.deadline_after is None else now + held.deadline_after
+    claim = Claim(
+        node=node,
+        owner=held.owner,
+        effect="drain" if held.drain else "cordon",
+        reason=held.reason,
+        author=held.author,
+        since=earlier.since if earlier else now,
+        grace_ends=grace_ends if held.drain else None,
+        deadline=deadline,
+        keeps=held.keeps,
+    )
+    if claim != earlier:
+        claims.put(db, claim)
+    return claim
+
+
+def follow_labels(db: Connection, node: str, in_force: Mapping[str, str]) -> None:
+    """Gives a node the claims of the holds that it now lies in, and no others. Call it when its labels may differ."""
+    lies_in = domains_of(in_force)
+    for held in holds.every(db):
+        relabelled = set(held.relabelled or ())
+        if held.domain in lies_in:
+            _claim(db, held, node)
+            relabelled.discard(node)
+        elif claims.lift(db, node, held.owner):
+            relabelled.add(node)
+        if relabelled != set(held.relabelled or ()):
+            holds.put(db, held.model_copy(update={"relabelled": sorted(relabelled)}))
+
+
+def _count(things: Iterable[object], noun: str) -> str:
+    number = len(list(things))
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _in_use(db: Connection, node: str) -> bool:
+    return bool(replicas.on_node(db, node) or jobs_in_the_way(db, node))
+
+
+def standing(db: Connection, held: Hold) -> tuple[HoldView, str]:
+    state, words = _state(db, held)
+    return HoldView.model_validate(held.model_dump() | {"state": state}), words
+
+
+def _state(db: Connection, held: Hold) -> tuple[str, str]:
+    inside = claims.nodes_of(db, held.owner)
+    left = {node: found for node in inside if (found := replicas.on_node(db, node))}
+    with_jobs = [node for node in inside if jobs_in_the_way(db, node)]
+    left = {node: [] for node in with_jobs} | left
+    running = _count({replica.id for found in left.values() for replica in found}, "replica")
+    running += " and Slurm's jobs" * bool(with_jobs)
+    if left and held.drain:
+        words = f"draining {held.domain}: {running} left on {_count(left, 'node')}"
+        if blocked := [each for found in left.values() for each in found if each.blocked]:
+            words += f"; it waits for {blocked[0].id}: {blocked[0].leaving}"
+        return "draining", words
+    if left:
+        return "held", f"{held.domain} is held, with {running} still running there; add --drain to empty it"
+    # A label can be changed while the machine stays where it is.
+    relabelled = [node for node in held.relabelled or () if nodes.get(db, node)]
+    if doubtful := [node for node in relabelled if not inside or _in_use(db, node)]:
+        return "relabelled", (
+            f"do not power {held.domain} off: {_few(doubtful)} left it by a change of labels, and may be "
+            "serving there. Restore the labels, or if they are right, release the hold and hold again"
+        )
+    if not inside:
+        return "held", f"{held.domain} is held, but no node is labelled as being there any more"
+    words = f"{held.domain} is safe to power off: no engine or job is left on its {_count(inside, 'node')}"
+    if relabelled:
+        words += f"; the hold does not cover {_few(relabelled)}, whose labels have changed"
+    return "empty", words
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

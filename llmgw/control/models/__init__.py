@@ -1,0 +1,1 @@
+"""Models, their replicas, logs and routes."""

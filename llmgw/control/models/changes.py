@@ -1,0 +1,258 @@
+"""apply, scale, rollback and delete."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from sqlalchemy import Connection
+
+from llmgw.artifacts import weights as sources
+from llmgw.config.server import ServerConfig
+from llmgw.control.cache import needs
+from llmgw.control.cluster import Cluster
+from llmgw.control.models.model_status import BELOW_KEEP_SERVING, NEEDS_CONSENT, operation_id, serving
+from llmgw.control.nodes import installs
+from llmgw.control.planning import fleet, insight
+from llmgw.engines import checks
+from llmgw.engines.estimate import as_launched, estimate
+from llmgw.engines.fitting import SHORT_CONTEXT
+from llmgw.engines.node_kinds import Hardware, hardware_of
+from llmgw.engines.packages import CPU
+from llmgw.engines.profiles import profiles_of
+from llmgw.placement import dry_run
+from llmgw.proto.estimate import Estimate
+from llmgw.proto.models import ModelSpec, check_unique
+from llmgw.proto.staging import stage_ref
+from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest
+from llmgw.proto.weights import SourceFile, Weights
+from llmgw.store import events, models, nodes, operations, replicas
+from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, Refused
+
+
+async def apply(
+    cluster: Cluster, author: str, request: ApplyRequest, on_new_code: Callable[[str], None] = lambda _: None
+) -> list[ModelChange]:
+    """All of the models are stored, or none is. Models that are not named are left alone.
+
+    `on_new_code` is given the name of a model whose repository's own code is not what was last applied, as when its
+    branch has moved. It raises to refuse that.
+    """
+    hardware, versions = await cluster.store.read(_fleet_facts, cluster.config)
+    warnings: dict[str, list[str]] = {spec.name: [] for spec in request.models}
+    checked = [
+        await asyncio.to_thread(_check, cluster, spec, hardware, versions, warnings[spec.name].append)
+        for spec in request.models
+    ]
+
+    def store_all(db: Connection) -> list[ModelChange]:
+        changes = []
+        for spec, weights, estimated in checked:
+            if spec.trust_remote_code and weights and _code_of(weights) != _stored_code(db, spec.name):
+                on_new_code(spec.name)
+            change = store_model(db, author, spec, weights, request.may_interrupt, hardware)
+            staging = None
+            if request.stage and weights:
+                staging = stage_ref(spec.name).id
+                operations.request(db, stage_ref(spec.name), author)
+                events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)
+            notes = [*change.notes, *warnings[spec.name]]
+            changes.append(
+                change.model_copy(update={"estimate": estimated, "staging": staging, "notes": notes})
+            )
+        _check_names(db)
+        installs.retry(db, cluster.config)
+        if not request.dry_run:
+            _check_consent(db, cluster.config, changes)
+        return changes
+
+    if not request.dry_run:
+        return await cluster.store.write(store_all)
+    changes, moves = await insight.with_moves(cluster, store_all, dry=True)
+    # What happens to other models, such as being preempted, is shown with the first.
+    named = {change.model for change in changes}
+    return [
+        change.model_copy(
+            update={
+                "moves": [m for m in moves if m.model == change.model or (m.model not in named and not place)]
+            }
+        )
+        for place, change in enumerate(changes)
+    ]
+
+
+def _code_of(weights: Weights | None) -> list[SourceFile]:
+    """With the settings, which say which of the code is run."""
+    return [file for file in weights.files if file.name.endswith((".py", ".json"))] if weights else []
+
+
+def _stored_code(db: Connection, name: str) -> list[SourceFile]:
+    model = models.get(db, name)
+    return _code_of(models.version(db, name, model.version).weights if model else None)
+
+
+def _check_names(db: Connection) -> None:
+    """After all of a file is stored, so that one file can move an alias from a model to another."""
+    try:
+        check_unique([model.spec for model in models.every(db) if not model.deleted])
+    except ValueError as error:
+        raise Refused(f"{error}. Nothing was changed; `llmgw ctl models` lists those in use") from None
+
+
+def _check_consent(db: Connection, config: ServerConfig, changes: list[ModelChange]) -> None:
+    updated = {change.model for change in changes if change.action in ("updated", "rolled back")}
+    up = {name: len(serving(replicas.of_model(db, name))) for name in updated}
+    if tight := {name for name in up if 0 < up[name] <= max(1, models.require(db, name).spec.keep_serving)}:
+        for move in dry_run.moves(fleet.snapshot(db, config), time.time()):
+            if move.action == "blocked" and move.model in tight:
+                why = NEEDS_CONSENT if up[move.model] == 1 else BELOW_KEEP_SERVING
+                raise NeedsConsent(f"model {move.model}: {why}. Nothing was changed")
+
+
+def _fleet_facts(db: Connection, config: ServerConfig) -> tuple[Hardware, checks.Versions]:
+    versions = checks.Versions()
+    for engine, settings in config.engines.items():
+        if settings.version:
+            versions.add(engine, settings.version, on_gpus=True)
+    for node in nodes.every(db):
+        for engine, installed in node.engines.items():
+            on_gpus = bool(node.machine.gpus) and installed.build != CPU
+            versions.add(engine, installed.version, on_gpus=on_gpus)
+    return hardware_of(fleet.snapshot(db, config).nodes), versions
+
+
+def _check(
+    cluster: Cluster,
+    spec: ModelSpec,
+    hardware: Hardware,
+    versions: checks.Versions,
+    warn: Callable[[str], None],
+) -> tuple[ModelSpec, Weights | None, Estimate | None]:
+    """The model as it is to be stored, its pinned weights, and how it would run."""
+    if spec.endpoints:
+        return spec, None, None
+    try:
+        if spec.source is None:
+            raise BadInput("it needs a `source`, such as hf:ORG/REPO")
+        spec = checks.tidied(spec)
+        checks.check_settings(spec, versions)
+        weights = sources.pin_model(cluster.cache, spec, warn, lambda: needs.applied(cluster))
+        checks.check_with_weights(spec, weights, hardware, versions)
+        return spec, weights, estimate(spec, weights, hardware)
+    except LlmgwError as error:
+        error.args = (f"model {spec.name}: {error}",)
+        raise
+
+
+def _runs_alike(
+    version: models.Version, spec: ModelSpec, weights: Weights | None, hardware: Hardware
+) -> bool:
+    """Whether replicas of that version are right for `spec` too."""
+    earlier = checks.tidied(version.spec).engine_settings
+    limit = weights.shape.max_context if weights and weights.shape else SHORT_CONTEXT
+    if spec.context is None and earlier["context"] == limit:
+        # They already have all that the default could give them.
+        earlier["context"] = None
+    if earlier != spec.engine_settings:
+        return False
+    if version.weights is None or weights is None or version.weights == weights:
+        return version.weights == weights
+    # A later release may read more from the same files. That matters only if it changes how they are run.
+    return version.weights.content == weights.content and all(
+        as_launched(spec, version.weights, profile, None) == as_launched(spec, weights, profile, None)
+        for profile in profiles_of(spec, weights, hardware)
+    )
+
+
+def store_model(
+    db: Connection,
+    author: str,
+    spec: ModelSpec,
+    weights: Weights | None,
+    may_interrupt: bool = False,
+    hardware: Hardware | None = None,
+) -> ModelChange:
+    earlier = models.get(db, spec.name)
+    # Applying the earlier file again is a rollback: the replicas that still run it are right as they are.
+    known = (
+        [models.version(db, spec.name, n) for n in (earlier.version, earlier.previous) if n]
+        if earlier
+        else []
+    )
+    same = next((each for each in known if _runs_alike(each, spec, weights, hardware or Hardware())), None)
+    same_engine = earlier is not None and same is not None and same.version == earlier.version
+    change = ModelChange(
+        model=spec.name,
+        action="updated",
+        source=weights and weights.source,
+        operation=operation_id(spec.name),
+    )
+    if earlier is None or earlier.deleted:
+        change = change.model_copy(update={"action": "created"})
+    elif same_engine and earlier.spec == spec:
+        change = change.model_copy(update={"action": "unchanged"})
+    elif same_engine and earlier.spec.model_copy(update={"replicas": spec.replicas}) == spec:
+        change = change.model_copy(update={"action": "scaled"})
+    if same is None:
+        version = models.add_version(db, spec, weights)
+    else:
+        version = same.version
+        if weights and weights != same.weights:
+            models.set_weights(db, spec.name, version, weights)
+    # Also when nothing changed: applying again is how an operator retries a failed model at once.
+    models.save(db, spec, version, author, may_interrupt=may_interrupt)
+    replicas.dismiss_failures(db, spec.name)
+    # Not the endpoints or the engine's arguments, which may hold secrets.
+    facts = f"version {version}" + (f", {weights.source}, replicas {spec.wanted}" if weights else "")
+    did = "reapplied" if change.action == "unchanged" else change.action
+    events.record(db, author, f"{did} model {spec.name} ({facts})", model=spec.name)
+    return change
+
+
+def scale(db: Connection, author: str, name: str, count: int) -> ModelChange:
+    model = models.require(db, name)
+    if model.spec.endpoints:
+        raise Refused(
+            f"{name} is served by `endpoints` that llmgw does not run; change those and apply it again"
+        )
+    models.save(db, model.spec.model_copy(update={"replicas": count}), model.version, author)
+    replicas.dismiss_failures(db, name)
+    fixed = "; it no longer scales on load" if model.spec.range else ""
+    events.record(db, author, f"scaled model {name} from {model.wanted} to {count}{fixed}", model=name)
+    notes = [f"{name} no longer scales on load; apply its file again to undo that."] if fixed else []
+    return ModelChange(model=name, action="scaled", notes=notes, operation=operation_id(name))
+
+
+def rollback(db: Connection, config: ServerConfig, author: str, request: RollbackRequest) -> ModelChange:
+    """Returns to the last other version that served. Its replicas, priority and names stay."""
+    model, name = models.require(db, request.model), request.model
+    if model.previous is None:
+        raise Refused(f"no earlier version of {name} has served here; change it with `llmgw ctl apply`")
+    good = models.version(db, name, model.previous)
+    kept = {
+        "replicas": model.spec.replicas,
+        "aliases": model.spec.aliases,
+        "slots": model.spec.slots,
+        "priority": model.spec.priority,
+        "keep_serving": model.spec.keep_serving,
+    }
+    models.save(
+        db, good.spec.model_copy(update=kept), good.version, author, may_interrupt=request.may_interrupt
+    )
+    _check_names(db)
+    replicas.dismiss_failures(db, name)
+    events.record(
+        db, author, f"rolled model {name} back from version {model.version} to {good.version}", model=name
+    )
+    source = good.weights.source if good.weights else None
+    change = ModelChange(model=name, action="rolled back", source=source, operation=operation_id(name))
+    _check_consent(db, config, [change])
+    return change
+
+
+def delete(db: Connection, author: str, name: str) -> ModelChange:
+    model = models.require(db, name)
+    models.save(db, model.spec, model.version, author, deleted=True)
+    replicas.dismiss_failures(db, name)
+    operations.wake(db, stage_ref(name))
+    events.record(db, author, f"deleted model {name}", model=name)
+    return ModelChange(model=name, action="deleted", operation=operation_id(name))

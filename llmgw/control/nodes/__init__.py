@@ -1,0 +1,1 @@
+"""Adding, labelling and removing nodes, and their engines."""

@@ -1,0 +1,211 @@
+"""Which engines a node has, and which it should be given."""
+
+import time
+
+from sqlalchemy import Connection
+
+from llmgw.artifacts.cache import key_of
+from llmgw.config.server import EngineSettings, ServerConfig
+from llmgw.engines import builds
+from llmgw.engines.builds import Wanted
+from llmgw.engines.packages import CPU
+from llmgw.proto.calls import install_ref, replica_ref
+from llmgw.proto.installs import Attempt, BuildChosen, BuildRequest, Target
+from llmgw.proto.names import BUILDS, ENGINES, EngineName, engine_named
+from llmgw.proto.views import EngineView
+from llmgw.store import engine_builds, events, nodes, operations, replicas
+from llmgw.store.engine_builds import Choice
+from llmgw.store.nodes import Node
+from llmgw.store.operations import SYSTEM, Operation
+from llmgw.store.parsed import Parsed
+from llmgw.util.errors import BadInput, Refused
+
+MOST_ATTEMPTS = 8
+"""At one install in unchanged circumstances, before it waits for the operator."""
+_NO_SETTINGS = EngineSettings()
+_wishes = {engine: Parsed(builds.wanted) for engine in ENGINES}
+_abilities = {engine: Parsed(builds.runs_on) for engine in ENGINES}
+
+
+class Records(dict[str, Operation]):
+    """The installs by their ids, with the operator's choices: what `states` needs from the store."""
+
+    choices: dict[tuple[str, str], Choice]
+
+
+def by_id(db: Connection) -> Records:
+    records = Records({operation.id: operation for operation in operations.of_kind(db, "InstallEngine")})
+    records.choices = engine_builds.every(db)
+    return records
+
+
+def _of_node(db: Connection, node: str) -> Records:
+    found = (operations.get(db, install_ref(node, engine).id) for engine in ENGINES)
+    records = Records({operation.id: operation for operation in found if operation})
+    records.choices = engine_builds.every(db, node)
+    return records
+
+
+def attempt_of(install: Operation | None) -> Attempt:
+    return Attempt.model_validate((install and install.intent) or {})
+
+
+def _wanted(config: ServerConfig, node: Node, engine: EngineName, records: Records) -> Wanted | None:
+    """None for an engine that is not llmgw's to install there."""
+    machine, have = node.machine, node.engines.get(engine)
+    if not machine.serve or engine in machine.disabled_engines or (have and have.supplied):
+        return None
+    choice = records.choices.get((node.id, engine))
+    settings = config.engines.get(engine, _NO_SETTINGS)
+    wanted = _wishes[engine].of(node.id, engine, settings, machine, choice.build if choice else "auto")
+    broken = machine.gpus and all(gpu.unusable for gpu in machine.gpus)
+    could_fall_back = have and have.build not in (None, CPU) and builds.runs_on_cpu(engine)
+    if broken and could_fall_back and not choice and not wanted.off:
+        # Otherwise a fault of the GPUs would swap it for the CPU's build, and their repair swap it back.
+        return Wanted()
+    return wanted
+
+
+def _lacking(node: Node, engine: str, wanted: Wanted | None) -> Target | None:
+    target = wanted.target if wanted else None
+    return None if target is None or builds.satisfies(node.engines.get(engine), target) else target
+
+
+def _circumstances(config: ServerConfig, node: Node) -> str:
+    machine = node.machine
+    sources = (config.package_index, config.pytorch_index, config.github)
+    return key_of(sources, machine.driver_version, machine.boot_id, machine.setup, machine.release)
+
+
+def ensure(db: Connection, config: ServerConfig, node: Node, retry_after: float | None = None) -> None:
+    """Starts, redirects and calls off the node's installs.
+
+    One that failed starts again if its circumstances have changed, or after `retry_after` seconds, which
+    double with each attempt. With 0, the attempts are counted afresh.
+    """
+    records = _of_node(db, node.id)
+    for engine in ENGINES:
+        _ensure(db, config, node, engine, records, retry_after)
+
+
+def _ensure(
+    db: Connection,
+    config: ServerConfig,
+    node: Node,
+    engine: EngineName,
+    records: Records,
+    retry_after: float | None,
+    author: str | None = None,
+) -> None:
+    ref, target = install_ref(node.id, engine), _lacking(node, engine, _wanted(config, node, engine, records))
+    earlier = records.get(ref.id)
+    last, attempt = attempt_of(earlier), Attempt(target=target, circumstances=_circumstances(config, node))
+    unchanged = (last.target, last.circumstances) == (target, attempt.circumstances)
+    if earlier and earlier.state == "running":
+        if last.target == target:
+            return
+    elif target is None:
+        return
+    elif earlier and earlier.state == "failed" and unchanged and author is None:
+        if last.unsupported or retry_after is None:
+            return
+        if retry_after:
+            due = earlier.updated_at + retry_after * 2 ** (last.number - 1)
+            if last.number >= MOST_ATTEMPTS or time.time() < due:
+                return
+            attempt = attempt.model_copy(update={"number": last.number + 1})
+    operations.request(db, ref, author or SYSTEM, attempt)
+    operations.replan(db)
+
+
+def retry(db: Connection, config: ServerConfig, after: float = 0.0) -> None:
+    # Read once for all nodes: every other writer waits for this.
+    records = by_id(db)
+    for node in nodes.every(db):
+        for engine in ENGINES if node.presence == "here" else ():
+            _ensure(db, config, node, engine, records, after)
+
+
+def choose(db: Connection, config: ServerConfig, author: str, id: str, request: BuildRequest) -> BuildChosen:
+    """Also tries again, at once, an install that has failed."""
+    node, engine, build = nodes.require(db, id), engine_named(request.engine), request.build.lower()
+    if engine is None:
+        raise BadInput(f"{request.engine!r} is not an engine; the engines are {', '.join(ENGINES)}")
+    if build not in BUILDS[engine]:
+        raise BadInput(f"{request.build!r} is not a build of {engine}; choose {', '.join(BUILDS[engine])}")
+    if build != "auto" and _wanted(config, node, engine, _of_node(db, id)) is None:
+        why = f"it has a {engine} that the operator supplied"
+        why = f"{engine} is in its `disable_engines`" if engine in node.machine.disabled_engines else why
+        why = why if node.machine.serve else "it has `serve: false`"
+        raise Refused(f"llmgw installs no {engine} on {id}: {why}; change its agent.yaml first")
+    engine_builds.put(db, id, engine, build, author)
+    events.record(db, author, f"chose the build {build} of {engine} for {id}", node=id)
+    _ensure(db, config, node, engine, _of_node(db, id), 0.0, author)
+    operations.replan(db)
+    for replica in replicas.on_node(db, id):
+        operations.wake(db, replica_ref(replica.id))
+    view = view_of(db, config, node, engine)
+    installing = view is not None and view.state == "installing"
+    operation = install_ref(id, engine).id if installing else None
+    connected = node.presence == "here"
+    return BuildChosen(node=id, engine=engine, view=view, connected=connected, operation=operation)
+
+
+def gpu_classes_wanted(db: Connection, config: ServerConfig, node: Node, engine: EngineName) -> list[str]:
+    wanted = _wanted(config, node, engine, _of_node(db, node.id))
+    return wanted.gpu_classes if wanted else []
+
+
+def view_of(db: Connection, config: ServerConfig, node: Node, engine: EngineName) -> EngineView | None:
+    return _view(config, node, engine, _of_node(db, node.id))
+
+
+def _view(config: ServerConfig, node: Node, engine: EngineName, records: Records) -> EngineView | None:
+    have, wanted = node.engines.get(engine), _wanted(config, node, engine, records)
+    if wanted is None:
+        if have is None:
+            return None
+        if have.problem:
+            return EngineView(state="failed", detail=have.problem)
+        detail = "supplied by the operator" * have.supplied
+        return EngineView(state="ready", version=have.version, build=have.build, detail=detail)
+    fields: dict[str, object] = {"state": "ready", "detail": wanted.detail, "gpu_classes": []}
+    if choice := records.choices.get((node.id, engine)):
+        fields |= {"choice": choice.build, "chosen_by": choice.author}
+    if target := _lacking(node, engine, wanted):
+        install = records.get(install_ref(node.id, engine).id)
+        attempt = attempt_of(install)
+        if install is None or attempt.target != target or install.state == "done":
+            fields |= {"state": "installing", "detail": "queued"}
+        elif attempt.unsupported:
+            fields |= {"state": "unsupported", "detail": attempt.unsupported}
+        else:
+            fields |= {"state": "failed" if install.state == "failed" else "installing"}
+            fields |= {"detail": install.step}
+        if fields["state"] == "installing" and have is None:
+            fields["gpu_classes"] = wanted.gpu_classes
+    elif wanted.target is None and wanted.detail:
+        fields["state"] = "unsupported"
+    if have and not wanted.off:
+        classes = set(_abilities[engine].of(node.id, engine, have, node.machine)) - wanted.classes_off
+        if wanted.target and not target and have.build:
+            classes &= set(wanted.gpu_classes)
+        if classes or builds.runs_on_cpu(engine):
+            fields |= {"version": have.version, "build": have.build, "gpu_classes": sorted(classes)}
+    return EngineView.model_validate(fields)
+
+
+def states(config: ServerConfig, node: Node, installs: Records) -> dict[str, EngineView]:
+    """`version` is the one in use, which an install that is under way or has failed leaves as it was."""
+    return {engine: view for engine in ENGINES if (view := _view(config, node, engine, installs))}
+
+
+def states_of_all(
+    db: Connection, config: ServerConfig, every: list[Node]
+) -> dict[str, dict[str, EngineView]]:
+    records = by_id(db)
+    found = {node.id: states(config, node, records) for node in every}
+    for engine in ENGINES:
+        _wishes[engine].keep_only(found)
+        _abilities[engine].keep_only(found)
+    return found

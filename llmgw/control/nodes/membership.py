@@ -1,0 +1,130 @@
+"""Listing, certifying and forgetting nodes."""
+
+from collections import defaultdict
+
+from sqlalchemy import Connection
+
+from llmgw.config.server import ServerConfig
+from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import facility
+from llmgw.control.nodes import installs
+from llmgw.control.servers import api_addresses
+from llmgw.control.slurm import cluster as slurm
+from llmgw.control.slurm.handover import jobs_in_the_way
+from llmgw.proto.calls import install_ref
+from llmgw.proto.facility import domains_of
+from llmgw.proto.names import ENGINES
+from llmgw.proto.onboarding import onboard_ref
+from llmgw.proto.views import ClaimView, GpuView, IssuedNode, IssueRequest, NodeState, NodeView
+from llmgw.security import keys
+from llmgw.security.authority import requested_key
+from llmgw.security.identity import Identity, Role
+from llmgw.store import (
+    certificates,
+    claims,
+    engine_builds,
+    events,
+    labels,
+    machines,
+    nodes,
+    operations,
+    replicas,
+    restores,
+)
+from llmgw.util.errors import Refused
+
+
+def state_of(node: nodes.Node, held: list[claims.Claim], *, busy: bool) -> NodeState:
+    if node.presence != "here":
+        return node.presence
+    if any(claim.effect == "drain" for claim in held):
+        return "draining" if busy else "drained"
+    return "cordoned" if held else "ready"
+
+
+def view(db: Connection, config: ServerConfig, id: str) -> NodeView:
+    return _views(db, config, [nodes.require(db, id)])[0]
+
+
+def views(db: Connection, config: ServerConfig, domain: str | None = None) -> list[NodeView]:
+    inside = facility.members(db, domain) if domain else None
+    return _views(db, config, [node for node in nodes.every(db) if inside is None or node.id in inside])
+
+
+def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> list[NodeView]:
+    hosted = defaultdict(list)
+    for replica in replicas.every(db):
+        for node_id in replica.nodes if replica.reserved else ():
+            hosted[node_id].append(replica.id)
+    installing, held, in_force = installs.by_id(db), claims.by_node(db), labels.in_force(db)
+    return [
+        NodeView(
+            id=node.id,
+            state=state_of(
+                node,
+                held[node.id],
+                busy=bool(hosted[node.id] or (held[node.id] and jobs_in_the_way(db, node.id))),
+            ),
+            claims=[ClaimView.model_validate(claim.model_dump()) for claim in held[node.id]],
+            labels=in_force[node.id],
+            domains=list(domains_of(in_force[node.id])),
+            address=node.machine.address,
+            release=node.machine.release,
+            cpus=node.machine.cpus,
+            memory=node.machine.memory,
+            gpus=[GpuView.model_validate(gpu, from_attributes=True) for gpu in node.machine.gpus],
+            engines=installs.states(config, node, installing),
+            fabrics=node.machine.fabrics,
+            replicas=hosted[node.id],
+            seen_at=node.seen_at,
+        )
+        for node in chosen
+    ]
+
+
+def issue(db: Connection, cluster: Cluster, author: str, request: IssueRequest) -> IssuedNode:
+    key, identity = requested_key(request.csr, request.node), Identity(Role.NODE, request.node)
+    fingerprint = keys.fingerprint(key)
+    if certificates.known(db, fingerprint) and certificates.owner(db, fingerprint) != identity:
+        raise Refused("that key is revoked or belongs to another holder; make a new one")
+    events.record(db, author, f"issued a certificate for node {request.node}", node=request.node)
+    return IssuedNode(
+        certificates=cluster.certify(db, identity, key),
+        servers=request.servers or api_addresses(db, cluster.config),
+    )
+
+
+def remove(db: Connection, author: str, id: str) -> None:
+    """Also for a node that was given a certificate and never reported."""
+    identity, node = Identity(Role.NODE, id), nodes.get(db, id)
+    if not certificates.holds_any(db, identity):
+        nodes.require(db, id)
+    if node is not None and node.presence != "lost":
+        raise Refused(
+            f"{id} is not lost, so its engines may still run; `llmgw node remove {id} --uninstall` drains it and "
+            "takes llmgw off it. If it is switched off, wait until `llmgw ctl nodes` shows it lost"
+        )
+    refuse_while_added(db, id)
+    forget(db, author, id)
+
+
+def refuse_while_added(db: Connection, id: str) -> None:
+    for machine in machines.named(db, id):
+        if (adding := operations.get(db, onboard_ref(machine.address).id)) and adding.state == "running":
+            raise Refused(f"{id} is being added; wait for `llmgw ctl operations {adding.id}` to end")
+
+
+def forget(db: Connection, author: str, id: str) -> None:
+    slurm.forget_node(db, id)
+    certificates.revoke(db, Identity(Role.NODE, id))
+    replicas.lose_node(db, id)
+    claims.forget(db, id)
+    labels.forget(db, id)
+    engine_builds.forget(db, id)
+    machines.forget(db, id)
+    nodes.forget(db, id)
+    restores.forget_node(db, id)
+    for engine in ENGINES:
+        operations.wake(db, install_ref(id, engine))
+    operations.replan(db)
+    events.record(db, author, f"removed node {id} and revoked its certificate", node=id)

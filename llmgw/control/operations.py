@@ -1,0 +1,110 @@
+"""Operations as the operator sees them."""
+
+import time
+
+from sqlalchemy import Connection
+
+from llmgw.control.maintenance import facility
+from llmgw.control.models.model_status import (
+    OPERATION_PREFIX,
+    model_state,
+    operation_id,
+    replica_state,
+    replica_view,
+)
+from llmgw.control.slurm import status as slurm
+from llmgw.proto.calls import RECONCILE, install_ref, replica_ref
+from llmgw.proto.maintenance import FACILITY, drain_ref
+from llmgw.proto.names import ENGINES
+from llmgw.proto.slurm import OWNER as SLURM_OWNER
+from llmgw.proto.views import OperationState, OperationView
+from llmgw.store import claims, holds, machines, models, operations, replicas
+from llmgw.store.operations import Operation
+from llmgw.util.errors import NotFound, did_you_mean
+
+LISTED_FOR = 86400.0
+MOST_PARTS = 20
+LOG_LINES = 12
+
+
+def _view(operation: Operation) -> OperationView:
+    return OperationView.model_validate(operation.model_dump())
+
+
+def listing(db: Connection, but: tuple[str, ...] = ()) -> list[OperationView]:
+    return [_view(operation) for operation in operations.recent(db, time.time() - LISTED_FOR, but)]
+
+
+def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
+    """With `logs`, a failed model's step ends with its engine's last lines."""
+    if id.startswith(OPERATION_PREFIX) and (model := models.get(db, id.removeprefix(OPERATION_PREFIX))):
+        return _of_model(db, model, logs)
+    operation = operations.get(db, id)
+    if operation is None:
+        known = [each.id for each in listing(db)] + [operation_id(model.name) for model in models.every(db)]
+        raise NotFound(
+            f"there is no operation {id!r}{did_you_mean(id, known)}; `llmgw ctl operations` lists them"
+        )
+    view = _view(operation)
+    if operation.kind == "OnboardNode" and (machine := machines.get(db, operation.subject)) and machine.node:
+        installs = [operations.get(db, install_ref(machine.node, engine).id) for engine in ENGINES]
+        parts = [_view(install) for install in installs if install and install.state == "running"]
+        return view.model_copy(update={"node": machine.node, "parts": parts})
+    if operation.kind == "HoldDomain" and (held := holds.get(db, operation.subject)):
+        return _of_hold(db, view, held)
+    if operation.kind in ("SlurmCluster", "SlurmHandover"):
+        state, step = slurm.of_handover(db, operation.subject) if operation.subject else slurm.of_cluster(db)
+        drain = operations.get(db, drain_ref(operation.subject, SLURM_OWNER).id)
+        parts = [_view(drain)] if drain and drain.state == "running" else []
+        return view.model_copy(update={"state": state, "step": step, "parts": parts})
+    # These workflows last as long as their subject does. Whoever follows them wants the next rest.
+    replica = replicas.get(db, operation.subject) if operation.kind == "Replica" else None
+    resting = operation.kind in (RECONCILE.kind, FACILITY.kind, "SlurmSchedule") or (
+        replica is not None and replica_state(replica) == "serving"
+    )
+    if resting and operation.seen == operation.generation:
+        return view.model_copy(update={"state": "done"})
+    return view
+
+
+def _of_hold(db: Connection, view: OperationView, held: holds.Hold) -> OperationView:
+    """The workflow waits for the release. Whoever follows it waits only for the domain to be empty."""
+    hold, words = facility.standing(db, held)
+    found = (operations.get(db, drain_ref(node, held.owner).id) for node in claims.nodes_of(db, held.owner))
+    parts = [
+        _view(drain) for drain in found if drain and drain.state == "running" and hold.state == "draining"
+    ]
+    state = "running" if hold.state == "draining" else "done"
+    if hold.drain and hold.state == "relabelled":
+        state = "failed"
+    return view.model_copy(update={"state": state, "step": words, "parts": parts[:MOST_PARTS]})
+
+
+def _of_model(db: Connection, model: models.Model, logs: bool) -> OperationView:
+    """A change to a model has no workflow of its own: it is done when its replicas are."""
+    own = replicas.of_model(db, model.name)
+    condition, step, settled = model_state(model, own)
+    state: OperationState = (
+        "running" if not settled else "failed" if condition in ("failed", "unplaced") else "done"
+    )
+    if condition == "unplaced":
+        step += (
+            "\nThe model is stored, and starts when there is room; `llmgw ctl explain-placement` says more."
+        )
+    elif condition == "failed" and logs:
+        tail = replica_view([replica for replica in own if replica.phase == "failed"][-1]).log_tail
+        step = "\n".join([step, *tail.splitlines()[-LOG_LINES:]])
+    busy = [replica for replica in own if replica.reserved and replica_state(replica) != "serving"]
+    refs = [install_ref(node, r.profile.engine) for r in busy if r.phase != "stopping" for node in r.nodes]
+    ids = list(dict.fromkeys(ref.id for ref in [*refs, *(replica_ref(replica.id) for replica in busy)]))
+    parts = [part for id in ids if (part := operations.get(db, id)) and part.state == "running"]
+    return OperationView(
+        id=operation_id(model.name),
+        kind="Model",
+        state=state,
+        step=step,
+        parts=[_view(part) for part in parts[:MOST_PARTS]],
+        author=model.author,
+        started_at=model.updated_at,
+        updated_at=max([model.updated_at, *(part.updated_at for part in parts)]),
+    )

@@ -1,0 +1,177 @@
+"""Reads the store into the planner's terms, and writes a plan back."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from sqlalchemy import Connection
+
+from llmgw.config.server import ServerConfig
+from llmgw.control.nodes import installs
+from llmgw.engines.node_kinds import Hardware, hardware_of
+from llmgw.engines.profiles import profiles_of
+from llmgw.placement.explain import in_words
+from llmgw.proto import fleet, slurm
+from llmgw.proto.reports import Machine
+from llmgw.proto.views import EngineView, NodeView
+from llmgw.store import claims, holds, labels, models, nodes, operations, replicas, routes
+from llmgw.store.parsed import Parsed
+
+
+def _usable(machine: Machine, foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ...]:
+    return tuple(
+        fleet.Gpu(
+            gpu.index,
+            gpu.gpu_class,
+            gpu.memory,
+            foreign.get(gpu.index, 0),
+            gpu.power_limit,
+            gpu.unified_memory,
+            gpu.compute_capability,
+        )
+        for gpu in machine.gpus
+        if not gpu.unusable
+    )
+
+
+_gpus = Parsed(_usable)
+
+
+def _node(
+    node: nodes.Node, overrides: labels.Overrides, engines: Mapping[str, EngineView], held: list[claims.Claim]
+) -> fleet.Node:
+    machine, foreign = node.machine, {gpu.index: gpu.foreign_memory or 0 for gpu in node.load.gpus}
+    draws = [gpu.power_draw for gpu in node.load.gpus if gpu.power_draw is not None]
+    return fleet.Node(
+        id=node.id,
+        labels=labels.merged(machine.labels, overrides),
+        gpus=_gpus.of(node.id, machine, foreign),
+        memory=max(0, machine.memory - node.load.foreign_memory),
+        total_memory=machine.memory,
+        engines=frozenset(
+            name for name, each in engines.items() if each.version or each.state == "installing"
+        ),
+        engine_classes={
+            name: frozenset(each.gpu_classes)
+            for name, each in engines.items()
+            if each.gpu_classes is not None and machine.gpus
+        },
+        fabrics=frozenset(machine.fabrics),
+        base_power=machine.base_power,
+        # With no management controller, what the GPUs draw is the least that the machine does.
+        measured_power=node.load.power or (sum(draws) if draws else None),
+        claims=tuple(
+            fleet.Claim(claim.owner, claim.effect, claim.grace_ends, claim.deadline, claim.keeps)
+            for claim in held
+        ),
+        serve=machine.serve,
+        lent=any(claim.owner == slurm.OWNER for claim in held),
+        silent=node.presence != "here",
+    )
+
+
+def _models(db: Connection, stored: list[replicas.Replica], hardware: Hardware) -> list[fleet.Model]:
+    failures = defaultdict(list)
+    for replica in stored:
+        if replica.retry_at is not None:
+            failures[replica.model, replica.version].append(
+                fleet.Failure(tuple(replica.nodes), replica.retry_at)
+            )
+    found, versions = [], models.current_versions(db)
+    for model in models.every(db):
+        current, fallback = versions[model.name], None
+        if model.deleted or current.weights is None:
+            continue
+        if model.previous and not current.served:
+            good = models.version(db, model.name, model.previous)
+            assert good.weights is not None, "only a version with weights can have served"
+            profiles = profiles_of(good.spec, good.weights, hardware)
+            fallback = fleet.Fallback(good.version, profiles, tuple(failures[model.name, good.version]))
+        found.append(
+            fleet.Model(
+                name=model.name,
+                replicas=model.wanted,
+                profiles=profiles_of(model.spec, current.weights, hardware),
+                version=model.version,
+                priority=model.spec.priority,
+                failures=tuple(failures[model.name, model.version]),
+                keep_serving=model.spec.keep_serving,
+                fallback=fallback,
+                may_interrupt=model.may_interrupt,
+                made_room=model.made_room,
+            )
+        )
+    return found
+
+
+def _replica(replica: replicas.Replica) -> fleet.Replica:
+    return fleet.Replica(
+        id=replica.id,
+        model=replica.model,
+        version=replica.version,
+        profile=replica.profile,
+        shards=tuple(fleet.Shard(shard.node, tuple(shard.gpus)) for shard in replica.shards),
+        phase=replica.phase,
+        created_at=replica.created_at,
+        answers=replica.answers,
+        restarting=replica.phase == "serving" and not replica.loaded,
+    )
+
+
+_replicas = Parsed(_replica)
+
+
+def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = ()) -> fleet.Fleet:
+    """`views`, of every node and from this transaction, save working out the engines' states again."""
+    stored, every = replicas.every(db), nodes.every(db)
+    held, overrides = claims.by_node(db), labels.by_node(db)
+    engines = {view.id: view.engines for view in views} or installs.states_of_all(db, config, every)
+    _gpus.keep_only(engines)
+    _replicas.keep_only({replica.id for replica in stored})
+    machines = tuple(_node(node, overrides[node.id], engines[node.id], held[node.id]) for node in every)
+    return fleet.Fleet(
+        nodes=machines,
+        models=tuple(_models(db, stored, hardware_of(machines))),
+        replicas=tuple(_replicas.of(replica.id, replica) for replica in stored if replica.reserved),
+        facility=config.facility,
+        holds=frozenset(hold.domain for hold in holds.every(db)),
+    )
+
+
+def commit(db: Connection, revision: int, plan: fleet.Plan) -> bool:
+    """Compare-and-set: false, with nothing written, if the fleet has changed since `revision`."""
+    if operations.revision(db) != revision:
+        return False
+    for stop in plan.stop:
+        if stop.cause == "update" and (old := replicas.get(db, stop.replica)):
+            models.set_made_room(db, old.model, True)
+        replicas.stop(db, stop.replica, stop.reason)
+    for start in plan.start:
+        replicas.reserve(db, start)
+        models.set_made_room(db, start.model, False)
+    if plan.start:
+        operations.replan(db)
+    replicas.set_leaving(db, plan.leaving)
+    unplaced = defaultdict(list)
+    for entry in plan.unplaced:
+        unplaced[entry.model].append(entry)
+    for model in models.every(db):
+        placement = models.Placement()
+        if entries := unplaced[model.name]:
+            placement = models.Placement(
+                unplaced=len(entries),
+                why=in_words(entries[-1].rejections) + _failed_install(db, entries[-1]),
+                waits=any(entry.waits for entry in entries),
+                needs_consent=any(entry.needs_consent for entry in entries),
+            )
+        if placement != model.placement:
+            models.set_placement(db, model.name, placement)
+            # Whether requests should wait for it depends on this.
+            routes.changed(db)
+    return True
+
+
+def _failed_install(db: Connection, entry: fleet.Unplaced) -> str:
+    """The planner knows only that a node lacks the engine."""
+    lacking = any(rejection.rule == "engine" for rejection in entry.rejections)
+    failed = [each for each in installs.by_id(db).values() if each.state == "failed"] if lacking else []
+    return f" ({failed[-1].step})" if failed else ""

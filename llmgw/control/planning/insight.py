@@ -1,0 +1,66 @@
+"""Questions for the planner. Each reads a snapshot, and plans outside the transaction."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from sqlalchemy import Connection
+
+from llmgw.config.fleet_file import FleetFile
+from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import facility
+from llmgw.control.planning import fleet
+from llmgw.placement import dry_run, explain, files, headroom, power
+from llmgw.proto.fleet import Fleet
+from llmgw.proto.insight import Explanation, Headroom, Move
+from llmgw.proto.maintenance import DomainView, Moving
+from llmgw.proto.views import NodeView
+from llmgw.store import holds, models
+from llmgw.util.errors import Refused
+
+T = TypeVar("T")
+
+
+async def _ask(cluster: Cluster, question: Callable[[Fleet], T]) -> T:
+    return await asyncio.to_thread(question, await cluster.store.read(fleet.snapshot, cluster.config))
+
+
+async def with_moves(
+    cluster: Cluster, change: Callable[[Connection], T], *, dry: bool
+) -> tuple[T, list[Move]]:
+    """A dry run is the command itself, in a transaction that is rolled back, so the two cannot disagree."""
+
+    def run(db: Connection) -> tuple[T, Fleet]:
+        result = change(db), fleet.snapshot(db, cluster.config)
+        if dry:
+            db.rollback()
+        return result
+
+    result, after = await cluster.store.write(run)
+    return result, await asyncio.to_thread(dry_run.moves, after, time.time())
+
+
+async def moving(cluster: Cluster, change: Callable[[Connection], Moving], *, dry: bool) -> Moving:
+    started, moves = await with_moves(cluster, change, dry=dry)
+    return started.model_copy(update={"moves": moves, "operation": None if dry else started.operation})
+
+
+async def explanation(cluster: Cluster, name: str) -> Explanation:
+    if (await cluster.store.read(models.require, name)).spec.endpoints:
+        raise Refused(f"{name} is served by `endpoints` that llmgw does not run, so nothing is placed for it")
+    return await _ask(cluster, lambda seen: explain.explain(seen, name, time.time()))
+
+
+async def room(cluster: Cluster) -> list[Headroom]:
+    return await _ask(cluster, lambda seen: headroom.headroom(seen, time.time()))
+
+
+async def export(cluster: Cluster) -> FleetFile:
+    return await _ask(cluster, lambda seen: files.to_file(seen, time.time()))
+
+
+def domains(db: Connection, cluster: Cluster, views: Sequence[NodeView] = ()) -> list[DomainView]:
+    held = {hold.domain: facility.standing(db, hold)[0] for hold in holds.every(db)}
+    draws = power.draws(fleet.snapshot(db, cluster.config, views))
+    return [DomainView(**dict(draw), hold=held.get(draw.domain)) for draw in draws]

@@ -1,0 +1,125 @@
+"""A restore's wait: setting reports aside, saying what differs, and taking the operator's word."""
+
+import time
+
+from sqlalchemy import Connection, delete
+
+from llmgw.artifacts.cache import key_of
+from llmgw.control.restore.differences import differences
+from llmgw.control.restore.found import keys_made_since
+from llmgw.control.upgrades import requests as upgrades
+from llmgw.proto.accounts import UIDS, Account
+from llmgw.proto.reports import NodeReport
+from llmgw.proto.restore import LOOK, VALID_AGAIN, ConfirmRequest, RestoreView
+from llmgw.proto.slurm_node import SlurmReport
+from llmgw.security.identity import Role
+from llmgw.security.keys import Holder
+from llmgw.store import accounts, certificates, events, gateways, nodes, restores, routes
+from llmgw.store.operations import SYSTEM
+from llmgw.store.tables.access import sign_ins
+from llmgw.store.tables.servers import report_streams, servers
+from llmgw.util.errors import Refused
+from llmgw.util.readable import format_moment
+
+
+def begin(db: Connection, taken_at: float) -> None:
+    """On a store that has just come out of a backup."""
+    for table in (servers, report_streams, sign_ins):
+        db.execute(delete(table))
+    gateways.forget_all(db)
+    upgrades.abandon(db, "the store was restored from a backup; run `llmgw node upgrade` again")
+    # One that only had its certificate then may have joined since.
+    certified = {name for role, name, _ in certificates.expiries(db) if role == Role.NODE.value}
+    restores.begin(db, taken_at, certified | {id for id, _, _ in nodes.last_seen(db)})
+    events.record(db, SYSTEM, f"restored the backup of {format_moment(taken_at)}. {VALID_AGAIN}")
+
+
+def hear_mark(db: Connection, node: str, mark: int) -> None:
+    restores.note_mark(db, node, mark)
+    routes.changed(db)
+
+
+def set_aside(db: Connection, holder: Holder, report: NodeReport, *, first: bool) -> bool:
+    """False if the report is to be taken in as usual."""
+    if (restore := restores.get(db)) is None:
+        return False
+    node = holder.identity.name
+    earlier = next(iter(restores.aside(db, node)), None)
+    if earlier is None and not restore.paused and certificates.known(db, holder.fingerprint):
+        return False
+    if not certificates.known(db, holder.fingerprint):
+        # It was certified after the backup. Unrecorded, it could be neither renewed nor revoked.
+        certificates.record(db, holder.fingerprint, holder.identity, holder.not_after)
+        restores.backdate(db, holder.fingerprint, restore)
+    if report.slurm:
+        _keep_uids(db, report.slurm)
+    if report.shards is not None or report.machine is not None:
+        routes.changed(db)
+    if earlier and earlier.report and not first:
+        report = earlier.report.model_copy(update={name: new for name, new in report if new is not None})
+    restores.set_aside(db, node, report, holder.fingerprint, confirmed=bool(earlier and earlier.confirmed))
+    return True
+
+
+def _keep_uids(db: Connection, report: SlurmReport) -> None:
+    """A newer user becomes a removed account. Or its uid, and so its files, would go to the next new one."""
+    known = accounts.every(db) if report.accounts else []
+    logins, uids, now = {each.login for each in known}, {each.uid for each in known}, time.time()
+    for user in report.accounts or ():
+        if user.login not in logins and user.uid not in uids and user.uid in UIDS:
+            accounts.put(db, Account(login=user.login, uid=user.uid, created_at=now, removed_at=now))
+            logins.add(user.login)
+            uids.add(user.uid)
+
+
+def unheard(db: Connection, aside: list[restores.HeldReport]) -> list[str]:
+    joined = {id for id, _, _ in nodes.last_seen(db)}
+    return [each.node for each in aside if each.report is None and each.node in joined]
+
+
+def view(db: Connection) -> RestoreView:
+    if (restore := restores.get(db)) is None:
+        return RestoreView()
+    aside = restores.aside(db)
+    found, silent = differences(db, aside), unheard(db, aside)
+    if not (restore.paused or found):
+        return RestoreView(taken_at=restore.taken_at, unheard=silent)
+    differing = len({each.node for each in found})
+    causes = [f"{_nodes(differing)} from the backup"] if found else []
+    causes += [f"{len(silent)} not heard from yet"] if silent else []
+    withheld = keys_made_since(db) > 0
+    if withheld:
+        causes.append("new gateways refuse the backup's API keys, since some may have been revoked")
+    if restore.paused and not causes:
+        causes.append("it may make revoked keys, tokens or accounts valid again")
+    stopped = "no operation runs" if restore.paused else "nothing is done on those"
+    summary = f"a restore waits, and {stopped}: {'; '.join(causes)}. {LOOK} lists what differs"
+    return RestoreView(
+        waiting=True,
+        summary=summary,
+        paused=restore.paused,
+        keys_withheld=withheld,
+        taken_at=restore.taken_at,
+        differences=found,
+        unheard=silent,
+        digest=key_of([each.model_dump() for each in found]),
+    )
+
+
+def _nodes(count: int) -> str:
+    return "1 node differs" if count == 1 else f"{count} nodes differ"
+
+
+def confirm(db: Connection, author: str, request: ConfirmRequest) -> RestoreView:
+    """It covers only what was seen. A node that is first heard later, and differs, waits for another."""
+    seen = view(db)
+    if not seen.waiting:
+        raise Refused(seen.summary)
+    if request.digest != seen.digest:
+        raise Refused(f"the differences have changed, so nothing is confirmed; {LOOK} lists them")
+    restores.confirm_heard(db)
+    routes.changed(db)
+    for each in seen.differences:
+        events.record(db, author, f"accepted for {each.node}: {each.what}; {each.then}", node=each.node)
+    events.record(db, author, "confirmed the restore")
+    return seen

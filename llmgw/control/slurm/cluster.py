@@ -1,0 +1,265 @@
+"""Turning Slurm on and off, its membership, and its settings."""
+
+from collections import Counter
+
+from sqlalchemy import Connection
+
+from llmgw.artifacts import containers as container_files
+from llmgw.control.slurm import handover, lines, munge_key
+from llmgw.control.slurm.orders import Picture
+from llmgw.proto.calls import SLURM_CLUSTER
+from llmgw.proto.slurm import (
+    OWNER,
+    ContainersRequest,
+    EnableRequest,
+    MembersRequest,
+    SharedRequest,
+    SlurmSettings,
+    Started,
+    UsersRequest,
+    handover_ref,
+    schedule_ref,
+)
+from llmgw.proto.slurm_node import SlurmReport
+from llmgw.slurm import conf
+from llmgw.store import claims, events, nodes, operations, slurm
+from llmgw.store.operations import SYSTEM
+from llmgw.util.errors import BadInput, Refused
+
+_CLUSTER = Started(operations=[SLURM_CLUSTER.id])
+
+
+def enable(db: Connection, author: str, request: EnableRequest) -> Started:
+    """Enabling again adds nodes. What would strand running jobs, such as another controller, is refused."""
+    earlier = slurm.settings(db)
+    if bool(request.nodes) == request.all_nodes:
+        raise BadInput("give either --nodes or --all-nodes")
+    if request.existing and (request.cluster or request.partition):
+        raise BadInput("--cluster and --partition are for a Slurm that llmgw configures, not for --existing")
+    if earlier.disabling:
+        raise Refused("Slurm is being disabled; wait for `llmgw ctl operations slurm` to end")
+    fixed = {"controller": request.controller, "existing": request.existing}
+    fixed |= {
+        "cluster": request.cluster or earlier.cluster,
+        "partition": request.partition or earlier.partition,
+    }
+    conf.check_names(str(fixed["cluster"]), str(fixed["partition"]))
+    for key, value in fixed.items() if earlier.controller else ():
+        if getattr(earlier, key) != value:
+            raise Refused(
+                f"Slurm is enabled with {key} {getattr(earlier, key)}; `llmgw ctl slurm disable` it first"
+            )
+    # Nothing of llmgw's is set up for a site's own Slurm.
+    unused = {"shared": None, "users": "site", "containers": False} if request.existing else {}
+    slurm.configure(
+        db, author, **fixed, **unused, all_nodes=request.all_nodes or earlier.all_nodes, excluded=[]
+    )
+    _add(db, author, request.nodes, request.names)
+    for node in nodes.every(db):
+        follow_node(db, node)
+    what = f"enabled {'the existing ' * request.existing}Slurm, with the controller on {request.controller}"
+    events.record(db, author, what, node=request.controller, nodes=slurm.members(db))
+    return _CLUSTER
+
+
+def _check_names(db: Connection, joining: list[str], names: dict[str, str]) -> None:
+    for name, count in Counter(names.get(id, id) for id in {*slurm.members(db), *joining}).items():
+        conf.check_node_name(name)
+        if count > 1:
+            raise BadInput(f"two nodes would be {name} in Slurm; check --name")
+
+
+def _add(db: Connection, author: str, ids: list[str], names: dict[str, str]) -> None:
+    settings = slurm.settings(db)
+    if names and not settings.existing:
+        raise BadInput("--name is for --existing; a Slurm that llmgw configures uses the nodes' own names")
+    for id in names:
+        if (
+            (known := slurm.member(db, id))
+            and known.phase in ("lending", "lent")
+            and names[id] != settings.names.get(id, id)
+        ):
+            raise Refused(f"{id} may have jobs under its present name; reclaim it first")
+    _check_names(db, ids, settings.names | names)
+    slurm.configure(
+        db, author, names=settings.names | names, excluded=sorted(set(settings.excluded) - set(ids))
+    )
+    for id in ids:
+        if known := slurm.member(db, id):
+            slurm.save(db, known, author, leaving=False)
+        else:
+            member = slurm.save(db, slurm.Member(node=id), author)
+            # The site's Slurm may be running jobs there now, so the node starts as Slurm's.
+            if settings.existing:
+                handover.take_from_slurm(db, author, member)
+
+
+def follow_node(db: Connection, node: nodes.Node) -> None:
+    """Call it when a node has joined or changed."""
+    settings = slurm.settings(db)
+    if settings.controller and not settings.disabling:
+        wanted = settings.all_nodes and node.machine.serve and node.id not in settings.excluded
+        if wanted and slurm.member(db, node.id) is None:
+            try:
+                _add(db, SYSTEM, [node.id], {})
+            except BadInput as error:
+                # Raising would refuse the node's report, and so keep it out of llmgw as well.
+                events.record(db, SYSTEM, f"{node.id} is left out of Slurm: {error}", node=node.id)
+        operations.wake(db, SLURM_CLUSTER)
+        if slurm.member(db, node.id):
+            operations.wake(db, handover_ref(node.id))
+
+
+def follow_report(db: Connection, node: str, report: SlurmReport | None, *, first: bool) -> None:
+    if report is None and not (first and slurm.report(db, node)):
+        return
+    # A first report with nothing on Slurm is from a machine that was reinstalled, and must be set up again.
+    earlier = slurm.report(db, node) or SlurmReport()
+    report = report or SlurmReport(key_number=earlier.key_number)
+    # The last known hardware stays: leaving a busy node out of slurm.conf would fail its jobs.
+    report = report.model_copy(update={"hardware": report.hardware or earlier.hardware, "accounts": None})
+    lines.remember(db, node)
+    slurm.save_report(db, node, report)
+    munge_key.follow_report(db, node, report)
+    if first or report.model_copy(update={"tenancy": earlier.tenancy}) != earlier:
+        operations.request(db, SLURM_CLUSTER)
+    if report.tenancy:
+        handover.follow_ledger(db, node, report.tenancy, None if first else earlier.tenancy)
+    if slurm.member(db, node):
+        operations.wake(db, handover_ref(node))
+        claims.replicas_changed(db, node)
+
+
+def forget_node(db: Connection, id: str) -> None:
+    settings = slurm.settings(db)
+    if id == settings.controller and not settings.disabling:
+        raise Refused(f"{id} is Slurm's controller; `llmgw ctl slurm disable` first")
+    serves_files = settings.shared is not None and settings.shared.server == id
+    # One that is lost has taken the files with it already, and must stay removable.
+    if serves_files and (node := nodes.get(db, id)) and node.presence != "lost":
+        keep_shared_for_jobs(db, but=id)
+    if slurm.member(db, id) or serves_files:
+        munge_key.must_change(db)
+    slurm.drop(db, id)
+    slurm.forget_report(db, id)
+    operations.wake(db, SLURM_CLUSTER)
+
+
+def _jobs_on(db: Connection, member: slurm.Member) -> str | None:
+    """Says that it has jobs, or may have, and what to do."""
+    id, jobs = member.node, handover.tenancy(db, member.node).jobs
+    if not member.may_have_jobs or jobs == 0 or slurm.report(db, id) is None:
+        return None
+    count = "may have jobs" if jobs is None else f"has {jobs} job{'s' * (jobs > 1)}"
+    return f"{id} {count}; take it back first with `llmgw ctl slurm reclaim {id}`"
+
+
+def keep_shared_for_jobs(db: Connection, but: str | None = None) -> None:
+    """Refuses while jobs would lose their files with the export or the mount that llmgw made."""
+    shared = slurm.settings(db).shared
+    if shared and (shared.server or shared.nfs):
+        for member in slurm.members(db).values():
+            if member.node != but and (jobs := _jobs_on(db, member)):
+                raise Refused(f"running jobs would lose {shared.path}: {jobs}")
+
+
+def change_members(db: Connection, author: str, request: MembersRequest) -> Started:
+    handover.enabled(db)
+    _add(db, author, request.add, request.names)
+    for id in dict.fromkeys(request.remove):
+        member = handover.require(db, id)
+        if jobs := _jobs_on(db, member):
+            raise Refused(jobs)
+        leave(db, author, member)
+    changes = [*(f"+{id}" for id in request.add), *(f"-{id}" for id in request.remove)]
+    events.record(
+        db, author, f"changed Slurm's nodes: {' '.join(changes)}", nodes=[*request.add, *request.remove]
+    )
+    return _CLUSTER
+
+
+def leave(db: Connection, author: str, member: slurm.Member) -> None:
+    """For good: --all-nodes does not bring it back."""
+    slurm.configure(db, author, excluded=sorted({*slurm.settings(db).excluded, member.node}))
+    _leave(db, author, member)
+
+
+def _leave(db: Connection, author: str, member: slurm.Member, deadline: float | None = None) -> None:
+    # A name that never became a node has nothing to give back, and would be waited for in vain.
+    if nodes.get(db, member.node) is None:
+        claims.lift(db, member.node, OWNER)
+        slurm.drop(db, member.node)
+    else:
+        handover.reclaim_one(db, author, slurm.save(db, member, author, leaving=True), deadline)
+
+
+def disable(db: Connection, author: str) -> Started:
+    if slurm.settings(db).controller is None:
+        raise Refused("Slurm is not enabled")
+    slurm.configure(db, author, disabling=True)
+    for name in slurm.schedules(db):
+        slurm.drop_schedule(db, name)
+        operations.wake(db, schedule_ref(name))
+    members = slurm.members(db)
+    for member in members.values():
+        _leave(db, author, member)
+    events.record(db, author, "disabling Slurm", nodes=members)
+    return _CLUSTER
+
+
+def _managed(db: Connection, what: str) -> SlurmSettings:
+    settings = slurm.settings(db)
+    if settings.controller and settings.existing:
+        raise Refused(f"with --existing, {what} stay with the site; llmgw only drains and resumes nodes")
+    return settings
+
+
+def set_shared(db: Connection, author: str, request: SharedRequest) -> Started:
+    earlier = _managed(db, "file systems").shared
+    if request.shared and request.shared.server:
+        if request.shared.nfs:
+            raise BadInput("give --server or --nfs, not both")
+        nodes.require(db, request.shared.server)
+    if request.shared != earlier:
+        keep_shared_for_jobs(db)
+    slurm.configure(db, author, shared=request.shared)
+    if earlier and earlier.server:
+        munge_key.left(db, earlier.server)
+    events.record(
+        db, author, f"set Slurm's shared path to {request.shared.path if request.shared else 'none'}"
+    )
+    return _CLUSTER
+
+
+def set_users(db: Connection, author: str, request: UsersRequest) -> Started:
+    _managed(db, "users")
+    slurm.configure(db, author, users=request.users, controller_logins=request.controller_logins)
+    logins = ", and can log in to the controller while it serves" if request.controller_logins else ""
+    events.record(db, author, f"Slurm's users are now kept by {request.users}{logins}")
+    return _CLUSTER
+
+
+def set_containers(db: Connection, author: str, request: ContainersRequest) -> Started:
+    settings = _managed(db, "containers")
+    digests = settings.digests | request.digests
+    if request.on:
+        picture = Picture.read(db)
+        concerned = [
+            node for id, node in picture.nodes.items() if id in picture.machines or not settings.controller
+        ]
+        container_files.check_digests(digests, {node.machine.platform for node in concerned})
+    loaded = settings.pyxis_loaded and request.on
+    files = settings.container_files if digests == settings.digests else {}
+    slurm.configure(
+        db,
+        author,
+        containers=request.on,
+        digests=digests,
+        container_files=files,
+        containers_error="",
+        pyxis_loaded=loaded,
+    )
+    for id in slurm.members(db):
+        operations.wake(db, handover_ref(id))
+    events.record(db, author, f"turned Slurm's containers {'on' if request.on else 'off'}")
+    return _CLUSTER

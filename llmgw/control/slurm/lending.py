@@ -1,0 +1,134 @@
+"""`ctl slurm lend`: choosing which of the nodes may go, and claiming those together."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sqlalchemy import Connection
+
+from llmgw.config.server import ServerConfig
+from llmgw.control.events import terms
+from llmgw.control.maintenance import facility
+from llmgw.control.planning import fleet
+from llmgw.control.slurm import handover, lines
+from llmgw.placement import dry_run, power
+from llmgw.proto.fleet import Claim, Fleet, Keeps
+from llmgw.proto.slurm import OWNER, Lending, LendRequest, handover_ref
+from llmgw.slurm import lending
+from llmgw.store import claims, events, intent_times, slurm
+
+
+def window_of(id: str) -> str:
+    """Where schedules stamp their lends. One that is caught up late must not take another's for an operator's."""
+    return f"window/{id}"
+
+
+def lent_out(seen: Fleet, ids: list[str], now: float) -> Fleet:
+    """As if forced, to see what the lend would cost."""
+    claim = Claim(OWNER, "drain", now, keeps="none")
+    return replace(
+        seen,
+        nodes=tuple(
+            replace(n, lent=True, claims=(*n.claims, claim)) if n.id in ids else n for n in seen.nodes
+        ),
+    )
+
+
+def choose(
+    seen: Fleet, ids: list[str], force: bool, now: float, *, keep_last: bool = False
+) -> dict[str, str]:
+    """Why each node that cannot be lent cannot. Where not all can, those that come first are."""
+    by_id, refused = {node.id: node for node in seen.nodes}, {}
+    for id in ids:
+        if id not in by_id or by_id[id].silent:
+            refused[id] = "it is not being heard from"
+        elif obstacle := lending.claim_in_the_way(by_id[id].claims):
+            refused[id] = obstacle
+    protected = not force and (keep_last or any(model.keep_serving for model in seen.models))
+    before = lending.running(dry_run.filled(seen, now)) if protected else None
+
+    def in_the_way(together: list[str], newcomers: list[str]) -> str | None:
+        after = lent_out(seen, together, now)
+        obstacle = lending.cap_in_the_way(power.draws(after), newcomers)
+        if obstacle is None and before is not None:
+            left = lending.running(dry_run.filled(after, now))
+            obstacle = lending.model_in_the_way(seen, before, left)
+            if obstacle is None and keep_last:
+                obstacle = lending.last_replica_in_the_way(before, left)
+        return obstacle
+
+    candidates = [id for id in ids if id not in refused]
+    if in_the_way(candidates, candidates):
+        chosen: list[str] = []
+        for id in candidates:
+            if obstacle := in_the_way([*chosen, id], [id]):
+                refused[id] = obstacle
+            else:
+                chosen.append(id)
+    return refused
+
+
+def _keeps(
+    config: ServerConfig, grace: float | None, earlier: Keeps | None, force: bool, scheduled: bool
+) -> Keeps:
+    """A lend asks for the node's GPUs, so even the built-in grace stops the replicas that a model can spare."""
+    if force:
+        return "none"
+    keeps = facility.keeps(config, grace, None if earlier == "none" else earlier)
+    return "last" if scheduled or keeps == "all" else keeps
+
+
+def lend(
+    db: Connection,
+    config: ServerConfig,
+    author: str,
+    request: LendRequest,
+    until: float | None = None,
+    at: float | None = None,
+    ruled_out: Mapping[str, str] | None = None,
+) -> Lending:
+    """One transaction, so the planner sees all the claims at once and moves no replica twice.
+
+    A schedule gives `until`, and in `ruled_out` the nodes that it has found it may not lend, with the reasons.
+    """
+    now, members = time.time(), {id: handover.require(db, id) for id in request.nodes}
+    fresh = [id for id, member in members.items() if member.phase not in ("lending", "lent")]
+    refused = {id: why for id, why in (ruled_out or {}).items() if id in fresh}
+    refused |= {id: why for id in fresh if (why := lines.why_unfit(db, id))}
+    refused |= choose(
+        fleet.snapshot(db, config), [id for id in fresh if id not in refused], request.force, now
+    )
+    refused |= {id: "it is leaving Slurm" for id, member in members.items() if member.leaving}
+    deadline = None if request.deadline is None else now + request.deadline
+    for id, member in members.items():
+        intent_times.stamp(db, handover_ref(id).id if until is None else window_of(id), at or now)
+        if id in refused:
+            # On a node that is being taken back, it would fail the reclaim for whoever follows that.
+            if member.phase == "llmgw":
+                slurm.save(db, member, author, refusal=refused[id])
+                # A schedule asks again and again, and gets the same answer.
+                if until is None or member.refusal != refused[id]:
+                    events.record(db, author, f"could not lend {id} to Slurm: {refused[id]}", node=id)
+            continue
+        # A node that an operator has lent stays lent past a window's end, and of two windows the later end counts.
+        ends = until if id in fresh else member.until and until and max(member.until, until)
+        phase = "lending" if id in fresh else member.phase
+        # A schedule that is set again without --force takes back its own.
+        scheduled = ends is not None
+        force = request.force or (member.force and id not in fresh and not scheduled)
+        slurm.save(db, member, author, phase=phase, force=force, until=ends, deadline=None, refusal="")
+        if phase == "lending":
+            earlier = None if id in fresh else claims.get(db, id, OWNER)
+            kept = earlier.grace_ends if earlier and request.grace is None else None
+            grace_ends = kept or now + (config.drain_grace if request.grace is None else request.grace)
+            # A schedule's grace is no consent, not even on a node that an operator is lending.
+            written = request.grace if until is None else None
+            keeps = _keeps(config, written, earlier.keeps if earlier else None, force, scheduled)
+            last_moment = deadline or (earlier.deadline if earlier else None)
+            claims.put(db, handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
+        given = terms(force=request.force, grace=request.grace, deadline=request.deadline)
+        events.record(db, author, f"lending {id} to Slurm{given}", node=id)
+    lent = [id for id in members if id not in refused]
+    return Lending(
+        operations=[handover_ref(id).id for id in lent], lent=lent, refused=refused, deadline=deadline
+    )

@@ -1,0 +1,367 @@
+"""What each machine is to do about Slurm, and which machines have yet to do it."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from sqlalchemy import Connection
+
+from llmgw.control.slurm import lines, munge_key
+from llmgw.proto.calls import SLURM_CLUSTER
+from llmgw.proto.slurm import ClusterIntent, SlurmSettings
+from llmgw.proto.slurm_node import (
+    ContainerOrders,
+    Layout,
+    SharedOrders,
+    SlurmOrders,
+    SlurmReport,
+    UnixUser,
+    UserOrders,
+)
+from llmgw.store import accounts, events, nodes, operations, slurm
+
+GONE = ""
+"""The digest of having no orders."""
+
+
+@dataclass
+class Picture:
+    """Read in one transaction. A store that cannot be read raises, so it never becomes an empty list of users."""
+
+    settings: SlurmSettings
+    members: dict[str, slurm.Member]
+    nodes: dict[str, nodes.Node]
+    reports: dict[str, SlurmReport]
+    users: list[UnixUser]
+
+    @classmethod
+    def read(cls, db: Connection) -> "Picture":
+        settings = slurm.settings(db)
+        users = accounts.unix_users(db) if settings.controller else []
+        return cls(
+            settings, slurm.members(db), {node.id: node for node in nodes.every(db)}, slurm.reports(db), users
+        )
+
+    @cached_property
+    def machines(self) -> list[str]:
+        controller, shared = self.settings.controller, self.settings.shared
+        if controller is None:
+            return []
+        if self.settings.existing:
+            return list(self.members)
+        return sorted({*self.members, controller, *([shared.server] if shared and shared.server else [])})
+
+    @property
+    def waiting(self) -> list[str]:
+        """Those that have never said what they are, and so are not in Slurm's files yet."""
+
+        def heard(report: SlurmReport | None) -> bool:
+            return report is not None and (self.settings.existing or report.hardware is not None)
+
+        return [id for id in self.machines if not heard(self.reports.get(id))]
+
+    def package_kind(self, id: str) -> str | None:
+        node, report = self.nodes.get(id), self.reports.get(id)
+        return f"{node.machine.platform}/{report.packaging}" if node and report and report.packaging else None
+
+    def _address(self, id: str | None) -> str | None:
+        return self.nodes[id].machine.address if id in self.nodes and id else None
+
+    @cached_property
+    def _layout(self) -> Layout | None:
+        settings = self.settings
+        report, address = self.reports.get(settings.controller or ""), self._address(settings.controller)
+        if report is None or report.hardware is None or address is None:
+            return None
+        members = [
+            line
+            for id, member in self.members.items()
+            if (line := lines.in_force(member, self.nodes.get(id), self.reports.get(id)))
+            and not lines.ends_confinement(member, line, self.members)
+        ]
+        return Layout(
+            cluster=settings.cluster,
+            partition=settings.partition,
+            controller_hostname=report.hardware.hostname,
+            controller_address=address,
+            members=members,
+            pyxis=settings.pyxis_loaded,
+            append_output=not any(map(self._has_old_agent, self.machines)),
+        )
+
+    def _has_old_agent(self, id: str) -> bool:
+        report = self.reports.get(id)
+        return report is not None and report.hardware is not None and report.key_number is None
+
+    def _shared(self, id: str) -> SharedOrders | None:
+        shared = self.settings.shared
+        if shared is None:
+            return None
+        if shared.server == id:
+            clients = [
+                address for other in self.machines if other != id and (address := self._address(other))
+            ]
+            return SharedOrders(path=shared.path, role="export", clients=clients)
+        if shared.server:
+            host = self._address(shared.server)
+            source = host and f"{f'[{host}]' if ':' in host else host}:{shared.path}"
+            return SharedOrders(path=shared.path, role="mount", source=source)
+        return SharedOrders(path=shared.path, role="mount" if shared.nfs else "present", source=shared.nfs)
+
+    def _users(self, id: str) -> UserOrders | None:
+        shared = self.settings.shared
+        if self.settings.users != "llmgw":
+            return None
+        if shared is None:
+            return UserOrders(users=self.users, homes="/home", makes_homes=True)
+        homes = shared.path if shared.path.endswith("/home") else f"{shared.path}/home"
+        return UserOrders(
+            users=self.users, homes=homes, makes_homes=id == (shared.server or self.settings.controller)
+        )
+
+    @cached_property
+    def _removed_logins(self) -> list[str]:
+        if self.settings.users == "llmgw":
+            return []
+        return [user.login for user in self.users if user.locked]
+
+    @property
+    def _controller_is_closed(self) -> bool:
+        """It serves models, so accounts can log in there only while it is lent."""
+        id = self.settings.controller
+        if id is None or id not in self.nodes or self.settings.controller_logins:
+            return False
+        # An old agent would drop the field, and not be sent the same orders again after its upgrade.
+        return self.nodes[id].machine.serve and not self._has_old_agent(id)
+
+    def orders(self, id: str) -> SlurmOrders | None:
+        """Without the key."""
+        settings = self.settings
+        if id not in self.machines:
+            return None
+        name = settings.names.get(id, id) if id in self.members else None
+        orders = SlurmOrders(digest="", existing=settings.existing, name=name)
+        if not settings.existing:
+            files = settings.container_files.get(self.package_kind(id) or "") if settings.containers else None
+            shared_path = settings.shared.path if settings.shared else None
+            orders = orders.model_copy(
+                update={
+                    "is_controller": id == settings.controller,
+                    "controller_address": self._address(settings.controller),
+                    "layout": self._layout,
+                    "key_number": settings.key_number,
+                    "key_in": munge_key.seconds_left(settings, len(self.machines)),
+                    "shared": self._shared(id),
+                    "users": self._users(id),
+                    "removed_logins": self._removed_logins,
+                    "logins_follow_lend": id == settings.controller and self._controller_is_closed,
+                    "containers": files and files.model_copy(update={"shared": shared_path}),
+                }
+            )
+        own = orders.model_dump_json(exclude={"layout", "key_in"})
+        if settings.key_due:
+            # Each machine must answer to these orders, which shows that it can follow a change of the key.
+            own += " key due"
+        return orders.model_copy(update={"digest": _digest(own + self._layout_digest)})
+
+    @cached_property
+    def _layout_digest(self) -> str:
+        """Worked out once: every machine has every other's line."""
+        return _digest(self._layout.model_dump_json()) if self._layout else ""
+
+    @cached_property
+    def behind(self) -> dict[str, str]:
+        """Silent machines are left out: they converge when they return."""
+        found = {}
+        for id in sorted({*self.machines, *self.reports}):
+            if id in self.nodes and self.nodes[id].presence == "here":
+                digest = orders.digest if (orders := self.orders(id)) else GONE
+                if id not in self.reports or self.reports[id].applied != digest:
+                    found[id] = digest
+        return found
+
+    @property
+    def due(self) -> dict[str, str]:
+        """Those of `behind` that are to converge now. A mount that came before its export would only fail."""
+        server = self.settings.shared.server if self.settings.shared else None
+        blank = SlurmReport()
+        if server not in self.machines or server not in self.behind:
+            return self.behind
+        if self.reports.get(server, blank).tried == self.behind[server]:
+            return self.behind
+        return {
+            id: digest
+            for id, digest in self.behind.items()
+            if id == server or digest == GONE or self.reports.get(id, blank).shared == "mounted"
+        }
+
+    @cached_property
+    def _needed_for_key(self) -> list[str]:
+        """The machines that must switch to a new key on time. The others take it whenever they converge."""
+        busy = [id for id, member in self.members.items() if member.may_have_jobs and id in self.nodes]
+        return sorted({self.settings.controller, *busy}) if self.settings.controller else []
+
+    @cached_property
+    def key_waits_for(self) -> dict[str, str]:
+        """The machines that hold up a change of the key until somebody acts, and why."""
+        found = {}
+        for id in self._needed_for_key if self.settings.key_due else ():
+            if id not in self.nodes or self.nodes[id].presence != "here":
+                found[id] = "it is not being heard from; bring it back, or remove it if it is gone for good"
+            elif self._has_old_agent(id):
+                found[id] = f"its agent is too old; run `llmgw node upgrade {id}`"
+        return found
+
+    @property
+    def key_can_change(self) -> bool:
+        """A machine that has failed at its orders can switch all the same, since it does that first."""
+        if not self.settings.key_due or self.settings.disabling or self.key_waits_for:
+            return False
+        return all(
+            id not in self.behind or (id in self.reports and self.reports[id].tried == self.behind[id])
+            for id in self._needed_for_key
+        )
+
+    def has_applied(self, id: str) -> bool:
+        orders, report = self.orders(id), self.reports.get(id)
+        return orders is not None and report is not None and report.applied == orders.digest
+
+    @property
+    def needs_files(self) -> list[str]:
+        kinds = {kind for id in self.machines if (kind := self.package_kind(id))}
+        return sorted(kinds - self.settings.container_files.keys()) if self.settings.containers else []
+
+    @property
+    def all_have_containers(self) -> bool:
+        known = [id for id in self.machines if id in self.nodes]
+        return bool(known) and all(id in self.reports and self.reports[id].containers for id in known)
+
+    @property
+    def errors(self) -> list[str]:
+        """Only those of the orders that are in force."""
+        failed = [(id, self.reports[id]) for id in self.behind if id in self.reports]
+        found = [
+            f"{id}: {report.error}"
+            for id, report in failed
+            if report.error and report.tried == self.behind[id]
+        ]
+        return found + [self.settings.containers_error] * bool(
+            self.settings.containers_error and self.needs_files
+        )
+
+    @property
+    def busy(self) -> bool:
+        leaving = any(member.leaving for member in self.members.values())
+        loading = self.settings.containers and not self.settings.pyxis_loaded and self.all_have_containers
+        if self.settings.disabling or self.key_can_change:
+            return True
+        return bool(self.behind or self.needs_files or leaving or loading)
+
+    def in_words(self) -> str:
+        leaving = [id for id, member in self.members.items() if member.leaving]
+        if leaving:
+            return f"taking back {_some(leaving)}"
+        if self.busy:
+            doing = "setting up" if self.settings.controller and not self.settings.disabling else "removing"
+            return "\n".join(
+                [f"{doing} Slurm on {_some(list(self.behind)) or 'its machines'}", *self.errors[:10]]
+            )
+        if self.settings.controller is None:
+            return "Slurm is off"
+        waiting = f"; waiting to hear from {_some(self.waiting)}" if self.waiting else ""
+        if self.settings.containers and not self.settings.pyxis_loaded:
+            waiting += "; containers are off until every machine has reported pyxis"
+        if self.settings.users == "llmgw" and self._controller_is_closed:
+            waiting += (
+                f"\naccounts can log in to {self.settings.controller} only while it is lent, because it serves "
+                "models; `llmgw ctl slurm users llmgw --controller-logins` lets them in at all times"
+            )
+        for id, why in list(self.key_waits_for.items())[:5]:
+            waiting += f"\na machine has left with the munge key, whose change waits for {id}: {why}"
+        return f"Slurm is on, with {len(self.members)} node{'s' * (len(self.members) != 1)}{waiting}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _some(ids: list[str]) -> str:
+    return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
+
+
+def _digests(files: Iterable[ContainerOrders]) -> set[str]:
+    return {blob.sha256 for each in files for blob in (each.enroot, each.enroot_caps, each.pyxis) if blob}
+
+
+def _grant(db: Connection, picture: Picture) -> None:
+    operations.grant(
+        db, SLURM_CLUSTER.id, picture.machines, _digests(picture.settings.container_files.values())
+    )
+
+
+def keep_files(
+    db: Connection, kind: str, digests: dict[str, str], outcome: ContainerOrders | str, passes: bool = False
+) -> None:
+    """`outcome` is the files or the error. One for digests that have been replaced since says nothing.
+
+    An error `passes` if waiting may mend it.
+    """
+    settings = slurm.settings(db)
+    if settings.digests != digests:
+        return
+    if isinstance(outcome, str):
+        slurm.configure(db, containers_error=outcome, containers_error_passes=passes)
+    else:
+        slurm.configure(db, container_files=settings.container_files | {kind: outcome})
+        # With the orders that name them: a machine that is converging may ask at any moment.
+        _grant(db, Picture.read(db))
+
+
+def forget_lost_files(db: Connection, cached: Callable[[str], bool]) -> None:
+    """So that they are fetched again, after the cache was emptied or the store restored elsewhere."""
+    known = slurm.settings(db).container_files
+    if (
+        kept := {kind: files for kind, files in known.items() if all(map(cached, _digests([files])))}
+    ) != known:
+        slurm.configure(db, container_files=kept, containers_error="")
+
+
+def advance(db: Connection) -> ClusterIntent:
+    """Takes the steps that need no machine, and says which machines have one to take."""
+    picture = Picture.read(db)
+    settings = picture.settings
+    if settings.disabling and not picture.members:
+        off: dict[str, object] = {
+            "controller": None,
+            "disabling": False,
+            "all_nodes": False,
+            "names": {},
+            "pyxis_loaded": False,
+        }
+        slurm.configure(db, operations.SYSTEM, **off)
+        events.record(db, operations.SYSTEM, "Slurm is disabled")
+        if not settings.existing:
+            munge_key.change(db, machines=0)
+            slurm.configure(db, key_from=0)
+    elif picture.key_can_change:
+        munge_key.change(db, len(picture.machines))
+    # A plugin that is `required` fails every job on a machine that lacks it.
+    elif settings.containers and not settings.pyxis_loaded and picture.all_have_containers:
+        slurm.configure(db, pyxis_loaded=True)
+    if slurm.settings(db) != settings:
+        picture = Picture.read(db)
+    if picture.settings.controller and picture.has_applied(picture.settings.controller):
+        for id, member in picture.members.items():
+            if member.line_pending and picture.has_applied(id):
+                slurm.save(db, member, line_pending=False)
+    if picture.behind:
+        _grant(db, picture)
+    return ClusterIntent(
+        generation=operations.acknowledge(db, SLURM_CLUSTER.id),
+        words=picture.in_words(),
+        behind=picture.due,
+        needs_files=picture.needs_files,
+        files_failed=bool(picture.settings.containers_error) and not picture.settings.containers_error_passes,
+        ended=picture.settings.controller is None and not picture.behind,
+    )

@@ -1,0 +1,169 @@
+"""Weekly windows in which nodes are lent. A schedule only opens them: each node's handover keeps its own end."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+from sqlalchemy import Connection
+
+from llmgw.config.server import ServerConfig
+from llmgw.control.events import terms
+from llmgw.control.planning import fleet
+from llmgw.control.slurm import handover, lending, lines
+from llmgw.placement import dry_run
+from llmgw.proto.fleet import Fleet
+from llmgw.proto.maintenance import Standing
+from llmgw.proto.slurm import LendRequest, ScheduleRequest, ScheduleView, handover_ref, schedule_ref
+from llmgw.slurm import windows
+from llmgw.slurm.lending import running
+from llmgw.store import clock, events, intent_times, operations, slurm
+from llmgw.store.slurm import Schedule
+from llmgw.util.errors import NotFound, did_you_mean
+from llmgw.util.readable import format_moment
+
+RETRY_EVERY = 60.0
+
+
+def _jobs_end(schedule: Schedule, start: float, end: float) -> float:
+    return end - min(schedule.lead, (end - start) / 2)
+
+
+def view(schedule: Schedule, now: float) -> ScheduleView:
+    window = schedule.window
+    start, end = windows.current_or_next(window, now)
+    detail = f"opens at {format_moment(start)}"
+    if start <= now:
+        detail = (
+            f"open until {format_moment(end)}; jobs end by {format_moment(_jobs_end(schedule, start, end))}"
+        )
+        detail += "".join(f"; {node} is not lent: {why}" for node, why in list(schedule.pending.items())[:5])
+    return ScheduleView(
+        name=schedule.name,
+        nodes=schedule.nodes,
+        days=windows.days_in_words(window),
+        opens=windows.time_in_words(window.opens),
+        closes=windows.time_in_words(window.closes),
+        zone=window.zone,
+        lead=schedule.lead,
+        is_open=start <= now,
+        next_edge=end if start <= now else start,
+        detail=detail,
+    )
+
+
+def listing(db: Connection) -> list[ScheduleView]:
+    return [view(schedule, time.time()) for schedule in slurm.schedules(db).values()]
+
+
+def _ends(known: Iterable[Schedule], id: str, now: float) -> list[float]:
+    """When the jobs on a node must be gone, for each of its windows that is open."""
+    spans = ((each, windows.current_or_next(each.window, now)) for each in known if id in each.nodes)
+    return [_jobs_end(each, start, end) for each, (start, end) in spans if start <= now]
+
+
+def _replace(db: Connection, author: str, schedule: Schedule) -> None:
+    """A lend only ever moves a node's end later, so a window that is cut short moves it here."""
+    now, before = time.time(), slurm.schedules(db)
+    slurm.save_schedule(db, schedule)
+    after = before | {schedule.name: schedule}
+    for id in schedule.nodes if schedule.name in before else ():
+        member, ends = slurm.member(db, id), _ends(after.values(), id, now)
+        if member and ends and member.until in _ends([before[schedule.name]], id, now):
+            slurm.save(db, member, author, until=max(ends))
+
+
+def _refused(db: Connection, seen: Fleet, ids: list[str], force: bool, now: float) -> dict[str, str]:
+    broken = {id: why for id in ids if (why := lines.why_unfit(db, id))}
+    return broken | lending.choose(seen, [id for id in ids if id not in broken], force, now, keep_last=True)
+
+
+def put(db: Connection, config: ServerConfig, author: str, request: ScheduleRequest) -> ScheduleView:
+    window = windows.parse(request.days, request.opens, request.closes, request.zone)
+    ids = [handover.require(db, id).node for id in dict.fromkeys(request.nodes)]
+    handover.enabled(db)
+    schedule = Schedule(
+        name=request.name,
+        nodes=ids,
+        window=window,
+        lead=request.lead,
+        grace=request.grace,
+        force=request.force,
+        set_at=time.time(),
+    )
+    _replace(db, author, schedule)
+    operations.request(db, schedule_ref(schedule.name), author)
+    when = (
+        f"{request.days} from {request.opens} to {request.closes} {request.zone}{terms(force=request.force)}"
+    )
+    events.record(db, author, f"set the schedule {schedule.name}: {when}", nodes=ids)
+    now, seen = time.time(), fleet.snapshot(db, config)
+    refused = _refused(db, seen, ids, request.force, now)
+    before = running(dry_run.filled(seen, now))
+    after = running(dry_run.filled(lending.lent_out(seen, [id for id in ids if id not in refused], now), now))
+    stops = {
+        model: f"would run {after[model]} of its {count} replicas" if after[model] else "would stop"
+        for model, count in sorted(before.items())
+        if after[model] < count
+    }
+    return view(schedule, now).model_copy(update={"stops": stops, "refused": refused})
+
+
+def delete(db: Connection, author: str, name: str) -> ScheduleView:
+    known = slurm.schedules(db)
+    if name not in known:
+        raise NotFound(
+            f"there is no schedule {name!r}{did_you_mean(name, known)}; `llmgw ctl slurm schedule list` lists them"
+        )
+    slurm.drop_schedule(db, name)
+    operations.wake(db, schedule_ref(name))
+    events.record(db, author, f"deleted the schedule {name}", nodes=known[name].nodes)
+    return view(known[name], time.time())
+
+
+def _due(db: Connection, schedule: Schedule, now: float) -> list[str]:
+    """The nodes that the window has yet to lend."""
+    start, end = windows.current_or_next(schedule.window, now)
+    if not start <= now < _jobs_end(schedule, start, end):
+        return []
+    wanted = schedule.nodes if schedule.opened != start else list(schedule.pending)
+    # An operator's lend or reclaim within the window is newer than the window, and stands.
+    return [
+        id
+        for id in wanted
+        if slurm.member(db, id) and intent_times.last(db, handover_ref(id).id) <= max(start, schedule.set_at)
+    ]
+
+
+def refusals(db: Connection, config: ServerConfig, name: str) -> dict[str, str]:
+    """The nodes that the window may not lend just now. This plans, so it only reads.
+
+    Should the fleet change before `run`, the claim itself still keeps each model's last replica.
+    """
+    now, schedule = time.time(), slurm.schedules(db).get(name)
+    if schedule is None:
+        return {}
+    ids = [id for id in _due(db, schedule, now) if handover.require(db, id).phase not in ("lending", "lent")]
+    return _refused(db, fleet.snapshot(db, config), ids, schedule.force, now) if ids else {}
+
+
+def run(
+    db: Connection, config: ServerConfig, name: str, ruled_out: Mapping[str, str] | None = None
+) -> Standing:
+    """Acts on the window that is open now, however long ago it opened, so an outage misses nothing."""
+    now, schedule = time.time(), slurm.schedules(db).get(name)
+    generation = operations.acknowledge(db, schedule_ref(name).id)
+    if schedule is None:
+        return Standing(generation=generation, words="deleted", ended=True)
+    if clock.is_unsettled(db):
+        words = "waiting, because the server's clock has just jumped"
+        return Standing(generation=generation, words=words, due=now + RETRY_EVERY)
+    start, end = windows.current_or_next(schedule.window, now)
+    due = start if now < start else end
+    if start <= now < (until := _jobs_end(schedule, start, end)):
+        refused = {}
+        if ids := _due(db, schedule, now):
+            request = LendRequest(nodes=ids, force=schedule.force, grace=schedule.grace)
+            refused = lending.lend(db, config, f"schedule {name}", request, until, start, ruled_out).refused
+        schedule = schedule.model_copy(update={"opened": start, "pending": refused})
+        slurm.save_schedule(db, schedule)
+        due = min(end, now + RETRY_EVERY) if refused else end
+    return Standing(generation=generation, words=view(schedule, now).detail, due=due)

@@ -1,0 +1,1 @@
+"""What gateways report, and what it is used for."""

@@ -1,0 +1,77 @@
+"""Who is calling, and whether they still may. Asked on every call, and for every message of a stream."""
+
+import time
+from functools import lru_cache
+from typing import TYPE_CHECKING, NoReturn
+
+import grpc
+from sqlalchemy import Connection
+
+from llmgw.proto import agent_api
+from llmgw.security.identity import Role
+from llmgw.security.keys import Holder
+from llmgw.store import certificates, restores
+from llmgw.store.database import Store
+from llmgw.util.errors import LlmgwError, Unavailable
+from llmgw.util.tasks import Pace
+
+if TYPE_CHECKING:
+    Context = grpc.aio.ServicerContext[bytes, bytes]
+else:
+    Context = grpc.aio.ServicerContext
+
+STALE_AFTER = 8.0
+"""An agent API that has not read a shared store for this long sends its callers to another server."""
+
+_holder = lru_cache(maxsize=8192)(Holder.of)
+
+
+async def abort(
+    context: Context, error: LlmgwError, if_refused: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION
+) -> NoReturn:
+    """Ends a call with the status that tells the caller whether to try again."""
+    code = grpc.StatusCode.UNAVAILABLE if isinstance(error, Unavailable) else if_refused
+    await context.abort(code, str(error))
+
+
+class Guard:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._revoked: frozenset[str] | None = None
+        self._read_at = 0.0
+        self._pace = Pace(0.02, longest_wait=0.1)
+        self.held = restores.Held()
+        """Who is given no task and no orders, because a restore waits."""
+
+    def _read(self, db: Connection) -> tuple[frozenset[str], restores.Held]:
+        with self._pace.working():
+            return certificates.revoked(db), restores.held(db)
+
+    async def refresh(self) -> None:
+        await self._pace.turn()
+        self._revoked, self.held = await self._store.read(self._read)
+        self._read_at = time.monotonic()
+
+    def is_revoked(self, holder: Holder) -> bool:
+        return self._revoked is not None and holder.fingerprint in self._revoked
+
+    async def admit(self, context: Context, *roles: Role) -> Holder:
+        holder = _holder(next(iter(context.auth_context()["x509_pem_cert"])))
+        return await self.admit_again(holder, context, *roles)
+
+    async def admit_again(self, holder: Holder, context: Context, *roles: Role) -> Holder:
+        """TLS has checked the chain, but only once: a connection can outlast its certificate."""
+        if self._revoked is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the list of revoked keys is not loaded yet")
+        if self._store.shared and time.monotonic() - self._read_at > STALE_AFTER:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "this server cannot reach the store")
+        if holder.fingerprint in self._revoked:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, agent_api.REVOKED)
+        if holder.not_after < time.time():
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this certificate has expired")
+        if holder.identity.role not in roles:
+            await context.abort(
+                grpc.StatusCode.PERMISSION_DENIED,
+                f"a {holder.identity.role}'s certificate does not allow this",
+            )
+        return holder

@@ -1,0 +1,174 @@
+"""Turns nodes' reports into the store's rows."""
+
+import secrets
+import time
+
+from sqlalchemy import Connection
+
+from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import claims as claim_commands
+from llmgw.control.maintenance import facility
+from llmgw.control.nodes import installs
+from llmgw.control.restore import waiting
+from llmgw.control.slurm import cluster as slurm
+from llmgw.control.slurm import lines as slurm_lines
+from llmgw.proto import fleet
+from llmgw.proto.agent_api import FailedLog
+from llmgw.proto.calls import SLURM_CLUSTER, install_ref, replica_ref
+from llmgw.proto.models import Profile
+from llmgw.proto.names import ENGINES
+from llmgw.proto.reports import Load, NodeReport, ShardReport
+from llmgw.security.identity import Identity
+from llmgw.security.keys import Holder
+from llmgw.store import (
+    certificates,
+    claims,
+    events,
+    labels,
+    nodes,
+    operations,
+    replica_logs,
+    replicas,
+    routes,
+    servers,
+)
+from llmgw.store.operations import SYSTEM
+from llmgw.util.errors import BadInput, LlmgwError, Refused
+
+MOST_STRAYS = 64
+_STORED = ("machine", "load", "engines")
+_URGENT = NodeReport.model_fields.keys() - {"load"}
+
+
+class Intake:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._heard: dict[str, float] = {}
+        self._loads: dict[str, Load] = {}
+
+    async def open_stream(self, holder: Holder) -> str | None:
+        """Makes the node's earlier streams void. A server that thaws still holds reports from before it froze."""
+        if not self._cluster.store.shared:
+            return None
+        await self._cluster.store.write(
+            servers.open_stream, holder.identity.name, stream := secrets.token_hex(8)
+        )
+        return stream
+
+    async def take(
+        self, holder: Holder, report: NodeReport, *, first: bool, stream: str | None = None
+    ) -> None:
+        node = holder.identity.name
+        self._heard[node] = time.time()
+        if report.load is not None:
+            self._loads[node] = report.load
+        if first or any(getattr(report, name) is not None for name in _URGENT):
+            await self._cluster.store.write(self._store, holder, report, first, stream)
+
+    async def take_log(self, node: str, log: FailedLog) -> None:
+        def store(db: Connection) -> None:
+            replica = replicas.get(db, log.replica)
+            if replica is None or node not in replica.nodes or replica.phase in replicas.ACTIVE:
+                raise Refused(f"{node} has no failed replica {log.replica}")
+            replica_logs.keep(db, replica, node, log.text)
+
+        await self._cluster.store.write(store)
+
+    async def flush(self) -> None:
+        """Routine reports are written together, so that a large fleet costs one transaction a second."""
+        heard, loads, self._heard, self._loads = self._heard, self._loads, {}, {}
+        if heard:
+            try:
+                await self._cluster.store.write(self._store_routine, heard, loads)
+            except LlmgwError:
+                self._heard, self._loads = heard | self._heard, loads | self._loads
+                raise
+
+    @staticmethod
+    def _store_routine(db: Connection, heard: dict[str, float], loads: dict[str, Load]) -> None:
+        nodes.heard(db, heard, loads)
+        for id in sorted(nodes.silent(db) & heard.keys()):
+            _welcome_back(db, id)
+
+    def _store(
+        self, db: Connection, holder: Holder, report: NodeReport, first: bool, stream: str | None
+    ) -> None:
+        id = holder.identity.name
+        # Here as well as at the agent API: a report that was on its way must not bring a removed node back.
+        if holder.fingerprint in certificates.revoked(db):
+            raise Refused("this certificate is revoked")
+        if stream and not servers.is_latest_stream(db, id, stream):
+            raise Refused("the node has opened a later stream")
+        if first and any(getattr(report, name) is None for name in _STORED):
+            raise BadInput("the first report on a stream must have every section")
+        if not waiting.set_aside(db, holder, report, first=first):
+            self.apply(db, holder.identity, holder.fingerprint, report, first=first)
+
+    def apply(self, db: Connection, identity: Identity, key: str, report: NodeReport, *, first: bool) -> None:
+        id, earlier = identity.name, nodes.get(db, identity.name)
+        sections = {name: value for name, value in report if value is not None and name in _STORED}
+        if earlier is None and len(sections) < len(_STORED):
+            raise BadInput("the first report on a stream must have every section")
+        known = dict(earlier or {}) | sections
+        node = nodes.Node(**known | {"id": id, "presence": "here", "key": key, "seen_at": time.time()})
+        if earlier and earlier.machine != node.machine:
+            slurm_lines.remember(db, id)
+        nodes.save(db, node)
+        if earlier is None:
+            events.record(db, SYSTEM, f"node {id} joined", node=id)
+        elif earlier.presence != "here":
+            _welcome_back(db, id)
+        if earlier is None or earlier.key != node.key:
+            certificates.revoke(db, identity, older_than=node.key)
+        if earlier is None or (earlier.machine, earlier.engines) != (node.machine, node.engines):
+            self._machine_changed(db, node)
+        if first or report.engines is not None or report.machine is not None:
+            installs.ensure(db, self._cluster.config, node)
+        if report.health is not None:
+            claim_commands.follow_health(db, id, report.health)
+        slurm.follow_report(db, id, report.slurm, first=first)
+        if report.shards is not None:
+            self._store_shards(db, id, report.shards, first)
+
+    @staticmethod
+    def _machine_changed(db: Connection, node: nodes.Node) -> None:
+        facility.follow_labels(db, node.id, labels.merged(node.machine.labels, labels.of_node(db, node.id)))
+        operations.replan(db)
+        routes.changed(db)
+        slurm.follow_node(db, node)
+        for engine in ENGINES:
+            operations.wake(db, install_ref(node.id, engine))
+        for replica in replicas.on_node(db, node.id):
+            operations.wake(db, replica_ref(replica.id))
+
+    def _store_shards(self, db: Connection, node: str, shards: dict[str, ShardReport], first: bool) -> None:
+        retry = self._cluster.config.timings.replica_retry
+        for replica in replicas.on_node(db, node):
+            stored = next(shard for shard in replica.shards if shard.node == node).status
+            if replica.id not in shards and stored is not None:
+                replicas.stop(db, replica.id, f"{node} no longer has it")
+            status = shards[replica.id].status if replica.id in shards else None
+            if status is not None and status != stored:
+                replicas.set_status(db, replica.id, node, status)
+            if status is not None and status.state == "failed":
+                if replica.phase == "failed":
+                    replicas.correct_cause(db, replica, status)
+                replicas.fail(db, replica.id, status.detail, retry, status.failure)
+        room = MOST_STRAYS - sum(replica.version == replicas.STRAY for replica in replicas.on_node(db, node))
+        for id in [id for id in shards if replicas.get(db, id) is None][:room] if first else ():
+            # Left from before the node was removed. It becomes a reservation only to be stopped in good order.
+            place = fleet.Shard(node, tuple(shards[id].gpus))
+            start = fleet.Start(shards[id].model, replicas.STRAY, Profile(), (place,))
+            replicas.stop(db, replicas.reserve(db, start, id), "the cluster has no record of it")
+
+
+def _welcome_back(db: Connection, node: str) -> None:
+    nodes.set_presence(db, node, "here")
+    events.record(db, SYSTEM, f"node {node} is back", node=node)
+    silent = nodes.silent(db)
+    for replica in replicas.on_node(db, node):
+        if not replica.answers and silent.isdisjoint(replica.nodes):
+            replicas.set_answers(db, replica.id, True)
+    claims.replicas_changed(db, node)
+    operations.wake(db, SLURM_CLUSTER)
+    operations.replan(db)

@@ -1,0 +1,173 @@
+"""The agent API's listener."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+
+from llmgw.clients.channel import NO_BANDWIDTH_PROBES
+from llmgw.control.cluster import Cluster
+from llmgw.proto import agent_api
+from llmgw.security.credentials import Credentials
+from llmgw.security.tokens import kept_secret
+from llmgw.server.agent_api import temporal
+from llmgw.server.agent_api.files import Files
+from llmgw.server.agent_api.guard import Guard
+from llmgw.server.agent_api.intake import Intake
+from llmgw.server.agent_api.listener import ListenerRenewal
+from llmgw.server.agent_api.publisher import Publisher
+from llmgw.server.agent_api.revocations import RevocationFeed
+from llmgw.server.agent_api.service import AgentService
+from llmgw.server.agent_api.temporal_link import TemporalLink
+from llmgw.server.agent_api.traffic import TIDY_EVERY, Traffic
+from llmgw.server.upstream import Upstream
+from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.tasks import first_of, pause
+
+log = logging.getLogger(__name__)
+
+EVERY = 1.0
+CHECK_TEMPORAL_EVERY = 5.0
+_OPTIONS = (
+    # By default, a second server on a taken port would silently share it.
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", agent_api.MAX_MESSAGE),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
+    ("grpc.http2.max_ping_strikes", 0),
+    NO_BANDWIDTH_PROBES,
+)
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a caller hangs up in the middle of a reply, which any caller may do."""
+    kind = record.exc_info[0] if record.exc_info else None
+    return kind is None or kind.__name__ != "ExecuteBatchError"
+
+
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
+
+
+class _Methods(grpc.GenericRpcHandler):
+    def __init__(
+        self,
+        service: AgentService,
+        files: Files,
+        traffic: Traffic,
+        revocations: RevocationFeed,
+        proxy: temporal.TemporalProxy,
+        listeners: ListenerRenewal,
+    ) -> None:
+        self._proxy = proxy
+        self._own: dict[str, Any] = {
+            agent_api.REPORT: grpc.stream_stream_rpc_method_handler(service.report),
+            agent_api.ROUTES: grpc.unary_stream_rpc_method_handler(service.routes),
+            agent_api.REVOCATIONS: grpc.unary_stream_rpc_method_handler(revocations.follow),
+            agent_api.REVISION: grpc.unary_unary_rpc_method_handler(service.revision),
+            agent_api.TRAFFIC: grpc.unary_unary_rpc_method_handler(traffic.take),
+            agent_api.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
+            agent_api.GIVE_BACK: grpc.stream_unary_rpc_method_handler(files.give_back.take),
+            agent_api.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
+            agent_api.NOTE: grpc.unary_unary_rpc_method_handler(files.note),
+            agent_api.PREPARE: grpc.unary_unary_rpc_method_handler(files.prepare),
+            agent_api.ENV: grpc.unary_unary_rpc_method_handler(service.env),
+            agent_api.SLURM: grpc.unary_unary_rpc_method_handler(service.slurm),
+            agent_api.KEEP_LOG: grpc.unary_unary_rpc_method_handler(service.keep_log),
+            agent_api.RENEW: grpc.unary_unary_rpc_method_handler(service.renew),
+            agent_api.RENEW_LISTENER: grpc.unary_unary_rpc_method_handler(listeners.renew),
+        }
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        method = handler_call_details.method
+        if method.startswith(temporal.PREFIX):
+            return grpc.unary_unary_rpc_method_handler(partial(self._proxy.call, method))
+        return self._own.get(method)
+
+
+def _rotating(credentials: Credentials) -> grpc.ServerCredentials:
+    loaded = credentials.stamp()
+
+    def load() -> grpc.ServerCertificateConfiguration:
+        pair = (credentials.key.read_bytes(), credentials.certificate.read_bytes())
+        return grpc.ssl_server_certificate_configuration([pair], credentials.authority.read_bytes())
+
+    def if_renewed() -> Any:
+        nonlocal loaded
+        if (stamp := credentials.stamp()) == loaded:
+            return None
+        loaded = stamp
+        return load()
+
+    return grpc.dynamic_ssl_server_credentials(load(), if_renewed, require_client_authentication=True)
+
+
+class AgentApi:
+    def __init__(self, cluster: Cluster, upstream: Upstream) -> None:
+        self._cluster = cluster
+        self._guard = Guard(cluster.store)
+        self._intake = Intake(cluster)
+        self._publisher = Publisher(cluster.store)
+        # Kept across restarts, or tasks that are under way could no longer be answered.
+        secret = kept_secret(cluster.config.state_dir / "authority" / "task.secret").encode()
+        self._link = TemporalLink(cluster, upstream)
+        proxy = temporal.TemporalProxy(self._link, self._guard, secret)
+        service = AgentService(cluster, self._guard, self._intake, self._publisher)
+        self._traffic = Traffic(cluster.store, self._guard, self._publisher)
+        self._revocations = RevocationFeed(cluster.store, self._guard)
+        self._server = grpc.aio.server(
+            handlers=[
+                _Methods(
+                    service,
+                    Files(cluster, self._guard),
+                    self._traffic,
+                    self._revocations,
+                    proxy,
+                    ListenerRenewal(cluster, self._guard),
+                )
+            ],
+            options=_OPTIONS,
+        )
+
+    async def open(self) -> None:
+        # First, so that a server with the wrong Temporal has started nothing there.
+        await self._link.check()
+        await self._guard.refresh()
+        await self._publisher.refresh()
+        await self._revocations.open()
+        address = self._cluster.config.agent_listen
+        try:
+            self._server.add_secure_port(address, _rotating(self._cluster.credentials))
+        except RuntimeError:
+            raise Refused(f"cannot listen on {address}; change `agent_listen` in server.yaml") from None
+        await self._server.start()
+
+    async def run(self) -> None:
+        store = self._cluster.store
+        try:
+            await first_of(
+                _repeat(self._guard.refresh, store.watch()),
+                _repeat(self._revocations.refresh, store.watch()),
+                _repeat(self._publisher.refresh, self._publisher.stale),
+                _repeat(self._link.check, asyncio.Event(), CHECK_TEMPORAL_EVERY),
+                _repeat(self._intake.flush, asyncio.Event()),
+                _repeat(self._traffic.tidy, asyncio.Event(), TIDY_EVERY),
+            )
+        finally:
+            await self._server.stop(None)
+            await self._link.close()
+
+
+async def _repeat(job: Callable[[], Awaitable[None]], sooner: asyncio.Event, every: float = EVERY) -> None:
+    """While the store cannot be read, what was last read stays in force."""
+    while True:
+        await pause(sooner, every)
+        try:
+            await job()
+        except Unavailable as error:
+            log.warning("%s", error)
+            await asyncio.sleep(EVERY)

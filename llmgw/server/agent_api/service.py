@@ -1,0 +1,154 @@
+"""The agent API's own methods: reports, routes, logs, Slurm's orders, engines' variables and renewals."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+import grpc
+from pydantic import ValidationError
+from sqlalchemy import Connection
+
+from llmgw.config.yamlfile import explain
+from llmgw.control.cluster import Cluster
+from llmgw.control.slurm import munge_key
+from llmgw.control.slurm.orders import Picture
+from llmgw.proto.agent_api import IN_PIECES, NO_ORDERS, Certificates, FailedLog
+from llmgw.proto.reports import NodeReport
+from llmgw.proto.routes import TablePiece
+from llmgw.security.identity import Role
+from llmgw.security.keys import UNDATED, Holder
+from llmgw.security.tokens import kept_secret
+from llmgw.server.agent_api.guard import Context, Guard, abort
+from llmgw.server.agent_api.intake import Intake
+from llmgw.server.agent_api.publisher import Publisher
+from llmgw.store import certificates, models, replicas, restores
+from llmgw.util.errors import LlmgwError, Refused
+
+SHORTEST_GAP = 0.02
+"""Between one node's reports. It bounds the writes that a faulty node can cause."""
+_REVOKED = TablePiece(revoked=True).model_dump_json().encode()
+
+
+def _env_of(db: Connection, id: bytes, node: str) -> dict[str, str] | None:
+    for replica in replicas.on_node(db, node):
+        if replica.id.encode() == id and replica.version != replicas.STRAY:
+            return models.version(db, replica.model, replica.version).spec.env
+    return None
+
+
+class AgentService:
+    def __init__(self, cluster: Cluster, guard: Guard, intake: Intake, publisher: Publisher) -> None:
+        self._cluster = cluster
+        self._guard = guard
+        self._secret = kept_secret(cluster.config.state_dir / "authority" / "cluster.secret")
+        self._intake = intake
+        self._publisher = publisher
+
+    async def report(self, reports: AsyncIterator[bytes], context: Context) -> AsyncIterator[bytes]:
+        holder = await self._guard.admit(context, Role.NODE)
+        try:
+            stream = await self._intake.open_stream(holder)
+        except LlmgwError as error:
+            await abort(context, error)
+        await context.send_initial_metadata(())
+        sent, first, taken_at = None, True, 0.0
+        async for body in reports:
+            if (early := taken_at + SHORTEST_GAP - time.monotonic()) > 0:
+                await asyncio.sleep(early)
+            await self._guard.admit_again(holder, context, Role.NODE)
+            try:
+                await self._intake.take(
+                    holder, NodeReport.model_validate_json(body), first=first, stream=stream
+                )
+                # The guard may not know yet that this report was set aside.
+                held = await self._cluster.store.read(restores.held) if first else self._guard.held
+            except ValidationError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
+            except LlmgwError as error:
+                await abort(context, error)
+            node = holder.identity.name
+            # By the orders of a restored store, a node would delete the weights of newer models.
+            orders = None if held.covers(node) else self._publisher.orders(node)
+            yield (
+                b""
+                if orders is None or orders is sent or orders == sent
+                else orders.model_dump_json().encode()
+            )
+            sent, first, taken_at = orders, False, time.monotonic()
+
+    async def routes(self, request: bytes, context: Context) -> AsyncIterator[bytes]:
+        in_pieces = request == IN_PIECES
+        holder = Holder.of(next(iter(context.auth_context()["x509_pem_cert"])))
+        try:
+            messages = self._publisher.follow() if in_pieces else self._publisher.follow_whole()
+            async with aclosing(messages):
+                message = None
+                while True:
+                    if self._guard.is_revoked(holder) and holder.identity.role == Role.GATEWAY:
+                        # To release 0.1.0 this reads as an empty table, which also ends its serving.
+                        yield _REVOKED
+                    await self._guard.admit_again(holder, context, Role.GATEWAY)
+                    if message is not None:
+                        yield message
+                    message = await anext(messages)
+        except LlmgwError as error:
+            await abort(context, error)
+
+    async def revision(self, _: bytes, context: Context) -> bytes:
+        await self._guard.admit(context, Role.GATEWAY)
+        try:
+            return b"%d" % await self._publisher.stored_revision()
+        except LlmgwError as error:
+            await abort(context, error)
+
+    async def slurm(self, _: bytes, context: Context) -> bytes:
+        node = (await self._guard.admit(context, Role.NODE)).identity.name
+        if self._guard.held.covers(node):
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "a restore waits to be confirmed")
+        try:
+            orders = await self._cluster.store.read(lambda db: Picture.read(db).orders(node))
+        except LlmgwError as error:
+            await abort(context, error)
+        if orders is None:
+            return NO_ORDERS
+        return munge_key.add_to(orders, self._secret).model_dump_json().encode()
+
+    async def keep_log(self, body: bytes, context: Context) -> bytes:
+        node = (await self._guard.admit(context, Role.NODE)).identity.name
+        try:
+            await self._intake.take_log(node, FailedLog.model_validate_json(body))
+        except ValidationError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
+        except LlmgwError as error:
+            await abort(context, error)
+        return b""
+
+    async def env(self, replica: bytes, context: Context) -> bytes:
+        node = (await self._guard.admit(context, Role.NODE)).identity.name
+        try:
+            env = await self._cluster.store.read(_env_of, replica, node)
+        except LlmgwError as error:
+            await abort(context, error)
+        if env is None:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"no such replica is placed on {node}")
+        return json.dumps(env).encode()
+
+    async def renew(self, body: bytes, context: Context) -> bytes:
+        holder = await self._guard.admit(context, Role.RENEWAL)
+        try:
+            return (
+                (await self._cluster.store.write(self._renew, holder, body != UNDATED))
+                .model_dump_json()
+                .encode()
+            )
+        except LlmgwError as error:
+            await abort(context, error, grpc.StatusCode.PERMISSION_DENIED)
+
+    def _renew(self, db: Connection, holder: Holder, dated: bool) -> Certificates:
+        # The role comes from the store, since a renewal certificate does not carry it.
+        identity = certificates.owner(db, holder.fingerprint)
+        if identity is None:
+            raise Refused("the cluster does not know this key, or has revoked it")
+        return self._cluster.certify(db, identity, holder.key, dated=dated)

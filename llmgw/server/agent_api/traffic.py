@@ -1,0 +1,54 @@
+"""Where gateways hand in their usage and their load."""
+
+import asyncio
+import time
+
+import grpc
+from pydantic import ValidationError
+from sqlalchemy import Connection
+
+from llmgw.config.yamlfile import explain
+from llmgw.control.usage import traffic
+from llmgw.proto.traffic import TableStatus, TrafficReport
+from llmgw.security.identity import Role
+from llmgw.security.keys import Holder
+from llmgw.server.agent_api.guard import Context, Guard
+from llmgw.server.agent_api.publisher import Publisher
+from llmgw.store import certificates, gateways
+from llmgw.store.database import Store
+from llmgw.util.errors import Unavailable
+
+TIDY_EVERY = 60.0
+_TOO_LARGE = "its release takes only 16 MiB of routes and keys, so it lacks some until it is upgraded"
+
+
+class Traffic:
+    def __init__(self, store: Store, guard: Guard, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._store = store
+        self._guard = guard
+
+    async def take(self, body: bytes, context: Context) -> bytes:
+        gateway = await self._guard.admit(context, Role.GATEWAY)
+        try:
+            report = TrafficReport.model_validate_json(body)
+            await self._store.write(self._record, gateway, report)
+        except ValidationError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
+        except Unavailable as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        return b""
+
+    def _record(self, db: Connection, gateway: Holder, report: TrafficReport) -> None:
+        # The time is read once it is this writer's turn, so that it never runs backwards between reports.
+        now = time.time()
+        traffic.take(db, gateway.fingerprint, report, now)
+        status = report.table or TableStatus(trouble=None if self._publisher.fits_one_message else _TOO_LARGE)
+        gateways.heard(db, gateway.fingerprint, report.sender, status, now)
+        if not self._guard.held.everything and not certificates.known(db, gateway.fingerprint):
+            # It was issued after a backup that has been restored. Unrecorded, it could not be revoked.
+            certificates.record(db, gateway.fingerprint, gateway.identity, gateway.not_after)
+
+    async def tidy(self) -> None:
+        while await self._store.write(traffic.tidy, time.time()):
+            await asyncio.sleep(0.1)

@@ -1,0 +1,133 @@
+"""The server's parts, wired together."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+
+import uvicorn
+import uvloop
+from temporalio.client import Client
+
+from llmgw.api.app import create_app
+from llmgw.api.backend import Backend
+from llmgw.clients.temporal import keep_working
+from llmgw.config.server import ServerConfig
+from llmgw.control import servers
+from llmgw.control.cluster import Cluster
+from llmgw.proto.maintenance import FACILITY
+from llmgw.relay.sockets import allow_many_sockets
+from llmgw.server.agent_api.server import AgentApi
+from llmgw.server.cache_upkeep import CacheUpkeep
+from llmgw.server.clock import ClockWatch
+from llmgw.server.copies import Copies
+from llmgw.server.listener_upkeep import admin_context, keep_certificates
+from llmgw.server.probes import Probes
+from llmgw.server.rejoin import keep_rejoining
+from llmgw.server.state import open_state
+from llmgw.server.upkeep import Upkeep, keep_beating
+from llmgw.server.upstream import Upstream
+from llmgw.store import operations
+from llmgw.store.servers import leave
+from llmgw.util.errors import Unavailable
+from llmgw.util.tasks import first_of, told_to_stop
+from llmgw.worker.control import (
+    control_worker,
+    work_own_queue,
+)
+from llmgw.worker.sweep import Sweep
+
+log = logging.getLogger(__name__)
+
+LEAVE_WITHIN = 2.0
+
+
+class _AdminServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The process as a whole decides when to stop."""
+        yield
+
+
+async def _serve_admin(backend: Backend, listener: socket.socket) -> None:
+    tls = admin_context(backend.cluster)
+    # No access log: the sign-in link's token is in its URL.
+    settings = uvicorn.Config(
+        create_app(backend),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,
+        ssl_context_factory=(lambda *_: tls) if tls else None,
+    )
+    await _AdminServer(settings).serve([listener])
+
+
+async def _serve(
+    cluster: Cluster, admin: socket.socket, temporal: Upstream, ui_socket: str, running: Future[None]
+) -> None:
+    config = cluster.config
+    sweep = Sweep(cluster.store)
+    backend = Backend(cluster, ui_socket, temporal_is_away=lambda: sweep.temporal_is_away)
+    agent_api = AgentApi(cluster, temporal)
+    clock = ClockWatch(cluster.store, servers.server_id(config))
+    await clock.start()
+    own = await cluster.store.write(servers.enter, config)
+    await agent_api.open()
+    # server.yaml may have new budgets.
+    await cluster.store.write(operations.replan)
+    # It must be there to be signalled before anything is held.
+    await cluster.store.write(operations.request, FACILITY)
+    log.info("admin API on %s, agent API on %s", config.admin_listen, config.agent_listen)
+
+    def on_client(client: Client) -> None:
+        backend.temporal = client
+        sweep.use(client)
+
+    async def temporal_lasts() -> None:
+        await asyncio.wrap_future(running)
+
+    await first_of(
+        told_to_stop(),
+        _serve_admin(backend, admin),
+        sweep.run(),
+        clock.run(),
+        Upkeep(cluster).run(),
+        keep_beating(cluster, own),
+        Copies(cluster).run(),
+        CacheUpkeep(cluster).run(),
+        keep_certificates(cluster),
+        work_own_queue(cluster, own.id),
+        Probes(cluster).run(),
+        keep_rejoining(cluster, lambda: backend.temporal),
+        keep_working(
+            lambda client: control_worker(cluster, client),
+            lambda: config.local_agent_api,
+            cluster.credentials,
+            "server",
+            on_client,
+            config.namespace,
+        ),
+        agent_api.run(),
+        temporal_lasts(),
+    )
+    if cluster.store.shared:
+        # Or a restart with a new `advertise` would find its former self still up, and refuse to run beside it.
+        with suppress(Unavailable, TimeoutError):
+            await asyncio.wait_for(cluster.store.write(leave, own.id), LEAVE_WITHIN)
+
+
+def serve(
+    config: ServerConfig, admin: socket.socket, grpc_socket: str, ui_socket: str, running: Future[None]
+) -> None:
+    """The sockets and `running` are the embedded Temporal's."""
+    allow_many_sockets()
+    # Not `uvloop.run`, whose clean-up would wait for threads that are downloading.
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    loop.run_until_complete(
+        _serve(open_state(config), admin, Upstream(config.temporal, grpc_socket), ui_socket, running)
+    )

@@ -1,1 +1,0 @@
-"""Clients for the cluster's own listeners: the door, and runners."""

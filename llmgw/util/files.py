@@ -1,0 +1,131 @@
+"""Writing files so that a crash or a full disk leaves the old content whole."""
+
+import errno
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from llmgw.util import spares
+from llmgw.util.errors import LlmgwError, Refused, Unavailable
+
+# What a network, or a file system across one, gives while its other end is away.
+_PASSING = (
+    errno.ETIMEDOUT,
+    errno.ECONNREFUSED,
+    errno.ECONNRESET,
+    errno.ECONNABORTED,
+    errno.EHOSTDOWN,
+    errno.EHOSTUNREACH,
+    errno.ENETDOWN,
+    errno.ENETUNREACH,
+    errno.ESTALE,
+)
+
+
+def explain(error: OSError, path: Path | None = None) -> LlmgwError:
+    """Turns a file system error into words for the operator."""
+    where = path or error.filename or "a file"
+    if spares.is_full(error):
+        return Refused(f"the disk that holds {where} is full; free some space and try again")
+    if error.errno in (errno.EACCES, errno.EPERM):
+        return Refused(f"permission denied for {where}; use sudo, or a place that this user may use")
+    kind = Unavailable if error.errno in _PASSING else Refused
+    return kind(f"cannot use {where}: {error.strerror or error}")
+
+
+def fact(file: Path) -> str:
+    """The short text of a file that the system keeps, or nothing where it is absent or cannot be read."""
+    try:
+        return file.read_text(errors="replace").strip()[:256]
+    except OSError:
+        return ""
+
+
+def private_dir(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+def write_atomic(path: Path, content: str | bytes, mode: int = 0o600) -> None:
+    """On a full disk it succeeds only for a file that `spares.reserve` was called for."""
+    data, reserved = content.encode() if isinstance(content, str) else content, spares.is_reserved(path)
+    try:
+        _write_and_rename(path, data, mode)
+    except OSError as error:
+        if not spares.is_full(error):
+            raise
+        if reserved:
+            with suppress(OSError):
+                spares.replace(path, data, mode)
+                return
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    if reserved:
+        spares.reserve(path)
+
+
+def _write_and_rename(path: Path, data: bytes, mode: int) -> None:
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            os.fchmod(descriptor, mode)
+            file.flush()
+            os.fsync(descriptor)
+        Path(temporary).replace(path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Without this, a power cut can bring an old name back after the caller has acted on the new one."""
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
+    """Excludes other threads and processes. Without `wait`, raises `BlockingIOError` if it is held."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def sole_user(path: Path, otherwise: str) -> Iterator[None]:
+    """Holds `path`'s lock for the life of a daemon, or refuses with `otherwise`."""
+    with locked(path.with_name(path.name + ".turn")):
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise Refused(otherwise) from None
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def in_use(path: Path) -> bool:
+    """Whether a daemon holds `path` through `sole_user`."""
+    if not path.exists():
+        return False
+    # Looking means taking the lock for a moment. The turn keeps a starting daemon from meeting that moment.
+    with locked(path.with_name(path.name + ".turn")):
+        try:
+            with locked(path, wait=False):
+                return False
+        except BlockingIOError:
+            return True
