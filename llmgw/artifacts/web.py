@@ -59,7 +59,7 @@ def get(
     headers: dict[str, str] | None = None,
 ) -> Iterator[httpx.Response]:
     """A successful answer, its body not yet read."""
-    host = httpx.URL(url).netloc.decode()
+    host, response = httpx.URL(url).netloc.decode(), None
     try:
         with client.stream("GET", url, headers=headers) as response:
             status = response.status_code
@@ -71,7 +71,9 @@ def get(
                 raise (NotFound if status == 404 else Refused)(f"{host} answered {status} for {what}")
             yield response
     except httpx.HTTPError as error:
-        no_way = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
+        # A firewall or a proxy may take the connection and then hang up. A server that is only slow does not.
+        slow = isinstance(error, httpx.TimeoutException) and not isinstance(error, httpx.ConnectTimeout)
+        no_way = response is None and isinstance(error, httpx.TransportError) and not slow
         raise (Unreachable if no_way else Unavailable)(
             f"cannot get {what} from {host}: {str(error) or type(error).__name__}; check the network and "
             "HTTPS_PROXY, or copy in a cache that `llmgw prefetch` filled"
