@@ -1,1 +1,1 @@
-"""The node process: its Temporal worker, its reports, and the adoption of runners."""
+"""A node's own work: its reports, its ledger, its runners and disk, and its half of Slurm."""

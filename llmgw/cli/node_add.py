@@ -20,7 +20,7 @@ ServerOption = Annotated[
     typer.Option(
         "--server",
         metavar="HOST[:PORT]",
-        help="Where the node reaches the agent API; repeatable or with commas.",
+        help="Where the node reaches the server; repeatable or with commas.",
     ),
 ]
 

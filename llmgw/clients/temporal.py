@@ -78,15 +78,15 @@ async def keep_working(
         stamp = credentials.stamp()
         client = await connect(server, credentials, identity, namespace)
         on_client(client)
-        worker, agent_api = make_worker(client), client.service_client.config.target_host
+        worker, address = make_worker(client), client.service_client.config.target_host
         running = asyncio.create_task(worker.run())
         try:
             while not (await asyncio.wait([running], timeout=0.5))[0]:
-                if (server(), credentials.stamp()) != (agent_api, stamp):
+                if (server(), credentials.stamp()) != (address, stamp):
                     stamp = credentials.stamp()
                     worker.client = client = await connect(server, credentials, identity, namespace)
                     on_client(client)
-                    if client.service_client.config.target_host != agent_api:
+                    if client.service_client.config.target_host != address:
                         break
             else:
                 log.warning("the Temporal worker stopped, and starts again: %s", running.exception())

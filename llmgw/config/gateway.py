@@ -49,7 +49,7 @@ def check_public_host(host: str) -> str:
 class GatewaySettings(Settings):
     workers: int = Field(1, ge=1, le=64)
     servers: list[ServerAddress] = Field(default_factory=list)
-    """The agent APIs that it takes routes from and reports to, tried in turn. Default: this machine's."""
+    """The servers that it takes routes from and reports to, tried in turn. Default: this machine's."""
     tls: Tls | None = None
     """Must be stated where `listen` is not loopback."""
     hosts: list[Annotated[str, AfterValidator(check_public_host)]] = Field(

@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def advertised(config: ServerConfig) -> str:
-    agent_api = Address.parse(config.agent_listen)
+    listen = Address.parse(config.agent_listen)
     if config.advertise:
-        return str(Address.parse(config.advertise, agent_api.port))
-    return str(Address(own_address(), agent_api.port) if agent_api.is_wildcard else agent_api)
+        return str(Address.parse(config.advertise, listen.port))
+    return str(Address(own_address(), listen.port) if listen.is_wildcard else listen)
 
 
 def server_id(config: ServerConfig) -> str:

@@ -1,1 +1,1 @@
-"""One machine: its hardware, its ledger, its files and processes."""
+"""One machine: its GPUs, fabrics and services, the doctor, and its own upgrade."""

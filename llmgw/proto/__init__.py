@@ -1,1 +1,1 @@
-"""Everything that is configured, sent or stored."""
+"""What crosses a process or is stored."""

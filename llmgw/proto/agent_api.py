@@ -8,6 +8,7 @@ from llmgw.proto.names import ReplicaId, Sha256
 from llmgw.proto.weights import Weights
 
 SERVICE = "llmgw.Door"
+"""Nodes and gateways of every release dial it by this name."""
 REPORT = f"/{SERVICE}/Report"
 """Nodes: a stream of `NodeReport`, each answered with `Orders` if those have changed, else with nothing."""
 ROUTES = f"/{SERVICE}/Routes"

@@ -92,7 +92,7 @@ class RouteTable(Message):
     provisional: bool = False
     """From a restored store that waits to be confirmed. A table that a gateway has already is newer."""
     servers: list[str] = Field(default_factory=list)
-    """The agent APIs that a gateway may also try."""
+    """The servers that a gateway may also try."""
     keys_withheld: bool = False
     """It lacks the keys of a restored backup, since some may have been revoked after that was taken."""
 

@@ -93,11 +93,11 @@ def cut_off(site, host):
 def _out_of_sight(site, nodes):
     """From the servers, in both directions. The gateway still reaches them, and they reach each other."""
     addresses = ", ".join(site.hosts[node].address for node in nodes)
-    api_addresses = ", ".join(server.agent_api.rpartition(":")[2] for server in site.servers)
+    ports = ", ".join(server.agent_api.rpartition(":")[2] for server in site.servers)
     return dropping(
         site,
         "inet",
-        input=f"ip saddr {{ {addresses} }} tcp dport {{ {api_addresses} }}",
+        input=f"ip saddr {{ {addresses} }} tcp dport {{ {ports} }}",
         output=f"ip daddr {{ {addresses} }} meta skgid != {GATEWAY_GROUP}",
     )
 

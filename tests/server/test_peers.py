@@ -26,8 +26,8 @@ from llmgw.store import lost_files, nodes, operations
 from llmgw.util.errors import NotFound, Refused, Unavailable
 from tests.artifacts.models import save_gguf
 from tests.support import stored
+from tests.support.agent_apis import agent_apis
 from tests.support.cluster import free_port
-from tests.support.doors import api_addresses
 from tests.support.github import StandInGitHub, publish_exporter
 from tests.support.rot import rot
 from tests.support.slurm_site import publish_containers
@@ -40,7 +40,7 @@ CONTENT = os.urandom(3 * 2**20 + 1)
 @pytest.fixture
 async def both(tmp_path, postgres):
     with postgres.blank_store() as url:
-        async with api_addresses(tmp_path, url, *[{"address": f"127.0.0.1:{free_port()}"}] * 2) as made:
+        async with agent_apis(tmp_path, url, *[{"address": f"127.0.0.1:{free_port()}"}] * 2) as made:
             yield made
 
 
@@ -51,8 +51,8 @@ async def granted(server):
 
 
 async def read(blob, node, *addresses, offset=0):
-    with closing(FileSources(addresses, node)) as api_addresses:
-        return await asyncio.to_thread(lambda: b"".join(api_addresses.read(blob, offset)))
+    with closing(FileSources(addresses, node)) as sources:
+        return await asyncio.to_thread(lambda: b"".join(sources.read(blob, offset)))
 
 
 async def test_a_server_hands_out_a_file_that_only_another_has_to_the_node_that_it_is_meant_for(both):

@@ -33,8 +33,8 @@ from llmgw.store import operations
 from llmgw.store.tables.events import events
 from llmgw.util.errors import BadInput, Refused
 from llmgw.workflows import onboard_node
+from tests.support.agent_apis import agent_apis
 from tests.support.cluster import free_port
-from tests.support.doors import api_addresses
 from tests.support.pki import credentials_for
 from tests.support.temporal import API_KEY, NAMESPACE, Front, Temporal
 
@@ -123,7 +123,7 @@ async def test_a_server_cut_off_from_temporal_gives_its_nodes_tasks_through_anot
     cut_off = temporal.settings | {"address": f"127.0.0.1:{free_port()}"}
     with postgres.blank_store() as url:
         async with (
-            api_addresses(tmp_path, url, cut_off, temporal.settings) as (a, b),
+            agent_apis(tmp_path, url, cut_off, temporal.settings) as (a, b),
             dial(a.address, a.node) as node,
         ):
             link, waiting = a.agent_api._link, ask(node, "PollActivityTaskQueue", poll)
@@ -158,7 +158,7 @@ async def test_a_server_on_another_temporal_is_refused_though_the_namespace_has_
 ):
     with postgres.blank_store() as url, Temporal(tmp_path / "other", shared_cache) as other:
         with pytest.raises(Refused, match="uses another Temporal cluster") as refusal:
-            async with api_addresses(tmp_path, url, temporal.settings, temporal.settings, other.settings):
+            async with agent_apis(tmp_path, url, temporal.settings, temporal.settings, other.settings):
                 pass
         # The second, on the same Temporal as the first, got in.
         assert (tmp_path / "server2").exists() and "stop every server first" in str(refusal.value)

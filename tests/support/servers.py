@@ -17,9 +17,9 @@ class Servers:
     def __init__(
         self, folder, cache, store, temporal, *, count=2, own_caches=False, host="127.0.0.1", **settings
     ):
-        folder, api_addresses = Path(folder), [f"{host}:{free_port()}" for _ in range(count)]
+        folder, addresses = Path(folder), [f"{host}:{free_port()}" for _ in range(count)]
         self.each = []
-        for number, agent_api in enumerate(api_addresses):
+        for number, agent_api in enumerate(addresses):
             own = settings | {"agent_listen": agent_api, "store": store}
             own |= {} if number else {"temporal": temporal}
             its_cache = folder / f"cache{number}" if number and own_caches else cache

@@ -86,20 +86,20 @@ class Onboard:
         settings["servers"] = (
             options.servers
             or settings.get("servers")
-            or servers.api_addresses(db, self._cluster.config, self._agent_api_for(towards_node))
+            or servers.api_addresses(db, self._cluster.config, self._address_for(towards_node))
         )
         return AgentConfig.model_validate(settings)
 
-    def _agent_api_for(self, towards_node: str) -> str:
+    def _address_for(self, towards_node: str) -> str:
         if self._cluster.config.advertise:
             return servers.advertised(self._cluster.config)
-        agent_api = Address.parse(self._cluster.config.agent_listen)
-        if agent_api.is_loopback and not Address(towards_node, agent_api.port).is_loopback:
+        listen = Address.parse(self._cluster.config.agent_listen)
+        if listen.is_loopback and not Address(towards_node, listen.port).is_loopback:
             raise Refused(
-                f"the agent API listens on {agent_api}, which other machines cannot reach; set `agent_listen: "
-                f"0.0.0.0:{agent_api.port}` in server.yaml and restart the server, or name a way in with --server"
+                f"the agent API listens on {listen}, which other machines cannot reach; set `agent_listen: "
+                f"0.0.0.0:{listen.port}` in server.yaml and restart the server, or name a way in with --server"
             )
-        return str(Address(towards_node, agent_api.port) if agent_api.is_wildcard else agent_api)
+        return str(Address(towards_node, listen.port) if listen.is_wildcard else listen)
 
     @implements(calls.INSTALL_RELEASE, give_up_after=ATTEMPTS)
     async def install_release(self, visit: Visit) -> None:

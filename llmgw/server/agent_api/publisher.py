@@ -35,7 +35,7 @@ class Publisher:
         self._revision = -1
         self._fleet_revision = -1
         self._orders: dict[bool, Orders] = {}
-        self._api_addresses: list[str] = []
+        self._addresses: list[str] = []
         self._away: set[str] = set()
         self._reader = TableReader()
         self._last: Reading | None = None
@@ -52,16 +52,13 @@ class Publisher:
         return self._orders[node in self._away]
 
     def _read_orders(self, db: Connection) -> None:
-        api_addresses = servers.addresses(db) if self._store.shared else []
-        if (
-            revision := operations.revision(db)
-        ) != self._fleet_revision or api_addresses != self._api_addresses:
+        addresses = servers.addresses(db) if self._store.shared else []
+        if (revision := operations.revision(db)) != self._fleet_revision or addresses != self._addresses:
             names, lost = models.names(db), lost_files.every(db)
             self._orders = {
-                away: Orders(models=names, away=away, servers=api_addresses, lost=lost)
-                for away in (False, True)
+                away: Orders(models=names, away=away, servers=addresses, lost=lost) for away in (False, True)
             }
-            self._api_addresses = api_addresses
+            self._addresses = addresses
             self._away, self._fleet_revision = set(claims.by_node(db)), revision
 
     def _read(self, db: Connection) -> Reading:

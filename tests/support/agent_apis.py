@@ -16,7 +16,7 @@ from tests.support.pki import credentials_for
 
 
 @asynccontextmanager
-async def api_addresses(folder, url, *temporals):
+async def agent_apis(folder, url, *temporals):
     """One for each `temporal` setting. Each has its `Cluster`'s fields, and `node`, a certificate for n1."""
     made = []
     async with AsyncExitStack() as stack:
