@@ -4,6 +4,7 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, Select, delete, func, insert, select
 
@@ -21,6 +22,14 @@ FORGOTTEN_AT_ONCE = 5000
 _UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
+class Incident(NamedTuple):
+    """What an event says, for the code that decides by it. No code reads an event's sentence."""
+
+    kind: Literal["replica_failed", "replica_vanished"]
+    """A replica has vanished when its node no longer reports it."""
+    replica: str
+
+
 def _storable(text: str) -> str:
     text = _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
     return text if len(text) <= LONGEST else text[: LONGEST - 1] + "…"
@@ -34,9 +43,12 @@ def record(
     node: str | None = None,
     nodes: Iterable[str] = (),
     model: str | None = None,
+    incident: Incident | None = None,
 ) -> None:
     """Call it in the transaction of the change, and with no secret."""
     values = {"at": time.time(), "author": author, "what": _storable(what), "model": model}
+    if incident:
+        values |= {"incident": incident.kind, "replica": incident.replica}
     id = db.scalar(insert(events).values(values).returning(events.c.id))
     if concerned := {each for each in (node, *nodes) if each}:
         db.execute(insert(event_nodes), [{"event": id, "node": each} for each in concerned])
@@ -75,11 +87,11 @@ def find(db: Connection, query: EventQuery) -> list[EventView]:
     ]
 
 
-def count(db: Connection, model: str, like: str, since: float) -> int:
+def incidents(db: Connection, model: str, since: float) -> list[Incident]:
     # What was recorded while the clock was ahead would count as recent until that time comes.
     latest = time.time() + LEAST_JUMP
-    wanted = (events.c.model == model, events.c.at.between(since, latest), events.c.what.like(like))
-    return db.scalar(select(func.count()).where(*wanted)) or 0
+    wanted = (events.c.model == model, events.c.at.between(since, latest), events.c.incident.is_not(None))
+    return [Incident(*row) for row in db.execute(select(events.c.incident, events.c.replica).where(*wanted))]
 
 
 def forget(db: Connection, before: float) -> None:

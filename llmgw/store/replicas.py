@@ -20,6 +20,7 @@ from llmgw.proto.calls import replica_ref
 from llmgw.proto.models import Profile
 from llmgw.proto.runner import FailureKind, RunnerStatus
 from llmgw.store import claims, events, failures, models, operations, routes
+from llmgw.store.events import Incident
 from llmgw.store.operations import SYSTEM
 from llmgw.store.parsed import Parsed, unparsed
 from llmgw.store.tables import model_versions, replicas, shards
@@ -204,14 +205,16 @@ def route(db: Connection, id: str) -> None:
     events.record(db, SYSTEM, f"replica {id} serves", nodes=replica.nodes, model=replica.model)
 
 
-def stop(db: Connection, id: str, reason: str, author: str = SYSTEM) -> None:
+def stop(db: Connection, id: str, reason: str, author: str = SYSTEM, *, vanished: bool = False) -> None:
     replica = get(db, id)
     if replica and replica.phase in ACTIVE:
         _changed(db, id, phase="stopping", detail=reason)
         operations.request(db, replica_ref(id))
-        events.record(
-            db, author, f"stopping replica {id}: {reason}", nodes=replica.nodes, model=replica.model
+        what, incident = (
+            f"stopping replica {id}: {reason}",
+            Incident("replica_vanished", id) if vanished else None,
         )
+        events.record(db, author, what, nodes=replica.nodes, model=replica.model, incident=incident)
 
 
 def fail(db: Connection, id: str, detail: str, first_retry: float, kind: FailureKind = "transient") -> None:
@@ -226,7 +229,8 @@ def fail(db: Connection, id: str, detail: str, first_retry: float, kind: Failure
     wait = min(first_retry * 2 ** min(in_a_row, 20), longest)
     if len(replica.shards) > 1 and replica.phase == "serving":
         # No runner restarts a rank, so this is the first restart. `in_a_row` is of no use: serving cleared it.
-        lately = events.count(db, replica.model, "replica % failed: %", since=time.time() - 2 * longest)
+        incidents = events.incidents(db, replica.model, since=time.time() - 2 * longest)
+        lately = sum(each.kind == "replica_failed" for each in incidents)
         wait = min(first_retry * 2 ** min(lately - 1, 20), longest) if lately else 0
     if kind == "model" and not _has_served(db, replica):
         # Only a change can help. Applying retries at once, so this try is for a new version of the engine.
@@ -234,7 +238,8 @@ def fail(db: Connection, id: str, detail: str, first_retry: float, kind: Failure
     _changed(db, id, phase="failed", detail=detail, retry_at=time.time() + wait)
     operations.request(db, replica_ref(id))
     failures.add(db, replica_ref(id).kind)
-    events.record(db, SYSTEM, f"replica {id} failed: {detail}", nodes=replica.nodes, model=replica.model)
+    what, incident = f"replica {id} failed: {detail}", Incident("replica_failed", id)
+    events.record(db, SYSTEM, what, nodes=replica.nodes, model=replica.model, incident=incident)
 
 
 def _has_served(db: Connection, replica: Replica) -> bool:

@@ -11,6 +11,7 @@ from llmgw.control import operations
 from llmgw.control.maintenance import claims, drains, facility, locations
 from llmgw.control.models import changes
 from llmgw.control.nodes import onboarding
+from llmgw.proto.events import EventQuery
 from llmgw.proto.maintenance import DrainRequest, hold_ref
 from llmgw.proto.onboarding import AddRequest
 from llmgw.store import claims as stored_claims
@@ -54,7 +55,8 @@ def test_a_hold_whose_replacements_fail_stops_nothing_and_says_why_once(db, stat
     operation = operations.one(db, "hold/rack:r1")
     assert (operation.state, "its replacement has failed" in operation.step) == ("running", True)
     assert "--deadline" in drains.standing(db, "n1", "hold:rack:r1", 0).words
-    assert events.count(db, "m", "the drain waits for replica %", since=0) == 3
+    said = [each.what for each in events.find(db, EventQuery(model="m", limit=1000))]
+    assert sum(what.startswith("the drain waits for replica") for what in said) == 3
 
 
 @pytest.mark.parametrize("command", ["drain", "hold"])

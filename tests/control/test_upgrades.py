@@ -172,7 +172,7 @@ def test_a_release_that_costs_a_node_an_engine_is_not_kept(db, state, state_afte
     fleet.start()
     fleet.until("wait")
     if state_after == "drained":
-        replicas.stop(db, replica.id, "a is draining")
+        replicas.stop(db, replica.id, "a is draining, so that it no longer has it")
     else:
         seen = ShardReport(model="m", status=READY.model_copy(update={"state": state_after}))
         Intake(state)._store_shards(db, "a", {replica.id: seen} if state_after else {}, True)

@@ -16,7 +16,7 @@ from llmgw.control.models import routes
 from llmgw.control.planning import fleet
 from llmgw.control.slurm import handover, orders
 from llmgw.placement.planner import plan
-from llmgw.store import keys, machines, models, operations, schema, servers, usage
+from llmgw.store import events, keys, machines, models, operations, schema, servers, usage
 from llmgw.store.database import Store
 from llmgw.store.snapshot import tables_in
 from llmgw.store.tables import metadata
@@ -153,3 +153,22 @@ def test_a_login_that_had_changed_hands_loses_sight_of_its_former_holder(tmp_pat
             assert [(row.key, row.requests) for row in usage.totals(db, account="eve")] == [("ci", 12)]
             former = usage.totals(db, account="eve~1")
             assert [(row.key, row.requests) for row in former] == [("ci", 1), ("secret", 2)]
+
+
+def test_the_incidents_that_a_backoff_or_an_upgrade_goes_by_are_carried_over(tmp_path):
+    sentences = (
+        "replica m-1 failed: the engine exited:\nout of memory",
+        "stopping replica m-2: gpu1 no longer has it",
+        "stopping replica m-3: scaled down",
+        "replica m-4 serves",
+    )
+    with closing(load(STATES / "0001.sql", tmp_path / "old.db")) as store:
+        with store.writing() as db:
+            for what in sentences:
+                db.exec_driver_sql(
+                    "INSERT INTO events (at, author, what, model) VALUES (5, 'llmgw', ?, 'm')", (what,)
+                )
+        store.migrate()
+        with store.reading() as db:
+            found = sorted(events.incidents(db, "m", since=0))
+    assert found == [("replica_failed", "m-1"), ("replica_vanished", "m-2")]

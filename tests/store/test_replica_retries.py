@@ -2,7 +2,7 @@ import time
 
 from llmgw.proto import fleet
 from llmgw.proto.models import Profile
-from llmgw.store import replicas
+from llmgw.store import events, replicas
 
 
 def test_a_replica_that_loses_a_rank_comes_back_at_once_and_then_ever_later(db):
@@ -13,6 +13,14 @@ def test_a_replica_that_loses_a_rank_comes_back_at_once_and_then_ever_later(db):
         replicas.fail(db, id, "rank 1 died", 600)
         waits.append(round((replicas.get(db, id).retry_at - time.time()) / 600))
     assert waits == [0, 1, 2, 3]
+
+
+def test_an_event_that_only_reads_like_a_failure_lengthens_no_wait(db):
+    start = fleet.Start("m", 1, Profile(engine="vllm", nodes=2), (fleet.Shard("a"), fleet.Shard("b")))
+    events.record(db, "llmgw", "replica r1 was to be stopped, and that failed: no answer", model="m")
+    replicas.route(db, id := replicas.reserve(db, start))
+    replicas.fail(db, id, "rank 1 died", 600)
+    assert replicas.get(db, id).retry_at <= time.time()
 
 
 def test_nodes_that_confirm_their_stop_are_freed_but_the_last_keeps_the_reservation(db):

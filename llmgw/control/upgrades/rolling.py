@@ -81,8 +81,8 @@ def _harm(db: Connection, node: nodes.Node, attempt: Attempt) -> str | None:
     ready = _ready(db, node.id)
     for id, model in attempt.engines.items():
         # The events outlast a replica's row, and tell a loss from a stop that the planner chose.
-        losses = (f"stopping replica {id}: % no longer has it", f"replica {id} failed: %")
-        if ready.get(id) is False or any(events.count(db, model, like, attempt.began_at) for like in losses):
+        lost = any(each.replica == id for each in events.incidents(db, model, since=attempt.began_at))
+        if lost or ready.get(id) is False:
             return f"that replica {id} no longer serves"
     return _slurm_fault(db, node.id) if attempt.slurm_works else None
 

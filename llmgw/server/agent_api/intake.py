@@ -146,7 +146,7 @@ class Intake:
         for replica in replicas.on_node(db, node):
             stored = next(shard for shard in replica.shards if shard.node == node).status
             if replica.id not in shards and stored is not None:
-                replicas.stop(db, replica.id, f"{node} no longer has it")
+                replicas.stop(db, replica.id, f"{node} no longer has it", vanished=True)
             status = shards[replica.id].status if replica.id in shards else None
             if status is not None and status != stored:
                 replicas.set_status(db, replica.id, node, status)

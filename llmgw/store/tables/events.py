@@ -12,6 +12,8 @@ events = Table(
     Column("author", Text, nullable=False),
     Column("what", Text, nullable=False),
     Column("model", Text, index=True),
+    Column("incident", Text),
+    Column("replica", Text),
     Index("ix_events_author_id", "author", "id"),
 )
 

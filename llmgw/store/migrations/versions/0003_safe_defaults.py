@@ -1,4 +1,6 @@
-"""What a drain must keep, changes to keys, a login's former holders, dead endpoints, and the clock's jumps."""
+"""What a drain must keep, changes to keys, a login's former holders, dead endpoints, clock jumps and incidents."""
+
+import re
 
 import sqlalchemy as sa
 from alembic import op
@@ -75,7 +77,29 @@ def _say_what_a_grace_keeps() -> None:
             db.execute(lend.filter_by(keeps="all").values(keeps="last"))
 
 
+def _mark_incidents() -> None:
+    """Earlier formats have them only as sentences. A backoff or an upgrade that is under way goes by them."""
+    op.add_column("events", sa.Column("incident", sa.Text()))
+    op.add_column("events", sa.Column("replica", sa.Text()))
+    db = op.get_bind()
+    events = sa.table("events", *map(sa.column, ("id", "author", "what", "model", "incident", "replica")))
+    sentences = {
+        "replica_failed": r"replica (\S+) failed: .*",
+        "replica_vanished": r"stopping replica (\S+): \S+ no longer has it",
+    }
+    own = sa.select(events.c.id, events.c.what).where(events.c.author == "llmgw", events.c.model.is_not(None))
+    found = [
+        {"event": id, "incident": kind, "replica": match[1]}
+        for id, what in db.execute(own)
+        for kind, sentence in sentences.items()
+        if (match := re.fullmatch(sentence, what, re.DOTALL))
+    ]
+    if found:
+        db.execute(sa.update(events).where(events.c.id == sa.bindparam("event")), found)
+
+
 def upgrade() -> None:
+    _mark_incidents()
     _say_what_a_grace_keeps()
     _track_changes_to_keys()
     _set_former_holders_apart()
