@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode
 from llmgw.cli.config import find_config, load_config, read_bytes
 from llmgw.proto.address import Address
 from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, NotFound, Refused, Unavailable
+from llmgw.util.text import decode
 
 if TYPE_CHECKING:
     import ssl
@@ -231,8 +232,7 @@ def _read_token(path: Path, failure: type[LlmgwError], if_missing: str = "") -> 
         raise failure(
             f"cannot read the admin token in {path} ({_cause(error)}); {_TOKEN_WAYS}{more}"
         ) from None
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    return _checked(content.decode(encoding, errors="replace"), str(path))
+    return _checked(decode(content), str(path))
 
 
 def _where(config: Path | None) -> tuple[str, Path, OwnTls | None]:

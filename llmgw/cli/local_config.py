@@ -39,11 +39,7 @@ def settle(file: Path, flags: dict[str, str]) -> tuple[ServerConfig, bytes]:
         wanted.setdefault("gateway", {"tls": "cluster"})
     if wanted != written:
         added = {key: value for key, value in wanted.items() if key not in written}
-        longer = (
-            content
-            + (b"\n" if content.rstrip(b"\n") == content != b"" else b"")
-            + yamlfile.dump(added).encode()
-        )
+        longer = yamlfile.with_keys(content, added)
         # Adding lines keeps the operator's comments. Where that cannot give the wanted file, it is written anew.
         content = longer if _reads_as(longer, wanted) else yamlfile.dump(wanted).encode()
     config = yamlfile.parse(content, ServerConfig, name=str(file), folder=file.parent)

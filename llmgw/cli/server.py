@@ -156,8 +156,8 @@ def join(
         if advertise:
             contents.settings["advertise"] = advertise
         first = yamlfile.dump({"state_dir": str(own.state_dir)}).encode()
-        text = (read_bytes(path) if path.exists() else first).rstrip(b"\n") + b"\n"
-        text += invitations.settings_to_add(contents, own).encode()
+        added = invitations.settings_to_add(contents, own)
+        text = yamlfile.with_keys(read_bytes(path) if path.exists() else first, added)
         name = f"{path}, with the invitation's settings added"
         settings = yamlfile.parse(text, ServerConfig, name=name, folder=path.parent)
         settings.check_gateway_tls()

@@ -2,7 +2,7 @@
 
 import re
 from difflib import get_close_matches
-from itertools import islice
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
@@ -13,6 +13,8 @@ from llmgw.config.yamltree import show_key
 from llmgw.proto.base import Settings
 
 MOST_SHOWN = 5
+_MOST_EXAMINED = 200
+"""Aliases can repeat one mistake a hundred thousand times."""
 Place = tuple[str | int, ...]
 
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", list: "a list", dict: "a mapping"}
@@ -47,11 +49,16 @@ def branches(annotation: Any) -> list[Any]:
     return [annotation]
 
 
+@cache
+def _fields(model: type[BaseModel]) -> dict[str, Any]:
+    return {field.alias or name: field for name, field in model.model_fields.items()}
+
+
 def fields_of(annotation: Any) -> dict[str, Any]:
     """By the key that a file gives them. Empty unless the annotation admits a model."""
     for branch in branches(annotation):
         if isinstance(branch, type) and issubclass(branch, BaseModel):
-            return {field.alias or name: field for name, field in branch.model_fields.items()}
+            return _fields(branch)
     return {}
 
 
@@ -109,7 +116,7 @@ def _resolve(location: Place, model: Any) -> tuple[Place, Any, Any]:
 def _unknown_key(place: Place, valid: list[str]) -> str:
     key = str(place[-1])
     text = f"unknown key {show_key(key)}" + (f" in {_name(place[:-1])}" if place[:-1] else "")
-    word = re.split(r"[:=]", key)[0].strip().lower().replace("-", "_")
+    word = re.split(r"[:=]", key[:100])[0].strip().lower().replace("-", "_")
     if word in valid and re.search("[:=]", key):
         return f"{text}; write `{word}: VALUE`, with a space after the colon"
     if near := get_close_matches(word, valid, n=1, cutoff=0.6):
@@ -140,7 +147,8 @@ def _sentence(detail: ErrorDetails, place: Place, parent: Any, annotation: Any) 
 
 def problems(error: ValidationError, model: type[BaseModel] | None = None) -> list[Problem]:
     root = model or next((known for known in Settings.__subclasses__() if known.__name__ == error.title), Any)
-    found = [(detail, *_resolve(detail["loc"], root)) for detail in error.errors(include_url=False)]
+    details = error.errors(include_url=False)[:_MOST_EXAMINED]
+    found = [(detail, *_resolve(detail["loc"], root)) for detail in details]
     # Each member of a union complains. The one that got furthest is the one that was meant.
     entered = {place[:n] for d, place, _, _ in found for n in range(len(place) + (not _is_mismatch(d)))}
     misspelt = {place[:-1] for detail, place, _, _ in found if detail["type"] == "extra_forbidden"}
@@ -150,7 +158,7 @@ def problems(error: ValidationError, model: type[BaseModel] | None = None) -> li
         if not (_is_mismatch(detail) and place in entered)
         and not (detail["type"] == "missing" and place[:-1] in misspelt)
     )
-    return list(dict.fromkeys(islice(said, 100)))
+    return list(dict.fromkeys(said))
 
 
 def first_few(sentences: list[str], between: str) -> str:

@@ -11,8 +11,9 @@ from pydantic_core import to_jsonable_python
 from llmgw.config.problems import Place, branches, explain, fields_of, first_few, inside, problems
 from llmgw.config.yamltree import Node, located, read_tree
 from llmgw.util.errors import BadInput
+from llmgw.util.text import decode
 
-__all__ = ["dump", "explain", "parse"]
+__all__ = ["dump", "explain", "parse", "with_keys"]
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -35,11 +36,11 @@ def _data(node: Node, annotation: Any) -> Any:
     if isinstance(node.value, list):
         item = inside(annotation, 0)
         return [None if child.is_empty else _data(child, item) for child in node.value]
-    fields, data = fields_of(annotation), {}
+    fields, other, data = fields_of(annotation), inside(annotation, ""), {}
     for key, child in node.value.items():
         field = fields.get(key)
         has_default = field is not None and not field.is_required()
-        expected = inside(annotation, key)
+        expected = field.annotation if field else other
         if has_default and (child.is_empty or (child.is_null and NoneType not in branches(expected))):
             continue
         data[key] = _data(child, expected)
@@ -88,3 +89,13 @@ def dump(data: object) -> str:
     return yaml.dump(
         to_jsonable_python(data), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20
     )
+
+
+def with_keys(content: bytes, added: dict[str, Any]) -> bytes:
+    """A file that `parse` has read, with its comments, and with more keys at its end."""
+    if not added:
+        return content
+    text = decode(content)
+    if text and not text.endswith("\n"):
+        text += "\n"
+    return (text + dump(added)).encode()

@@ -3,15 +3,15 @@
 Nothing is converted here. YAML's own guesses would read `07` as 7, `no` as false and `22:00` as 1320.
 """
 
-import codecs
 import re
+import unicodedata
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import yaml
 
 from llmgw.util.errors import BadInput
+from llmgw.util.text import decode
 
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 500_000
@@ -19,14 +19,10 @@ MAX_DEPTH = 40
 
 # libyaml is ten times as fast, and takes a tab between a key and its value.
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TAGS = {f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "bool", "map", "seq", "merge")}
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+# YAML takes these for letters. Anywhere but inside a phrase, they were meant as spaces, or came along unseen.
+_FALSE_SPACES = "[\xa0\u2000-\u200b\u202f\u3000\ufeff]"
+_FALSE_SPACE = re.compile(rf"(?<!\w){_FALSE_SPACES}|{_FALSE_SPACES}(?!\w)")
 _HINTS = (
     ("mapping values are not allowed", "check the indentation, and quote a value that holds `: `"),
     ("could not find expected ':'", "write `key: value`, with a space after the colon"),
@@ -49,7 +45,7 @@ class Node:
         """Whether a scalar had no quotes, so that `null` or nothing at all may mean no value."""
         self.anchored = False
         self.key_lines: dict[str, int] = {}
-        self.size = 1 + len(value) // 64 if isinstance(value, str) else 1
+        self.size = 1
         """In values, with every alias written out. Long text counts as several."""
         self.depth = 0
 
@@ -77,12 +73,21 @@ def show_key(key: str) -> str:
     return f"`{repr(start)[1:-1]}{'' if start == key else '...'}`"
 
 
+def _false_space(character: str) -> str:
+    name = f"{unicodedata.name(character).lower()} (U+{ord(character):04X})"
+    return f"YAML takes the {name} on this line for a letter; type an ordinary space, or quote the value"
+
+
 class _Builder:
-    def __init__(self, text: str, name: str, damaged: bool) -> None:
-        self.events: Iterator[Any] = yaml.parse(text, Loader=_LOADER)
-        self.name = name
-        self.damaged = damaged
+    """Builds the tree from PyYAML's events, so that the limits hold before anything large is made."""
+
+    def __init__(self, content: bytes, name: str) -> None:
+        self.events: Iterator[Any] = yaml.parse(content, Loader=_LOADER)
+        self.content, self.name = content, name
         self.anchors: dict[str, Node] = {}
+        self.values = 0
+        self.line = 1
+        """Where the latest value starts."""
 
     def refuse(self, line: int, problem: str) -> BadInput:
         return BadInput(located(self.name, line, problem))
@@ -97,44 +102,54 @@ class _Builder:
         return found
 
     def node(self, event: Any, depth: int) -> Node:
-        line = event.start_mark.line + 1
+        self.line = line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise self.refuse(line, "no &anchor above has this name; quote a value that starts with *")
-            return self.anchors[event.anchor]
+            node = self.anchors[event.anchor]
+            self.count(node.size, depth + node.depth)
+            return node
         if event.tag is not None and event.tag not in _TAGS:
             raise self.refuse(line, "tags are not read; quote a value that starts with !")
+        before = self.values
+        self.count(1, depth)
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(event.value, line, plain=not event.style and event.tag is None)
-            if self.damaged and "\ufffd" in event.value:
-                raise self.refuse(line, "this line is not UTF-8 text; save the file as UTF-8")
-            if event.anchor and node.is_empty:
-                raise self.refuse(line, "this &anchor names nothing; quote a value that starts with &")
+            node = self.scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([], line)
             node.value = list(self.children(node, depth))
         else:
             node = self.mapping(line, depth)
+        node.size = self.values - before
         if event.anchor:
             node.anchored = True
             self.anchors[event.anchor] = node
         return node
 
-    def children(self, parent: Node, depth: int) -> Iterator[Node]:
-        too_deep = f"lists and mappings are nested more than {MAX_DEPTH} deep"
+    def count(self, values: int, depth: int) -> None:
+        self.values += values
         if depth > MAX_DEPTH:
-            raise self.refuse(parent.line, too_deep)
+            raise self.refuse(self.line, f"lists and mappings are nested more than {MAX_DEPTH} deep")
+        if self.values > MAX_VALUES:
+            problem = f"with its aliases written out, the file holds over {MAX_VALUES:,} values; split it"
+            raise self.refuse(self.line, problem)
+
+    def scalar(self, event: Any) -> Node:
+        node = Node(event.value, self.line, plain=not event.style and event.tag is None)
+        self.count(len(event.value) // 64, 0)
+        if event.anchor and node.is_empty:
+            raise self.refuse(node.line, "this &anchor names nothing; quote a value that starts with &")
+        if not event.style and (found := _FALSE_SPACE.search(event.value)):
+            # A value can run on over several lines.
+            lines = decode(self.content).splitlines()[node.line - 1 : event.end_mark.line + 1]
+            further = next((n for n, text in enumerate(lines) if found[0] in text), 0)
+            raise self.refuse(node.line + further, _false_space(found[0]))
+        return node
+
+    def children(self, parent: Node, depth: int) -> Iterator[Node]:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             child = self.node(event, depth + 1)
-            parent.size += child.size
             parent.depth = max(parent.depth, child.depth + 1)
-            if parent.depth > MAX_DEPTH:
-                raise self.refuse(parent.line, too_deep)
-            if parent.size > MAX_VALUES:
-                raise self.refuse(
-                    event.start_mark.line + 1,
-                    f"with its aliases written out, the file holds over {MAX_VALUES:,} values; split it",
-                )
             yield child
 
     def mapping(self, line: int, depth: int) -> Node:
@@ -146,7 +161,10 @@ class _Builder:
             if not isinstance(key.value, str):
                 raise self.refuse(key.line, "a key must be text; quote a value that starts with { or [")
             if key.plain and key.value == "<<":
-                merged += value.value if isinstance(value.value, list) else [value]
+                # Tools disagree on which of two would win.
+                if merged:
+                    raise self.refuse(key.line, "`<<` is repeated; write one, as in `<<: [*first, *second]`")
+                merged = value.value if isinstance(value.value, list) else [value]
                 if not all(isinstance(source.value, dict) for source in merged):
                     raise self.refuse(key.line, "`<<` takes a mapping or a list of them, such as *defaults")
             elif key.value in entries:
@@ -162,58 +180,42 @@ class _Builder:
         return node
 
 
-def _decode(content: bytes) -> tuple[str, bool]:
-    """The text, and whether some of it could not be decoded, which does no harm in a comment."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and content[:2].count(0) == 1:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    try:
-        return content.decode(encoding), False
-    except UnicodeDecodeError:
-        return content.decode(encoding, errors="replace"), True
+def _why_not_text(content: bytes) -> tuple[int, str]:
+    """The line and the cause, where PyYAML gives only an offset."""
+    for line, text in enumerate(re.split("\r\n|\r|\n", decode(content)), 1):
+        if "\ufffd" in text:
+            return line, "this line is not UTF-8 (it may be Windows-1252); save the file as UTF-8"
+        if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
+            return line, f"the control character U+{ord(odd[0]):04X} has no place in YAML; remove it"
+    return 1, "this is UTF-32, or UTF-16 with no byte order mark; save the file as UTF-8"
 
 
-def _with_tabs_expanded(text: str, name: str, damaged: bool) -> Node | None:
-    """YAML forbids indenting with tabs. Such a file is read if it means one thing at any usual width."""
-    pieces = re.split(r"(?m)^([ \t]*(?:-[ \t]+)*)", text)
-    readings = []
-    for width in (2, 4, 8):
-        spaced = "".join(piece.expandtabs(width) if i % 2 else piece for i, piece in enumerate(pieces))
-        with suppress(yaml.YAMLError):
-            readings.append(_Builder(spaced, name, damaged).document())
-    return readings[0] if readings and all(r.data() == readings[0].data() for r in readings) else None
-
-
-def _syntax_error(error: yaml.MarkedYAMLError, name: str) -> BadInput:
-    # `str(error)` would quote the line, which may hold a key.
+def _why_not_yaml(content: bytes, error: yaml.MarkedYAMLError, read_up_to: int) -> tuple[int, str]:
+    """The line and the cause. `str(error)` would quote the line, which may hold a key."""
+    assert error.problem_mark
+    line, lines = error.problem_mark.line + 1, decode(content).splitlines()
+    rest = "".join(lines[line - 1 : line])[error.problem_mark.column :]
+    if rest.startswith("\t"):
+        return line, "YAML allows no tab here; indent with spaces"
+    if rest.startswith("```"):
+        return line, "this ``` belongs to the page that the text was copied from; remove it"
+    for number, text in enumerate(lines[read_up_to - 1 : line], read_up_to):
+        if found := _FALSE_SPACE.search(re.split("[#'\"]", text)[0]):
+            return number, _false_space(found[0])
     words = f"{error.problem} {error.context or ''}".strip()
     hint = next((f"; {hint}" for sign, hint in _HINTS if sign in words), "")
-    unclosed = any(sign in words for sign in ("flow", "quoted scalar", "simple key"))
-    mark = (error.context_mark if unclosed else None) or error.problem_mark
-    return BadInput(located(name, mark.line + 1 if mark else 1, f"not valid YAML ({words}){hint}"))
+    if error.context_mark and any(sign in words for sign in ("flow", "quoted scalar", "simple key")):
+        line = error.context_mark.line + 1
+    return line, f"not valid YAML ({words}){hint}"
 
 
 def read_tree(content: bytes, name: str) -> Node:
     if len(content) > MAX_BYTES:
         raise BadInput(f"{name} is larger than {MAX_BYTES // 2**20} MiB, the limit for a YAML file")
-    text, damaged = _decode(content)
-    text = re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    # Text copied from a web page has no-break spaces in its indentation and after its keys.
-    text = re.sub(r"(?m)^[ \xa0-]*(?:\w[\w./-]*:[ \xa0]+)?", lambda m: m[0].replace("\xa0", " "), text)
-    if fence := re.search(r"(?m)^```", text):
-        problem = "this ``` belongs to the page that the text was copied from; remove it"
-        raise BadInput(located(name, text.count("\n", 0, fence.start()) + 1, problem))
-    if odd := _UNPRINTABLE.search(text):
-        problem = f"the control character U+{ord(odd[0]):04X} has no place in YAML; is this a text file?"
-        raise BadInput(located(name, text.count("\n", 0, odd.start()) + 1, problem))
+    builder = _Builder(content, name)
     try:
-        return _Builder(text, name, damaged).document()
+        return builder.document()
+    except yaml.reader.ReaderError:
+        raise builder.refuse(*_why_not_text(content)) from None
     except yaml.MarkedYAMLError as error:
-        tab = re.search(r"(?m)^[ -]*\t", text)
-        if tab and (tree := _with_tabs_expanded(text, name, damaged)):
-            return tree
-        line = error.problem_mark.line if error.problem_mark else 0
-        if tab and re.match(r"[ -]*\t", "".join(text.split("\n")[line : line + 1])):
-            problem = "the tab on this line leaves its depth unclear; indent with spaces"
-            raise BadInput(located(name, line + 1, problem)) from None
-        raise _syntax_error(error, name) from None
+        raise builder.refuse(*_why_not_yaml(content, error, builder.line)) from None

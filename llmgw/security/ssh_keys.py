@@ -1,15 +1,17 @@
 """People's public ssh keys, from files as they save them to lines that are safe in `authorized_keys`."""
 
-import base64
-import codecs
 import re
+import warnings
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
+from typing import cast
 
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPublicKey
-from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
 from llmgw.util.errors import BadInput
+
+# asyncssh names DSA as it loads, and `cryptography` would warn the user of that.
+warnings.filterwarnings("ignore", "DSA is deprecated", module=r"asyncssh\.")
 
 MAX_BYTES = 64 * 2**10
 MAX_KEYS = 32
@@ -24,19 +26,8 @@ _KINDS = (
     "sk-ecdsa-sha2-nistp256@openssh.com",
 )
 _ANY_KIND = re.compile(r"(?:ssh|ecdsa|sk)-[a-z0-9@.-]+\s+AAAA")
+_OTHER_KIND = "only Ed25519, ECDSA and RSA keys are taken, and no certificate; use `ssh-keygen`"
 _BEGIN, _END = "---- BEGIN SSH2 PUBLIC KEY ----", "---- END SSH2 PUBLIC KEY ----"
-
-
-def decode(content: bytes) -> str:
-    """PowerShell's `>` writes UTF-16. Only a comment can hold anything but ASCII."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if content[:2].count(0) == 1:
-        return content.decode("utf-16-le" if content[0] else "utf-16-be", errors="replace")
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def parse(text: str, source: str) -> list[str]:
@@ -46,9 +37,9 @@ def parse(text: str, source: str) -> list[str]:
     if re.search(r"BEGIN [A-Z0-9 ]*PRIVATE KEY|PuTTY-User-Key-File", text):
         raise BadInput(f"{source} holds a private key; give the public one, whose file usually ends in .pub")
     keys = []
-    for number, line in _lines(text):
+    for number, entry in _entries(text):
         try:
-            keys.append(_normalised(line))
+            keys.append(_normalised(entry))
         except BadInput as error:
             raise BadInput(f"{source}, line {number}: {error}") from None
     if not keys:
@@ -65,47 +56,38 @@ def distinct(keys: Iterable[str]) -> list[str]:
     return list(found.values())
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def _entries(text: str) -> Iterator[tuple[int, str]]:
+    """Each line that is no comment, or block of RFC 4716, with the number of its first line."""
     # Files joined with `cat` have a byte order mark before each key.
-    plain = re.sub("[\ufeff\u200b\x1a]", "", text)
-    lines = enumerate((line.strip() for line in re.split(r"\r*\n|\r", plain)), 1)
+    lines = enumerate((" ".join(line.lstrip("\ufeff").split()) for line in re.split("\r\n|\r|\n", text)), 1)
     for number, line in lines:
         if line == _BEGIN:
-            yield number, _from_block(rest for _, rest in lines)
+            block = takewhile(lambda each: each != _END, (rest for _, rest in lines if rest))
+            yield number, "\n".join([_BEGIN, *block, _END])
         elif line and not line.startswith("#"):
             yield number, line
 
 
-def _from_block(lines: Iterator[str]) -> str:
-    """RFC 4716, which is what PuTTYgen's "Save public key" writes."""
-    block = "\n".join(iter(lambda: next(lines, _END), _END)).replace("\\\n", "").split("\n")
-    body = "".join(line for line in block if ":" not in line)
-    comment = next((line[8:].strip(' "') for line in block if line.lower().startswith("comment:")), "")
-    try:
-        blob = base64.b64decode(body)
-    except ValueError:
-        return body
-    return f"{blob[4 : 4 + int.from_bytes(blob[:4])].decode(errors='replace')} {body} {comment}"
+def _normalised(entry: str) -> str:
+    # Slow to import, and most processes that load this module never see a key.
+    import asyncssh
 
-
-def _normalised(line: str) -> str:
-    kind, body, comment = [*line.split(None, 2), "", "", ""][:3]
-    if kind not in _KINDS:
-        if _ANY_KIND.match(line):
-            raise BadInput("only Ed25519, ECDSA and RSA keys are taken, and no certificate; use `ssh-keygen`")
-        if _ANY_KIND.search(line):
+    if entry.split()[0] not in _KINDS and not entry.startswith(_BEGIN):
+        if _ANY_KIND.match(entry):
+            raise BadInput(_OTHER_KIND)
+        if _ANY_KIND.search(entry):
             raise BadInput("options or other text stand before the key; start the line with the key's type")
         raise BadInput("this is not a public ssh key; write one a line, such as `ssh-ed25519 AAAA... name`")
+    try:
+        key = asyncssh.import_public_key(entry.encode(errors="replace"))
+    except (ValueError, OverflowError):
+        raise BadInput("the key is cut short or damaged; copy it again, all on one line") from None
+    if key.get_algorithm() not in _KINDS:
+        raise BadInput(_OTHER_KIND)
+    if key.get_algorithm() == "ssh-rsa" and (bits := cast(RSAPublicKey, key.pyca_key).key_size) < 2048:
+        raise BadInput(f"an RSA key needs 2048 bits, and this has {bits}; make one with `ssh-keygen`")
+    comment = "".join(filter(str.isprintable, key.get_comment(errors="replace") or ""))
     if _ANY_KIND.search(comment):
         raise BadInput("two keys share this line; put each on its own")
-    try:
-        blob = base64.b64decode(body + "=" * (-len(body) % 4), validate=True)
-        body = base64.b64encode(blob).decode()
-        key = load_ssh_public_key(f"{kind} {body}".encode())
-    except (ValueError, UnsupportedAlgorithm, NotImplementedError):
-        raise BadInput("the key is cut short or damaged; copy it again, all on one line") from None
-    if isinstance(key, RSAPublicKey) and key.key_size < 2048:
-        raise BadInput(f"an RSA key needs 2048 bits, and this has {key.key_size}; make one with `ssh-keygen`")
-    words = ("".join(filter(str.isprintable, word)) for word in comment.split())
-    comment = " ".join(filter(None, words))[:200]
-    return f"{kind} {body} {comment}".strip()
+    key.set_comment(" ".join(comment.split())[:200])
+    return key.export_public_key().decode().strip()

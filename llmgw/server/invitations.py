@@ -11,7 +11,6 @@ from cryptography.fernet import Fernet, InvalidToken
 from pydantic import Field, ValidationError
 from sqlalchemy import Connection
 
-from llmgw.config import yamlfile
 from llmgw.config.server import ServerConfig
 from llmgw.config.services import split_password
 from llmgw.host import machine
@@ -195,13 +194,13 @@ def _tls_file(state_dir: Path, name: str) -> Path:
     return state_dir / "temporal-tls" / f"{name}.pem"
 
 
-def settings_to_add(contents: Contents, own: ServerConfig) -> str:
-    """The lines that this machine's `server.yaml` lacks. What it says already stays."""
+def settings_to_add(contents: Contents, own: ServerConfig) -> dict[str, Any]:
+    """The keys that this machine's `server.yaml` lacks. What it says already stays."""
     settings = {key: value for key, value in contents.settings.items() if key not in own.model_fields_set}
     if "temporal" in settings and contents.temporal_tls:
         files = {name: str(_tls_file(own.state_dir, name)) for name in contents.temporal_tls}
         settings["temporal"] = settings["temporal"] | {"tls": settings["temporal"]["tls"] | files}
-    return yamlfile.dump(settings) if settings else ""
+    return settings
 
 
 def write_secrets(contents: Contents, config: ServerConfig) -> None:

@@ -60,10 +60,7 @@ def _settings(manifest: Manifest, path: Path, own: ServerConfig) -> bytes:
             if section in added and (name := f"{section}-{key}.pem") in manifest.tls:
                 files = added[section] if section == "admin_tls" else added[section]["tls"]
                 files[key] = str(own.state_dir / _TLS / name)
-    text = path.read_bytes() if path.exists() else b""
-    if not added:
-        return text
-    return (text.rstrip(b"\n") + b"\n" if text else b"") + yamlfile.dump(added).encode()
+    return yamlfile.with_keys(path.read_bytes() if path.exists() else b"", added)
 
 
 def _refuse_if_in_use(config: ServerConfig) -> None:

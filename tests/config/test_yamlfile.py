@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from llmgw.config import problems
 from llmgw.config.server import ServerConfig
-from llmgw.config.yamlfile import dump, explain, parse
+from llmgw.config.yamlfile import dump, explain, parse, with_keys
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.models import ModelsFile, ModelSpec, Profile
 from llmgw.proto.views import ApplyRequest
@@ -31,24 +32,79 @@ def refusal(text, model=ModelsFile):
 @pytest.mark.parametrize(
     "saved",
     [
-        *(CHAT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        *(CHAT.encode(name) for name in ("utf-8-sig", "utf-16")),
+        f"\ufeff{CHAT}".encode("utf-16-be"),
+        CHAT + "\r" * 100_000,
         CHAT.replace("\n", "\r\n"),
         CHAT.replace("\n", "\r"),
         CHAT.replace("\n", " \t\n"),
         CHAT.replace(": ", ":\t"),
-        CHAT.replace("  ", "\t"),
-        CHAT.replace("\n  ", "\n\t"),
-        CHAT.replace("  ", "\xa0\xa0"),
-        CHAT.replace(" ", "\xa0"),
-        CHAT + "\t\n",
         f"---\n{CHAT}---\n",
-        b"# caf\xe9\n" + CHAT.encode(),
         '{\n\t"models": [{"name":"café", "source": "hf:a/b"}]\n}',
     ],
     ids=lambda saved: ascii(saved)[:40],
 )
 def test_a_file_means_the_same_however_it_was_saved(saved):
     assert read(saved).models == [ModelSpec(name="café", source="hf:a/b")]
+
+
+@pytest.mark.parametrize(
+    ("saved", "line", "cause"),
+    [
+        (CHAT.encode("cp1252"), 2, "Windows-1252"),
+        (CHAT.replace("\n", "\r").encode("cp1252"), 2, "Windows-1252"),
+        (CHAT.encode() + b"# caf\xe9\n", 4, "Windows-1252"),
+        (CHAT.encode("utf-32"), 1, "UTF-32"),
+        (CHAT.encode("utf-16-le"), 1, "no byte order mark"),
+        ((CHAT.replace("\n", "\r\n") + "\x1a").encode("utf-16"), 4, "U+001A"),
+        (CHAT.replace("  ", "\t"), 2, "no tab"),
+        (CHAT.replace("    ", "\t").encode("utf-16"), 3, "no tab"),
+        (CHAT + "\t\n", 4, "no tab"),
+        (CHAT.replace("  ", "\xa0\xa0"), 2, "no-break space"),
+        (CHAT.replace("    ", "\xa0   "), 3, "no-break space"),
+        (CHAT.replace("name: ", "name:\xa0"), 2, "no-break space"),
+        (CHAT.replace("- ", "-\xa0"), 2, "no-break space"),
+        # Each of these is valid YAML that says something other than it seems to.
+        (CHAT + "    env:\n      A: b\n      \xa0\xa0C: d\n", 6, "no-break space"),
+        (CHAT + "    args:\n    - a\n     \xa0- b\n", 6, "no-break space"),
+        (CHAT + "    args: [a,\xa0b]\n", 4, "no-break space"),
+        (CHAT + "    api_key: hunter2\xa0# ours\n", 4, "no-break space"),
+        (CHAT + "    api_key: hunter2\u200b\n", 4, "zero width space"),
+        (CHAT + "    <<: {replicas: 1}\n    <<: {replicas: 2}\n", 5, "`<<` is repeated"),
+    ],
+    ids=lambda saved: ascii(saved)[-24:],
+)
+def test_what_is_not_repaired_is_refused_with_its_line_and_cause(saved, line, cause):
+    said = refusal(saved)
+    assert said.startswith(f"f.yaml, line {line}: ")
+    assert cause in said
+    assert "hunter2" not in said
+
+
+def test_a_no_break_space_stays_in_quotes_in_a_comment_and_inside_a_phrase():
+    [model] = read(CHAT + "    engine: vllm\n    args: ['\xa0', a\xa0b]  #\xa0why\n").models
+    assert model.args == ["\xa0", "a\xa0b"]
+
+
+def test_a_syntax_error_is_not_blamed_on_a_harmless_tab_or_space():
+    assert "put commas" in refusal('{\n\t"a": "\xa0"\n\t"b": 1}')
+
+
+def test_a_mistake_that_aliases_multiply_is_examined_only_a_few_times(monkeypatch):
+    examined, resolve = [], problems._resolve
+    monkeypatch.setattr(problems, "_resolve", lambda *given: examined.append(1) or resolve(*given))
+    keys = ", ".join(f"k{n}" for n in range(100))
+    said = refusal(f"x-a: &a {{{keys}}}\nmodels: [{'*a,' * 100}]")
+    assert "line 1: unknown key `k0`" in said
+    assert len(examined) < 1000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("end", ["", "\r\n"])
+def test_keys_are_added_below_a_files_comments(encoding, end):
+    longer = with_keys(f"state_dir: /a  # café{end}".encode(encoding), {"cache_dir": "/b"})
+    assert read(longer, ServerConfig) == ServerConfig(state_dir="/a", cache_dir="/b")
+    assert "# café" in longer.decode()
 
 
 def test_scalars_mean_what_was_typed():
@@ -126,11 +182,11 @@ def test_an_error_names_the_file_the_line_and_the_fix(more, message):
         ("models:\n- name: 'a\n  source: b\n", "line 2: not valid YAML"),
         ("models:\n- name: a\n   source: b\n", "line 3: not valid YAML"),
         (CHAT + "---\n" + CHAT, "line 5: a second document"),
-        (CHAT.encode("latin-1"), "line 2: this line is not UTF-8"),
         (b"GGUF\x03\x00", "line 1: the control character U+0003"),
-        ("a:\n  b:\n\tc: 1\n", "line 3: the tab on this line leaves its depth unclear"),
+        ("a:\n  b:\n\tc: 1\n", "line 3: YAML allows no tab here"),
         (f"```yaml\n{CHAT}```", "line 1: this ``` belongs to the page"),
         ("a: &a [*a]", "line 1: no &anchor above"),
+        ("<<: {}\n" * 20_000, "line 2: `<<` is repeated"),
         ("[" * 100_000, " 40 deep"),
         (
             "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)),
@@ -204,7 +260,7 @@ PIECES = [
     "<<",
     "&a ",
     "*a",
-    *"\t[]{},'\"?|~1",
+    *"\xa0\r\ufeff\x1a\t[]{},'\"?|~1",
 ]
 
 

@@ -1,6 +1,7 @@
 """The guard and the releases in a folder of their own. Real systemd runs them in tests/hosts/test_node_life.py."""
 
 import errno
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from llmgw.agent.slurm import gate
 from llmgw.host import machine, systemd
 from llmgw.host.upgrade import trial, unit
 from llmgw.host.upgrade.guard import Guard
@@ -18,6 +18,8 @@ from llmgw.host.upgrade.trial import GUARD_UNIT, Trials
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.tasks import in_background
 from tests.support.waiting import until
+
+PYTHON = sys.executable
 
 
 class Node:
@@ -35,7 +37,7 @@ class Node:
         self.unit, self.loaded = root / "units/llmgw-agent.service", "old unit of run\n"
         self.unit.write_text(self.loaded)
         monkeypatch.setattr(systemd, "UNITS", root / "units")
-        monkeypatch.setattr(gate, "PROLOG", root / "hooks/prolog")
+        monkeypatch.setattr("llmgw.host.upgrade.releases.HOOKS", root / "hooks")
         monkeypatch.setattr(systemd, "systemctl", self.systemctl)
         monkeypatch.setattr(
             systemd, "journal_tail", lambda *_: "before\nStarted it.\nboom\nllmgw-agent.service: x"
@@ -81,6 +83,25 @@ class Node:
 def node(tmp_path, monkeypatch):
     with ExitStack() as stack:
         yield Node(tmp_path, monkeypatch, stack)
+
+
+def test_a_release_that_would_refuse_the_nodes_settings_stops_before_anything_restarts(node):
+    settings = node.root / "agent.yaml"
+    script = (
+        "import pathlib, runpy, llmgw.proto.onboarding as places; "
+        f"places.AGENT_CONFIG = pathlib.Path({str(settings)!r}); "
+        f"runpy.run_module({unit.MODULE!r}, run_name='__main__')"
+    )
+    python = node.root / "releases/new/bin/python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.join([PYTHON, "-c", script])} "$4"\n')
+    settings.write_text("node: a\nservers:\n\t- head\n")
+    with pytest.raises(Refused, match=r"agent\.yaml, line 3: YAML allows no tab"):
+        node.trials.arm("one", "new", 600, "run")
+    assert (node.started, node.releases.current(), node.guarded) == (["old"], "old", False)
+
+    settings.write_text("node: a\nservers:\n  - head\n")
+    node.trials.arm("one", "new", 600, "run")
+    assert node.guarded
 
 
 def test_a_kept_release_stays_and_a_repeated_order_changes_nothing(node):
@@ -165,8 +186,8 @@ def test_only_releases_that_nothing_uses_are_removed(node):
     for name in ("runner", "hooked", "unused"):
         node.add(name)
     runner = node.run_from("runner")
-    gate.PROLOG.parent.mkdir()
-    gate.PROLOG.write_text(f"exec {node.root}/releases/hooked/bin/llmgw\n")
+    (node.root / "hooks").mkdir()
+    (node.root / "hooks/prolog").write_text(f"exec {node.root}/releases/hooked/bin/llmgw\n")
     watching = node.try_new()
     assert node.trials.tidy(0) == []
     node.trials.keep("one")

@@ -1,5 +1,6 @@
 import base64
 import textwrap
+from contextlib import suppress
 
 import pytest
 from cryptography.hazmat.primitives import serialization as s
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from llmgw.security import ssh_keys
 from llmgw.util.errors import BadInput
+from llmgw.util.text import decode
 
 
 def public(key):
@@ -27,16 +29,32 @@ BLOCK = "\n".join(textwrap.wrap(ONE.split()[1], 30))
         FILE.encode(),
         FILE.replace("\n", "\r\n").encode("utf-16"),
         FILE.encode("utf-16-be"),
-        FILE.replace("\n", "\r").encode("cp1252"),
+        FILE.replace("\n", "\r" * 30_000).encode(),
         f"\ufeff{ONE} zoë@laptop\n\ufeff{TWO}".encode(),
-        f"# mine\n\n  {ONE.replace(' ', chr(160))}\tzoë@laptop \n{TWO.rstrip('=')}\n{ONE} again\n\x1a".encode(),
+        f"# mine\n\n  {ONE.replace(' ', chr(160))}\tzoë@laptop \n{TWO}\n{ONE} again\n".encode(),
         f'---- BEGIN SSH2 PUBLIC KEY ----\nComment: "zoë@\\\nlaptop"\n{BLOCK}\n'
         f"---- END SSH2 PUBLIC KEY ----\n{TWO}".encode(),
     ],
     ids=range(7),
 )
 def test_files_as_people_save_them_give_the_same_keys(content):
-    assert ssh_keys.parse(ssh_keys.decode(content), "f") == [f"{ONE} zoë@laptop", TWO]
+    assert ssh_keys.parse(decode(content), "f") == [f"{ONE} zoë@laptop", TWO]
+
+
+def test_a_comment_in_another_encoding_does_not_spoil_the_key():
+    assert ssh_keys.parse(decode(FILE.encode("cp1252")), "f") == [f"{ONE} zo\ufffd@laptop", TWO]
+
+
+@given(st.sampled_from([ONE, TWO]), st.integers(0, 103), st.binary(max_size=4), st.booleans())
+def test_a_damaged_key_is_read_or_refused_in_words(key, place, damage, as_block):
+    kind, body = key.split()
+    blob = base64.b64decode(body)
+    body = base64.b64encode(blob[:place] + damage + blob[place + 2 :]).decode()
+    with suppress(BadInput):
+        (read,) = ssh_keys.parse(
+            f"---- BEGIN SSH2 PUBLIC KEY ----\n{body}" if as_block else f"{kind} {body}", "f"
+        )
+        assert s.load_ssh_public_key(read.encode())
 
 
 def test_a_hardware_tokens_key_is_taken():
@@ -59,11 +77,12 @@ def test_a_hardware_tokens_key_is_taken():
         (f"ssh-rsa {ONE.split()[1]}", "damaged"),
         (f"ssh-dss {ONE.split()[1]}", "only Ed25519"),
         (public(rsa.generate_private_key(65537, 1024)), "2048 bits"),
+        (f"ssh-ed25519-cert-v01@openssh.com {ONE.split()[1]}", "no certificate"),
         ("# nothing\n", "no ssh key"),
         ("#" * 2**17, "64 KiB"),
         ("\n".join(public(ed25519.Ed25519PrivateKey.generate()) for _ in range(33)), "may have 32"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_is_no_plain_public_key_is_refused_and_not_quoted(text, cause):
     with pytest.raises(BadInput, match=cause) as refusal:

@@ -1,6 +1,7 @@
 """What is done on a machine before it has llmgw, and so no Python: in POSIX shell, over ssh."""
 
 import asyncio
+import base64
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ _SURVEY = """
     echo "machine_id=$(cat /etc/machine-id)"; echo "boot_id=$(cat /proc/sys/kernel/random/boot_id)";
     echo "glibc=$(getconf GNU_LIBC_VERSION)"; [ -d /run/systemd/system ] && echo systemd=yes;
     for tool in tar gzip sha256sum; do command -v $tool >/dev/null || echo lacks=$tool; done; echo ---;
-    if [ -e "$1" ]; then cat "$1"; fi
+    if [ -e "$1" ]; then base64 "$1"; fi
 """
 _ROOM = """
     set -e; umask 022; mkdir -p "$1/releases"; cd "$1/releases";
@@ -86,7 +87,7 @@ async def survey(shell: "Shell") -> Survey:
     earlier = None
     if config.strip():
         name = f"{where}:{AGENT_CONFIG}"
-        earlier = yamlfile.parse(config.encode(), AgentConfig, name=name, folder=AGENT_CONFIG.parent)
+        earlier = yamlfile.parse(base64.b64decode(config), AgentConfig, name=name, folder=AGENT_CONFIG.parent)
     return Survey(platform, facts.get("hostname", ""), facts.get("machine_id", ""), facts["boot_id"], earlier)
 
 

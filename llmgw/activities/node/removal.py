@@ -76,7 +76,9 @@ def _wait_until_revoked(config: AgentConfig) -> None:
 def main() -> None:
     from llmgw.agent import uninstall
 
-    config = yamlfile.parse(AGENT_CONFIG.read_bytes(), AgentConfig, name="", folder=AGENT_CONFIG.parent)
+    config = yamlfile.parse(
+        AGENT_CONFIG.read_bytes(), AgentConfig, name=str(AGENT_CONFIG), folder=AGENT_CONFIG.parent
+    )
     _wait_until_revoked(config)
     credentials = Credentials(config.pki_dir)
     uninstall.remove_agent(config, credentials.files)

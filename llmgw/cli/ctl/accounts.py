@@ -35,6 +35,7 @@ def _read_keys(files: list[Path] | None) -> list[str] | None:
     if not files:
         return None
     from llmgw.security import ssh_keys
+    from llmgw.util.text import decode
 
     keys = []
     for path in files:
@@ -42,13 +43,13 @@ def _read_keys(files: list[Path] | None) -> list[str] | None:
         try:
             with sys.stdin.buffer if str(path) == "-" else path.expanduser().open("rb") as file:
                 # Enough to be over the limit in any encoding, so that no file is cut short in silence.
-                content = file.read(4 * ssh_keys.MAX_BYTES + 4)
+                content = file.read(4 * ssh_keys.MAX_BYTES + 8)
         except (OSError, RuntimeError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise BadInput(
                 f"cannot read {name[:200]}: {cause}; --ssh-key takes a file, such as ~/.ssh/id_ed25519.pub"
             ) from None
-        keys += ssh_keys.parse(ssh_keys.decode(content), name)
+        keys += ssh_keys.parse(decode(content), name)
     return ssh_keys.distinct(keys)
 
 

@@ -7,9 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+from llmgw.config import yamlfile
 from llmgw.host import systemd
+from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT
-from llmgw.util.errors import Refused
+from llmgw.util.errors import BadInput, Refused
 from llmgw.util.files import sync_folder, write_atomic
 
 MODULE = "llmgw.host.upgrade.unit"
@@ -68,5 +70,16 @@ def forget() -> None:
         _spare(which).unlink(missing_ok=True)
 
 
+def _check_settings() -> None:
+    """Stops the upgrade while the earlier release still runs, if this one would refuse the node's file."""
+    try:
+        yamlfile.parse(
+            AGENT_CONFIG.read_bytes(), AgentConfig, name=str(AGENT_CONFIG), folder=AGENT_CONFIG.parent
+        )
+    except (BadInput, OSError) as error:
+        sys.exit(str(error).partition("\n")[0])
+
+
 if __name__ == "__main__":
+    _check_settings()
     sys.stdout.write(text(sys.argv[1]))
