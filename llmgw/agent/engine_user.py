@@ -3,13 +3,12 @@
 import os
 import pwd
 import re
-import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from llmgw.host.programs import system_user
 from llmgw.proto.confinement import Confinement
-from llmgw.util.errors import Refused
 from llmgw.util.files import private_dir
 
 DEFAULT = "llmgw-engine"
@@ -22,32 +21,8 @@ def find_or_make(configured: str | None) -> pwd.struct_passwd | None:
     if os.geteuid():
         return None
     name = configured or os.environ.get(VARIABLE) or DEFAULT
-    try:
-        user = pwd.getpwnam(name)
-    except KeyError:
-        user = _make(name)
+    user = system_user(name, "make it for the engines, or set `engine_user` in agent.yaml")
     return user if user.pw_uid else None
-
-
-def _make(name: str) -> pwd.struct_passwd:
-    options = ["--system", "--user-group", "--no-create-home", "--home-dir=/nonexistent"]
-    try:
-        why = subprocess.run(
-            ["useradd", *options, "--shell=/usr/sbin/nologin", "--", name],
-            env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
-            capture_output=True,
-            text=True,
-            check=False,
-        ).stderr.strip()
-    except OSError as error:
-        why = f"useradd: {error.strerror}"
-    try:
-        # Whatever useradd said: another start may have made the user meanwhile.
-        return pwd.getpwnam(name)
-    except KeyError:
-        raise Refused(
-            f"cannot make the user {name} for engines ({why}); make it, or set `engine_user` in agent.yaml"
-        ) from None
 
 
 def own_folder(path: Path, user: pwd.struct_passwd | None) -> Path:

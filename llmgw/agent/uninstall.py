@@ -11,8 +11,8 @@ import psutil
 
 from llmgw.agent import engine_user
 from llmgw.agent.slurm import daemons, enroot, gate, mounts, shared, ssh_access, units, users
-from llmgw.agent.slurm.programs import attempt, run
 from llmgw.host import exporter, systemd
+from llmgw.host.programs import attempt, run
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.trial import GUARD_UNIT
 from llmgw.proto.agent_config import AgentConfig

@@ -1,17 +1,14 @@
 """Sets up Prometheus' node exporter on this machine. Needs root."""
 
 import http.client
-import os
-import pwd
 import shutil
-import subprocess
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 
-from llmgw.host import systemd
+from llmgw.host import programs, systemd
 from llmgw.proto.address import Address, check_host
 from llmgw.util.errors import BadInput, Refused
 from llmgw.util.files import explain, write_atomic
@@ -99,19 +96,8 @@ def _wait_for(listen: Address, unit: str) -> None:
 
 def _run(command: list[str], seconds: float) -> str | None:
     """Why the command failed, or None."""
-    # timeout ends the whole process group; subprocess would leave apt's helpers holding the pipe.
-    done = subprocess.run(
-        ["timeout", "--kill-after=5", str(seconds), *command],
-        env=os.environ | {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1", "LC_ALL": "C"},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        errors="replace",
-        umask=0o022,
-    )
-    if done.returncode in (124, 137):
-        return f"{command[0]} took over {seconds:.0f} s"
-    last = done.stderr.strip().rpartition("\n")[2][:300]
-    return (last or f"{command[0]} ended with status {done.returncode}") if done.returncode else None
+    unattended = {"DEBIAN_FRONTEND": "noninteractive", "NEEDRESTART_SUSPEND": "1"}
+    return programs.failure(programs.attempt(*command, seconds=seconds, env=unattended))
 
 
 def _put_in_place(program: Path) -> bool:
@@ -136,21 +122,8 @@ def _put_in_place(program: Path) -> bool:
 
 
 def _start(listen: Address) -> None:
-    try:
-        pwd.getpwnam(USER)
-    except KeyError:
-        # Not DynamicUser: its read-only mounts would be reported as the machine's.
-        options = [
-            "--system",
-            "--user-group",
-            "--no-create-home",
-            "--home-dir=/nonexistent",
-            "--shell=/usr/sbin/nologin",
-        ]
-        if failure := _run(["useradd", *options, USER], _START_SECONDS):
-            raise Refused(
-                f"cannot add the user {USER} ({failure}); add it, or pass --no-node-exporter"
-            ) from None
+    # Not DynamicUser: its read-only mounts would be reported as the machine's.
+    programs.system_user(USER, "make it, or pass --no-node-exporter")
     unit = systemd.service(
         "Prometheus node exporter for llmgw",
         [PROGRAM, f"--web.listen-address={listen}"],

@@ -3,13 +3,12 @@
 import json
 import os
 import pwd
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 from llmgw.config.gateway import GatewayTls
 from llmgw.config.server import ServerConfig
 from llmgw.gateway.certificate import Certificate, gateway_files
+from llmgw.host.programs import system_user
 from llmgw.util.errors import Refused
 from llmgw.util.files import explain, locked, write_atomic
 
@@ -74,19 +73,7 @@ def _copy(files: GatewayTls) -> None:
 
 
 def user() -> pwd.struct_passwd:
-    with suppress(KeyError):
-        return pwd.getpwnam(USER)
-    command = ["useradd", "--system", "--user-group", "--no-create-home", "--home-dir", "/nonexistent"]
-    done = subprocess.run(
-        [*command, "--shell", "/usr/sbin/nologin", USER],
-        env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if done.returncode:
-        raise Refused(f"cannot make the user {USER} ({done.stderr.strip()}); make it, and try again")
-    return pwd.getpwnam(USER)
+    return system_user(USER, "make it, and try again")
 
 
 def hand_over(folder: Path) -> None:

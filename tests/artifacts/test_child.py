@@ -29,7 +29,7 @@ def test_mozillas_list_is_only_for_a_machine_with_no_ca_store(monkeypatch, tmp_p
 
 FAILS = """
 from llmgw.artifacts import cache, child
-from llmgw.proto import errors
+from llmgw.util import errors
 
 def fail(request, _):
     raise (vars(cache) | vars(errors))[request["kind"]]("why")

@@ -10,8 +10,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from llmgw.agent.slurm import gate, units
-from llmgw.agent.slurm.programs import attempt, run
 from llmgw.host import systemd
+from llmgw.host.programs import attempt, run
 from llmgw.proto.slurm_node import Hardware, Layout, Member
 from llmgw.slurm import conf
 from llmgw.util.errors import Refused, Unavailable

@@ -35,7 +35,7 @@ class Controller:
             # Used where slurmd, being off, has left no copy of the configuration.
             self._env["SLURM_CONF_SERVER"] = f"[{address}]" if ":" in address else address
 
-    def _run(self, *command: str, harmless: Iterable[str] = ()) -> str:
+    def _run(self, *command: str, ignoring: Iterable[str] = ()) -> str:
         try:
             done = subprocess.run(
                 command,
@@ -55,7 +55,7 @@ class Controller:
         if not done.returncode:
             return done.stdout
         said = " ".join(f"{done.stdout} {done.stderr}".split())
-        if any(words in said for words in harmless):
+        if any(words in said for words in ignoring):
             return ""
         if any(words in said for words in _NO_CONTACT):
             raise Unavailable(SILENT)
@@ -64,7 +64,7 @@ class Controller:
     def node(self) -> Node | None:
         """None when the controller has no node of this name."""
         text = self._run(
-            "scontrol", "--all", "show", "node", self._name, harmless=[f"{self._name} not found"]
+            "scontrol", "--all", "show", "node", self._name, ignoring=[f"{self._name} not found"]
         )
         return _parsed(states.parse_node, text) if text else None
 
@@ -75,7 +75,7 @@ class Controller:
 
     def _queue(self, *filters: str) -> list[Job]:
         command = ("squeue", "--all", "--noheader", f"--format={states.JOB_FORMAT}", *filters)
-        return _parsed(states.parse_jobs, self._run(*command, harmless=_GONE))
+        return _parsed(states.parse_jobs, self._run(*command, ignoring=_GONE))
 
     def jobs(self) -> list[Job]:
         return self._queue(f"--nodelist={self._name}")
@@ -86,7 +86,7 @@ class Controller:
     def resume(self) -> None:
         # Resuming a node that somebody has just resumed is an error.
         command = ("scontrol", "update", f"NodeName={self._name}", "State=RESUME")
-        self._run(*command, harmless=["Invalid node state"])
+        self._run(*command, ignoring=["Invalid node state"])
 
     def suspend_time(self) -> int | None:
         """The seconds after which power saving may switch off an idle node, if the site uses it."""
@@ -102,7 +102,7 @@ class Controller:
         out = ["DOWN"] if node.base == "DOWN" and node.out_because == "other" else []
         out += sorted(node.flags & {"DRAIN", "FAIL"})
         if not out:
-            self._run(*update, "State=IDLE", harmless=["Invalid node state"])
+            self._run(*update, "State=IDLE", ignoring=["Invalid node state"])
             return
         # A reservation keeps jobs out for the moment in between. Where the site's accounting refuses one,
         # Slurm still waits to hear from slurmd before it uses the node.
@@ -122,10 +122,10 @@ class Controller:
         """None for a job that a requeue would not start again."""
         # Only numbers and times, since a job's name or comment could imitate any field of `scontrol show job`.
         fields = "--Format=JobID:24,BatchFlag:4,Requeue:4,UserID:16,GroupID:16,StartTime:24"
-        rows = self._run("squeue", "--all", "--noheader", f"--jobs={job.name}", fields, harmless=_GONE)
+        rows = self._run("squeue", "--all", "--noheader", f"--jobs={job.name}", fields, ignoring=_GONE)
         for row in map(str.split, rows.splitlines()):
             if len(row) == 6 and row[0] == str(job.number) and "0" not in row[1:3]:
-                shown = self._run("scontrol", "--all", "show", "job", job.name, harmless=_GONE)
+                shown = self._run("scontrol", "--all", "show", "job", job.name, ignoring=_GONE)
                 files = frozenset(map(Path, states.output_files(shown)))
                 return Run(job.number, _parsed(int, row[3]), _parsed(int, row[4]), row[5], files)
         return None
@@ -133,17 +133,17 @@ class Controller:
     def evict(self, job: Job) -> None:
         try:
             # Without `Incomplete`, a job that has ended since it was listed would run a second time.
-            self._run("scontrol", "requeue", "Incomplete", job.name, harmless=_GONE)
+            self._run("scontrol", "requeue", "Incomplete", job.name, ignoring=_GONE)
         except Refused as error:
             if not any(words in str(error) for words in _CANNOT_BE_REQUEUED):
                 raise
-            self._run("scancel", job.name, harmless=_GONE)
+            self._run("scancel", job.name, ignoring=_GONE)
 
     def release(self, number: int) -> None:
         """Slurm holds a job whose prolog has failed, unless `nohold_on_prolog_fail` is set."""
         for job in self._queue(f"--jobs={number}"):
             if job.number == number and job.held_by_failed_launch:
-                self._run("scontrol", "release", job.name, harmless=_GONE)
+                self._run("scontrol", "release", job.name, ignoring=_GONE)
 
     def reserve(self, start: float | None) -> None:
         """Leaves the node with one reservation of llmgw's, from `start` on, or with none."""

@@ -6,8 +6,8 @@ from pathlib import Path
 from llmgw.agent.slurm import compute, containers, gate, head_daemons, munge, owned, packages, units
 from llmgw.agent.slurm.compute import hardware
 from llmgw.agent.slurm.head_daemons import ETC
-from llmgw.agent.slurm.programs import run
 from llmgw.host import systemd
+from llmgw.host.programs import run
 from llmgw.proto.slurm_node import Member, SlurmOrders
 from llmgw.slurm import conf
 from llmgw.util.errors import Refused

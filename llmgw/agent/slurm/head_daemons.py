@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmgw.agent.slurm import owned, units
-from llmgw.agent.slurm.programs import attempt, failure, run
+from llmgw.host.programs import attempt, failure, run
 from llmgw.proto.slurm_node import Layout
 from llmgw.slurm import conf
 from llmgw.util.errors import Refused, Unavailable

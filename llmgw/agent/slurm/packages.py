@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from llmgw.agent.slurm.programs import attempt, failure, run
+from llmgw.host.programs import attempt, failure, run
 from llmgw.util.errors import Refused, Unavailable
 
 GROUPS: dict[str, dict[str, list[str]]] = {

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
-from llmgw.agent.slurm import programs
+from llmgw.host import programs
 from llmgw.util.errors import LlmgwError, Unavailable
 
 T = TypeVar("T")

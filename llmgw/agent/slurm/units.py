@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmgw.agent.slurm import owned
-from llmgw.agent.slurm.programs import attempt, run
 from llmgw.host import systemd
+from llmgw.host.programs import attempt, run
 from llmgw.slurm.conf import HEADER
 from llmgw.util.errors import Unavailable
 from llmgw.util.files import write_atomic

@@ -1,10 +1,12 @@
 """Running a program for a bounded time."""
 
 import os
+import pwd
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 
-from llmgw.util.errors import Unavailable
+from llmgw.util.errors import Refused, Unavailable
 
 
 def attempt(
@@ -36,3 +38,17 @@ def run(*command: str, seconds: float = 30) -> str:
     if why := failure(done):
         raise Unavailable(f"`{' '.join(command)}` failed: {why}")
     return done.stdout
+
+
+def system_user(name: str, advice: str) -> pwd.struct_passwd:
+    """The user of this name, which is made, with no home and no shell, if there is none."""
+    with suppress(KeyError):
+        return pwd.getpwnam(name)
+    options = ["--system", "--user-group", "--no-create-home", "--home-dir=/nonexistent"]
+    command = ["useradd", *options, "--shell=/usr/sbin/nologin", "--", name]
+    done = attempt(*command, seconds=120, env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
+    try:
+        # Whatever useradd said: another process may have made the user meanwhile.
+        return pwd.getpwnam(name)
+    except KeyError:
+        raise Refused(f"cannot make the user {name} ({failure(done)}); {advice}") from None
