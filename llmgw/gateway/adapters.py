@@ -6,16 +6,8 @@ from llmgw.gateway.table import Model, Table
 from llmgw.relay.errors import ApiError
 
 
-class Unsuited:
-    """The backends that a request for an adapter must avoid. It also covers those that appear while it waits."""
-
-    def __init__(self, adapter: str, api: Api, table: Table, failed: tuple[Backend, ...]) -> None:
-        self._adapter, self._api, self._table, self._failed = adapter, api, table, failed
-
-    def __contains__(self, backend: object) -> bool:
-        assert isinstance(backend, Backend)
-        lacks_it = self._adapter not in backend.adapters
-        return lacks_it or backend in self._failed or _ignores_adapters(self._table, backend, self._api)
+def applies_adapter(table: Table, backend: Backend, adapter: str, api: Api) -> bool:
+    return adapter in backend.adapters and not _ignores_adapters(table, backend, api)
 
 
 def _ignores_adapters(table: Table, backend: Backend, api: Api) -> bool:

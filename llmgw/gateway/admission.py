@@ -19,7 +19,6 @@ from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Model, Table
 from llmgw.gateway.waiting import WaitingKeys
 from llmgw.proto.traffic import Demand, Outcome
-from llmgw.relay.errors import ApiError
 
 REVIEW_EVERY = 0.2
 MOST_TOKENS = 2**31
@@ -51,21 +50,16 @@ class Admission:
         table.on_change.append(self.review)
 
     def admit(self, key: Key, model: Model, body: Body) -> "Ticket":
-        """A refusal is counted here."""
+        """Raises `ApiError` if the key is at one of its limits."""
         name = model.name
         queue = self._queues.get(name)
         if queue is None:
             queue = Queue(name, self.table, self.shared, self.chooser, self.settings, self._any_backend)
             self._queues[name] = queue
-        try:
-            return Ticket(self, queue, key, model, body)
-        except ApiError as error:
-            self.refused(name, error.status)
-            raise
+        return Ticket(self, queue, key, model, body)
 
-    def refused(self, model: str, status: int) -> None:
-        """Counts a request that got no ticket."""
-        outcome: Outcome = "limited" if status == 429 else "failed" if status >= 500 else "rejected"
+    def count_refusal(self, model: str, outcome: Outcome) -> None:
+        """For a request that got no ticket."""
         self.meter.models[model].requests[outcome] += 1
 
     def demand(self) -> dict[str, Demand]:
@@ -107,21 +101,21 @@ class Admission:
 
 
 class Ticket:
-    """One request, from its admission until `close`."""
+    """Keeps what one admitted request holds: its part of the key's limits, and a slot or a place in the queue."""
 
     __slots__ = (
         "_admission",
+        "_awaits_token",
         "_backend",
         "_began",
         "_chain",
         "_estimate",
         "_first_token",
+        "_had_backend",
         "_key",
-        "_owed",
         "_prompt_estimate",
         "_queue",
         "_row",
-        "_served",
         "_waiter",
         "continued",
         "retries",
@@ -132,11 +126,14 @@ class Ticket:
         self._queue = queue
         self._key = key
         self._began = now = time.monotonic()
-        self.retries = self.continued = self._estimate = self._row = 0
+        self.retries = self._estimate = self._row = 0
+        self.continued = False
         self._backend: Backend | None = None
         self._waiter: Waiter | None = None
         self._first_token: float | None = None
-        self._owed = self._served = False
+        self._awaits_token = False
+        """Whether it counts in its backend's `unanswered`."""
+        self._had_backend = False
         if key.tpm is not None:
             self._prompt_estimate, answers = held_tokens(body)
             self._estimate = min(self._prompt_estimate + answers, MOST_TOKENS)
@@ -160,7 +157,7 @@ class Ticket:
 
     def _take(self, room: Room, now: float) -> Backend:
         self._backend = backend = self._admission.chooser.take(room, self._chain, now)
-        self._owed = self._served = True
+        self._awaits_token = self._had_backend = True
         queue = self._queue
         queue.in_flight += 1
         if queue.in_flight > queue.peak:
@@ -174,14 +171,11 @@ class Ticket:
         self._waiter = waiter = Waiter(self._key, avoid, self._take, result, time.monotonic_ns())
         try:
             # One that a backend has failed has had its turn already.
-            queue.join(waiter, first=self._served)
+            queue.join(waiter, first=self._had_backend)
             if waiter.state == "waking" and queue.waiting <= 1:
                 admission.urgent.set()
             admission.keep_reviewing()
             return await waiter.result
-        except asyncio.CancelledError:
-            self.give_back()
-            raise
         finally:
             self._stop_waiting()
 
@@ -195,10 +189,10 @@ class Ticket:
         now = time.monotonic()
         if self._first_token is None:
             self._first_token = now - self._began
-        if self._owed and (backend := self._backend):
-            self._owed = False
-            backend.owed -= 1
-            backend.owed_since = now
+        if self._awaits_token and (backend := self._backend):
+            self._awaits_token = False
+            backend.unanswered -= 1
+            backend.unanswered_since = now
 
     def note_waiting(self, now: float) -> None:
         """Call it about once a second while the request has no token."""
@@ -210,13 +204,14 @@ class Ticket:
         """Whether a request of another key waits for the model, in any worker."""
         return self._admission.waiting.other_than(self._queue.mark, self._key.mark, now)
 
-    def give_back(self) -> None:
+    def free_slot(self) -> None:
         """Frees the backend's slot, before a retry or a continuation, or once the engine has done its work."""
         if (backend := self._backend) is None:
             return
         admission, queue = self._admission, self._queue
         self._backend = None
-        backend.owed -= self._owed
+        if self._awaits_token:
+            backend.unanswered -= 1
         queue.in_flight -= 1
         admission.shared.backends.words[backend.cell] -= 1
         if queue.waiting:
@@ -228,9 +223,9 @@ class Ticket:
                 queue.serve()
 
     def close(
-        self, outcome: Outcome, prompt_tokens: int, completion_tokens: int, guessed: bool = False
+        self, outcome: Outcome, prompt_tokens: int, completion_tokens: int, estimated: bool = False
     ) -> None:
-        """Call it exactly once. `guessed`: no backend has said how long the prompt is."""
+        """Call it exactly once. `estimated`: no backend has said how long the prompt is."""
         admission, now = self._admission, time.monotonic()
         if not (0 <= prompt_tokens <= MOST_TOKENS and 0 <= completion_tokens <= MOST_TOKENS):
             prompt_tokens = min(max(prompt_tokens, 0), MOST_TOKENS)
@@ -239,21 +234,21 @@ class Ticket:
         if self._waiter:
             self._stop_waiting()
         if self._backend and outcome == "ok":
-            self._backend.owed_since = now
-        self.give_back()
+            self._backend.unanswered_since = now
+        self.free_slot()
         if self._row:
             counted = 0 if self._key.tpm is None else tokens
-            if counted and guessed:
+            if counted and estimated:
                 counted = max(tokens, min(self._prompt_estimate, MOST_TOKENS) + completion_tokens)
             admission.quotas.leave(self._row, self._began, self._estimate, counted, now)
         tallies = admission.meter.models[self._queue.model]
         tallies.requests[outcome] += 1
-        if self.retries or self.continued:
-            tallies.retries += self.retries
-            tallies.continued += self.continued
+        tallies.retries += self.retries
+        if self.continued:
+            tallies.continued += 1
         if self._first_token is not None:
             tallies.first_token.add(self._first_token)
-        if tokens or (self._served and outcome in ("ok", "aborted")):
+        if tokens or (self._had_backend and outcome in ("ok", "aborted")):
             tallies.duration.add(now - self._began)
             use = tallies.keys[self._key.sha256]
             use[0] += 1

@@ -16,8 +16,8 @@ class Api:
     stream: type[Stream] | None
     probe: dict[str, Any]
     """Its smallest request, but for the model."""
-    mark: bytes
-    """Text that each of its answers holds."""
+    answer_holds: bytes
+    """Text that is in each of its answers."""
 
 
 _HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}

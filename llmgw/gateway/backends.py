@@ -39,7 +39,7 @@ class Backend:
     ) -> None:
         self.name = quote(name, safe=":/@[]#")
         self.header = (REPLICA_HEADER.encode(), self.name.encode())
-        self.field = b"%b: %b\r\n" % self.header
+        self.header_line = b"%b: %b\r\n" % self.header
         self.pool = pool
         self.checks = checks or pool
         """For an endpoint's checks. It keeps no connection, since an idle one can hold a thread of the server."""
@@ -62,9 +62,9 @@ class Backend:
         """The model and the API of a request that it failed since, and how. The fault may be the request's."""
         self.row = self.cell = 0
         """Where the workers' counts of its requests were last found, and where this worker's is."""
-        self.owed = 0
-        """Requests whose answer has not begun. None has since `owed_since`."""
-        self.owed_since = 0.0
+        self.unanswered = 0
+        """Requests whose answer has not begun. None has since `unanswered_since`."""
+        self.unanswered_since = 0.0
         self.last_turn = 0
 
     @property

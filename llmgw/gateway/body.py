@@ -55,7 +55,7 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Body:
-    __slots__ = ("asked", "content", "estimate", "model", "stream")
+    __slots__ = ("asked", "content", "estimate", "has_no_links", "model", "stream")
 
     def __init__(self, content: bytes) -> None:
         self.asked = asked = _envelope.decode(content)
@@ -64,6 +64,8 @@ class Body:
         self.stream = bool(asked.stream)
         self.estimate: tuple[int, int] | None = None
         """Kept by `held_tokens`."""
+        self.has_no_links = False
+        """Set by `media.refusal`, so that a retry does not search again."""
 
     @property
     def wants(self) -> tuple[bool, bool, bool]:
@@ -98,7 +100,7 @@ class Body:
     def for_model(self, model: str) -> bytes:
         return self.content if model == self.model else msgspec.json.encode({**self.fields(), "model": model})
 
-    def counted(self, model: str, dialect: Dialect) -> bytes:
+    def with_usage(self, model: str, dialect: Dialect) -> bytes:
         """For a stream of chunks, which gives its usage only when it is asked to."""
         asked = self.asked
         if model == self.model and asked.stream_options is asked.timings_per_token is msgspec.UNSET:

@@ -14,7 +14,7 @@ def allowed(table: Table, key: Key) -> dict[str, Model]:
 
 async def find_model(table: Table, key: Key, name: str) -> Model:
     """A model that was applied a moment ago may still be on its way."""
-    if model := await table.soon(lambda: table.models.get(name)):
+    if model := await table.find_fresh(lambda: table.models.get(name)):
         return model
     name = name[:200]
     hint = did_you_mean(name, allowed(table, key))

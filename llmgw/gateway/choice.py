@@ -31,7 +31,7 @@ class Chooser:
             backend.row = row = sheet.find(backend.mark)
             load = sheet.words[row] if workers == 1 else sum(sheet.words[row : row + workers])
             if not backend.slots or load < backend.slots:
-                silent = backend.owed and now - backend.owed_since > SILENT_AFTER
+                silent = backend.unanswered and now - backend.unanswered_since > SILENT_AFTER
                 room[backend] = load + SILENT_LOAD if silent else load
         return room
 
@@ -41,9 +41,9 @@ class Chooser:
         backend.cell = cell = backend.row + shared.worker
         shared.backends.words[cell] += 1
         backend.last_turn = next(self._turns)
-        if not backend.owed:
-            backend.owed_since = now
-        backend.owed += 1
+        if not backend.unanswered:
+            backend.unanswered_since = now
+        backend.unanswered += 1
         if chain:
             prefixes.remember(shared.prefixes, chain, backend.tag)
         return backend

@@ -56,8 +56,8 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 class ChunkStream(Stream):
     __slots__ = (
         "_before",
+        "_events_before",
         "_first",
-        "_heard_before",
         "_overlap",
         "_resumed",
         "_told_usage",
@@ -65,15 +65,15 @@ class ChunkStream(Stream):
         "_wants_timings",
         "_wants_usage",
         "finishes",
-        "running",
         "text",
         "unsafe",
+        "usage_per_chunk",
     )
 
     def __init__(self, body: Body) -> None:
         super().__init__(body)
         self._wants_usage, self._wants_running, self._wants_timings = body.wants
-        self.running = False
+        self.usage_per_chunk = False
         """Whether the present backend was asked for usage in every chunk."""
         self.text = bytearray()
         self.unsafe = ""
@@ -83,32 +83,32 @@ class ChunkStream(Stream):
         self._resumed = self._told_usage = False
         self._before = 0
         """The tokens that earlier backends gave."""
-        self._heard_before = 0
+        self._events_before = 0
         self._overlap = ""
 
     def resume(self, overlap: str) -> None:
         """What follows is another backend's. It may begin by repeating `overlap`."""
         self._events = Events()
         self._resumed, self._overlap, self._before = True, overlap, self.completion
-        self.error, self.flowing, self._heard_before = None, False, self.heard
+        self.error, self.flowing, self._events_before = None, False, self.event_count
 
     def _read(self, event: bytes, payload: bytes) -> bytes:
         if payload == b"[DONE]":
-            if self.heard == self._heard_before:
+            if self.event_count == self._events_before:
                 self.error = reported("its stream was empty")
                 return b""
-            self.over = True
+            self.outcome = "ok"
             return event
         try:
             chunk = _decode(payload)
         except UNREADABLE:
             if self._is_broken(event, payload):
                 return b""
-            self.heard += 1
+            self.event_count += 1
             self.unsafe, self.flowing = "it holds a chunk that is not plain text", True
             self.completion += 1
             return event
-        self.heard += 1
+        self.event_count += 1
         if chunk.error:
             self.error = reported(chunk.error)
             return b""
@@ -171,8 +171,9 @@ class ChunkStream(Stream):
         if not chunk.choices:
             self._told_usage = True
             return event if self._wants_usage else b""
-        if self._wants_running or (self._wants_usage and not self.running):
-            self._told_usage |= last and not self.running
+        if self._wants_running or (self._wants_usage and not self.usage_per_chunk):
+            if last and not self.usage_per_chunk:
+                self._told_usage = True
             return event
         return b"data: " + _without(payload, "usage", _USAGE)
 

@@ -13,7 +13,7 @@ from llmgw.gateway.chunks import ChunkStream
 from llmgw.gateway.dialects import Dialect
 from llmgw.gateway.estimate import estimated_prompt
 from llmgw.gateway.usage import UNREADABLE
-from llmgw.relay.errors import UpstreamError
+from llmgw.relay.errors import ApiError, UpstreamError
 
 _UNREADABLE_VALUE = object()
 _MAXIMA = ("max_completion_tokens", "max_tokens", "n_predict")
@@ -24,7 +24,7 @@ _STRUCTURED = (
 
 
 class Continuation:
-    """Made when a stream is cut, from all that the client has had."""
+    """Finishes a cut stream, or says why another backend cannot, or writes the request that lets it go on."""
 
     def __init__(self, api: Api, body: Body, stream: ChunkStream) -> None:
         self._chat = api is CHAT
@@ -40,9 +40,14 @@ class Continuation:
 
     @property
     def _choices(self) -> float:
-        each, prompt = self._get("n") or self._get("n_cmpl") or 1, None if self._chat else self._get("prompt")
-        several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        return each * (len(prompt or ()) if several else 1) if isinstance(each, int) else float("inf")
+        each = self._get("n") or self._get("n_cmpl") or 1
+        if not isinstance(each, int):
+            return float("inf")
+        prompt = None if self._chat else self._get("prompt")
+        # A list of numbers is the tokens of one prompt.
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            return each * len(prompt)
+        return each
 
     def _maxima(self, dialect: Dialect) -> dict[str, int]:
         given = {name: most for name in _MAXIMA if isinstance(most := self._get(name), int) and most > 0}
@@ -64,14 +69,14 @@ class Continuation:
         return stream.ending(last)
 
     @property
-    def afresh(self) -> bool:
+    def _from_the_start(self) -> bool:
         """Whether the client has had no token, so that any backend can simply be asked the same."""
         return not self._stream.completion and not self._stream.finishes
 
     def obstacle(self) -> str:
         """Why it would be unsafe to go on. Empty if it is safe."""
         get = self._get
-        if self.afresh:
+        if self._from_the_start:
             return ""
         if self._stream.unsafe:
             return self._stream.unsafe
@@ -109,11 +114,17 @@ class Continuation:
 
     def suits(self, dialect: Dialect) -> bool:
         """Any engine completes a longer prompt. One that we do not know would begin a chat's answer again."""
-        return self.afresh or not self._chat or dialect.continues_with is not None
+        return self._from_the_start or not self._chat or dialect.continues_with is not None
 
-    def request(self, dialect: Dialect) -> tuple[Body, str]:
+    def resume(self, dialect: Dialect) -> Body:
+        """Prepares the stream for another backend's chunks, and returns what that backend is asked."""
+        body, overlap = self._request(dialect)
+        self._stream.resume(overlap)
+        return body
+
+    def _request(self, dialect: Dialect) -> tuple[Body, str]:
         """The request, and the end of the text that it leaves out, which the engine may therefore repeat."""
-        if self.afresh:
+        if self._from_the_start:
             return self._body, ""
         text, made, overlap = self._stream.text.decode(), self._stream.completion, ""
         fields: dict[str, Any] = dict(self._fields)
@@ -136,12 +147,16 @@ class Continuation:
         return Body(msgspec.json.encode(fields)), overlap
 
 
-async def engine_of(backend: Backend, patience: float) -> str:
+def cannot_continue(cut: ApiError, why: str) -> ApiError:
+    return ApiError(cut.status, cut.code, f"{cut}; the answer cannot be continued: {why}")
+
+
+async def engine_of(backend: Backend, timeout: float) -> str:
     """An engine gives its own name as the owner of its models, which tells an endpoint's."""
     if backend.is_replica:
         return backend.engine
     with suppress(UpstreamError, TimeoutError, LookupError, TypeError, *UNREADABLE):
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             with await backend.pool.request(b"GET", backend.base + b"/models") as response:
                 owner = msgspec.json.decode(await response.read_up_to(2**20))["data"][0]["owned_by"]
         return str(owner)

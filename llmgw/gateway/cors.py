@@ -12,8 +12,8 @@ class Cors:
     def __init__(self, origins: Iterable[str]) -> None:
         self.origins = frozenset(origin.lower().rstrip("/").encode() for origin in origins)
 
-    def mark(self, exchange: Exchange) -> bool:
-        """Whether its origin is allowed. Errors are marked too, or a page could not read them."""
+    def add_headers(self, exchange: Exchange) -> bool:
+        """Returns whether its origin is allowed. Errors get them too, or a page could not read them."""
         origin = exchange.headers.get(b"origin", b"")
         if b"*" in self.origins:
             exchange.always = b"access-control-allow-origin: *\r\n" + _EXPOSED
@@ -25,7 +25,7 @@ class Cors:
         return True
 
     def preflight(self, exchange: Exchange) -> None:
-        if not self.mark(exchange):
+        if not self.add_headers(exchange):
             message = "this origin may not call the gateway; add it to `gateway.cors_origins` in server.yaml"
             raise ApiError(403, "origin_not_allowed", message)
         # The official clients send many headers of their own. None reaches a backend.

@@ -19,4 +19,4 @@ def no_table(table: Table) -> ApiError:
     if table.revoked:
         return ApiError(503, "gateway_revoked", "this gateway's certificate is revoked; use another gateway")
     message = "the gateway has not yet heard from a server, so it knows no keys and no models"
-    return ApiError(503, "gateway_starting", message, headers=[(b"retry-after", b"2")])
+    return ApiError(503, "gateway_starting", message, retry_after=2)

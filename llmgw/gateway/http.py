@@ -6,12 +6,9 @@ import time
 import weakref
 
 from llmgw.config.gateway import GatewayTls
-from llmgw.gateway.apis import APIS, refuse
 from llmgw.gateway.app import App
 from llmgw.gateway.certificate import Certificate
-from llmgw.gateway.dispatch import RETRY_AFTER
 from llmgw.gateway.limits import Limits
-from llmgw.proto.traffic import NO_MODEL
 from llmgw.relay.caller import Caller
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
@@ -44,11 +41,7 @@ class HttpServer(Server):
         self._app.on_head(exchange)
 
     def refuse(self, exchange: Exchange, error: ApiError) -> None:
-        if self._app.cors.origins:
-            self._app.cors.mark(exchange)
-        if exchange.method == b"POST" and exchange.target.partition(b"?")[0] in APIS:
-            self._app.admission.refused(NO_MODEL, error.status)
-        refuse(exchange, error)
+        self._app.refuse(exchange, error)
 
     async def start(self, sock: socket.socket) -> None:
         tune_for_relaying()
@@ -78,13 +71,13 @@ class HttpServer(Server):
             message = "the gateway is stopping; send the request again"
             for caller in list(self.callers):
                 if exchange := caller.current:
-                    self.fail(exchange, ApiError(503, "gateway_stopping", message, headers=[RETRY_AFTER]))
+                    self.fail(exchange, ApiError(503, "gateway_stopping", message, retry_after=2))
             until = time.monotonic() + LAST_WORDS
             while self.callers and time.monotonic() < until:
                 await asyncio.sleep(0.02)
         finally:
             self.close()
-            self._app.fleet.prober.close()
+            self._app.close()
 
     def stop(self, grace: float, *, replaced: bool = False) -> None:
         """Takes no more connections, and after `grace` ends the open requests with an error."""

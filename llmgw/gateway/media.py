@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
+from llmgw.gateway.body import Body
 from llmgw.relay.errors import ApiError
 
 _MEDIA = ("image_url", "audio_url", "video_url", "input_audio", "input_video", "source")
@@ -12,7 +13,15 @@ _ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
 """JSON can spell `h` as an escape too. Only a body that could hold a link is worth parsing."""
 
 
-def refusal(content: bytes) -> ApiError | None:
+def refusal(body: Body) -> ApiError | None:
+    if body.has_no_links:
+        return None
+    error = _search(body.content)
+    body.has_no_links = error is None
+    return error
+
+
+def _search(content: bytes) -> ApiError | None:
     may_have_one = b"http" in content and any(key in content for key in _QUOTED)
     if not may_have_one and not _ESCAPED_LETTER.search(content):
         return None

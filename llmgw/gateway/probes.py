@@ -5,9 +5,9 @@ import asyncio
 import msgspec
 
 from llmgw.gateway import endpoints
-from llmgw.gateway.answer import BACKENDS_OWN
 from llmgw.gateway.apis import Api
 from llmgw.gateway.backends import Backend
+from llmgw.gateway.failures import BACKENDS_OWN
 from llmgw.gateway.table import Table
 from llmgw.gateway.validity import NoAnswer, read_answer
 from llmgw.proto.runner import HEALTH_PATH
@@ -96,7 +96,7 @@ async def _answers(backend: Backend, model: str, api: Api | None) -> bool:
         async with asyncio.timeout(PATIENCE):
             with await backend.pool.request(*request) as response:
                 body = await response.read_up_to(2**20)
-        if api is not None and response.status < 300 and read_answer(body, api.mark).is_error:
+        if api is not None and response.status < 300 and read_answer(body, api.answer_holds).is_error:
             return False
     except (UpstreamError, TimeoutError, NoAnswer):
         return False

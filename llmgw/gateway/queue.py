@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.choice import Chooser, Room
+from llmgw.gateway.failures import unavailable
 from llmgw.gateway.shared import TURNS, Shared, mark
 from llmgw.gateway.table import Key, Table
 from llmgw.relay.errors import ApiError
@@ -18,7 +19,6 @@ STALE_AFTER = 1_000_000_000
 _NEVER = 2**63 - 1
 # What each worker posts in the model's row, after the counts of waiting requests.
 _TURN, _ARRIVED, _LOOKED, _LONGEST = 1, 2, 3, 4
-_RETRY_AFTER = (b"retry-after", b"2")
 
 
 @dataclass(eq=False, slots=True)
@@ -160,7 +160,7 @@ class Queue:
             message = (
                 f"model {self.model!r} is busy, and its queue of {self._size} is full; try again shortly"
             )
-            self._refuse(line[-1], ApiError(429, "queue_full", message, headers=[_RETRY_AFTER]))
+            self._refuse(line[-1], ApiError(429, "queue_full", message, retry_after=2))
 
     def _review(self, waiter: Waiter, now: float) -> None:
         table = self._table
@@ -189,8 +189,7 @@ class Queue:
             else:
                 down = (f"{each.name}: {each.why_down}" for each in model.backends if each.down)
                 why = next(down, model.route.why_empty or "it has no replica that serves")
-            message = f"model {self.model!r} cannot answer now: {why}"
-            self._refuse(waiter, ApiError(503, "model_unavailable", message, headers=[_RETRY_AFTER]))
+            self._refuse(waiter, unavailable(self.model, why))
 
     def _refuse(self, waiter: Waiter, error: ApiError) -> None:
         self._remove(waiter)

@@ -44,7 +44,7 @@ class Quotas:
                 words[spent + WINDOW] = used + tokens
                 return row
         message = f"key {key.name!r} is at its limit of {limit}; try again in {wait} s"
-        raise ApiError(429, "rate_limit_exceeded", message, headers=[(b"retry-after", b"%d" % wait)])
+        raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait)
 
     def leave(self, row: int, entered: float, estimated: int, tokens: int, now: float) -> None:
         """Replaces the estimate with the true count."""

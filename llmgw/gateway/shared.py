@@ -87,7 +87,7 @@ class Sheet:
                 marks[row] = wanted
                 return row
         message = "the gateway tracks too many keys or replicas at once; spread them over more gateways"
-        raise ApiError(503, "gateway_full", message, headers=[(b"retry-after", b"%d" % WINDOW)])
+        raise ApiError(503, "gateway_full", message, retry_after=WINDOW)
 
     def rows(self) -> list[tuple[int, int]]:
         """Each mark, and where its counts start."""

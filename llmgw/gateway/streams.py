@@ -9,21 +9,24 @@ from llmgw.gateway.body import Body
 from llmgw.gateway.events import Events, data_of
 from llmgw.gateway.usage import UNREADABLE, Usage, is_json
 from llmgw.gateway.validity import NoAnswer, leniently
+from llmgw.proto.traffic import Outcome
 from llmgw.relay.errors import ApiError
 
 
 class Stream(ABC):
-    __slots__ = ("_events", "completion", "error", "failed", "flowing", "heard", "over", "prompt")
+    """Turns a backend's bytes into the client's events, and counts their tokens. Each API has a subclass."""
+
+    __slots__ = ("_events", "completion", "error", "event_count", "flowing", "outcome", "prompt")
 
     def __init__(self, body: Body) -> None:
         self._events = Events()
         self.prompt = self.completion = 0
-        self.heard = 0
-        """Counts events, but not those that only keep the connection alive: a hung engine sends them too."""
+        self.event_count = 0
+        """Leaves out those that only keep the connection alive: a hung engine sends them too."""
         self.flowing = False
         """Whether the present backend has given a token."""
-        self.over = self.failed = False
-        """`failed`: it is over, and its last event told the client of a failure."""
+        self.outcome: Outcome | None = None
+        """Set by its last event, which may itself tell the client of a failure."""
         self.error: ApiError | None = None
         """What the backend reported in an event. That event and those after it are not passed on."""
 
@@ -33,12 +36,12 @@ class Stream(ABC):
         for event in self._events.feed(data):
             if payload := data_of(event):
                 event = self._read(event, payload)
-            elif not self.heard:
+            elif not self.event_count:
                 # A comment would begin the answer, and no other backend could then take the request.
                 continue
             if event:
                 passed.append(event)
-            if self.over or self.error:
+            if self.outcome or self.error:
                 break
         if not passed:
             return b""
@@ -112,11 +115,11 @@ class _TypedStream(Stream):
         except UNREADABLE:
             if self._is_broken(event, payload):
                 return b""
-            self.heard += 1
+            self.event_count += 1
             return event
         kind = said.type
         if kind in ("ping", "keepalive"):
-            return event if self.heard else b""
+            return event if self.event_count else b""
         if said.error or kind == "error" or (not kind and isinstance(said.message, str)):
             self.error = reported(said.error or {"code": said.code, "message": said.message})
             return b""
@@ -124,7 +127,7 @@ class _TypedStream(Stream):
             # llama.cpp's Messages stream gives the error's fields with nothing round them.
             self.error = reported({"code": said.code, "message": said.message, "type": kind})
             return b""
-        self.heard += 1
+        self.event_count += 1
         self._number = self._number + 1 if said.sequence_number is None else said.sequence_number
         if kind == "content_block_delta" or kind.endswith(".delta"):
             self.completion += 1
@@ -135,7 +138,7 @@ class _TypedStream(Stream):
             if kind != "message_start":
                 self.completion = usage.completion or self.completion
         if kind in self.LAST:
-            self.over, self.failed = True, kind == "response.failed"
+            self.outcome = "failed" if kind == "response.failed" else "ok"
         return event
 
 

@@ -174,7 +174,7 @@ class Table:
             log.warning("leaving out backend %r: %s", entry.id, error)
             return None
 
-    async def soon(self, look: Callable[[], T | None]) -> T | None:
+    async def find_fresh(self, look: Callable[[], T | None]) -> T | None:
         """What `look` finds in a table that is no older than this call: a new key may still be on its way."""
         if found := look():
             return found

@@ -45,8 +45,8 @@ def check_start(text: bytes) -> None:
         raise NoAnswer("it sent something other than JSON" if first else "it sent an empty answer")
 
 
-def read_answer(whole: bytes, mark: bytes) -> Answer:
-    """`mark` is the API's. Raises `NoAnswer`."""
+def read_answer(whole: bytes, expected: bytes) -> Answer:
+    """`expected` is the API's `answer_holds`. Raises `NoAnswer`."""
     try:
         answer = _decode(whole)
     except UNREADABLE:
@@ -56,7 +56,7 @@ def read_answer(whole: bytes, mark: bytes) -> Answer:
             raise NoAnswer("it sent JSON that is no answer") from None
         fields = found if isinstance(found, dict) else {}
         answer = Answer(error=fields.get("error"), object=fields.get("object"))
-    if answer.usage is None and not (answer.error or mark in whole):
+    if answer.usage is None and not (answer.error or expected in whole):
         raise NoAnswer("it sent JSON that is no answer")
     return answer
 

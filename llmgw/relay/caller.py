@@ -25,7 +25,7 @@ SLOWEST_BODY = 1024
 
 def _busy() -> ApiError:
     message = "this key's open requests hold too much memory; finish some, and send this one again"
-    return ApiError(503, "gateway_busy", message, headers=[(b"retry-after", b"2")])
+    return ApiError(503, "gateway_busy", message, retry_after=2)
 
 
 class Caller(asyncio.Protocol):
@@ -35,8 +35,8 @@ class Caller(asyncio.Protocol):
         self.server = server
         self.blocked_since = 0.0
         """Zero while the caller keeps up."""
-        self.memo: tuple[object, str] | None = None
-        """For the server, from one request to the next."""
+        self.last_key: tuple[object, str] | None = None
+        """The headers that held the last request's key, and its digest, so that the server hashes it only once."""
         # The parser calls these containers' own methods, which spares each header a Python call.
         self._url = bytearray()
         self._fields: dict[bytes, bytes] = {}

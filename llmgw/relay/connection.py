@@ -58,7 +58,7 @@ class Call:
         if self.connection is not None:
             self.connection.abort()
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """For an answer that lacks only its framing's end, which is worth a wait: a handshake takes 5 ms."""
         self.receiver = None
         if self.connection is not None:

@@ -41,12 +41,15 @@ class ApiError(Exception):
         *,
         param: str | None = None,
         headers: Headers | None = None,
+        retry_after: int | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
         self.headers = headers or []
+        if retry_after is not None:
+            self.headers.append((b"retry-after", b"%d" % retry_after))
 
     def openai_body(self) -> bytes:
         kind = "server_error" if self.status >= 500 else _OPENAI.get(self.status, "invalid_request_error")

@@ -38,7 +38,7 @@ def test_renaming_the_model_leaves_every_other_value_as_it_was():
 )
 def test_asking_for_usage_keeps_the_clients_other_options(options):
     content = f'{{"model": "a", "stream": true{options}}} \n'.encode()
-    sent = parse_body(content).counted("a", UNKNOWN)
+    sent = parse_body(content).with_usage("a", UNKNOWN)
     expected = {"include_usage": True} | ({"new": 1} if "new" in options else {})
     assert json.loads(sent) == {"model": "a", "stream": True, "stream_options": expected}
     assert sent.count(b"stream_options") == 1
@@ -49,7 +49,7 @@ def test_a_body_with_too_many_fields_of_its_own_is_refused(shape):
     def with_fields(number):
         return shape % b",".join(b'"%d":0' % each for each in range(number))
 
-    assert json.loads(parse_body(with_fields(MAX_FIELDS - 2)).counted("b", UNKNOWN))["model"] == "b"
+    assert json.loads(parse_body(with_fields(MAX_FIELDS - 2)).with_usage("b", UNKNOWN))["model"] == "b"
     with pytest.raises(ApiError, match="more than 65,536 fields"):
         parse_body(with_fields(MAX_FIELDS))
     nested = parse_body(b'{"model":"a","metadata":%b}' % with_fields(MAX_FIELDS))

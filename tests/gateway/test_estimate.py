@@ -84,7 +84,7 @@ def test_fields_of_the_wrong_shape_are_left_for_the_engine_to_refuse(fields):
 
 async def test_a_prompt_that_no_backend_counted_keeps_its_estimate():
     seats, digits = Seats(chat("x"), key(tpm=10_000)), parse_body(LARGE["digits"])
-    seats.admit(body=digits).close("aborted", estimated_prompt(digits), 0, guessed=True)
+    seats.admit(body=digits).close("aborted", estimated_prompt(digits), 0, estimated=True)
     with pytest.raises(ApiError, match="10000 tokens a minute"):
         seats.admit()
 

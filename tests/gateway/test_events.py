@@ -28,7 +28,7 @@ def test_a_models_own_words_neither_end_a_stream_nor_count_as_usage():
     stream = new_stream()
     words = '\n\ndata: [DONE]\n\ndata: {"error": {"finish_reason": "stop"}},"usage":{"prompt_tokens":9}'
     assert stream.feed(chunk(words, usage=counts(2, 1))) == chunk(words)
-    assert (stream.over, stream.error, stream.finishes, stream.prompt) == (False, None, 0, 2)
+    assert (stream.outcome, stream.error, stream.finishes, stream.prompt) == (None, None, 0, 2)
 
 
 @pytest.mark.parametrize("style", [{}, {"separators": (",", ":")}, {"indent": 1}, {"sort_keys": True}])
@@ -44,7 +44,7 @@ def test_a_last_done_without_its_blank_line_is_completed_but_half_an_event_is_no
     stream, cut = new_stream(), new_stream()
     stream.feed(chunk("a"))
     assert stream.feed(DONE.strip()) == cut.feed(chunk("a")[:-3]) == b""
-    assert (stream.rest(), stream.over) == (DONE, True)
+    assert (stream.rest(), stream.outcome) == (DONE, "ok")
     assert (cut.rest(), cut.completion) == (b"", 0)
 
 

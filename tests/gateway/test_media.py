@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from llmgw.gateway import media
+from llmgw.gateway.body import Body
 from tests.gateway.harness import route, text_of
 from tests.gateway.scripted import DONE, chunk
 
@@ -45,5 +46,5 @@ def test_other_images_and_links_in_text_pass(gateway, script, engine, image):
 
 @pytest.mark.parametrize(("plain", "escaped"), [("http", "\\u0068ttp"), ("image_url", "image\\u005furl")])
 def test_a_link_is_found_however_its_json_is_spelt(plain, escaped):
-    body = json.dumps({"messages": said({"type": "image_url", "image_url": {"url": URL}})})
-    assert media.refusal(body.replace(plain, escaped).encode()).status == 400
+    body = json.dumps({"model": "chat", "messages": said({"type": "image_url", "image_url": {"url": URL}})})
+    assert media.refusal(Body(body.replace(plain, escaped).encode())).status == 400

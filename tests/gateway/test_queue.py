@@ -26,6 +26,11 @@ async def drain(holder, waiting):
     return order
 
 
+def leave(task):
+    task.cancel()
+    task.ticket.close("aborted", 0, 0)
+
+
 def refusal(task):
     error = task.exception()
     return error.status, str(error)
@@ -72,9 +77,9 @@ async def test_a_client_that_leaves_frees_its_place_even_as_its_slot_arrives():
     seats = Seats(chat("x", slots=1))
     holder, _ = seats.hold()
     early, late, last = [await seats.queue() for _ in range(3)]
-    early.cancel()
+    leave(early)
     holder.close("ok", 1, 1)
-    late.cancel()
+    leave(late)
     await settle()
     assert last.result().name == "x"
     assert seats.workers[0].demand()["chat"] == Demand(in_flight=1, queued=0, peak=4)
@@ -84,7 +89,7 @@ async def test_a_retry_goes_ahead_of_its_key_and_blocks_nobody_from_the_backend_
     seats = Seats(chat("x", "y", slots=1))
     (failed, _), (holder, _) = seats.hold(), seats.hold()
     first, second = await seats.queue(), await seats.queue()
-    failed.give_back()
+    failed.free_slot()
     retry = asyncio.create_task(failed.wait({seats.backend("x")}))
     await settle()
     first.ticket.close("ok", 1, 1)

@@ -118,13 +118,13 @@ async def test_a_batch_holds_each_key_and_outcome_under_the_models_own_name(cloc
     whole.first_token()
     clock.now += 2
     whole.first_token()
-    whole.retries, whole.continued = 2, 1
+    whole.retries, whole.continued = 2, True
     whole.close("ok", 5, 7)
     seats.hold()[0].close("aborted", 3, 1)
     seats.hold()[0].close("rejected", 0, 0)
     seats.hold(key=seats.keys[1])[0].close("ok", -4, 10**30)
-    retry_after(seats)
-    seats.workers[0].refused(NO_MODEL, 404)
+    seats.workers[0].count_refusal("chat", "limited")
+    seats.workers[0].count_refusal(NO_MODEL, "rejected")
     batch = meter.batch()
     usage = [
         (use.key, use.model, use.requests, use.prompt_tokens, use.completion_tokens) for use in batch.usage

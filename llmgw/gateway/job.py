@@ -1,4 +1,4 @@
-"""What the gateway's jobs share."""
+"""Lets a job that runs in callbacks wait for something."""
 
 import asyncio
 import logging
@@ -16,13 +16,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Work:
-    """Runs in callbacks. Only a request that has to wait for something gets a task."""
-
-    __slots__ = ("_exchange", "_task")
+class BaseJob:
+    """Answers one exchange, as a relay `Job`. It gets a task only while it has to wait for something."""
 
     def __init__(self, exchange: Exchange) -> None:
-        """The subclasses that every request makes do this themselves, which is several times as fast."""
         self._exchange = exchange
         self._task: asyncio.Task[Any] | None = None
         exchange.job = self
@@ -45,7 +42,7 @@ class Work:
         except Exception as raised:  # noqa: BLE001
             error = raised
         if error is not None and (job := self._exchange.job):
-            job.fail(error if isinstance(error, ApiError) else fault(error))
+            job.fail(error if isinstance(error, ApiError) else internal_error(error))
 
     def _stop_waiting(self) -> None:
         if self._task is not None:
@@ -69,7 +66,7 @@ class Work:
         refuse(self._exchange, error)
 
 
-def fault(error: BaseException) -> ApiError:
+def internal_error(error: BaseException) -> ApiError:
     """Logs where a bug struck, but not the exception's text, which could quote a prompt."""
     where = "".join(traceback.format_tb(error.__traceback__))
     log.error("a request failed. Traceback:\n%s%s", where, type(error).__name__)

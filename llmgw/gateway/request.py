@@ -1,0 +1,307 @@
+"""An inference request, from its head to its last byte. `states.py` has the table that it follows."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from llmgw.gateway import auth, catalog, failures, media
+from llmgw.gateway.adapters import check_adapter
+from llmgw.gateway.admission import Admission, Ticket
+from llmgw.gateway.apis import Api, refuse
+from llmgw.gateway.attempt import Attempt
+from llmgw.gateway.backends import Backend
+from llmgw.gateway.body import SLICE, Body, parse_body
+from llmgw.gateway.chunks import ChunkStream
+from llmgw.gateway.continuation import Continuation, cannot_continue
+from llmgw.gateway.dialects import Dialect
+from llmgw.gateway.estimate import estimated_prompt
+from llmgw.gateway.failover import Failover
+from llmgw.gateway.failures import Cause, Failure
+from llmgw.gateway.job import BaseJob
+from llmgw.gateway.limits import Limits
+from llmgw.gateway.probes import Prober
+from llmgw.gateway.states import TRANSITIONS, Event, State
+from llmgw.gateway.table import Key, Model, Table
+from llmgw.gateway.uploads import Uploads
+from llmgw.proto.traffic import NO_MODEL, Outcome
+from llmgw.relay.errors import ApiError
+from llmgw.relay.exchange import Exchange
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What all the requests of one worker share."""
+
+    table: Table
+    admission: Admission
+    prober: Prober
+    uploads: Uploads
+    limits: Limits
+
+
+class Request(BaseJob):
+    """Moves one request through its states, and is the only one to write to its client.
+
+    Its `Ticket` holds its quota and its slot, its `Failover` finds it backends, and an `Attempt` reads the answer
+    of one of them.
+    """
+
+    # From the key's check on.
+    _key: Key
+    # From the admission on.
+    _body: Body
+    _ticket: Ticket
+    _failover: Failover
+    _asks_for_usage: bool
+    """Whether fields are added that make a stream give its usage."""
+
+    def __init__(self, exchange: Exchange, context: Context, api: Api) -> None:
+        BaseJob.__init__(self, exchange)
+        self._context = context
+        self._api = api
+        self._state = State.RECEIVING
+        self._model = NO_MODEL
+        self._attempt: Attempt | None = None
+        """The present one. While RESUMING, the one that was cut."""
+        self._paused_at = self._paused_for = 0.0
+        """Since when the client has held its answer up, and for how long it did so before."""
+
+    def _move(self, event: Event) -> None:
+        self._state = TRANSITIONS[self._state][event]
+
+    # RECEIVING
+
+    def start(self) -> None:
+        table = self._context.table
+        if key := auth.find_key(table, self._exchange):
+            self._accept_body(key if key.expires_at is None else auth.require_valid(key))
+        else:
+            self.after(auth.await_key(table, self._exchange), self._accept_body)
+
+    def _accept_body(self, key: Key) -> None:
+        exchange = self._exchange
+        encoding = exchange.headers.get(b"content-encoding")
+        if encoding and encoding.lower() != b"identity":
+            raise ApiError(415, "unsupported_encoding", "send the request body uncompressed")
+        self._key = key
+        if exchange.caller.share.owner != key.sha256:
+            exchange.caller.charge_to(self._context.uploads.share_of(key))
+        exchange.accept()
+
+    def on_request(self, body: bytes) -> None:
+        if len(body) <= SLICE:
+            self._find_model(parse_body(body))
+        else:
+            self.after(self._context.uploads.parse_large(self._key, body), self._find_model)
+
+    def _find_model(self, body: Body) -> None:
+        table = self._context.table
+        if model := table.models.get(body.model):
+            self._admit(body, model)
+        else:
+            self.after(catalog.find_model(table, self._key, body.model), partial(self._admit, body))
+
+    def _admit(self, body: Body, model: Model) -> None:
+        context, table, api = self._context, self._context.table, self._api
+        self._body, self._model = body, model.name
+        # Again: a slow body must not carry a request past its key's revocation.
+        key = auth.require_valid(table.keys.get(self._key.sha256))
+        if key.models is not None and not table.allows(key, model):
+            raise catalog.not_allowed(body.model)
+        if model.adapter is not None:
+            check_adapter(table, model, api)
+        self._ticket = context.admission.admit(key, model, body)
+        self._move("admitted")
+        self._failover = Failover(table, context.prober, self._ticket, model, api)
+        self._asks_for_usage = body.stream and api.stream is ChunkStream
+        self._find_backend()
+
+    # QUEUED and RESUMING
+
+    def _find_backend(self) -> None:
+        if backend := self._failover.take():
+            self._ask(backend)
+        else:
+            self.after(self._failover.wait(), self._ask)
+
+    def _resume(self, cut: Attempt, continuation: Continuation, found: tuple[Backend, Dialect]) -> None:
+        backend, dialect = found
+        self._ticket.continued = True
+        if not cut.flowing:
+            self._ticket.retries += 1
+        self._ask(backend, continuation.resume(dialect), dialect)
+
+    def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
+        context, failover = self._context, self._failover
+        body, model = body or self._body, backend.model or self._model
+        dialect = dialect or context.table.dialect(backend.engine)
+        if dialect.fetches_media and (refusal := media.refusal(self._body)):
+            self.fail(refusal)
+            return
+        if backend.adapters:
+            model, fields = dialect.choose_adapter(model, failover.adapter, backend.adapters)
+            body = body.with_fields(fields)
+        if self._asks_for_usage:
+            content, usage_per_chunk = body.with_usage(model, dialect), dialect.usage_per_chunk
+        else:
+            content, usage_per_chunk = body.for_model(model), False
+        if not backend.is_replica:
+            failover.note_peers(backend)
+        self._move("backend asked")
+        stream = self._attempt.stream if self._attempt else None
+        self._attempt = Attempt(
+            self, context.limits, self._api, self._body, backend, content, usage_per_chunk, stream
+        )
+        if self._exchange.caller.blocked_since:
+            self.on_blocked(True)
+
+    # SENT, STREAMING and FORWARDING: what an attempt reports
+
+    def on_first_token(self, attempt: Attempt) -> None:
+        self._ticket.first_token()
+        self._failover.answered_by(attempt.backend)
+
+    def on_part(self, attempt: Attempt, data: bytes) -> None:
+        if self._exchange.started:
+            self._exchange.write(data)
+            return
+        if attempt.stream is not None:
+            self._move("stream began")
+        else:
+            self._move("large answer began")
+            # The engine has done its work, however slowly the client takes the rest.
+            self._ticket.free_slot()
+        self._exchange.start(attempt.call.status, attempt.header_lines(), data)
+
+    def on_end(self, attempt: Attempt, data: bytes, outcome: Outcome) -> None:
+        self._settle(outcome)
+        if self._exchange.started:
+            self._exchange.end(data)
+        else:
+            self._exchange.reply(attempt.call.status, attempt.header_lines(), data)
+
+    def on_refusal(self, attempt: Attempt, text: bytes) -> None:
+        backend = attempt.backend
+        may_be_ours = self._state is State.SENT and self._asks_for_usage and not backend.is_replica
+        if may_be_ours and attempt.call.status in (400, 422) and b"stream_options" in text:
+            # An endpoint that knows no such field. Its chunks are counted instead.
+            attempt.close()
+            self._asks_for_usage = False
+            self._ask(backend)
+        else:
+            self.on_failure(attempt, failures.of_status(backend, attempt.call, text))
+
+    def on_failure(self, attempt: Attempt, failure: Failure) -> None:
+        attempt.close()
+        if failure.cause is Cause.BAD_REQUEST:
+            self.fail(failure.error)
+        elif self._state is State.STREAMING and isinstance(attempt.stream, ChunkStream):
+            self._on_cut(attempt, Continuation(self._api, self._body, attempt.stream), failure)
+        else:
+            error = self._failover.record(attempt.backend, failure)
+            if self._state is State.SENT and self._failover.may_try_again(failure):
+                self._leave_backend()
+                self._attempt = None
+                self._ticket.retries += 1
+                self._find_backend()
+            else:
+                self.fail(error)
+
+    def _on_cut(self, attempt: Attempt, continuation: Continuation, failure: Failure) -> None:
+        failover, context = self._failover, self._context
+        ending = continuation.ending(context.table.dialect(attempt.backend.engine))
+        if ending is not None:
+            # Some servers hang up with no [DONE], and one that has given the whole answer is not to be blamed.
+            if failure.cause is not Cause.DIED:
+                failover.record(attempt.backend, failure)
+            self.on_end(attempt, ending, "ok")
+            return
+        error = failover.record(attempt.backend, failure)
+        failover.record_cut(attempt)
+        if not failover.may_try_again(failure):
+            self.fail(error)
+        elif why := continuation.obstacle():
+            self.fail(cannot_continue(error, why))
+        else:
+            self._leave_backend()
+            search = failover.wait_to_continue(continuation, error, context.limits.connect)
+            self.after(search, partial(self._resume, attempt, continuation))
+
+    def _leave_backend(self) -> None:
+        self._move("backend failed")
+        self._ticket.free_slot()
+
+    # Any state: what the client's connection reports
+
+    def on_blocked(self, blocked: bool) -> None:
+        now = time.monotonic()
+        if self._paused_at:
+            self._paused_for += now - self._paused_at
+        self._paused_at = now if blocked else 0.0
+        if self._attempt is not None:
+            self._attempt.call.pause(blocked)
+
+    def on_tick(self, now: float) -> None:
+        if self._state in (State.QUEUED, State.RESUMING):
+            self._ticket.note_waiting(now)
+        elif (attempt := self._attempt) is not None:
+            if not attempt.flowing:
+                self._ticket.note_waiting(now)
+            if attempt.call.paused and self._body.stream and self._is_in_the_way(now):
+                self._exchange.caller.reset()
+            else:
+                attempt.check_silence(now)
+
+    def _is_in_the_way(self, now: float) -> bool:
+        """Whether a client that does not read has held its slot for too long, while another key waits."""
+        paused = self._paused_for + now - self._paused_at
+        return paused > self._context.limits.stalled_in_the_way and self._ticket.others_wait(now)
+
+    def on_left(self) -> None:
+        self._settle("aborted")
+
+    # The way to DONE
+
+    def fail(self, error: ApiError) -> None:
+        exchange = self._exchange
+        if exchange.finished:
+            return
+        stream = self._attempt.stream if self._attempt else None
+        if exchange.started or error.status >= 500:
+            self._settle("failed")
+        else:
+            self._settle("limited" if error.status == 429 else "rejected")
+        if not exchange.started:
+            refuse(exchange, error)
+        elif stream is not None:
+            exchange.end(stream.error_event(error))
+        else:
+            exchange.break_off()
+
+    def _settle(self, outcome: Outcome) -> None:
+        """Frees the slot and the quota, and counts the request and its tokens. Nothing else does.
+
+        It comes before the answer's last bytes, so that a client's next request finds its slot free.
+        """
+        state, attempt = self._state, self._attempt
+        if state is State.DONE:
+            return
+        self._move("ended")
+        # The two refer to each other, which would keep the body in memory until a collection.
+        self._attempt = None
+        if self._task is not None:
+            self._stop_waiting()
+        if state is State.RECEIVING:
+            if outcome != "aborted":
+                self._context.admission.count_refusal(self._model, outcome)
+            return
+        prompt = completion = 0
+        estimated = False
+        if attempt is not None:
+            if counts := attempt.stream or attempt.usage:
+                prompt, completion = counts.prompt, counts.completion
+            # An engine that has been sent a prompt works on it, whether or not the client stays for a token.
+            if not prompt and (completion or outcome == "ok" or (outcome == "aborted" and attempt.under_way)):
+                prompt, estimated = estimated_prompt(self._body), True
+            attempt.close()
+        self._ticket.close(outcome, prompt, completion, estimated)
