@@ -17,8 +17,7 @@ from benchmarks.scale.node import Node
 from benchmarks.scale.runners import Runners
 from llmgw.cli.config import load_config
 from llmgw.control.models import changes
-from llmgw.control.planning import fleet as planning
-from llmgw.placement.planner import plan
+from llmgw.control.planning import reconcile
 from llmgw.proto.views import IssuedNode
 from llmgw.security import keys
 from llmgw.security.credentials import Credentials
@@ -109,8 +108,7 @@ class Fleet:
             for name in names:
                 with store.writing() as db:
                     changes.scale(db, "benchmark", name, count)
-                    planned = plan(planning.snapshot(db, config), time.time())
-                    assert planning.commit(db, operations.revision(db), planned)
+                    assert reconcile.commit(db, reconcile.propose(db, config, time.time()))
                     for replica in replicas.of_model(db, name):
                         (shard,) = replica.shards
                         if replica.phase == "pending":

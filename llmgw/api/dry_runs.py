@@ -65,7 +65,7 @@ async def try_labels(id: str, request: LabelRequest, cluster: TheCluster, author
 
     def change(db: Connection) -> list[str]:
         membership.view(db, cluster.config, id)
-        notes = labels.label(db, author, id, request).notes
+        notes = labels.prepare(db, author, [id], request)(db)[0].notes
         after = membership.view(db, cluster.config, id)
         return [*notes, f"{id} would lie in {', '.join(after.domains) or 'no domain'}", _state(after)]
 

@@ -20,6 +20,7 @@ from llmgw.proto.maintenance import (
     Released,
     ReleaseRequest,
 )
+from llmgw.store import decisions
 
 router = APIRouter(tags=["facility"])
 
@@ -27,7 +28,8 @@ router = APIRouter(tags=["facility"])
 @router.post("/nodes/{id}/labels", dependencies=needs("operator"))
 async def label(id: str, request: LabelRequest, cluster: TheCluster, author: Author) -> Labelled:
     """Set or remove a node's labels."""
-    return await cluster.store.write(labels.label, author, id, request)
+    (labelled,) = await decisions.commit(cluster.store, labels.prepare, author, [id], request)
+    return labelled
 
 
 @router.post("/nodes/{id}/drain", dependencies=needs("operator"))

@@ -18,7 +18,7 @@ from llmgw.proto.views import (
     RollbackRequest,
     ScaleRequest,
 )
-from llmgw.store import replicas
+from llmgw.store import decisions, replicas
 
 router = APIRouter(tags=["models"])
 
@@ -62,7 +62,7 @@ async def scale(request: ScaleRequest, cluster: TheCluster, author: Author) -> M
 @router.post("/rollback", dependencies=needs("operator"), responses=_CONSENT)
 async def rollback(request: RollbackRequest, cluster: TheCluster, author: Author) -> ModelChange:
     """Return a model to its previous version."""
-    return await cluster.store.write(changes.rollback, cluster.config, author, request)
+    return await decisions.commit(cluster.store, changes.prepare_rollback, cluster.config, author, request)
 
 
 @router.delete("/models/{name:path}", dependencies=needs("operator"))

@@ -21,6 +21,7 @@ from llmgw.proto.slurm import (
     Started,
     UsersRequest,
 )
+from llmgw.store import decisions
 
 router = APIRouter(prefix="/slurm", tags=["slurm"])
 
@@ -76,8 +77,8 @@ async def reclaim(request: ReclaimRequest, cluster: TheCluster, author: Author) 
 @router.post("/lend", dependencies=needs("operator"))
 async def lend(request: LendRequest, cluster: TheCluster, author: Author) -> Lending:
     """Lend nodes to Slurm, or show what that would do."""
-    started, moves = await insight.with_moves(
-        cluster, lambda db: lending.lend(db, cluster.config, author, request), dry=request.dry_run
+    started, moves = await insight.prepared_with_moves(
+        cluster, lambda db: lending.prepare(db, cluster.config, author, request), dry=request.dry_run
     )
     return started.model_copy(
         update={"moves": moves, "operations": [] if request.dry_run else started.operations}
@@ -93,7 +94,7 @@ async def list_schedules(cluster: TheCluster) -> list[ScheduleView]:
 @router.post("/schedules", dependencies=needs("operator"))
 async def set_schedule(request: ScheduleRequest, cluster: TheCluster, author: Author) -> ScheduleView:
     """Create or replace a lending schedule."""
-    return await cluster.store.write(schedules.put, cluster.config, author, request)
+    return await decisions.commit(cluster.store, schedules.prepare_put, cluster.config, author, request)
 
 
 @router.delete("/schedules/{name}", dependencies=needs("operator"))

@@ -11,6 +11,7 @@ from llmgw.api.roles import needs
 from llmgw.control.cluster import Cluster
 from llmgw.control.upgrades import requests
 from llmgw.proto.upgrades import Release, UpgradeRequest, UpgradeView
+from llmgw.store import decisions
 from llmgw.util.tasks import off_loop
 
 router = APIRouter(tags=["nodes"])
@@ -23,7 +24,7 @@ async def upgrade_nodes(request: UpgradeRequest, cluster: TheCluster, author: Au
     """Roll the server's release over nodes, rack by rack."""
     if request.dry_run:
         return await _preview(cluster, request)
-    return await cluster.store.write(requests.start, author, request)
+    return await decisions.commit(cluster.store, requests.prepare_start, author, request)
 
 
 async def _preview(cluster: Cluster, request: UpgradeRequest) -> UpgradeView:

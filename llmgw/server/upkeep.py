@@ -24,6 +24,7 @@ from llmgw.store import (
     servers,
     sign_ins,
 )
+from llmgw.store.decisions import Change
 from llmgw.store.nodes import Presence
 from llmgw.store.servers import Server
 from llmgw.util.errors import Unavailable
@@ -67,7 +68,8 @@ class Upkeep:
             try:
                 await self._tick()
                 if tidied_at is None or _clock() - tidied_at > TIDY_EVERY:
-                    await self._cluster.store.write(self._tidy, tidied_at is None)
+                    tidy = await self._cluster.store.read(self._prepare_tidy, tidied_at is None)
+                    await self._cluster.store.write(tidy)
                     tidied_at = _clock()
             except (Unavailable, OSError) as error:
                 log.warning("%s", error)
@@ -108,16 +110,24 @@ class Upkeep:
             claims.replicas_changed(db, id)
             operations.replan(db)
 
-    def _tidy(self, db: Connection, first: bool) -> None:
+    def _prepare_tidy(self, db: Connection, first: bool) -> Change[None]:
         # A restart may have mended what made an install fail, such as the proxy's variables.
-        installs.retry(db, self._cluster.config, 0.0 if first else RETRY_INSTALL_AFTER)
-        operations.forget(db, clock.before(db, OPERATIONS_KEPT))
-        models.forget_deleted(db, clock.before(db, OPERATIONS_KEPT))
-        models.forget_unused_env(db)
-        events.forget(db, clock.before(db, EVENTS_KEPT))
-        replica_logs.forget_old(db, time.time())
-        servers.forget(db, clock.before(db, SERVERS_KEPT))
-        sign_ins.forget_expired(db)
+        retry_installs = installs.prepare_retry(
+            db, self._cluster.config, 0.0 if first else RETRY_INSTALL_AFTER
+        )
+        unused_env, expired = models.with_unused_env(db), events.expired(db, clock.before(db, EVENTS_KEPT))
+
+        def tidy(db: Connection) -> None:
+            retry_installs(db)
+            operations.forget(db, clock.before(db, OPERATIONS_KEPT))
+            models.forget_deleted(db, clock.before(db, OPERATIONS_KEPT))
+            models.forget_env(db, unused_env)
+            events.forget(db, expired)
+            replica_logs.forget_old(db, time.time())
+            servers.forget(db, clock.before(db, SERVERS_KEPT))
+            sign_ins.forget_expired(db)
+
+        return tidy
 
 
 async def keep_beating(cluster: Cluster, own: Server) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from sqlalchemy import Connection, Select, delete, func, insert, select
+from sqlalchemy import Connection, delete, func, insert, select
 
 from llmgw.host.clock import LEAST_JUMP
 from llmgw.proto.events import SYSTEM, EventQuery, EventView
@@ -94,26 +94,24 @@ def incidents(db: Connection, model: str, since: float) -> list[Incident]:
     return [Incident(*row) for row in db.execute(select(events.c.incident, events.c.replica).where(*wanted))]
 
 
-def forget(db: Connection, before: float) -> None:
-    """Drops what is older than `before`, and what is beyond its quota."""
+def expired(db: Connection, before: float) -> list[int]:
+    """The ids of what is older than `before`, and of what is beyond its quota."""
     # SQLite would give the newest id out again, and a follower would miss that event.
     newest = db.scalar(select(func.max(events.c.id))) or 0
-    _drop(db, select(events.c.id).where(events.c.at < before, events.c.id < newest))
+    found = set(db.scalars(select(events.c.id).where(events.c.at < before, events.c.id < newest)))
     busy_nodes = select(event_nodes.c.node).group_by(event_nodes.c.node).having(func.count() > KEPT_PER_NODE)
     for node in db.scalars(busy_nodes).all():
         own = select(event_nodes.c.event).join(events, events.c.id == event_nodes.c.event)
         own = own.where(event_nodes.c.node == node, events.c.author == SYSTEM)
-        _drop(db, own.order_by(event_nodes.c.event.desc()).offset(KEPT_PER_NODE))
+        found.update(db.scalars(own.order_by(event_nodes.c.event.desc()).offset(KEPT_PER_NODE)))
     busy_authors = select(events.c.author).group_by(events.c.author).having(func.count() > KEPT_PER_AUTHOR)
     for author in db.scalars(busy_authors).all():
-        _drop(
-            db,
-            select(events.c.id).filter_by(author=author).order_by(events.c.id.desc()).offset(KEPT_PER_AUTHOR),
-        )
+        ids = db.scalars(select(events.c.id).filter_by(author=author).order_by(events.c.id.desc()))
+        found.update([id for id in ids if id not in found][KEPT_PER_AUTHOR:])
+    return sorted(found)
 
 
-def _drop(db: Connection, chosen: "Select[int]") -> None:
-    ids = sorted(db.scalars(chosen))
+def forget(db: Connection, ids: list[int]) -> None:
     # A statement takes only so many parameters.
     for start in range(0, len(ids), FORGOTTEN_AT_ONCE):
         some = ids[start : start + FORGOTTEN_AT_ONCE]

@@ -1,6 +1,7 @@
 """Models, and the versions of each that replicas run."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import Connection, delete, func, insert, select, update
@@ -71,6 +72,10 @@ def _find(db: Connection, *conditions: Any) -> list[Model]:
 def every(db: Connection) -> list[Model]:
     """With the deleted ones whose replicas have yet to stop."""
     return _find(db, ~models.c.deleted | models.c.name.in_(select(replicas.c.model)))
+
+
+def with_range(db: Connection) -> list[Model]:
+    return _find(db, scaling.c.model.is_not(None))
 
 
 def names(db: Connection) -> frozenset[str]:
@@ -190,14 +195,25 @@ def forget_deleted(db: Connection, before: float) -> None:
     db.execute(delete(models).where(unused))
 
 
-def forget_unused_env(db: Connection) -> None:
+def _needs_env(db: Connection, name: str, number: int) -> bool:
+    model = get(db, name)
+    if model and not model.deleted and number in (model.version, model.previous):
+        return True
+    return db.scalar(select(replicas.c.id).filter_by(model=name, version=number).limit(1)) is not None
+
+
+def with_unused_env(db: Connection) -> list[tuple[str, int]]:
     """Its values may be secrets. A version keeps them while a replica has it, or a rollback could return to it."""
-    in_use = {tuple(row) for row in db.execute(select(replicas.c.model, replicas.c.version))}
-    for model in db.execute(select(models).filter_by(deleted=False)):
-        in_use |= {(model.name, model.version), (model.name, model.previous)}
-    for row in db.execute(
-        select(model_versions.c.model, model_versions.c.version, model_versions.c.spec)
-    ).all():
-        if row.spec.get("env") and (row.model, row.version) not in in_use:
-            this_version = update(model_versions).filter_by(model=row.model, version=row.version)
-            db.execute(this_version.values(spec=row.spec | {"env": {}}))
+    rows = db.execute(select(model_versions.c.model, model_versions.c.version, model_versions.c.spec)).all()
+    return [
+        (name, number) for name, number, spec in rows if spec.get("env") and not _needs_env(db, name, number)
+    ]
+
+
+def forget_env(db: Connection, versions: Iterable[tuple[str, int]]) -> None:
+    """Spares a version that has come into use again since `with_unused_env` listed it."""
+    for name, number in versions:
+        spec = db.scalar(select(model_versions.c.spec).filter_by(model=name, version=number))
+        if spec and not _needs_env(db, name, number):
+            this_version = update(model_versions).filter_by(model=name, version=number)
+            db.execute(this_version.values(spec=spec | {"env": {}}))

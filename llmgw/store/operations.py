@@ -109,6 +109,17 @@ def acknowledge(db: Connection, id: str) -> int:
     return db.scalar(_SEE, {"which": id}) or 0
 
 
+def acknowledge_up_to(db: Connection, id: str, generation: int) -> None:
+    """For a workflow that has read a snapshot, which later intents may have overtaken."""
+    db.execute(
+        update(operations).filter_by(id=id).where(operations.c.seen < generation).values(seen=generation)
+    )
+
+
+def generation(db: Connection, id: str) -> int:
+    return db.scalar(_GENERATION, {"which": id}) or 0
+
+
 def note_progress(db: Connection, progress: Progress) -> None:
     values = progress.model_dump(mode="json", exclude={"id"}) | {"updated_at": time.time()}
     db.execute(_NOTE, values | {"which": progress.id})
@@ -152,12 +163,12 @@ def forget(db: Connection, ended_before: float) -> None:
 
 
 def replan(db: Connection) -> None:
-    """Raises the fleet's revision, which is `Reconcile`'s generation: a plan made before this cannot commit."""
+    """Raises the fleet's revision, which is `Reconcile`'s generation, so that it plans again."""
     request(db, RECONCILE)
 
 
 def revision(db: Connection) -> int:
-    return db.scalar(_GENERATION, {"which": RECONCILE.id}) or 0
+    return generation(db, RECONCILE.id)
 
 
 def grant(db: Connection, operation: str, nodes: list[str], digests: set[str]) -> None:

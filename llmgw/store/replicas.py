@@ -129,6 +129,10 @@ def on_node(db: Connection, node: str) -> list[Replica]:
     return _find(db, _ON_NODE, node=node)
 
 
+def reserved_ids(db: Connection) -> set[str]:
+    return set(db.scalars(select(replicas.c.id).filter_by(reserved=True)))
+
+
 def _changed(db: Connection, id: str, **values: Any) -> None:
     db.execute(update(replicas).filter_by(id=id).values(**values))
     operations.replan(db)

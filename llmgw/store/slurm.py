@@ -72,6 +72,10 @@ def members(db: Connection) -> dict[str, Member]:
     return {row.node: Member.model_validate(row.state) for row in rows}
 
 
+def member_ids(db: Connection) -> list[str]:
+    return list(db.scalars(select(slurm_members.c.node).order_by(slurm_members.c.node)))
+
+
 def member(db: Connection, node: str) -> Member | None:
     state = db.scalar(select(slurm_members.c.state).filter_by(node=node))
     return Member.model_validate(state) if state else None

@@ -9,11 +9,12 @@ from fastapi.routing import iter_route_contexts
 
 from llmgw.api.app import with_routes
 from llmgw.api.roles import needs, role_of
-from llmgw.control.models.changes import store_model
+from llmgw.control.models.changes import prepare_model
 from llmgw.proto.models import ModelSpec
 from llmgw.store import replicas
 from tests.support import stored
 from tests.support.admin import LOGINS, URL, Listener
+from tests.support.stored import at_once
 
 NAMED = {"name": "x", "model": "x", "login": "uma"}
 """Pages take their subject from the query."""
@@ -158,7 +159,9 @@ async def test_an_operator_cannot_deploy_what_reaches_beyond_a_model(listener, m
     for number, (before, after, allowed) in enumerate(DEPLOYS):
         name = f"m{number}"
         if before:
-            await listener.cluster.store.write(store_model, "ada", ModelSpec(name=name, **before), None)
+            await listener.cluster.store.write(
+                at_once, prepare_model, "ada", ModelSpec(name=name, **before), None
+            )
         for login in ("otto", "ada"):
             await listener.api(login).post("/apply", json={"models": [{"name": name, **after}]})
         assert applied == (["otto", "ada"] if allowed else ["ada"]), (before, after)

@@ -9,6 +9,7 @@ from llmgw.proto.slurm import LendRequest
 from llmgw.store import nodes, operations
 from tests.console.harness import enable_slurm
 from tests.support.admin import Listener
+from tests.support.stored import at_once
 
 
 async def test_a_rack_is_held_and_released_only_after_each_dry_run(server, room):
@@ -142,7 +143,7 @@ async def test_a_confirmation_that_reaches_no_server_is_not_called_accepted(serv
 async def test_a_dry_run_changes_nothing_where_its_command_does(state, room, path, body):
     with state.store.writing() as db:
         enable_slurm(db, "gpu2")
-        lending.lend(db, state.config, "ada", LendRequest(nodes=["gpu2"]))
+        at_once(db, lending.prepare, state.config, "ada", LendRequest(nodes=["gpu2"]))
         claims.cordon(db, "ada", "gpu1", "")
         facility.hold(db, state.config, "ada", HoldRequest(domain="rack:r2"))
 

@@ -21,7 +21,7 @@ from llmgw.store import nodes, operations, replicas
 from tests.console.harness import Server, add_nodes, add_serving
 from tests.runner.harness import Site
 from tests.support.pki import credentials_for
-from tests.support.stored import add_node
+from tests.support.stored import add_node, at_once
 from tests.support.waiting import until
 
 MARKUP = "[b]x[/b] [@click=app.quit]y[/] [/oops]"
@@ -85,7 +85,7 @@ async def test_what_is_wrong_among_200_nodes_shows_at_once_and_n_visits_each(sta
 
 async def test_a_restore_that_waits_is_a_problem_and_an_upgrade_is_shown_node_by_node(server, room, state):
     with state.store.writing() as db:
-        requests.start(db, "ada", UpgradeRequest(all=True))
+        at_once(db, requests.prepare_start, "ada", UpgradeRequest(all=True))
         waiting.begin(db, 1000.0)
     async with server.console() as user:
         await user.sees("a restore waits, and no operation runs", without="Nothing is wrong")
@@ -144,7 +144,7 @@ async def test_names_labels_and_reasons_stay_text(server, state):
     with state.store.writing() as db:
         add_nodes(db, 1)
         add_serving(db, state, MARKUP)
-        labels.label(db, "ada", "gpu1", LabelRequest(set={"llmgw.io/rack": "[i]r[/x]"}))
+        at_once(db, labels.prepare, "ada", ["gpu1"], LabelRequest(set={"llmgw.io/rack": "[i]r[/x]"}))
         facility.hold(db, state.config, "ada", HoldRequest(domain="rack:[i]r[/x]", reason=MARKUP + ESCAPES))
         fail(db, "stage/[/x]", "StageWeights", MARKUP + ESCAPES)
     async with server.console(size=(160, 40)) as user:

@@ -18,7 +18,7 @@ from llmgw.store import nodes, replicas
 from llmgw.store.tables import model_versions
 from llmgw.util.errors import Forbidden, Refused
 from tests.artifacts.models import save_gguf, save_gguf_adapter, save_llama, save_peft
-from tests.support.stored import add_node, reconcile, serve_all
+from tests.support.stored import add_node, at_once, reconcile, serve_all
 
 TEMPLATE = "{% for tool in tools %}{{ tool }}{% endfor %}<tool_call>{{ call | tojson }}</tool_call>"
 
@@ -162,7 +162,7 @@ def test_an_adapter_cannot_take_a_name_that_is_in_use_even_by_a_rollback(state, 
     apply(engine="vllm")
     apply(name="sql")
     with pytest.raises(Refused, match="has the name of a model"), state.store.writing() as db:
-        changes.rollback(db, state.config, "test", RollbackRequest(model="m"))
+        at_once(db, changes.prepare_rollback, state.config, "test", RollbackRequest(model="m"))
 
 
 def prepare(state):
@@ -201,7 +201,7 @@ def test_the_store_forgets_a_variable_that_no_replica_and_no_rollback_needs(stat
     for value in ("mistyped", "current"):
         apply(engine="vllm", env={"TOKEN": value})
     with state.store.writing() as db:
-        stored.forget_unused_env(db)
+        stored.forget_env(db, stored.with_unused_env(db))
         kept = [stored.version(db, "m", number).spec.env.get("TOKEN") for number in (1, 2, 3)]
     assert kept == ["served", None, "current"]
 

@@ -9,7 +9,6 @@ import pytest
 from llmgw.activities.control.maintenance import hold_standing
 from llmgw.control import operations
 from llmgw.control.maintenance import claims, drains, facility, locations
-from llmgw.control.models import changes
 from llmgw.control.nodes import onboarding
 from llmgw.proto.events import EventQuery
 from llmgw.proto.maintenance import DrainRequest, hold_ref
@@ -19,7 +18,7 @@ from llmgw.store import events, holds, replicas
 from llmgw.store import models as stored_models
 from llmgw.store import operations as stored_operations
 from llmgw.util.errors import NeedsConsent, Refused
-from tests.control.test_facility import RACK, hold, label, settle
+from tests.control.test_facility import RACK, check_consent, hold, label, settle
 from tests.fixtures import STATES
 from tests.store.test_fixtures import load
 from tests.support.stored import READY, add_model, add_node, reconcile, serve_all
@@ -155,9 +154,9 @@ def test_an_update_that_would_go_below_keep_serving_asks_first(db, state):
     add_node(db, "n1", memory=100)
     add_model(db, replicas=2, keep_serving=2, profiles=[{"memory": 45}])
     settle(db, state)
-    change = add_model(db, replicas=2, keep_serving=2, profiles=[{"memory": 50}])
     with pytest.raises(NeedsConsent, match="keep_serving"):
-        changes._check_consent(db, state.config, [change])
+        check_consent(db, state, replicas=2, keep_serving=2, profiles=[{"memory": 50}])
+    add_model(db, replicas=2, keep_serving=2, profiles=[{"memory": 50}])
     stored_models.save(db, stored_models.require(db, "m").spec, 2, "test", may_interrupt=True)
     settle(db, state)
     assert [replica.version for replica in replicas.every(db)] == [2, 2]

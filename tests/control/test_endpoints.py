@@ -6,6 +6,7 @@ from llmgw.control.usage import traffic
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.traffic import TrafficReport
 from llmgw.store.demand import SILENT_AFTER
+from tests.support.stored import at_once
 
 A, B = "http://127.0.0.1:1/v1", "http://127.0.0.1:2/v1"
 
@@ -17,7 +18,7 @@ def test_a_model_is_failed_only_while_all_of_its_endpoints_are_down(db):
         (model,) = model_views(db)
         return model.state, model.endpoints_down
 
-    changes.store_model(db, "test", ModelSpec(name="far", endpoints=[A, B]), None)
+    at_once(db, changes.prepare_model, "test", ModelSpec(name="far", endpoints=[A, B]), None)
     assert report("one", 100, A, "http://127.0.0.1:3/v1") == ("serving", [A])
     assert report("two", 101, B) == ("failed", [A, B])
     assert report("two", 102) == ("serving", [A])

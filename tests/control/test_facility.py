@@ -8,19 +8,20 @@ from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.models import changes
 from llmgw.control.nodes import labels, membership
 from llmgw.proto.maintenance import FACILITY, DrainRequest, HoldRequest, LabelRequest, Signalled, hold_ref
+from llmgw.proto.models import ModelSpec
 from llmgw.proto.views import RollbackRequest
 from llmgw.store import claims as stored_claims
 from llmgw.store import holds, replicas
 from llmgw.store import models as stored_models
 from llmgw.store import nodes as stored_nodes
 from llmgw.util.errors import NeedsConsent, NotFound, Refused
-from tests.support.stored import add_model, add_node, reconcile, serve_all
+from tests.support.stored import WEIGHTS, add_model, add_node, at_once, reconcile, serve_all
 
 RACK = "llmgw.io/rack"
 
 
 def label(db, node, *remove, **values):
-    return labels.label(db, "test", node, LabelRequest(set=values, remove=list(remove)))
+    return at_once(db, labels.prepare, "test", [node], LabelRequest(set=values, remove=list(remove)))[0]
 
 
 def hold(db, state, domain, **more):
@@ -161,15 +162,20 @@ def settle(db, state):
                 replicas.release(db, replica.id)
 
 
+def check_consent(db, state, **spec):
+    specs = [ModelSpec(name="m", source=WEIGHTS.source, **spec)]
+    changes._check_consent(db, state.config, specs, lambda db: [add_model(db, **spec)])
+
+
 def test_rollback_returns_to_the_last_version_that_served_and_keeps_the_scale(db, state):
     add_node(db, "n1")
     add_model(db, context=100)
     with pytest.raises(Refused, match="no earlier version"):
-        changes.rollback(db, state.config, "test", RollbackRequest(model="m"))
+        at_once(db, changes.prepare_rollback, state.config, "test", RollbackRequest(model="m"))
     settle(db, state)
     add_model(db, context=200)
     add_model(db, context=300, replicas=2)
-    changes.rollback(db, state.config, "test", RollbackRequest(model="m"))
+    at_once(db, changes.prepare_rollback, state.config, "test", RollbackRequest(model="m"))
     model = stored_models.require(db, "m")
     assert (model.version, model.spec.context, model.wanted) == (1, 100, 2)
 
@@ -178,9 +184,9 @@ def test_on_a_full_fleet_the_only_replica_is_stopped_only_with_consent(db, state
     add_node(db, "n1", memory=100)
     add_model(db, profiles=[{"memory": 80}])
     settle(db, state)
-    change = add_model(db, profiles=[{"memory": 90}])
     with pytest.raises(NeedsConsent, match="requests would fail"):
-        changes._check_consent(db, state.config, [change])
+        check_consent(db, state, profiles=[{"memory": 90}])
+    add_model(db, profiles=[{"memory": 90}])
     assert reconcile(db, state).stop == ()
     stored_models.save(db, stored_models.require(db, "m").spec, 2, "test", may_interrupt=True)
     settle(db, state)

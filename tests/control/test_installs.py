@@ -8,7 +8,7 @@ from llmgw.proto.installs import BuildRequest
 from llmgw.proto.reports import Gpu, InstalledEngine
 from llmgw.store import nodes, operations
 from llmgw.util.errors import BadInput, Refused
-from tests.support.stored import add_node
+from tests.support.stored import add_node, at_once
 
 VLLM = "install/n1/vllm"
 H100 = Gpu(index=0, gpu_class="h100", compute_capability="9.0")
@@ -50,7 +50,7 @@ def test_a_failed_install_is_tried_ever_more_rarely_and_then_waits_for_a_change(
     tried = []
     for tick in range(1, 300):
         clock[0] += 301
-        installs.retry(db, state.config, 300)
+        at_once(db, installs.prepare_retry, state.config, 300)
         if operations.get(db, VLLM).state == "running":
             tried.append(tick)
             fail(db)

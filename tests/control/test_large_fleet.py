@@ -9,7 +9,7 @@ from llmgw.control.nodes import installs
 from llmgw.control.planning import fleet
 from llmgw.proto.calls import replica_ref
 from llmgw.store import nodes, operations, replicas
-from tests.support.stored import READY, add_model, add_node, reconcile, serve_all
+from tests.support.stored import READY, add_model, add_node, at_once, reconcile, serve_all
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def test_what_looks_at_the_whole_fleet_asks_no_more_queries_of_a_larger_one(db, 
     for size in (2, 12):
         fill(db, state, size)
         with statements(db) as seen:
-            installs.retry(db, state.config, 300)
+            at_once(db, installs.prepare_retry, state.config, 300)
             routes.table(db)
             fleet.snapshot(db, state.config)
         counts.append(len(seen))

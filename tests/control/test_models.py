@@ -4,11 +4,10 @@ import pytest
 
 from llmgw.control.models import changes, routes
 from llmgw.control.models.model_status import model_views
-from llmgw.control.planning import fleet
-from llmgw.placement.planner import plan
+from llmgw.control.planning.reconcile import commit, propose
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.views import ApplyRequest
-from llmgw.store import operations, replicas
+from llmgw.store import replicas
 from llmgw.util.errors import BadInput, NotFound
 from tests.support.stored import add_model, add_node, reconcile, serve_all
 
@@ -16,9 +15,9 @@ from tests.support.stored import add_model, add_node, reconcile, serve_all
 def test_a_plan_made_before_a_change_cannot_commit(db, state):
     add_node(db, "n1")
     add_model(db)
-    revision, seen = operations.revision(db), fleet.snapshot(db, state.config)
+    proposal = propose(db, state.config, 0)
     changes.scale(db, "test", "m", 0)
-    assert not fleet.commit(db, revision, plan(seen, 0))
+    assert not commit(db, proposal)
     assert replicas.every(db) == []
 
 

@@ -16,7 +16,7 @@ from llmgw.proto.views import ApplyRequest, RollbackRequest
 from llmgw.store import replicas
 from llmgw.store.tables.events import events
 from llmgw.util.errors import Refused
-from tests.support.stored import add_model, add_node, reconcile, serve_all
+from tests.support.stored import add_model, add_node, at_once, reconcile, serve_all
 
 RANGE = {"min": 0, "max": 3, "up_after": "2s", "down_after": "20s"}
 
@@ -137,7 +137,7 @@ def test_aliases_restart_nothing_and_outlast_a_rollback(db, state, gateway):
     add_model(db, aliases=["gpt-4o"])
     assert model_views(db)[0].version == 1
     add_model(db, aliases=["gpt-5"], context=512)
-    changes.rollback(db, state.config, "test", RollbackRequest(model="m"))
+    at_once(db, changes.prepare_rollback, state.config, "test", RollbackRequest(model="m"))
     assert routes.table(db).routes[0].aliases == ["gpt-5"]
 
 

@@ -27,7 +27,7 @@ from llmgw.slurm import windows
 from llmgw.store import nodes as stored_nodes
 from llmgw.store import replicas, slurm
 from llmgw.util.errors import BadInput, Refused
-from tests.support.stored import add_model, add_node, reconcile, serve_all
+from tests.support.stored import add_model, add_node, advance_slurm, at_once, reconcile, serve_all
 
 GPU = Gpu(index=0, minor=3, uuid="GPU-a", gpu_class="h100", memory=2**36, power_limit=700)
 
@@ -49,7 +49,7 @@ def room(db):
 
 
 def lend(db, state, *ids, config=None, **more):
-    return lending.lend(db, config or state.config, "test", LendRequest(nodes=list(ids), **more))
+    return at_once(db, lending.prepare, config or state.config, "test", LendRequest(nodes=list(ids), **more))
 
 
 def comply(db, node):
@@ -178,10 +178,10 @@ def test_a_node_with_jobs_is_not_removed_and_disable_reclaims_first(db, state):
     with pytest.raises(Refused, match="a has 1 job"):
         cluster.change_members(db, "test", MembersRequest(remove=["a"]))
     cluster.disable(db, "test")
-    orders.advance(db)
+    advance_slurm(db)
     assert (list(slurm.members(db)), status.status(db).enabled) == (["a"], True)
     assert comply(db, "a").want == "ours"
-    assert orders.advance(db).behind == {"a": "", "b": "", "head": ""}
+    assert advance_slurm(db).behind == {"a": "", "b": "", "head": ""}
     assert not status.status(db).enabled
 
 
@@ -209,10 +209,10 @@ def test_a_shared_path_that_is_not_a_plain_folder_of_its_own_is_refused(path):
 def test_pyxis_is_loaded_only_once_every_machine_has_it_and_a_latecomer_gets_no_job_before(db, state):
     slurm.configure(db, containers=True)
     for name in ("head", "a", "b"):
-        orders.advance(db)
+        advance_slurm(db)
         assert (slurm.settings(db).pyxis_loaded, status.status(db).containers) == (False, "installing")
         report(db, name, containers=True)
-    orders.advance(db)
+    advance_slurm(db)
     add_node(db, "late")
     cluster.follow_node(db, stored_nodes.get(db, "late"))
     report(db, "late")
@@ -264,14 +264,14 @@ def test_a_window_edge_that_was_missed_is_caught_up_and_an_operators_reclaim_sta
     request = ScheduleRequest(
         name="n", nodes=["a", "b"], days="daily", opens="20:00", closes="07:00", zone="UTC", force=True
     )
-    assert schedules.put(db, state.config, "test", request).stops == {"m": "would stop"}
-    assert schedules.run(db, state.config, "n").due == moment("2099-01-01T20:00")
+    assert at_once(db, schedules.prepare_put, state.config, "test", request).stops == {"m": "would stop"}
+    assert at_once(db, schedules.prepare_run, state.config, "n").due == moment("2099-01-01T20:00")
     replicas.lose_node(db, "a"), replicas.lose_node(db, "b")
     at("2099-01-02T03:00")
-    schedules.run(db, state.config, "n")
+    at_once(db, schedules.prepare_run, state.config, "n")
     assert comply(db, "a").until == moment("2099-01-02T06:50")
     handover.reclaim(db, "test", ReclaimRequest(nodes=["b"]))
-    schedules.run(db, state.config, "n")
+    at_once(db, schedules.prepare_run, state.config, "n")
     assert phase(db, "b") == "llmgw"
     at("2099-01-02T09:00")
     back = comply(db, "a")
@@ -282,8 +282,8 @@ def open_window(db, state, **more):
     request = ScheduleRequest(
         name="n", nodes=["a", "b"], days="daily", opens="00:00", closes="24:00", zone="UTC", grace=0, **more
     )
-    told = schedules.put(db, state.config, "test", request)
-    schedules.run(db, state.config, "n", schedules.refusals(db, state.config, "n"))
+    told = at_once(db, schedules.prepare_put, state.config, "test", request)
+    at_once(db, schedules.prepare_run, state.config, "n")
     return told
 
 

@@ -18,7 +18,7 @@ from llmgw.util.errors import BadInput
 from tests.control.test_slurm import report
 from tests.support.github import StandInGitHub
 from tests.support.slurm_site import publish_containers
-from tests.support.stored import add_node
+from tests.support.stored import add_node, advance_slurm
 
 
 class Site:
@@ -109,7 +109,7 @@ def test_a_download_that_fails_for_a_moment_is_tried_again_and_fails_no_command(
 
     last = ActivityEnvironment()
     last.info = dataclasses.replace(last.info, attempt=FETCH_ATTEMPTS)
-    asyncio.run(last.run(site.activities.fetch_containers, site.do(orders.advance)))
-    assert (site.do(status.of_cluster)[0], site.do(orders.advance).files_failed) == ("failed", False)
+    asyncio.run(last.run(site.activities.fetch_containers, site.do(advance_slurm)))
+    assert (site.do(status.of_cluster)[0], site.do(advance_slurm).files_failed) == ("failed", False)
     site.github.status = None
     assert site.settle() == ("done", "ready")

@@ -19,7 +19,7 @@ from llmgw.proto.slurm_node import Tenancy
 from llmgw.store import claims, nodes, slurm
 from llmgw.util.errors import BadInput
 from tests.control.test_slurm import comply, lend, moment, phase, report, room  # noqa: F401
-from tests.support.stored import add_node
+from tests.support.stored import add_node, advance_slurm, at_once
 
 
 @pytest.fixture
@@ -52,9 +52,9 @@ def test_a_restored_store_asks_again_above_the_ledgers_number(db, lent):
 def test_a_reinstalled_node_is_set_up_and_lent_again_and_keeps_its_line(db, lent):
     converged(db, "a")
     cluster.follow_report(db, "a", None, first=False)
-    report_kept = "a" not in orders.advance(db).behind
+    report_kept = "a" not in advance_slurm(db).behind
     cluster.follow_report(db, "a", None, first=True)
-    assert (report_kept, "a" in orders.advance(db).behind) == (True, True)
+    assert (report_kept, "a" in advance_slurm(db).behind) == (True, True)
     assert [line.name for line in orders.Picture.read(db).orders("head").layout.members] == ["a", "b"]
     report(db, "a", tenancy=Tenancy(number=0))
     assert comply(db, "a").want == "open"
@@ -101,9 +101,9 @@ def test_disable_is_followed_past_a_machines_old_error(db, lent):
 
 def test_a_path_is_exported_before_it_is_mounted_and_a_failed_export_holds_up_nobody(db):
     cluster.set_shared(db, "test", SharedRequest(shared=Shared(path="/s", server="b")))
-    assert list(orders.advance(db).behind) == ["b"]
+    assert list(advance_slurm(db).behind) == ["b"]
     converged(db, "b", applied=None, error="no exportfs")
-    assert list(orders.advance(db).behind) == ["a", "b", "head"]
+    assert list(advance_slurm(db).behind) == ["a", "b", "head"]
 
 
 def test_a_name_that_slurm_reserves_never_reaches_its_files(db):
@@ -121,16 +121,16 @@ def test_the_later_of_two_missed_windows_counts_and_a_replacement_cuts_it_short(
         request = ScheduleRequest(
             name=name, nodes=["a"], days="daily", opens=opens, closes=closes, zone="UTC"
         )
-        schedules.put(db, state.config, "test", request)
+        at_once(db, schedules.prepare_put, state.config, "test", request)
 
     monkeypatch.setattr(time, "time", lambda: moment("2099-01-01T12:00"))
     put("long", "20:00", "07:00")
     put("short", "22:00", "02:00")
     monkeypatch.setattr(time, "time", lambda: moment("2099-01-01T23:00"))
     for name in ("short", "long"):
-        schedules.run(db, state.config, name)
+        at_once(db, schedules.prepare_run, state.config, name)
     assert comply(db, "a").until == moment("2099-01-02T06:50")
     for closes, until in (("05:00", "04:50"), ("01:00", "01:50")):
         put("long", "20:00", closes)
-        schedules.run(db, state.config, "long")
+        at_once(db, schedules.prepare_run, state.config, "long")
         assert comply(db, "a").until == moment(f"2099-01-02T{until}")

@@ -21,7 +21,7 @@ from llmgw.slurm import conf
 from llmgw.store import nodes, slurm
 from llmgw.util.errors import Refused
 from tests.control.test_slurm import GPU, comply, lend, report, room  # noqa: F401
-from tests.support.stored import add_node
+from tests.support.stored import add_node, advance_slurm
 
 SECOND = GPU.model_copy(update={"index": 1, "minor": 4, "uuid": "GPU-b"})
 SICK = SECOND.model_copy(update={"unusable": "it has 1 new uncorrectable ECC error"})
@@ -40,7 +40,7 @@ def converge(db, *ids, **more):
         given = told(db, id)
         fields = {"applied": given.digest, "tried": given.digest, "key_number": given.key_number}
         report(db, id, **fields | more)
-    return orders.advance(db)
+    return advance_slurm(db)
 
 
 def has(db, *gpus, **more):
@@ -190,7 +190,7 @@ def test_a_file_server_that_is_replaced_has_left_and_a_member_that_controls_has_
 def test_slurm_that_is_enabled_again_has_another_key_and_a_sites_own_has_none(db):
     for existing in (False, True):
         cluster.disable(db, "test")
-        orders.advance(db)
+        advance_slurm(db)
         cluster.enable(db, "test", EnableRequest(controller="head", nodes=["a", "b"], existing=existing))
         assert key(db, "a") != FIRST_KEY
     cluster.forget_node(db, "b")

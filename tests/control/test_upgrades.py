@@ -21,7 +21,7 @@ from llmgw.proto.upgrades import Done, Fetch, Release, UpgradeRequest
 from llmgw.server.agent_api.intake import Intake
 from llmgw.store import events, nodes, operations, replicas
 from llmgw.util.errors import Refused
-from tests.support.stored import READY, add_model, add_node, reconcile, serve_all
+from tests.support.stored import READY, add_model, add_node, at_once, reconcile, serve_all
 
 NEW = Release(name="new", blob=Blob(name="b", size=1, sha256="5" * 64), unpacked_size=1)
 
@@ -36,7 +36,9 @@ class Fleet:
             add_node(db, name, release="old", upgradable=True, labels=labels, gpus=[Gpu(index=0)])
 
     def start(self, *names, **more):
-        return requests.start(self.db, "ann", UpgradeRequest(nodes=names, all=not names, **more))
+        return at_once(
+            self.db, requests.prepare_start, "ann", UpgradeRequest(nodes=names, all=not names, **more)
+        )
 
     def report(self, name, **machine):
         node = nodes.get(self.db, name)

@@ -25,6 +25,7 @@ from llmgw.store import claims as stored_claims
 from llmgw.store import demand, nodes, operations, replicas, slurm, traffic, usage
 from tests.support import stored
 from tests.support.cluster import free_port
+from tests.support.stored import at_once
 
 PER_RACK = 8
 CARDS = {"h100": ("NVIDIA H100 80GB HBM3", "9.0", 700), "a100": ("NVIDIA A100-SXM4-80GB", "8.0", 400)}
@@ -114,7 +115,7 @@ def _model(db, name, repository, count, **profile):
     spec = ModelSpec(
         name=name, source=weights.source, replicas=count, profiles=[{"engine": "vllm", **profile}]
     )
-    changes.store_model(db, "otto", spec, weights)
+    at_once(db, changes.prepare_model, "otto", spec, weights)
 
 
 def _slurm(db, config, racks):
@@ -122,7 +123,7 @@ def _slurm(db, config, racks):
     members = [name_of(rack, slot) for rack in range(last - racks // 5, last + 1) for slot in range(1, 9)]
     slurm_settings.enable(db, "ada", EnableRequest(controller=name_of(1, 1), nodes=members))
     lent = members[-(len(members) * 5 // 12) :]
-    lending.lend(db, config, "otto", LendRequest(nodes=lent))
+    at_once(db, lending.prepare, config, "otto", LendRequest(nodes=lent))
     for place, id in enumerate(members):
         jobs = 1 + place % 3 if id in lent else 0
         tenancy = Tenancy(connected=True, jobs=jobs, state="MIXED" if jobs else "IDLE+DRAIN")
@@ -131,7 +132,9 @@ def _slurm(db, config, racks):
             slurm.save(db, slurm.member(db, id), phase="lent")
             stored_claims.put(db, handover.claim(id, "otto", "cordon"))
     week = {"days": "mon-fri", "opens": "20:00", "closes": "07:00", "zone": "Europe/Berlin"}
-    schedules.put(db, config, "otto", ScheduleRequest(name="nights", nodes=members[:4], **week))
+    at_once(
+        db, schedules.prepare_put, config, "otto", ScheduleRequest(name="nights", nodes=members[:4], **week)
+    )
 
 
 def _spread(count, typical):

@@ -22,6 +22,7 @@ from tests.dashboard.reading import MARKUP, confirm, get, post
 from tests.dashboard.test_actions import PASSWORD, owners, read
 from tests.dashboard.test_pages import check_is_safe
 from tests.support import stored
+from tests.support.stored import at_once
 
 
 async def changes_under(room, path, fields, change, *arguments):
@@ -36,7 +37,9 @@ async def changes_under(room, path, fields, change, *arguments):
 
 async def test_a_hold_does_not_take_a_node_that_its_dry_run_did_not_show(room):
     moved = LabelRequest(set={"llmgw.io/rack": "r1"})
-    again = await changes_under(room, "/hold", {"domain": "rack:r1"}, labels.label, "ada", "gpu020", moved)
+    again = await changes_under(
+        room, "/hold", {"domain": "rack:r1"}, at_once, labels.prepare, "ada", ["gpu020"], moved
+    )
     assert "Takes 9 nodes" in again.text and read(room, holds.get, "rack:r1") is None
 
 
@@ -134,7 +137,9 @@ async def test_a_transfer_is_drawn_wherever_its_operation_shows(room, monkeypatc
 
 async def test_an_upgrade_is_shown_node_by_node_without_its_sources_password(room):
     with room.cluster.store.writing() as db:
-        requests.start(db, "ada", UpgradeRequest(all=True, releases="http://u:hush@127.0.0.1:1"))
+        at_once(
+            db, requests.prepare_start, "ada", UpgradeRequest(all=True, releases="http://u:hush@127.0.0.1:1")
+        )
         roll = upgrades.under_way(db)
         roll.stops[1] = roll.stops[1].model_copy(update={"state": "failed", "detail": MARKUP})
         upgrades.save(db, roll)

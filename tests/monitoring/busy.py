@@ -12,7 +12,7 @@ from llmgw.proto.slurm import EnableRequest, LendRequest
 from llmgw.proto.traffic import BOUNDS, Batch, Demand, ModelTraffic, Spread
 from llmgw.security.identity import Identity, Role
 from llmgw.store import certificates, demand, nodes, operations, traffic
-from tests.support.stored import add_model, add_node, reconcile, serve_all
+from tests.support.stored import add_model, add_node, at_once, reconcile, serve_all
 
 ODD = 'org/a"b\\c'
 FACILITY = {"margin": 0.1, "budgets": {"rack:r1": "10kW"}}
@@ -43,7 +43,7 @@ def fill(db, state):
     nodes.set_presence(db, "gpu-lost", "lost")
     claims.follow_health(db, "gpu-sick", Health(problems=["Xid 79"]))
     slurm.enable(db, "ann", EnableRequest(controller="gpu-serving", nodes=["gpu-lent", "gpu-held"]))
-    lending.lend(db, state.config, "ann", LendRequest(nodes=["gpu-lent"]))
+    at_once(db, lending.prepare, state.config, "ann", LendRequest(nodes=["gpu-lent"]))
     fail_install(db)
     certificates.record(db, "f1", Identity(Role.NODE, "gpu-serving"), time.time() + 86400)
     serve(db)

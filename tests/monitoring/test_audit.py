@@ -1,4 +1,4 @@
-"""Every route that can change something, held to recording it."""
+"""Every route that can change something, held to recording it, and to planning outside its write."""
 
 import hashlib
 import json
@@ -23,6 +23,7 @@ from llmgw.store.tables import metadata
 from tests.monitoring import busy
 from tests.support.admin import Listener, csrf_in
 from tests.support.stored import WEIGHTS, reconcile, serve_all
+from tests.support.write_guard import forbid_planning_in_writes
 
 SECRET = "hush-9f3a-correct-horse"
 CHAT = {
@@ -169,6 +170,7 @@ def listener(filled, monkeypatch, cheap_hashes):
         operations.note_progress(
             db, Progress(id=onboard_ref("127.0.0.9").id, step="asking", question=[asked])
         )
+    forbid_planning_in_writes(filled.store, monkeypatch)
     return Listener(filled).with_accounts()
 
 

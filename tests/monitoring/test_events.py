@@ -60,21 +60,21 @@ def test_a_flapping_node_and_a_busy_account_push_out_only_their_own_records(db, 
     for number in range(20):
         events.record(db, SYSTEM, f"flap {number}", node="flapping")
         events.record(db, "bob", f"key {number}")
-    events.forget(db, 0)
+    events.forget(db, events.expired(db, 0))
     assert found(db, node="flapping") == ["cordoned", "flap 17", "flap 18", "flap 19"]
     assert found(db, node="steady") == ["joined"]
     assert found(db, author="bob") == [f"key {number}" for number in range(15, 20)]
     assert db.scalar(select(func.count()).select_from(event_nodes)) == 5
     for _ in range(20):
         events.record(db, SYSTEM, "wrong password")
-    events.forget(db, 0)
+    events.forget(db, events.expired(db, 0))
     assert (len(found(db, kind="system")), found(db, author="ann")) == (5, ["cordoned"])
 
 
 def test_old_events_go_and_their_ids_never_come_round_again(db):
     for what in "123":
         events.record(db, "ann", what)
-    events.forget(db, time.time() + 1)
+    events.forget(db, events.expired(db, time.time() + 1))
     events.record(db, "ann", "new")
     assert (found(db, before=3), found(db, after=3)) == ([], ["new"])
 

@@ -17,6 +17,7 @@ from llmgw.store.tables.traffic import demand
 from tests.monitoring import busy
 from tests.support.admin import app_for
 from tests.support.places import CHECKOUT
+from tests.support.stored import at_once
 
 
 def samples(state):
@@ -176,7 +177,13 @@ async def test_an_unreadable_store_fails_the_scrape_instead_of_giving_zeros_or_o
 def test_discovery_lists_the_nodes_with_an_exporter_where_they_now_are(filled):
     with filled.store.writing() as db:
         busy.machine(db, "six", "r1", address="fd00::6", node_exporter=True)
-        labels.label(db, "ann", "six", LabelRequest(set={"llmgw.io/rack": "r9"}, remove=["llmgw.io/pdu"]))
+        at_once(
+            db,
+            labels.prepare,
+            "ann",
+            ["six"],
+            LabelRequest(set={"llmgw.io/rack": "r9"}, remove=["llmgw.io/pdu"]),
+        )
         assert [group.model_dump() for group in exporters.targets(db)] == [
             {"targets": ["127.0.0.1:9100"], "labels": {"node": "gpu-serving", "rack": "r1", "pdu": "p1,p2"}},
             {"targets": ["[fd00::6]:9100"], "labels": {"node": "six", "rack": "r9"}},

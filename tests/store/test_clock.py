@@ -37,8 +37,10 @@ def start_server(state):
 
 
 def tidy(state):
+    with state.store.reading() as db:
+        change = Upkeep(state)._prepare_tidy(db, False)
     with state.store.writing() as db:
-        Upkeep(state)._tidy(db, False)
+        change(db)
         traffic.tidy(db, time.time())
         return [each.what for each in events.find(db, EventQuery(author="ann"))]
 

@@ -3,13 +3,13 @@
 import time
 
 from llmgw.control.models import changes
-from llmgw.control.planning import fleet
-from llmgw.placement.planner import plan
+from llmgw.control.planning.reconcile import commit, propose
+from llmgw.control.slurm import orders
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.reports import InstalledEngine, Load, Machine
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.weights import Weights
-from llmgw.store import nodes, operations, replicas
+from llmgw.store import nodes, replicas
 
 WEIGHTS = Weights(source="shared:/m.gguf", format="gguf")
 READY = RunnerStatus(state="ready", runner_pid=1, port=1, pid=2)
@@ -29,15 +29,27 @@ def add_node(db, id, **machine):
     nodes.save(db, node)
 
 
+def at_once(db, prepare, *arguments, **more):
+    """Prepares a command and makes its change, in the caller's transaction."""
+    return prepare(db, *arguments, **more)(db)
+
+
 def add_model(db, name="m", **spec):
-    return changes.store_model(db, "test", ModelSpec(name=name, source=WEIGHTS.source, **spec), WEIGHTS)
+    return at_once(
+        db, changes.prepare_model, "test", ModelSpec(name=name, source=WEIGHTS.source, **spec), WEIGHTS
+    )
 
 
 def reconcile(db, state, now=None):
-    seen = fleet.snapshot(db, state.config)
-    result = plan(seen, now or time.time())
-    assert fleet.commit(db, operations.revision(db), result)
-    return result
+    proposal = propose(db, state.config, now or time.time())
+    assert commit(db, proposal)
+    return proposal.plan
+
+
+def advance_slurm(db):
+    while not (intent := at_once(db, orders.prepare_advance)):
+        pass
+    return intent
 
 
 def serve_all(db):

@@ -13,7 +13,7 @@ from llmgw.proto.slurm import EnableRequest, ScheduleRequest
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import operations
-from tests.support.stored import add_model
+from tests.support.stored import add_model, at_once
 from tests.support.waiting import eventually
 
 GPUS = [Gpu(index=0, gpu_class="h100", memory=80 * 2**30)]
@@ -80,7 +80,11 @@ async def lend(world):
     await world.handle("slurm/g2").signal("reclaim")
     await world.step("slurm/g2", "llmgw has it")
     await world.write(
-        schedules.put, world.config, "ann", ScheduleRequest(name="night", nodes=["g2"], **NIGHT)
+        at_once,
+        schedules.prepare_put,
+        world.config,
+        "ann",
+        ScheduleRequest(name="night", nodes=["g2"], **NIGHT),
     )
     await world.until(lambda db: operations.get(db, "schedule/night").step != "queued")
     await world.write(slurm.disable, "ann")

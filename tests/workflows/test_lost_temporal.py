@@ -12,7 +12,7 @@ from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.slurm import EnableRequest, LendRequest, ReclaimRequest
 from llmgw.store import claims, operations
 from llmgw.store import slurm as members
-from tests.support.stored import add_model
+from tests.support.stored import add_model, at_once
 from tests.support.waiting import eventually
 from tests.workflows.world import world_on
 
@@ -50,7 +50,7 @@ async def test_every_drain_hold_lend_reclaim_and_install_carries_on_with_its_own
             await world.serving(name)
         await world.write(slurm.enable, "ann", EnableRequest(controller="lending", nodes=NODES[2:]))
         await world.step("slurm", "Slurm is on")
-        await world.write(lending.lend, config, "ann", LendRequest(nodes=["reclaiming"]))
+        await world.write(at_once, lending.prepare, config, "ann", LendRequest(nodes=["reclaiming"]))
         await world.step("slurm/reclaiming", "lent, running")
         world.nodes["reclaiming"].jobs = 1
         world.stuck.add("install_engine")
@@ -61,7 +61,7 @@ async def test_every_drain_hold_lend_reclaim_and_install_carries_on_with_its_own
             terms = {"grace": 2 * HOUR, "deadline": deadline}
             drains.drain(db, config, "ann", "drained", DrainRequest(**terms))
             facility.hold(db, config, "ann", HoldRequest(domain="rack:of-held", drain=True, **terms))
-            lending.lend(db, config, "ann", LendRequest(nodes=["lending"], force=True, **terms))
+            at_once(db, lending.prepare, config, "ann", LendRequest(nodes=["lending"], force=True, **terms))
             handover.reclaim(db, "ann", ReclaimRequest(nodes=["reclaiming"], deadline=deadline))
 
         async def lose_temporal(meanwhile):

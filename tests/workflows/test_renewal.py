@@ -15,7 +15,7 @@ from llmgw.proto.slurm import EnableRequest, ScheduleRequest
 from llmgw.proto.staging import stage_ref
 from llmgw.store import claims, events, holds, machines, operations, replicas
 from llmgw.workflows import operation
-from tests.support.stored import add_model
+from tests.support.stored import add_model, at_once
 from tests.support.waiting import eventually
 from tests.workflows.scenes import NIGHT
 from tests.workflows.world import world_on
@@ -122,7 +122,11 @@ async def test_workflows_that_only_wait_renew_and_still_take_their_signals(world
     (replica,) = await world.serving("chat")
     await world.write(slurm.enable, "ann", EnableRequest(controller="n1", nodes=["n1"]))
     await world.write(
-        schedules.put, world.config, "ann", ScheduleRequest(name="night", nodes=["n1"], **NIGHT)
+        at_once,
+        schedules.prepare_put,
+        world.config,
+        "ann",
+        ScheduleRequest(name="night", nodes=["n1"], **NIGHT),
     )
     await world.write(facility.hold, world.config, "ann", HoldRequest(domain="rack:of-n1"))
     await world.write(drains.drain, world.config, "ann", "n1", DrainRequest(grace=3600))

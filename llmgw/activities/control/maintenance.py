@@ -49,7 +49,7 @@ class Maintenance:
 
     @implements(calls.OBEY_SIGNAL)
     async def obey_signal(self, signal: Signalled) -> str:
-        return await obey(self._store, signal, self._obey)
+        return await obey(self._store, signal, lambda sent: self._store.write(self._obey, signal, sent))
 
     def _obey(self, db: Connection, signal: Signalled, sent: float) -> str:
         if signal.name == "cancel":

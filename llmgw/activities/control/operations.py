@@ -3,15 +3,11 @@
 import asyncio
 import time
 
-from sqlalchemy import Connection
-
 from llmgw.activities.support import implements
 from llmgw.control.cluster import Cluster
-from llmgw.control.planning import fleet
-from llmgw.placement.planner import plan
+from llmgw.control.planning import reconcile
 from llmgw.proto import calls
 from llmgw.proto.calls import Outcome, Planned, Progress, Ref
-from llmgw.proto.fleet import Fleet, Plan
 from llmgw.store import operations, replicas
 from llmgw.util.tasks import Pace
 
@@ -19,8 +15,6 @@ RECHECK_UNPLACED = 15.0
 """Room can appear with no new revision, as when another program frees memory, or a measured draw falls."""
 SHARE = 0.15
 """Of a core. Each replica that starts or stops asks for a plan, and needs the rest to get on."""
-TRY_AGAIN_FOR = 0.1
-"""A plan that took longer and was overtaken would be overtaken again."""
 
 
 class Bookkeeping:
@@ -51,30 +45,22 @@ class Planning:
         return await asyncio.to_thread(paced)
 
     def _round(self, ref: Ref) -> Planned:
-        store, began = self._cluster.store, time.monotonic()
-        while time.monotonic() - began < TRY_AGAIN_FOR:
-            with store.reading() as db:
-                revision, seen = operations.revision(db), fleet.snapshot(db, self._cluster.config)
-            now = time.time()
-            result = plan(seen, now)
-            with store.writing() as db:
-                if fleet.commit(db, revision, result):
-                    return self._conclude(db, ref, seen, result, now)
-        # The fleet changes faster than it can be planned. Holding the writers up for one plan always ends that.
+        store, now = self._cluster.store, time.time()
+        with store.reading() as db:
+            proposal = reconcile.propose(db, self._cluster.config, now)
+        plan = proposal.plan
+        summary = (
+            f"{len(proposal.seen.replicas) + len(plan.start)} replicas placed, {len(plan.unplaced)} unplaced"
+        )
         with store.writing() as db:
-            seen, now = fleet.snapshot(db, self._cluster.config), time.time()
-            result = plan(seen, now)
-            fleet.commit(db, operations.revision(db), result)
-            return self._conclude(db, ref, seen, result, now)
-
-    @staticmethod
-    def _conclude(db: Connection, ref: Ref, seen: Fleet, result: Plan, now: float) -> Planned:
-        waits = [RECHECK_UNPLACED] if result.unplaced or result.leaving else []
-        waits += [result.wake_at - now] if result.wake_at else []
+            if current := reconcile.commit(db, proposal):
+                operations.acknowledge(db, ref.id)
+            else:
+                operations.acknowledge_up_to(db, ref.id, proposal.revision)
+            replicas.forget_old_failures(db, now)
+            operations.note_progress(db, Progress(id=ref.id, step=summary))
+        waits = [RECHECK_UNPLACED] if plan.unplaced or plan.leaving else []
+        waits += [plan.wake_at - now] if plan.wake_at else []
         # What a plan does can allow the next step, and its own commit raised the revision.
-        waits += [0.0] if result.start or result.stop else []
-        summary = f"{len(seen.replicas) + len(result.start)} replicas placed, {len(result.unplaced)} unplaced"
-        replicas.forget_old_failures(db, now)
-        operations.acknowledge(db, ref.id)
-        operations.note_progress(db, Progress(id=ref.id, step=summary))
+        waits += [0.0] if plan.start or plan.stop or not current else []
         return Planned(summary=summary, again_in=min(waits, default=None))

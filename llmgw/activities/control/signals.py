@@ -1,6 +1,6 @@
 """Commands that arrive as signals, from Temporal's web UI or CLI."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
 
 from sqlalchemy import Connection
@@ -15,13 +15,14 @@ from llmgw.util.errors import Refused, Unavailable
 AUTHOR = "temporal"
 
 
-async def obey(
-    store: Store, signal: Signalled, command: Callable[[Connection, Signalled, float], str]
-) -> str:
-    """A sender gets no answer, so a refusal goes into the workflow's notes and the events."""
+async def obey(store: Store, signal: Signalled, command: Callable[[float], Awaitable[str]]) -> str:
+    """`command` is told when the signal was sent.
+
+    A sender gets no answer, so a refusal goes into the workflow's notes and the events.
+    """
     sent = await _when_sent(signal)
     try:
-        return await store.write(command, signal, sent)
+        return await command(sent)
     except Refused as error:
         words = f"refused the signal {signal.name}: {error}"
         await store.write(events.record, AUTHOR, words)

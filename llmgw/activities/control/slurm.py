@@ -16,7 +16,8 @@ from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.maintenance import Signalled, Standing
 from llmgw.proto.slurm import ClusterIntent, Confirmation, HandoverIntent, LendRequest, ReclaimRequest
-from llmgw.store import slurm
+from llmgw.store import decisions, slurm
+from llmgw.store.decisions import Change
 from llmgw.util.errors import LlmgwError, Unavailable
 
 FETCH_ATTEMPTS = 6
@@ -30,18 +31,18 @@ class Slurm:
 
     @implements(calls.READ_SLURM)
     async def read_slurm(self, _: Ref) -> ClusterIntent:
-        if self._store.shared:
-            # Another server may have downloaded them, and here they would count as lost.
-            known = (await self._store.read(slurm.settings)).container_files.values()
-            blobs = [
-                blob for files in known for blob in (files.enroot, files.pyxis, files.enroot_caps) if blob
-            ]
-            await in_thread(partial(self._cluster.cache.gather, blobs))
-        return await self._store.write(self._read)
-
-    def _read(self, db: Connection) -> ClusterIntent:
-        orders.forget_lost_files(db, lambda digest: self._cluster.cache.path(digest).is_file())
-        return orders.advance(db)
+        cache = self._cluster.cache
+        if known := (await self._store.read(slurm.settings)).container_files.values():
+            if self._store.shared:
+                # Another server may have downloaded them, and here they would count as lost.
+                blobs = [
+                    blob for files in known for blob in (files.enroot, files.pyxis, files.enroot_caps) if blob
+                ]
+                await in_thread(partial(cache.gather, blobs))
+            await self._store.write(orders.forget_lost_files, lambda digest: cache.path(digest).is_file())
+        while True:
+            if intent := await self._store.write(await self._store.read(orders.prepare_advance)):
+                return intent
 
     @implements(calls.FETCH_CONTAINERS)
     async def fetch_containers(self, intent: ClusterIntent) -> None:
@@ -71,22 +72,29 @@ class Slurm:
 
     @implements(calls.RUN_SCHEDULE)
     async def run_schedule(self, ref: Ref) -> Standing:
-        refused = await self._store.read(schedules.refusals, self._cluster.config, ref.subject)
-        standing = await self._store.write(schedules.run, self._cluster.config, ref.subject, refused)
+        standing = await decisions.commit(
+            self._store, schedules.prepare_run, self._cluster.config, ref.subject
+        )
         return standing.model_copy(update={"read_at": time.time()})
 
     @implements(calls.OBEY_HANDOVER_SIGNAL)
     async def obey_handover_signal(self, signal: Signalled) -> str:
-        return await obey(self._store, signal, self._obey)
+        return await obey(
+            self._store, signal, lambda sent: decisions.commit(self._store, self._prepare, signal, sent)
+        )
 
-    def _obey(self, db: Connection, signal: Signalled, sent: float) -> str:
-        node = signal.to.subject
-        if not (fresh(db, signal.to.id, sent) and fresh(db, lending.window_of(node), sent)):
-            return f"left {node} alone: the signal {signal.name} is older than the last command for it"
-        if signal.name == "reclaim":
-            handover.reclaim(db, AUTHOR, ReclaimRequest(nodes=[node]), sent)
-        elif refused := lending.lend(
-            db, self._cluster.config, AUTHOR, LendRequest(nodes=[node]), at=sent
-        ).refused:
-            return f"refused the signal lend: {refused[node]}"
-        return f"obeyed the signal {signal.name} for {node}"
+    def _prepare(self, db: Connection, signal: Signalled, sent: float) -> Change[str]:
+        node, lend = signal.to.subject, None
+        if signal.name != "reclaim":
+            lend = lending.prepare(db, self._cluster.config, AUTHOR, LendRequest(nodes=[node]), at=sent)
+
+        def follow(db: Connection) -> str:
+            if not (fresh(db, signal.to.id, sent) and fresh(db, lending.window_of(node), sent)):
+                return f"left {node} alone: the signal {signal.name} is older than the last command for it"
+            if lend is None:
+                handover.reclaim(db, AUTHOR, ReclaimRequest(nodes=[node]), sent)
+            elif refused := lend(db).refused:
+                return f"refused the signal lend: {refused[node]}"
+            return f"obeyed the signal {signal.name} for {node}"
+
+        return follow

@@ -16,6 +16,7 @@ from llmgw.control.planning import insight
 from llmgw.proto.models import ModelsFile, ModelSpec
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest, ScaleRequest
 from llmgw.store import models as stored
+from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, NeedsConsent
 from llmgw.util.readable import format_size
 
@@ -192,15 +193,15 @@ async def scale(form: Form) -> Result:
 async def rollback(form: Form) -> Result:
     request = form.body(RollbackRequest, "model", "may_interrupt")
 
-    def back(db: Connection) -> tuple[str, ModelChange]:
+    def prepare(db: Connection) -> Change[tuple[str, ModelChange]]:
         model = stored.require(db, request.model)
-        versions = f"from version {model.version} to {model.previous}"
         try:
-            return versions, models.rollback(db, form.cluster.config, form.caller.login, request)
+            roll_back = models.prepare_rollback(db, form.cluster.config, form.caller.login, request)
         except NeedsConsent as error:
             raise NeedsConsent(f"{error}. {_TICK}") from None
+        return lambda db: (f"from version {model.version} to {model.previous}", roll_back(db))
 
-    (versions, change), moves = await insight.with_moves(form.cluster, back, dry=form.dry)
+    (versions, change), moves = await insight.prepared_with_moves(form.cluster, prepare, dry=form.dry)
     source = f", of {change.source}" if change.source else ""
     words = f"{'Rolls' if form.dry else 'Rolled'} {request.model} back {versions}{source}."
     # A second rollback would go forward again.

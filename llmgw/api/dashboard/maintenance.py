@@ -13,6 +13,7 @@ from llmgw.control.planning import insight
 from llmgw.proto.maintenance import DrainRequest, HoldRequest, Labelled, LabelRequest, Moving, ReleaseRequest
 from llmgw.proto.views import CordonRequest
 from llmgw.store import claims as stored_claims
+from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_moment
 
@@ -138,7 +139,7 @@ async def uncordon(form: Form) -> Result:
     def together(db: Connection) -> list[str]:
         for id in ids:
             claims.uncordon(db, form.caller.login, id)
-        left = stored_claims.by_node(db)
+        left = {id: stored_claims.on_node(db, id) for id in ids}
         return [
             f"{id} stays out of service, for {', '.join(claim.owner for claim in left[id])}."
             for id in ids
@@ -186,15 +187,20 @@ def _label_request(form: Form) -> LabelRequest:
 async def label(form: Form) -> Result:
     ids, request = chosen_nodes(form), _label_request(form)
 
-    def together(db: Connection) -> tuple[list[Labelled], list[str]]:
-        def holds() -> set[tuple[str, str]]:
-            return {(id, claim.owner) for id in ids for claim in stored_claims.on_node(db, id)}
+    def held(db: Connection) -> set[tuple[str, str]]:
+        return {(id, claim.owner) for id in ids for claim in stored_claims.on_node(db, id)}
 
-        before, labelled = holds(), [labels.label(db, form.caller.login, id, request) for id in ids]
-        entered = [f"{id} comes under {owner}." for id, owner in sorted(holds() - before)]
-        return labelled, entered + [f"{id} leaves {owner}." for id, owner in sorted(before - holds())]
+    def prepare(db: Connection) -> Change[tuple[list[Labelled], list[str]]]:
+        label_all = labels.prepare(db, form.caller.login, ids, request)
 
-    (labelled, warnings), moves = await insight.with_moves(form.cluster, together, dry=form.dry)
+        def change(db: Connection) -> tuple[list[Labelled], list[str]]:
+            before, labelled, after = held(db), label_all(db), held(db)
+            entered = [f"{id} comes under {owner}." for id, owner in sorted(after - before)]
+            return labelled, entered + [f"{id} leaves {owner}." for id, owner in sorted(before - after)]
+
+        return change
+
+    (labelled, warnings), moves = await insight.prepared_with_moves(form.cluster, prepare, dry=form.dry)
     holds = " ".join(["holds:", *warnings])
     warnings += [note for each in labelled for note in each.notes]
     after = [

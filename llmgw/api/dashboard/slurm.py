@@ -71,9 +71,9 @@ _LEND = Dialog(
 @action(router, "/lend", "operator", _LEND)
 async def lend(form: Form) -> Result:
     request = form.body(LendRequest, "grace", "deadline", "force", nodes=chosen_nodes(form))
-    started, moves = await insight.with_moves(
+    started, moves = await insight.prepared_with_moves(
         form.cluster,
-        lambda db: lending.lend(db, form.cluster.config, form.caller.login, request),
+        lambda db: lending.prepare(db, form.cluster.config, form.caller.login, request),
         dry=form.dry,
     )
     return Result(
@@ -140,9 +140,9 @@ async def _as_it_is(form: Form) -> dict[str, str]:
 async def set_schedule(form: Form) -> Result:
     names = ("name", "days", "opens", "closes", "zone", "lead", "grace", "force")
     request = form.body(ScheduleRequest, *names, nodes=chosen_nodes(form))
-    view, _ = await insight.with_moves(
+    view, _ = await insight.prepared_with_moves(
         form.cluster,
-        lambda db: schedules.put(db, form.cluster.config, form.caller.login, request),
+        lambda db: schedules.prepare_put(db, form.cluster.config, form.caller.login, request),
         dry=form.dry,
     )
     warnings = [f"{model} {what} while it is open." for model, what in view.stops.items()]

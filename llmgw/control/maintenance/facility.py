@@ -98,7 +98,7 @@ def release(db: Connection, author: str, domain: str, now: float | None = None) 
     for node in inside:
         claims.lift(db, node, held.owner)
     _note(db, author, domain, f"released {domain}", inside, now or time.time())
-    others = claims.by_node(db)
+    others = {node: claims.on_node(db, node) for node in inside}
     return Released(
         domain=domain, still_out={n: [claim.owner for claim in others[n]] for n in inside if others[n]}
     )

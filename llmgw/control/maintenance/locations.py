@@ -20,12 +20,14 @@ def stored_clashes(db: Connection) -> list[Clash]:
     return clashes(labels.in_force(db))
 
 
-def check(db: Connection, node: str, wanted: Mapping[str, str]) -> None:
-    """Refuses labels that put a domain in one more place. A stored clash can so be mended node by node."""
+def check(db: Connection, wanted: Mapping[str, Mapping[str, str]]) -> None:
+    """Refuses labels, by node, that put a domain in one more place. A stored clash can so be mended node by node."""
     before = _every_node(db)
     known = {(each.domain, place) for each in clashes(before) for place in each.places}
-    for clash in clashes({**before, node: wanted}):
-        if any(node in ids and (clash.domain, place) not in known for place, ids in clash.places.items()):
+    for clash in clashes({**before, **wanted}):
+        if any(
+            wanted.keys() & ids and (clash.domain, place) not in known for place, ids in clash.places.items()
+        ):
             raise Refused(
                 f"{clash.what}; {clash.advice}. To move or rename all of it, first remove its nodes' label with "
                 f"`llmgw ctl label NODE {clash.outer_key}-`"

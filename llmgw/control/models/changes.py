@@ -25,7 +25,8 @@ from llmgw.proto.models import ModelSpec, check_unique
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest
 from llmgw.proto.weights import SourceFile, Weights
-from llmgw.store import events, models, nodes, operations, replicas
+from llmgw.store import decisions, events, models, nodes, operations, replicas
+from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, Refused
 
 
@@ -44,30 +45,41 @@ async def apply(
         for spec in request.models
     ]
 
-    def store_all(db: Connection) -> list[ModelChange]:
-        changes = []
-        for spec, weights, estimated in checked:
+    specs = [spec for spec, _, _ in checked]
+
+    def prepare(db: Connection) -> Change[list[ModelChange]]:
+        for spec, weights, _ in checked:
             if spec.trust_remote_code and weights and _code_of(weights) != _stored_code(db, spec.name):
                 on_new_code(spec.name)
-            change = store_model(db, author, spec, weights, request.may_interrupt, hardware)
-            staging = None
-            if request.stage and weights:
-                staging = stage_ref(spec.name).id
-                operations.request(db, stage_ref(spec.name), author)
-                events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)
-            notes = [*change.notes, *warnings[spec.name]]
-            changes.append(
-                change.model_copy(update={"estimate": estimated, "staging": staging, "notes": notes})
-            )
-        _check_names(db)
-        installs.retry(db, cluster.config)
+        _check_names(db, specs)
+        stores = [
+            prepare_model(db, author, spec, weights, request.may_interrupt, hardware)
+            for spec, weights, _ in checked
+        ]
+        retry_installs = installs.prepare_retry(db, cluster.config)
+
+        def store_all(db: Connection) -> list[ModelChange]:
+            changes = []
+            for (spec, weights, estimated), store in zip(checked, stores, strict=True):
+                change, staging = store(db), None
+                if request.stage and weights:
+                    staging = stage_ref(spec.name).id
+                    operations.request(db, stage_ref(spec.name), author)
+                    events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)
+                notes = [*change.notes, *warnings[spec.name]]
+                changes.append(
+                    change.model_copy(update={"estimate": estimated, "staging": staging, "notes": notes})
+                )
+            retry_installs(db)
+            return changes
+
         if not request.dry_run:
-            _check_consent(db, cluster.config, changes)
-        return changes
+            _check_consent(db, cluster.config, specs, store_all)
+        return store_all
 
     if not request.dry_run:
-        return await cluster.store.write(store_all)
-    changes, moves = await insight.with_moves(cluster, store_all, dry=True)
+        return await decisions.commit(cluster.store, prepare)
+    changes, moves = await insight.prepared_with_moves(cluster, prepare, dry=True)
     # What happens to other models, such as being preempted, is shown with the first.
     named = {change.model for change in changes}
     return [
@@ -90,22 +102,30 @@ def _stored_code(db: Connection, name: str) -> list[SourceFile]:
     return _code_of(models.version(db, name, model.version).weights if model else None)
 
 
-def _check_names(db: Connection) -> None:
-    """After all of a file is stored, so that one file can move an alias from a model to another."""
+def _check_names(db: Connection, specs: list[ModelSpec]) -> None:
+    """As they will be once all of `specs` are stored, so that one file can move an alias from a model to another."""
+    after = {model.name: model.spec for model in models.every(db) if not model.deleted}
+    after |= {spec.name: spec for spec in specs}
     try:
-        check_unique([model.spec for model in models.every(db) if not model.deleted])
+        check_unique([after[name] for name in sorted(after)])
     except ValueError as error:
         raise Refused(f"{error}. Nothing was changed; `llmgw ctl models` lists those in use") from None
 
 
-def _check_consent(db: Connection, config: ServerConfig, changes: list[ModelChange]) -> None:
-    updated = {change.model for change in changes if change.action in ("updated", "rolled back")}
-    up = {name: len(serving(replicas.of_model(db, name))) for name in updated}
-    if tight := {name for name in up if 0 < up[name] <= max(1, models.require(db, name).spec.keep_serving)}:
-        for move in dry_run.moves(fleet.snapshot(db, config), time.time()):
-            if move.action == "blocked" and move.model in tight:
-                why = NEEDS_CONSENT if up[move.model] == 1 else BELOW_KEEP_SERVING
-                raise NeedsConsent(f"model {move.model}: {why}. Nothing was changed")
+def _check_consent(
+    db: Connection, config: ServerConfig, specs: list[ModelSpec], change: Change[list[ModelChange]]
+) -> None:
+    """Refuses a change to these models whose new version fits only in place of a replica that must serve."""
+    up = {spec.name: len(serving(replicas.of_model(db, spec.name))) for spec in specs}
+    tight = {spec.name for spec in specs if 0 < up[spec.name] <= max(1, spec.keep_serving)}
+    if not tight:
+        return
+    changes, after = fleet.rehearse(db, config, change)
+    tight &= {each.model for each in changes if each.action in ("updated", "rolled back")}
+    for move in dry_run.moves(after, time.time()) if tight else ():
+        if move.action == "blocked" and move.model in tight:
+            why = NEEDS_CONSENT if up[move.model] == 1 else BELOW_KEEP_SERVING
+            raise NeedsConsent(f"model {move.model}: {why}. Nothing was changed")
 
 
 def _fleet_facts(db: Connection, config: ServerConfig) -> tuple[Hardware, checks.Versions]:
@@ -163,22 +183,44 @@ def _runs_alike(
     )
 
 
-def store_model(
+def _reusable_versions(db: Connection, name: str) -> list[models.Version]:
+    """Applying the earlier file again is a rollback: the replicas that still run it are right as they are."""
+    model = models.get(db, name)
+    return [models.version(db, name, n) for n in (model.version, model.previous) if n] if model else []
+
+
+def prepare_model(
     db: Connection,
     author: str,
     spec: ModelSpec,
     weights: Weights | None,
     may_interrupt: bool = False,
     hardware: Hardware | None = None,
+) -> Change[ModelChange]:
+    alike = {
+        each.version: each.spec
+        for each in _reusable_versions(db, spec.name)
+        if _runs_alike(each, spec, weights, hardware or Hardware())
+    }
+
+    def store(db: Connection) -> ModelChange:
+        # The model may have been deleted since, and a version forgotten or its `env` erased.
+        same = (each for each in _reusable_versions(db, spec.name) if alike.get(each.version) == each.spec)
+        return _store_model(db, author, spec, weights, may_interrupt, next(same, None))
+
+    return store
+
+
+def _store_model(
+    db: Connection,
+    author: str,
+    spec: ModelSpec,
+    weights: Weights | None,
+    may_interrupt: bool,
+    same: models.Version | None,
 ) -> ModelChange:
+    """`same` is a stored version whose replicas are right for `spec`."""
     earlier = models.get(db, spec.name)
-    # Applying the earlier file again is a rollback: the replicas that still run it are right as they are.
-    known = (
-        [models.version(db, spec.name, n) for n in (earlier.version, earlier.previous) if n]
-        if earlier
-        else []
-    )
-    same = next((each for each in known if _runs_alike(each, spec, weights, hardware or Hardware())), None)
     same_engine = earlier is not None and same is not None and same.version == earlier.version
     change = ModelChange(
         model=spec.name,
@@ -222,31 +264,34 @@ def scale(db: Connection, author: str, name: str, count: int) -> ModelChange:
     return ModelChange(model=name, action="scaled", notes=notes, operation=operation_id(name))
 
 
-def rollback(db: Connection, config: ServerConfig, author: str, request: RollbackRequest) -> ModelChange:
-    """Returns to the last other version that served. Its replicas, priority and names stay."""
-    model, name = models.require(db, request.model), request.model
+def _rolled_back(db: Connection, model: models.Model) -> tuple[models.Version, ModelSpec]:
     if model.previous is None:
-        raise Refused(f"no earlier version of {name} has served here; change it with `llmgw ctl apply`")
-    good = models.version(db, name, model.previous)
-    kept = {
-        "replicas": model.spec.replicas,
-        "aliases": model.spec.aliases,
-        "slots": model.spec.slots,
-        "priority": model.spec.priority,
-        "keep_serving": model.spec.keep_serving,
-    }
-    models.save(
-        db, good.spec.model_copy(update=kept), good.version, author, may_interrupt=request.may_interrupt
-    )
-    _check_names(db)
-    replicas.dismiss_failures(db, name)
-    events.record(
-        db, author, f"rolled model {name} back from version {model.version} to {good.version}", model=name
-    )
-    source = good.weights.source if good.weights else None
-    change = ModelChange(model=name, action="rolled back", source=source, operation=operation_id(name))
-    _check_consent(db, config, [change])
-    return change
+        raise Refused(f"no earlier version of {model.name} has served here; change it with `llmgw ctl apply`")
+    good = models.version(db, model.name, model.previous)
+    kept = ("replicas", "aliases", "slots", "priority", "keep_serving")
+    return good, good.spec.model_copy(update={name: getattr(model.spec, name) for name in kept})
+
+
+def prepare_rollback(
+    db: Connection, config: ServerConfig, author: str, request: RollbackRequest
+) -> Change[ModelChange]:
+    """Returns to the last other version that served. Its replicas, priority and names stay."""
+    name = request.model
+
+    def roll_back(db: Connection) -> ModelChange:
+        model = models.require(db, name)
+        good, spec = _rolled_back(db, model)
+        models.save(db, spec, good.version, author, may_interrupt=request.may_interrupt)
+        replicas.dismiss_failures(db, name)
+        what = f"rolled model {name} back from version {model.version} to {good.version}"
+        events.record(db, author, what, model=name)
+        source = good.weights.source if good.weights else None
+        return ModelChange(model=name, action="rolled back", source=source, operation=operation_id(name))
+
+    _, spec = _rolled_back(db, models.require(db, name))
+    _check_names(db, [spec])
+    _check_consent(db, config, [spec], lambda db: [roll_back(db)])
+    return roll_back
 
 
 def delete(db: Connection, author: str, name: str) -> ModelChange:

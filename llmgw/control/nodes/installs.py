@@ -14,6 +14,7 @@ from llmgw.proto.installs import Attempt, BuildChosen, BuildRequest, Target
 from llmgw.proto.names import BUILDS, ENGINES, EngineName, engine_named
 from llmgw.proto.views import EngineView
 from llmgw.store import engine_builds, events, nodes, operations, replicas
+from llmgw.store.decisions import Change
 from llmgw.store.engine_builds import Choice
 from llmgw.store.nodes import Node
 from llmgw.store.operations import SYSTEM, Operation
@@ -85,45 +86,60 @@ def ensure(db: Connection, config: ServerConfig, node: Node, retry_after: float 
     """
     records = _of_node(db, node.id)
     for engine in ENGINES:
-        _ensure(db, config, node, engine, records, retry_after)
+        if attempt := _next_attempt(config, node, engine, records, retry_after):
+            _begin(db, node, engine, attempt, SYSTEM)
 
 
-def _ensure(
-    db: Connection,
+def _next_attempt(
     config: ServerConfig,
     node: Node,
     engine: EngineName,
     records: Records,
     retry_after: float | None,
-    author: str | None = None,
-) -> None:
-    ref, target = install_ref(node.id, engine), _lacking(node, engine, _wanted(config, node, engine, records))
-    earlier = records.get(ref.id)
+    *,
+    chosen: bool = False,
+) -> Attempt | None:
+    """None if the install is as it should be. One that an operator has `chosen` is tried whatever came before."""
+    target = _lacking(node, engine, _wanted(config, node, engine, records))
+    earlier = records.get(install_ref(node.id, engine).id)
     last, attempt = attempt_of(earlier), Attempt(target=target, circumstances=_circumstances(config, node))
     unchanged = (last.target, last.circumstances) == (target, attempt.circumstances)
     if earlier and earlier.state == "running":
-        if last.target == target:
-            return
-    elif target is None:
-        return
-    elif earlier and earlier.state == "failed" and unchanged and author is None:
+        return None if last.target == target else attempt
+    if target is None:
+        return None
+    if earlier and earlier.state == "failed" and unchanged and not chosen:
         if last.unsupported or retry_after is None:
-            return
+            return None
         if retry_after:
             due = earlier.updated_at + retry_after * 2 ** (last.number - 1)
             if last.number >= MOST_ATTEMPTS or time.time() < due:
-                return
-            attempt = attempt.model_copy(update={"number": last.number + 1})
-    operations.request(db, ref, author or SYSTEM, attempt)
+                return None
+            return attempt.model_copy(update={"number": last.number + 1})
+    return attempt
+
+
+def _begin(db: Connection, node: Node, engine: EngineName, attempt: Attempt, author: str) -> None:
+    operations.request(db, install_ref(node.id, engine), author, attempt)
     operations.replan(db)
 
 
-def retry(db: Connection, config: ServerConfig, after: float = 0.0) -> None:
-    # Read once for all nodes: every other writer waits for this.
+def prepare_retry(db: Connection, config: ServerConfig, after: float = 0.0) -> Change[None]:
+    """`ensure`, for each connected node that needs it."""
     records = by_id(db)
-    for node in nodes.every(db):
-        for engine in ENGINES if node.presence == "here" else ():
-            _ensure(db, config, node, engine, records, after)
+    due = [
+        node.id
+        for node in nodes.every(db)
+        if node.presence == "here"
+        and any(_next_attempt(config, node, each, records, after) for each in ENGINES)
+    ]
+
+    def retry(db: Connection) -> None:
+        for id in due:
+            if node := nodes.get(db, id):
+                ensure(db, config, node, after)
+
+    return retry
 
 
 def choose(db: Connection, config: ServerConfig, author: str, id: str, request: BuildRequest) -> BuildChosen:
@@ -140,7 +156,8 @@ def choose(db: Connection, config: ServerConfig, author: str, id: str, request: 
         raise Refused(f"llmgw installs no {engine} on {id}: {why}; change its agent.yaml first")
     engine_builds.put(db, id, engine, build, author)
     events.record(db, author, f"chose the build {build} of {engine} for {id}", node=id)
-    _ensure(db, config, node, engine, _of_node(db, id), 0.0, author)
+    if attempt := _next_attempt(config, node, engine, _of_node(db, id), 0.0, chosen=True):
+        _begin(db, node, engine, attempt, author)
     operations.replan(db)
     for replica in replicas.on_node(db, id):
         operations.wake(db, replica_ref(replica.id))

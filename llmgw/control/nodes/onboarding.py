@@ -29,7 +29,7 @@ def add(db: Connection, author: str, request: AddRequest, server: str | None = N
     for flag, value in (("--node", request.node), ("--mgmt-addr", request.settings.mgmt_addr)):
         if value and len(targets) > 1:
             raise BadInput(f"{flag} describes one machine; give one address with it")
-    started = []
+    started, wanted = [], {}
     for address, target in targets.items():
         earlier = machines.get(db, address)
         given = request.login.model_dump(exclude_none=True) | ({"user": target.user} if target.user else {})
@@ -40,7 +40,7 @@ def add(db: Connection, author: str, request: AddRequest, server: str | None = N
         node = request.node or (earlier.node if earlier else None)
         if request.settings.labels:
             overrides = labels.of_node(db, node) if node else {}
-            locations.check(db, node or address, labels.merged(request.settings.labels, overrides))
+            wanted[node or address] = labels.merged(request.settings.labels, overrides)
         options = {name: getattr(request, name) for name in AddOptions.model_fields} | {"login": login}
         intent = Onboarding(
             run=secrets.token_hex(8),
@@ -52,6 +52,8 @@ def add(db: Connection, author: str, request: AddRequest, server: str | None = N
         operations.request(db, onboard_ref(address), author, intent)
         events.record(db, author, f"adding the machine at {address}", node=node)
         started.append(Adding(address=address, operation=onboard_ref(address).id))
+    if wanted:
+        locations.check(db, wanted)
     return started
 
 

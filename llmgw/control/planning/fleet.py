@@ -1,7 +1,8 @@
-"""Reads the store into the planner's terms, and writes a plan back."""
+"""Reads the store into the planner's terms."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from sqlalchemy import Connection
 
@@ -9,12 +10,14 @@ from llmgw.config.server import ServerConfig
 from llmgw.control.nodes import installs
 from llmgw.engines.node_kinds import Hardware, hardware_of
 from llmgw.engines.profiles import profiles_of
-from llmgw.placement.explain import in_words
 from llmgw.proto import fleet, slurm
 from llmgw.proto.reports import Machine
 from llmgw.proto.views import EngineView, NodeView
-from llmgw.store import claims, holds, labels, models, nodes, operations, replicas, routes
+from llmgw.store import claims, holds, labels, models, nodes, replicas, scratch
+from llmgw.store.decisions import Change
 from llmgw.store.parsed import Parsed
+
+T = TypeVar("T")
 
 
 def _usable(machine: Machine, foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ...]:
@@ -137,41 +140,18 @@ def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = (
     )
 
 
-def commit(db: Connection, revision: int, plan: fleet.Plan) -> bool:
-    """Compare-and-set: false, with nothing written, if the fleet has changed since `revision`."""
-    if operations.revision(db) != revision:
-        return False
-    for stop in plan.stop:
-        if stop.cause == "update" and (old := replicas.get(db, stop.replica)):
-            models.set_made_room(db, old.model, True)
-        replicas.stop(db, stop.replica, stop.reason)
-    for start in plan.start:
-        replicas.reserve(db, start)
-        models.set_made_room(db, start.model, False)
-    if plan.start:
-        operations.replan(db)
-    replicas.set_leaving(db, plan.leaving)
-    unplaced = defaultdict(list)
-    for entry in plan.unplaced:
-        unplaced[entry.model].append(entry)
-    for model in models.every(db):
-        placement = models.Placement()
-        if entries := unplaced[model.name]:
-            placement = models.Placement(
-                unplaced=len(entries),
-                why=in_words(entries[-1].rejections) + _failed_install(db, entries[-1]),
-                waits=any(entry.waits for entry in entries),
-                needs_consent=any(entry.needs_consent for entry in entries),
-            )
-        if placement != model.placement:
-            models.set_placement(db, model.name, placement)
-            # Whether requests should wait for it depends on this.
-            routes.changed(db)
-    return True
+def node_now(db: Connection, id: str) -> fleet.Node | None:
+    """One node, without its engines."""
+    node = nodes.get(db, id)
+    return _node(node, labels.of_node(db, id), {}, claims.on_node(db, id)) if node else None
 
 
-def _failed_install(db: Connection, entry: fleet.Unplaced) -> str:
-    """The planner knows only that a node lacks the engine."""
-    lacking = any(rejection.rule == "engine" for rejection in entry.rejections)
-    failed = [each for each in installs.by_id(db).values() if each.state == "failed"] if lacking else []
-    return f" ({failed[-1].step})" if failed else ""
+def replica_now(db: Connection, id: str) -> fleet.Replica | None:
+    replica = replicas.get(db, id)
+    return _replica(replica) if replica and replica.reserved else None
+
+
+def rehearse(db: Connection, config: ServerConfig, change: Change[T]) -> tuple[T, fleet.Fleet]:
+    """What a change gives, and the fleet that it leaves. It is made in a copy, so `db` is only read."""
+    with scratch.copy_of(db) as copy:
+        return change(copy), snapshot(copy, config)

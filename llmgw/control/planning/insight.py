@@ -1,4 +1,4 @@
-"""Questions for the planner. Each reads a snapshot, and plans outside the transaction."""
+"""Questions for the planner. Each is answered from a snapshot, and holds up no writer."""
 
 import asyncio
 import time
@@ -16,7 +16,8 @@ from llmgw.proto.fleet import Fleet
 from llmgw.proto.insight import Explanation, Headroom, Move
 from llmgw.proto.maintenance import DomainView, Moving
 from llmgw.proto.views import NodeView
-from llmgw.store import holds, models
+from llmgw.store import decisions, holds, models
+from llmgw.store.decisions import Change
 from llmgw.util.errors import Refused
 
 T = TypeVar("T")
@@ -26,22 +27,32 @@ async def _ask(cluster: Cluster, question: Callable[[Fleet], T]) -> T:
     return await asyncio.to_thread(question, await cluster.store.read(fleet.snapshot, cluster.config))
 
 
-async def with_moves(
-    cluster: Cluster, change: Callable[[Connection], T], *, dry: bool
-) -> tuple[T, list[Move]]:
-    """A dry run is the command itself, in a transaction that is rolled back, so the two cannot disagree."""
-
-    def run(db: Connection) -> tuple[T, Fleet]:
-        result = change(db), fleet.snapshot(db, cluster.config)
-        if dry:
-            db.rollback()
-        return result
-
-    result, after = await cluster.store.write(run)
+async def with_moves(cluster: Cluster, change: Change[T], *, dry: bool) -> tuple[T, list[Move]]:
+    """A dry run is the command itself, made in a copy of the store, so the two cannot disagree."""
+    result, after = await cluster.store.read(fleet.rehearse, cluster.config, change)
+    if not dry:
+        result = await cluster.store.write(change)
     return result, await asyncio.to_thread(dry_run.moves, after, time.time())
 
 
-async def moving(cluster: Cluster, change: Callable[[Connection], Moving], *, dry: bool) -> Moving:
+async def prepared_with_moves(
+    cluster: Cluster, prepare: Callable[[Connection], Change[T]], *, dry: bool
+) -> tuple[T, list[Move]]:
+    """Like `with_moves`, for a command that decides on a snapshot."""
+
+    def rehearsed(db: Connection) -> Change[tuple[T, Fleet]]:
+        change = prepare(db)
+        _, after = fleet.rehearse(db, cluster.config, change)
+        return lambda db: (change(db), after)
+
+    if dry:
+        result, after = await cluster.store.read(lambda db: fleet.rehearse(db, cluster.config, prepare(db)))
+    else:
+        result, after = await decisions.commit(cluster.store, rehearsed)
+    return result, await asyncio.to_thread(dry_run.moves, after, time.time())
+
+
+async def moving(cluster: Cluster, change: Change[Moving], *, dry: bool) -> Moving:
     started, moves = await with_moves(cluster, change, dry=dry)
     return started.model_copy(update={"moves": moves, "operation": None if dry else started.operation})
 

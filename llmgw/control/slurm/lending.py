@@ -12,10 +12,12 @@ from llmgw.control.maintenance import facility
 from llmgw.control.planning import fleet
 from llmgw.control.slurm import handover, lines
 from llmgw.placement import dry_run, power
+from llmgw.placement.room import Room
 from llmgw.proto.fleet import Claim, Fleet, Keeps
 from llmgw.proto.slurm import OWNER, Lending, LendRequest, handover_ref
 from llmgw.slurm import lending
-from llmgw.store import claims, events, intent_times, slurm
+from llmgw.store import claims, events, intent_times, replicas, slurm
+from llmgw.store.decisions import Change, Overtaken
 
 
 def window_of(id: str) -> str:
@@ -78,27 +80,75 @@ def _keeps(
     return "last" if scheduled or keeps == "all" else keeps
 
 
-def lend(
+def refusals(
+    db: Connection, seen: Fleet, ids: list[str], force: bool, now: float, *, keep_last: bool
+) -> dict[str, str]:
+    """Why each of these nodes that cannot be lent cannot."""
+    unfit = {id: why for id in ids if (why := lines.why_unfit(db, id))}
+    return unfit | choose(seen, [id for id in ids if id not in unfit], force, now, keep_last=keep_last)
+
+
+def _is_new(member: slurm.Member) -> bool:
+    return member.phase not in ("lending", "lent")
+
+
+def _prepare_cap_check(seen: Fleet, ids: list[str], now: float) -> Change[None]:
+    """The planner goes on while a lend decides, and may give replicas the power that the lend has counted on."""
+    capacity, known = Room(lent_out(seen, ids, now)), {replica.id: replica for replica in seen.replicas}
+
+    def check(db: Connection) -> None:
+        reserved = replicas.reserved_ids(db)
+        for id in known.keys() - reserved:
+            capacity.release(known.pop(id))
+        for id in reserved - known.keys():
+            if replica := fleet.replica_now(db, id):
+                capacity.take(known.setdefault(id, replica))
+        if any(capacity.over_cap(capacity.hosts[id]) for id in ids):
+            raise Overtaken
+
+    return check
+
+
+def prepare(
     db: Connection,
     config: ServerConfig,
     author: str,
     request: LendRequest,
     until: float | None = None,
     at: float | None = None,
-    ruled_out: Mapping[str, str] | None = None,
-) -> Lending:
-    """One transaction, so the planner sees all the claims at once and moves no replica twice.
+) -> Change[Lending]:
+    """A schedule gives `until`, and then no model loses its last replica."""
+    members = {id: handover.require(db, id) for id in request.nodes}
+    judged = [id for id, member in members.items() if _is_new(member) and not member.leaving]
+    now, seen = time.time(), fleet.snapshot(db, config)
+    refused = refusals(db, seen, judged, request.force, now, keep_last=until is not None) if judged else {}
+    chosen = [id for id in judged if id not in refused]
+    check_caps = _prepare_cap_check(seen, chosen, now) if chosen and seen.facility.budgets else None
 
-    A schedule gives `until`, and in `ruled_out` the nodes that it has found it may not lend, with the reasons.
-    """
-    now, members = time.time(), {id: handover.require(db, id) for id in request.nodes}
-    fresh = [id for id, member in members.items() if member.phase not in ("lending", "lent")]
-    refused = {id: why for id, why in (ruled_out or {}).items() if id in fresh}
-    refused |= {id: why for id in fresh if (why := lines.why_unfit(db, id))}
-    refused |= choose(
-        fleet.snapshot(db, config), [id for id in fresh if id not in refused], request.force, now
-    )
-    refused |= {id: "it is leaving Slurm" for id, member in members.items() if member.leaving}
+    def lend(db: Connection) -> Lending:
+        members = {id: handover.require(db, id) for id in request.nodes}
+        if judged != [id for id, member in members.items() if _is_new(member) and not member.leaving]:
+            raise Overtaken
+        if check_caps:
+            check_caps(db)
+        leaving = {id: "it is leaving Slurm" for id, member in members.items() if member.leaving}
+        return _claim(db, config, author, request, members, refused | leaving, until, at)
+
+    return lend
+
+
+def _claim(
+    db: Connection,
+    config: ServerConfig,
+    author: str,
+    request: LendRequest,
+    members: Mapping[str, slurm.Member],
+    refused: dict[str, str],
+    until: float | None,
+    at: float | None,
+) -> Lending:
+    """In one transaction, so that the planner sees all the claims at once and moves no replica twice."""
+    now, fresh = time.time(), {id for id, member in members.items() if _is_new(member)}
     deadline = None if request.deadline is None else now + request.deadline
     for id, member in members.items():
         intent_times.stamp(db, handover_ref(id).id if until is None else window_of(id), at or now)

@@ -20,9 +20,19 @@ from llmgw.proto.slurm_node import (
     UserOrders,
 )
 from llmgw.store import accounts, events, nodes, operations, slurm
+from llmgw.store.decisions import Change
 
 GONE = ""
 """The digest of having no orders."""
+
+
+def _machines(settings: SlurmSettings, members: list[str]) -> list[str]:
+    controller, shared = settings.controller, settings.shared
+    if controller is None:
+        return []
+    if settings.existing:
+        return members
+    return sorted({*members, controller, *([shared.server] if shared and shared.server else [])})
 
 
 @dataclass
@@ -45,12 +55,7 @@ class Picture:
 
     @cached_property
     def machines(self) -> list[str]:
-        controller, shared = self.settings.controller, self.settings.shared
-        if controller is None:
-            return []
-        if self.settings.existing:
-            return list(self.members)
-        return sorted({*self.members, controller, *([shared.server] if shared and shared.server else [])})
+        return _machines(self.settings, list(self.members))
 
     @property
     def waiting(self) -> list[str]:
@@ -294,10 +299,10 @@ def _digests(files: Iterable[ContainerOrders]) -> set[str]:
     return {blob.sha256 for each in files for blob in (each.enroot, each.enroot_caps, each.pyxis) if blob}
 
 
-def _grant(db: Connection, picture: Picture) -> None:
-    operations.grant(
-        db, SLURM_CLUSTER.id, picture.machines, _digests(picture.settings.container_files.values())
-    )
+def _grant(db: Connection) -> None:
+    settings = slurm.settings(db)
+    machines = _machines(settings, slurm.member_ids(db))
+    operations.grant(db, SLURM_CLUSTER.id, machines, _digests(settings.container_files.values()))
 
 
 def keep_files(
@@ -315,7 +320,7 @@ def keep_files(
     else:
         slurm.configure(db, container_files=settings.container_files | {kind: outcome})
         # With the orders that name them: a machine that is converging may ask at any moment.
-        _grant(db, Picture.read(db))
+        _grant(db)
 
 
 def forget_lost_files(db: Connection, cached: Callable[[str], bool]) -> None:
@@ -327,41 +332,64 @@ def forget_lost_files(db: Connection, cached: Callable[[str], bool]) -> None:
         slurm.configure(db, container_files=kept, containers_error="")
 
 
-def advance(db: Connection) -> ClusterIntent:
-    """Takes the steps that need no machine, and says which machines have one to take."""
-    picture = Picture.read(db)
+def _disable(db: Connection) -> None:
+    if slurm.member_ids(db):
+        return
+    settings = slurm.configure(
+        db, controller=None, disabling=False, all_nodes=False, names={}, pyxis_loaded=False
+    )
+    events.record(db, operations.SYSTEM, "Slurm is disabled")
+    if not settings.existing:
+        munge_key.change(db, machines=0)
+        slurm.configure(db, key_from=0)
+
+
+def _confirm_lines(db: Connection, members: list[slurm.Member]) -> None:
+    for seen in members:
+        if (member := slurm.member(db, seen.node)) and member.line == seen.line:
+            slurm.save(db, member, line_pending=False)
+
+
+def _next_step(picture: Picture) -> Change[object] | None:
+    """The next of the steps that need no machine."""
     settings = picture.settings
     if settings.disabling and not picture.members:
-        off: dict[str, object] = {
-            "controller": None,
-            "disabling": False,
-            "all_nodes": False,
-            "names": {},
-            "pyxis_loaded": False,
-        }
-        slurm.configure(db, operations.SYSTEM, **off)
-        events.record(db, operations.SYSTEM, "Slurm is disabled")
-        if not settings.existing:
-            munge_key.change(db, machines=0)
-            slurm.configure(db, key_from=0)
-    elif picture.key_can_change:
-        munge_key.change(db, len(picture.machines))
+        return _disable
+    if picture.key_can_change:
+        return lambda db: munge_key.change(db, len(picture.machines))
     # A plugin that is `required` fails every job on a machine that lacks it.
-    elif settings.containers and not settings.pyxis_loaded and picture.all_have_containers:
-        slurm.configure(db, pyxis_loaded=True)
-    if slurm.settings(db) != settings:
-        picture = Picture.read(db)
-    if picture.settings.controller and picture.has_applied(picture.settings.controller):
-        for id, member in picture.members.items():
-            if member.line_pending and picture.has_applied(id):
-                slurm.save(db, member, line_pending=False)
-    if picture.behind:
-        _grant(db, picture)
-    return ClusterIntent(
-        generation=operations.acknowledge(db, SLURM_CLUSTER.id),
+    if settings.containers and not settings.pyxis_loaded and picture.all_have_containers:
+        return lambda db: slurm.configure(db, pyxis_loaded=True)
+    if settings.controller and picture.has_applied(settings.controller):
+        applied = [
+            each for id, each in picture.members.items() if each.line_pending and picture.has_applied(id)
+        ]
+        if applied:
+            return lambda db: _confirm_lines(db, applied)
+    return None
+
+
+def prepare_advance(db: Connection) -> Change[ClusterIntent | None]:
+    """The change takes a step and gives None. Once no step is left, it says which machines have one to take."""
+    picture = Picture.read(db)
+    settings, step = picture.settings, _next_step(picture)
+    intent = ClusterIntent(
+        generation=operations.generation(db, SLURM_CLUSTER.id),
         words=picture.in_words(),
         behind=picture.due,
         needs_files=picture.needs_files,
-        files_failed=bool(picture.settings.containers_error) and not picture.settings.containers_error_passes,
-        ended=picture.settings.controller is None and not picture.behind,
+        files_failed=bool(settings.containers_error) and not settings.containers_error_passes,
+        ended=settings.controller is None and not picture.behind,
     )
+
+    def advance(db: Connection) -> ClusterIntent | None:
+        if step:
+            if slurm.settings(db) == settings:
+                step(db)
+            return None
+        if picture.behind:
+            _grant(db)
+        operations.acknowledge_up_to(db, SLURM_CLUSTER.id, intent.generation)
+        return intent
+
+    return advance

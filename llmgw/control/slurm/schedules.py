@@ -1,21 +1,22 @@
 """Weekly windows in which nodes are lent. A schedule only opens them: each node's handover keeps its own end."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
 from llmgw.control.events import terms
 from llmgw.control.planning import fleet
-from llmgw.control.slurm import handover, lending, lines
+from llmgw.control.slurm import handover, lending
 from llmgw.placement import dry_run
-from llmgw.proto.fleet import Fleet
 from llmgw.proto.maintenance import Standing
 from llmgw.proto.slurm import LendRequest, ScheduleRequest, ScheduleView, handover_ref, schedule_ref
 from llmgw.slurm import windows
 from llmgw.slurm.lending import running
 from llmgw.store import clock, events, intent_times, operations, slurm
+from llmgw.store.decisions import Change, Overtaken
 from llmgw.store.slurm import Schedule
 from llmgw.util.errors import NotFound, did_you_mean
 from llmgw.util.readable import format_moment
@@ -71,32 +72,37 @@ def _replace(db: Connection, author: str, schedule: Schedule) -> None:
             slurm.save(db, member, author, until=max(ends))
 
 
-def _refused(db: Connection, seen: Fleet, ids: list[str], force: bool, now: float) -> dict[str, str]:
-    broken = {id: why for id in ids if (why := lines.why_unfit(db, id))}
-    return broken | lending.choose(seen, [id for id in ids if id not in broken], force, now, keep_last=True)
-
-
-def put(db: Connection, config: ServerConfig, author: str, request: ScheduleRequest) -> ScheduleView:
+def prepare_put(
+    db: Connection, config: ServerConfig, author: str, request: ScheduleRequest
+) -> Change[ScheduleView]:
     window = windows.parse(request.days, request.opens, request.closes, request.zone)
     ids = [handover.require(db, id).node for id in dict.fromkeys(request.nodes)]
     handover.enabled(db)
-    schedule = Schedule(
-        name=request.name,
-        nodes=ids,
-        window=window,
-        lead=request.lead,
-        grace=request.grace,
-        force=request.force,
-        set_at=time.time(),
-    )
-    _replace(db, author, schedule)
-    operations.request(db, schedule_ref(schedule.name), author)
-    when = (
-        f"{request.days} from {request.opens} to {request.closes} {request.zone}{terms(force=request.force)}"
-    )
-    events.record(db, author, f"set the schedule {schedule.name}: {when}", nodes=ids)
+    forecast = _forecast(db, config, ids, request.force)
+
+    def put(db: Connection) -> ScheduleView:
+        schedule = Schedule(
+            name=request.name,
+            nodes=ids,
+            window=window,
+            lead=request.lead,
+            grace=request.grace,
+            force=request.force,
+            set_at=time.time(),
+        )
+        _replace(db, author, schedule)
+        operations.request(db, schedule_ref(schedule.name), author)
+        when = f"{request.days} from {request.opens} to {request.closes} {request.zone}{terms(force=request.force)}"
+        events.record(db, author, f"set the schedule {schedule.name}: {when}", nodes=ids)
+        return view(schedule, time.time()).model_copy(update=forecast)
+
+    return put
+
+
+def _forecast(db: Connection, config: ServerConfig, ids: list[str], force: bool) -> dict[str, dict[str, str]]:
+    """What a window would cost if it opened now."""
     now, seen = time.time(), fleet.snapshot(db, config)
-    refused = _refused(db, seen, ids, request.force, now)
+    refused = lending.refusals(db, seen, ids, force, now, keep_last=True)
     before = running(dry_run.filled(seen, now))
     after = running(dry_run.filled(lending.lent_out(seen, [id for id in ids if id not in refused], now), now))
     stops = {
@@ -104,7 +110,7 @@ def put(db: Connection, config: ServerConfig, author: str, request: ScheduleRequ
         for model, count in sorted(before.items())
         if after[model] < count
     }
-    return view(schedule, now).model_copy(update={"stops": stops, "refused": refused})
+    return {"stops": stops, "refused": refused}
 
 
 def delete(db: Connection, author: str, name: str) -> ScheduleView:
@@ -119,51 +125,54 @@ def delete(db: Connection, author: str, name: str) -> ScheduleView:
     return view(known[name], time.time())
 
 
-def _due(db: Connection, schedule: Schedule, now: float) -> list[str]:
-    """The nodes that the window has yet to lend."""
+class _Opening(NamedTuple):
+    """The lend that an open window calls for."""
+
+    request: LendRequest
+    until: float
+    at: float
+
+
+def _opening(db: Connection, schedule: Schedule, now: float) -> _Opening | None:
+    """None if the window is shut, or has no node left to lend."""
     start, end = windows.current_or_next(schedule.window, now)
-    if not start <= now < _jobs_end(schedule, start, end):
-        return []
+    if not start <= now < (until := _jobs_end(schedule, start, end)):
+        return None
     wanted = schedule.nodes if schedule.opened != start else list(schedule.pending)
     # An operator's lend or reclaim within the window is newer than the window, and stands.
-    return [
+    ids = [
         id
         for id in wanted
         if slurm.member(db, id) and intent_times.last(db, handover_ref(id).id) <= max(start, schedule.set_at)
     ]
+    if not ids:
+        return None
+    return _Opening(LendRequest(nodes=ids, force=schedule.force, grace=schedule.grace), until, start)
 
 
-def refusals(db: Connection, config: ServerConfig, name: str) -> dict[str, str]:
-    """The nodes that the window may not lend just now. This plans, so it only reads.
-
-    Should the fleet change before `run`, the claim itself still keeps each model's last replica.
-    """
-    now, schedule = time.time(), slurm.schedules(db).get(name)
-    if schedule is None:
-        return {}
-    ids = [id for id in _due(db, schedule, now) if handover.require(db, id).phase not in ("lending", "lent")]
-    return _refused(db, fleet.snapshot(db, config), ids, schedule.force, now) if ids else {}
-
-
-def run(
-    db: Connection, config: ServerConfig, name: str, ruled_out: Mapping[str, str] | None = None
-) -> Standing:
+def prepare_run(db: Connection, config: ServerConfig, name: str) -> Change[Standing]:
     """Acts on the window that is open now, however long ago it opened, so an outage misses nothing."""
-    now, schedule = time.time(), slurm.schedules(db).get(name)
-    generation = operations.acknowledge(db, schedule_ref(name).id)
-    if schedule is None:
-        return Standing(generation=generation, words="deleted", ended=True)
-    if clock.is_unsettled(db):
-        words = "waiting, because the server's clock has just jumped"
-        return Standing(generation=generation, words=words, due=now + RETRY_EVERY)
-    start, end = windows.current_or_next(schedule.window, now)
-    due = start if now < start else end
-    if start <= now < (until := _jobs_end(schedule, start, end)):
-        refused = {}
-        if ids := _due(db, schedule, now):
-            request = LendRequest(nodes=ids, force=schedule.force, grace=schedule.grace)
-            refused = lending.lend(db, config, f"schedule {name}", request, until, start, ruled_out).refused
-        schedule = schedule.model_copy(update={"opened": start, "pending": refused})
-        slurm.save_schedule(db, schedule)
-        due = min(end, now + RETRY_EVERY) if refused else end
-    return Standing(generation=generation, words=view(schedule, now).detail, due=due)
+    seen = slurm.schedules(db).get(name)
+    planned = _opening(db, seen, time.time()) if seen else None
+    lend = lending.prepare(db, config, f"schedule {name}", *planned) if planned else None
+
+    def run(db: Connection) -> Standing:
+        now, schedule = time.time(), slurm.schedules(db).get(name)
+        generation = operations.acknowledge(db, schedule_ref(name).id)
+        if schedule is None:
+            return Standing(generation=generation, words="deleted", ended=True)
+        if clock.is_unsettled(db):
+            words = "waiting, because the server's clock has just jumped"
+            return Standing(generation=generation, words=words, due=now + RETRY_EVERY)
+        if _opening(db, schedule, now) != planned:
+            raise Overtaken
+        start, end = windows.current_or_next(schedule.window, now)
+        due = start if now < start else end
+        if start <= now < _jobs_end(schedule, start, end):
+            refused = lend(db).refused if lend else {}
+            schedule = schedule.model_copy(update={"opened": start, "pending": refused})
+            slurm.save_schedule(db, schedule)
+            due = min(end, now + RETRY_EVERY) if refused else end
+        return Standing(generation=generation, words=view(schedule, now).detail, due=due)
+
+    return run

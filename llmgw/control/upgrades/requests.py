@@ -13,6 +13,7 @@ from llmgw.proto.names import LOCATION_PREFIX
 from llmgw.proto.onboarding import onboard_ref
 from llmgw.proto.upgrades import UPGRADE, NodeUpgrade, Release, Roll, Stop, UpgradeRequest, UpgradeView
 from llmgw.store import events, labels, machines, nodes, operations, servers, upgrades
+from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, NotFound, Refused
 
 MOST_NAMED = 10
@@ -76,13 +77,17 @@ def draft(db: Connection, request: UpgradeRequest) -> Roll:
     return Roll(run=secrets.token_hex(8), named=bool(request.nodes), source=source, stops=stops)
 
 
-def start(db: Connection, author: str, request: UpgradeRequest) -> UpgradeView:
+def prepare_start(db: Connection, author: str, request: UpgradeRequest) -> Change[UpgradeView]:
     if upgrades.under_way(db):
         raise Refused(
             f"an upgrade is under way; follow it with `llmgw ctl operations {UPGRADE.id}`, "
             "or end it with `llmgw node upgrade --cancel`"
         )
     roll = draft(db, request)
+    return lambda db: _start(db, author, roll)
+
+
+def _start(db: Connection, author: str, roll: Roll) -> UpgradeView:
     operations.request(db, UPGRADE, author, roll)
     names = [stop.node for stop in roll.stops]
     what = f"began upgrading {_listed(names) if roll.named else 'all nodes'}"

@@ -1,7 +1,5 @@
 """Takes a gateway's report: counts its requests, notes its load, and scales models on that."""
 
-from functools import cache
-
 from sqlalchemy import Connection
 
 from llmgw.engines.slots import default_target
@@ -33,15 +31,14 @@ def _scale(db: Connection, now: float) -> None:
     """Reports are its only clock. So it sees every peak, and with no reports nothing changes."""
     if not (trends := scaling.trends(db)):
         return
-    load, by_model = demand.present(db, now), cache(lambda: replicas.by_model(db))
-    idle = Demand()
-    for model in models.every(db):
-        if model.name not in trends or not (limits := model.spec.range):
+    load, idle = demand.present(db, now), Demand()
+    for model in models.with_range(db):
+        if not (limits := model.spec.range):
             continue
         asked = load.models.get(model.name, idle)
         if asked == idle and model.wanted == model.spec.wanted and trends[model.name] is None:
             continue
-        active = [each for each in by_model()[model.name] if each.phase in replicas.ACTIVE]
+        active = [each for each in replicas.of_model(db, model.name) if each.phase in replicas.ACTIVE]
         seen = Situation(
             limits=limits,
             least=model.spec.wanted,

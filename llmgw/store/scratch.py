@@ -1,0 +1,52 @@
+"""A private copy of the fleet's tables, on which a command can be tried without holding up any writer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection, NullPool, create_engine, select
+
+from llmgw.store import tables
+from llmgw.store.parsed import unparsed
+from llmgw.store.tables import events, servers, traffic
+
+_COPIED = (
+    tables.claims,
+    tables.counters,
+    tables.engine_builds,
+    tables.holds,
+    tables.intent_times,
+    tables.labels,
+    tables.model_versions,
+    tables.models,
+    tables.nodes,
+    tables.operations,
+    tables.replicas,
+    tables.shards,
+    tables.slurm_members,
+    tables.slurm_reports,
+    tables.slurm_schedules,
+    tables.slurm_settings,
+    servers.clock,
+    traffic.scaling,
+)
+_EMPTY = (events.events, events.event_nodes)
+"""Commands only add to these. Any other table is absent, so that it cannot be taken for an empty one."""
+# With no pool, each connection is a database of its own.
+_ENGINE = create_engine("sqlite://", poolclass=NullPool, hide_parameters=True)
+
+
+@contextmanager
+def copy_of(db: Connection) -> Iterator[Connection]:
+    """In memory, and gone at the end."""
+    with _ENGINE.connect() as copy:
+        tables.metadata.create_all(copy, (*_COPIED, *_EMPTY), checkfirst=False)
+        for table in _COPIED:
+            query = select(*unparsed(table))
+            if table is tables.operations:
+                # A week of these is kept, and commands only wake them.
+                query = query.where(table.c.kind != "Replica")
+            if rows := [tuple(row) for row in db.execute(query)]:
+                copy.exec_driver_sql(
+                    f"INSERT INTO {table.name} VALUES ({', '.join('?' * len(table.c))})", rows
+                )
+        yield copy
