@@ -8,12 +8,12 @@ from contextlib import suppress
 
 from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.backends import Backend
+from llmgw.gateway.balancer import Balancer, Loads
 from llmgw.gateway.body import Body
-from llmgw.gateway.choice import Chooser, Room
 from llmgw.gateway.estimate import held_tokens
 from llmgw.gateway.meter import Meter
 from llmgw.gateway.prefixes import Chain, chain_of
-from llmgw.gateway.queue import Queue, Waiter
+from llmgw.gateway.queue import Queue, Reason, Waiter
 from llmgw.gateway.quotas import Quotas
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Model, Table
@@ -26,6 +26,8 @@ MOST_TOKENS = 2**31
 
 
 class Admission:
+    """Lets requests in within their keys' limits, and keeps each model's queue and the counts of its traffic."""
+
     def __init__(
         self,
         table: Table,
@@ -38,7 +40,7 @@ class Admission:
         self.settings = settings or GatewaySettings()
         self.shared = shared or Shared()
         self.quotas = Quotas(self.shared)
-        self.chooser = Chooser(self.shared, self.settings.routing)
+        self.balancer = Balancer(self.shared, self.settings.routing)
         self.by_prefix = self.settings.routing == "prefix"
         self.meter = Meter()
         self.waiting = WaitingKeys(self.shared)
@@ -54,7 +56,7 @@ class Admission:
         name = model.name
         queue = self._queues.get(name)
         if queue is None:
-            queue = Queue(name, self.table, self.shared, self.chooser, self.settings, self._any_backend)
+            queue = Queue(name, self.table, self.shared, self.balancer, self.settings, self._any_backend)
             self._queues[name] = queue
         return Ticket(self, queue, key, model, body)
 
@@ -74,12 +76,12 @@ class Admission:
 
     def listen(self) -> None:
         """From now on, other workers can say that a slot is free for a request that waits here."""
-        if self.shared.bells:
-            asyncio.get_running_loop().add_reader(self.shared.bells[self.shared.worker][0], self._rung)
+        if self.shared.wakeups:
+            asyncio.get_running_loop().add_reader(self.shared.wakeups[self.shared.worker][0], self._on_wakeup)
 
-    def _rung(self) -> None:
+    def _on_wakeup(self) -> None:
         with suppress(BlockingIOError):
-            os.read(self.shared.bells[self.shared.worker][0], 65536)
+            os.read(self.shared.wakeups[self.shared.worker][0], 65536)
         for queue in self._queues.values():
             if queue.waiting:
                 queue.serve()
@@ -141,7 +143,7 @@ class Ticket:
         elif key.rpm is not None or key.concurrent is not None:
             self._row = admission.quotas.enter(key, 0, now)
         by_prefix = admission.by_prefix and len(model.backends) > 1
-        self._chain: Chain = chain_of(body, queue.mark) if by_prefix else []
+        self._chain: Chain = chain_of(body, queue.hash) if by_prefix else []
 
     def take(self, avoid: Container[Backend] = ()) -> Backend | None:
         """A backend with a free slot, unless others wait for one. After None, call `wait`."""
@@ -152,11 +154,11 @@ class Ticket:
         with shared.lock:
             if shared.workers > 1 and queue.anyone_waits():
                 return None
-            room = admission.chooser.room(model.backends, avoid, now)
-            return self._take(room, now) if room else None
+            loads = admission.balancer.available(model.backends, avoid, now)
+            return self._take(loads, now) if loads else None
 
-    def _take(self, room: Room, now: float) -> Backend:
-        self._backend = backend = self._admission.chooser.take(room, self._chain, now)
+    def _take(self, loads: Loads, now: float) -> Backend:
+        self._backend = backend = self._admission.balancer.take(loads, self._chain, now)
         self._awaits_token = self._had_backend = True
         queue = self._queue
         queue.in_flight += 1
@@ -172,7 +174,7 @@ class Ticket:
         try:
             # One that a backend has failed has had its turn already.
             queue.join(waiter, first=self._had_backend)
-            if waiter.state == "waking" and queue.waiting <= 1:
+            if waiter.reason is Reason.WAKING and queue.waiting <= 1:
                 admission.urgent.set()
             admission.keep_reviewing()
             return await waiter.result
@@ -198,11 +200,11 @@ class Ticket:
         """Call it about once a second while the request has no token."""
         # A backend with no limit on its slots keeps a queue of its own.
         if self._waiter or (self._backend and not self._backend.slots and now - self._began > 1):
-            self._admission.waiting.note(self._queue.mark, self._key.mark, now)
+            self._admission.waiting.note(self._queue.hash, self._key.hash, now)
 
     def others_wait(self, now: float) -> bool:
         """Whether a request of another key waits for the model, in any worker."""
-        return self._admission.waiting.other_than(self._queue.mark, self._key.mark, now)
+        return self._admission.waiting.other_than(self._queue.hash, self._key.hash, now)
 
     def free_slot(self) -> None:
         """Frees the backend's slot, before a retry or a continuation, or once the engine has done its work."""
@@ -241,16 +243,16 @@ class Ticket:
             if counted and estimated:
                 counted = max(tokens, min(self._prompt_estimate, MOST_TOKENS) + completion_tokens)
             admission.quotas.leave(self._row, self._began, self._estimate, counted, now)
-        tallies = admission.meter.models[self._queue.model]
-        tallies.requests[outcome] += 1
-        tallies.retries += self.retries
+        counts = admission.meter.models[self._queue.model]
+        counts.requests[outcome] += 1
+        counts.retries += self.retries
         if self.continued:
-            tallies.continued += 1
+            counts.continued += 1
         if self._first_token is not None:
-            tallies.first_token.add(self._first_token)
+            counts.first_token.add(self._first_token)
         if tokens or (self._had_backend and outcome in ("ok", "aborted")):
-            tallies.duration.add(now - self._began)
-            use = tallies.keys[self._key.sha256]
+            counts.duration.add(now - self._began)
+            use = counts.keys[self._key.sha256]
             use[0] += 1
             use[1] += prompt_tokens
             use[2] += completion_tokens

@@ -11,6 +11,8 @@ from llmgw.relay.exchange import Exchange
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Api:
+    """Describes one route that is relayed: how its streams are read, how it is probed, and how an answer is known."""
+
     path: bytes
     """After `/v1`, or an endpoint's own base."""
     stream: type[Stream] | None

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 from llmgw.gateway.apis import Api
 from llmgw.gateway.prefixes import tag_of
-from llmgw.gateway.shared import mark
+from llmgw.gateway.shared import hash_of
 from llmgw.proto.address import Address
 from llmgw.proto.routes import EndpointBackend, ReplicaBackend
 from llmgw.proto.runner import REPLICA_HEADER
@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 class Backend:
-    """Lives for as long as tables list it, so its load and its connections outlast each table."""
+    """A replica or an endpoint that requests can go to, with its connections, its load and its health.
+
+    It lives for as long as tables list it, so these outlast each table.
+    """
 
     def __init__(
         self,
@@ -51,8 +54,8 @@ class Backend:
         self.adapters = adapters
         self.url = url
         self.version = version
-        self.mark = mark(f"{name} {url}")
-        self.tag = tag_of(self.mark)
+        self.hash = hash_of(f"{name} {url}")
+        self.tag = tag_of(self.hash)
         self.down = False
         self.why_down = ""
         self.failed_check = ""

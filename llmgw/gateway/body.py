@@ -23,11 +23,15 @@ _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 
 
 class _StreamOptions(msgspec.Struct, gc=False):
+    """What the client asks of a stream's usage."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class _Envelope(msgspec.Struct, gc=False):
+    """The fields of a request that the gateway reads."""
+
     model: str
     # Views into the body, which cost no more than skipping them.
     messages: msgspec.Raw = _NOTHING
@@ -55,6 +59,8 @@ _fields = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class Body:
+    """Reads a request's JSON once, and writes the variants of it that backends get."""
+
     __slots__ = ("asked", "content", "estimate", "has_no_links", "model", "stream")
 
     def __init__(self, content: bytes) -> None:
@@ -149,10 +155,12 @@ def _check_fields(content: bytes) -> None:
         return _Name()
 
     msgspec.json.decode(content, type=dict[_Name, msgspec.Raw], dec_hook=name)
-    msgspec.json.decode(content, type=_Options, dec_hook=name)
+    msgspec.json.decode(content, type=_OptionNames, dec_hook=name)
 
 
-class _Options(msgspec.Struct):
+class _OptionNames(msgspec.Struct):
+    """Makes the decoder hand over the names inside `stream_options` too."""
+
     stream_options: dict[_Name, msgspec.Raw] | None = None
 
 

@@ -1,8 +1,9 @@
-"""What a stopping gateway tells the next one through files, so that keys' limits and replicas' slots hold for both."""
+"""The files through which keys' limits and replicas' slots hold across a restart of the gateway."""
 
 import asyncio
 import secrets
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,10 +19,12 @@ STALE_AFTER = 5.0
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 Counts = dict[int, int]
-"""By a key's or a backend's mark."""
+"""By a key's or a backend's hash."""
 
 
-class _Minutes(msgspec.Struct):
+class _Rates(msgspec.Struct):
+    """The file with what each key has used in the last minute."""
+
     boot: str
     """The monotonic clock starts again with the machine."""
     keys: dict[int, tuple[int, list[int]]]
@@ -29,87 +32,94 @@ class _Minutes(msgspec.Struct):
 
 
 class _Open(msgspec.Struct):
+    """The file with the requests that a stopping gateway still has open."""
+
     at: float
     keys: Counts
     backends: Counts
 
 
 class Carryover:
-    """Only the first worker uses it. A file that cannot be read or written costs only the counts."""
+    """Passes the counts of keys and backends from a stopping gateway to the next.
+
+    Only the first worker uses it. A file that cannot be read or written costs only the counts.
+    """
 
     def __init__(self, folder: Path, name: str, shared: Shared) -> None:
         self._shared = shared
-        self._sheets = shared.keys, shared.backends
+        self._counters = shared.keys, shared.backends
         self._folder, self._pattern = folder, f"{name}.*.open"
-        self._minutes = folder / f"{name}.minutes"
+        self._rates_file = folder / f"{name}.minutes"
         self._own = folder / self._pattern.replace("*", secrets.token_hex(6))
-        self._taken: tuple[Counts, Counts] = {}, {}
+        self._inherited: tuple[Counts, Counts] = {}, {}
         """Earlier gateways' open requests, which this worker counts as its own."""
 
-    def take_minutes(self) -> None:
+    def load_rates(self) -> None:
         """Call it once, before the workers start."""
-        sheet, workers = self._shared.keys, self._shared.workers
+        counters, workers = self._shared.keys, self._shared.workers
         with suppress(OSError, msgspec.DecodeError, ApiError):
-            minutes = msgspec.json.decode(self._minutes.read_bytes(), type=_Minutes)
-            for mark, (second, rings) in minutes.keys.items() if minutes.boot == fact(_BOOT) else ():
-                row = sheet.find(mark)
-                sheet.words[row - 1] = second
+            rates = msgspec.json.decode(self._rates_file.read_bytes(), type=_Rates)
+            if rates.boot != fact(_BOOT):
+                return
+            for hashed, (second, rings) in rates.keys.items():
+                row = counters.find(hashed)
+                counters.words[row - 1] = second
                 for place, word in enumerate(rings[: 2 * RING], row + workers):
-                    sheet.words[place] = word
+                    counters.words[place] = word
 
-    def take_open(self) -> bool:
+    def load_open(self) -> bool:
         """False once no earlier gateway is left."""
         files = [file for file in self._folder.glob(self._pattern) if file != self._own]
-        totals: tuple[Counts, Counts] = {}, {}
+        totals = Counter[int](), Counter[int]()
         for file in files:
             with suppress(OSError, msgspec.DecodeError):
-                told = msgspec.json.decode(file.read_bytes(), type=_Open)
-                if (age := abs(time.monotonic() - told.at)) > WINDOW:
+                saved = msgspec.json.decode(file.read_bytes(), type=_Open)
+                if (age := abs(time.monotonic() - saved.at)) > WINDOW:
                     file.unlink()
-                for total, counts in zip(totals, (told.keys, told.backends), strict=True):
-                    for mark, count in counts.items() if age < STALE_AFTER else ():
-                        total[mark] = total.get(mark, 0) + count
+                if age < STALE_AFTER:
+                    totals[0].update(saved.keys)
+                    totals[1].update(saved.backends)
         with self._shared.lock:
-            for sheet, taken, total in zip(self._sheets, self._taken, totals, strict=True):
-                for mark in {*taken, *total}:
+            for counters, inherited, total in zip(self._counters, self._inherited, totals, strict=True):
+                for hashed in {*inherited, *total}:
                     with suppress(ApiError):
-                        cell = sheet.find(mark) + self._shared.worker
-                        sheet.words[cell] += total.get(mark, 0) - taken.get(mark, 0)
-                        taken[mark] = total.get(mark, 0)
+                        cell = counters.find(hashed) + self._shared.worker
+                        counters.words[cell] += total[hashed] - inherited.get(hashed, 0)
+                        inherited[hashed] = total[hashed]
         return bool(files)
 
-    async def keep_taking(self) -> None:
-        while self.take_open():
+    async def keep_loading(self) -> None:
+        while self.load_open():
             await asyncio.sleep(EVERY)
 
-    def tell(self) -> None:
+    def save(self) -> None:
         """For a gateway that is about to start."""
-        sheet, workers, long_ago = self._shared.keys, self._shared.workers, time.monotonic() - WINDOW
+        counters, workers, long_ago = self._shared.keys, self._shared.workers, time.monotonic() - WINDOW
         keys = {
-            mark: (sheet.words[row - 1], list(sheet.words[row + workers : row + workers + 2 * RING]))
-            for mark, row in sheet.rows()
-            if sheet.words[row - 1] > long_ago
+            hashed: (counters.words[row - 1], list(counters.words[row + workers : row + workers + 2 * RING]))
+            for hashed, row in counters.rows()
+            if counters.words[row - 1] > long_ago
         }
-        _write(self._minutes, _Minutes(fact(_BOOT), keys))
-        self._tell_open()
+        _write(self._rates_file, _Rates(fact(_BOOT), keys))
+        self._save_open()
 
-    def _tell_open(self) -> bool:
+    def _save_open(self) -> bool:
         """False if no worker has a request open."""
         workers = self._shared.workers
         keys, backends = (
             {
-                mark: count
-                for mark, row in sheet.rows()
-                if (count := sum(sheet.words[row : row + workers]) - taken.get(mark, 0)) > 0
+                hashed: count
+                for hashed, row in counters.rows()
+                if (count := sum(counters.words[row : row + workers]) - inherited.get(hashed, 0)) > 0
             }
-            for sheet, taken in zip(self._sheets, self._taken, strict=True)
+            for counters, inherited in zip(self._counters, self._inherited, strict=True)
         )
         _write(self._own, _Open(time.monotonic(), keys, backends))
         return bool(keys or backends)
 
-    async def keep_telling(self, served: asyncio.Event) -> None:
+    async def keep_saving(self, served: asyncio.Event) -> None:
         """From a stop until `served` is set and the other workers have finished too."""
-        while self._tell_open() or not served.is_set():
+        while self._save_open() or not served.is_set():
             await asyncio.sleep(EVERY)
         with suppress(OSError):
             self._own.unlink()

@@ -46,7 +46,8 @@ def listing(models: dict[str, Model], anthropic: bool, query: str) -> dict[str, 
         names = names[: names.index(before)]
         page = names[-int(limit) :]
     else:
-        names = names[names.index(after) + 1 :] if (after := asked.get("after_id")) in models else names
+        if (after := asked.get("after_id")) in models:
+            names = names[names.index(after) + 1 :]
         page = names[: int(limit)]
     return {
         "data": [describe(name, models[name], True) for name in page],

@@ -52,7 +52,7 @@ def admin_files(config: ServerConfig) -> GatewayTls | None:
 
 
 class Certificate:
-    """Call it for the context of the files as they now are, so that a renewal needs no restart."""
+    """Keeps a listener's TLS context in step with its files, so that a renewal needs no restart. Call it for one."""
 
     def __init__(self, files: GatewayTls, setting: str = "gateway.tls") -> None:
         self._files = files

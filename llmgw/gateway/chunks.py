@@ -20,6 +20,8 @@ _TIMINGS = re.compile(rb', ?"timings": ?' + FLAT_OBJECT)
 
 
 class _Delta(msgspec.Struct, gc=False):
+    """What a chunk adds to a chat's answer."""
+
     content: str | None = None
     tool_calls: Any = None
     function_call: Any = None
@@ -30,6 +32,8 @@ class _Delta(msgspec.Struct, gc=False):
 
 
 class _Choice(msgspec.Struct, gc=False):
+    """One choice's part of a chunk."""
+
     delta: _Delta | None = None
     text: str | None = None
     finish_reason: Any = None
@@ -44,6 +48,8 @@ class _Timings(msgspec.Struct, gc=False):
 
 
 class _Chunk(msgspec.Struct, gc=False):
+    """The fields of a chunk that the gateway reads."""
+
     choices: list[_Choice] | None = None
     usage: Usage | None = None
     timings: _Timings | None = None
@@ -54,6 +60,8 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class ChunkStream(Stream):
+    """Reads the stream of a chat or a completion. It keeps the text, so that another backend can continue it."""
+
     __slots__ = (
         "_before",
         "_events_before",

@@ -9,6 +9,8 @@ _EXPOSED = b"access-control-expose-headers: retry-after, x-llmgw-replica\r\n"
 
 
 class Cors:
+    """Answers browsers' preflights, and adds the headers that let an allowed page read an answer."""
+
     def __init__(self, origins: Iterable[str]) -> None:
         self.origins = frozenset(origin.lower().rstrip("/").encode() for origin in origins)
 
@@ -16,11 +18,14 @@ class Cors:
         """Returns whether its origin is allowed. Errors get them too, or a page could not read them."""
         origin = exchange.headers.get(b"origin", b"")
         if b"*" in self.origins:
-            exchange.always = b"access-control-allow-origin: *\r\n" + _EXPOSED
+            exchange.extra_fields = b"access-control-allow-origin: *\r\n" + _EXPOSED
         elif origin.lower() in self.origins:
-            exchange.always = b"access-control-allow-origin: %b\r\nvary: origin\r\n%b" % (origin, _EXPOSED)
+            exchange.extra_fields = b"access-control-allow-origin: %b\r\nvary: origin\r\n%b" % (
+                origin,
+                _EXPOSED,
+            )
         else:
-            exchange.always = b"vary: origin\r\n"
+            exchange.extra_fields = b"vary: origin\r\n"
             return False
         return True
 

@@ -8,7 +8,7 @@ from llmgw.proto import routes
 
 
 class Dialect:
-    """`routes.Dialect` explains the fields."""
+    """Says how one engine's API differs from the usual. `routes.Dialect` explains the fields."""
 
     __slots__ = (
         "adapter_by",
@@ -22,19 +22,19 @@ class Dialect:
         "usage_per_chunk",
     )
 
-    def __init__(self, told: routes.Dialect) -> None:
-        self.usage_per_chunk = told.usage_per_chunk
-        self.continues_with = None if told.continues_with is None else dict(told.continues_with)
-        self.trims_prefill = told.trims_prefill
-        self.completion_tokens = told.completion_tokens
-        self.fetches_media = told.fetches_media
-        self.adapter_by = told.adapter_by
-        self.ignores_adapters_on = {path.encode() for path in told.ignores_adapters_on}
+    def __init__(self, declared: routes.Dialect) -> None:
+        self.usage_per_chunk = declared.usage_per_chunk
+        self.continues_with = None if declared.continues_with is None else dict(declared.continues_with)
+        self.trims_prefill = declared.trims_prefill
+        self.completion_tokens = declared.completion_tokens
+        self.fetches_media = declared.fetches_media
+        self.adapter_by = declared.adapter_by
+        self.ignores_adapters_on = {path.encode() for path in declared.ignores_adapters_on}
         self.counting: dict[str, Any] = {"stream_options": {"include_usage": True}}
         """The fields that make a stream give its counts, in every chunk if it can: a cut stream has no last one."""
-        if told.usage_per_chunk:
+        if declared.usage_per_chunk:
             self.counting["stream_options"]["continuous_usage_stats"] = True
-        if told.timings_per_chunk:
+        if declared.timings_per_chunk:
             self.counting["timings_per_token"] = True
         self.counting_tail = b"," + msgspec.json.encode(self.counting)[1:]
         """The same, to put in place of a body's closing brace."""

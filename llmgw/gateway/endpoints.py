@@ -8,7 +8,7 @@ from llmgw.gateway.table import Table
 from llmgw.relay.errors import Unreachable, UpstreamError
 
 EVERY = 5.0
-PATIENCE = 10.0
+TIMEOUT = 10.0
 PROVEN_FOR = 60.0
 """For this long, an answered request outweighs whatever the endpoint's list of models says."""
 
@@ -32,7 +32,7 @@ async def check(backend: Backend) -> str:
     if time.monotonic() - backend.served_at < EVERY:
         return ""
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             with await backend.checks.request(b"GET", backend.base + b"/models") as response:
                 start = await response.read_up_to(2**14)
     except Unreachable as error:
@@ -40,7 +40,7 @@ async def check(backend: Backend) -> str:
     except UpstreamError as error:
         problem = str(error)
     except TimeoutError:
-        problem = f"it did not answer within {PATIENCE:g} s"
+        problem = f"it did not answer within {TIMEOUT:g} s"
     else:
         if response.status == 401:
             problem = "it answered 401; check the model's `api_key`"

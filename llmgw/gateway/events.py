@@ -6,7 +6,10 @@ MAX_EVENT = 16 * 2**20
 
 
 class Events:
-    """Holds back half an event. If the backend dies there, another's events can follow the whole ones."""
+    """Splits a backend's bytes into whole events.
+
+    Holds back half an event. If the backend dies there, another's events can follow the whole ones.
+    """
 
     __slots__ = ("_after_cr", "held")
 

@@ -91,10 +91,14 @@ def _incomplete(backend: Backend, status: int, code: str, why: str) -> ApiError:
 
 
 class _Detail(msgspec.Struct):
+    """The inner object of an error, in both OpenAI's and Anthropic's shape."""
+
     message: str
 
 
 class _Error(msgspec.Struct):
+    """The fields in which backends give an error."""
+
     type: str | None = None
     error: _Detail | str | None = None
     message: str | None = None

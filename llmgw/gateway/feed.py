@@ -29,6 +29,8 @@ LEAST_APART = 0.025
 
 
 class Feed:
+    """Keeps the table current from a server's stream, and keeps a copy on the disk for the next start."""
+
     def __init__(
         self, table: Table, servers: list[str], credentials: Credentials, folder: Path, *, saves: bool = True
     ) -> None:
@@ -41,13 +43,13 @@ class Feed:
         self._arrived = asyncio.Event()
         self._heard = asyncio.Event()
         self._revision = 0
-        self._settled = False
+        self._has_confirmed_table = False
         self._failures = 0
 
     def _apply(self, update: Update) -> None:
         self._table.apply(update)
         if head := update.head:
-            self._settled = not head.provisional
+            self._has_confirmed_table = not head.provisional
             # In place, because the reports and the renewal go through the same list.
             self._servers += [server for server in head.servers if server not in self._servers]
 
@@ -89,17 +91,17 @@ class Feed:
                 link_failed.set()
                 if number == len(self._servers):
                     self._table.confirm(misses)
-                await self._rest()
+                await self._wait_to_retry()
 
-    async def _rest(self) -> None:
+    async def _wait_to_retry(self) -> None:
         """An unknown key cuts it short, since a server that has just come back may have made that key."""
         await asyncio.sleep(FIRST_RETRY)
         # Quick for the first seconds, in which a server that restarts is most likely to be back.
-        if self._failures > 50 and not self._table.in_doubt:
+        if self._failures > 50 and not self._table.has_unconfirmed_misses:
             self._table.missed.clear()
             await pause(self._table.missed, LONGEST_RETRY - FIRST_RETRY)
 
-    async def _settle_doubts(self, channel: grpc.aio.Channel) -> None:
+    async def _confirm_misses(self, channel: grpc.aio.Channel) -> None:
         """Runs for ever. One question serves all the lookups that missed before it, so a flood costs little."""
         table, misses = self._table, 0
         ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.REVISION)
@@ -119,7 +121,7 @@ class Feed:
             await asyncio.sleep(LEAST_APART)
 
     async def _follow_one(self, server: str) -> str:
-        settling, table = None, self._table
+        confirming, table = None, self._table
         try:
             async with dial(server, self._credentials) as channel, asyncio.timeout(ANSWER_WITHIN) as silence:
                 routes: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = channel.unary_stream(
@@ -129,12 +131,12 @@ class Feed:
                 async for line in routes(agent_api.IN_PIECES):
                     piece = TablePiece.model_validate_json(line)
                     if piece.revoked:
-                        self._give_up()
+                        self._revoke()
                         return "this gateway's certificate is revoked"
                     deadline = asyncio.get_running_loop().time() + ANSWER_WITHIN
                     silence.reschedule(deadline if piece.heartbeats else None)
                     if piece.first:
-                        update, older = Update(), piece.provisional and self._settled
+                        update, older = Update(), piece.provisional and self._has_confirmed_table
                     update.add(piece, line)
                     if not piece.last:
                         continue
@@ -143,7 +145,7 @@ class Feed:
                     table.current_at = time.monotonic() if piece.heartbeats else None
                     self._revision = piece.revision
                     self._heard.set()
-                    settling = settling or asyncio.create_task(self._settle_doubts(channel))
+                    confirming = confirming or asyncio.create_task(self._confirm_misses(channel))
                     if self._failures:
                         log.info("following the routes of %s", server)
                         self._failures = 0
@@ -156,8 +158,8 @@ class Feed:
             return str(error) or "it sent no table"
         finally:
             table.current_at = table.current_at or time.monotonic()
-            if settling:
-                settling.cancel()
+            if confirming:
+                confirming.cancel()
         return "it ended the stream"
 
     def _take(self, update: Update) -> None:
@@ -174,11 +176,11 @@ class Feed:
         removed = [digest for digest in update.removed_keys if digest in self._table.keys]
         return Update(removed_keys=removed, lines=list(TableText(keys=dict.fromkeys(removed)).pieces()))
 
-    def _give_up(self) -> None:
+    def _revoke(self) -> None:
         if not self._table.revoked:
             log.error("this gateway's certificate is revoked, so it refuses every request")
-            self._table.give_up()
-            self._settled = False
+            self._table.revoke()
+            self._has_confirmed_table = False
             self._keep([], whole=True, revokes=True)
 
     async def keep_saved(self) -> None:

@@ -30,7 +30,7 @@ _SETTING = "`listen` in server.yaml"
 
 
 class Handover:
-    """Made before the workers are forked."""
+    """Takes the listening socket from the gateway before, and offers it to the next. Made before the fork."""
 
     def __init__(self, folder: Path, name: str) -> None:
         """A gateway replaces the one that has the same `folder` and `name`."""

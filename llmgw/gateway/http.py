@@ -15,13 +15,15 @@ from llmgw.relay.exchange import Exchange
 from llmgw.relay.server import Server
 from llmgw.relay.sockets import tune_for_relaying
 
-LAST_WORDS = 1.0
+READ_ERROR_WITHIN = 1.0
 """How long a client has to read that the gateway is stopping."""
-LAST_CALL = 1.0
+IDLE_GRACE = 1.0
 """After SIGTERM, how long a connection that is not in use may still bring one request."""
 
 
 class HttpServer(Server):
+    """Serves the app on the gateway's port, and stops without losing a request."""
+
     def __init__(self, app: App, limits: Limits, tls: GatewayTls | None = None) -> None:
         super().__init__(limits.bounds())
         self._app = app
@@ -55,15 +57,15 @@ class HttpServer(Server):
         try:
             # A client may be sending on a connection that looks idle, so closing that could lose a request.
             # Each connection ends with an answer that says so, or when it would have timed out anyway.
-            self.stopping = True
-            while self._listening:
-                self._listening.pop().close()
+            self.stop_accepting()
             handshakes_until = time.monotonic() + self.bounds.silence
             while True:
                 await asyncio.sleep(0.02)
                 now = time.monotonic()
-                shaking = now < handshakes_until and not all(hasattr(c, "transport") for c in self._accepted)
-                if now >= min(self._stop_by, self._idle_until) or not (self.callers or shaking):
+                in_handshake = now < handshakes_until and not all(
+                    hasattr(c, "transport") for c in self._accepted
+                )
+                if now >= min(self._stop_by, self._idle_until) or not (self.callers or in_handshake):
                     break
             self.stop_listening()
             while time.monotonic() < self._stop_by and any(map(_busy, self.callers)):
@@ -72,7 +74,7 @@ class HttpServer(Server):
             for caller in list(self.callers):
                 if exchange := caller.current:
                     self.fail(exchange, ApiError(503, "gateway_stopping", message, retry_after=2))
-            until = time.monotonic() + LAST_WORDS
+            until = time.monotonic() + READ_ERROR_WITHIN
             while self.callers and time.monotonic() < until:
                 await asyncio.sleep(0.02)
         finally:
@@ -84,7 +86,7 @@ class HttpServer(Server):
         now = time.monotonic()
         self._stop_by = min(self._stop_by, now + grace)
         if not replaced:
-            self._idle_until = min(self._idle_until, now + LAST_CALL)
+            self._idle_until = min(self._idle_until, now + IDLE_GRACE)
         self._stop.set()
 
 

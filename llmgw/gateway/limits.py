@@ -12,6 +12,8 @@ _DEFAULT = GatewaySettings()
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes and timeouts that the gateway holds clients and backends to."""
+
     body: int = _DEFAULT.max_body
     all_bodies: int = 512 * 2**20
     """Of one worker's open requests. One key gets at most half. It is raised to hold four of the largest."""

@@ -85,7 +85,7 @@ def run(
     handover, carryover = Handover(folder, name), Carryover(folder, name, shared)
     with handover.listen(listen) as sock:
         log.info("listening on %s", listen)
-        carryover.take_minutes()
+        carryover.load_rates()
         port = Port(sock, handover, carryover, os.getpid(), lifeline)
         if settings.workers == 1:
             alone.run(port)
@@ -94,6 +94,8 @@ def run(
 
 
 class Worker:
+    """Runs one process of the gateway: its server, and the background tasks that feed it and report for it."""
+
     def __init__(
         self, servers: list[str], folder: Path, limits: Limits, settings: GatewaySettings, shared: Shared
     ) -> None:
@@ -141,22 +143,24 @@ class Worker:
             loop.add_reader(port.lifeline, self._service_stopped, port.lifeline, port.leader)
         self._feed.load()
         self._admission.listen()
-        chores = [self._feed.follow(), self._reporter.keep_spooling(), self._reporter.keep_sending()]
+        background = [self._feed.follow(), self._reporter.keep_spooling(), self._reporter.keep_sending()]
         if self._keeps_files:
-            chores += [self._feed.keep_saved(), keep_renewed(self._servers, self._credentials)]
-            chores.append(port.carryover.keep_taking())
+            background += [self._feed.keep_saved(), keep_renewed(self._servers, self._credentials)]
+            background.append(port.carryover.keep_loading())
             if self._issued:
-                chores.append(keep_issued_renewed(self._issued.certificate, self._servers, self._credentials))
+                background.append(
+                    keep_issued_renewed(self._issued.certificate, self._servers, self._credentials)
+                )
         # In a group, so that a fault in one ends the process: a gateway that stopped following revokes no key.
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(chore) for chore in chores]
+            tasks = [group.create_task(each) for each in background]
             await first_of(server.stopped(), self._accept(port))
             port.sock.close()
             served = asyncio.Event()
             if self._keeps_files:
                 port.handover.unlock()
-                port.carryover.tell()
-                group.create_task(port.carryover.keep_telling(served))
+                port.carryover.save()
+                group.create_task(port.carryover.keep_saving(served))
             await server.finish()
             served.set()
             for task in tasks:
@@ -173,7 +177,7 @@ class Worker:
             port.handover.take_over()
             if port.lifeline:
                 service.notify("READY=1")
-            await port.handover.offer(port.sock, port.carryover.tell)
+            await port.handover.offer(port.sock, port.carryover.save)
             log.info("a new gateway has the port; finishing the open requests")
             _tell_leader(port.leader, REPLACED)
         await asyncio.Event().wait()
@@ -181,7 +185,7 @@ class Worker:
     async def _await_table(self, port: Port) -> None:
         """With no table it would refuse requests that the gateway before it can answer."""
         deadline = time.monotonic() + FIRST_TABLE_WITHIN
-        # The chores get their first turn here, before any request.
+        # The background tasks get their first turn here, before any request.
         await asyncio.sleep(0)
         # The first worker takes over as soon as it has its own, and answers for the others until they have theirs.
         while not self._table.loaded and (port.handover.predecessor_serves or not self._keeps_files):

@@ -9,6 +9,8 @@ from llmgw.proto.traffic import BOUNDS, Batch, KeyUse, ModelTraffic, Outcome, Sp
 
 
 class Histogram:
+    """Counts durations by bucket."""
+
     def __init__(self) -> None:
         self._counts = [0] * (len(BOUNDS) + 1)
         self._total = 0.0
@@ -21,8 +23,8 @@ class Histogram:
         return Spread(counts=self._counts, total=self._total) if any(self._counts) else None
 
 
-class Tallies:
-    """One model's."""
+class ModelCounts:
+    """Counts one model's traffic until the next batch."""
 
     def __init__(self) -> None:
         self.requests: defaultdict[Outcome, int] = defaultdict(int)
@@ -45,21 +47,23 @@ class Tallies:
 
 
 class Meter:
+    """Counts one worker's traffic, and hands it out in numbered batches."""
+
     def __init__(self) -> None:
         self.sender = secrets.token_hex(12)
-        self.models: defaultdict[str, Tallies] = defaultdict(Tallies)
+        self.models: defaultdict[str, ModelCounts] = defaultdict(ModelCounts)
         self._number = 0
 
     def batch(self) -> Batch | None:
         """All that was counted since the last one."""
         if not self.models:
             return None
-        models, self.models = self.models, defaultdict(Tallies)
+        models, self.models = self.models, defaultdict(ModelCounts)
         self._number += 1
         usage = [
             KeyUse(key=key, model=name, requests=requests, prompt_tokens=prompt, completion_tokens=completion)
-            for name, tallies in models.items()
-            for key, (requests, prompt, completion) in tallies.keys.items()
+            for name, counts in models.items()
+            for key, (requests, prompt, completion) in counts.keys.items()
         ]
-        traffic = {name: tallies.traffic() for name, tallies in models.items()}
+        traffic = {name: counts.traffic() for name, counts in models.items()}
         return Batch(sender=self.sender, number=self._number, at=time.time(), usage=usage, models=traffic)

@@ -43,8 +43,8 @@ def chain_of(body: Body, seed: int) -> Chain:
         at = stop
 
 
-def tag_of(backend_mark: int) -> int:
-    return backend_mark & _TAG
+def tag_of(backend_hash: int) -> int:
+    return backend_hash & _TAG
 
 
 def recall(cells: memoryview, chain: Chain) -> tuple[int | None, bool]:

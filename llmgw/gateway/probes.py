@@ -15,10 +15,12 @@ from llmgw.relay.errors import UpstreamError
 
 FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 2.0
-PATIENCE = 30.0
+TIMEOUT = 30.0
 
 
 class Prober:
+    """Leaves failed backends out until they answer a probe, and checks each endpoint now and then."""
+
     def __init__(self, table: Table) -> None:
         self._table = table
         self._probing: dict[Backend, asyncio.Task[None]] = {}
@@ -93,7 +95,7 @@ async def _answers(backend: Backend, model: str, api: Api | None) -> bool:
     else:
         request = b"GET", HEALTH_PATH.encode() if backend.is_replica else backend.base + b"/models", b""
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             with await backend.pool.request(*request) as response:
                 body = await response.read_up_to(2**20)
         if api is not None and response.status < 300 and read_answer(body, api.answer_holds).is_error:

@@ -5,12 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.backends import Backend
-from llmgw.gateway.choice import Chooser, Room
+from llmgw.gateway.balancer import Balancer, Loads
 from llmgw.gateway.failures import unavailable
-from llmgw.gateway.shared import TURNS, Shared, mark
+from llmgw.gateway.shared import TURNS, Shared, hash_of
 from llmgw.gateway.table import Key, Table
 from llmgw.relay.errors import ApiError
 
@@ -21,39 +22,52 @@ _NEVER = 2**63 - 1
 _TURN, _ARRIVED, _LOOKED, _LONGEST = 1, 2, 3, 4
 
 
+class Reason(Enum):
+    """Why a request waits. Each has a timeout of its own."""
+
+    FULL = auto()
+    WAKING = auto()
+    """The model was scaled to zero, and is starting."""
+    NO_BACKEND = auto()
+
+
 @dataclass(eq=False, slots=True)
 class Waiter:
+    """One request's place in a queue."""
+
     key: Key
     avoid: Container[Backend]
-    take: Callable[[Room, float], Backend]
+    take: Callable[[Loads, float], Backend]
     result: asyncio.Future[Backend]
     arrived: int
     deadline: float = 0.0
-    state: str = ""
+    reason: Reason | None = None
 
 
 class Queue:
+    """Holds one model's requests that have no slot, and hands slots out so that keys take turns."""
+
     def __init__(
         self,
         model: str,
         table: Table,
         shared: Shared,
-        chooser: Chooser,
+        balancer: Balancer,
         settings: GatewaySettings,
         any_backend: float,
     ) -> None:
         self.model = model
-        self.mark = mark(model)
+        self.hash = hash_of(model)
         self.waiting = self.in_flight = self.peak = 0
         """This worker's."""
         self._table = table
         self._shared = shared
-        self._chooser = chooser
+        self._balancer = balancer
         self._size = settings.queue_size
-        self._patience = {
-            "full": settings.queue_timeout,
-            "waking": settings.wake_timeout,
-            "none": any_backend,
+        self._timeouts = {
+            Reason.FULL: settings.queue_timeout,
+            Reason.WAKING: settings.wake_timeout,
+            Reason.NO_BACKEND: any_backend,
         }
         self._lines: dict[int, deque[Waiter]] = {}
         """By the place in `Shared.turns` that says when the key was last served."""
@@ -63,12 +77,15 @@ class Queue:
         shared = self._shared
         if self.waiting:
             return True
-        row = shared.queues.find(self.mark)
+        row = shared.queues.find(self.hash)
         return any(shared.queues.words[row : row + shared.workers])
 
     def join(self, waiter: Waiter, *, first: bool) -> None:
         line = self._lines.setdefault(self._place(waiter), deque())
-        line.appendleft(waiter) if first else line.append(waiter)
+        if first:
+            line.appendleft(waiter)
+        else:
+            line.append(waiter)
         self.waiting += 1
         self._review(waiter, time.monotonic())
         self.serve()
@@ -87,34 +104,36 @@ class Queue:
         self.serve()
 
     def serve(self) -> None:
-        """Hands out free slots for as long as it is this worker's turn, and then rings the one whose turn it is."""
+        """Hands out free slots for as long as it is this worker's turn, and then wakes the one whose turn it is."""
         shared, now = self._shared, time.monotonic()
         model = self._table.models.get(self.model)
         backends = model.backends if model else []
         with shared.lock:
-            row = shared.queues.find(self.mark)
-            while room := self._chooser.room(backends, (), now):
-                turn, waiter = self._next(room)
+            row = shared.queues.find(self.hash)
+            while loads := self._balancer.available(backends, (), now):
+                turn, waiter = self._next(loads)
                 rival_turn, rival = min(self._others(row, _TURN, _ARRIVED), default=((_NEVER, 0), 0))
                 if rival_turn < turn:
-                    shared.ring(rival)
+                    shared.wake(rival)
                     break
                 if waiter is None:
                     break
                 self._remove(waiter)
                 shared.turns[self._place(waiter)] = time.monotonic_ns()
-                usable = {backend: load for backend, load in room.items() if backend not in waiter.avoid}
+                usable = {backend: load for backend, load in loads.items() if backend not in waiter.avoid}
                 waiter.result.set_result(waiter.take(usable, now))
             self._shed(row)
-            self._post(row, room or [backend for backend in backends if not backend.down])
+            self._post(row, loads or [backend for backend in backends if not backend.down])
 
     def _place(self, waiter: Waiter) -> int:
-        return (self.mark ^ waiter.key.mark) % TURNS
+        return (self.hash ^ waiter.key.hash) % TURNS
 
-    def _next(self, backends: Room | list[Backend]) -> tuple[tuple[int, int], Waiter | None]:
+    def _next(self, backends: Loads | list[Backend]) -> tuple[tuple[int, int], Waiter | None]:
         """Of those that can use one of `backends`, the first of the key that was served longest ago."""
         best, chosen, turns = (_NEVER, 0), None, self._shared.turns
-        for place, line in self._lines.items() if backends else ():
+        if not backends:
+            return best, chosen
+        for place, line in self._lines.items():
             if turns[place] <= best[0]:
                 for waiter in line:
                     # A cancelled one stays in line until its task runs.
@@ -136,7 +155,7 @@ class Queue:
             and words[row + _LOOKED * count + worker] > recently
         ]
 
-    def _post(self, row: int, backends: Room | list[Backend]) -> None:
+    def _post(self, row: int, backends: Loads | list[Backend]) -> None:
         words, count = self._shared.queues.words, self._shared.workers
         if count > 1:
             own = row + self._shared.worker
@@ -153,7 +172,7 @@ class Queue:
             line = max(self._lines.values(), key=lambda line: (len(line), line[-1].arrived), default=deque())
             (longest, _), rival = max(others, default=((0, 0), 0))
             if longest > len(line):
-                self._shared.ring(rival)
+                self._shared.wake(rival)
                 return
             if not line:
                 return
@@ -173,19 +192,22 @@ class Queue:
             self._refuse(waiter, ApiError(404, "model_not_found", message, param="model"))
             return
         if any(not backend.down and backend not in waiter.avoid for backend in model.backends):
-            state = "full"
+            reason = Reason.FULL
+        elif model.route.wakes and not model.backends:
+            reason = Reason.WAKING
         else:
-            state = "waking" if model.route.wakes and not model.backends else "none"
-        if state != waiter.state:
+            reason = Reason.NO_BACKEND
+        if reason is not waiter.reason:
             # From its arrival, or a backend that comes and goes would keep it waiting for ever.
-            latest = waiter.arrived / 1e9 + sum(self._patience.values())
-            waiter.state, waiter.deadline = state, min(now + self._patience[state], latest)
+            latest = waiter.arrived / 1e9 + sum(self._timeouts.values())
+            waiter.reason, waiter.deadline = reason, min(now + self._timeouts[reason], latest)
         elif now >= waiter.deadline:
-            if state == "full":
-                why = f"its replicas stayed full for {self._patience[state]:g} s"
-            elif state == "waking":
-                why = f"it did not start within {self._patience[state]:g} s"
-                why += f" ({model.route.why_empty})" if model.route.why_empty else ""
+            if reason is Reason.FULL:
+                why = f"its replicas stayed full for {self._timeouts[reason]:g} s"
+            elif reason is Reason.WAKING:
+                why = f"it did not start within {self._timeouts[reason]:g} s"
+                if model.route.why_empty:
+                    why += f" ({model.route.why_empty})"
             else:
                 down = (f"{each.name}: {each.why_down}" for each in model.backends if each.down)
                 why = next(down, model.route.why_empty or "it has no replica that serves")

@@ -6,7 +6,9 @@ from llmgw.relay.errors import ApiError
 
 
 class Quotas:
-    """A key's row holds its open requests by worker, then a ring of its requests and one of its tokens.
+    """Holds each key to its limits, over all workers.
+
+    A key's row holds its open requests by worker, then a ring of its requests and one of its tokens.
 
     A ring has a word for each second, and then their sum. That is added up afresh each second, which also
     mends what a worker killed between two writes has left.
@@ -20,7 +22,7 @@ class Quotas:
         """Counts a request, or refuses it and counts nothing. Returns the row, for `leave`."""
         shared, words, second = self._shared, self._words, int(now)
         with shared.lock:
-            row = shared.keys.find(key.mark)
+            row = shared.keys.find(key.hash)
             if second > words[row - 1]:
                 self._advance(row, second)
             requests = row + shared.workers
@@ -33,9 +35,9 @@ class Quotas:
             if key.rpm is not None and asked >= key.rpm:
                 wait, limit = self._wait(row, requests, key.rpm), f"{key.rpm} requests a minute"
             if key.tpm is not None and used >= key.tpm:
-                wait, limit = max(
-                    (wait, limit), (self._wait(row, spent, key.tpm), f"{key.tpm} tokens a minute")
-                )
+                wait_for_tokens = self._wait(row, spent, key.tpm)
+                if wait_for_tokens >= wait:
+                    wait, limit = wait_for_tokens, f"{key.tpm} tokens a minute"
             if not limit:
                 words[row + shared.worker] += 1
                 words[requests + second % WINDOW] += 1

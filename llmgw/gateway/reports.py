@@ -24,6 +24,8 @@ LAST_WITHIN = 2.0
 
 
 class Reporter:
+    """Sends a worker's usage and demand to a server, by way of the spool."""
+
     def __init__(
         self, admission: Admission, spool: Spool, servers: Sequence[str], credentials: Credentials
     ) -> None:
@@ -102,8 +104,8 @@ class Reporter:
         return TableStatus(trouble=trouble, stopped=self._stopped)
 
     async def _send(self, call: "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]") -> bool:
-        report_batch = await asyncio.to_thread(self._spool.oldest)
-        admission, batches = self._admission, report_batch.batches
+        pending = await asyncio.to_thread(self._spool.oldest)
+        admission, batches = self._admission, pending.batches
         report = TrafficReport(
             sender=admission.meter.sender,
             batches=batches,
@@ -118,5 +120,5 @@ class Reporter:
                 raise
             # Sent again for ever, they would hold up all that follow.
             log.error("dropping %d s of usage that the server refuses: %s", len(batches), error.details())
-        await asyncio.to_thread(self._spool.stored, report_batch)
-        return report_batch.more
+        await asyncio.to_thread(self._spool.remove, pending)
+        return pending.more

@@ -27,6 +27,9 @@ from llmgw.proto.traffic import NO_MODEL, Outcome
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
 
+# Every request needs these, and Python 3.11 takes as long to find an enum's member as to make three calls.
+_RECEIVING, _DONE = State.RECEIVING, State.DONE
+
 
 @dataclass(frozen=True, slots=True)
 class Context:
@@ -59,7 +62,7 @@ class Request(BaseJob):
         BaseJob.__init__(self, exchange)
         self._context = context
         self._api = api
-        self._state = State.RECEIVING
+        self._state = _RECEIVING
         self._model = NO_MODEL
         self._attempt: Attempt | None = None
         """The present one. While RESUMING, the one that was cut."""
@@ -284,14 +287,14 @@ class Request(BaseJob):
         It comes before the answer's last bytes, so that a client's next request finds its slot free.
         """
         state, attempt = self._state, self._attempt
-        if state is State.DONE:
+        if state is _DONE:
             return
         self._move("ended")
         # The two refer to each other, which would keep the body in memory until a collection.
         self._attempt = None
         if self._task is not None:
             self._stop_waiting()
-        if state is State.RECEIVING:
+        if state is _RECEIVING:
             if outcome != "aborted":
                 self._context.admission.count_refusal(self._model, outcome)
             return

@@ -22,7 +22,7 @@ WAITING = 1 << 14
 _PROBES = 64
 
 
-def mark(name: str) -> int:
+def hash_of(name: str) -> int:
     """Stands for a name, alike in every worker. Never 0, and it fits a word."""
     return int.from_bytes(blake2b(name.encode(errors="replace"), digest_size=8).digest()) >> 1 or 1
 
@@ -33,7 +33,7 @@ def _words(count: int) -> memoryview:
 
 
 class Lock:
-    """The kernel's, so it dies with its holder."""
+    """Keeps other workers out of the shared memory. It is the kernel's, so it dies with its holder."""
 
     def __init__(self) -> None:
         # Not a memfd, which the Python that `make install` brings cannot make.
@@ -47,8 +47,10 @@ class Lock:
         fcntl.lockf(self._file, fcntl.LOCK_UN)
 
 
-class Sheet:
-    """Rows by mark: the second of its last use, a count for each worker, and `extra` words.
+class Counters:
+    """Counts something for each key, backend or model, over all workers.
+
+    A row is found by a hash, and holds the second of its last use, a count for each worker, and `extra` words.
 
     A worker writes only its own count, so a dead one's can be wiped. A row that counts nothing and has not
     been used for a minute says nothing, and goes to whoever needs one.
@@ -58,73 +60,76 @@ class Sheet:
         """`rows` is a power of two."""
         self.width = 1 + workers + extra
         self.words = _words(rows * self.width)
-        self._marks = _words(rows)
+        self._hashes = _words(rows)
         self._last = rows - 1
         self._workers = workers
 
     def find(self, wanted: int) -> int:
         """Where the row's counts start. Hold the lock: the place is good until it is released with no count."""
         row = wanted & self._last
-        if self._marks[row] != wanted:
+        if self._hashes[row] != wanted:
             row = self._search(wanted)
         return row * self.width + 1
 
     def _search(self, wanted: int) -> int:
-        marks, words = self._marks, self.words
+        hashes, words = self._hashes, self.words
         for probe in range(_PROBES):
-            row = (wanted + probe) % len(marks)
-            if marks[row] == wanted:
+            row = (wanted + probe) % len(hashes)
+            if hashes[row] == wanted:
                 return row
-            if not marks[row]:
-                marks[row] = wanted
+            if not hashes[row]:
+                hashes[row] = wanted
                 return row
         long_ago = time.monotonic() - WINDOW
         for probe in range(_PROBES):
-            row = (wanted + probe) % len(marks)
+            row = (wanted + probe) % len(hashes)
             start = row * self.width
             if words[start] <= long_ago and not any(words[start + 1 : start + 1 + self._workers]):
                 words[start : start + self.width] = memoryview(bytes(8 * self.width)).cast("q")
-                marks[row] = wanted
+                hashes[row] = wanted
                 return row
         message = "the gateway tracks too many keys or replicas at once; spread them over more gateways"
         raise ApiError(503, "gateway_full", message, retry_after=WINDOW)
 
     def rows(self) -> list[tuple[int, int]]:
-        """Each mark, and where its counts start."""
-        used = compress(range(len(self._marks)), self._marks)
-        return [(self._marks[row], row * self.width + 1) for row in used]
+        """Each hash, and where its counts start."""
+        used = compress(range(len(self._hashes)), self._hashes)
+        return [(self._hashes[row], row * self.width + 1) for row in used]
 
     def wipe(self, worker: int) -> None:
-        for row, used in enumerate(self._marks):
+        for row, used in enumerate(self._hashes):
             if used:
                 self.words[row * self.width + 1 + worker] = 0
 
 
 class Shared:
-    """Made before the workers are forked. Each then sets `worker` to its own number."""
+    """Holds all that workers share: counters, cached prefixes, turns in queues, and pipes to wake each other.
+
+    Made before the workers are forked. Each then sets `worker` to its own number.
+    """
 
     def __init__(self, workers: int = 1) -> None:
         self.workers = workers
         self.worker = 0
         # A lone worker needs none, and a thread's lock is the cheapest thing that `with` takes.
         self.lock: AbstractContextManager[object] = Lock() if workers > 1 else threading.RLock()
-        self.keys = Sheet(1 << 16, workers, extra=2 * RING)
-        self.backends = Sheet(1 << 16, workers)
-        self.queues = Sheet(1 << 14, workers, extra=4 * workers)
+        self.keys = Counters(1 << 16, workers, extra=2 * RING)
+        self.backends = Counters(1 << 16, workers)
+        self.queues = Counters(1 << 14, workers, extra=4 * workers)
         # These two need no lock and forget on a collision, which costs a cache miss or a place in a queue.
         self.prefixes = _words(PREFIXES).cast("B").cast("I")
         self.turns = _words(TURNS)
         self.waiting = _words(4 * WAITING)
-        self.bells = [os.pipe2(os.O_NONBLOCK) for _ in range(workers)] if workers > 1 else []
+        self.wakeups = [os.pipe2(os.O_NONBLOCK) for _ in range(workers)] if workers > 1 else []
 
-    def ring(self, worker: int) -> None:
+    def wake(self, worker: int) -> None:
         """Makes a worker look at its queues."""
         with suppress(BlockingIOError):
-            os.write(self.bells[worker][1], b"!")
+            os.write(self.wakeups[worker][1], b"!")
 
     def forget(self, worker: int) -> None:
         """Frees what a dead worker held."""
-        for sheet in (self.keys, self.backends, self.queues):
-            sheet.wipe(worker)
-        for other in range(len(self.bells)):
-            self.ring(other)
+        for counters in (self.keys, self.backends, self.queues):
+            counters.wipe(worker)
+        for other in range(len(self.wakeups)):
+            self.wake(other)

@@ -36,8 +36,8 @@ _OLDEST = f"SELECT id, body FROM batches WHERE {_OWN} ORDER BY id"
 
 
 @dataclass
-class ReportBatch:
-    """One report's worth of batches, in order."""
+class Pending:
+    """The oldest batches that no server has stored, as many as fit one report."""
 
     batches: list[Batch] = field(default_factory=list)
     more: bool = False
@@ -46,7 +46,10 @@ class ReportBatch:
 
 
 class Spool:
-    """One file for all workers. Each sends what was written under its number, so a successor inherits it."""
+    """Keeps usage on the disk until a server has stored it.
+
+    One file for all workers. Each sends what was written under its number, so a successor inherits it.
+    """
 
     def __init__(self, folder: Path, worker: int = 0, workers: int = 1, most: int = MOST_ON_DISK) -> None:
         self._file = folder / SPOOL_FILE
@@ -58,13 +61,13 @@ class Spool:
         self._inode = 0
         self._unwritten: deque[Batch] = deque(maxlen=MOST_IN_MEMORY)
         self._on_disk = False
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._failing = self._overflowing = False
 
     def add(self, batch: Batch) -> None:
-        with self._turn:
+        with self._lock:
             self._unwritten.append(batch)
-            with self._surviving():
+            with self._tolerating_disk_errors():
                 with self._open() as db:
                     rows = [(self._worker, each.model_dump_json().encode()) for each in self._unwritten]
                     db.executemany("INSERT INTO batches (worker, body) VALUES (?, ?)", rows)
@@ -73,47 +76,47 @@ class Spool:
                 self._on_disk = True
                 self._failing = False
 
-    def oldest(self) -> ReportBatch:
-        with self._turn:
-            report_batch, size, whole = ReportBatch(), 0, False
-            with self._surviving(), closing(self._open().execute(_OLDEST, self._own)) as rows:
-                report_batch.inode = self._inode
+    def oldest(self) -> Pending:
+        with self._lock:
+            pending, size, whole = Pending(), 0, False
+            with self._tolerating_disk_errors(), closing(self._open().execute(_OLDEST, self._own)) as rows:
+                pending.inode = self._inode
                 for row, body in rows:
                     if size >= REPORT_BYTES:
-                        report_batch.more = True
-                        return report_batch
-                    report_batch.last_row, size = row, size + len(body)
+                        pending.more = True
+                        return pending
+                    pending.last_row, size = row, size + len(body)
                     try:
-                        report_batch.batches.append(Batch.model_validate_json(body))
+                        pending.batches.append(Batch.model_validate_json(body))
                     except ValidationError:
                         log.error("dropping a batch of usage in %s that cannot be read", self._file)
                 whole = True
             # Sent ahead of any on the disk, these would make the server take those for repeats.
             if whole or not self._on_disk:
-                self._on_disk = bool(report_batch.last_row)
+                self._on_disk = bool(pending.last_row)
                 for batch in self._unwritten:
                     if size >= REPORT_BYTES:
-                        report_batch.more = True
+                        pending.more = True
                         break
-                    report_batch.batches.append(batch)
+                    pending.batches.append(batch)
                     size += len(batch.model_dump_json())
-            return report_batch
+            return pending
 
-    def stored(self, report_batch: ReportBatch) -> None:
-        with self._turn:
-            while self._unwritten and any(self._unwritten[0] is batch for batch in report_batch.batches):
+    def remove(self, pending: Pending) -> None:
+        with self._lock:
+            while self._unwritten and any(self._unwritten[0] is batch for batch in pending.batches):
                 self._unwritten.popleft()
-            if report_batch.last_row:
-                with self._surviving(), self._open() as db:
-                    if report_batch.inode == self._inode:
+            if pending.last_row:
+                with self._tolerating_disk_errors(), self._open() as db:
+                    if pending.inode == self._inode:
                         db.execute(
                             f"DELETE FROM batches WHERE {_OWN} AND id <= ?",
-                            (*self._own, report_batch.last_row),
+                            (*self._own, pending.last_row),
                         )
                 self._overflowing = False
 
     def close(self) -> None:
-        with self._turn:
+        with self._lock:
             if self._unwritten:
                 log.error("losing %d s of usage that no server and no disk took", len(self._unwritten))
             self._disconnect()
@@ -137,7 +140,7 @@ class Spool:
                 return
 
     @contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _tolerating_disk_errors(self) -> Iterator[None]:
         """A bad disk must stop neither requests nor reports."""
         try:
             yield

@@ -82,25 +82,29 @@ def reported(error: Any) -> ApiError:
     return ApiError(502, "backend_failed", message)
 
 
-class _Holder(msgspec.Struct, gc=False):
+class _WithUsage(msgspec.Struct, gc=False):
+    """A response or a message inside an event."""
+
     usage: Usage | None = None
 
 
-class _Typed(msgspec.Struct, gc=False):
+class _TypedEvent(msgspec.Struct, gc=False):
+    """The fields of a Responses or Messages event that the gateway reads."""
+
     type: str = ""
     sequence_number: int | None = None
     usage: Usage | None = None
-    response: _Holder | None = None
-    message: _Holder | str | None = None
+    response: _WithUsage | None = None
+    message: _WithUsage | str | None = None
     code: Any = None
     error: Any = None
 
 
-_typed = msgspec.json.Decoder(_Typed)
+_typed = msgspec.json.Decoder(_TypedEvent)
 
 
 class _TypedStream(Stream):
-    """The Responses and Messages APIs, whose events say what they are, and always give the usage."""
+    """Reads a stream whose events say what they are, and always give the usage."""
 
     __slots__ = ("_number",)
     LAST: tuple[str, ...]
@@ -111,29 +115,30 @@ class _TypedStream(Stream):
 
     def _read(self, event: bytes, payload: bytes) -> bytes:
         try:
-            said = _typed.decode(payload)
+            fields = _typed.decode(payload)
         except UNREADABLE:
             if self._is_broken(event, payload):
                 return b""
             self.event_count += 1
             return event
-        kind = said.type
+        kind = fields.type
         if kind in ("ping", "keepalive"):
             return event if self.event_count else b""
-        if said.error or kind == "error" or (not kind and isinstance(said.message, str)):
-            self.error = reported(said.error or {"code": said.code, "message": said.message})
+        if fields.error or kind == "error" or (not kind and isinstance(fields.message, str)):
+            self.error = reported(fields.error or {"code": fields.code, "message": fields.message})
             return b""
         if kind.endswith("_error"):
             # llama.cpp's Messages stream gives the error's fields with nothing round them.
-            self.error = reported({"code": said.code, "message": said.message, "type": kind})
+            self.error = reported({"code": fields.code, "message": fields.message, "type": kind})
             return b""
         self.event_count += 1
-        self._number = self._number + 1 if said.sequence_number is None else said.sequence_number
+        self._number = self._number + 1 if fields.sequence_number is None else fields.sequence_number
         if kind == "content_block_delta" or kind.endswith(".delta"):
             self.completion += 1
             self.flowing = True
-        holder = said.response or said.message
-        if usage := holder.usage if isinstance(holder, _Holder) else said.usage:
+        holder = fields.response or fields.message
+        usage = holder.usage if isinstance(holder, _WithUsage) else fields.usage
+        if usage:
             self.prompt = max(usage.prompt, self.prompt)
             if kind != "message_start":
                 self.completion = usage.completion or self.completion
@@ -143,6 +148,8 @@ class _TypedStream(Stream):
 
 
 class ResponsesStream(_TypedStream):
+    """Reads a stream of OpenAI's Responses API."""
+
     __slots__ = ()
     LAST = ("response.completed", "response.incomplete", "response.failed")
 
@@ -155,6 +162,8 @@ class ResponsesStream(_TypedStream):
 
 
 class MessagesStream(_TypedStream):
+    """Reads a stream of Anthropic's Messages API."""
+
     __slots__ = ()
     LAST = ("message_stop",)
 

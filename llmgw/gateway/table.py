@@ -12,7 +12,7 @@ from typing import TypeVar
 from llmgw.gateway.backends import Backend, for_endpoint, for_replica
 from llmgw.gateway.dialects import UNKNOWN, Dialect
 from llmgw.gateway.limits import Limits
-from llmgw.gateway.shared import mark
+from llmgw.gateway.shared import hash_of
 from llmgw.proto.routes import EndpointBackend, KeyEntry, ReplicaBackend, Route, RouteTable, TablePiece
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ Entry = ReplicaBackend | EndpointBackend
 
 @dataclass(frozen=True, slots=True)
 class Model:
+    """What a name in a request's `model` stands for: a route, and its backends."""
+
     name: str
     route: Route
     backends: list[Backend]
@@ -35,13 +37,13 @@ class Model:
 class Key:
     """A `KeyEntry` whose fields are quick to read, as a request does a dozen times."""
 
-    __slots__ = ("concurrent", "expires_at", "mark", "models", "name", "rpm", "sha256", "tpm")
+    __slots__ = ("concurrent", "expires_at", "hash", "models", "name", "rpm", "sha256", "tpm")
 
     def __init__(self, entry: KeyEntry) -> None:
         self.name, self.sha256, self.models = entry.name, entry.sha256, entry.models
         self.rpm, self.tpm, self.concurrent = entry.rpm, entry.tpm, entry.concurrent
         self.expires_at = entry.expires_at
-        self.mark = mark(entry.sha256)
+        self.hash = hash_of(entry.sha256)
 
 
 @dataclass
@@ -72,6 +74,8 @@ class Update:
 
 
 class Table:
+    """Holds the models, backends and keys that requests are looked up in."""
+
     def __init__(self, runner_context: Callable[[], ssl.SSLContext], limits: Limits) -> None:
         self.loaded = False
         self.revoked = False
@@ -103,7 +107,7 @@ class Table:
     def apply(self, update: Update) -> None:
         if head := update.head:
             self.keys, self._routes = update.keys, update.routes
-            self.dialects = {engine: Dialect(told) for engine, told in head.dialects.items()}
+            self.dialects = {engine: Dialect(declared) for engine, declared in head.dialects.items()}
             self.loaded, self.revoked, self.keys_withheld = True, False, head.keys_withheld
             self._build_models()
         else:
@@ -115,11 +119,11 @@ class Table:
                 for name in update.removed_routes:
                     self._routes.pop(name, None)
                 self._build_models()
-        self._look_again()
+        self._wake_lookups()
         for listener in self.on_change:
             listener()
 
-    def give_up(self) -> None:
+    def revoke(self) -> None:
         """For a gateway whose certificate is revoked."""
         self.replace(RouteTable())
         self.loaded, self.revoked = False, True
@@ -190,12 +194,12 @@ class Table:
         """No newer table is to be had for the first `misses` lookups."""
         if misses > self._confirmed:
             self._confirmed = misses
-            self._look_again()
+            self._wake_lookups()
 
     @property
-    def in_doubt(self) -> bool:
+    def has_unconfirmed_misses(self) -> bool:
         return self._confirmed < self.misses
 
-    def _look_again(self) -> None:
+    def _wake_lookups(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

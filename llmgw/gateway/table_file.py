@@ -15,12 +15,15 @@ log = logging.getLogger(__name__)
 
 
 class TableFile:
-    """A change is appended. Once the changes outweigh the table, the file is written afresh."""
+    """Keeps the table on the disk, so that a gateway can start with no server.
+
+    A change is appended. Once the changes outweigh the table, the file is written afresh.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._arrived: deque[tuple[list[bytes], bool, bool]] = deque()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._lines: list[bytes] = []
         """What the file should hold."""
         self._written = 0
@@ -42,11 +45,12 @@ class TableFile:
 
     def save(self) -> bool:
         """Blocks on the disk, so call it in a thread."""
-        with self._turn:
+        with self._lock:
             while self._arrived:
                 lines, whole, revokes = self._arrived.popleft()
                 self._take(lines, whole)
-                self._holds_revoked_key |= revokes
+                if revokes:
+                    self._holds_revoked_key = True
             try:
                 if self._unsaved:
                     self._write()

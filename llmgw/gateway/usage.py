@@ -16,6 +16,8 @@ _USAGE = re.compile(rb'"usage"\s*:\s*(%b)' % FLAT_OBJECT)
 
 
 class Usage(msgspec.Struct, gc=False):
+    """Reads an answer's token counts, under any API's names for them."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
@@ -26,9 +28,11 @@ class Usage(msgspec.Struct, gc=False):
 
     @property
     def prompt(self) -> int:
+        if self.prompt_tokens:
+            return self.prompt_tokens
         # Anthropic's input_tokens leaves out what was cached, and a ranking may give only a total.
         cached = (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
-        given = self.prompt_tokens or (self.input_tokens or 0) + cached
+        given = (self.input_tokens or 0) + cached
         return given or max((self.total_tokens or 0) - self.completion, 0)
 
     @property

@@ -11,10 +11,12 @@ _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 
 
 class NoAnswer(Exception):
-    """Its text holds nothing that the backend said, so it may be logged."""
+    """A backend sent something that is no answer. The text quotes none of it, so it may be logged."""
 
 
 class Answer(msgspec.Struct, gc=False):
+    """The fields of a whole answer that the gateway reads."""
+
     usage: Usage | None = None
     error: Any = None
     object: Any = None
@@ -77,7 +79,8 @@ class Brackets:
             data = data.replace(b'\\"', b"")
         parts = data.translate(None, _NOT_STRUCTURE).split(b'"')
         outside = b"".join(parts[self._in_string :: 2])
-        self._opened |= bool(outside)
+        if outside:
+            self._opened = True
         self._depth += 2 * (outside.count(b"{") + outside.count(b"[")) - len(outside)
         self._in_string = (self._in_string + len(parts) - 1) % 2
 

@@ -7,7 +7,9 @@ RECENT = 3
 
 
 class WaitingKeys:
-    """A model's row holds the last two keys that waited, each with the second. One of them is not the asker's.
+    """Tells whether another key waits for a model.
+
+    A model's row holds the last two keys that waited, each with the second. One of them is not the asker's.
 
     It takes no lock: a note that is lost, or shared by two models, only moves the drop of a stalled client.
     """

@@ -19,7 +19,7 @@ REPLACED = signal.SIGUSR1
 STOPS = {signal.SIGTERM, signal.SIGINT, REPLACED}
 LEAST_APART = 1.0
 """Between two starts of one worker."""
-LAST_CHORES = 10.0
+EXIT_WITHIN = 10.0
 """What a stopping worker may take beyond `finish_streams`, before it is killed."""
 _PR_SET_PDEATHSIG = 1
 
@@ -50,7 +50,7 @@ def supervise(shared: Shared, sock: socket.socket, work: Callable[[], None], fin
             # Or the port would go on taking connections that nobody answers.
             sock.close()
             grace = 0 if caught.si_signo == signal.SIGINT else finish_streams
-            kill_at = min(kill_at or float("inf"), time.monotonic() + grace + LAST_CHORES)
+            kill_at = min(kill_at or float("inf"), time.monotonic() + grace + EXIT_WITHIN)
             for pid in running:
                 os.kill(pid, caught.si_signo)
         for pid in list(running):
@@ -73,11 +73,11 @@ def _start(shared: Shared, worker: int, work: Callable[[], None]) -> int | None:
         return None
     if pid == 0:
         shared.worker = worker
-        _be_worker(parent, work)
+        _run_worker(parent, work)
     return pid
 
 
-def _be_worker(parent: int, work: Callable[[], None]) -> NoReturn:
+def _run_worker(parent: int, work: Callable[[], None]) -> NoReturn:
     status = 1
     try:
         # An orphan finishes its streams and leaves the port to the next gateway.

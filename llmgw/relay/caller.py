@@ -29,6 +29,8 @@ def _busy() -> ApiError:
 
 
 class Caller(asyncio.Protocol):
+    """Reads one connection's requests, and hands them to the server one at a time."""
+
     transport: asyncio.Transport
 
     def __init__(self, server: "Server") -> None:

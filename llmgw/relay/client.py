@@ -20,6 +20,8 @@ _JSON_HEAD = b"%b %b HTTP/1.1\r\n%bcontent-type: application/json\r\ncontent-len
 
 @dataclass(frozen=True)
 class Tls:
+    """How a pool secures its connections."""
+
     context: Callable[[], ssl.SSLContext]
     """Asked for each request. Connections made with an earlier context are not used again."""
     name: str
@@ -29,6 +31,8 @@ class Tls:
 
 
 class Pool:
+    """Sends requests to one upstream, over connections that it keeps for the next."""
+
     def __init__(
         self,
         target: Address | str,
@@ -88,7 +92,10 @@ class Pool:
 
     async def _send_anew(self, call: Call, head: bytes, body: bytes, first: Broken | None = None) -> None:
         try:
-            connection = await (self._in_turn(self._tls, not first) if self._tls else self._connect(None))
+            if self._tls:
+                connection = await self._connect_in_turn(self._tls, may_reuse=first is None)
+            else:
+                connection = await self._connect(None)
         except Unreachable as error:
             call.dialing = None
             # After a first try it died, perhaps of this request, which must not be passed round as never sent.
@@ -99,7 +106,7 @@ class Pool:
                 call.resend = (head, body)
             connection.send(call, head, body)
 
-    async def _in_turn(self, tls: Tls, may_reuse: bool) -> Connection:
+    async def _connect_in_turn(self, tls: Tls, may_reuse: bool) -> Connection:
         before, waits = self._refusal, self._handshakes.locked()
         async with self._handshakes:
             # Or a dead upstream would hold those that wait for one timeout after another.

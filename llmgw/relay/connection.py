@@ -15,7 +15,7 @@ JOINED = 64 * 1024
 
 
 class Receiver(Protocol):
-    """Told of an answer straight from the socket's callback: waking a task would double a chunk's cost."""
+    """Takes an upstream's answer, straight from the socket's callback: waking a task would double a chunk's cost."""
 
     def on_answer(self, call: "Call", data: bytes, ended: bool) -> None:
         """Once the head is in, for each read. The first `data` may be empty, and so may the last."""
@@ -72,6 +72,8 @@ class Call:
 
 
 class Connection(asyncio.Protocol):
+    """Writes one call at a time to an upstream, and parses the answer for the call's receiver."""
+
     wire: asyncio.Transport
     """The socket's own transport. It is the one to pause: uvloop's TLS layer, while paused, drops what it
     holds when the peer closes."""
@@ -115,7 +117,10 @@ class Connection(asyncio.Protocol):
     def pause(self, paused: bool) -> None:
         if paused != self._paused and not self.closed:
             self._paused = paused
-            (self.wire.pause_reading if paused else self.wire.resume_reading)()
+            if paused:
+                self.wire.pause_reading()
+            else:
+                self.wire.resume_reading()
 
     def abort(self) -> None:
         self._fail("the request was given up")

@@ -19,11 +19,11 @@ _ANTHROPIC = {
 
 
 class UpstreamError(Exception):
-    """Its text says what happened, and holds nothing of the request."""
+    """A call got no whole answer. The text says what happened, and holds nothing of the request."""
 
 
 class Unreachable(UpstreamError):
-    """It did no work for the request, which is safe to send elsewhere."""
+    """The upstream did no work for the request, which is safe to send elsewhere."""
 
 
 class Broken(UpstreamError):

@@ -32,14 +32,14 @@ class Job(Protocol):
 
 
 class Exchange:
-    """`fields` are header lines, each with its line end."""
+    """Holds one request as it arrives, and writes its answer. `fields` are header lines, each with its line end."""
 
     __slots__ = (
         "accepted",
-        "always",
         "caller",
         "chunked",
         "content",
+        "extra_fields",
         "finished",
         "headers",
         "held",
@@ -59,7 +59,7 @@ class Exchange:
         self.method = self.target = b""
         """The method is empty until the head is in."""
         self.headers: dict[bytes, bytes] = {}
-        self.always = b""
+        self.extra_fields = b""
         """Fields that go with any answer."""
         self.content: bytes | bytearray | None = b""
         """None once it has been handed on, or is not wanted."""
@@ -80,18 +80,21 @@ class Exchange:
 
     def reply(self, status: int, fields: bytes, body: bytes) -> None:
         # The rest of an unfinished request may never come, and the next one would be taken for it.
-        self.keep_alive &= self.whole
+        if not self.whole:
+            self.keep_alive = False
         if status != 204:
             fields = b"%bcontent-length: %d\r\n" % (fields, len(body))
         self._send(status, fields, b"" if self.method == b"HEAD" else body)
         self.caller.answered(self)
 
     def start(self, status: int, fields: bytes, data: bytes) -> None:
-        # An HTTP/1.0 client, such as nginx by default, knows no chunks. The closing ends its answer.
-        self.keep_alive &= self.chunked
         if self.chunked:
             fields += b"transfer-encoding: chunked\r\n"
-            data = data and b"%x\r\n%b\r\n" % (len(data), data)
+            if data:
+                data = b"%x\r\n%b\r\n" % (len(data), data)
+        else:
+            # An HTTP/1.0 client, such as nginx by default, knows no chunks. The closing ends its answer.
+            self.keep_alive = False
         self._send(status, fields, data)
 
     def write(self, data: bytes) -> None:
@@ -117,4 +120,4 @@ class Exchange:
             fields += b"connection: close\r\n"
         elif not self.chunked:
             fields += b"connection: keep-alive\r\n"
-        self.caller.write(b"".join((_STATUS_LINES[status], self.always, fields, b"\r\n", data)))
+        self.caller.write(b"".join((_STATUS_LINES[status], self.extra_fields, fields, b"\r\n", data)))

@@ -11,7 +11,10 @@ HIGH_WATER = 64 * 1024
 
 
 class Response:
-    """Use it in a `with`. Leaving before the end closes the connection, which aborts the upstream's work."""
+    """Lets a coroutine await an upstream's answer.
+
+    Use it in a `with`. Leaving before the end closes the connection, which aborts the upstream's work.
+    """
 
     call: Call
 

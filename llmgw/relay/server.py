@@ -16,7 +16,7 @@ from llmgw.relay.share import Share
 
 @dataclass(frozen=True, slots=True)
 class Bounds:
-    """Bytes and seconds."""
+    """Limits what callers can make a server hold, in bytes and seconds."""
 
     head: int
     body: int
@@ -32,6 +32,8 @@ class Bounds:
 
 
 class Server(ABC):
+    """Accepts connections, and holds them to its bounds. A subclass answers their requests."""
+
     def __init__(self, bounds: Bounds) -> None:
         self.bounds = bounds
         self.callers: set[Caller] = set()
@@ -71,10 +73,10 @@ class Server(ABC):
             first = tls()
             # OpenSSL calls this in every handshake, whether or not the caller sent a name.
             first.sni_callback = use_current
-        patience = self.bounds.silence if tls else None
+        timeout = self.bounds.silence if tls else None
         self._listening.append(
             await loop.create_server(
-                self.new_caller, sock=sock, ssl=first, ssl_handshake_timeout=patience, backlog=4096
+                self.new_caller, sock=sock, ssl=first, ssl_handshake_timeout=timeout, backlog=4096
             )
         )
         if self._timer is None:
@@ -86,18 +88,21 @@ class Server(ABC):
         for caller in list(self.callers):
             caller.tick(now)
 
-    def stop_listening(self) -> None:
-        """Open requests are answered, and are their connections' last."""
+    def stop_accepting(self) -> None:
+        """Each open connection may still bring one request."""
         self.stopping = True
         while self._listening:
             self._listening.pop().close()
+
+    def stop_listening(self) -> None:
+        """Open requests are answered, and are their connections' last."""
+        self.stop_accepting()
         for caller in list(self.callers):
             caller.close_when_answered()
 
     def close(self) -> None:
         """Cuts every connection."""
-        while self._listening:
-            self._listening.pop().close()
+        self.stop_accepting()
         if self._timer is not None:
             self._timer.cancel()
         for caller in list(self.callers):

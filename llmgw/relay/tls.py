@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class CurrentContext:
-    """Call it for the context of the certificate that is on disk, looked at no more often than `every`."""
+    """Keeps a TLS context in step with the certificate on disk. Call it for one; it looks at most once in `every`."""
 
     def __init__(
         self, credentials: Credentials, build: Callable[[Credentials], ssl.SSLContext], every: float = 0.0

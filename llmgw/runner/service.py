@@ -33,11 +33,13 @@ _LONGEST_RANKING = 256 * 2**20
 _REPLICA = REPLICA_HEADER.encode()
 
 
-def _elsewhere(why: str) -> ApiError:
+def _try_elsewhere(why: str) -> ApiError:
     return ApiError(503, "replica_unavailable", why, headers=[(RETRY_HEADER.encode(), b"1")])
 
 
 class Service:
+    """Routes a runner's requests: inference and health checks to the engine, and its status and log from files."""
+
     def __init__(
         self,
         spec: RunnerSpec,
@@ -57,15 +59,15 @@ class Service:
 
     def handle(self, exchange: Exchange, role: Role) -> None:
         if exchange.headers.get(_REPLICA) != self._replica:
-            raise _elsewhere(f"this port now belongs to replica {self._replica.decode()}")
+            raise _try_elsewhere(f"this port now belongs to replica {self._replica.decode()}")
         method = exchange.method
         path, _, query = exchange.target.decode("latin-1").partition("?")
         if method == b"POST" and path in INFERENCE_PATHS:
-            exchange.job = _ProxiedRequest(self, exchange, path, self._traffic)
+            exchange.job = _EngineRequest(self, exchange, path, self._traffic)
             exchange.accept()
         elif method == b"GET" and path == HEALTH_PATH:
             # With counts of its own: a healthy answer is no sign of work, and must not calm the watchdog.
-            exchange.job = _ProxiedRequest(self, exchange, self.spec.health_path, Traffic())
+            exchange.job = _EngineRequest(self, exchange, self.spec.health_path, Traffic())
             exchange.accept()
         elif method == b"GET" and path == STATUS_PATH:
             exchange.reply(200, JSON, self._status.current.model_dump_json().encode())
@@ -76,9 +78,9 @@ class Service:
 
     def check_ready(self) -> None:
         if (state := self._status.current.state) != "ready":
-            raise _elsewhere(f"the replica's state is {state}")
+            raise _try_elsewhere(f"the replica's state is {state}")
         if self.spec.rank:
-            raise _elsewhere("only the replica's first node takes requests")
+            raise _try_elsewhere("only the replica's first node takes requests")
 
     def _log(self, role: Role, query: str) -> bytes:
         if role != Role.SERVER:
@@ -89,8 +91,8 @@ class Service:
         return self._output.read(int(offset[1]) if offset else None).model_dump_json().encode()
 
 
-class _ProxiedRequest:
-    """One request's way to the engine and back."""
+class _EngineRequest:
+    """Relays one request to the engine and its answer back, and tells the watchdog whether the engine worked."""
 
     __slots__ = ("_call", "_exchange", "_flowing", "_held", "_path", "_service", "_tokenising", "_traffic")
 
@@ -132,7 +134,8 @@ class _ProxiedRequest:
         if exchange.started:
             if data:
                 # Not the first: a hung engine may still open each stream.
-                self._traffic.tokens |= self._flowing
+                if self._flowing:
+                    self._traffic.tokens = True
                 self._flowing = call.status == 200
             if ended:
                 self._settle(call.status < 500)
@@ -153,14 +156,15 @@ class _ProxiedRequest:
         if self._path == RERANK_PATH and whole.startswith(b"["):
             whole = usual_ranking(whole)
         generates = not self._path.endswith(("embeddings", "rerank"))
-        made = call.status == 200 and not (generates and _NO_TOKENS.search(whole[-1000:]))
-        self._traffic.tokens |= made
-        self._settle(made or 400 <= call.status < 500)
+        computed = call.status == 200 and not (generates and _NO_TOKENS.search(whole[-1000:]))
+        if computed:
+            self._traffic.tokens = True
+        self._settle(computed or 400 <= call.status < 500)
         self._exchange.reply(call.status, _fields(call), whole)
 
     def on_failure(self, error: UpstreamError) -> None:
         if isinstance(error, Unreachable):
-            self.fail(_elsewhere(f"the engine does not answer: {error}"))
+            self.fail(_try_elsewhere(f"the engine does not answer: {error}"))
         else:
             self.fail(ApiError(502, "backend_failed", f"the engine gave no whole answer: {error}"))
 
@@ -191,7 +195,8 @@ class _ProxiedRequest:
         if call is not None:
             call.abort()
             self._traffic.in_flight -= 1
-            self._traffic.unanswered |= not answered
+            if not answered:
+                self._traffic.unanswered = True
 
 
 def _fields(call: Call) -> bytes:

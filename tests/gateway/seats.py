@@ -94,6 +94,6 @@ class Seats:
 
 
 async def settle():
-    """Enough turns of the loop for workers to ring each other."""
+    """Enough turns of the loop for workers to wake each other."""
     for _ in range(12):
         await asyncio.sleep(0)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from llmgw.gateway.shared import Sheet
+from llmgw.gateway.shared import Counters
 from llmgw.proto.traffic import NO_MODEL
 from llmgw.relay.errors import ApiError
 from tests.gateway.seats import Clock, Seats, body, chat, key
@@ -93,14 +93,14 @@ async def test_a_new_table_resets_no_limit():
 
 
 def test_a_row_goes_to_another_only_when_it_says_nothing(clock):
-    sheet = Sheet(2, workers=1, extra=1)
-    busy, recent = sheet.find(1), sheet.find(3)
-    sheet.words[busy] = 1
-    sheet.words[recent - 1], sheet.words[recent + 1] = int(clock.now), 5
+    counters = Counters(2, workers=1, extra=1)
+    busy, recent = counters.find(1), counters.find(3)
+    counters.words[busy] = 1
+    counters.words[recent - 1], counters.words[recent + 1] = int(clock.now), 5
     with pytest.raises(ApiError, match="too many keys"):
-        sheet.find(5)
+        counters.find(5)
     clock.now += 60
-    assert (sheet.find(5), sheet.words[recent + 1], sheet.find(1)) == (recent, 0, busy)
+    assert (counters.find(5), counters.words[recent + 1], counters.find(1)) == (recent, 0, busy)
 
 
 async def test_a_key_may_name_a_model_or_any_of_its_aliases():

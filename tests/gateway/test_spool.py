@@ -13,20 +13,20 @@ def batch(number, sender="s", keys=1):
 def send_all(spool):
     sent = []
     while True:
-        report_batch = spool.oldest()
-        sent.append([(each.sender, each.number) for each in report_batch.batches])
-        spool.stored(report_batch)
-        if not report_batch.more:
+        pending = spool.oldest()
+        sent.append([(each.sender, each.number) for each in pending.batches])
+        spool.remove(pending)
+        if not pending.more:
             return sent
 
 
 def test_batches_stay_until_they_are_stored_and_one_added_meanwhile_stays_longer(tmp_path):
     spool = Spool(tmp_path)
     spool.add(batch(1))
-    report_batch = spool.oldest()
-    assert spool.oldest().batches == report_batch.batches == [batch(1)]
+    pending = spool.oldest()
+    assert spool.oldest().batches == pending.batches == [batch(1)]
     spool.add(batch(2))
-    spool.stored(report_batch)
+    spool.remove(pending)
     assert send_all(spool) == [[("s", 2)]]
     assert send_all(spool) == [[]]
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
