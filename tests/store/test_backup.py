@@ -25,7 +25,16 @@ from llmgw.util.files import sole_user
 from tests.fixtures.state import fill
 from tests.store.test_schema import next_release as next_release
 
-RENEWED = {"servers", "report_streams", "sign_ins", "restores", "restore_nodes", "events", "certified_keys"}
+RENEWED = {
+    "servers",
+    "report_streams",
+    "sign_ins",
+    "restores",
+    "restore_nodes",
+    "events",
+    "certified_keys",
+    "gateway_workers",
+}
 
 
 @pytest.fixture
