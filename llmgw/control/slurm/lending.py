@@ -12,7 +12,7 @@ from llmgw.control.maintenance import facility
 from llmgw.control.planning import fleet
 from llmgw.control.slurm import handover, lines
 from llmgw.placement import dry_run, power
-from llmgw.placement.room import Room
+from llmgw.placement.capacity import CapacityIndex
 from llmgw.proto.fleet import Claim, Fleet, Keeps
 from llmgw.proto.slurm import OWNER, Lending, LendRequest, handover_ref
 from llmgw.slurm import lending
@@ -59,14 +59,19 @@ def choose(
                 obstacle = lending.last_replica_in_the_way(before, left)
         return obstacle
 
-    candidates = [id for id in ids if id not in refused]
-    if in_the_way(candidates, candidates):
-        chosen: list[str] = []
-        for id in candidates:
-            if obstacle := in_the_way([*chosen, id], [id]):
-                refused[id] = obstacle
-            else:
-                chosen.append(id)
+    # Each try plays all the moves through, so nodes are tried in batches, which are halved until they pass.
+    waiting = [id for id in ids if id not in refused]
+    chosen: list[str] = []
+    size = len(waiting)
+    while batch := waiting[:size]:
+        obstacle = in_the_way(chosen + batch, batch)
+        if obstacle is None:
+            chosen += batch
+            waiting, size = waiting[size:], 2 * size
+        elif len(batch) == 1:
+            refused[waiting.pop(0)], size = obstacle, 1
+        else:
+            size = len(batch) // 2
     return refused
 
 
@@ -94,7 +99,10 @@ def _is_new(member: slurm.Member) -> bool:
 
 def _prepare_cap_check(seen: Fleet, ids: list[str], now: float) -> Change[None]:
     """The planner goes on while a lend decides, and may give replicas the power that the lend has counted on."""
-    capacity, known = Room(lent_out(seen, ids, now)), {replica.id: replica for replica in seen.replicas}
+    capacity, known = (
+        CapacityIndex(lent_out(seen, ids, now)),
+        {replica.id: replica for replica in seen.replicas},
+    )
 
     def check(db: Connection) -> None:
         reserved = replicas.reserved_ids(db)
