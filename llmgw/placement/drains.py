@@ -7,62 +7,64 @@ grace ends, if its model then keeps as many replicas as that claim promises.
 from collections.abc import Iterator
 from math import inf
 
-from llmgw.placement.draft import Draft
+from llmgw.placement.model_replicas import Drain, ModelReplicas
+from llmgw.placement.plan_in_progress import PlanInProgress
 from llmgw.placement.preemption import Eviction
 from llmgw.placement.rejections import Survey, in_words
-from llmgw.placement.roster import Drain, Roster
 from llmgw.placement.scorers import failures
-from llmgw.placement.scorers.spread import Spread, most_crowded
 from llmgw.placement.search import places
+from llmgw.placement.spread import Spread, most_crowded
 from llmgw.placement.surplus import lost_stops_at
 from llmgw.proto.fleet import Fallback, Keeps, Leaving, Replica
 
 _FAILED = "its replacement has failed"
 
 
-def versions_for(roster: Roster) -> list[Fallback]:
+def versions_for(replicas: ModelReplicas) -> list[Fallback]:
     """A replica that must be started anyway is the new version's trial, unless that has failed before."""
-    if roster.on_trial and roster.may_try and not roster.model.failures:
-        return [roster.latest, roster.proven]
-    return [roster.proven]
+    if replicas.on_trial and replicas.may_try and not replicas.model.failures:
+        return [replicas.latest, replicas.proven]
+    return [replicas.proven]
 
 
-def advance(draft: Draft, roster: Roster) -> None:
+def advance(plan: PlanInProgress, replicas: ModelReplicas) -> None:
     """Starts the next replacement, once the last move is over."""
-    if not roster.drains or not roster.draining or roster.missing != 0 or roster.winding_down:
+    if not replicas.drains or not replicas.draining or replicas.missing != 0 or replicas.winding_down:
         return
-    drain = roster.drains[roster.draining[0].id]
-    for version in versions_for(roster):
-        if draft.place(roster, version):
+    drain = replicas.drains[replicas.draining[0].id]
+    for version in versions_for(replicas):
+        if plan.place(replicas, version):
             return
-        if eviction := _eviction(draft, roster, version, drain):
-            draft.evict(roster, version, eviction)
+        if eviction := _eviction(plan, replicas, version, drain):
+            plan.evict(replicas, version, eviction)
             return
 
 
-def _eviction(draft: Draft, roster: Roster, version: Fallback, drain: Drain) -> Eviction | None:
+def _eviction(
+    plan: PlanInProgress, replicas: ModelReplicas, version: Fallback, drain: Drain
+) -> Eviction | None:
     """Room for a replacement by preemption, which takes no model below what the drain must keep serving."""
     # A priority is a request to stop lower ones, so it needs no grace.
     promises: list[Keeps] = ["keep_serving" if c.keeps == "all" else c.keeps for c in drain.claims]
     spared: set[str] = set()
-    while preemption := draft.preemption(roster, version, spared):
+    while preemption := plan.preemption(replicas, version, spared):
         if (eviction := preemption.find(version.profiles)) is None:
             return None
-        if not (needed := _must_stay(draft, eviction, promises)):
+        if not (needed := _must_stay(plan, eviction, promises)):
             return eviction
         spared.update(needed)
     return None
 
 
-def _must_stay(draft: Draft, eviction: Eviction, promises: list[Keeps]) -> list[str]:
+def _must_stay(plan: PlanInProgress, eviction: Eviction, promises: list[Keeps]) -> list[str]:
     """The victims that their models cannot spare, or whose own successors would preempt such replicas."""
     needed = []
     for name in sorted({victim.model for victim in eviction.victims}):
-        other = draft.rosters[name]
+        other = plan.by_model[name]
         own = [victim for victim in eviction.victims if victim.model == name]
-        preemption = draft.preemption(other, other.proven)
+        preemption = plan.preemption(other, other.proven)
         further = preemption and preemption.find(other.proven.profiles)
-        if further and _must_stay(draft, further, promises):
+        if further and _must_stay(plan, further, promises):
             needed += [victim.id for victim in own]
         else:
             spare = max(0, other.healthy - min(map(other.floor, promises)))
@@ -70,151 +72,154 @@ def _must_stay(draft: Draft, eviction: Eviction, promises: list[Keeps]) -> list[
     return needed
 
 
-def conclude(draft: Draft) -> list[Leaving]:
-    """Plays the remaining moves through in `draft.later`, which is good for nothing else afterwards."""
-    rosters = [roster for roster in draft.rosters.values() if roster.drains]
-    rosters.sort(key=lambda roster: -roster.model.priority)
-    queues = {roster: roster.draining for roster in rosters}
+def conclude(plan: PlanInProgress) -> list[Leaving]:
+    """Plays the remaining moves through in `plan.later`, which is good for nothing else afterwards."""
+    by_priority = sorted(plan.by_model.values(), key=lambda replicas: -replicas.model.priority)
+    queues = {replicas: replicas.draining for replicas in by_priority if replicas.drains}
     leaving: list[Leaving] = []
     if any(queues.values()):
-        leaving += _finish_moves_under_way(draft, queues)
+        leaving += _finish_moves_under_way(plan, queues)
     # One model's move can free the power that another's needs, so go round until nobody gets further.
-    while moved := [each for roster, queue in queues.items() for each in _rehearse(draft, roster, queue)]:
+    while moved := [each for replicas, queue in queues.items() for each in _rehearse(plan, replicas, queue)]:
         leaving += moved
-    for roster, queue in queues.items():
-        leaving += _stuck(draft, roster, queue)
-        for replica in roster.lost:
-            if drain := roster.drains.get(replica.id):
+    for replicas, queue in queues.items():
+        leaving += _stuck(plan, replicas, queue)
+        for replica in replicas.lost:
+            if drain := replicas.drains.get(replica.id):
                 why = "it does not answer, and nothing serves in its place yet"
-                leaving.append(Leaving(replica.id, why, _moment(draft, lost_stops_at(draft, drain))))
+                leaving.append(Leaving(replica.id, why, _moment(plan, lost_stops_at(plan, drain))))
     return sorted(leaving, key=lambda each: each.replica)
 
 
-def _moment(draft: Draft, time: float) -> float | None:
-    return None if time == inf else max(time, draft.now)
+def _moment(plan: PlanInProgress, time: float) -> float | None:
+    return None if time == inf else max(time, plan.now)
 
 
-def _waiting(draft: Draft, roster: Roster, replica: Replica, why: str, *, blocked: bool) -> Leaving:
+def _waiting(
+    plan: PlanInProgress, replicas: ModelReplicas, replica: Replica, why: str, *, blocked: bool
+) -> Leaving:
     """For a replica that only a deadline stops."""
-    return Leaving(replica.id, why, _moment(draft, roster.drains[replica.id].deadline), blocked)
+    return Leaving(replica.id, why, _moment(plan, replicas.drains[replica.id].deadline), blocked)
 
 
-def _move_in_words(roster: Roster, failed: bool) -> str:
-    if not roster.loading:
-        return f"it waits for {', '.join(each.id for each in roster.serving if each.restarting)} to restart"
-    nodes = ", ".join(shard.node for shard in roster.loading[-1].shards)
-    doing = "waits for room" if roster.waiting else "is loading"
+def _move_in_words(replicas: ModelReplicas, failed: bool) -> str:
+    if not replicas.loading:
+        return f"it waits for {', '.join(each.id for each in replicas.serving if each.restarting)} to restart"
+    nodes = ", ".join(shard.node for shard in replicas.loading[-1].shards)
+    doing = "waits for room" if replicas.waiting else "is loading"
     who = f"{_FAILED}, and another" if failed else "its replacement"
     return f"{who} {doing} on {nodes}"
 
 
-def _finish_moves_under_way(draft: Draft, queues: dict[Roster, list[Replica]]) -> Iterator[Leaving]:
-    for roster in draft.rosters.values():
-        if len(roster.serving) + len(roster.loading) <= roster.model.replicas:
+def _finish_moves_under_way(
+    plan: PlanInProgress, queues: dict[ModelReplicas, list[Replica]]
+) -> Iterator[Leaving]:
+    for replicas in plan.by_model.values():
+        if len(replicas.serving) + len(replicas.loading) <= replicas.model.replicas:
             continue
-        if queue := queues.get(roster):
-            failed = roster.fails(roster.proven)
-            yield _waiting(draft, roster, queue[0], _move_in_words(roster, failed), blocked=failed)
-            draft.expect_gone(queue.pop(0))
+        if queue := queues.get(replicas):
+            failed = replicas.fails(replicas.proven)
+            yield _waiting(plan, replicas, queue[0], _move_in_words(replicas, failed), blocked=failed)
+            plan.expect_gone(queue.pop(0))
         elif old := next(
-            most_crowded(draft.room, roster.outdated, roster.staying(roster.model.version)), None
+            most_crowded(plan.capacity, replicas.outdated, replicas.staying(replicas.model.version)), None
         ):
-            draft.expect_gone(old)
+            plan.expect_gone(old)
 
 
-def _rehearse(draft: Draft, roster: Roster, queue: list[Replica]) -> Iterator[Leaving]:
+def _rehearse(plan: PlanInProgress, replicas: ModelReplicas, queue: list[Replica]) -> Iterator[Leaving]:
     """Takes those off the queue that will find a place."""
-    if not queue or roster.missing > 0 or roster.fails(roster.proven):
+    if not queue or replicas.missing > 0 or replicas.fails(replicas.proven):
         return
-    versions = versions_for(roster)
-    while queue and any(_suppose(draft, roster, each, roster.drains[queue[0].id]) for each in versions):
+    versions = versions_for(replicas)
+    while queue and any(_reserve(plan, replicas, each, replicas.drains[queue[0].id]) for each in versions):
         replica = queue.pop(0)
-        draft.expect_gone(replica)
+        plan.expect_gone(replica)
         why = "it waits its turn: a model moves one replica at a time"
-        yield _waiting(draft, roster, replica, why, blocked=False)
+        yield _waiting(plan, replicas, replica, why, blocked=False)
 
 
-def _suppose(draft: Draft, roster: Roster, version: Fallback, drain: Drain) -> bool:
-    room = draft.later
-    spread = Spread(room, roster.staying(version.version))
-    if found := next(places(room, version.profiles, spread, failures.by_node(version.failures)), None):
-        room.suppose(*found)
+def _reserve(plan: PlanInProgress, replicas: ModelReplicas, version: Fallback, drain: Drain) -> bool:
+    capacity = plan.later
+    spread = Spread(capacity, replicas.staying(version.version))
+    if found := next(places(capacity, version.profiles, spread, failures.by_node(version.failures)), None):
+        capacity.reserve(*found)
         return True
-    if eviction := _eviction(draft, roster, version, drain):
+    if eviction := _eviction(plan, replicas, version, drain):
         for victim in eviction.victims:
-            draft.expect_gone(victim)
-        room.suppose(eviction.profile, eviction.shards)
+            plan.expect_gone(victim)
+        capacity.reserve(eviction.profile, eviction.shards)
     return bool(eviction)
 
 
-def _obstacle(draft: Draft, roster: Roster) -> str | None:
+def _obstacle(plan: PlanInProgress, replicas: ModelReplicas) -> str | None:
     """Why no grace may stop this model's replicas, though they find no place.
 
     A failure can take the place with it, as when the node turns unhealthy, so it is asked about first.
     """
-    if roster.fails(roster.proven) or roster.fails(roster.latest):
+    if replicas.fails(replicas.proven) or replicas.fails(replicas.latest):
         return _FAILED
-    newest = max(each.created_at for each in roster.serving)
-    if any(each.model == roster.model.name and each.created_at > newest for each in draft.unanswering):
+    newest = max(each.created_at for each in replicas.serving)
+    if any(each.model == replicas.model.name and each.created_at > newest for each in plan.unanswering):
         return "its replacement is on a node that has gone silent"
     # Once it is stopped, its successor is a missing replica, which preempts whatever it can.
-    preemption = draft.preemption(roster, roster.proven)
-    if eviction := preemption and preemption.find(roster.proven.profiles):
+    preemption = plan.preemption(replicas, replicas.proven)
+    if eviction := preemption and preemption.find(replicas.proven.profiles):
         names = ", ".join(sorted({victim.model for victim in eviction.victims}))
         return f"it fits only by preempting {names}, which would leave a model with too few replicas"
     return None
 
 
-def _stuck(draft: Draft, roster: Roster, queue: list[Replica]) -> Iterator[Leaving]:
+def _stuck(plan: PlanInProgress, replicas: ModelReplicas, queue: list[Replica]) -> Iterator[Leaving]:
     """Stops those with no place that a grace allows, and says what the others wait for."""
     if not queue:
         return
-    if obstacle := _obstacle(draft, roster):
-        yield from (_waiting(draft, roster, replica, obstacle, blocked=True) for replica in queue)
+    if obstacle := _obstacle(plan, replicas):
+        yield from (_waiting(plan, replicas, replica, obstacle, blocked=True) for replica in queue)
         return
-    nowhere = f"it has nowhere to go ({in_words(Survey(draft.later).of(roster.proven.profiles))})"
-    quiet, left = not roster.loading and not roster.winding_down, roster.healthy
+    nowhere = f"it has nowhere to go ({in_words(Survey(plan.later).of(replicas.proven.profiles))})"
+    quiet, left = not replicas.loading and not replicas.winding_down, replicas.healthy
     # Before any stop, since each of those frees power.
-    fitting = {replica.id for replica in queue if _fits_once_stopped(draft, roster, replica)}
+    fitting = {replica.id for replica in queue if _fits_once_stopped(plan, replicas, replica)}
     for replica in queue:
-        drain, fits = roster.drains[replica.id], replica.id in fitting
+        drain, fits = replicas.drains[replica.id], replica.id in fitting
         why = f"{nowhere} while it runs" if fits else nowhere
         serving = left + 1 if replica.restarting else left
-        ends = _grace_end(roster, drain, serving)
+        ends = _grace_end(replicas, drain, serving)
         if ends == inf:
-            yield _waiting(draft, roster, replica, f"{why}, and {_kept_by(roster, serving)}", blocked=True)
+            yield _waiting(plan, replicas, replica, f"{why}, and {_kept_by(replicas, serving)}", blocked=True)
             continue
         # Of those that come back, stopping all together would be an outage, where one after the other is not.
-        stop_now = ends <= draft.now and (quiet or not fits)
+        stop_now = ends <= plan.now and (quiet or not fits)
         if stop_now:
-            draft.stop(replica, f"the grace for draining {drain.node} has ended, and {why}", "drain")
+            plan.stop(replica, f"the grace for draining {drain.node} has ended, and {why}", "drain")
         else:
-            yield Leaving(replica.id, why, _moment(draft, min(ends, drain.deadline)))
+            yield Leaving(replica.id, why, _moment(plan, min(ends, drain.deadline)))
         if fits:
             quiet = False
         if (stop_now or not fits) and not replica.restarting:
             left -= 1
 
 
-def _grace_end(roster: Roster, drain: Drain, serving: int) -> float:
+def _grace_end(replicas: ModelReplicas, drain: Drain, serving: int) -> float:
     """The first grace that may stop one of this many serving replicas."""
-    allowed = [claim.grace_ends for claim in drain.claims if serving > roster.floor(claim.keeps)]
+    allowed = [claim.grace_ends for claim in drain.claims if serving > replicas.floor(claim.keeps)]
     return min((moment for moment in allowed if moment is not None), default=inf)
 
 
-def _kept_by(roster: Roster, serving: int) -> str:
-    if serving <= roster.floor("keep_serving"):
-        return f"{roster.model.name} has keep_serving {roster.model.keep_serving}"
+def _kept_by(replicas: ModelReplicas, serving: int) -> str:
+    if serving <= replicas.floor("keep_serving"):
+        return f"{replicas.model.name} has keep_serving {replicas.model.keep_serving}"
     if serving == 1:
-        return f"it is the last replica of {roster.model.name}"
+        return f"it is the last replica of {replicas.model.name}"
     return "no --grace was given"
 
 
-def _fits_once_stopped(draft: Draft, roster: Roster, replica: Replica) -> bool:
-    room = draft.later
-    hosts = room.hosts_of(replica.shards)
-    held = all(replica.id in host.loads for host in hosts) and draft.can_free(replica)
-    if not held or not any(host.caps or room.is_open(host) for host in hosts):
+def _fits_once_stopped(plan: PlanInProgress, replicas: ModelReplicas, replica: Replica) -> bool:
+    capacity = plan.later
+    hosts = capacity.hosts_of(replica.shards)
+    held = all(replica.id in host.loads for host in hosts) and plan.can_free(replica)
+    if not held or not any(host.caps or capacity.is_open(host) for host in hosts):
         return False
-    with room.without([replica]):
-        return any(places(room, roster.proven.profiles, Spread(room), {}))
+    with capacity.without([replica]):
+        return any(places(capacity, replicas.proven.profiles, Spread(capacity), {}))

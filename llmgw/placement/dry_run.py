@@ -4,16 +4,18 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from llmgw.placement.capacity import CapacityIndex
 from llmgw.placement.explain import as_places
 from llmgw.placement.planner import plan
 from llmgw.placement.rejections import in_words
-from llmgw.placement.room import Room
 from llmgw.proto.fleet import Fleet, Plan, Replica, Stop
 from llmgw.proto.insight import Move
 
 
 @dataclass(slots=True)
 class _Step:
+    """Pairs a replica that stops with the one that takes its place, so that the two are shown as one move."""
+
     old: Replica | None = None
     new: Replica | None = None
     stop: Stop | None = None
@@ -21,6 +23,8 @@ class _Step:
 
 
 class Outcome(NamedTuple):
+    """Where a fleet comes to rest, and the moves that take it there."""
+
     moves: list[Move]
     fleet: Fleet
     plan: Plan
@@ -68,7 +72,7 @@ def play(fleet: Fleet, now: float) -> Outcome:
             )
             for n, start in enumerate(result.start)
         ]
-        _record(steps, fleet, result, started, now)
+        _record(steps, fleet, result, started, now, existing)
         after = _carried_out(fleet, result, started)
         if after == fleet:
             if result.wake_at is None:
@@ -81,7 +85,7 @@ def play(fleet: Fleet, now: float) -> Outcome:
 
 def _without_measurements(fleet: Fleet) -> Fleet:
     """A measurement would not follow the moves, so what it shows beyond the shards becomes base power."""
-    hosts = Room(fleet).hosts
+    hosts = CapacityIndex(fleet).hosts
     nodes = (
         node
         if node.measured_power is None
@@ -116,7 +120,9 @@ def _carried_out(fleet: Fleet, result: Plan, started: list[Replica]) -> Fleet:
     return replace(fleet, models=tuple(models), replicas=tuple(replicas))
 
 
-def _record(steps: list[_Step], fleet: Fleet, result: Plan, started: list[Replica], now: float) -> None:
+def _record(
+    steps: list[_Step], fleet: Fleet, result: Plan, started: list[Replica], now: float, existing: set[str]
+) -> None:
     """Pairs each stop with the start that makes up for it."""
     by_id = {replica.id: replica for replica in fleet.replicas}
     of_model = defaultdict(list)
@@ -126,9 +132,8 @@ def _record(steps: list[_Step], fleet: Fleet, result: Plan, started: list[Replic
     for stop in result.stop:
         old = by_id[stop.replica]
         mine = of_model[old.model]
-        step = next(
-            (each for each in mine if each.new and each.new.id == old.id and each.new.id[0] == " "), None
-        )
+        stood_in = old.id not in existing
+        step = next((each for each in mine if stood_in and each.new and each.new.id == old.id), None)
         spare = [each for each in mine if each.new and not each.old and each.new.id != old.id]
         if stop.cause == "replaced" and spare:
             # A replica that only stood in for a while hands its own predecessor on.

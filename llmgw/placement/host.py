@@ -1,5 +1,7 @@
 """A node, and what its reservations take of it."""
 
+from typing import NamedTuple
+
 from llmgw.proto.facility import Estimates, domains_of
 from llmgw.proto.fleet import Gpu, Node, Replica
 from llmgw.proto.models import Profile
@@ -12,8 +14,21 @@ def is_clear(gpu: Gpu) -> bool:
     return gpu.foreign_memory <= (gpu.memory // 10 if gpu.memory else 2**30)
 
 
+class Emptiness(NamedTuple):
+    """Ranks nodes, the fullest first. It is the same for every profile, so that one index serves all."""
+
+    free_gpus: int
+    gpus: int
+    unused: bool
+    minus_memory_used: int
+    position: int
+
+
 class Host:
-    """Power is in watts. GPUs are counted, not flagged, since room may be promised before it is vacated."""
+    """Keeps account of what the reservations take of one node: GPUs, memory and power.
+
+    Power is in watts. GPUs are counted, not flagged, since room may be promised before it is vacated.
+    """
 
     def __init__(self, node: Node, estimates: Estimates) -> None:
         self.node, self.id = node, node.id
@@ -23,7 +38,8 @@ class Host:
         self.feeds = tuple([each for each in self.domains if each.startswith("pdu:")]) or ("",)
         self.caps: tuple[str, ...] = ()
         self.held: str | None = None
-        self.rank = 0
+        self.position = 0
+        """Among the open nodes. It breaks ties."""
         self.classes: dict[str, list[Gpu]] = {}
         self.limits: dict[int, float | None] = {}
         for gpu in node.gpus:
@@ -44,6 +60,7 @@ class Host:
         self.declared = self.derived = 0.0
         self._at_limit: dict[int, int] = {}
         self._unrated = 0
+        self._emptiness: Emptiness | None = None
 
     def add(self, replica: Replica, gpus: Gpus) -> None:
         self.loads[replica.id] = replica, gpus
@@ -54,6 +71,7 @@ class Host:
         self._count(replica.profile, gpus, -1)
 
     def _count(self, profile: Profile, gpus: Gpus, sign: int) -> None:
+        self._emptiness = None
         self.memory_used += sign * self.memory_for(profile, gpus)
         share, power = profile.gpu_memory, profile.power
         users = self.whole if share is None else self.sharers
@@ -96,6 +114,14 @@ class Host:
     def free(self) -> int:
         """How many GPUs a shard could have whole."""
         return len(self.clear.difference(self.whole, self.sharers))
+
+    @property
+    def emptiness(self) -> Emptiness:
+        if self._emptiness is None:
+            self._emptiness = Emptiness(
+                self.free, len(self.limits), not self.loads, -self.memory_used, self.position
+            )
+        return self._emptiness
 
     @property
     def at_full_limits(self) -> float:

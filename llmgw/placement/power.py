@@ -1,6 +1,6 @@
 """What each domain draws."""
 
-from llmgw.placement.room import Room
+from llmgw.placement.capacity import CapacityIndex
 from llmgw.proto.fleet import Fleet
 from llmgw.proto.insight import DomainDraw
 from llmgw.proto.names import LOCATIONS
@@ -8,10 +8,10 @@ from llmgw.proto.names import LOCATIONS
 
 def draws(fleet: Fleet) -> list[DomainDraw]:
     """Every domain that has a node, a budget or a hold, from the site down. Base power counts as declared."""
-    room = Room(fleet)
+    capacity = CapacityIndex(fleet)
     found = []
-    for domain in sorted({*room.members, *room.usable, *fleet.holds}, key=in_order):
-        hosts = room.members[domain]
+    for domain in sorted({*capacity.members, *capacity.usable, *fleet.holds}, key=in_order):
+        hosts = capacity.members[domain]
         measured = [host.node.measured_power for host in hosts if host.node.measured_power is not None]
         found.append(
             DomainDraw(
@@ -22,7 +22,7 @@ def draws(fleet: Fleet) -> list[DomainDraw]:
                 measured=sum(measured) if measured else None,
                 draw=sum(host.draw for host in hosts),
                 cap=fleet.facility.budgets.get(domain),
-                usable=room.usable.get(domain),
+                usable=capacity.usable.get(domain),
                 unknown=[
                     host.id
                     for host in hosts

@@ -6,12 +6,12 @@ from math import comb
 from typing import NamedTuple
 
 from llmgw.placement import teams
-from llmgw.placement.filters import fit, gpus, memory, standing
+from llmgw.placement.capacity import CapacityIndex
+from llmgw.placement.filters import fit, fixed_objection, gpus, memory
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Host
-from llmgw.placement.room import Room
-from llmgw.placement.scorers.spread import Spread
 from llmgw.placement.search import Search
+from llmgw.placement.spread import Crowding, Spread
 from llmgw.placement.teams import Shards
 from llmgw.proto.fleet import Replica, Shard
 from llmgw.proto.models import Profile
@@ -21,9 +21,39 @@ MOST_TRIALS = 300
 
 
 class Eviction(NamedTuple):
+    """A place for a replica, and who must be stopped to free it."""
+
     victims: list[Replica]
     profile: Profile
     shards: Shards
+
+
+class _Worth(NamedTuple):
+    """Ranks the replicas that may be stopped. The lowest is missed least."""
+
+    priority: int
+    serves: bool
+    gpus: int
+    age: float
+    id: str
+
+
+class _Cost(NamedTuple):
+    """Ranks sets of victims. The lowest does least harm."""
+
+    victims: int
+    highest_priority: int
+    serving: int
+
+
+class _HostRank(NamedTuple):
+    """Ranks the nodes on which room could be made. The lowest is tried first."""
+
+    cost: _Cost
+    failures: int
+    crowding: Crowding
+    replicas_on_node: int
+    position: int
 
 
 def _smallest(
@@ -45,39 +75,50 @@ def _smallest(
 
 
 class Preemption:
-    """`priorities` has the replicas that may be stopped. The room is left as it was found."""
+    """Chooses whom to stop for a replica, among those in `priorities`. It leaves the capacity as it found it."""
 
     def __init__(
-        self, room: Room, priorities: Mapping[str, int], spread: Spread, failed: Mapping[str, int]
+        self,
+        capacity: CapacityIndex,
+        priorities: Mapping[str, int],
+        spread: Spread,
+        failed: Mapping[str, int],
     ) -> None:
-        self._room, self._priorities, self.spread, self._failed = room, priorities, spread, failed
+        self._capacity, self._priorities, self.spread, self._failed = capacity, priorities, spread, failed
         self._alike: dict[object, list[int] | None] = {}
 
     def find(self, profiles: Iterable[Profile]) -> Eviction | None:
         found = [eviction for profile in profiles if (eviction := self._for(profile))]
         return min(found, key=lambda eviction: len(eviction.victims), default=None)
 
-    def _worth(self, replica: Replica) -> tuple[int, bool, int, float, str]:
-        size = replica.profile.gpu_count * len(replica.shards)
-        return self._priorities[replica.id], replica.phase == "serving", size, -replica.created_at, replica.id
+    def _worth(self, replica: Replica) -> _Worth:
+        priority, size = self._priorities[replica.id], replica.profile.gpu_count * len(replica.shards)
+        return _Worth(priority, replica.phase == "serving", size, -replica.created_at, replica.id)
 
-    def _cost(self, victims: Sequence[Replica]) -> tuple[int, ...]:
+    def _cost(self, victims: Sequence[Replica]) -> _Cost:
         highest = max((self._priorities[victim.id] for victim in victims), default=0)
-        return len(victims), highest, sum(victim.phase == "serving" for victim in victims)
+        return _Cost(len(victims), highest, sum(victim.phase == "serving" for victim in victims))
+
+    def _rank(self, host: Host, victims: Sequence[Replica]) -> _HostRank:
+        failures, here = self._failed.get(host.id, 0), self.spread.nodes.get(host.id, 0)
+        return _HostRank(self._cost(victims), failures, self.spread.crowding(host), here, host.position)
 
     def _pool(self, hosts: Iterable[Host]) -> list[Replica]:
         found = {id: load[0] for host in hosts for id, load in host.loads.items() if id in self._priorities}
         return sorted(found.values(), key=self._worth)
 
     def _for(self, profile: Profile) -> Eviction | None:
-        room = self._room
-        hosts = [host for host in room.open if not standing(host, profile) and not room.over_cap(host)]
+        capacity = self._capacity
+        hosts = [
+            host
+            for host in capacity.open
+            if not fixed_objection(host, profile) and not capacity.over_cap(host)
+        ]
         ranked = {}
         for host in hosts:
             for name in gpus.classes(host, profile):
                 if (victims := self._on_node(host, profile, name)) is not None:
-                    apart = self.spread.key(host), self.spread.nodes.get(host.id, 0)
-                    ranked[host, name] = self._cost(victims), self._failed.get(host.id, 0), apart, host.rank
+                    ranked[host, name] = self._rank(host, victims)
         groups: dict[object, tuple[str, list[Host]]] = {}
         for host, name in sorted(ranked, key=ranked.__getitem__):
             joined = [team for team in teams.teams_of(host, profile) if team.gpu_class == name]
@@ -85,7 +126,7 @@ class Preemption:
                 groups.setdefault(group, (name, []))[1].append(host)
         best = None
         for name, members in groups.values():
-            if best and ranked[members[0], name][0] >= self._cost(best.victims):
+            if best and ranked[members[0], name].cost >= self._cost(best.victims):
                 break
             found = self._clear(profile, name, members) if len(members) >= profile.nodes else None
             if found and (best is None or self._cost(found.victims) < self._cost(best.victims)):
@@ -100,7 +141,7 @@ class Preemption:
         shape = id(profile), name, host.node.gpus, host.node.memory, used, held
 
         def enough(victims: Sequence[Replica]) -> bool:
-            with self._room.without(victims):
+            with self._capacity.without(victims):
                 chosen = gpus.choose(host, profile, name)
                 return chosen is not None and not memory.check(host, profile, chosen)
 
@@ -113,35 +154,35 @@ class Preemption:
         return None if positions is None else [pool[position] for position in positions]
 
     def _clear(self, profile: Profile, name: str, hosts: list[Host]) -> Eviction | None:
-        room = self._room
+        capacity = self._capacity
         victims: list[Replica] = []
         taken: list[Replica] = []
         for host in hosts:
             gone = self._on_node(host, profile, name) or []
             for victim in gone:
-                room.release(victim)
-            while isinstance(chosen := fit(room, host, profile, name), Objection):
+                capacity.release(victim)
+            while isinstance(chosen := fit(capacity, host, profile, name), Objection):
                 if not chosen.domain or not (hungriest := self._hungriest(chosen.domain)):
                     break
-                room.release(hungriest)
+                capacity.release(hungriest)
                 gone.append(hungriest)
             if isinstance(chosen, Objection):
                 for victim in gone:
-                    room.take(victim)
+                    capacity.take(victim)
                 continue
             victims += gone
-            taken.append(room.suppose(profile, (Shard(host.id, chosen),)))
+            taken.append(capacity.reserve(profile, (Shard(host.id, chosen),)))
             if len(taken) == profile.nodes:
                 break
         for each in taken:
-            room.release(each)
+            capacity.release(each)
         for victim in victims:
-            room.take(victim)
+            capacity.take(victim)
         shards = tuple(each.shards[0] for each in taken)
         return Eviction(victims, profile, shards) if len(taken) == profile.nodes else None
 
     def _hungriest(self, domain: str) -> Replica | None:
-        hosts = self._room.members[domain]
+        hosts = self._capacity.members[domain]
         watts: dict[str, float] = {}
         for host in hosts:
             for id, (replica, indexes) in host.loads.items():
@@ -152,16 +193,16 @@ class Preemption:
 
     def _refine(self, found: Eviction, hosts: list[Host]) -> Eviction:
         """One victim may serve twice: on two nodes, or for GPUs and for power."""
-        room, profile = self._room, found.profile
+        capacity, profile = self._capacity, found.profile
         if len(found.victims) < 2:
             return found
-        pool = self._pool(room.hosts.values())
+        pool = self._pool(capacity.hosts.values())
         if len(pool) > MOST_TRIALS:
-            hosts = room.hosts_of(found.shards)
+            hosts = capacity.hosts_of(found.shards)
 
         def place(victims: Sequence[Replica]) -> Shards | None:
-            with room.without(victims):
-                return next(iter(Search(room, profile, self.spread, self._failed, hosts)), None)
+            with capacity.without(victims):
+                return next(iter(Search(capacity, profile, self.spread, self._failed, hosts)), None)
 
         victims = _smallest(pool, found.victims, lambda chosen: place(chosen) is not None)
         shards = place(victims) if len(victims) < len(found.victims) else None

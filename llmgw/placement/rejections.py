@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from llmgw.placement import teams
+from llmgw.placement.capacity import CapacityIndex
 from llmgw.placement.filters import fabric, fit, keep_within
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Host
-from llmgw.placement.room import Room
-from llmgw.placement.scorers.spread import Spread
 from llmgw.placement.search import Search
+from llmgw.placement.spread import Spread
 from llmgw.proto.fleet import Fleet, Rejection
 from llmgw.proto.insight import Reason
 from llmgw.proto.models import Profile
@@ -19,13 +19,15 @@ from llmgw.proto.models import Profile
 _DOMAINS_NAMED = 3
 
 
-def verdicts(room: Room, profile: Profile, hosts: Iterable[Host]) -> dict[Host, Objection | None]:
+def verdicts(
+    capacity: CapacityIndex, profile: Profile, hosts: Iterable[Host]
+) -> dict[Host, Objection | None]:
     """For each node by itself."""
-    fits = ((host, fit(room, host, profile)) for host in hosts)
+    fits = ((host, fit(capacity, host, profile)) for host in hosts)
     return {host: found if isinstance(found, Objection) else None for host, found in fits}
 
 
-def _as_teams(room: Room, profile: Profile, able: list[Host]) -> list[Objection]:
+def _as_teams(capacity: CapacityIndex, profile: Profile, able: list[Host]) -> list[Objection]:
     """An objection for each node that fits, but in no whole replica."""
     if len(able) < profile.nodes:
         return [
@@ -36,7 +38,7 @@ def _as_teams(room: Room, profile: Profile, able: list[Host]) -> list[Objection]
     rule = keep_within if profile.keep_within else fabric
     against = {host: (rule if host in linked else fabric).too_few(profile) for host in able}
     for team, hosts in teams.by_team(able, profile).items():
-        found = teams.thriftiest(room, profile, team, hosts)
+        found = teams.thriftiest(capacity, profile, team, hosts)
         for host in hosts:
             if isinstance(found, Objection):
                 if host in against:
@@ -46,10 +48,12 @@ def _as_teams(room: Room, profile: Profile, able: list[Host]) -> list[Objection]
     return list(against.values())
 
 
-def tally(room: Room, profile: Profile, singly: Mapping[Host, Objection | None]) -> list[Rejection]:
+def tally(
+    capacity: CapacityIndex, profile: Profile, singly: Mapping[Host, Objection | None]
+) -> list[Rejection]:
     objections = [objection for objection in singly.values() if objection]
     if profile.nodes > 1:
-        objections += _as_teams(room, profile, [host for host, against in singly.items() if not against])
+        objections += _as_teams(capacity, profile, [host for host, against in singly.items() if not against])
     groups = defaultdict(list)
     for each in objections:
         groups[each.rule, each.domain or "", "" if each.watts else each.detail].append(each)
@@ -71,28 +75,28 @@ def numbered(by_profile: Sequence[Sequence[Rejection]]) -> tuple[Rejection, ...]
 
 
 class Survey:
-    """Of a room that no longer changes. Models of one shape share the work."""
+    """Finds why profiles fit nowhere. The capacity must not change meanwhile, since equal profiles share the work."""
 
-    def __init__(self, room: Room, fleet: Fleet | None = None) -> None:
-        self._room, self._fleet = room, fleet
+    def __init__(self, capacity: CapacityIndex, fleet: Fleet | None = None) -> None:
+        self._capacity, self._fleet = capacity, fleet
         self._known: dict[str, list[Rejection]] = {}
 
     def of(self, profiles: Iterable[Profile]) -> tuple[Rejection, ...]:
         return numbered([self._of(profile) for profile in profiles])
 
     def _of(self, profile: Profile) -> list[Rejection]:
-        room, shape = self._room, repr(profile)
+        capacity, shape = self._capacity, repr(profile)
         if shape not in self._known:
-            found = tally(room, profile, verdicts(room, profile, room.hosts.values()))
+            found = tally(capacity, profile, verdicts(capacity, profile, capacity.hosts.values()))
             self._known[shape] = self._underlying(profile, {each.rule for each in found}) or found
         return self._known[shape]
 
     @cached_property
-    def _empty(self) -> Room | None:
+    def _empty(self) -> CapacityIndex | None:
         if self._fleet is None:
             return None
         nodes = tuple(replace(node, measured_power=None) for node in self._fleet.nodes)
-        return Room(replace(self._fleet, nodes=nodes, replicas=()))
+        return CapacityIndex(replace(self._fleet, nodes=nodes, replicas=()))
 
     def _underlying(self, profile: Profile, rules: set[str]) -> list[Rejection] | None:
         """Smaller replicas fill the nodes that one cannot use. "No free GPUs" would then hide the real cause."""

@@ -13,6 +13,8 @@ COMFORT = 0.75
 
 @dataclass(frozen=True)
 class Situation:
+    """What the scaler knows of one model when it decides."""
+
     limits: ReplicaRange
     least: int
     """`min`, or `keep_serving` where that is more."""
@@ -29,6 +31,8 @@ class Situation:
 
 @dataclass(frozen=True)
 class Decision:
+    """The size that the scaler gives a model, and what it must remember for its next look."""
+
     replicas: int
     trend: Trend | None = None
     why: str = ""

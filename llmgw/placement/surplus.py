@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from itertools import chain, islice
+from typing import NamedTuple
 
-from llmgw.placement.draft import Draft
-from llmgw.placement.roster import Drain, Roster
-from llmgw.placement.scorers.spread import most_crowded
+from llmgw.placement.model_replicas import Drain, ModelReplicas
+from llmgw.placement.plan_in_progress import PlanInProgress
+from llmgw.placement.spread import most_crowded
 from llmgw.proto.fleet import Node, Replica
 
 
@@ -14,72 +15,74 @@ def _drain_of(node: Node) -> Drain | None:
     return Drain(claims, node.id) if claims else None
 
 
-def settle(draft: Draft) -> None:
-    """Fills the rosters with the replicas that stay for now."""
-    drains = {node.id: drain for node in draft.fleet.nodes if node.claims and (drain := _drain_of(node))}
-    for replica in sorted(draft.fleet.replicas, key=lambda replica: (replica.created_at, replica.id)):
+def settle(plan: PlanInProgress) -> None:
+    """Sorts each model's replicas into `plan.by_model`, and stops those that do not stay."""
+    drains = {node.id: drain for node in plan.fleet.nodes if node.claims and (drain := _drain_of(node))}
+    for replica in sorted(plan.fleet.replicas, key=lambda replica: (replica.created_at, replica.id)):
         if replica.phase in ("stopping", "failed"):
-            draft.wind_down(replica)
-        elif (roster := draft.rosters.get(replica.model)) is None:
-            draft.stop(replica, "its model is deleted")
-        elif len(draft.room.hosts_of(replica.shards)) < len(replica.shards):
-            draft.stop(replica, "its node is gone")
+            plan.wind_down(replica)
+        elif (replicas := plan.by_model.get(replica.model)) is None:
+            plan.stop(replica, "its model is deleted")
+        elif len(plan.capacity.hosts_of(replica.shards)) < len(replica.shards):
+            plan.stop(replica, "its node is gone")
         else:
             if found := drains and [drains[shard.node] for shard in replica.shards if shard.node in drains]:
                 claims = tuple(claim for drain in found for claim in drain.claims)
-                roster.drains[replica.id] = Drain(claims, found[0].node)
-            _enrol(draft, roster, replica)
-    for roster in draft.rosters.values():
-        _trim_serving(draft, roster)
-        _trim_loading(draft, roster)
-        _trim_lost(draft, roster)
+                replicas.drains[replica.id] = Drain(claims, found[0].node)
+            _enrol(plan, replicas, replica)
+    for replicas in plan.by_model.values():
+        _trim_serving(plan, replicas)
+        _trim_loading(plan, replicas)
+        _trim_lost(plan, replicas)
 
 
-def lost_stops_at(draft: Draft, drain: Drain) -> float:
+def lost_stops_at(plan: PlanInProgress, drain: Drain) -> float:
     """A replica on a silent node may only be cut off, and the node could not confirm a stop anyway."""
-    return drain.deadline if drain.node in draft.silent else drain.due
+    return drain.deadline if drain.node in plan.silent else drain.due
 
 
-def _enrol(draft: Draft, roster: Roster, replica: Replica) -> None:
-    drain = roster.drains.get(replica.id)
+def _enrol(plan: PlanInProgress, replicas: ModelReplicas, replica: Replica) -> None:
+    drain = replicas.drains.get(replica.id)
     if drain and replica.phase != "serving":
-        draft.stop(replica, f"{drain.node} is draining, and it does not serve yet", "drain")
-    elif drain and drain.deadline <= draft.now:
-        draft.stop(replica, f"the deadline for draining {drain.node} has passed", "drain")
-    elif drain and not replica.answers and lost_stops_at(draft, drain) <= draft.now:
-        draft.stop(replica, f"{drain.node} is draining, and it does not answer", "drain")
+        plan.stop(replica, f"{drain.node} is draining, and it does not serve yet", "drain")
+    elif drain and drain.deadline <= plan.now:
+        plan.stop(replica, f"the deadline for draining {drain.node} has passed", "drain")
+    elif drain and not replica.answers and lost_stops_at(plan, drain) <= plan.now:
+        plan.stop(replica, f"{drain.node} is draining, and it does not answer", "drain")
     elif not replica.answers:
-        roster.lost.append(replica)
+        replicas.lost.append(replica)
     else:
-        (roster.serving if replica.phase == "serving" else roster.loading).append(replica)
+        (replicas.serving if replica.phase == "serving" else replicas.loading).append(replica)
 
 
-def _trim_serving(draft: Draft, roster: Roster) -> None:
-    extra = len(roster.serving) - roster.model.replicas
+def _trim_serving(plan: PlanInProgress, replicas: ModelReplicas) -> None:
+    extra = len(replicas.serving) - replicas.model.replicas
     if extra <= 0:
         return
-    old, current = roster.outdated, roster.staying(roster.model.version)
+    old, current = replicas.outdated, replicas.staying(replicas.model.version)
     serving = [replica for replica in current if replica.phase == "serving"]
-    room = draft.room
-    order = chain(roster.draining, most_crowded(room, old, current), most_crowded(room, serving, ()))
-    victims = _victims(roster, order, extra) if roster.model.replicas else list(roster.serving)
+    capacity = plan.capacity
+    order = chain(
+        replicas.draining, most_crowded(capacity, old, current), most_crowded(capacity, serving, ())
+    )
+    victims = _victims(replicas, order, extra) if replicas.model.replicas else list(replicas.serving)
     # Of a scale-down's victims, none has a replacement.
-    replaced = extra == 1 and roster.model.replicas
+    replaced = extra == 1 and replicas.model.replicas
     for replica in victims:
-        if replaced and (drain := roster.drains.get(replica.id)):
-            draft.stop(replica, f"moved off {drain.node}, which is draining", "replaced")
-        elif replaced and serving and replica.version != roster.model.version:
-            draft.stop(replica, f"replaced by version {roster.model.version}", "replaced")
+        if replaced and (drain := replicas.drains.get(replica.id)):
+            plan.stop(replica, f"moved off {drain.node}, which is draining", "replaced")
+        elif replaced and serving and replica.version != replicas.model.version:
+            plan.stop(replica, f"replaced by version {replicas.model.version}", "replaced")
         else:
-            draft.stop(replica, "scaled down")
+            plan.stop(replica, "scaled down")
 
 
-def _victims(roster: Roster, order: Iterable[Replica], extra: int) -> list[Replica]:
+def _victims(replicas: ModelReplicas, order: Iterable[Replica], extra: int) -> list[Replica]:
     """Those that restart go first. If a healthy one is to make way for such a replica, both stay for now."""
-    if roster.healthy == len(roster.serving):
+    if replicas.healthy == len(replicas.serving):
         return list(islice(order, extra))
     ranked = sorted(order, key=lambda each: not each.restarting)
-    leaving = roster.draining + roster.outdated
+    leaving = replicas.draining + replicas.outdated
     successors = [each for each in ranked if each.restarting and each not in leaving]
     if successors and not all(each.restarting for each in leaving):
         ranked.remove(successors[0])
@@ -87,33 +90,51 @@ def _victims(roster: Roster, order: Iterable[Replica], extra: int) -> list[Repli
     return ranked[:extra]
 
 
-def _trim_loading(draft: Draft, roster: Roster) -> None:
-    if not roster.loading:
+def _trim_loading(plan: PlanInProgress, replicas: ModelReplicas) -> None:
+    if not replicas.loading:
         return
-    version = roster.model.version
-    wanted = version, roster.proven.version
-    for replica in [each for each in roster.loading if each.version not in wanted]:
-        draft.stop(replica, f"version {version} supersedes it")
-    moving = bool(roster.draining) or (
-        bool(roster.outdated or roster.on_trial) and any(each.version == version for each in roster.loading)
+    version = replicas.model.version
+    wanted = version, replicas.proven.version
+    for replica in [each for each in replicas.loading if each.version not in wanted]:
+        plan.stop(replica, f"version {version} supersedes it")
+    moving = bool(replicas.draining) or (
+        bool(replicas.outdated or replicas.on_trial)
+        and any(each.version == version for each in replicas.loading)
     )
-    extra = len(roster.serving) + len(roster.loading) - roster.model.replicas - moving
+    extra = len(replicas.serving) + len(replicas.loading) - replicas.model.replicas - moving
     if extra > 0:
-        old = [each for each in roster.loading if each.version != version]
-        new = [each for each in roster.loading if each.version == version]
-        room, staying = draft.room, [each for each in roster.staying(version) if each.phase == "serving"]
-        order = chain(most_crowded(room, old, roster.serving), most_crowded(room, new, staying))
+        old = [each for each in replicas.loading if each.version != version]
+        new = [each for each in replicas.loading if each.version == version]
+        capacity, staying = (
+            plan.capacity,
+            [each for each in replicas.staying(version) if each.phase == "serving"],
+        )
+        order = chain(most_crowded(capacity, old, replicas.serving), most_crowded(capacity, new, staying))
         for replica in list(islice(order, extra)):
-            draft.stop(replica, "no longer needed")
+            plan.stop(replica, "no longer needed")
 
 
-def _trim_lost(draft: Draft, roster: Roster) -> None:
+class _Dispensability(NamedTuple):
+    """Ranks the replicas that do not answer. The highest is stopped first."""
+
+    drained: bool
+    never_served: bool
+    outdated: bool
+
+
+def _trim_lost(plan: PlanInProgress, replicas: ModelReplicas) -> None:
     """One that does not answer may only be cut off, so it stays until another serves in its place."""
-    if not roster.lost:
+    if not replicas.lost:
         return
-    version = roster.model.version
-    best = sorted(
-        roster.lost, key=lambda r: (r.id in roster.drains, r.phase != "serving", r.version != version)
-    )
-    for replica in best[max(0, roster.model.replicas - len(roster.serving)) :]:
-        draft.stop(replica, "its node is silent", "replaced")
+    version = replicas.model.version
+
+    def rank(replica: Replica) -> _Dispensability:
+        return _Dispensability(
+            drained=replica.id in replicas.drains,
+            never_served=replica.phase != "serving",
+            outdated=replica.version != version,
+        )
+
+    best = sorted(replicas.lost, key=rank)
+    for replica in best[max(0, replicas.model.replicas - len(replicas.serving)) :]:
+        plan.stop(replica, "its node is silent", "replaced")

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from llmgw.placement.capacity import CapacityIndex
 from llmgw.placement.filters import fit, gpus, keep_within, power
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Gpus, Host
-from llmgw.placement.room import Room
 from llmgw.proto.fleet import Shard
 from llmgw.proto.models import Profile
 
@@ -15,7 +15,7 @@ Shards = tuple[Shard, ...]
 
 
 class Team(NamedTuple):
-    """What the nodes of one replica have in common."""
+    """Groups the nodes that could run one replica together, by what they must have in common."""
 
     fabric: str
     domain: str
@@ -44,13 +44,13 @@ def _add(added: dict[str, float], host: Host, profile: Profile, chosen: Gpus) ->
         added[domain] = added.get(domain, 0.0) + (host.power_for(profile, chosen) or 0.0)
 
 
-def gather(room: Room, profile: Profile, team: Team, hosts: Iterable[Host]) -> Shards | None:
+def gather(capacity: CapacityIndex, profile: Profile, team: Team, hosts: Iterable[Host]) -> Shards | None:
     """The first of these nodes that fit together."""
     shards: list[Shard] = []
     added: dict[str, float] = {}
     for host in hosts:
-        chosen = fit(room, host, profile, team.gpu_class)
-        if not isinstance(chosen, Objection) and not power.check(room, host, profile, chosen, added):
+        chosen = fit(capacity, host, profile, team.gpu_class)
+        if not isinstance(chosen, Objection) and not power.check(capacity, host, profile, chosen, added):
             _add(added, host, profile, chosen)
             shards.append(Shard(host.id, chosen))
             if len(shards) == profile.nodes:
@@ -58,9 +58,11 @@ def gather(room: Room, profile: Profile, team: Team, hosts: Iterable[Host]) -> S
     return None
 
 
-def thriftiest(room: Room, profile: Profile, team: Team, hosts: Iterable[Host]) -> Shards | Objection | None:
+def thriftiest(
+    capacity: CapacityIndex, profile: Profile, team: Team, hosts: Iterable[Host]
+) -> Shards | Objection | None:
     """The nodes that strain the caps least, or the cap that even they break. None if too few fit singly."""
-    fits = {host: fit(room, host, profile, team.gpu_class) for host in hosts}
+    fits = {host: fit(capacity, host, profile, team.gpu_class) for host in hosts}
     able = {host: chosen for host, chosen in fits.items() if not isinstance(chosen, Objection)}
     if len(able) < profile.nodes:
         return None
@@ -70,7 +72,7 @@ def thriftiest(room: Room, profile: Profile, team: Team, hosts: Iterable[Host]) 
 
     for key in (lambda host: (len(host.caps), watts(host))), (lambda host: (watts(host), len(host.caps))):
         order = sorted(able, key=key)
-        if shards := gather(room, profile, team, order):
+        if shards := gather(capacity, profile, team, order):
             return shards
     # Each shard is judged with all the others in place, so that the figure is that of the whole replica.
     first = order[: profile.nodes]
@@ -79,6 +81,6 @@ def thriftiest(room: Room, profile: Profile, team: Team, hosts: Iterable[Host]) 
         for other in first:
             if other is not host:
                 _add(added, other, profile, able[other])
-        if objection := power.check(room, host, profile, able[host], added):
+        if objection := power.check(capacity, host, profile, able[host], added):
             return objection
     return None

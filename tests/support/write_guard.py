@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 from llmgw.engines import profiles
 from llmgw.placement import planner
-from llmgw.placement.room import Room
+from llmgw.placement.capacity import CapacityIndex
 from llmgw.store import claims, replicas
 
 SLOW = (
     (planner, "decide"),
-    (Room, "__init__"),
+    (CapacityIndex, "__init__"),
     (profiles, "options_of"),
     (replicas, "every"),
     (replicas, "by_model"),

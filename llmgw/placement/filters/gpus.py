@@ -1,5 +1,8 @@
 """A shard needs enough GPUs of one class, whole or with room for its share."""
 
+from math import inf
+from typing import NamedTuple
+
 from llmgw.engines.registry import ENGINES
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Gpus, Host
@@ -31,34 +34,37 @@ def _is_free(host: Host, gpu: Gpu, profile: Profile) -> bool:
 
 def _left(host: Host, gpu: Gpu, profile: Profile) -> float:
     if gpu.unified:
-        return float("inf")
+        return inf
     left = ENGINES[profile.engine].free_memory.left_for_shares(gpu.memory or 0, gpu.foreign_memory)
     return left - host.shared.get(gpu.index, 0)
 
 
+class _ShareRank(NamedTuple):
+    """Ranks a node's GPUs for a share: those that are shared already, then the thriftiest, then the tightest."""
+
+    unshared: bool
+    watts: float
+    memory_left: float
+    gpu: int
+
+
 def choose(host: Host, profile: Profile, name: str) -> Gpus | None:
-    """Shared GPUs before whole ones, the tightest first, then those that draw least."""
-    count, share = profile.gpu_count, profile.gpu_memory
+    """Of whole GPUs, those that draw least."""
+    count, share, limits = profile.gpu_count, profile.gpu_memory, host.limits
     if not count:
         return ()
-    whole, sharers = host.whole, host.sharers
-    free = [gpu for gpu in host.classes[name] if gpu.index not in whole]
+    untaken = [gpu for gpu in host.classes[name] if gpu.index not in host.whole]
     if share is None:
-        free = [gpu for gpu in free if _is_free(host, gpu, profile)]
+        best = sorted([gpu.index for gpu in untaken if _is_free(host, gpu, profile)])
+        best.sort(key=lambda index: limits[index] or inf)
     else:
-        free = [gpu for gpu in free if _left(host, gpu, profile) >= share]
-    if len(free) < count:
-        return None
-    ranked = sorted(
-        (
-            gpu.index not in sharers,
-            host.limits[gpu.index] or float("inf"),
-            share and _left(host, gpu, profile),
-            gpu.index,
-        )
-        for gpu in free
-    )
-    return tuple(sorted([each[-1] for each in ranked[:count]]))
+        ranks = [
+            _ShareRank(gpu.index not in host.sharers, limits[gpu.index] or inf, share and left, gpu.index)
+            for gpu in untaken
+            if (left := _left(host, gpu, profile)) >= share
+        ]
+        best = [rank.gpu for rank in sorted(ranks)]
+    return tuple(sorted(best[:count])) if len(best) >= count else None
 
 
 def objection(host: Host, profile: Profile) -> Objection:

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 
+from llmgw.placement.capacity import SLACK, CapacityIndex
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Gpus, Host
-from llmgw.placement.room import SLACK, Room
 from llmgw.proto.models import Profile
 
 _FIX = "give the profile a `power`, or set facility.estimates.gpu_power"
 
 
 def check(
-    room: Room, host: Host, profile: Profile, gpus: Gpus, others: Mapping[str, float] | None = None
+    capacity: CapacityIndex,
+    host: Host,
+    profile: Profile,
+    gpus: Gpus,
+    others: Mapping[str, float] | None = None,
 ) -> Objection | None:
     """`others` is what the replica's other shards add to each domain."""
     if not host.caps:
@@ -20,13 +24,15 @@ def check(
     for domain in host.caps:
         if added is None:
             return Objection("power", f"{domain} has a cap and the GPUs' draw is unknown; {_FIX}", domain)
-        if blind := room.blind[domain]:
+        if blind := capacity.blind[domain]:
             return Objection(
                 "power", f"{domain} has a cap and what {min(blind)} draws is unknown; {_FIX}", domain
             )
-        total = room.draw[domain] + added + (others.get(domain, 0.0) if others else 0.0)
-        if total > room.usable[domain] + SLACK:
-            return Objection("power", f"{domain} would draw {_of(total, room.usable[domain])}", domain, total)
+        total = capacity.draw[domain] + added + (others.get(domain, 0.0) if others else 0.0)
+        if total > capacity.usable[domain] + SLACK:
+            return Objection(
+                "power", f"{domain} would draw {_of(total, capacity.usable[domain])}", domain, total
+            )
     return None
 
 

@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from heapq import merge
 from itertools import count
 
-from llmgw.placement.host import Host
-from llmgw.placement.scorers import pack
+from llmgw.placement.host import Emptiness, Host
 from llmgw.proto.fleet import Fleet, Replica, Shard
 from llmgw.proto.models import Profile
 
@@ -16,7 +15,9 @@ SLACK = 1e-6
 """Watts. Sums of floats must not turn down a shard that fills a domain exactly."""
 
 
-class Room:
+class CapacityIndex:
+    """Answers what is free on each node and under each cap, and lists the open nodes, fullest first."""
+
     def __init__(self, fleet: Fleet) -> None:
         facility = fleet.facility
         by_class = {name.lower(): watts for name, watts in facility.estimates.gpu_power.items()}
@@ -35,12 +36,12 @@ class Room:
         # Ties go round the cells, so that a search for an unused rack ends after a few nodes.
         turns = sorted((turn, host.id) for cell in self.cells.values() for turn, host in enumerate(cell))
         self.open = [self.hosts[id] for _, id in turns]
-        for rank, host in enumerate(self.open):
-            host.rank = rank
+        for position, host in enumerate(self.open):
+            host.position = position
         self.racks = {rack for rack, _ in self.cells}
         self.feeds = {feed for _, feeds in self.cells for feed in feeds}
-        self._index: dict[frozenset[str], list[pack.Key]] = defaultdict(list)
-        self._indexed: dict[Host, pack.Key | None] = dict.fromkeys(self.open)
+        self._index: dict[frozenset[str], list[Emptiness]] = defaultdict(list)
+        self._indexed: dict[Host, Emptiness | None] = dict.fromkeys(self.open)
         self._changed = set(self.open)
         self._sharing: set[Host] = set()
         self._refused: dict[str, set[Host]] = defaultdict(set)
@@ -96,9 +97,9 @@ class Room:
             self._account(host, before)
             self._changed.add(host)
 
-    def suppose(self, profile: Profile, shards: tuple[Shard, ...]) -> Replica:
-        """Takes room for a replica that does not exist."""
-        replica = Replica(f" supposed {next(self._serial)}", "", 0, profile, shards, "pending")
+    def reserve(self, profile: Profile, shards: tuple[Shard, ...]) -> Replica:
+        """Takes room for a replica that does not exist, to see what else would then fit."""
+        replica = Replica(f" reserved {next(self._serial)}", "", 0, profile, shards, "pending")
         self.take(replica)
         return replica
 
@@ -128,7 +129,7 @@ class Room:
                 keys = self._index[frozenset(host.classes)]
                 if old := self._indexed[host]:
                     del keys[bisect_left(keys, old)]
-                key = self._indexed[host] = pack.key(host)
+                key = self._indexed[host] = host.emptiness
                 insort(keys, key)
                 in_part = host.sharers or len(host.clear) < len(host.limits)
                 (self._sharing.add if in_part else self._sharing.discard)(host)
@@ -143,7 +144,7 @@ class Room:
         self._refresh()
         return self._sharing
 
-    def fullest_first(self, profile: Profile) -> Iterator[pack.Key]:
+    def fullest_first(self, profile: Profile) -> Iterator[Emptiness]:
         """Open nodes that have enough whole GPUs, as they are now."""
         self._refresh()
         wanted = profile.gpu_class.lower() if profile.gpu_class and profile.gpu_count else None

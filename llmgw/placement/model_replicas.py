@@ -8,7 +8,7 @@ from llmgw.proto.fleet import Claim, Failure, Fallback, Keeps, Model, Replica
 
 
 class Drain(NamedTuple):
-    """The claims that drain a replica's nodes, and the first of those nodes. Infinity is never."""
+    """Says why and by when a replica must leave: its nodes' claims, and the first such node. Infinity is never."""
 
     claims: tuple[Claim, ...]
     node: str
@@ -27,7 +27,9 @@ class Drain(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Roster:
+class ModelReplicas:
+    """Tells the planner what one model has and lacks. It follows the plan as replicas are started and stopped."""
+
     model: Model
     now: float
     serving: list[Replica] = field(default_factory=list)
@@ -71,9 +73,9 @@ class Roster:
     @property
     def may_try(self) -> bool:
         version = self.model.version
-        return not self.resting(self.latest) and all(each.version != version for each in self.loading)
+        return not self.awaiting_retry(self.latest) and all(each.version != version for each in self.loading)
 
-    def resting(self, version: Fallback) -> list[Failure]:
+    def awaiting_retry(self, version: Fallback) -> list[Failure]:
         return [failure for failure in version.failures if failure.retry_at > self.now]
 
     def floor(self, keeps: Keeps) -> int:
@@ -95,7 +97,12 @@ class Roster:
     @property
     def missing(self) -> int:
         """Negative while a replacement runs beside the replica that it replaces."""
-        return self.model.replicas - len(self.serving) - len(self.loading) - len(self.resting(self.proven))
+        return (
+            self.model.replicas
+            - len(self.serving)
+            - len(self.loading)
+            - len(self.awaiting_retry(self.proven))
+        )
 
     @property
     def draining(self) -> list[Replica]:
