@@ -1,6 +1,6 @@
 """Checks a model's `task` and `adapters` against its weights, whichever engine will run it."""
 
-from llmgw.engines.spec_flags import flags_of
+from llmgw.engines.arguments import flags_of
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Adapter, Shape, Weights
 from llmgw.util.errors import BadInput, Refused

@@ -8,8 +8,8 @@ from llmgw.artifacts import pins, suitability
 from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.layout import FileSet
 from llmgw.artifacts.weights_fetch import Check, blobs_of, fetch
+from llmgw.engines.arguments import flags_of
 from llmgw.engines.registry import ENGINES
-from llmgw.engines.spec_flags import flags_of
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Adapter, Selection, ServedFiles, ServedWeights, Weights

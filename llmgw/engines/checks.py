@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from llmgw.engines import arguments, loadable
+from llmgw.engines import loadable
 from llmgw.engines.node_kinds import Hardware
-from llmgw.engines.profiles import check_fit, profiles_of
+from llmgw.engines.profiles import check_context, check_fit, profiles_of
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
@@ -84,7 +84,7 @@ def check_with_weights(spec: ModelSpec, weights: Weights, hardware: Hardware, ve
         if why := loadable.refusal(profile.engine, spec, weights, versions.for_profile(profile)):
             raise Refused(why)
         ENGINES[profile.engine].command.check(spec, profile)
-        _check_context(weights, profile)
+        check_context(spec, weights, profile)
         _check_heads(weights, profile)
     check_fit(spec, weights, hardware)
 
@@ -97,15 +97,4 @@ def _check_heads(weights: Weights, profile: Profile) -> None:
         raise BadInput(
             f"its {heads} attention heads cannot be divided among {tensor} GPUs; make `gpus`, or the "
             f"tensor-parallel size in `args`, one of {sizes}"
-        )
-
-
-def _check_context(weights: Weights, profile: Profile) -> None:
-    lengthening = ENGINES[profile.engine].command.LENGTHENS_CONTEXT
-    if weights.shape is None or arguments.lengthens_context(profile, lengthening):
-        return
-    if profile.context and profile.context > weights.shape.max_context:
-        raise BadInput(
-            f"`context` is {profile.context}, but the model was trained for {weights.shape.max_context} tokens; "
-            f"use that or less, or scale its positions with {lengthening[0]} in `args`"
         )

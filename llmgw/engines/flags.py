@@ -51,7 +51,7 @@ class Flags:
     def tidy(self, args: Sequence[str]) -> list[str]:
         """One item for each word, as the engine wants them. What cannot be split is left for `check`."""
         tidied = []
-        for word in (word for item in args for word in _split(item)):
+        for word in (word for item in args for word in split(item)):
             flag, equals, value = word.partition("=")
             if not _FLAG.fullmatch(flag):
                 tidied.append(word)
@@ -64,7 +64,8 @@ class Flags:
     def check(self, args: Sequence[str], versions: Collection[str]) -> None:
         """`versions` are those that could run it. Another version's flags are left for that version to judge."""
         known = {version.removeprefix("b") for version in versions} <= {self._table.version}
-        for name, values in _grouped(args):
+        _check_words(args)
+        for name, values in parse(args):
             for value in values:
                 _check_value(name, value)
             # vLLM takes `-O3` and `-O 3` before its parser sees them.
@@ -91,7 +92,7 @@ class Flags:
         )
 
 
-def _split(item: str) -> list[str]:
+def split(item: str) -> list[str]:
     """An item that begins with a flag and holds more is a piece of a shell's command line."""
     line = re.sub(r"(?m)^\s*#.*$", "", item)
     line = re.sub(r"\\(\n|$)|(?<=\s)\\(?=\s)", " ", line).strip()
@@ -111,30 +112,38 @@ def _is_json(text: str) -> bool:
     return False
 
 
-def _grouped(args: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Each flag, with the values that follow it."""
-    groups: list[tuple[str, list[str]]] = []
-    for word in args:
+def parse(words: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Each flag as it is written, with the values that follow it. Every reader of `args` starts from this."""
+    flags: list[tuple[str, list[str]]] = []
+    for word in words:
         name, equals, value = word.partition("=")
         if _FLAG.fullmatch(name):
-            groups.append((name, [value] if equals else []))
-        elif re.match("[\u2010-\u2015\u2212]+-?[A-Za-z]", word):
+            flags.append((name, [value] if equals else []))
+        elif flags:
+            flags[-1][1].append(word)
+    return flags
+
+
+def _check_words(words: Sequence[str]) -> None:
+    """Refuses a word that `parse` would take for a value, although it was meant as a flag."""
+    for place, word in enumerate(words):
+        name = word.partition("=")[0]
+        if _FLAG.fullmatch(name):
+            continue
+        if re.match("[\u2010-\u2015\u2212]+-?[A-Za-z]", word):
             raise BadInput(
                 f"{name[:60]} in `args` begins with a typographic dash; type two hyphens in its place"
             )
-        elif word.startswith("-") and "\xa0" in word:
+        if word.startswith("-") and "\xa0" in word:
             raise BadInput(
                 f"{word.split()[0][:60]} in `args` is followed by a no-break space; type a plain one"
             )
-        elif word.startswith("--"):
+        if word.startswith("--"):
             raise BadInput(
                 f"{word.split()[0][:60]} in `args` is no flag, or its quotes do not match; {_FORM}"
             )
-        elif not groups:
+        if place == 0:
             raise BadInput(f"`args` must be flags, and llmgw adds the program and the model itself; {_FORM}")
-        else:
-            groups[-1][1].append(word)
-    return groups
 
 
 def _check_value(name: str, value: str) -> None:

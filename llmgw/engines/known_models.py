@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+from llmgw.engines.arguments import arguments_of, flags_of
 from llmgw.engines.cuda import numbers
-from llmgw.engines.spec_flags import arguments_of, flags_of
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import CodePart, OwnCode, Weights
 

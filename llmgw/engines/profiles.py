@@ -13,10 +13,10 @@ from llmgw.engines.registry import ENGINES
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.names import EngineName
 from llmgw.proto.weights import Source, Weights
-from llmgw.util.errors import Refused
+from llmgw.util.errors import BadInput, Refused
 from llmgw.util.readable import format_size
 
-__all__ = ["Option", "check_fit", "engines_for", "notes_of", "options_of", "profiles_of"]
+__all__ = ["Option", "check_context", "check_fit", "engines_for", "notes_of", "options_of", "profiles_of"]
 
 _CHANGES_THE_RULES = ("GGML_CUDA_", "LLAMA_ARG_")
 """Variables with which llama.cpp may keep tensors off the GPU."""
@@ -72,18 +72,29 @@ def notes_of(spec: ModelSpec, weights: Weights, hardware: Hardware) -> list[str]
     return notes + memory_notes.notes(work, asked, options)
 
 
+def check_context(spec: ModelSpec, weights: Weights, profile: Profile) -> None:
+    """Refuses a context that the model was not trained for, or that its engine would refuse."""
+    work, engine = Workload.of(weights), ENGINES[profile.engine]
+    if work is None or _accepts(work, profile):
+        return
+    if (profile.context or 0) > work.shape.max_context:
+        raise BadInput(
+            f"`context` is {profile.context}, but the model was trained for {work.shape.max_context} tokens; "
+            f"use that or less, or scale its positions with {engine.command.LENGTHENS_CONTEXT[0]} in `args`"
+        )
+    # Such as VLLM_ALLOW_LONG_MAX_MODEL_LEN, which lifts the engine's own limit.
+    if not any("_LONG" in name for name in spec.env):
+        raise Refused(
+            f"`context` is {profile.context}, but {engine.title} accepts at most "
+            f"{fitting.limit_of(work, profile)} tokens for this model; use that or less"
+        )
+
+
 def check_fit(spec: ModelSpec, weights: Weights, hardware: Hardware) -> None:
-    """Refuses a written profile that is sure not to fit its GPUs, and a context that its engine would refuse."""
+    """Refuses a written profile that is sure not to fit its GPUs."""
     work = Workload.of(weights)
     if work is None:
         return
-    for option in options_of(spec, weights, hardware):
-        profile = option.profile
-        if not _accepts(work, profile) and not any("_LONG" in name for name in spec.env):
-            raise Refused(
-                f"`context` is {profile.context}, but {ENGINES[profile.engine].title} accepts at most "
-                f"{fitting.limit_of(work, profile)} tokens for this model; use that or less"
-            )
     if not spec.profiles or any(name.startswith(_CHANGES_THE_RULES) for name in spec.env):
         return
     for number, wish in enumerate(_wishes(spec, weights), 1):
@@ -106,10 +117,11 @@ def _wishes(spec: ModelSpec, weights: Weights) -> list[Profile]:
 
 
 def _accepts(work: Workload, profile: Profile) -> bool:
-    lengthening = ENGINES[profile.engine].command.LENGTHENS_CONTEXT
-    if profile.engine == "llamacpp" or arguments.lengthens_context(profile, lengthening):
+    if arguments.lengthens_context(profile, ENGINES[profile.engine].command.LENGTHENS_CONTEXT):
         return True
-    return (profile.context or 0) <= fitting.limit_of(work, profile)
+    # llama.cpp has no limit of its own. Its `limit_of` only caps the default.
+    limit = work.shape.max_context if profile.engine == "llamacpp" else fitting.limit_of(work, profile)
+    return (profile.context or 0) <= limit
 
 
 @lru_cache(maxsize=4096)

@@ -15,12 +15,6 @@ _LESS_MEMORY = re.compile(
 """In a flag's name. With such a flag, no need is sure."""
 
 
-def decimal_in(profile: Profile, *names: str) -> float | None:
-    """A flag's value, if it is a plain number. The engine has the last word on any other."""
-    value = arguments.value_in(profile, *names) or ""
-    return float(value) if re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", value) else None
-
-
 def longest_context(work: Workload) -> int:
     return work.shape.accepted_context or work.shape.max_context
 
@@ -40,7 +34,7 @@ def weight_bytes(work: Workload, size: int, profile: Profile, layout: Layout) ->
     each = (loaded - experts + experts / layout.data) / layout.tensor
     each += shape.replicated_size * (1 - 1 / layout.tensor)
     each = each * stage_share(shape, layout) * _padding(shape)
-    offloaded = (decimal_in(profile, "--cpu-offload-gb") or 0) * GIB
+    offloaded = (arguments.decimal_in(profile, "--cpu-offload-gb") or 0) * GIB
     return max(each - offloaded, 0) + shape.rotary_size + _adapter_bytes(work)
 
 

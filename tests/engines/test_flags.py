@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmgw.config import yamlfile
+from llmgw.engines import arguments
 from llmgw.engines.checks import Versions, check_settings, tidied
-from llmgw.proto.models import ModelsFile, ModelSpec
+from llmgw.engines.vllm.free_memory import utilization
+from llmgw.proto.models import ModelsFile, ModelSpec, Profile
 from llmgw.util.errors import BadInput
 
 JSON = '{"method": "mtp", "num_speculative_tokens": 1}'
@@ -142,3 +144,12 @@ def test_a_profile_takes_its_models_engine_and_args_need_one():
 def test_a_recipes_flag_for_trust_becomes_the_models_key():
     spec = read("profiles: [{args: --trust-remote-code --dtype half}]")
     assert (spec.trust_remote_code, spec.profiles[0].args) == (True, ["--dtype", "half"])
+
+
+@pytest.mark.parametrize("args", [["--gpu_memory_utilization=0.5"], ["--gpu-memory-util", "0.5"]])
+def test_the_planner_reads_a_flag_in_each_spelling_that_vllm_takes(args):
+    assert utilization(Profile(engine="vllm", args=args)) == 0.5
+
+
+def test_a_flag_of_llamacpp_is_no_abbreviation_of_a_longer_one():
+    assert not arguments.has(Profile(engine="llamacpp", args=["--reasoning", "off"]), "--reasoning-format")

@@ -9,8 +9,8 @@ from llmgw.artifacts.gguf_header import Header
 from llmgw.artifacts.shape import input_limit_of, shape_of
 from llmgw.artifacts.tree import LocalTree
 from llmgw.engines.memory import kv_bytes
-from llmgw.engines.node_kinds import Hardware
-from llmgw.engines.profiles import check_fit
+from llmgw.engines.profiles import check_context
+from llmgw.proto.models import Profile
 from llmgw.util.errors import Refused
 from tests.engines.catalogue import MODELS
 from tests.engines.shapes import H100, LLAMA_8B, checkpoint, config, profiles, quantised, spec_with
@@ -74,13 +74,18 @@ def test_the_default_context_is_one_that_the_engines_accept(settings, accepted):
 
 
 def test_a_context_that_vllm_would_refuse_is_refused_unless_it_is_told_otherwise():
-    weights, hardware = (
-        checkpoint(LLAMA_8B | {"max_position_embeddings": 40960} | YARN, 16),
-        Hardware((H100,)),
+    weights = checkpoint(LLAMA_8B | {"max_position_embeddings": 40960} | YARN, 16)
+    vllm, lifted = (
+        Profile(engine="vllm", context=65536),
+        spec_with(env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}),
     )
     with pytest.raises(Refused, match="vLLM accepts at most 40960 tokens"):
-        check_fit(spec_with(context=65536), weights, hardware)
-    check_fit(spec_with(context=65536, env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}), weights, hardware)
+        check_context(spec_with(), weights, vllm)
+    check_context(lifted, weights, vllm)
+    check_context(spec_with(), weights, Profile(engine="llamacpp", context=65536))
+    for engine in ("vllm", "llamacpp"):
+        with pytest.raises(Refused, match="was trained for"):
+            check_context(lifted, weights, Profile(engine=engine, context=weights.shape.max_context + 1))
 
 
 @pytest.mark.parametrize(

@@ -50,12 +50,11 @@ def check(spec: ModelSpec, profile: Profile) -> None:
     if profile.nodes > 1:
         raise BadInput("llama.cpp runs on one node; remove `nodes`")
     arguments.refuse_variables(spec, _OUR_VARIABLES)
-    for argument in profile.args:
-        flag = argument.partition("=")[0].replace("_", "-")
-        if flag in _OURS:
-            raise BadInput(f"`args` cannot hold {flag}: {_OURS[flag]}")
-        if spec.adapters and flag in ("--lora", "--lora-scaled"):
-            raise BadInput(f"`args` cannot hold {flag}: list every adapter under `adapters`")
+    arguments.refuse(profile, _OURS)
+    if spec.adapters:
+        arguments.refuse(
+            profile, dict.fromkeys(("--lora", "--lora-scaled"), "list every adapter under `adapters`")
+        )
     slots(profile)
 
 
@@ -66,21 +65,21 @@ def layout(profile: Profile) -> Layout:
 
 def slots(profile: Profile) -> int:
     """Each slot reserves a whole context, so only `--parallel` gives it more than the default."""
-    given = [
-        value for flag, value in zip(profile.args, [*profile.args[1:], ""], strict=False) if flag in _PARALLEL
-    ]
-    if given and not (given[-1].isascii() and given[-1].isdigit() and 0 < int(given[-1]) <= 256):
+    given = arguments.value_in(profile, *_PARALLEL)
+    if given is None:
+        return min(profile.slots or SLOTS, SLOTS)
+    if not (given.isascii() and given.isdigit() and 0 < int(given) <= 256):
         raise BadInput("--parallel needs a number from 1 to 256 as the next item of `args`")
-    return int(given[-1]) if given else min(profile.slots or SLOTS, SLOTS)
+    return int(given)
 
 
 def _slots_args(profile: Profile) -> list[str]:
-    return [] if any(flag in profile.args for flag in _PARALLEL) else ["--parallel", str(slots(profile))]
+    return [] if arguments.has(profile, *_PARALLEL) else ["--parallel", str(slots(profile))]
 
 
 def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: str | None) -> list[str]:
     line = _slots_args(profile) + parsers.args(spec, weights, profile)
-    if weights.task == "embed" and weights.pooling and "--pooling" not in profile.args:
+    if weights.task == "embed" and weights.pooling and not arguments.has(profile, "--pooling"):
         line += ["--pooling", weights.pooling]
     return line
 
@@ -101,7 +100,7 @@ def _command(shard: ShardSpec, setting: Setting) -> list[str]:
     line += ["--no-webui", "--no-slots", "--offline"]
     if setting.projector:
         line += ["--mmproj", setting.projector]
-    if setting.pooling and "--pooling" not in shard.profile.args:
+    if setting.pooling and not arguments.has(shard.profile, "--pooling"):
         line += ["--pooling", setting.pooling]
     if setting.lora_adapters:
         line += ["--lora-scaled", _unapplied(setting.adapters_in_order)]

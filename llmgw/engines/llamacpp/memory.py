@@ -2,6 +2,7 @@
 
 import math
 
+from llmgw.engines import arguments
 from llmgw.engines.llamacpp.command import CHECKPOINTS, PROMPT_CACHE_MIB, slots
 from llmgw.engines.memory import GIB, MIB, Workload, expert_share, kv_bytes, least_kv_bytes, need_from
 from llmgw.proto.estimate import Need
@@ -32,7 +33,7 @@ def need(work: Workload, profile: Profile, gpu_size: int | None) -> Need | None:
 
 def least(work: Workload, profile: Profile) -> int:
     shape = work.shape
-    if work.gguf_size is None or _OFF_THE_GPU.intersection(profile.args):
+    if work.gguf_size is None or arguments.has(profile, *_OFF_THE_GPU):
         return 0
     # Tables of embeddings stay with the CPU, and in the smallest Gemmas they are half of the file.
     weights = work.gguf_size * 0.9 - 2 * shape.vocabulary * shape.hidden_size
@@ -62,18 +63,9 @@ def longest_context(work: Workload) -> int:
     return min(work.shape.max_context, _LONGEST_INPUT)
 
 
-def _value(profile: Profile, *names: str) -> str:
-    given = [value for flag, value in zip(profile.args, profile.args[1:], strict=False) if flag in names]
-    return given[-1] if given else ""
-
-
 def _number(profile: Profile, usual: int, *names: str) -> int:
-    value = _value(profile, *names)
+    value = arguments.value_in(profile, *names) or ""
     return int(value) if value.isdecimal() and len(value) < 10 else usual
-
-
-def _has(profile: Profile, *names: str) -> bool:
-    return any(name in profile.args for name in names)
 
 
 def _cells(profile: Profile) -> int:
@@ -87,15 +79,15 @@ def _batch(work: Workload, profile: Profile) -> int:
 
 def _cache_scale(profile: Profile) -> float:
     """The size of the KV cache against one in 16 bits."""
-    keys = _CACHE_BITS.get(_value(profile, "-ctk", "--cache-type-k"), 16)
-    values = _CACHE_BITS.get(_value(profile, "-ctv", "--cache-type-v"), 16)
+    keys = _CACHE_BITS.get(arguments.value_in(profile, "-ctk", "--cache-type-k") or "", 16)
+    values = _CACHE_BITS.get(arguments.value_in(profile, "-ctv", "--cache-type-v") or "", 16)
     return (keys + values) / 32
 
 
 def _slot(work: Workload, profile: Profile, tokens: int) -> float:
     """What one slot keeps of so many tokens."""
     shape, beyond_window = work.shape, tokens
-    if shape.architecture.startswith(_SLIDING) and not _has(profile, "--swa-full"):
+    if shape.architecture.startswith(_SLIDING) and not arguments.has(profile, "--swa-full"):
         beyond_window = _batch(work, profile) + 256  # It rounds the window's cells up.
     return kv_bytes(shape, tokens, batch=beyond_window) * _cache_scale(profile) + shape.state_size
 
@@ -144,10 +136,14 @@ def _on_gpus(work: Workload, size: int, profile: Profile) -> Need:
     on_gpus = min(_number(profile, layers, *_GPU_LAYERS), layers)
     # Each GPU gets whole layers, and the last gets the output matrix too, which can weigh as much as two.
     part = min(1.0, (math.ceil(on_gpus / profile.gpu_count) + 2) / layers)
-    without_experts = layers if _has(profile, *_CPU_EXPERTS) else _number(profile, 0, *_CPU_EXPERT_LAYERS)
+    without_experts = (
+        layers if arguments.has(profile, *_CPU_EXPERTS) else _number(profile, 0, *_CPU_EXPERT_LAYERS)
+    )
     # Those are the first layers, so the last GPU is the last to be relieved.
     relieved = max(0.0, min(without_experts, layers) / layers - (1 - part))
     weights = size * (part - relieved * expert_share(shape)) + work.adapter_size * part + work.projector_size
-    cache = 0 if _has(profile, *_CPU_CACHE) else slots(profile) * _slot(work, profile, _cells(profile))
+    cache = (
+        0 if arguments.has(profile, *_CPU_CACHE) else slots(profile) * _slot(work, profile, _cells(profile))
+    )
     logits = 4 * shape.vocabulary * _batch(work, profile)
     return need_from(weights, cache * part, GIB + _compute(work, profile) + logits)

@@ -1,6 +1,6 @@
 """What llama.cpp does with a model's tool calls and reasoning. It builds a parser from the chat template."""
 
-from llmgw.engines import families
+from llmgw.engines import arguments, families
 from llmgw.engines.parsers import (
     OFF,
     TURNED_OFF,
@@ -54,9 +54,7 @@ def args(spec: ModelSpec, weights: Weights, profile: Profile) -> list[str]:
 
 
 def _given(spec: ModelSpec, profile: Profile | None) -> dict[str, str]:
-    """Each of the operator's arguments, and the one that follows it. llama.cpp takes no abbreviations."""
-    line = with_model_args(spec, "llamacpp", profile).args
-    return {flag.replace("_", "-"): value for flag, value in zip(line, [*line[1:], ""], strict=False)}
+    return arguments.values_of(with_model_args(spec, "llamacpp", profile).args)
 
 
 def _named_format(spec: ModelSpec) -> str | None:

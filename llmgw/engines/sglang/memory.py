@@ -4,7 +4,7 @@ from llmgw.engines import arguments, torch_memory
 from llmgw.engines.launch import cuda_memory, is_large
 from llmgw.engines.memory import GIB, MIB, Workload, kv_bytes, need_from
 from llmgw.engines.sglang import command
-from llmgw.engines.torch_memory import cache_scale, decimal_in, longest_context, stage_share, weight_bytes
+from llmgw.engines.torch_memory import cache_scale, longest_context, stage_share, weight_bytes
 from llmgw.proto.estimate import Need
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import Shape
@@ -43,7 +43,7 @@ def least(work: Workload, profile: Profile) -> int:
 
 def usable(profile: Profile) -> float:
     """What it sets aside is part of the need, so only the driver's own memory is left out."""
-    return min(decimal_in(profile, _FRACTION) or 1.0, 0.98)
+    return min(arguments.decimal_in(profile, _FRACTION) or 1.0, 0.98)
 
 
 def can_share(profile: Profile) -> bool:
@@ -53,12 +53,12 @@ def can_share(profile: Profile) -> bool:
 def can_split(shape: Shape, profile: Profile) -> bool:
     layout = command.layout(profile)
     ranks = layout.tensor * layout.data if layout.shares_experts else layout.tensor
-    by_expert = int(decimal_in(profile, "--ep-size", "--expert-parallel-size") or 1) or 1
+    by_expert = int(arguments.decimal_in(profile, "--ep-size", "--expert-parallel-size") or 1) or 1
     return torch_memory.can_split(shape, layout, max(ranks // by_expert, 1), shape.block_size)
 
 
 def _batch(profile: Profile, gpu_size: int | None) -> int:
-    if given := decimal_in(profile, "--chunked-prefill-size"):
+    if given := arguments.decimal_in(profile, "--chunked-prefill-size"):
         return int(given)
     size = gpu_size or 80 * GIB
     for below, batch in ((35 * GIB, 2048), (60 * GIB, 4096), (160 * GIB, 8192)):

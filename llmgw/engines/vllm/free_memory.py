@@ -1,11 +1,9 @@
 """How much of a GPU vLLM must find free. The planner and the memory estimate both go by it."""
 
-import re
-
+from llmgw.engines import arguments
 from llmgw.proto.models import Profile
 
 _GIB = 2**30
-_UTILIZATION = re.compile(r"--gpu[-_]memory[-_]utilization[= ]([01]?\.[0-9]+|1)(?!\S)")
 
 DRIVER_MEMORY = _GIB // 2
 """About what the driver keeps of a GPU. nvidia-smi counts it in the GPU's size, and CUDA does not."""
@@ -13,8 +11,7 @@ DRIVER_MEMORY = _GIB // 2
 
 def utilization(profile: Profile) -> float:
     """The part of a whole GPU that vLLM takes."""
-    given = _UTILIZATION.findall(" ".join(profile.args))
-    return min(float(given[-1]), 1.0) if given else 0.92
+    return min(arguments.decimal_in(profile, "--gpu-memory-utilization") or 0.92, 1.0)
 
 
 def tolerated(profile: Profile, size: int) -> int:

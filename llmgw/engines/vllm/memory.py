@@ -7,7 +7,7 @@ from llmgw.engines import arguments, torch_memory
 from llmgw.engines.arguments import Layout
 from llmgw.engines.launch import is_large
 from llmgw.engines.memory import GIB, Workload, full_layers, need_from, token_bytes
-from llmgw.engines.torch_memory import cache_scale, decimal_in, longest_context, stage_share, weight_bytes
+from llmgw.engines.torch_memory import cache_scale, longest_context, stage_share, weight_bytes
 from llmgw.engines.vllm import command, free_memory
 from llmgw.proto.estimate import Need
 from llmgw.proto.models import Profile
@@ -89,7 +89,7 @@ def _cache(work: Workload, profile: Profile, layout: Layout, in_flight: int) -> 
     if arguments.has(profile, "--speculative-config", "-sc"):
         full += shape.draft_layers or 1
     cache: float = full * tokens * token_bytes(shape, layout.tensor)
-    cache /= decimal_in(profile, "--decode-context-parallel-size", "-dcp") or 1
+    cache /= arguments.decimal_in(profile, "--decode-context-parallel-size", "-dcp") or 1
     cache += sliding * in_windows * token_bytes(shape, layout.tensor, sliding=True)
     # The compressors' pages are of several sizes, and are padded to share one pool.
     compressors = 1.3 * shape.compressor_size * min(tokens, in_flight)
