@@ -5,7 +5,7 @@ from sqlalchemy import select
 from llmgw.control import events
 from llmgw.control.access import sign_in
 from llmgw.proto.events import EventQuery
-from llmgw.store import accounts, claims, keys, labels, models, nodes, slurm
+from llmgw.store import accounts, claims, keys, labels, models, nodes, replicas, slurm
 from llmgw.store.tables import claims as any_table
 from tests.dashboard.reading import MARKUP, confirm, get, post
 
@@ -112,6 +112,9 @@ async def test_nodes_are_labelled_reclaimed_and_removed(room):
     assert in_force["team"] == "speech lab" and "llmgw.io/pdu" not in in_force
     await post(browser, "/reclaim", nodes="gpu032")
     assert read(room, slurm.member, "gpu032").phase != "lent"
+    with room.cluster.store.writing() as db:
+        for replica in replicas.on_node(db, "gpu004"):
+            replicas.set_answers(db, replica.id, False)
     await post(browser, "/remove-node", node="gpu004")
     assert read(room, nodes.get, "gpu004") is None
 
