@@ -48,6 +48,7 @@ class _Envelope(msgspec.Struct, gc=False):
     max_tokens: msgspec.Raw = _NOTHING
     max_completion_tokens: msgspec.Raw = _NOTHING
     max_output_tokens: msgspec.Raw = _NOTHING
+    encoding_format: str | None = None
     # Strictly typed: an engine would take "true" or 1 for a stream too, and its usage would go uncounted.
     stream: bool | None = None
     stream_options: _StreamOptions | msgspec.UnsetType | None = msgspec.UNSET
@@ -65,6 +66,10 @@ class Body:
 
     def __init__(self, content: bytes) -> None:
         self.asked = asked = _envelope.decode(content)
+        if asked.encoding_format in ("bytes", "bytes_only"):
+            # vLLM would answer with bare numbers, in which neither a cut nor the usage can be seen.
+            message = "the gateway relays only JSON; use `base64` or `float`"
+            raise ApiError(400, "invalid_request", message, param="encoding_format")
         self.content = content
         self.model = asked.model
         self.stream = bool(asked.stream)

@@ -9,6 +9,7 @@ from llmgw.gateway.body import Body
 from llmgw.gateway.events import Events, data_of
 from llmgw.gateway.streams import Stream, reported
 from llmgw.gateway.usage import FLAT_OBJECT, UNREADABLE, Usage
+from llmgw.gateway.validity import GIVEN_UP, leniently
 from llmgw.relay.errors import ApiError
 
 MAX_TEXT = 4 * 2**20
@@ -54,6 +55,7 @@ class _Chunk(msgspec.Struct, gc=False):
     usage: Usage | None = None
     timings: _Timings | None = None
     error: Any = None
+    object: Any = None
 
 
 _decode = msgspec.json.Decoder(_Chunk).decode
@@ -117,16 +119,15 @@ class ChunkStream(Stream):
             self.completion += 1
             return event
         self.event_count += 1
-        if chunk.error:
-            self.error = reported(chunk.error)
+        if chunk.error or chunk.object == "error":
+            self.error = reported(chunk.error or leniently(payload))
             return b""
         if not self._first:
             self._first = payload
         last = not chunk.choices
         repeated = 0
         for choice in chunk.choices or ():
-            if choice.finish_reason in ("abort", "error"):
-                # vLLM and SGLang end their streams so when they shut down, and a client would see no fault.
+            if choice.finish_reason in GIVEN_UP:
                 self.error = reported("its engine gave the request up")
                 return b""
             text = choice.text

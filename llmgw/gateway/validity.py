@@ -9,9 +9,18 @@ from llmgw.gateway.usage import UNREADABLE, Usage
 
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 
+GIVEN_UP = ("abort", "error")
+"""vLLM and SGLang give these as `finish_reason` when they shut down, and a client would see no fault."""
+
 
 class NoAnswer(Exception):
     """A backend sent something that is no answer. The text quotes none of it, so it may be logged."""
+
+
+class _Choice(msgspec.Struct, gc=False):
+    """How one choice of a chat or a completion ended."""
+
+    finish_reason: Any = None
 
 
 class Answer(msgspec.Struct, gc=False):
@@ -20,6 +29,7 @@ class Answer(msgspec.Struct, gc=False):
     usage: Usage | None = None
     error: Any = None
     object: Any = None
+    choices: list[_Choice] | None = None
 
     @property
     def is_error(self) -> bool:
@@ -58,8 +68,13 @@ def read_answer(whole: bytes, expected: bytes) -> Answer:
             raise NoAnswer("it sent JSON that is no answer") from None
         fields = found if isinstance(found, dict) else {}
         answer = Answer(error=fields.get("error"), object=fields.get("object"))
-    if answer.usage is None and not (answer.error or expected in whole):
+    if answer.object == "error" and not answer.error:
+        # SGLang, and older versions of vLLM, put an error's fields at the top.
+        answer.error = leniently(whole)
+    if answer.choices == [] or (answer.usage is None and not (answer.error or expected in whole)):
         raise NoAnswer("it sent JSON that is no answer")
+    if any(choice.finish_reason in GIVEN_UP for choice in answer.choices or ()):
+        raise NoAnswer("its engine gave the request up")
     return answer
 
 

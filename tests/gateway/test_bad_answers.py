@@ -19,8 +19,9 @@ from tests.gateway.scripted import DONE, DROP, Whole, chunk, typed
 from tests.gateway.test_faults import request
 
 PAGE, CUT = b"<!DOCTYPE html><h1>Sign in</h1>", b'{"choices": [{"message": {"content": "Hel'
+FLAT_ERROR = b'{"object": "error", "message": "[0] failed", "code": 500}'
 BODIES = [PAGE, b"", b"\n", CUT, b"OK", b"null", b"{}", b"[]", b'{"error": {"message": "overloaded"}}']
-BODIES += [b'{"detail": "Not Found"}', b'{"status": "ok"}']
+BODIES += [b'{"detail": "Not Found"}', b'{"status": "ok"}', b'{"choices": []}', FLAT_ERROR]
 GOOD = [chunk("b", finish="stop"), DONE]
 
 
@@ -45,12 +46,14 @@ def test_no_api_passes_on_a_page_an_empty_body_or_cut_json(gateway, script, engi
         (False, [Whole(PAGE)]),
         (False, [Whole(PAGE * 100_000)]),
         (False, GOOD),
-        (True, [Whole({"choices": []})]),
+        (False, [Whole({"choices": [{"message": {"content": "ha"}, "finish_reason": "abort"}]})]),
+        (True, [Whole({"choices": [{}]})]),
+        (True, [b"data: %b\n\n" % FLAT_ERROR, DONE]),
         (True, [DONE]),
         (True, [b"data: %b\n\n" % CUT, DONE]),
         (True, [b"data: %b\n\n" % PAGE, DONE]),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_another_backend_answers_and_the_bad_one_is_left_out(gateway, script, stream, bad):
     gateway.serve(route("chat", script.backend(), script.backend()))
@@ -117,6 +120,13 @@ def test_an_unusual_answer_that_clients_can_read_passes(gateway, script, path, b
     gateway.serve(route("chat", script.backend()))
     script.answers.append([Whole(body)])
     assert gateway.http.post(f"/v1/{path}", json={"model": "chat"}).content == body
+
+
+def test_embeddings_that_would_not_be_json_are_refused_before_a_backend_computes_them(gateway, script):
+    gateway.serve(route("chat", script.backend()))
+    answer = gateway.http.post("/v1/embeddings", json={"model": "chat", "encoding_format": "bytes"})
+    assert (answer.status_code, script.seen) == (400, [])
+    assert "base64" in answer.json()["error"]["message"]
 
 
 def test_a_stream_with_the_wrong_content_type_or_with_pings_that_are_not_json_passes(gateway, script):

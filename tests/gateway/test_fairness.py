@@ -66,7 +66,7 @@ def test_a_client_that_stops_reading_gives_its_slot_to_another_key_but_not_to_it
 def test_it_also_gives_way_where_the_queue_is_the_endpoints_own(gateway, script):
     def after_the_first():
         until(lambda: script.seen[0].left)
-        yield Whole({"choices": []})
+        yield Whole({"choices": [{}]})
 
     gateway.serve(route("chat", script.backend()), keys=(KEY, OTHER))
     script.answers += [itertools.repeat(chunk("x" * 100_000)), after_the_first()]

@@ -25,7 +25,7 @@ from tests.gateway.harness import HELLO, KEY, entry, route
 from tests.gateway.scripted import DONE, DROP, HANG, Script, Whole, chunk, counts
 from tests.runner.harness import Site
 
-ANSWER = Whole({"choices": [], "usage": counts(2, 1)})
+ANSWER = Whole({"choices": [{}], "usage": counts(2, 1)})
 LARGE = Whole({"usage": counts(2, 1), "choices": ["x" * 2 * HELD_WHOLE]})
 END = [chunk("b", finish="stop"), DONE]
 NO_OPTIONS = Whole({"error": {"message": "unknown field stream_options"}}, 400)
