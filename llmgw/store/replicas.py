@@ -150,11 +150,12 @@ def set_answers(db: Connection, id: str, answers: bool) -> None:
     operations.wake(db, replica_ref(id))
 
 
-def set_leaving(db: Connection, leaving: Sequence[fleet.Leaving]) -> None:
+def set_leaving(db: Connection, leaving: Sequence[fleet.Leaving], but: frozenset[str] = frozenset()) -> None:
+    """No other replica is leaving. Those in `but` stay as they are."""
     wanted = {each.replica: (each.why, each.stops_at, each.blocked) for each in leaving}
     rows = db.execute(select(replicas).where(replicas.c.leaving.is_not(None)))
     stored = {row.id: (row.leaving, row.stops_at, bool(row.blocked)) for row in rows}
-    for id in wanted.keys() | stored.keys():
+    for id in (wanted.keys() | stored.keys()) - but:
         if wanted.get(id) != stored.get(id):
             why, stops_at, waits = wanted.get(id, (None, None, False))
             values = {"leaving": why, "stops_at": stops_at, "blocked": waits}

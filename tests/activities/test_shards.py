@@ -29,7 +29,7 @@ def fake_sglang(path):
 
 async def test_sglang_gets_its_gpus_present_index_and_its_share_and_frees_it(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "RELEASE_PATIENCE", 0)
-    pki, smi = harness.AgentContext(tmp_path), NvidiaSmi(tmp_path / "smi", gpus(2, memory=81920))
+    pki, smi = harness.Site(tmp_path), NvidiaSmi(tmp_path / "smi", gpus(2, memory=81920))
     (tmp_path / "config.json").write_text('{"a": 1}')
     settings = {
         "pki": pki.node.folder,

@@ -185,6 +185,7 @@ def test_an_error_names_the_file_the_line_and_the_fix(more, message):
         (b"GGUF\x03\x00", "line 1: the control character U+0003"),
         ("a:\n  b:\n\tc: 1\n", "line 3: YAML allows no tab here"),
         (f"```yaml\n{CHAT}```", "line 1: this ``` belongs to the page"),
+        ("a: !%ed%a0%80 b\n", "line 1: a !tag here"),
         ("a: &a [*a]", "line 1: no &anchor above"),
         ("<<: {}\n" * 20_000, "line 2: `<<` is repeated"),
         ("[" * 100_000, " 40 deep"),

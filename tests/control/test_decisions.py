@@ -203,6 +203,27 @@ def test_an_overtaken_plan_stops_a_replica_only_if_its_reasons_stand(db, state, 
     assert replicas.get(db, old.id).phase == ("stopping" if meanwhile == "another change" else "serving")
 
 
+def test_an_overtaken_plan_leaves_a_blocked_drain_as_it_is(db, state):
+    add_nodes(db, "a")
+    serve(db, state)
+    drains.drain(db, state.config, "test", "a", DrainRequest())
+    reconcile(db, state)
+    (blocked,) = replicas.blocked(db)
+    proposal = propose(db, state.config, time.time())
+    drains.drain(db, state.config, "test", "a", DrainRequest(deadline=3600))
+    assert not commit(db, proposal)
+    assert replicas.blocked(db) == [blocked]
+
+
+def test_a_schedule_is_not_stored_if_slurm_was_disabled_during_its_forecast(store, state):
+    request = ScheduleRequest(name="n", nodes=["a"], days="daily", opens="01:00", closes="02:00", zone="UTC")
+    with store.writing() as db:
+        put = schedules.prepare_put(db, state.config, "test", request)
+        cluster.disable(db, "test")
+        with pytest.raises(Refused):
+            put(db)
+
+
 @pytest.mark.parametrize("called_off", [False, True])
 def test_an_overtaken_plan_preempts_only_for_a_model_that_is_still_wanted(db, state, called_off):
     add_nodes(db, "a")

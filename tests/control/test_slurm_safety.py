@@ -168,6 +168,17 @@ def test_the_key_waits_for_a_lent_node_that_is_silent_or_old_and_the_status_says
     assert key(db) != FIRST_KEY
 
 
+def test_the_key_stays_if_a_node_was_lent_since_the_change_was_decided(db):
+    converge(db, "head")
+    slurm.configure(db, key_due=True)
+    report(db, "head", applied=told(db, "head").digest, key_number=0)
+    before, advance = slurm.settings(db).key_number, orders.prepare_advance(db)
+    assert orders.Picture.read(db).key_can_change
+    slurm.save(db, slurm.member(db, "a"), phase="lent")
+    assert advance(db) is None
+    assert slurm.settings(db).key_number == before
+
+
 def test_a_silent_node_that_is_not_lent_holds_up_no_key(db):
     nodes.set_presence(db, "a", "lost")
     remove_b(db)

@@ -105,6 +105,7 @@ def test_a_download_resumes_after_the_server_is_killed(new_cluster, shared_cache
         cluster.run("ctl", "operations", "model/chat")
         assert reached <= hub.starts("tiny-F16.gguf")[-1] <= half
     assert cluster.answers()
+    cluster.close()
     shutil.rmtree(cache)
 
 

@@ -30,6 +30,8 @@ class Proposal:
     plan: Plan
     placements: dict[str, models.Placement]
     """Those that differ from what is stored."""
+    undecided: frozenset[str] = frozenset()
+    """Replicas on their way out of which the plan no longer speaks. What is stored of them stays."""
 
 
 def propose(db: Connection, config: ServerConfig, now: float) -> Proposal:
@@ -82,7 +84,7 @@ def _write(db: Connection, proposal: Proposal) -> None:
         models.set_made_room(db, start.model, False)
     if plan.start:
         operations.replan(db)
-    replicas.set_leaving(db, plan.leaving)
+    replicas.set_leaving(db, plan.leaving, proposal.undecided)
     for name, placement in proposal.placements.items():
         models.set_placement(db, name, placement)
         # Whether requests should wait for it depends on this.
@@ -150,4 +152,5 @@ def _still_valid(db: Connection, proposal: Proposal) -> Proposal:
         proposal,
         plan=replace(plan, start=tuple(starts), stop=tuple(stops), leaving=tuple(leaving)),
         placements={name: each for name, each in proposal.placements.items() if same_model(name)},
+        undecided=frozenset(each.replica for each in plan.leaving) - {each.replica for each in leaving},
     )

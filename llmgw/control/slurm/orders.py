@@ -384,7 +384,7 @@ def prepare_advance(db: Connection) -> Change[ClusterIntent | None]:
 
     def advance(db: Connection) -> ClusterIntent | None:
         if step:
-            if slurm.settings(db) == settings:
+            if slurm.settings(db) == settings and slurm.members(db) == picture.members:
                 step(db)
             return None
         if picture.behind:

@@ -81,6 +81,10 @@ def prepare_put(
     forecast = _forecast(db, config, ids, request.force)
 
     def put(db: Connection) -> ScheduleView:
+        # Slurm may have been disabled, or a node taken out, during the forecast.
+        handover.enabled(db)
+        for id in ids:
+            handover.require(db, id)
         schedule = Schedule(
             name=request.name,
             nodes=ids,
