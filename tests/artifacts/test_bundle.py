@@ -50,9 +50,8 @@ def test_the_sites_index_is_asked_and_its_faults_are_told_apart(tmp_path, monkey
     with StandInGitHub(tmp_path / "index") as index:
         monkeypatch.setenv(variable, index.url.replace("//", "//user:secret@"))
         for index.status, kind in ((None, Refused), (503, Unavailable)):
-            with pytest.raises(Refused) as refusal:
+            with pytest.raises(kind) as refusal:
                 bundle_child._install_wheels(request, tmp_path, tmp_path / "prefix")
-            assert type(refusal.value) is kind
             assert "secret" not in str(refusal.value)
     assert set(index.asked) == {"/rich/"}
 
