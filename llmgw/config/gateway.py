@@ -4,8 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
-from llmgw.proto.address import ServerAddress, check_host
+from llmgw.proto.address import check_host
 from llmgw.proto.base import Settings
+from llmgw.proto.names import ServerAddress
 from llmgw.proto.paths import FilePath
 from llmgw.proto.runner import MAX_BODY
 from llmgw.proto.units import Duration, Size

@@ -10,10 +10,10 @@ from pydantic import AfterValidator, Field, model_validator
 
 from llmgw.config.gateway import TLS_FILES, GatewaySettings, Tls
 from llmgw.config.services import StoreUrl, TemporalSettings, passwords_in
-from llmgw.proto.address import AGENT_API_PORT, Address, Host
+from llmgw.proto.address import AGENT_API_PORT, Address
 from llmgw.proto.base import Settings
 from llmgw.proto.facility import FacilitySettings
-from llmgw.proto.names import BUILDS, EngineName
+from llmgw.proto.names import BUILDS, EngineName, Host
 from llmgw.proto.paths import FilePath
 from llmgw.proto.units import Duration
 from llmgw.util.errors import BadInput

@@ -218,6 +218,8 @@ def read_tree(content: bytes, name: str) -> Node:
     except yaml.reader.ReaderError:
         raise builder.refuse(*_why_not_text(content)) from None
     except UnicodeDecodeError:
-        raise builder.refuse(builder.line, "a !tag here holds %-escapes that are not UTF-8; remove it") from None
+        raise builder.refuse(
+            builder.line, "a !tag here holds %-escapes that are not UTF-8; remove it"
+        ) from None
     except yaml.MarkedYAMLError as error:
         raise builder.refuse(*_why_not_yaml(content, error, builder.line)) from None

@@ -2,9 +2,7 @@
 
 import ipaddress
 import re
-from typing import Annotated, NamedTuple
-
-from pydantic import AfterValidator
+from typing import NamedTuple
 
 AGENT_API_PORT = 7443
 _HOST_NAME = re.compile(r"[A-Za-z0-9_]([A-Za-z0-9_.-]{0,251}[A-Za-z0-9_.])?")
@@ -55,9 +53,3 @@ class Address(NamedTuple):
         if not self.is_wildcard:
             return self
         return Address("::1" if ":" in self.host else "127.0.0.1", self.port)
-
-
-ServerAddress = Annotated[str, AfterValidator(lambda text: str(Address.parse(text, AGENT_API_PORT)))]
-
-
-Host = Annotated[str, AfterValidator(check_host)]

@@ -5,9 +5,8 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from llmgw.proto.address import Host, ServerAddress
 from llmgw.proto.base import Settings
-from llmgw.proto.names import Device, EngineName, FabricName, Labels, NodeId
+from llmgw.proto.names import Device, EngineName, FabricName, Host, Labels, NodeId, ServerAddress
 from llmgw.proto.paths import FilePath
 from llmgw.proto.units import Power
 

@@ -8,12 +8,11 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import Field
 
-from llmgw.proto.address import Host
 from llmgw.proto.base import Message
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.fleet import Phase
 from llmgw.proto.models import Profile
-from llmgw.proto.names import ReplicaId
+from llmgw.proto.names import Host, ReplicaId
 from llmgw.proto.weights import ServedWeights, Task
 
 NAMESPACE = "default"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, StringConstraints
 
+from llmgw.proto.address import AGENT_API_PORT, Address, check_host
 from llmgw.util.errors import did_you_mean
 
 
@@ -87,3 +88,7 @@ FABRIC_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"
 FabricName = Annotated[str, StringConstraints(pattern=FABRIC_NAME)]
 ReplicaId = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")]
 Sha256 = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+
+
+ServerAddress = Annotated[str, AfterValidator(lambda text: str(Address.parse(text, AGENT_API_PORT)))]
+Host = Annotated[str, AfterValidator(check_host)]

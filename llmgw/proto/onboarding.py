@@ -5,13 +5,13 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, StringConstraints
 
-from llmgw.proto.address import Address, ServerAddress
+from llmgw.proto.address import Address
 from llmgw.proto.agent_api import Certificates
 from llmgw.proto.agent_config import AgentConfig, MachineSettings
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Ref, Seen
 from llmgw.proto.doctor import FabricSuggestion
-from llmgw.proto.names import FabricName, NodeId
+from llmgw.proto.names import FabricName, NodeId, ServerAddress
 from llmgw.proto.views import Body
 
 INSTALL_ROOT = Path("/opt/llmgw")

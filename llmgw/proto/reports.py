@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from llmgw.proto.address import Host
 from llmgw.proto.base import Message
-from llmgw.proto.names import EngineName, FabricName, ReplicaId, engine_named
+from llmgw.proto.names import EngineName, FabricName, Host, ReplicaId, engine_named
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm_node import SlurmReport
 

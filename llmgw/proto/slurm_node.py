@@ -4,10 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
-from llmgw.proto.address import Host
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
-from llmgw.proto.names import NodeId
+from llmgw.proto.names import Host, NodeId
 
 Text = Annotated[str, StringConstraints(max_length=2000)]
 Token = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.+-]{1,64}$")]

@@ -4,7 +4,6 @@ from typing import Literal
 
 from pydantic import ConfigDict, Field
 
-from llmgw.proto.address import ServerAddress
 from llmgw.proto.agent_api import Certificates
 from llmgw.proto.base import Message, Settings
 from llmgw.proto.doctor import FabricSuggestion
@@ -12,7 +11,7 @@ from llmgw.proto.estimate import Estimate
 from llmgw.proto.files import Transfer
 from llmgw.proto.insight import Move
 from llmgw.proto.models import Count, ModelList
-from llmgw.proto.names import Name, NodeId
+from llmgw.proto.names import Name, NodeId, ServerAddress
 
 NodeState = Literal["ready", "cordoned", "draining", "drained", "unreachable", "lost"]
 ReplicaState = Literal["pending", "starting", "serving", "restarting", "unreachable", "stopping", "failed"]

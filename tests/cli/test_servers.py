@@ -31,6 +31,7 @@ from tests.support.postgres import PASSWORD
 pytestmark = pytest.mark.real
 
 TEMPORAL = {"address": "127.0.0.1:1", "api_key": "sesame"}
+HTTPS = {"tls": "cluster"}
 
 
 class Machine:
@@ -68,7 +69,7 @@ def _own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def old(tmp_path):
     """A cluster on SQLite, with something of everything."""
-    machine = Machine(tmp_path / "old")
+    machine = Machine(tmp_path / "old", gateway=HTTPS)
     cluster = open_state(load_config(machine.file))
     with closing(cluster.store) as store, store.writing() as db:
         busy.fill(db, cluster)
@@ -77,7 +78,7 @@ def old(tmp_path):
 
 @pytest.fixture
 def first(tmp_path, store_on_postgres):
-    machine = Machine(tmp_path / "first", store=store_on_postgres, temporal=TEMPORAL)
+    machine = Machine(tmp_path / "first", store=store_on_postgres, temporal=TEMPORAL, gateway=HTTPS)
     machine.open()
     return machine
 
@@ -116,7 +117,7 @@ def test_a_moved_store_has_every_row_and_no_slip_brings_back_an_old_or_an_empty_
 def test_a_password_that_every_user_can_read_is_pointed_out(old, postgres, mode):
     old.file.chmod(mode)
     assert "chmod" not in old.run("init", "--no-systemd").stderr
-    old.configure(store=postgres.database())
+    old.configure(store=postgres.database(), gateway=HTTPS)
     for command in (["move-store"], ["init", "--no-systemd"]):
         assert ("run `chmod 600` on it" in old.run(*command).stderr) == (mode == 0o644)
 
@@ -155,7 +156,7 @@ def test_a_joined_server_has_the_clusters_authority_secrets_and_settings_and_a_k
         facility={"budgets": {"rack:r1": "17.3 kW"}, "estimates": {"gpu_power": {"h100": "700W"}}},
         engines={"vllm": {"version": "0.32.0"}},
         timings={"lost_after": "1.5m"},
-        gateway={"max_body": "10MiB"},
+        gateway=HTTPS | {"max_body": "10MiB"},
     )
     first.run("invite", invitation := tmp_path / "invitation")
     second = Machine(tmp_path / "second", agent_listen="127.0.0.1:7444")
@@ -261,13 +262,13 @@ def test_a_server_does_not_join_again_on_the_store_from_before_a_restore(first, 
     restored.run("invite", invitation := tmp_path / "new")
     with pytest.raises(Refused, match="If the cluster was restored into it, change that line"):
         second.run("join", invitation, "--no-systemd")
-    second.configure(store=f"{url}?connect_timeout=9", temporal=TEMPORAL)
+    second.configure(store=f"{url}?connect_timeout=9", temporal=TEMPORAL, gateway=HTTPS)
     assert "has joined already" in second.run("join", invitation, "--no-systemd").stderr
 
 
 def test_a_join_says_which_listeners_it_opens_wider_than_the_first_servers(first, tmp_path):
     fixed = {"listen": "192.0.2.1:8080", "agent_listen": "192.0.2.1:7443"}
-    first.configure(store=load_config(first.file).store, temporal=TEMPORAL, **fixed)
+    first.configure(store=load_config(first.file).store, temporal=TEMPORAL, gateway=HTTPS, **fixed)
     first.run("invite", invitation := tmp_path / "invitation")
     said = Machine(tmp_path / "second").run("join", invitation, "--no-systemd").stderr
     assert "`listen` is 0.0.0.0:8080" in said and "`agent_listen`" not in said
