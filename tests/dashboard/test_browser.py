@@ -58,7 +58,7 @@ def test_a_rack_is_held_and_released_each_after_its_dry_run(page, cluster):
     dialog, node = page.get_by_role("dialog"), page.locator("#node-n1")
     page.get_by_role("link", name="Hold rack:r1").click()
     dialog.get_by_label("Also move").check()
-    expect(dialog.get_by_role("row", name=re.compile("stop chat n1"))).to_be_visible()
+    expect(dialog.get_by_role("row", name=re.compile("unplaced chat n1 .* last replica"))).to_be_visible()
     dialog.get_by_label("Also move").uncheck()
     dialog.get_by_label("Reason").fill(MARKUP)
     expect(dialog).to_contain_text("Nothing would move.")
