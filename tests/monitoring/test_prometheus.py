@@ -13,10 +13,13 @@ import yaml
 
 from llmgw.api import metrics
 from llmgw.control.access import accounts, personal_tokens
+from llmgw.control.models import changes
 from llmgw.proto.accounts import NewAccount, TokenRequest
+from llmgw.proto.models import ModelSpec
 from tests.support import prometheus
 from tests.support.admin import ROOT
 from tests.support.places import CHECKOUT
+from tests.support.stored import at_once
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
@@ -51,6 +54,8 @@ def listening(program, *flags):
 @pytest.fixture
 def http(filled, serving, tmp_path):
     with filled.store.writing() as db:
+        far = ModelSpec(name="far", endpoints=["http://127.0.0.1:1/v1"])
+        at_once(db, changes.prepare_model, "test", far, None)
         accounts.add(db, "admin", NewAccount(login="metrics", role="viewer"))
         token = personal_tokens.create(db, ROOT, TokenRequest(name="discovery", account="metrics")).token
     (tmp_path / "llmgw.token").write_text(token + "\n")

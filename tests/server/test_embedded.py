@@ -35,7 +35,7 @@ def test_nor_does_going_back_from_a_temporal_of_your_own(tmp_path, monkeypatch):
     listeners = {key: f"127.0.0.1:{free_port()}" for key in ("admin_listen", "agent_listen")}
     config = ServerConfig(state_dir=tmp_path, temporal={"address": "127.0.0.1:1"}, **listeners)
     monkeypatch.setattr("llmgw.server.app.serve", lambda _, admin, *rest: admin.close() or 1 / 0)
-    monkeypatch.setattr(main, "lasting", nullcontext)
+    monkeypatch.setattr(main, "freeze_imports", nullcontext)
     with pytest.raises(ZeroDivisionError):
         main.run(config)
     assert not stale.exists()

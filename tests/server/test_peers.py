@@ -24,6 +24,7 @@ from llmgw.server.cache_upkeep import CacheUpkeep
 from llmgw.server.copies import Copies
 from llmgw.store import lost_files, nodes, operations
 from llmgw.util.errors import NotFound, Refused, Unavailable
+from tests.artifacts.conftest import hub  # noqa: F401
 from tests.artifacts.models import save_gguf
 from tests.support import stored
 from tests.support.agent_apis import agent_apis
@@ -126,11 +127,11 @@ async def test_a_node_can_give_back_only_a_lost_file_and_only_its_true_bytes(bot
     assert a.cache.has(blob) and await a.store.read(lost_files.every) == []
 
 
-async def test_a_prune_on_one_server_reaches_the_others(both):
+async def test_a_prune_on_one_server_reaches_the_others(both, hub, tmp_path):  # noqa: F811
+    hub.add("org/old", save_gguf(tmp_path / "old" / "m.gguf").parent)
     a, b = (Cluster(each.config, each.store, each.authority, each.cache, each.credentials) for each in both)
     blob = b.cache.put("old", b"x")
     contents.record(b.cache, contents.Contents(source="hf:org/old", blobs=[blob]))
-    b.cache.kept.keep_note("hub", "reached", b"true")
     await asyncio.to_thread((upkeep := CacheUpkeep(b)).follow_prunes)
     assert b.cache.has(blob)
     await asyncio.to_thread(cache.prune, a, "ada", dry_run=False)

@@ -45,7 +45,7 @@ async def test_every_recorded_history_replays():
 
 async def test_a_workflow_that_has_changed_its_steps_fails_the_replay(monkeypatch):
     async def elsewhere(self, _, call, argument):
-        return await self.stored(call, argument)
+        return await self.local_activity(call, argument)
 
     monkeypatch.setattr(Operation, "on_node", elsewhere)
     (file, *_) = (each for each in FILES if each.name == "InstallEngine.json.gz")
