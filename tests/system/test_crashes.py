@@ -82,9 +82,10 @@ def test_a_download_resumes_after_the_server_is_killed(new_cluster, shared_cache
     model = gguf_of(shared_cache, QUICK_CHAT)
     (tmp_path / "repo").mkdir()
     shutil.copy(model, tmp_path / "repo" / "tiny-F16.gguf")
-    # All that the shared cache has but this model.
+    # All that the shared cache has but this model, and the real engines' many files.
     cache = tmp_path / "cache"
-    shutil.copytree(shared_cache, cache, symlinks=True, copy_function=_link, ignore=lambda *_: [model.name])
+    left_out = shutil.ignore_patterns(model.name, "real-engines")
+    shutil.copytree(shared_cache, cache, symlinks=True, copy_function=_link, ignore=left_out)
     half = model.stat().st_size // 2
     with StandInHub() as hub:
         hub.add("org/tiny", tmp_path / "repo")
