@@ -10,7 +10,7 @@ from temporalio.testing import ActivityEnvironment
 
 from llmgw.activities.control.slurm import FETCH_ATTEMPTS, Slurm
 from llmgw.artifacts import conda, containers
-from llmgw.control.slurm import cluster, orders, status
+from llmgw.control.slurm import cluster, convergence, orders, status
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import ContainersRequest, EnableRequest
 from llmgw.store import operations
@@ -77,7 +77,7 @@ def test_a_wrong_digest_fails_the_command_and_the_right_one_leads_to_ready(site)
     site.turn_on(wrong)
     assert site.settle() == ("failed", "installing")
     site.turn_on(site.given)
-    site.do(orders.keep_files, f"{conda.host_platform()}/deb", wrong, "a late error")
+    site.do(convergence.keep_files, f"{conda.host_platform()}/deb", wrong, "a late error")
     assert site.do(status.of_cluster)[0] == "running"
     assert site.settle() == ("done", "ready")
     assert site.do(orders.Picture.read).orders("a").layout.pyxis

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from llmgw.control.access import accounts
-from llmgw.control.slurm import cluster, handover, lines, munge_key, orders, status
+from llmgw.control.slurm import cluster, convergence, handover, lines, munge_key, orders, status
 from llmgw.proto.accounts import NewAccount
 from llmgw.proto.slurm import (
     EnableRequest,
@@ -172,7 +172,7 @@ def test_the_key_stays_if_a_node_was_lent_since_the_change_was_decided(db):
     converge(db, "head")
     slurm.configure(db, key_due=True)
     report(db, "head", applied=told(db, "head").digest, key_number=0)
-    before, advance = slurm.settings(db).key_number, orders.prepare_advance(db)
+    before, advance = slurm.settings(db).key_number, convergence.prepare_advance(db)
     assert orders.Picture.read(db).key_can_change
     slurm.save(db, slurm.member(db, "a"), phase="lent")
     assert advance(db) is None

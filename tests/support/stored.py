@@ -4,7 +4,7 @@ import time
 
 from llmgw.control.models import changes
 from llmgw.control.planning.reconcile import commit, propose
-from llmgw.control.slurm import orders
+from llmgw.control.slurm import convergence
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.reports import InstalledEngine, Load, Machine
 from llmgw.proto.runner import RunnerStatus
@@ -47,7 +47,7 @@ def reconcile(db, state, now=None):
 
 
 def advance_slurm(db):
-    while not (intent := at_once(db, orders.prepare_advance)):
+    while not (intent := at_once(db, convergence.prepare_advance)):
         pass
     return intent
 

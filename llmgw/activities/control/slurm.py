@@ -11,7 +11,7 @@ from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import containers
 from llmgw.artifacts.cache import WrongDigest
 from llmgw.control.cluster import Cluster
-from llmgw.control.slurm import handover, lending, orders, schedules
+from llmgw.control.slurm import convergence, handover, lending, schedules
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.maintenance import Signalled, Standing
@@ -39,9 +39,11 @@ class Slurm:
                     blob for files in known for blob in (files.enroot, files.pyxis, files.enroot_caps) if blob
                 ]
                 await in_thread(partial(cache.gather, blobs))
-            await self._store.write(orders.forget_lost_files, lambda digest: cache.path(digest).is_file())
+            await self._store.write(
+                convergence.forget_lost_files, lambda digest: cache.path(digest).is_file()
+            )
         while True:
-            if intent := await self._store.write(await self._store.read(orders.prepare_advance)):
+            if intent := await self._store.write(await self._store.read(convergence.prepare_advance)):
                 return intent
 
     @implements(calls.FETCH_CONTAINERS)
@@ -57,9 +59,9 @@ class Slurm:
                 passes = isinstance(error, Unavailable) and not isinstance(error, WrongDigest)
                 if passes and activity.info().attempt < FETCH_ATTEMPTS:
                     raise
-                await self._store.write(orders.keep_files, kind, digests, str(error), passes)
+                await self._store.write(convergence.keep_files, kind, digests, str(error), passes)
             else:
-                await self._store.write(orders.keep_files, kind, digests, files)
+                await self._store.write(convergence.keep_files, kind, digests, files)
 
     @implements(calls.READ_HANDOVER)
     async def read_handover(self, ref: Ref) -> HandoverIntent:
