@@ -41,7 +41,7 @@ test-quick: env-dev
 # These never wait, so there are only as many at a time as two cores can take.
 test-engines: JOBS = 2
 test-engines: env-dev
-	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "$(or $(ENGINE),vllm or sglang)" $(ARGS)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) -m "($(or $(ENGINE),vllm or sglang)) and not long" $(ARGS)
 
 # Its files are named gpu_*.py, so that no other run collects them.
 test-gpu: env-dev

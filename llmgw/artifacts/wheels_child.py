@@ -138,7 +138,9 @@ def _install(request: dict[str, Any], tell: OnTransfer) -> None:
     # Engines cannot write here, so each start would compile all that it imports. Files that do not compile,
     # such as templates, are left to fail if they are ever imported.
     tell(Transfer(what="compiling Python's bytecode"))
-    child.program([python, "-I", "-m", "compileall", "-qq", "lib/python3.12/site-packages"], prefix, {})
+    child.program(
+        [python, "-I", "-m", "compileall", "-qq", "-j4", "lib/python3.12/site-packages"], prefix, {}
+    )
     _note(prefix, [wheels.DONE])
 
 

@@ -155,6 +155,7 @@ def test_env_reaches_the_engine(cluster, tuned):
     assert psutil.Process(cluster.engine_pid(tuned)).environ()["NCCL_DEBUG"] == "INFO"
 
 
+@pytest.mark.long
 def test_data_parallel_copies_start_in_one_replica_and_answer(cluster, engine, caller, source):
     model = {"name": "copies", "source": source, "engine": engine}
     model["profiles"] = [{"gpus": 2, "args": ["--data-parallel-size", "2"]}]

@@ -52,6 +52,7 @@ class Config(LlamaConfig):
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_vllm_serves_mistrals_own_format_and_a_model_with_code_of_its_own(tmp_path):
     mistral = save_mistral(tmp_path / "mistral")
     novel = code_cases.save(

@@ -191,7 +191,9 @@ def scheduler_of(pid):
     return max(psutil.Process(pid).children(recursive=True), key=lambda child: child.memory_info().rss).pid
 
 
-@pytest.mark.parametrize(("api", "victim"), [("completions", "server"), ("chat", "scheduler")])
+@pytest.mark.parametrize(
+    ("api", "victim"), [("completions", "server"), pytest.param("chat", "scheduler", marks=pytest.mark.long)]
+)
 def test_a_client_reads_one_whole_answer_across_kill_9_of_its_engine(cluster, caller, api, victim):
     asked = {"model": MODEL, "max_tokens": LENGTH, "temperature": 0, "extra_body": {"ignore_eos": True}}
     if api == "chat":

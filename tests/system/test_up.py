@@ -169,7 +169,8 @@ def _free_ports():
     return [f"--{name}=127.0.0.1:{free_port()}" for name in ("listen", "admin-listen", "agent-listen")]
 
 
-@pytest.mark.parametrize("form", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_install_outside_the_checkout_gives_a_working_up(new_cluster, tmp_path, form):
     def run(*command):
         subprocess.run(command, cwd=source, check=True, env=os.environ | {"UV_SYSTEM_CERTS": "1"})
