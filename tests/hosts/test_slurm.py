@@ -328,7 +328,7 @@ def test_a_restore_leaves_a_newer_lend_and_user_alone_until_it_is_confirmed(room
     assert job_state(head, job) == "RUNNING"
     end(room, job)
     until(lambda: slurm_node(room, node)["phase"] == "llmgw")
-    assert room.admin.post("/accounts", {"login": "bob"})["uid"] == int(uid)
+    assert room.admin.post("/accounts", {"login": "bob", "same_person": True})["uid"] == int(uid)
     assert room.engine_pid() == pid
 
 
