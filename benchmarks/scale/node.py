@@ -13,6 +13,7 @@ from llmgw.clients.channel import dial
 from llmgw.host.inventory import Pace
 from llmgw.proto import agent_api, calls
 from llmgw.proto.calls import NAMESPACE, ShardLaunch, ShardStop, node_queue
+from llmgw.proto.maintenance import CONFIRM_EMPTY, Leftovers
 from llmgw.proto.reports import (
     REPORT_EVERY,
     Gpu,
@@ -60,6 +61,7 @@ def _machine(name, labels):
         labels=labels,
         base_power=800,
         machine_id=name,
+        features=[CONFIRM_EMPTY.name],
         boot_id=name,
     )
 
@@ -157,8 +159,8 @@ class Node:
             task = api.PollActivityTaskQueueResponse.FromString(await ask("PollActivityTaskQueue", poll))
             if not task.task_token:
                 continue
-            self._do(task.activity_type.name, task.input.payloads[0].data)
-            done = api.RespondActivityTaskCompletedRequest(task_token=task.task_token, result=_NOTHING)
+            result = self._do(task.activity_type.name, task.input.payloads[0].data)
+            done = api.RespondActivityTaskCompletedRequest(task_token=task.task_token, result=result)
             try:
                 await ask("RespondActivityTaskCompleted", done)
             except grpc.aio.AioRpcError as error:
@@ -167,6 +169,9 @@ class Node:
                     raise
 
     def _do(self, activity, argument):
+        if activity == CONFIRM_EMPTY.name:
+            answer = Leftovers(found=list(self.shards)).model_dump_json().encode()
+            return Payloads(payloads=[Payload(metadata={"encoding": b"json/plain"}, data=answer)])
         if activity == calls.START_SHARD.name:
             shard = ShardLaunch.model_validate_json(argument).shard
             if shard.replica not in self.shards:
@@ -178,3 +183,4 @@ class Node:
             self._changed.set()
         else:
             assert activity == calls.FETCH_WEIGHTS.name, f"a simulated node cannot {activity}"
+        return _NOTHING

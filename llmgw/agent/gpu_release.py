@@ -1,9 +1,11 @@
 """Whether a stopped engine's GPU memory has come back. The driver frees it some time after the process ends."""
 
 from llmgw.agent.ledger import Book
-from llmgw.host.gpu_memory import unexplained
+from llmgw.host.gpu_memory import ours_and_foreign, unexplained
 from llmgw.host.nvidia import Fault
 from llmgw.host.nvidia_xml import Reading
+from llmgw.proto.fleet import idle_memory
+from llmgw.util.readable import format_size
 
 
 def still_held(replica: str, book: Book, reading: Reading | Fault) -> str | None:
@@ -21,3 +23,16 @@ def still_held(replica: str, book: Book, reading: Reading | Fault) -> str | None
                     "if that lasts, reset the GPU or reboot"
                 )
     return None
+
+
+def in_use(reading: Reading) -> list[str]:
+    """What keeps the GPUs of a node that has no engine from being free."""
+    found = []
+    for card in reading.cards:
+        _, held = ours_and_foreign(card, engines=())
+        if held and held > idle_memory(card.gpu.memory):
+            pids = ", ".join(str(pid) for pid, _ in card.processes[:4] if pid)
+            found.append(
+                f"{format_size(held)} in use on GPU {card.gpu.index}" + (f" by pid {pids}" if pids else "")
+            )
+    return found

@@ -54,6 +54,8 @@ _HEADERS = {
 _POLICY = "default-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 # Temporal's UI starts from an inline script, and brings its own policy for scripts.
 _TEMPORAL_POLICY = "frame-ancestors 'none'"
+TEMPORAL_FRAME = "/temporal/render"
+"""The UI shows a workflow's details in a frame of this page. It brings a policy that sandboxes it."""
 
 
 def _is_temporals(request: Request) -> bool:
@@ -138,10 +140,13 @@ def _with_headers(request: Request, send: Send) -> Send:
     async def sending(message: Message) -> None:
         if message["type"] == "http.response.start":
             headers = MutableHeaders(scope=message)
+            if request.scope["path"] == TEMPORAL_FRAME:
+                headers["x-frame-options"] = "SAMEORIGIN"
+                headers.append("content-security-policy", "frame-ancestors 'self'")
+            elif _is_temporals(request):
+                headers.append("content-security-policy", _TEMPORAL_POLICY)
             for name, value in _HEADERS.items():
                 headers.setdefault(name, value)
-            if _is_temporals(request):
-                headers.append("content-security-policy", _TEMPORAL_POLICY)
             headers.setdefault("content-security-policy", _POLICY)
         await send(message)
 

@@ -57,7 +57,7 @@ async def hold(request: HoldRequest, cluster: TheCluster, author: Author) -> Mov
 @router.post("/facility/release", dependencies=needs("operator"))
 async def release(request: ReleaseRequest, cluster: TheCluster, author: Author) -> Released:
     """Release a held domain."""
-    return await cluster.store.write(facility.release, author, request.domain)
+    return await cluster.store.write(facility.release, author, request.domain, request.reason)
 
 
 @router.get("/placement/{model:path}", dependencies=needs("viewer"))

@@ -10,11 +10,11 @@ from fastapi import APIRouter
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.service import RPCError
 
-from llmgw.api.backend import Backend, TheBackend
+from llmgw.api.backend import Backend, TheBackend, TheCluster
 from llmgw.api.roles import TheCaller, needs
-from llmgw.control import operations
+from llmgw.control import cancelling, operations
 from llmgw.proto.files import Transfer
-from llmgw.proto.views import OperationView
+from llmgw.proto.views import Cancelled, CancelRequest, OperationView
 
 router = APIRouter(tags=["operations"])
 
@@ -35,6 +35,22 @@ async def get_operation(id: str, backend: TheBackend, caller: TheCaller) -> Oper
     return await with_activity(backend, view)
 
 
+@router.post("/operations/cancel", dependencies=needs("operator"))
+async def cancel_operation(request: CancelRequest, cluster: TheCluster, caller: TheCaller) -> Cancelled:
+    """Cancel an operation.
+
+    An upgrade and the adding of a node need an admin.
+    """
+    caller.require(await cluster.store.read(cancelling.least_role, request.id))
+    return await cluster.store.write(cancelling.cancel, caller.login, request.id)
+
+
+def _last_error(pending: PendingActivityInfo) -> str:
+    if pending.last_failure.HasField("timeout_failure_info"):
+        return "its server or agent restarted, or stopped answering"
+    return pending.last_failure.message[:500]
+
+
 async def with_activity(backend: Backend, view: OperationView) -> OperationView:
     update: dict[str, object] = {
         "parts": await asyncio.gather(*(with_activity(backend, p) for p in view.parts))
@@ -46,8 +62,10 @@ async def with_activity(backend: Backend, view: OperationView) -> OperationView:
                 for payload in pending.heartbeat_details.payloads:
                     if payload.data.startswith(b"{"):
                         update["transfer"] = Transfer.model_validate_json(payload.data)
-                if pending.last_failure.HasField("application_failure_info"):
-                    update["step"] = f"{view.step} (trying again after: {pending.last_failure.message[:500]})"
+                if pending.HasField("last_failure"):
+                    error = _last_error(pending)
+                    update |= {"attempt": pending.attempt, "last_error": error}
+                    update["step"] = f"{view.step} (attempt {pending.attempt}, trying again after: {error})"
     return _with_outage(backend, view.model_copy(update=update))
 
 

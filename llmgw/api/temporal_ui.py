@@ -6,7 +6,7 @@ from starlette.background import BackgroundTask
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 
 from llmgw.api import cookies
-from llmgw.api.access import SAFE_METHODS
+from llmgw.api.access import SAFE_METHODS, TEMPORAL_FRAME
 from llmgw.api.backend import Author, TheBackend
 from llmgw.api.roles import needs
 from llmgw.control import events
@@ -42,6 +42,9 @@ async def temporal_ui(request: Request, backend: TheBackend, author: Author) -> 
             "this cluster uses your own Temporal; set `temporal.ui` in server.yaml to link to its UI"
         )
     target = request.scope["raw_path"] + (b"?" + query if (query := request.scope["query_string"]) else b"")
+    if request.scope["path"] == TEMPORAL_FRAME:
+        # The UI's server strips its public path from each request, yet expects it on this one route.
+        target = b"/temporal" + target
     inner = httpx.Request(
         request.method,
         httpx.URL("http://temporal", raw_path=target),

@@ -38,12 +38,16 @@ def amount(transfer: View) -> str:
     return format_size(done) if done else ""
 
 
+def shown_state(view: View) -> str:
+    return "cancelled" if view.get("cancelled") else str(view["state"])
+
+
 def status(view: View, depth: int) -> str:
     """Why an operation that was asked for has failed is left to the caller, who raises it."""
     if view["state"] == "running":
         return str(view["step"]) or "running"
     told = view["step"] not in ("", view["state"]) and (depth or view["state"] != "failed")
-    return f"{view['state']}: {view['step']}" if told else str(view["state"])
+    return f"{shown_state(view)}: {view['step']}" if told else shown_state(view)
 
 
 class _Lines:
@@ -155,8 +159,8 @@ def follow(
 
 
 def refuse_failed(views: list[View]) -> None:
-    if failed := [f"{view['id']} failed: {view['step']}" for view in views if view["state"] == "failed"]:
-        raise Refused("\n".join(failed))
+    if failed := [view for view in views if view["state"] == "failed"]:
+        raise Refused("\n".join(f"{view['id']} {shown_state(view)}: {view['step']}" for view in failed))
 
 
 def wait_for(admin: Admin, operation_ids: list[str], *, plain: bool, no_wait: bool) -> None:

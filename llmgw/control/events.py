@@ -32,6 +32,11 @@ def through_temporal_ui(db: Connection, author: str, method: str, path: str) -> 
         events.record(db, author, f"sent {action} to {match[1]} through Temporal's web UI")
 
 
+def because(reason: str) -> str:
+    """An operator's reason, as the end of a record."""
+    return f": {reason}" if reason else ""
+
+
 def terms(**given: float | bool | None) -> str:
     """The flags that a command was given, as a clause for its record: ` (force, deadline 10m)`."""
     words = [

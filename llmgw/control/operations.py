@@ -18,7 +18,7 @@ from llmgw.proto.maintenance import FACILITY, drain_ref
 from llmgw.proto.names import ENGINES
 from llmgw.proto.slurm import OWNER as SLURM_OWNER
 from llmgw.proto.views import OperationState, OperationView
-from llmgw.store import claims, holds, machines, models, operations, replicas
+from llmgw.store import holds, machines, models, operations, replicas
 from llmgw.store.operations import Operation
 from llmgw.util.errors import NotFound, did_you_mean
 
@@ -28,7 +28,7 @@ LOG_LINES = 12
 
 
 def _view(operation: Operation) -> OperationView:
-    return OperationView.model_validate(operation.model_dump())
+    return OperationView.model_validate(operation.model_dump() | {"cancelled": bool(operation.cancelled)})
 
 
 def listing(db: Connection, but: tuple[str, ...] = ()) -> list[OperationView]:
@@ -70,10 +70,8 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
 def _of_hold(db: Connection, view: OperationView, held: holds.Hold) -> OperationView:
     """The workflow waits for the release. Whoever follows it waits only for the domain to be empty."""
     hold, words = facility.standing(db, held)
-    found = (operations.get(db, drain_ref(node, held.owner).id) for node in claims.nodes_of(db, held.owner))
-    parts = [
-        _view(drain) for drain in found if drain and drain.state == "running" and hold.state == "draining"
-    ]
+    drains = facility.drains_of(db, held).values() if hold.state == "draining" else ()
+    parts = [_view(drain) for drain in drains if drain.state == "running"]
     state = "running" if hold.state == "draining" else "done"
     if hold.drain and hold.state == "relabelled":
         state = "failed"

@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 from llmgw.proto.facility import Estimates, domains_of
-from llmgw.proto.fleet import Gpu, Node, Replica
+from llmgw.proto.fleet import Gpu, Node, Replica, idle_memory
 from llmgw.proto.models import Profile
 
 Gpus = tuple[int, ...]
 
 
 def is_clear(gpu: Gpu) -> bool:
-    """Whether some engine could have it whole. A display server's few hundred megabytes do not spoil a GPU."""
-    return gpu.foreign_memory <= (gpu.memory // 10 if gpu.memory else 2**30)
+    """Whether some engine could have it whole."""
+    return gpu.foreign_memory <= idle_memory(gpu.memory)
 
 
 class Emptiness(NamedTuple):

@@ -19,6 +19,8 @@ NAMESPACE = "default"
 CONTROL_QUEUE = "control"
 CHANGED = "changed"
 """The signal that makes any workflow read the store again."""
+STORED = "stored"
+"""Set in the input of a signal whose command is in the store already, so that it is not run twice."""
 REFUSED = "Refused"
 """The type of an activity's error that trying again will not cure."""
 
@@ -36,7 +38,11 @@ def node_queue(node: str) -> str:
 
 @dataclass(frozen=True)
 class Call(Generic[In, Out]):
+    """An activity's signature."""
+
     name: str
+    summary: str
+    """What it does, as Temporal's web UI shows it."""
     gives: Any = None
 
 
@@ -76,6 +82,8 @@ class Outcome(Message):
     generation: int
     step: str
     failed: bool = False
+    cancelled: bool = False
+    """It has failed only in that someone called it off."""
 
 
 class Seen(Message):
@@ -84,9 +92,10 @@ class Seen(Message):
     generation: int
 
 
-NOTE_STEP: Call[Progress, None] = Call("note_step")
-FINISH: Call[Outcome, bool] = Call("finish", bool)
+NOTE_STEP: Call[Progress, None] = Call("note_step", "Record the progress")
+FINISH: Call[Outcome, bool] = Call("finish", "Record the outcome", bool)
 """False when the intent has changed meanwhile, and the workflow must go on."""
+CANCEL: Call[Ref, str] = Call("cancel", "Cancel the operation, or say why not", str)
 
 
 class Planned(Message):
@@ -94,7 +103,7 @@ class Planned(Message):
     again_in: float | None = None
 
 
-PLAN_AND_COMMIT: Call[Ref, Planned] = Call("plan_and_commit", Planned)
+PLAN_AND_COMMIT: Call[Ref, Planned] = Call("plan_and_commit", "Place the replicas", Planned)
 
 
 class RankOffer(Message):
@@ -188,14 +197,14 @@ class ReplicaNote(Message):
     detail: str = ""
 
 
-READ_REPLICA: Call[Ref, ReplicaIntent] = Call("read_replica", ReplicaIntent)
-PREPARE_WEIGHTS: Call[Ref, Staged] = Call("prepare_weights", Staged)
-FETCH_WEIGHTS: Call[ShardLaunch, None] = Call("fetch_weights")
-OFFER_RANK: Call[ShardSpec, RankOffer] = Call("offer_rank", RankOffer)
-START_SHARD: Call[ShardLaunch, None] = Call("start_shard")
-PROVE_AND_ROUTE: Call[Ref, None] = Call("prove_and_route")
-ASK_TO_STOP: Call[ReplicaNote, None] = Call("ask_to_stop")
-FAIL_REPLICA: Call[ReplicaNote, None] = Call("fail_replica")
-STOP_SHARD: Call[ShardStop, None] = Call("stop_shard")
-RELEASE_SHARD: Call[ShardRef, None] = Call("release_shard")
-RELEASE_REPLICA: Call[Ref, None] = Call("release_replica")
+READ_REPLICA: Call[Ref, ReplicaIntent] = Call("read_replica", "Read the replica's state", ReplicaIntent)
+PREPARE_WEIGHTS: Call[Ref, Staged] = Call("prepare_weights", "Download the weights", Staged)
+FETCH_WEIGHTS: Call[ShardLaunch, None] = Call("fetch_weights", "Copy the weights")
+OFFER_RANK: Call[ShardSpec, RankOffer] = Call("offer_rank", "Claim the GPUs", RankOffer)
+START_SHARD: Call[ShardLaunch, None] = Call("start_shard", "Start the engine")
+PROVE_AND_ROUTE: Call[Ref, None] = Call("prove_and_route", "Ask for a token, then route requests")
+ASK_TO_STOP: Call[ReplicaNote, None] = Call("ask_to_stop", "Record the stop")
+FAIL_REPLICA: Call[ReplicaNote, None] = Call("fail_replica", "Record the failure")
+STOP_SHARD: Call[ShardStop, None] = Call("stop_shard", "Finish open requests and stop the engine")
+RELEASE_SHARD: Call[ShardRef, None] = Call("release_shard", "Free one node's GPUs")
+RELEASE_REPLICA: Call[Ref, None] = Call("release_replica", "Free the GPUs")

@@ -28,6 +28,11 @@ class Gpu:
     """Its compute capability, such as 9.0."""
 
 
+def idle_memory(size: int | None) -> int:
+    """The most that others may hold of a GPU that counts as free. A display server takes a few hundred megabytes."""
+    return size // 10 if size else 2**30
+
+
 @dataclass(frozen=True, slots=True)
 class Claim:
     owner: str

@@ -48,6 +48,7 @@ class InstallIntent(Seen):
     outcome: str = ""
     """Why there is nothing to install."""
     failed: bool = False
+    cancelled: bool = False
 
 
 class EnginePackages(Message):
@@ -75,12 +76,14 @@ class Trial(Message):
     gpu_classes: list[str]
 
 
-READ_INSTALL: Call[Ref, InstallIntent] = Call("read_install", InstallIntent)
-FETCH_ENGINE: Call[InstallIntent, EnginePackages] = Call("fetch_engine", EnginePackages)
-INSTALL_ENGINE: Call[EnginePackages, Unpacked] = Call("install_engine", Unpacked)
-PROVE_ENGINE: Call[Trial, None] = Call("prove_engine")
+READ_INSTALL: Call[Ref, InstallIntent] = Call("read_install", "Read what is to be installed", InstallIntent)
+FETCH_ENGINE: Call[InstallIntent, EnginePackages] = Call(
+    "fetch_engine", "Download the engine's packages", EnginePackages
+)
+INSTALL_ENGINE: Call[EnginePackages, Unpacked] = Call("install_engine", "Unpack the engine", Unpacked)
+PROVE_ENGINE: Call[Trial, None] = Call("prove_engine", "Prove that the engine runs")
 """Puts the install to use once it has computed."""
-FINISH_INSTALL: Call[Outcome, bool] = Call("finish_install", bool)
+FINISH_INSTALL: Call[Outcome, bool] = Call("finish_install", "Record the outcome", bool)
 
 
 class BuildRequest(Body):

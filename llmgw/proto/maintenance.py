@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from llmgw.proto.base import Message
-from llmgw.proto.calls import Call, Ref, Seen
+from llmgw.proto.calls import Call, Outcome, Ref, Seen
 from llmgw.proto.facility import Domain
 from llmgw.proto.insight import DomainDraw, Move
 from llmgw.proto.names import Labels, check_label_key
+from llmgw.proto.reports import Sentence
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
 
@@ -53,6 +54,7 @@ class HoldRequest(DrainRequest):
 
 class ReleaseRequest(Body):
     domain: Domain
+    reason: str = Field("", max_length=500)
 
 
 class Moving(Message):
@@ -79,6 +81,23 @@ class HoldEnd(Message):
     """It was to be drained, and was not known to be empty."""
 
 
+class DrainEnd(Message):
+    """The intent that a finished drain leaves for its hold."""
+
+    unconfirmed: str = ""
+    """Why the node did not itself confirm that it is empty."""
+
+
+class DrainOutcome(Outcome, DrainEnd):
+    pass
+
+
+class Leftovers(Message):
+    """A node's own answer to whether it is empty."""
+
+    found: list[Sentence] = Field(default_factory=list, max_length=256)
+
+
 class HoldView(Message):
     reason: str
     author: str
@@ -98,10 +117,27 @@ class Standing(Seen):
     words: str
     ended: bool = False
     failed: bool = False
+    cancelled: bool = False
+    facts: dict[str, str] = Field(default_factory=dict)
+    """For Temporal's web UI, by their labels: who asked, why, and how to end it."""
     read_at: float | None = None
     """By the clock that `due` goes by, which need not be Temporal's."""
     due: float | None = None
     """The next moment at which the planner must look again."""
+
+
+class DrainStatus(Standing):
+    """`ended` goes by the store. The workflow then still asks the node, if `to_confirm`."""
+
+    to_confirm: bool = False
+    unconfirmed: str = ""
+    """Why the node cannot be asked."""
+    past_deadline: bool = False
+
+
+class HoldStatus(Standing):
+    to_drain: list[str] = Field(default_factory=list)
+    """The nodes whose drains have yet to start."""
 
 
 class Signalled(Message):
@@ -116,8 +152,10 @@ class Signalled(Message):
     argument: Any = None
 
 
-READ_DRAIN: Call[Ref, Standing] = Call("read_drain", Standing)
-READ_HOLD: Call[Ref, Standing] = Call("read_hold", Standing)
-READ_FACILITY: Call[Ref, Standing] = Call("read_facility", Standing)
-WAKE_PLANNER: Call[Ref, None] = Call("wake_planner")
-OBEY_SIGNAL: Call[Signalled, str] = Call("obey_signal", str)
+READ_DRAIN: Call[Ref, DrainStatus] = Call("read_drain", "Read what is left on the node", DrainStatus)
+CONFIRM_EMPTY: Call[Ref, Leftovers] = Call("confirm_empty", "Confirm that nothing is left", Leftovers)
+FINISH_DRAIN: Call[DrainOutcome, bool] = Call("finish_drain", "Record the outcome", bool)
+READ_HOLD: Call[Ref, HoldStatus] = Call("read_hold", "Read how far the hold has got", HoldStatus)
+READ_FACILITY: Call[Ref, Standing] = Call("read_facility", "Read what is held", Standing)
+WAKE_PLANNER: Call[Ref, None] = Call("wake_planner", "Have the planner look again")
+OBEY_SIGNAL: Call[Signalled, str] = Call("obey_signal", "Run the signal's command", str)

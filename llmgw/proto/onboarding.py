@@ -150,14 +150,18 @@ class Setup(Message):
     certificates: Certificates | None = None
 
 
-READ_ONBOARDING: Call[Ref, OnboardIntent] = Call("read_onboarding", OnboardIntent)
-LOG_IN: Call[Onboarding, Visit] = Call("log_in", Visit)
-INSTALL_RELEASE: Call[Visit, None] = Call("install_release")
-RUN_DOCTOR: Call[Visit, Examined] = Call("run_doctor", Examined)
-CHOOSE_FABRICS: Call[FabricCase, FabricChoice] = Call("choose_fabrics", FabricChoice)
-NAME_FABRICS: Call[FabricAnswer, None] = Call("name_fabrics")
-CERTIFY_NODE: Call[Visit, None] = Call("certify_node")
-START_AGENT: Call[Visit, None] = Call("start_agent")
-SET_UP_EXPORTER: Call[Visit, str] = Call("set_up_exporter", str)
-AWAIT_JOIN: Call[Visit, None] = Call("await_join")
-AWAIT_ENGINES: Call[Visit, str] = Call("await_engines", str)
+READ_ONBOARDING: Call[Ref, OnboardIntent] = Call(
+    "read_onboarding", "Read which machine to add", OnboardIntent
+)
+LOG_IN: Call[Onboarding, Visit] = Call("log_in", "Log in over ssh", Visit)
+INSTALL_RELEASE: Call[Visit, None] = Call("install_release", "Install llmgw")
+RUN_DOCTOR: Call[Visit, Examined] = Call("run_doctor", "Check the machine", Examined)
+CHOOSE_FABRICS: Call[FabricCase, FabricChoice] = Call(
+    "choose_fabrics", "Match its adapters to fabrics", FabricChoice
+)
+NAME_FABRICS: Call[FabricAnswer, None] = Call("name_fabrics", "Record the fabrics' names")
+CERTIFY_NODE: Call[Visit, None] = Call("certify_node", "Issue its certificate")
+START_AGENT: Call[Visit, None] = Call("start_agent", "Start its agent")
+SET_UP_EXPORTER: Call[Visit, str] = Call("set_up_exporter", "Set up the node exporter", str)
+AWAIT_JOIN: Call[Visit, None] = Call("await_join", "Wait for the agent to join")
+AWAIT_ENGINES: Call[Visit, str] = Call("await_engines", "Wait for its engines", str)

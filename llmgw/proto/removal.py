@@ -17,6 +17,7 @@ def removal_ref(node: str) -> Ref:
 class Removal(Seen):
     state: Literal["in use", "in Slurm", "empty", "called off"]
     words: str
+    cancelled: bool = False
 
 
 class Uninstalled(Message):
@@ -24,8 +25,8 @@ class Uninstalled(Message):
     """What stays on the machine."""
 
 
-READ_REMOVAL: Call[Ref, Removal] = Call("read_removal", Removal)
-LEAVE_SLURM: Call[Ref, None] = Call("leave_slurm")
-UNINSTALL: Call[Ref, Uninstalled] = Call("uninstall", Uninstalled)
-FORGET_NODE: Call[Outcome, bool] = Call("forget_node", bool)
+READ_REMOVAL: Call[Ref, Removal] = Call("read_removal", "Read what is left on the node", Removal)
+LEAVE_SLURM: Call[Ref, None] = Call("leave_slurm", "Take the node out of Slurm")
+UNINSTALL: Call[Ref, Uninstalled] = Call("uninstall", "Uninstall llmgw", Uninstalled)
+FORGET_NODE: Call[Outcome, bool] = Call("forget_node", "Revoke the node's certificate", bool)
 """It ends the operation too."""

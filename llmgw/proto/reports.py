@@ -10,8 +10,8 @@ from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm_node import SlurmReport
 
 REPORT_EVERY = 2.0
-FEATURES = ("adapters", "data-parallel size", "env", "projector", "uninstall")
-"""Parts of a replica that an agent of an earlier release would pass over in silence."""
+FEATURES = ("adapters", "confirm_empty", "data-parallel size", "env", "projector", "uninstall")
+"""What an agent of an earlier release would refuse, or pass over in silence."""
 
 Word = Annotated[str, StringConstraints(max_length=256)]
 Sentence = Annotated[str, StringConstraints(max_length=2000)]

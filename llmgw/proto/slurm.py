@@ -143,6 +143,7 @@ class ContainersRequest(Body):
 class ReclaimRequest(Body):
     nodes: Nodes = Field(min_length=1)
     deadline: Duration | None = None
+    reason: str = Field("", max_length=500)
 
 
 class LendRequest(ReclaimRequest):
@@ -259,11 +260,11 @@ class Confirmation(Message):
     number: int
 
 
-READ_SLURM: Call[Ref, ClusterIntent] = Call("read_slurm", ClusterIntent)
-FETCH_CONTAINERS: Call[ClusterIntent, None] = Call("fetch_containers")
-CONVERGE_SLURM: Call[Ref, None] = Call("converge_slurm")
-READ_HANDOVER: Call[Ref, HandoverIntent] = Call("read_handover", HandoverIntent)
-ASSUME_POSTURE: Call[Posture, None] = Call("assume_posture")
-CONFIRM_POSTURE: Call[Confirmation, None] = Call("confirm_posture")
-OBEY_HANDOVER_SIGNAL: Call[Signalled, str] = Call("obey_handover_signal", str)
-RUN_SCHEDULE: Call[Ref, Standing] = Call("run_schedule", Standing)
+READ_SLURM: Call[Ref, ClusterIntent] = Call("read_slurm", "Find the machines that are behind", ClusterIntent)
+FETCH_CONTAINERS: Call[ClusterIntent, None] = Call("fetch_containers", "Download enroot and pyxis")
+CONVERGE_SLURM: Call[Ref, None] = Call("converge_slurm", "Apply Slurm's settings")
+READ_HANDOVER: Call[Ref, HandoverIntent] = Call("read_handover", "Advance the handover", HandoverIntent)
+ASSUME_POSTURE: Call[Posture, None] = Call("assume_posture", "Open or close the node to jobs")
+CONFIRM_POSTURE: Call[Confirmation, None] = Call("confirm_posture", "Record the node's confirmation")
+OBEY_HANDOVER_SIGNAL: Call[Signalled, str] = Call("obey_handover_signal", "Run the signal's command", str)
+RUN_SCHEDULE: Call[Ref, Standing] = Call("run_schedule", "Lend the nodes if the window is open", Standing)

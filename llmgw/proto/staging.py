@@ -14,6 +14,7 @@ class StageIntent(Seen):
     model: str
     version: int | None = None
     """None when the model is gone, or has no weights."""
+    cancelled: bool = False
 
 
 class StageTargets(Message):
@@ -28,7 +29,9 @@ class Delivery(Message):
     weights: ServedWeights
 
 
-READ_STAGE: Call[Ref, StageIntent] = Call("read_stage", StageIntent)
-CHOOSE_TARGETS: Call[StageIntent, list[StageTargets]] = Call("choose_targets", list[StageTargets])
-PREPARE_STAGE: Call[StageTargets, Delivery] = Call("prepare_stage", Delivery)
-STAGE_WEIGHTS: Call[Delivery, None] = Call("stage_weights")
+READ_STAGE: Call[Ref, StageIntent] = Call("read_stage", "Read which weights to stage", StageIntent)
+CHOOSE_TARGETS: Call[StageIntent, list[StageTargets]] = Call(
+    "choose_targets", "Find the nodes that could run the model", list[StageTargets]
+)
+PREPARE_STAGE: Call[StageTargets, Delivery] = Call("prepare_stage", "Download the weights", Delivery)
+STAGE_WEIGHTS: Call[Delivery, None] = Call("stage_weights", "Copy the weights")

@@ -124,6 +124,7 @@ class Turn(Seen):
     node: str = ""
     switch: Switch | None = None
     again_in: float | None = None
+    cancelled: bool = False
 
 
 class Fetch(Message):
@@ -141,9 +142,9 @@ class Done(Message):
     error: str | None = None
 
 
-READ_UPGRADE: Call[Ref, Turn] = Call("read_upgrade", Turn)
-NOTE_UPGRADE: Call[Done, None] = Call("note_upgrade")
-FETCH_RELEASE: Call[Fetch, None] = Call("fetch_release")
-COPY_RELEASE: Call[Release, None] = Call("copy_release")
-TRY_RELEASE: Call[Switch, None] = Call("try_release")
-KEEP_RELEASE: Call[Verdict, None] = Call("keep_release")
+READ_UPGRADE: Call[Ref, Turn] = Call("read_upgrade", "Choose the next step", Turn)
+NOTE_UPGRADE: Call[Done, None] = Call("note_upgrade", "Record the step's outcome")
+FETCH_RELEASE: Call[Fetch, None] = Call("fetch_release", "Download the release")
+COPY_RELEASE: Call[Release, None] = Call("copy_release", "Copy the release")
+TRY_RELEASE: Call[Switch, None] = Call("try_release", "Try the release")
+KEEP_RELEASE: Call[Verdict, None] = Call("keep_release", "Keep the release")

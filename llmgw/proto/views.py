@@ -110,9 +110,15 @@ class OperationView(Message):
     id: str
     kind: str
     state: OperationState
+    cancelled: bool = False
+    """Someone called it off. Its `state` is `failed`, since what was asked for has not happened."""
     step: str
     """What it is doing or waiting for; once ended, the outcome. May run over several lines."""
     transfer: Transfer | None = None
+    attempt: int = 1
+    """Of the step. Only a single operation's view has it."""
+    last_error: str = ""
+    """What ended the attempt before."""
     notes: list[str] = Field(default_factory=list)
     question: list[FabricSuggestion] = Field(default_factory=list)
     """Fabrics that it waits to have named, at `/api/v1/nodes/fabrics`."""
@@ -123,6 +129,15 @@ class OperationView(Message):
     author: str = ""
     started_at: float
     updated_at: float
+
+    @property
+    def shown_state(self) -> str:
+        return "cancelled" if self.cancelled else self.state
+
+
+class Cancelled(Message):
+    id: str
+    outcome: str
 
 
 class ModelChange(Message):
@@ -162,6 +177,10 @@ class IssuedNode(Message):
 class Body(Settings):
     # FastAPI warns of a lost alias for each body whose model is built late.
     model_config = ConfigDict(defer_build=False)
+
+
+class CancelRequest(Body):
+    id: str = Field(max_length=1000)
 
 
 class ApplyRequest(Body):

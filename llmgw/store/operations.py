@@ -5,6 +5,7 @@ that generation with `acknowledge`, so an intent needs no more than its own tran
 """
 
 import time
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
@@ -16,7 +17,10 @@ from llmgw.proto.events import SYSTEM as SYSTEM
 from llmgw.proto.views import OperationState
 from llmgw.store import events, failures
 from llmgw.store.database import upsert
-from llmgw.store.tables import grants, machines, operations
+from llmgw.store.tables import grants, machines, operations, signals
+
+QUEUED = "queued"
+"""The step of an operation whose workflow has yet to say anything."""
 
 
 class Operation(Ref):
@@ -24,6 +28,7 @@ class Operation(Ref):
     generation: int
     seen: int
     state: OperationState
+    cancelled: bool | None
     step: str
     notes: list[str]
     question: list[FabricSuggestion]
@@ -62,6 +67,10 @@ def get(db: Connection, id: str) -> Operation | None:
     return Operation.model_validate(row._asdict()) if row else None
 
 
+def among(db: Connection, ids: Collection[str]) -> list[Operation]:
+    return _find(db, operations.c.id.in_(ids)) if ids else []
+
+
 def of_kind(db: Connection, kind: str) -> list[Operation]:
     return _find(db, operations.c.kind == kind)
 
@@ -92,8 +101,8 @@ def request(db: Connection, ref: Ref, author: str = SYSTEM, intent: Message | No
     if earlier is None or earlier.state != "running":
         now = time.time()
         values |= {"kind": ref.kind, "subject": ref.subject, "author": author, "started_at": now}
-        values |= {"seen": values["generation"] - 1, "state": "running", "step": "queued", "updated_at": now}
-        values |= {"notes": [], "question": []}
+        values |= {"seen": values["generation"] - 1, "state": "running", "step": QUEUED, "updated_at": now}
+        values |= {"notes": [], "question": [], "cancelled": None}
     if intent is not None:
         values["intent"] = intent.model_dump(mode="json")
     upsert(db, operations, {"id": ref.id}, **values)
@@ -125,18 +134,18 @@ def note_progress(db: Connection, progress: Progress) -> None:
     db.execute(_NOTE, values | {"which": progress.id})
 
 
-def finish(db: Connection, outcome: Outcome) -> bool:
+def finish(db: Connection, outcome: Outcome, leaves: Message | None = None) -> bool:
+    """False if a later intent has overtaken the outcome. `leaves` becomes the intent, for those who look later."""
     operation = get(db, outcome.id)
     if operation is None or operation.state != "running":
         return True
     if operation.generation != outcome.generation:
         return False
     state = "failed" if outcome.failed else "done"
-    db.execute(
-        update(operations)
-        .filter_by(id=outcome.id)
-        .values(state=state, step=outcome.step, updated_at=time.time())
-    )
+    values = {"state": state, "cancelled": outcome.cancelled, "step": outcome.step, "updated_at": time.time()}
+    if leaves is not None:
+        values["intent"] = leaves.model_dump(mode="json")
+    db.execute(update(operations).filter_by(id=outcome.id).values(values))
     db.execute(delete(grants).filter_by(operation=outcome.id))
     # A replica's failure is counted and recorded when it happens, which is long before its workflow ends.
     if operation.kind != "Replica":
@@ -146,13 +155,17 @@ def finish(db: Connection, outcome: Outcome) -> bool:
 
 def _note_end(db: Connection, operation: Operation, outcome: Outcome) -> None:
     kind, subject, node = operation.kind, operation.subject, None
-    if outcome.failed:
+    end = "is done"
+    if outcome.cancelled:
+        end = "was cancelled"
+    elif outcome.failed:
+        end = "failed"
         failures.add(db, kind)
     if kind == "OnboardNode":
         node = db.scalar(select(machines.c.node).filter_by(address=subject))
     elif kind in ("InstallEngine", "DrainNode", "RemoveNode", "SlurmHandover"):
         node = subject.partition("/")[0]
-    what = f"{operation.id} {'failed' if outcome.failed else 'is done'}: {outcome.step}"
+    what = f"{operation.id} {end}: {outcome.step}"
     events.record(db, SYSTEM, what, node=node, model=subject if kind == "StageWeights" else None)
 
 
@@ -160,6 +173,7 @@ def forget(db: Connection, ended_before: float) -> None:
     db.execute(
         delete(operations).where(operations.c.state != "running", operations.c.updated_at < ended_before)
     )
+    db.execute(delete(signals).where(signals.c.operation.not_in(select(operations.c.id))))
 
 
 def replan(db: Connection) -> None:

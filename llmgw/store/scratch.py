@@ -29,7 +29,7 @@ _COPIED = (
     servers.clock,
     traffic.scaling,
 )
-_EMPTY = (events.events, events.event_nodes)
+_EMPTY = (events.events, events.event_nodes, tables.signals)
 """Commands only add to these. Any other table is absent, so that it cannot be taken for an empty one."""
 # With no pool, each connection is a database of its own.
 _ENGINE = create_engine("sqlite://", poolclass=NullPool, hide_parameters=True)

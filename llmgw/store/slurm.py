@@ -26,6 +26,9 @@ class Member(Message):
     """Of a reclaim."""
     until: float | None = None
     """When a schedule takes it back."""
+    asked_by: str = ""
+    reason: str = ""
+    """Of the last lend or reclaim."""
     refusal: str = ""
     """Why the last lend did not happen."""
     leaving: bool = False

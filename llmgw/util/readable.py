@@ -1,6 +1,7 @@
 """Amounts rounded for people. Apart from `units`, so that the CLI can show them without loading pydantic."""
 
 import time
+from collections.abc import Sequence
 
 
 def format_duration(seconds: float) -> str:
@@ -37,3 +38,8 @@ def format_moment(moment: float) -> str:
     """In this machine's time zone, with the day unless it is today."""
     then = time.localtime(moment)
     return time.strftime("%H:%M:%S %Z" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M:%S %Z", then)
+
+
+def few(names: Sequence[str], most: int = 4) -> str:
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed

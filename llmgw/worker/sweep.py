@@ -3,21 +3,26 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
-from datetime import timedelta
 from typing import NamedTuple
 
 from sqlalchemy import Connection
+from temporalio.api.common.v1 import Memo
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
-from llmgw.proto.calls import CHANGED, CONTROL_QUEUE
-from llmgw.store import operations
+from llmgw.proto.calls import CHANGED
+from llmgw.proto.workflows import KINDS, REVISION, Subject, subject_of
+from llmgw.store import operations, replicas, signals
 from llmgw.store.database import Store
 from llmgw.store.operations import Operation
+from llmgw.store.signals import Signal
 from llmgw.util.errors import Unavailable
 from llmgw.util.tasks import Pace, pause
+from llmgw.worker.starter import OUTAGE, PATIENCE, Starter
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +36,6 @@ SHARE = 0.03
 AT_ONCE = 8
 MOST_UNREAD = 12
 """With so many signals unread, new replicas wait. Started all at once, their tasks would time out and be redone."""
-_PATIENCE = timedelta(seconds=10)
-_OUTAGE = (RPCStatusCode.UNAVAILABLE, RPCStatusCode.DEADLINE_EXCEEDED, RPCStatusCode.CANCELLED)
 
 
 class _Sent(NamedTuple):
@@ -51,6 +54,9 @@ class Sweep:
         self._client: Client | None = None
         self._connected = asyncio.Event()
         self._sent: dict[str, _Sent] = {}
+        self._refused: dict[str, float] = {}
+        """When Temporal last refused an operation's commands."""
+        self._starter = Starter()
         self._pace = Pace(SHARE)
         self._audited_at = -AUDIT_EVERY
         self.temporal_is_away = False
@@ -63,7 +69,7 @@ class Sweep:
         # The server that stored an intent signals it. The others take over what they find when they poll.
         written, failing = self._store.watch(only_own=True), False
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._connected.wait(), _PATIENCE.total_seconds())
+            await asyncio.wait_for(self._connected.wait(), PATIENCE.total_seconds())
         self.temporal_is_away = not self._connected.is_set()
         await self._connected.wait()
         while True:
@@ -78,22 +84,29 @@ class Sweep:
                 await asyncio.sleep(POLL_EVERY)
             await pause(written, POLL_EVERY)
 
-    def _unseen(self, db: Connection) -> list[Operation]:
+    def _unseen(self, db: Connection) -> tuple[list[Operation], list[Signal]]:
         with self._pace.working():
-            return operations.unseen(db)
+            return operations.unseen(db), signals.waiting(db)
 
     async def _pass(self) -> None:
         await self._pace.turn()
-        now, unseen = time.monotonic(), await self._store.read(self._unseen)
+        assert self._client is not None
+        now = time.monotonic()
+        audit_is_due = now - self._audited_at > AUDIT_EVERY
+        if audit_is_due:
+            await self._starter.register_attributes(self._client)
+        unseen, commands = await self._store.read(self._unseen)
         # A workflow reads the latest generation, so a signal that it has yet to act on covers all later ones.
         self._sent = {
             op.id: sent for op in unseen if (sent := self._sent.get(op.id)) and op.seen < sent.generation
         }
+        if commands:
+            await self._deliver(commands)
         due = [op for op in unseen if op.id not in self._sent or now > self._sent[op.id].again_at]
         others = [op for op in due if not self._is_new_replica(op)]
         room = max(MOST_UNREAD - len(others) - len(self._lately()), 0)
         await self._signal(others + list(filter(self._is_new_replica, due))[:room])
-        if now - self._audited_at > AUDIT_EVERY:
+        if audit_is_due:
             await self._audit()
             self._audited_at = now
 
@@ -104,46 +117,107 @@ class Sweep:
         """Those with an unread signal that may only be waiting for its turn."""
         return {id for id, sent in self._sent.items() if time.monotonic() - sent.at < SIGNAL_AGAIN_AFTER}
 
+    async def _deliver(self, waiting: list[Signal]) -> None:
+        """Sends the stored commands. A crash can have one sent twice, which only has the store read again."""
+        self._refused = {
+            id: at for id, at in self._refused.items() if time.monotonic() - at < SIGNAL_AGAIN_AFTER
+        }
+        by_operation = defaultdict(list)
+        for signal in waiting:
+            if signal.operation not in self._refused:
+                by_operation[signal.operation].append(signal)
+        if by_operation:
+            await self._signal(await self._store.read(operations.among, by_operation.keys()), by_operation)
+            sent = [signal for signal in waiting if signal.operation not in self._refused]
+            await self._store.write(signals.delivered, sent)
+
     async def _audit(self) -> None:
         """Starts again what Temporal does not have: its database was lost, or someone terminated a workflow."""
         assert self._client is not None
-        wanted, present = await self._store.read(operations.running_ids), set[str]()
+        wanted, present, outdated = await self._store.read(operations.running_ids), set[str](), set[str]()
         # Not `list_workflows`, which decodes all that Temporal says of each.
         request = ListWorkflowExecutionsRequest(
             namespace=self._client.namespace, query="ExecutionStatus = 'Running'"
         )
         while True:
             page = await self._client.workflow_service.list_workflow_executions(
-                request, retry=True, timeout=_PATIENCE
+                request, retry=True, timeout=PATIENCE
             )
-            present.update(each.execution.workflow_id for each in page.executions)
+            for run in page.executions:
+                present.add(id := run.execution.workflow_id)
+                if id in wanted and is_outdated(run.type.name, run.memo):
+                    await self._terminate(id, run.execution.run_id)
+                    outdated.add(id)
             if not page.next_page_token:
                 break
             request.next_page_token = page.next_page_token
-        if missing := wanted - present - self._lately():
+        if missing := (wanted - present - self._lately()) | outdated:
             lost = [op for op in await self._store.read(operations.running) if op.id in missing]
             await self._signal([op for op in lost if not self._is_new_replica(op)])
 
-    async def _signal(self, due: list[Operation]) -> None:
-        for first in range(0, len(due), AT_ONCE):
-            await asyncio.gather(*(self._signal_one(operation) for operation in due[first : first + AT_ONCE]))
-
-    async def _signal_one(self, operation: Operation) -> None:
+    async def _terminate(self, id: str, run_id: str) -> None:
         assert self._client is not None
         try:
-            await self._client.start_workflow(
-                operation.kind,
-                operation.ref,
-                id=operation.id,
-                task_queue=CONTROL_QUEUE,
-                start_signal=CHANGED,
-                rpc_timeout=_PATIENCE,
+            await self._client.get_workflow_handle(id, run_id=run_id).terminate(
+                reason="this release of llmgw starts it again from the store", rpc_timeout=PATIENCE
             )
         except RPCError as error:
-            if error.status in _OUTAGE:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+
+    async def _signal(self, due: list[Operation], commands: Mapping[str, list[Signal]] | None = None) -> None:
+        subjects = await self._store.read(_subjects, due) if due else {}
+        for first in range(0, len(due), AT_ONCE):
+            await asyncio.gather(
+                *(
+                    self._signal_one(each, subjects[each.id], commands[each.id] if commands else [])
+                    for each in due[first : first + AT_ONCE]
+                )
+            )
+
+    async def _signal_one(self, operation: Operation, subject: Subject, commands: list[Signal]) -> None:
+        assert self._client is not None
+        client, earlier = self._client, self._sent.get(operation.id)
+        try:
+            if commands:
+                for each in commands:
+                    await self._starter.signal_with_start(client, operation, subject, each.name, [each.input])
+            elif _is_new_to_its_hold(operation, subject) and earlier is None:
+                await client.get_workflow_handle(operation.id).signal(CHANGED, rpc_timeout=PATIENCE)
+            else:
+                await self._starter.signal_with_start(client, operation, subject, CHANGED)
+        except RPCError as error:
+            if error.status in OUTAGE:
                 raise
             # Raised, it would end every pass here, and hold up all younger operations and the audit.
-            log.warning("Temporal refuses %s, which is tried again: %s", operation.id, error)
-        earlier = self._sent.get(operation.id)
-        patience = min(2 * earlier.patience, LONGEST_PATIENCE) if earlier else SIGNAL_AGAIN_AFTER
+            if commands:
+                self._refused[operation.id] = time.monotonic()
+            if error.status != RPCStatusCode.NOT_FOUND:
+                log.warning("Temporal refuses %s, which is tried again: %s", operation.id, error)
+        patience = (
+            min(2 * earlier.patience, LONGEST_PATIENCE) if earlier and not commands else SIGNAL_AGAIN_AFTER
+        )
         self._sent[operation.id] = _Sent(operation.generation, time.monotonic(), patience)
+
+
+def is_outdated(kind: str, memo: Memo) -> bool:
+    """Whether a run was started by a release whose workflow took other steps, so that it cannot be replayed."""
+    if kind not in KINDS or not KINDS[kind].revision:
+        return False
+    written = memo.fields[REVISION].data if REVISION in memo.fields else b"0"
+    return written.isdigit() and int(written) < KINDS[kind].revision
+
+
+def _is_new_to_its_hold(operation: Operation, subject: Subject) -> bool:
+    """The hold starts such a drain as its child. The sweep does so only if that has not happened by its next try."""
+    queued = operation.step == operations.QUEUED and operation.seen < operation.generation
+    return operation.kind == "DrainNode" and bool(subject.domain) and queued
+
+
+def _subjects(db: Connection, due: list[Operation]) -> dict[str, Subject]:
+    found = {}
+    for operation in due:
+        found[operation.id] = subject_of(operation)
+        if operation.kind == "Replica" and (replica := replicas.get(db, operation.subject)):
+            found[operation.id] = Subject(nodes=tuple(replica.nodes), model=replica.model)
+    return found

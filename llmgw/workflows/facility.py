@@ -7,6 +7,7 @@ from temporalio import workflow
 from llmgw.proto.calls import Ref
 from llmgw.proto.maintenance import READ_FACILITY
 from llmgw.workflows.commanded import Commanded
+from llmgw.workflows.operation import cancellable
 
 
 @workflow.defn
@@ -26,5 +27,7 @@ class Facility(Commanded):
         self.command("release", request)
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
-        await self.follow(READ_FACILITY)
+        while True:
+            await self.end_or_wait(await self.refresh(READ_FACILITY))

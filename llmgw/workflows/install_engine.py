@@ -8,7 +8,7 @@ from temporalio.exceptions import ActivityError
 from llmgw.proto import installs as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.installs import InstallIntent, Target, Trial
-from llmgw.workflows.operation import Operation, reason
+from llmgw.workflows.operation import Operation, cancellable, reason
 
 
 @workflow.defn
@@ -24,6 +24,7 @@ class InstallEngine(Operation):
         self.changed()
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
             intent = await self.read(calls.READ_INSTALL)
@@ -40,7 +41,13 @@ class InstallEngine(Operation):
             outcome, failed = intent.outcome, intent.failed
             if target:
                 outcome, failed = f"installing {target} on {intent.node} failed: {self._failure}", True
-            if await self.finish(intent.generation, outcome, failed=failed, call=calls.FINISH_INSTALL):
+            if await self.finish(
+                intent.generation,
+                outcome,
+                failed=failed,
+                cancelled=intent.cancelled,
+                call=calls.FINISH_INSTALL,
+            ):
                 return
 
     async def _install(self, intent: InstallIntent, target: Target) -> None:

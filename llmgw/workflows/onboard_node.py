@@ -11,7 +11,7 @@ from llmgw.proto import onboarding as calls
 from llmgw.proto.calls import Call, In, Out, Ref, server_queue
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.onboarding import FabricAnswer, FabricCase, Onboarding, Visit
-from llmgw.workflows.operation import Operation, reason
+from llmgw.workflows.operation import Operation, cancellable, reason
 
 ANSWER_WITHIN = 600.0
 """The terminal that was to answer may have been closed."""
@@ -38,6 +38,7 @@ class OnboardNode(Operation):
         return super().overdue() and not self._question
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
             intent = await self.read(calls.READ_ONBOARDING)
@@ -125,4 +126,8 @@ class OnboardNode(Operation):
     async def _changed_since(self, generation: int, until: float) -> None:
         with suppress(TimeoutError):
             wait = max(until - workflow.time(), 0.001)
-            await workflow.wait_condition(lambda: self._generation != generation, timeout=wait)
+            await workflow.wait_condition(
+                lambda: self._generation != generation,
+                timeout=wait,
+                timeout_summary="Stop waiting for an answer",
+            )

@@ -1,20 +1,25 @@
 """What every workflow shares: it follows an intent in the store, and says how far it has got."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator, Sequence
+import re
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, cast
+from functools import wraps
+from typing import Any, TypeVar, cast
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from temporalio import workflow
 from temporalio.common import RawValue, RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, CancelledError
 from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from llmgw.proto import calls
+from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, In, Out, Outcome, Progress, Ref
 from llmgw.proto.doctor import FabricSuggestion
+from llmgw.proto.maintenance import Signalled
+from llmgw.proto.workflows import KINDS, REVISION, as_markdown
 
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=15))
 _HEARTBEAT = timedelta(seconds=10)
@@ -25,6 +30,17 @@ _MOST_BUSY_EVENTS = 20_000
 _MOST_BUSY_BYTES = 30 * 2**20
 _MOST_BUSY_SIGNALS = 5000
 """Temporal ends a run at 51,200 events or 50 MiB, and refuses it any signal after the 10,000th."""
+NOTES_KEPT = 20
+_UNFINISHED = "unfinished"
+Op = TypeVar("Op", bound="Operation")
+End = TypeVar("End", bound=Outcome)
+
+
+class Unfinished(Message):
+    """What the next run of a workflow cannot find in the store. It is in that run's memo."""
+
+    waiting: list[Signalled] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
 
 
 def reason(error: ActivityError) -> str:
@@ -69,19 +85,47 @@ def _answer_of(node: str, call: Call[In, Out], raw: RawValue | None) -> Out:
     )
 
 
+def cancellable(run: Callable[[Op, Ref], Awaitable[None]]) -> Callable[[Op, Ref], Coroutine[Any, Any, None]]:
+    """Has Temporal's cancel do the operation's own. Ending only the workflow would leave the intent in the store."""
+
+    @wraps(run)
+    async def guarded(self: Op, ref: Ref) -> None:
+        try:
+            await run(self, ref)
+        except asyncio.CancelledError:
+            self.note(await self.local_activity(calls.CANCEL, ref))
+            self.show()
+            # A run can be asked to cancel only once. The next one reads the store, and ends if that says so.
+            await self.renew()
+
+    return guarded
+
+
+def _fact(label: str, text: str) -> str:
+    """Commands between backticks stay code, and all else stays text."""
+    parts = re.split(r"(`[^`\n]+`)", text)
+    written = "".join(part if index % 2 else as_markdown(part) for index, part in enumerate(parts))
+    return f"**{label}:** " + "; ".join(line.strip() for line in written.splitlines())
+
+
 class Operation:
+    """The base of every workflow: reading the store, running activities, reporting progress and renewing."""
+
     def __init__(self, ref: Ref) -> None:
         self.ref = ref
+        self.earlier = workflow.memo_value(_UNFINISHED, Unfinished(), type_hint=Unfinished)
         self.signals = 0
         self.most_busy_events = _MOST_BUSY_EVENTS
         self.stale = True
         """The store may hold something that this workflow has not read."""
         self._step = "queued"
-        self.notes: list[str] = []
+        self.notes = list(self.earlier.notes)
+        self.facts: dict[str, str] = {}
         self._question: list[FabricSuggestion] = []
         self._stored: Progress | None = None
         self._job: asyncio.Task[None] | None = None
         self._job_key: object = None
+        self.show()
 
     @workflow.signal(name=calls.CHANGED)
     def changed(self, *_: Any) -> None:
@@ -93,9 +137,19 @@ class Operation:
     def progress(self) -> Progress:
         return Progress(id=self.ref.id, step=self._step, notes=self.notes, question=self._question)
 
+    def note(self, words: str) -> None:
+        if self.notes[-1:] != [words]:
+            self.notes = [*self.notes[1 - NOTES_KEPT :], words]
+
+    def show(self) -> None:
+        """Sets the current details of Temporal's web UI."""
+        facts = [("Now", self._step), *self.facts.items(), *(("Note", note) for note in self.notes)]
+        workflow.set_current_details("\n\n".join(_fact(label, text) for label, text in facts if text))
+
     async def step(self, step: str, question: Sequence[FabricSuggestion] = ()) -> None:
         """The store keeps a copy, so that lists need no query each and still read while Temporal is down."""
         self._step, self._question = step, list(question)
+        self.show()
         if (progress := self.progress()) != self._stored:
             self._stored = progress
             await self.local_activity(calls.NOTE_STEP, progress)
@@ -105,14 +159,25 @@ class Operation:
         return await self.local_activity(call, self.ref)
 
     async def finish(
-        self, generation: int, step: str, *, failed: bool = False, call: Call[Outcome, bool] = calls.FINISH
+        self,
+        generation: int,
+        step: str,
+        *,
+        failed: bool = False,
+        cancelled: bool = False,
+        call: Call[Outcome, bool] = calls.FINISH,
     ) -> bool:
         """False if the intent has changed since `generation`; the workflow then reads it again."""
-        self._step = step
-        await workflow.wait_condition(workflow.all_handlers_finished)
-        ended = await self.local_activity(
-            call, Outcome(id=self.ref.id, generation=generation, step=step, failed=failed)
+        outcome = Outcome(
+            id=self.ref.id, generation=generation, step=step, failed=failed, cancelled=cancelled
         )
+        return await self.finish_with(call, outcome)
+
+    async def finish_with(self, call: Call[End, bool], outcome: End) -> bool:
+        self._step = outcome.step
+        self.show()
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        ended = await self.local_activity(call, outcome)
         self.stale = self.stale or not ended
         return ended
 
@@ -126,6 +191,7 @@ class Operation:
                 start_to_close_timeout=timedelta(seconds=60),
                 retry_policy=_RETRY,
                 local_retry_threshold=timedelta(seconds=2),
+                summary=call.summary,
             )
         return result
 
@@ -136,9 +202,8 @@ class Operation:
         self, node: str, call: Call[In, Out], argument: In, taken_within: float | None = None
     ) -> Out:
         """Without `taken_within`, it waits for as long as the node is away; whoever gives up changes the intent."""
-        raw = await self._on(
-            calls.node_queue(node), Call[In, RawValue](call.name, RawValue), argument, taken_within
-        )
+        unparsed = Call[In, RawValue](call.name, as_markdown(f"{node}: {call.summary}"), RawValue)
+        raw = await self._on(calls.node_queue(node), unparsed, argument, taken_within)
         return _answer_of(node, call, raw)
 
     async def _on(
@@ -154,6 +219,7 @@ class Operation:
                 schedule_to_start_timeout=timedelta(seconds=taken_within) if taken_within else None,
                 heartbeat_timeout=_HEARTBEAT,
                 retry_policy=_RETRY,
+                summary=call.summary,
             )
         return result
 
@@ -168,12 +234,16 @@ class Operation:
             await asyncio.gather(self._job, return_exceptions=True)
         self._job_key, self._job = key, asyncio.create_task(job) if job else None
 
-    async def wait(self, at_most: float | None = None) -> None:
-        """Waits until the store should be read again, the work in hand has ended, or it must be dropped."""
+    async def wait(self, at_most: float | None = None, until: str = "Look again") -> None:
+        """Waits until the store should be read again, the work in hand has ended, or it must be dropped.
+
+        `until` labels the timer in Temporal's web UI.
+        """
         try:
             await workflow.wait_condition(
                 lambda: self.stale or (self._job is not None and self._job.done()) or self.overdue(),
                 timeout=at_most,
+                timeout_summary=until,
             )
         except TimeoutError:
             return
@@ -194,13 +264,16 @@ class Operation:
             or self.signals > _MOST_BUSY_SIGNALS
         )
 
-    def memo(self) -> dict[str, Any]:
-        """What the next run cannot find in the store. It is that run's memo."""
-        return {}
+    def unfinished(self) -> Unfinished:
+        return Unfinished(notes=self.notes)
 
     async def renew_if_long(self) -> None:
-        """Continues as new. A `changed` that this drops is no loss: the new run begins by reading the store."""
         if self.overdue() or (history_is_long() and not self.busy()):
-            await self.run_task(None)
-            await workflow.wait_condition(workflow.all_handlers_finished)
-            workflow.continue_as_new(self.ref, memo=self.memo() or None)
+            await self.renew()
+
+    async def renew(self) -> None:
+        """Continues as new. A `changed` that this drops is no loss: the new run begins by reading the store."""
+        await self.run_task(None)
+        await workflow.wait_condition(workflow.all_handlers_finished)
+        memo = {REVISION: KINDS[self.ref.kind].revision, _UNFINISHED: self.unfinished()}
+        workflow.continue_as_new(self.ref, memo=memo)

@@ -4,7 +4,7 @@ from temporalio import workflow
 
 from llmgw.proto import calls
 from llmgw.proto.calls import Ref
-from llmgw.workflows.operation import Operation
+from llmgw.workflows.operation import Operation, cancellable
 
 
 @workflow.defn
@@ -14,10 +14,12 @@ class Reconcile(Operation):
         super().__init__(ref)
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
             planned = await self.read(calls.PLAN_AND_COMMIT)
             self._step = planned.summary
+            self.show()
             if planned.again_in is None or planned.again_in > 0:
-                await self.wait(planned.again_in)
+                await self.wait(planned.again_in, "Plan again")
             await self.renew_if_long()

@@ -18,7 +18,7 @@ from llmgw.proto.calls import (
     ShardRef,
     ShardStop,
 )
-from llmgw.workflows.operation import Operation, reason
+from llmgw.workflows.operation import Operation, cancellable, reason
 
 
 @workflow.defn
@@ -36,6 +36,7 @@ class Replica(Operation):
         )
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
             intent = self._intent = await self.read(calls.READ_REPLICA)
@@ -58,7 +59,7 @@ class Replica(Operation):
                     # A report from before the stop can reserve a released replica anew, as a stray.
                     await self.run_task(None)
                 await self.run_task(("down", at_once, *intent.nodes), self._take_down(intent.nodes, at_once))
-            await self.wait(patience)
+            await self.wait(patience, "The drain's deadline comes")
             await self.renew_if_long()
 
     async def _bring_up(self) -> None:
@@ -120,7 +121,7 @@ class Replica(Operation):
                 except ActivityError as error:
                     # Without the node's word the reservation must stay, so all that is left is to ask again.
                     await self.step(f"cannot stop yet on {node}: {reason(error)}")
-                    await workflow.sleep(15)
+                    await workflow.sleep(15, summary="Ask the node again")
             await workflow.wait_condition(lambda: len(stopped) == len(nodes) or not self._intent.answers)
             if len(stopped) < len(nodes):
                 # Or a node that never comes back would keep all the others' GPUs reserved.

@@ -10,7 +10,7 @@ from temporalio.exceptions import ActivityError
 
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.workflows.operation import Operation
+from llmgw.workflows.operation import Operation, cancellable
 
 AGAIN_AFTER = 15.0
 DOWNLOAD_AGAIN_AFTER = 600.0
@@ -30,6 +30,7 @@ class SlurmCluster(Operation):
         self._tried: dict[str, tuple[str, float]] = {}
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
             intent = await self.read(calls.READ_SLURM)
@@ -50,7 +51,7 @@ class SlurmCluster(Operation):
                         else self.on_node(name, calls.CONVERGE_SLURM, ref, TAKEN_WITHIN)
                     )
                     self._working[name] = asyncio.create_task(self._attempt(name, goal, work))
-            await self.wait(AGAIN_AFTER if goals else None)
+            await self.wait(AGAIN_AFTER if goals else None, "Try the machines that are behind")
             await self.renew_if_long()
 
     def busy(self) -> bool:

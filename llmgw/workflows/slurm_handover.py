@@ -7,10 +7,10 @@ from temporalio.exceptions import ActivityError
 
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.slurm import Confirmation, HandoverIntent
+from llmgw.proto.slurm import Confirmation
 from llmgw.proto.slurm_node import Posture
 from llmgw.workflows.commanded import Commanded
-from llmgw.workflows.operation import history_is_long, reason
+from llmgw.workflows.operation import cancellable, history_is_long, reason
 
 AGAIN_AFTER = 5.0
 
@@ -19,24 +19,26 @@ AGAIN_AFTER = 5.0
 class SlurmHandover(Commanded):
     @workflow.init
     def __init__(self, ref: Ref) -> None:
-        super().__init__(ref)
+        super().__init__(ref, calls.OBEY_HANDOVER_SIGNAL)
 
     @workflow.signal
-    def lend(self, *_: Any) -> None:
-        self.command("lend")
+    def lend(self, request: Any = None, *_: Any) -> None:
+        self.command("lend", request)
 
     @workflow.signal
-    def reclaim(self, *_: Any) -> None:
-        self.command("reclaim")
+    def reclaim(self, request: Any = None, *_: Any) -> None:
+        self.command("reclaim", request)
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
-        await self.follow(calls.READ_HANDOVER, calls.OBEY_HANDOVER_SIGNAL, self._act)
-
-    async def _act(self, intent: HandoverIntent) -> None:
-        # A take-back can last for days, and work in hand prevents a renewal. The node carries on meanwhile.
-        posture = None if history_is_long() else intent.posture
-        await self.run_task(posture and posture.number, self._assume(posture) if posture else None)
+        while True:
+            handover = await self.refresh(calls.READ_HANDOVER)
+            # A take-back can last for days, and work in hand prevents a renewal. The node carries on meanwhile.
+            posture = None if history_is_long() else handover.posture
+            await self.run_task(posture and posture.number, self._assume(posture) if posture else None)
+            if await self.end_or_wait(handover, "The window ends, or the deadline comes"):
+                return
 
     async def _assume(self, posture: Posture) -> None:
         node = self.ref.subject
@@ -48,5 +50,5 @@ class SlurmHandover(Commanded):
                 # Only the node's word moves the phase on, so there is nothing to do but ask again.
                 self.note(reason(error))
                 self.stale = True
-                await workflow.sleep(AGAIN_AFTER)
+                await workflow.sleep(AGAIN_AFTER, summary="Ask the node again")
         await self.local_activity(calls.CONFIRM_POSTURE, Confirmation(node=node, number=posture.number))

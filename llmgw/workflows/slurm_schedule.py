@@ -5,6 +5,7 @@ from temporalio import workflow
 from llmgw.proto.calls import Ref
 from llmgw.proto.slurm import RUN_SCHEDULE
 from llmgw.workflows.commanded import Commanded
+from llmgw.workflows.operation import cancellable
 
 
 @workflow.defn
@@ -14,5 +15,9 @@ class SlurmSchedule(Commanded):
         super().__init__(ref)
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
-        await self.follow(RUN_SCHEDULE)
+        while True:
+            schedule = await self.refresh(RUN_SCHEDULE)
+            if await self.end_or_wait(schedule, "The window opens or closes"):
+                return

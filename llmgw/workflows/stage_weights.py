@@ -9,7 +9,7 @@ from temporalio.exceptions import ActivityError
 from llmgw.proto import staging as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.staging import Delivery, StageIntent
-from llmgw.workflows.operation import Operation, reason
+from llmgw.workflows.operation import Operation, cancellable, reason
 
 AT_ONCE = 8
 """More would only share the server's link, and slow the replicas that are waiting for their own weights."""
@@ -28,9 +28,12 @@ class StageWeights(Operation):
         self._ended: int | None = None
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
             intent = await self.read(calls.READ_STAGE)
+            if intent.cancelled:
+                return
             await self.run_task(intent.generation, self._stage(intent))
             if self._ended != intent.generation:
                 await self.renew_if_long()

@@ -9,7 +9,7 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 from llmgw.proto import upgrades as calls
 from llmgw.proto.calls import Call, In, Ref
 from llmgw.proto.upgrades import Done, Fetch, Turn, Verdict
-from llmgw.workflows.operation import Operation, reason
+from llmgw.workflows.operation import Operation, cancellable, reason
 
 TAKEN_WITHIN = 60.0
 OFFERS = 3
@@ -23,6 +23,7 @@ class UpgradeNodes(Operation):
         super().__init__(ref)
 
     @workflow.run
+    @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
             turn = await self.read(calls.READ_UPGRADE)
@@ -32,7 +33,9 @@ class UpgradeNodes(Operation):
             if turn.do not in ("end", "fail"):
                 await self.renew_if_long()
                 await self.wait(turn.again_in)
-            elif await self.finish(turn.generation, turn.step, failed=turn.do == "fail"):
+            elif await self.finish(
+                turn.generation, turn.step, failed=turn.do == "fail", cancelled=turn.cancelled
+            ):
                 return
 
     async def _work(self, turn: Turn) -> None:

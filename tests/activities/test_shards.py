@@ -11,7 +11,7 @@ from temporalio.testing import ActivityEnvironment
 from llmgw.activities.node import shards
 from llmgw.agent.context import AgentContext
 from llmgw.proto.agent_config import AgentConfig
-from llmgw.proto.calls import ShardLaunch, ShardSpec, ShardStop
+from llmgw.proto.calls import Ref, ShardLaunch, ShardSpec, ShardStop
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import ServedWeights
 from tests.runner import harness
@@ -59,6 +59,10 @@ async def test_sglang_gets_its_gpus_present_index_and_its_share_and_frees_it(tmp
     weights = ServedWeights(entry=str(tmp_path), shared_files={"config.json": 8})
     node, run = shards.Shards(site), ActivityEnvironment().run
     runner = harness.Runner(pki, "r1", site.runners.folder("r1"))
+
+    async def leftovers():
+        return (await run(node.confirm_empty, Ref(id="drain/n1", kind="DrainNode"))).found
+
     try:
         await run(node.start_shard, ShardLaunch(shard=shard, weights=weights))
         until(lambda: runner.status.state != "loading")
@@ -74,9 +78,20 @@ async def test_sglang_gets_its_gpus_present_index_and_its_share_and_frees_it(tmp
         with pytest.raises(ApplicationError, match="nvidia-smi must confirm"):
             await run(node.stop_shard, ShardStop(replica="r1"))
         assert "r1" in site.runners.ledger.read().replicas
+        assert await leftovers() == ["the engine of r1"]
         smi.show(gpus(2))
         await run(node.stop_shard, ShardStop(replica="r1"))
         assert not site.runners.ledger.read().replicas
+
+        smi.show(gpus(1, memory=81920, unlisted_memory=40960))
+        assert await leftovers() == ["40 GiB in use on GPU 0"]
+        # As much as a display server takes.
+        smi.show(gpus(2, memory=81920, unlisted_memory=500))
+        assert await leftovers() == []
+        smi.fail()
+        with pytest.raises(ApplicationError, match="NVIDIA-SMI has failed") as unknown:
+            await leftovers()
+        assert unknown.value.non_retryable
     finally:
         runner.close()
         site.runners.halt_all()

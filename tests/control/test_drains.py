@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from llmgw.activities.control.maintenance import hold_standing
 from llmgw.control import operations
 from llmgw.control.maintenance import claims, drains, facility, locations
 from llmgw.control.nodes import onboarding
 from llmgw.proto.events import EventQuery
-from llmgw.proto.maintenance import DrainRequest, hold_ref
+from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.store import claims as stored_claims
 from llmgw.store import events, holds, replicas
@@ -53,7 +52,7 @@ def test_a_hold_whose_replacements_fail_stops_nothing_and_says_why_once(db, stat
     assert serving(db) == before == [each.id for each in replicas.blocked(db)]
     operation = operations.one(db, "hold/rack:r1")
     assert (operation.state, "its replacement has failed" in operation.step) == ("running", True)
-    assert "--deadline" in drains.standing(db, "n1", "hold:rack:r1", 0).words
+    assert "--deadline" in drains.status(db, "n1", "hold:rack:r1", 0).words
     said = [each.what for each in events.find(db, EventQuery(model="m", limit=1000))]
     assert sum(what.startswith("the drain waits for replica") for what in said) == 3
 
@@ -110,7 +109,7 @@ def test_a_rack_whose_node_was_relabelled_while_it_serves_is_not_safe(db, state,
     assert operations.one(db, "hold/rack:r1").state == "running"
     label(db, "n1", **{RACK: "r9"})
     facility.release(db, "test", "rack:r1")
-    assert hold_standing(db, hold_ref("rack:r1")).failed
+    assert facility.status(db, "rack:r1", 0).failed
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(ROOM, RACK), (ROW, RACK), (ROOM, ROW), (SITE, ROOM)])
@@ -191,3 +190,21 @@ def test_a_drain_of_an_earlier_release_keeps_the_grace_that_was_written(tmp_path
             )
             assert (lend.keeps, drain.keeps) == keeps
             assert holds.get(db, "rack:r2").deadline_after == pytest.approx(900)
+
+
+def test_a_reason_stays_under_its_own_authors_name(db, state):
+    def shown():
+        return {(claim.author, claim.reason) for claim in stored_claims.on_node(db, "n1")}
+
+    def hold_as(author, reason):
+        facility.hold(db, state.config, author, HoldRequest(domain="rack:r1", reason=reason))
+
+    add_node(db, "n1", labels={RACK: "r1"})
+    claims.cordon(db, "ann", "n1", "fan")
+    hold_as("ann", "fan")
+    drains.drain(db, state.config, "bob", "n1", DrainRequest())
+    hold_as("bob", "")
+    assert shown() == {("ann", "fan")}
+    claims.cordon(db, "cy", "n1", "disk")
+    hold_as("cy", "disk")
+    assert shown() == {("cy", "disk")}

@@ -2,16 +2,16 @@ import time
 
 import pytest
 
-from llmgw.activities.control.maintenance import Maintenance, hold_standing
+from llmgw.activities.control.maintenance import Maintenance
 from llmgw.control import operations as operation_views
 from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.models import changes
 from llmgw.control.nodes import labels, membership
-from llmgw.proto.maintenance import FACILITY, DrainRequest, HoldRequest, LabelRequest, Signalled, hold_ref
+from llmgw.proto.maintenance import FACILITY, DrainOutcome, DrainRequest, HoldRequest, LabelRequest, Signalled
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.views import RollbackRequest
 from llmgw.store import claims as stored_claims
-from llmgw.store import holds, replicas
+from llmgw.store import holds, operations, replicas
 from llmgw.store import models as stored_models
 from llmgw.store import nodes as stored_nodes
 from llmgw.util.errors import NeedsConsent, NotFound, Refused
@@ -89,8 +89,10 @@ def test_a_rack_is_not_safe_while_a_silent_node_has_yet_to_confirm(db, state):
     hold(db, state, "rack:r1", drain=True, deadline=0)
     reconcile(db, state, time.time() + 1)
     assert operation_views.one(db, "hold/rack:r1").state == "running"
-    assert "node remove n1" in drains.standing(db, "n1", "hold:rack:r1", 0).words
+    assert "node remove n1" in drains.status(db, "n1", "hold:rack:r1", 0).words
     membership.remove(db, "test", "n1")
+    assert "n2 must yet confirm" in operation_views.one(db, "hold/rack:r1").step
+    confirm_drains(db)
     assert "safe to power off" in operation_views.one(db, "hold/rack:r1").step
 
 
@@ -103,7 +105,7 @@ def test_a_drain_that_is_released_before_the_rack_is_empty_does_not_end_well(db,
         hold(db, state, "rack:r1", **how)
         settle(db, state)
         facility.release(db, "test", "rack:r1")
-        end = hold_standing(db, hold_ref("rack:r1"))
+        end = facility.status(db, "rack:r1", 0)
         return end.ended, end.failed
 
     assert released_after(drain=True) == (True, True)
@@ -125,7 +127,7 @@ def test_a_nodes_drain_that_looks_only_after_the_release_ends_as_its_hold_does(d
     drains.drain(db, state.config, "test", "n2", DrainRequest())
     settle(db, state)
     assert replicas.on_node(db, "n1")
-    end = drains.standing(db, "n1", "hold:rack:r1", 0)
+    end = drains.status(db, "n1", "hold:rack:r1", 0)
     assert (end.ended, end.failed) == (True, not emptied)
 
 
@@ -133,7 +135,7 @@ def test_a_node_that_leaves_a_held_domain_is_not_called_drained(db, state):
     add_node(db, "n1", labels={RACK: "r1"})
     hold(db, state, "rack:r1", drain=True)
     label(db, "n1", RACK)
-    assert drains.standing(db, "n1", "hold:rack:r1", 0).failed
+    assert drains.status(db, "n1", "hold:rack:r1", 0).failed
 
 
 def test_a_domain_that_has_only_lost_its_labels_is_not_called_safe(db, state):
@@ -160,6 +162,14 @@ def settle(db, state):
         for replica in replicas.every(db):
             if replica.phase == "stopping":
                 replicas.release(db, replica.id)
+    confirm_drains(db)
+
+
+def confirm_drains(db):
+    """As the drains' workflows do once their nodes have answered."""
+    for drain in operations.of_kind(db, "DrainNode"):
+        if drains.status(db, *drain.subject.split("/"), 0).to_confirm:
+            drains.finish(db, DrainOutcome(id=drain.id, generation=drain.generation, step="drained"))
 
 
 def check_consent(db, state, **spec):

@@ -117,7 +117,7 @@ def test_a_cordon_survives_the_round_trip_and_releasing_a_rack_leaves_a_lent_nod
         True,
         "draining",
     )
-    assert not drains.standing(db, "a", "hold:rack:r1", 0).ended
+    assert not drains.status(db, "a", "hold:rack:r1", 0).ended
     report(db, "a")
     assert membership.view(db, state.config, "a").state == "drained"
     facility.release(db, "test", "rack:r1")

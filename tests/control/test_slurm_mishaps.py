@@ -63,15 +63,15 @@ def test_a_reinstalled_node_is_set_up_and_lent_again_and_keeps_its_line(db, lent
 def test_a_drain_past_its_deadline_ends_without_the_controller(db, state, lent):
     drains.drain(db, state.config, "test", "a", DrainRequest(deadline=0))
     report(db, "a", state="")
-    assert not drains.standing(db, "a", "operator", 0).ended
+    assert not drains.status(db, "a", "operator", 0).ended
     comply(db, "a")
-    assert drains.standing(db, "a", "operator", 0).ended
+    assert drains.status(db, "a", "operator", 0).ended
 
 
 def test_a_job_on_a_node_that_is_not_lent_keeps_it_from_being_drained(db, state):
     drains.drain(db, state.config, "test", "a", DrainRequest())
     report(db, "a", jobs=1)
-    assert drains.standing(db, "a", "operator", 0).words == "a: Slurm has 1 job there"
+    assert drains.status(db, "a", "operator", 0).words == "a: Slurm has 1 job there"
 
 
 def test_a_refused_lend_does_not_fail_the_reclaim_that_is_under_way(db, state, lent):

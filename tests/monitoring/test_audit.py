@@ -65,6 +65,7 @@ CHANGES = [
     ("POST /nodes/issue", None, {"node": "new", "csr": CSR}, "certificate for node new"),
     ("POST /nodes/fabrics", None, {"address": "127.0.0.9", "names": {"ib-a": "east"}}, "mlx5_0: east"),
     ("POST /nodes/add", None, {"addresses": ["127.0.0.8"]}, "127.0.0.8"),
+    ("POST /operations/cancel", None, {"id": "onboard/127.0.0.8"}, "cancelled onboard/127.0.0.8"),
     ("POST /upgrade", None, {"all": True, "releases": f"http://u:{SECRET}@127.0.0.1:1"}, "upgrading all"),
     ("POST /upgrade/cancel", None, None, "cancelled the upgrade"),
     ("DELETE /nodes/{id}", "gpu-lost", None, "removed node gpu-lost"),
@@ -119,6 +120,7 @@ CHANGES = [
 PASSWORD = {"password": SECRET, "again": SECRET}
 FORMS = {
     "confirm-restore": {},
+    "cancel": {"id": "onboard/127.0.0.9"},
     "engine-build": {"nodes": "gpu-sick", "engine": "llamacpp", "build": "cpu"},
     "hold": {"domain": "rack:r3"},
     "release": {"domain": "rack:r3"},

@@ -14,6 +14,7 @@ from llmgw.artifacts.cache import Cache
 from tests.artifacts import reference
 from tests.artifacts.models import ignore
 from tests.artifacts.serving import SCRIPTS, cosine, encoder, originals
+from tests.dashboard.browser import chromium
 from tests.support.cluster import CHAT, EMBED, Cluster, alive, chat_model, gguf_of, tokens_in
 from tests.support.waiting import until
 
@@ -214,6 +215,26 @@ def test_temporals_web_ui_opens_behind_a_link_that_works_once(cluster):
         assert "another site" in browser.post(f"{workflows}/reconcile/terminate", headers=elsewhere).text
         assert browser.get("/api/v1/nodes").status_code == 401
     assert httpx.get(link, trust_env=False).status_code == 401
+
+
+def test_temporals_web_ui_tells_who_holds_a_rack_and_cancelling_there_releases_it(cluster):
+    cluster.run("ctl", "label", "n2", "llmgw.io/rack=r2")
+    held = cluster.run("ctl", "facility", "hold", "rack:r2", "--drain", "--reason", "new <b>PDU</b>")
+    assert held.stderr.strip().endswith("no engine or job is left on its 1 node")
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 1500, "height": 1100})
+        page.goto(cluster.run("ctl", "dashboard").stdout.strip())
+        page.goto(f"{cluster.admin_url}/temporal/namespaces/default/workflows/hold%2Frack:r2")
+        page.get_by_role("tab", name="User Metadata").click()
+        page.frame_locator("iframe[src*='Hold']").get_by_text("Hold rack:r2").wait_for()
+        details = page.frame_locator("iframe[src*='Reason']")
+        details.get_by_text("Reason: new <b>PDU</b>").wait_for()
+        assert "llmgw ctl facility release rack:r2" in details.locator("body").inner_text()
+        page.get_by_role("button", name="Request Cancellation").click()
+        page.get_by_role("button", name="Confirm").click()
+        until(lambda: cluster.node("n2")["claims"] == [], "the release")
+    refused = cluster.run("ctl", "cancel", "reconcile", status=1)
+    assert "as long as the cluster" in refused.stderr
 
 
 def test_staging_copies_weights_to_nodes_that_run_no_replica_cordoned_ones_too(cluster, shared_cache):

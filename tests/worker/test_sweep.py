@@ -7,9 +7,10 @@ from temporalio.service import RPCError, RPCStatusCode
 from temporalio.testing import WorkflowEnvironment
 
 from llmgw.artifacts.cache import Cache
+from llmgw.control import cancelling
 from llmgw.proto.calls import Ref
 from llmgw.server.embedded import process
-from llmgw.store import operations
+from llmgw.store import operations, signals
 from llmgw.store.database import Store
 from llmgw.worker import sweep
 from tests.support.admin import Listener
@@ -54,6 +55,11 @@ class FlakyTemporal:
     def workflow_service(self):
         return self
 
+    operator_service = workflow_service
+
+    async def list_search_attributes(self, *_, **__):
+        raise RPCError("not for this key", RPCStatusCode.PERMISSION_DENIED, b"")
+
     async def list_workflow_executions(self, *_, **__):
         return ListWorkflowExecutionsResponse()
 
@@ -76,3 +82,27 @@ async def test_while_temporal_is_away_a_running_operation_says_that_it_waits_for
         temporal.away = False
         await eventually(lambda: says("queued"))
     running.cancel()
+
+
+async def test_a_command_that_temporal_refuses_is_kept_and_sent_again(state, monkeypatch):
+    class Overloaded(FlakyTemporal):
+        async def start_workflow(self, *_, start_signal, **__):
+            tried.append(start_signal)
+            if len(tried) < 3:
+                raise RPCError("too many requests", RPCStatusCode.RESOURCE_EXHAUSTED, b"")
+
+    monkeypatch.setattr(sweep, "POLL_EVERY", 0.01)
+    monkeypatch.setattr(sweep, "SIGNAL_AGAIN_AFTER", 0.05)
+    tried, ref = [], Ref(id="stage/chat", kind="StageWeights", subject="chat")
+    await state.store.write(operations.request, ref)
+    await state.store.write(cancelling.cancel, "ann", ref.id)
+    carrier = sweep.Sweep(state.store)
+    carrier.use(Overloaded())
+    running = asyncio.create_task(carrier.run())
+
+    async def delivered():
+        return not await state.store.read(signals.waiting)
+
+    await eventually(delivered)
+    running.cancel()
+    assert tried == ["changed"] * 3

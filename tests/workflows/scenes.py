@@ -96,7 +96,7 @@ async def lend(world):
 
 async def upgrade(world):
     sound, _ = [await world.add_node(name, upgradable=True) for name in ("u1", "u2-broken")]
-    await world.write(upgrades.start, "ann", UpgradeRequest(all=True))
+    await world.write(at_once, upgrades.prepare_start, "ann", UpgradeRequest(all=True))
 
     async def reports_until_kept():
         await sound.report()
@@ -108,7 +108,7 @@ async def upgrade(world):
 
 
 async def remove(world):
-    await world.add_node("leaver", features=["uninstall"])
+    await world.add_node("leaver")
     await world.write(removal.uninstall, world.cluster.config, "ann", "leaver")
     assert (await world.ended("remove/leaver")).state == "done"
     return {"RemoveNode": "remove/leaver"}

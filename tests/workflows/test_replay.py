@@ -1,4 +1,4 @@
-"""Today's workflows can take over the runs of every release. `python -m tests.fixtures` records a history."""
+"""The runs of every release are taken over or started again. `python -m tests.fixtures` records a history."""
 
 import base64
 import gzip
@@ -12,6 +12,7 @@ from temporalio.worker import Replayer, UnsandboxedWorkflowRunner
 from temporalio.workflow import NondeterminismError
 
 from llmgw.worker.control import WORKFLOWS, workflow_runner
+from llmgw.worker.sweep import is_outdated
 from llmgw.workflows.operation import Operation
 from tests.fixtures import HISTORIES
 
@@ -27,20 +28,29 @@ def replayer(runner):
     return Replayer(workflows=WORKFLOWS, workflow_runner=runner, data_converter=pydantic_data_converter)
 
 
-def test_every_workflow_has_a_recorded_history():
-    first = (history_in(file).events[0].workflow_execution_started_event_attributes for file in FILES)
-    missing = {each.__name__ for each in WORKFLOWS} - {event.workflow_type.name for event in first}
+def start_of(file):
+    return history_in(file).events[0].workflow_execution_started_event_attributes
+
+
+def taken_over():
+    return [file for file in FILES if not is_outdated(start_of(file).workflow_type.name, start_of(file).memo)]
+
+
+def test_every_workflow_has_a_recorded_history_of_its_present_revision():
+    missing = {each.__name__ for each in WORKFLOWS} - {start_of(f).workflow_type.name for f in taken_over()}
     assert not missing, "add a scene to tests/workflows/scenes.py, and run `python -m tests.fixtures`"
 
 
-async def test_every_recorded_history_replays():
+async def test_every_history_that_is_not_started_again_replays():
+    files = taken_over()
+
     async def histories():
-        for file in FILES:
+        for file in files:
             yield history_in(file)
 
     results = await replayer(workflow_runner()).replay_workflows(histories(), raise_on_replay_failure=False)
-    failed = {file.name: results.replay_failures.get(history_in(file).run_id) for file in FILES}
-    assert {name: error for name, error in failed.items() if error} == {}, "guard it with `workflow.patched`"
+    failed = {str(file): results.replay_failures.get(history_in(file).run_id) for file in files}
+    assert {name: error for name, error in failed.items() if error} == {}, "raise its revision in `KINDS`"
 
 
 async def test_a_workflow_that_has_changed_its_steps_fails_the_replay(monkeypatch):

@@ -22,10 +22,10 @@ from llmgw.proto.calls import CONTROL_QUEUE, RankOffer, ShardSpec, Staged, node_
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.files import Blob, CondaLock
 from llmgw.proto.installs import EnginePackages, Unpacked
-from llmgw.proto.maintenance import FACILITY
+from llmgw.proto.maintenance import FACILITY, Leftovers
 from llmgw.proto.onboarding import Examined, Visit
 from llmgw.proto.removal import Uninstalled
-from llmgw.proto.reports import InstalledEngine, Load, Machine, NodeReport, ShardReport, TrialReport
+from llmgw.proto.reports import FEATURES, InstalledEngine, Load, Machine, NodeReport, ShardReport, TrialReport
 from llmgw.proto.slurm_node import Hardware, SlurmReport, Tenancy
 from llmgw.proto.staging import Delivery
 from llmgw.proto.upgrades import Fetch, Release
@@ -53,9 +53,9 @@ class Node:
     def __init__(self, world, name, engines=ENGINE, **machine):
         basics = {"release": "0", "address": "127.0.0.1", "platform": "linux-64", "glibc": "2.36", "cpus": 1}
         labels = {"llmgw.io/rack": f"of-{name}"}
-        self.machine = Machine(**basics | {"memory": 2**36, "labels": labels} | machine)
+        self.machine = Machine(**basics | {"memory": 2**36, "labels": labels, "features": FEATURES} | machine)
         self.world, self.name, self.engines, self.shards = world, name, dict(engines), {}
-        self.slurm, self.jobs = None, 0
+        self.slurm, self.jobs, self.leftovers = None, 0, []
         self.postures, self.stopped_at = [], {}
 
     async def report(self, first=False):
@@ -98,6 +98,9 @@ class Node:
         self.stopped_at.setdefault(order["replica"], time.time())
         self.shards.pop(order["replica"], None)
         await self.report()
+
+    async def confirm_empty(self, _):
+        return Leftovers(found=[*self.shards, *self.leftovers])
 
     async def install_engine(self, _):
         return Unpacked(prefix="one")

@@ -39,7 +39,8 @@ class Engines:
         view = installs.view_of(db, config, node, engine) if node and engine else None
         update: dict[str, object]
         if node is None or engine is None or view is None:
-            update = {"outcome": f"{name} on {id} is no longer wanted", "failed": node is not None}
+            update = {"outcome": f"{name} on {id} is no longer wanted"}
+            update |= {"failed": node is not None, "cancelled": node is not None}
         elif view.state == "ready":
             update = {"outcome": f"{name} on {id} is ready"}
         elif view.state == "installing":
@@ -48,6 +49,7 @@ class Engines:
         else:
             # As a failure, so that replicas which wait for the engine stop waiting.
             update = {"outcome": f"{name} is not installed on {id}: {view.detail}", "failed": True}
+            update["cancelled"] = installs.is_off(db, config, node, engine)
         return intent.model_copy(update=update)
 
     @implements(calls.FETCH_ENGINE, give_up_after=DOWNLOAD_ATTEMPTS)

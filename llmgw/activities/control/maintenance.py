@@ -12,7 +12,17 @@ from llmgw.control.cluster import Cluster
 from llmgw.control.maintenance import claims, drains, facility
 from llmgw.proto import maintenance as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.maintenance import OPERATOR, HoldRequest, ReleaseRequest, Signalled, Standing, hold_ref
+from llmgw.proto.maintenance import (
+    OPERATOR,
+    DrainOutcome,
+    DrainStatus,
+    HoldRequest,
+    HoldStatus,
+    ReleaseRequest,
+    Signalled,
+    Standing,
+    hold_ref,
+)
 from llmgw.store import holds, operations
 from llmgw.util.errors import BadInput, Refused
 
@@ -23,16 +33,22 @@ class Maintenance:
         self._config = cluster.config
 
     @implements(calls.READ_DRAIN)
-    async def read_drain(self, ref: Ref) -> Standing:
+    async def read_drain(self, ref: Ref) -> DrainStatus:
         node, _, owner = ref.subject.partition("/")
-        standing = await self._store.write(
-            lambda db: drains.standing(db, node, owner, operations.acknowledge(db, ref.id))
+        status = await self._store.write(
+            lambda db: drains.status(db, node, owner, operations.acknowledge(db, ref.id))
         )
-        return standing.model_copy(update={"read_at": time.time()})
+        return status.model_copy(update={"read_at": time.time()})
+
+    @implements(calls.FINISH_DRAIN)
+    async def finish_drain(self, outcome: DrainOutcome) -> bool:
+        return await self._store.write(drains.finish, outcome)
 
     @implements(calls.READ_HOLD)
-    async def read_hold(self, ref: Ref) -> Standing:
-        return await self._store.write(hold_standing, ref)
+    async def read_hold(self, ref: Ref) -> HoldStatus:
+        return await self._store.write(
+            lambda db: facility.status(db, ref.subject, operations.acknowledge(db, ref.id))
+        )
 
     @implements(calls.READ_FACILITY)
     async def read_facility(self, ref: Ref) -> Standing:
@@ -60,7 +76,11 @@ class Maintenance:
                 claims.uncordon(db, AUTHOR, node)
             return f"obeyed the signal cancel for {node}"
         kind = HoldRequest if signal.name == "hold" else ReleaseRequest
-        given = {"domain": signal.to.subject} if signal.to.subject else signal.argument
+        given = signal.argument
+        if signal.to.subject:
+            # A hold's own workflow needs no input, and takes only the fields that it knows.
+            known = given.keys() & kind.model_fields if isinstance(given, dict) else ()
+            given = {name: given[name] for name in known} | {"domain": signal.to.subject}
         if not isinstance(given, dict) or "dry_run" in given:
             raise BadInput('it takes an object such as {"domain": "rack:r1"}')
         try:
@@ -74,15 +94,5 @@ class Maintenance:
         if isinstance(request, HoldRequest):
             facility.hold(db, self._config, AUTHOR, request, sent)
         else:
-            facility.release(db, AUTHOR, request.domain, sent)
+            facility.release(db, AUTHOR, request.domain, request.reason, sent)
         return f"obeyed the signal {signal.name} for {request.domain}"
-
-
-def hold_standing(db: Connection, ref: Ref) -> Standing:
-    generation = operations.acknowledge(db, ref.id)
-    if held := holds.get(db, ref.subject):
-        return Standing(generation=generation, words=facility.standing(db, held)[1])
-    # Whoever waits for the domain to be empty may cut its power as soon as this ends well.
-    early = facility.cut_short(db, ref.subject)
-    words = f"{ref.subject} is released" + ", and was not yet empty: do not power it off" * early
-    return Standing(generation=generation, words=words, ended=True, failed=early)

@@ -3,12 +3,15 @@
 import asyncio
 import time
 
+from llmgw.activities.control.signals import AUTHOR
 from llmgw.activities.support import implements
+from llmgw.control import cancelling
 from llmgw.control.cluster import Cluster
 from llmgw.control.planning import reconcile
 from llmgw.proto import calls
 from llmgw.proto.calls import Outcome, Planned, Progress, Ref
-from llmgw.store import operations, replicas
+from llmgw.store import events, operations, replicas
+from llmgw.util.errors import NotFound, Refused
 from llmgw.util.tasks import Pace
 
 RECHECK_UNPLACED = 15.0
@@ -28,6 +31,15 @@ class Bookkeeping:
     @implements(calls.FINISH)
     async def finish(self, outcome: Outcome) -> bool:
         return await self._store.write(operations.finish, outcome)
+
+    @implements(calls.CANCEL)
+    async def cancel(self, ref: Ref) -> str:
+        """Whoever cancels in Temporal gets no answer, so a refusal goes into the events."""
+        try:
+            return (await self._store.write(cancelling.cancel, AUTHOR, ref.id)).outcome
+        except (NotFound, Refused) as error:
+            await self._store.write(events.record, AUTHOR, str(error))
+            return str(error)
 
 
 class Planning:

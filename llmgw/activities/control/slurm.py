@@ -87,14 +87,18 @@ class Slurm:
 
     def _prepare(self, db: Connection, signal: Signalled, sent: float) -> Change[str]:
         node, lend = signal.to.subject, None
+        given = signal.argument.get("reason") if isinstance(signal.argument, dict) else None
+        reason = given[:500].replace("\0", "") if isinstance(given, str) else ""
         if signal.name != "reclaim":
-            lend = lending.prepare(db, self._cluster.config, AUTHOR, LendRequest(nodes=[node]), at=sent)
+            lend = lending.prepare(
+                db, self._cluster.config, AUTHOR, LendRequest(nodes=[node], reason=reason), at=sent
+            )
 
         def follow(db: Connection) -> str:
             if not (fresh(db, signal.to.id, sent) and fresh(db, lending.window_of(node), sent)):
                 return f"left {node} alone: the signal {signal.name} is older than the last command for it"
             if lend is None:
-                handover.reclaim(db, AUTHOR, ReclaimRequest(nodes=[node]), sent)
+                handover.reclaim(db, AUTHOR, ReclaimRequest(nodes=[node], reason=reason), sent)
             elif refused := lend(db).refused:
                 return f"refused the signal lend: {refused[node]}"
             return f"obeyed the signal {signal.name} for {node}"

@@ -26,8 +26,12 @@ class Staging:
         def read(db: Connection) -> StageIntent:
             model = models.get(db, ref.subject)
             version = model.version if model and not model.deleted else None
+            stage = operations.get(db, ref.id)
             return StageIntent(
-                generation=operations.acknowledge(db, ref.id), model=ref.subject, version=version
+                generation=operations.acknowledge(db, ref.id),
+                model=ref.subject,
+                version=version,
+                cancelled=bool(stage and stage.cancelled),
             )
 
         return await self._store.write(read)

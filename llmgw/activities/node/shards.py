@@ -1,4 +1,4 @@
-"""The node's half of a replica's life."""
+"""The node's half of a replica's life, up to its word that none is left."""
 
 import threading
 import time
@@ -6,17 +6,18 @@ import time
 from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.failed_logs import FailedLogs
-from llmgw.agent.gpu_release import still_held
+from llmgw.agent.gpu_release import in_use, still_held
 from llmgw.agent.ledger import Entry
 from llmgw.agent.runner_spec import adapters_of, runner_spec
 from llmgw.clients.logs import send_log
 from llmgw.host import machine, rendezvous
 from llmgw.host.network import address_towards, interface_addresses
-from llmgw.host.nvidia import Smi
-from llmgw.proto import calls
+from llmgw.host.nvidia import Fault, Smi
+from llmgw.proto import calls, maintenance
 from llmgw.proto.address import Address
-from llmgw.proto.calls import RankOffer, ShardLaunch, ShardSpec, ShardStop
+from llmgw.proto.calls import RankOffer, Ref, ShardLaunch, ShardSpec, ShardStop
 from llmgw.proto.files import OnTransfer, Transfer
+from llmgw.proto.maintenance import Leftovers
 from llmgw.util.errors import Refused
 
 MOST_ADDRESSES = 32
@@ -121,3 +122,20 @@ class Shards:
             if time.monotonic() > deadline:
                 raise Refused(held)
             time.sleep(0.5)
+
+    @implements(maintenance.CONFIRM_EMPTY, give_up_after=1)
+    async def confirm_empty(self, _: Ref) -> Leftovers:
+        return Leftovers(found=await in_thread(lambda _: self._leftovers()))
+
+    def _leftovers(self) -> list[str]:
+        context = self._context
+        found = [f"the engine of {replica}" for replica in context.runners.ledger.read().replicas]
+        if context.slurm and context.slurm.tenancy and (jobs := context.slurm.tenancy.jobs):
+            found.append(f"{jobs} of Slurm's jobs")
+        if found or not context.gpus:
+            return found
+        with self._smi_turn:
+            reading = self._smi.read(SMI_PATIENCE)
+        if isinstance(reading, Fault):
+            raise Refused(str(reading))
+        return in_use(reading)

@@ -7,12 +7,12 @@ from shlex import quote
 from typing import Literal
 
 from llmgw.api.dashboard.overview import LATELY, Overview, Tile
-from llmgw.api.dashboard.wording import count, few, relative, url
+from llmgw.api.dashboard.wording import count, relative, url
 from llmgw.proto.accounts import Role
 from llmgw.proto.maintenance import OPERATOR, DomainView
 from llmgw.proto.views import ProblemView
 from llmgw.store.claims import HEALTH
-from llmgw.util.readable import format_duration, format_power
+from llmgw.util.readable import few, format_duration, format_power
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _operations(seen: Overview) -> Iterator[Problem]:
         page = url("/operation", id=each.id)
         step = each.step.partition("\n")[0]
         advice = f"see `llmgw ctl operations {quote(each.id)}`"
-        if each.state == "failed":
+        if each.shown_state == "failed":
             yield Problem("warn", each.id, "failed", step, advice, page)
         elif each.state == "running" and each.question:
             yield Problem("warn", each.id, "waits for an answer", step, advice, page)

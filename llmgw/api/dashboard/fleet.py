@@ -13,7 +13,7 @@ from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.history import latest
 from llmgw.api.dashboard.maintenance import NODES, chosen_nodes
 from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.dashboard.wording import few, url
+from llmgw.api.dashboard.wording import url
 from llmgw.api.operations import with_activity
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control import operations
@@ -23,6 +23,7 @@ from llmgw.proto.installs import BuildChosen, BuildRequest
 from llmgw.proto.names import BUILDS, ENGINES
 from llmgw.store import nodes as stored_nodes
 from llmgw.store import operations as stored_operations
+from llmgw.util.readable import few
 
 router = page_router()
 

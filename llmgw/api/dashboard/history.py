@@ -8,18 +8,18 @@ from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheBackend, TheCluster
-from llmgw.api.dashboard.forms import checked
+from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action, checked
 from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.operations import get_operation, with_activity
+from llmgw.api.operations import cancel_operation, get_operation, with_activity
 from llmgw.api.roles import TheCaller, needs
-from llmgw.control import events, operations
+from llmgw.control import cancelling, events, operations
 from llmgw.control.models import model_status
 from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.calls import RECONCILE, replica_ref
 from llmgw.proto.events import EventQuery, EventView
 from llmgw.proto.maintenance import FACILITY
 from llmgw.proto.upgrades import UPGRADE
-from llmgw.proto.views import OperationView
+from llmgw.proto.views import CancelRequest, OperationView
 from llmgw.store import replicas
 
 router = page_router()
@@ -38,7 +38,7 @@ _LASTING = (
     "SlurmCluster",
 )
 """Their workflows run for as long as their subjects exist, also while there is nothing to do."""
-_ORDER = ("failed", "running", "standing", "done")
+_ORDER = ("failed", "running", "standing", "cancelled", "done")
 
 
 def latest(db: Connection, node: str | None = None, model: str | None = None) -> list[EventView]:
@@ -54,7 +54,7 @@ def _listed(db: Connection) -> list[tuple[str, OperationView]]:
             followed = operations.one(db, each.id)
             found.append(("standing" if followed.state == "done" else followed.state, followed))
         else:
-            found.append((each.state, each))
+            found.append((each.shown_state, each))
     return sorted(found, key=lambda row: (_ORDER.index(row[0]), -row[1].started_at))
 
 
@@ -63,7 +63,7 @@ async def operations_page(
     request: Request,
     backend: TheBackend,
     q: str = "",
-    state: Literal["", "failed", "running", "standing", "done"] = "",
+    state: Literal["", "failed", "running", "standing", "cancelled", "done"] = "",
     page: Annotated[int, Query(ge=1)] = 1,
 ) -> Response:
     every = await backend.cluster.store.read(_listed)
@@ -99,10 +99,25 @@ async def operation_page(id: str, request: Request, backend: TheBackend, caller:
         request,
         "operation.html",
         roll=roll,
+        cancellable=await backend.cluster.store.read(cancelling.is_offered, id),
         operation=operation,
-        parts=[(part.state, part) for part in operation.parts],
+        parts=[(part.shown_state, part) for part in operation.parts],
         temporal=backend.cluster.config.temporal_link,
     )
+
+
+_CANCEL = Dialog(
+    "Cancel {id}",
+    "Cancel the operation",
+    [Field("id", kind="hidden")],
+    about="A hold is released, a drain is uncordoned, a lend is taken back, and a replica stops.",
+)
+
+
+@action(router, "/cancel", "operator", _CANCEL)
+async def cancel(form: Form) -> Result:
+    cancelled = await cancel_operation(form.body(CancelRequest, "id"), form.cluster, form.caller)
+    return Result(f"{cancelled.outcome}.")
 
 
 @router.get("/events", dependencies=needs("viewer"))

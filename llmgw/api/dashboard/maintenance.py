@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router
-from llmgw.api.dashboard.wording import count, few
+from llmgw.api.dashboard.wording import count
 from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.nodes import labels, removal
 from llmgw.control.planning import insight
@@ -15,7 +15,7 @@ from llmgw.proto.views import CordonRequest
 from llmgw.store import claims as stored_claims
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput
-from llmgw.util.readable import format_moment
+from llmgw.util.readable import few, format_moment
 
 router = page_router()
 
@@ -136,18 +136,20 @@ async def cordon(form: Form) -> Result:
 async def uncordon(form: Form) -> Result:
     ids = chosen_nodes(form)
 
-    def together(db: Connection) -> list[str]:
-        for id in ids:
-            claims.uncordon(db, form.caller.login, id)
+    def together(db: Connection) -> tuple[list[str], list[str]]:
+        lifted = [id for id in ids if claims.uncordon(db, form.caller.login, id)]
         left = {id: stored_claims.on_node(db, id) for id in ids}
-        return [
+        return lifted, [
             f"{id} stays out of service, for {', '.join(claim.owner for claim in left[id])}."
             for id in ids
             if left[id]
         ]
 
-    out, moves = await insight.with_moves(form.cluster, together, dry=form.dry)
-    return Result(f"{'Uncordons' if form.dry else 'Uncordoned'} {few(ids)}.", (), out, moves)
+    (lifted, out), moves = await insight.with_moves(form.cluster, together, dry=form.dry)
+    words = [f"{'Uncordons' if form.dry else 'Uncordoned'} {few(lifted)}."] if lifted else []
+    if others := [id for id in ids if id not in lifted]:
+        words.append(f"No operator had cordoned {few(others)}.")
+    return Result(" ".join(words), (), out, moves)
 
 
 _LABEL = Dialog(

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from llmgw.api.dashboard.wording import count, few, url
+from llmgw.api.dashboard.wording import count, url
 from llmgw.control.maintenance import drains, facility, locations
 from llmgw.store import holds, replicas
+from llmgw.util.readable import few
 
 
 class Finding(NamedTuple):

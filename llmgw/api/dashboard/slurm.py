@@ -1,13 +1,14 @@
 """The Slurm page: phases, lends, reclaims and the weekly schedule."""
 
 from fastapi import Request
+from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.maintenance import DEADLINE, GRACE, NODES, chosen_nodes
 from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.dashboard.wording import count, few, naturally
+from llmgw.api.dashboard.wording import count, naturally
 from llmgw.api.roles import needs
 from llmgw.control.planning import insight
 from llmgw.control.slurm import handover, lending, schedules, status
@@ -15,6 +16,7 @@ from llmgw.proto.slurm import LendRequest, ReclaimRequest, ScheduleRequest, Wind
 from llmgw.slurm import windows
 from llmgw.store import slurm as stored
 from llmgw.util.errors import NotFound
+from llmgw.util.readable import few
 
 router = page_router()
 
@@ -96,8 +98,17 @@ _RECLAIM = Dialog(
 @action(router, "/reclaim", "operator", _RECLAIM)
 async def reclaim(form: Form) -> Result:
     request = form.body(ReclaimRequest, "deadline", nodes=chosen_nodes(form))
-    await form.cluster.store.write(handover.reclaim, form.caller.login, request)
-    return Result(f"Reclaiming {few(request.nodes)}.")
+
+    def reclaim_lent(db: Connection) -> list[str]:
+        lent = [id for id in request.nodes if handover.require(db, id).phase != "llmgw"]
+        handover.reclaim(db, form.caller.login, request)
+        return lent
+
+    lent = await form.cluster.store.write(reclaim_lent)
+    words = [f"Reclaiming {few(lent)}."] if lent else []
+    if others := [id for id in request.nodes if id not in lent]:
+        words.append(f"Slurm does not have {few(others)}.")
+    return Result(" ".join(words))
 
 
 _SCHEDULE = Dialog(

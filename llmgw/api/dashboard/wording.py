@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 
 from llmgw.proto.insight import Move, Place
 from llmgw.proto.views import ShardView
-from llmgw.util.readable import format_duration, format_moment, format_power, format_size
+from llmgw.util.readable import few, format_duration, format_moment, format_power, format_size
 
 _TONES = {
     "good": "ready serving done llmgw active empty open upgraded current",
@@ -41,10 +41,6 @@ def url(path: str = "", /, **query: object) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def few(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def amount(number: float) -> str:

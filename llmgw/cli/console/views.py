@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from llmgw.cli.console.fleet import Fleet, Row, Tone, count, few
+from llmgw.cli.console.fleet import Fleet, Row, Tone, count
 from llmgw.cli.console.link import Json
+from llmgw.cli.follow import shown_state
 from llmgw.cli.output import ago
 from llmgw.cli.placement_text import where
-from llmgw.util.readable import format_moment, format_power, format_size
+from llmgw.util.readable import few, format_moment, format_power, format_size
 
 _TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain")
 """Their nodes, models and domains say whether anything is still wrong."""
@@ -138,7 +139,7 @@ def _domains(fleet: Fleet) -> Iterator[Row]:
             ", ".join(f"{name} {format_power(each[name])}" for name in powers if each[name] is not None),
             *([_joined(held, f"by {hold['author']} {ago(hold['since'])}")] if hold else []),
             *([_HOLD_NOTES[hold["state"]]] if hold and hold["state"] in _HOLD_NOTES else []),
-            *([f"+ The draw of {few(each['unknown'])} is known only in part"] if each["unknown"] else []),
+            *([f"+ The draw of {few(each['unknown'], 3)} is known only in part"] if each["unknown"] else []),
             f"Nodes: {', '.join(each['nodes'])}",
         ]
         drawn = format_power(draw) + "+" * bool(each["unknown"])
@@ -185,7 +186,7 @@ def _slurm(fleet: Fleet) -> Iterator[Row]:
 def _operations(fleet: Fleet) -> Iterator[Row]:
     order = {"failed": 0, "running": 1, "done": 2}
     for each in sorted(fleet.operations, key=lambda op: (order[op["state"]], -op["started_at"], op["id"])):
-        state, step = each["state"], each["step"].partition("\n")[0]
+        state, step = shown_state(each), each["step"].partition("\n")[0]
         trouble = f"failed: {step}" * (state == "failed" and each["kind"] not in _TOLD_ELSEWHERE)
         trouble = trouble or "waits for an answer" * (state == "running" and bool(each["question"]))
         tone: Tone = "warn" if trouble or state == "failed" else "quiet" if state == "done" else ""
@@ -254,4 +255,4 @@ def problems(rows: list[Row]) -> list[tuple[Tone, str]]:
     for row in rows:
         if row.trouble:
             alike.setdefault((row.tone, row.trouble), []).append(row.name)
-    return [(tone, f"{few(names)}: {trouble}") for (tone, trouble), names in alike.items()]
+    return [(tone, f"{few(names, 3)}: {trouble}") for (tone, trouble), names in alike.items()]

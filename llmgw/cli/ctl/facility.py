@@ -70,6 +70,7 @@ def hold(
 @app.command()
 def release(
     domain: DomainArgument,
+    reason: ReasonOption = "",
     as_json: JsonOption = False,
     plain: PlainOption = False,
     no_wait: NoWaitOption = False,
@@ -78,7 +79,9 @@ def release(
     token_file: TokenFileOption = None,
 ) -> None:
     """End a hold. Other claims on its nodes stay."""
-    released = connect(config, admin, token_file).post("/facility/release", {"domain": domain})
+    released = connect(config, admin, token_file).post(
+        "/facility/release", {"domain": domain, "reason": reason}
+    )
     if as_json:
         show_json(released)
         return

@@ -6,15 +6,15 @@ import typer
 
 from llmgw.cli.client import connect, segment
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
-from llmgw.cli.follow import amount, flatten, follow, refuse_failed
-from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.follow import amount, flatten, follow, refuse_failed, shown_state
+from llmgw.cli.output import ago, one_line, show, show_json, show_table
 
 
 def _row(depth: int, view: dict[str, Any]) -> list[object]:
     step = view["step"]
     if view["state"] == "running" and (transfer := view.get("transfer")):
         step += f" [{transfer['what']} {amount(transfer)}]"
-    return ["> " * depth + view["id"], view["state"], ago(view["started_at"]), view["author"], step]
+    return ["> " * depth + view["id"], shown_state(view), ago(view["started_at"]), view["author"], step]
 
 
 def operations(
@@ -45,3 +45,18 @@ def operations(
     elif no_wait:
         show_table(headers, (_row(depth, part) for depth, part in flatten([view])))
     refuse_failed([view])
+
+
+def cancel(
+    operation: Annotated[str, typer.Argument(metavar="ID", help="As `llmgw ctl operations` lists it.")],
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+    admin: AdminOption = None,
+    token_file: TokenFileOption = None,
+) -> None:
+    """Cancel an operation."""
+    cancelled = connect(config, admin, token_file).post("/operations/cancel", {"id": operation})
+    if as_json:
+        show_json(cancelled)
+    else:
+        show(one_line(cancelled["outcome"]))

@@ -4,11 +4,20 @@ import time
 
 from sqlalchemy import Connection
 
+from llmgw.control.events import because
 from llmgw.proto.maintenance import OPERATOR, drain_ref
 from llmgw.proto.reports import Health
-from llmgw.store import claims, events, intent_times, nodes
+from llmgw.store import claims, events, intent_times, nodes, operations, signals
 from llmgw.store.claims import HEALTH, Claim
+from llmgw.store.holds import Hold
 from llmgw.store.operations import SYSTEM
+
+
+def attributed(author: str, reason: str, earlier: Claim | Hold | None) -> tuple[str, str]:
+    """The author and the reason. A command that gives no reason keeps the earlier one, under its own author's name."""
+    if not reason and earlier and earlier.reason:
+        return earlier.author, earlier.reason
+    return author, reason
 
 
 def cordon(db: Connection, author: str, node: str, reason: str) -> None:
@@ -16,15 +25,22 @@ def cordon(db: Connection, author: str, node: str, reason: str) -> None:
     nodes.require(db, node)
     new = Claim(node=node, owner=OPERATOR, effect="cordon", reason="", author=author, since=time.time())
     claim = claims.get(db, node, OPERATOR) or new
-    claims.put(db, claim.model_copy(update={"reason": reason or claim.reason}))
-    events.record(db, author, f"cordoned {node}" + (f": {reason}" if reason else ""), node=node)
+    by, why = attributed(author, reason, claim)
+    claims.put(db, claim.model_copy(update={"author": by, "reason": why}))
+    events.record(db, author, f"cordoned {node}{because(reason)}", node=node)
 
 
-def uncordon(db: Connection, author: str, node: str) -> None:
+def uncordon(db: Connection, author: str, node: str) -> bool:
+    """False if no operator had cordoned or drained it."""
     nodes.require(db, node)
-    intent_times.stamp(db, drain_ref(node, OPERATOR).id, time.time())
-    if claims.lift(db, node, OPERATOR):
-        events.record(db, author, f"uncordoned {node}", node=node)
+    drain = drain_ref(node, OPERATOR)
+    intent_times.stamp(db, drain.id, time.time())
+    if not claims.lift(db, node, OPERATOR):
+        return False
+    if (operation := operations.get(db, drain.id)) and operation.state == "running":
+        signals.send(db, drain, "cancel", author)
+    events.record(db, author, f"uncordoned {node}", node=node)
+    return True
 
 
 def follow_health(db: Connection, node: str, health: Health) -> None:

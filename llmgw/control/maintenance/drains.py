@@ -5,12 +5,25 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
-from llmgw.control.events import terms
+from llmgw.control.events import because, terms
 from llmgw.control.maintenance import facility
+from llmgw.control.maintenance.claims import attributed
 from llmgw.control.slurm.handover import jobs_in_the_way
 from llmgw.proto import slurm
-from llmgw.proto.maintenance import HOLD, OPERATOR, DrainRequest, Moving, Standing, drain_ref
-from llmgw.store import claims, events, holds, intent_times, nodes, replicas
+from llmgw.proto.maintenance import (
+    CONFIRM_EMPTY,
+    HOLD,
+    OPERATOR,
+    DrainEnd,
+    DrainOutcome,
+    DrainRequest,
+    DrainStatus,
+    Moving,
+    drain_ref,
+    hold_ref,
+)
+from llmgw.proto.workflows import subject_of
+from llmgw.store import claims, events, holds, intent_times, nodes, operations, replicas
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
 from llmgw.util.readable import format_moment
@@ -29,12 +42,13 @@ def drain(db: Connection, config: ServerConfig, author: str, node: str, request:
     under_way = earlier if earlier and earlier.effect == "drain" else None
     grace_ends = under_way.grace_ends if under_way else now + config.drain_grace
     deadline = under_way.deadline if under_way else None
+    by, why = attributed(author, request.reason, earlier)
     claim = Claim(
         node=node,
         owner=OPERATOR,
         effect="drain",
-        reason=request.reason or (earlier.reason if earlier else ""),
-        author=author,
+        reason=why,
+        author=by,
         since=under_way.since if under_way else now,
         grace_ends=grace_ends if request.grace is None else now + request.grace,
         deadline=deadline if request.deadline is None else now + request.deadline,
@@ -43,7 +57,7 @@ def drain(db: Connection, config: ServerConfig, author: str, node: str, request:
     claims.put(db, claim)
     intent_times.stamp(db, drain_ref(node, OPERATOR).id, now)
     what = f"draining {node}{terms(grace=request.grace, deadline=request.deadline)}"
-    events.record(db, author, what + (f": {request.reason}" if request.reason else ""), node=node)
+    events.record(db, author, what + because(request.reason), node=node)
     operation = drain_ref(node, OPERATOR).id
     return Moving(
         operation=operation, nodes=[node], grace_ends=claim.grace_ends, deadline=claim.deadline, moves=[]
@@ -61,28 +75,74 @@ def _waits_for(replica: Replica, node: nodes.Node) -> str:
     return f"{replica.id}: waiting for {node.id}, which is {node.presence}, to confirm the stop{way_out}"
 
 
-def standing(db: Connection, id: str, owner: str, generation: int) -> Standing:
+def how_to_end(node: str, owner: str) -> str:
+    if owner == slurm.OWNER:
+        return f"`llmgw ctl slurm reclaim {node}`"
+    if owner.startswith(HOLD):
+        return f"`llmgw ctl facility release {owner.removeprefix(HOLD)}`"
+    return f"`llmgw ctl uncordon {node}`"
+
+
+def status(db: Connection, id: str, owner: str, generation: int) -> DrainStatus:
     claim, node = claims.get(db, id, owner), nodes.get(db, id)
     if node is None:
-        return Standing(generation=generation, words=f"{id} was removed", ended=True)
+        return DrainStatus(generation=generation, words=f"{id} was removed", ended=True)
     if claim and claim.effect != "drain" and owner == slurm.OWNER:
-        return Standing(generation=generation, words=f"no engine is left on {id}", ended=True)
+        return DrainStatus(generation=generation, words=f"no engine is left on {id}", ended=True)
     if claim is None and owner.startswith(HOLD):
-        # A hold can be seen empty, and released, before the drains of its nodes have looked again.
         domain = owner.removeprefix(HOLD)
         if not holds.get(db, domain) and not facility.cut_short(db, domain):
-            return Standing(generation=generation, words=f"{domain} is released", ended=True)
+            return DrainStatus(generation=generation, words=f"{domain} is released", ended=True)
     if claim is None or claim.effect != "drain":
-        return Standing(
-            generation=generation, words=f"the drain of {id} was called off", ended=True, failed=True
-        )
-    left = replicas.on_node(db, id)
-    jobs = None if owner == slurm.OWNER else jobs_in_the_way(db, id)
-    if not left and not jobs:
-        return Standing(generation=generation, words=f"{id} is drained", ended=True)
-    lines = [f"{len(left)} replica{'s' * (len(left) > 1)} left on {id}" if left else f"{id}: {jobs}"]
+        words = f"the drain of {id} was called off"
+        return DrainStatus(generation=generation, words=words, ended=True, failed=True, cancelled=True)
+
+    now, left = time.time(), _what_is_left(db, node, owner)
+    # A lend goes on to the handover, in which the node checks its GPUs before it admits a job.
+    to_confirm = not left and owner != slurm.OWNER
+    return DrainStatus(
+        generation=generation,
+        words=left or f"{id} is drained",
+        ended=not left,
+        to_confirm=to_confirm,
+        unconfirmed=_cannot_confirm(node) if to_confirm else "",
+        past_deadline=claim.deadline is not None and claim.deadline <= now,
+        due=min(
+            (moment for moment in (claim.grace_ends, claim.deadline) if moment and moment > now), default=None
+        ),
+        facts={
+            "Asked by": claim.author,
+            "Reason": claim.reason,
+            "Deadline": format_moment(claim.deadline) if claim.deadline else "",
+            "To end it": how_to_end(id, owner),
+        },
+    )
+
+
+def _what_is_left(db: Connection, node: nodes.Node, owner: str) -> str:
+    left = replicas.on_node(db, node.id)
+    if not left:
+        jobs = None if owner == slurm.OWNER else jobs_in_the_way(db, node.id)
+        return f"{node.id}: {jobs}" if jobs else ""
+    lines = [f"{len(left)} replica{'s' * (len(left) > 1)} left on {node.id}"]
     lines += [_waits_for(replica, node) for replica in left[:MOST_LISTED]]
     if any(replica.blocked for replica in left):
         lines.append(f"the drain waits; {UNBLOCK}")
-    coming = [moment for moment in (claim.grace_ends, claim.deadline) if moment and moment > time.time()]
-    return Standing(generation=generation, words="\n".join(lines), due=min(coming, default=None))
+    return "\n".join(lines)
+
+
+def _cannot_confirm(node: nodes.Node) -> str:
+    if node.presence != "here":
+        return f"it is {node.presence}"
+    if CONFIRM_EMPTY.name not in node.machine.features:
+        return "its agent is too old"
+    return ""
+
+
+def finish(db: Connection, outcome: DrainOutcome) -> bool:
+    if not operations.finish(db, outcome, DrainEnd(unconfirmed=outcome.unconfirmed)):
+        return False
+    drain = operations.get(db, outcome.id)
+    if drain and (domain := subject_of(drain).domain):
+        operations.wake(db, hold_ref(domain))
+    return True

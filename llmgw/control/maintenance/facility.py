@@ -6,17 +6,30 @@ from collections.abc import Iterable, Mapping
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
-from llmgw.control.events import terms
+from llmgw.control.events import because, terms
 from llmgw.control.maintenance import locations
+from llmgw.control.maintenance.claims import attributed
 from llmgw.control.slurm.handover import jobs_in_the_way
 from llmgw.proto.facility import domains_of
 from llmgw.proto.fleet import Keeps
-from llmgw.proto.maintenance import FACILITY, HoldEnd, HoldRequest, HoldView, Moving, Released, hold_ref
+from llmgw.proto.maintenance import (
+    FACILITY,
+    DrainEnd,
+    HoldEnd,
+    HoldRequest,
+    HoldStatus,
+    HoldView,
+    Moving,
+    Released,
+    drain_ref,
+    hold_ref,
+)
 from llmgw.proto.names import LOCATION_PREFIX
-from llmgw.store import claims, events, holds, intent_times, labels, nodes, operations, replicas
+from llmgw.store import claims, events, holds, intent_times, labels, nodes, operations, replicas, signals
 from llmgw.store.claims import Claim
 from llmgw.store.holds import Hold
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
+from llmgw.util.readable import few
 
 
 def members(db: Connection, domain: str) -> list[str]:
@@ -53,11 +66,12 @@ def hold(
     deadline, deadline_after = (earlier.deadline, earlier.deadline_after) if earlier else (None, None)
     if request.deadline is not None:
         deadline, deadline_after = now + request.deadline, request.deadline
+    by, why = attributed(author, request.reason, earlier)
     new = Hold(
         domain=request.domain,
         drain=drains,
-        reason=request.reason or (earlier.reason if earlier else ""),
-        author=author,
+        reason=why,
+        author=by,
         since=earlier.since if earlier else now,
         grace=(earlier.grace if earlier else config.drain_grace) if request.grace is None else request.grace,
         keeps=keeps(config, request.grace, earlier.keeps if earlier else None),
@@ -70,12 +84,10 @@ def hold(
         _claim(db, new, node, new_grace=request.grace is not None, new_deadline=request.deadline is not None)
         for node in inside
     ]
-    what = (
-        f"held {new.domain}"
-        + " and drains it" * drains
-        + terms(grace=request.grace, deadline=request.deadline)
-    )
-    _note(db, author, new.domain, what + (f": {request.reason}" if request.reason else ""), inside, now)
+    what = f"held {new.domain} and drains it" if drains else f"held {new.domain}"
+    what += terms(grace=request.grace, deadline=request.deadline)
+    events.record(db, author, what + because(request.reason), nodes=inside)
+    _signal(db, "hold", author, new.domain, request.reason, now, drain=drains)
     grace_ends = max((claim.grace_ends for claim in placed if claim.grace_ends), default=None)
     return Moving(
         operation=hold_ref(new.domain).id,
@@ -86,7 +98,7 @@ def hold(
     )
 
 
-def release(db: Connection, author: str, domain: str, now: float | None = None) -> Released:
+def release(db: Connection, author: str, domain: str, reason: str = "", now: float | None = None) -> Released:
     held = holds.get(db, domain)
     if held is None:
         near = did_you_mean(domain, (each.domain for each in holds.every(db)))
@@ -97,7 +109,8 @@ def release(db: Connection, author: str, domain: str, now: float | None = None) 
     inside = claims.nodes_of(db, held.owner)
     for node in inside:
         claims.lift(db, node, held.owner)
-    _note(db, author, domain, f"released {domain}", inside, now or time.time())
+    events.record(db, author, f"released {domain}{because(reason)}", nodes=inside)
+    _signal(db, "release", author, domain, reason, now or time.time())
     others = {node: claims.on_node(db, node) for node in inside}
     return Released(
         domain=domain, still_out={n: [claim.owner for claim in others[n]] for n in inside if others[n]}
@@ -110,11 +123,14 @@ def cut_short(db: Connection, domain: str) -> bool:
     return HoldEnd.model_validate((operation and operation.intent) or {}).cut_short
 
 
-def _note(db: Connection, author: str, domain: str, what: str, inside: list[str], now: float) -> None:
+def _signal(
+    db: Connection, name: str, author: str, domain: str, reason: str, now: float, **more: object
+) -> None:
     intent_times.stamp(db, hold_ref(domain).id, now)
-    events.record(db, author, what, nodes=inside)
     operations.request(db, hold_ref(domain), author)
     operations.request(db, FACILITY)
+    for workflow in (hold_ref(domain), FACILITY):
+        signals.send(db, workflow, name, author, reason, domain=domain, **more)
     operations.replan(db)
 
 
@@ -169,6 +185,32 @@ def _in_use(db: Connection, node: str) -> bool:
     return bool(replicas.on_node(db, node) or jobs_in_the_way(db, node))
 
 
+def drains_of(db: Connection, held: Hold) -> dict[str, operations.Operation]:
+    """By node. One that ended long ago is no longer among them."""
+    ids = [drain_ref(node, held.owner).id for node in claims.nodes_of(db, held.owner)] if held.drain else []
+    return {drain.subject.partition("/")[0]: drain for drain in operations.among(db, ids)}
+
+
+def status(db: Connection, domain: str, generation: int) -> HoldStatus:
+    if (held := holds.get(db, domain)) is None:
+        if cut_short(db, domain):
+            # Whoever waits for the domain to be empty may cut its power as soon as this ends well.
+            words = f"{domain} is released, and was not yet empty: do not power it off"
+            return HoldStatus(generation=generation, words=words, ended=True, failed=True, cancelled=True)
+        return HoldStatus(generation=generation, words=f"{domain} is released", ended=True)
+    return HoldStatus(
+        generation=generation,
+        words=_state(db, held)[1],
+        to_drain=[node for node, drain in drains_of(db, held).items() if drain.step == operations.QUEUED],
+        facts={
+            "Asked by": held.author,
+            "Reason": held.reason,
+            "Nodes": few(claims.nodes_of(db, held.owner), 64),
+            "To release it": f"`llmgw ctl facility release {domain}`, or the signal `release`",
+        },
+    )
+
+
 def standing(db: Connection, held: Hold) -> tuple[HoldView, str]:
     state, words = _state(db, held)
     return HoldView.model_validate(held.model_dump() | {"state": state}), words
@@ -192,16 +234,25 @@ def _state(db: Connection, held: Hold) -> tuple[str, str]:
     relabelled = [node for node in held.relabelled or () if nodes.get(db, node)]
     if doubtful := [node for node in relabelled if not inside or _in_use(db, node)]:
         return "relabelled", (
-            f"do not power {held.domain} off: {_few(doubtful)} left it by a change of labels, and may be "
+            f"do not power {held.domain} off: {few(doubtful)} left it by a change of labels, and may be "
             "serving there. Restore the labels, or if they are right, release the hold and hold again"
         )
     if not inside:
         return "held", f"{held.domain} is held, but no node is labelled as being there any more"
+    drains = drains_of(db, held)
+    if unfinished := [node for node, drain in drains.items() if drain.state == "running"]:
+        return "draining", f"draining {held.domain}: {few(unfinished)} must yet confirm that nothing is left"
     words = f"{held.domain} is safe to power off: no engine or job is left on its {_count(inside, 'node')}"
     if relabelled:
-        words += f"; the hold does not cover {_few(relabelled)}, whose labels have changed"
+        words += f"; the hold does not cover {few(relabelled)}, whose labels have changed"
+    if not held.drain:
+        return "empty", f"{words}; only --drain has the nodes confirm that"
+    if unconfirmed := [f"{node} ({why})" for node in inside if (why := _unconfirmed(drains.get(node)))]:
+        words += f"; not confirmed by {few(unconfirmed, 12)}"
     return "empty", words
 
 
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+def _unconfirmed(drain: operations.Operation | None) -> str:
+    if drain is None or drain.intent is None:
+        return "no answer is on record"
+    return DrainEnd.model_validate(drain.intent).unconfirmed

@@ -108,6 +108,8 @@ def _next_attempt(
         return None if last.target == target else attempt
     if target is None:
         return None
+    if earlier and earlier.cancelled and last.target == target and not chosen:
+        return None
     if earlier and earlier.state == "failed" and unchanged and not chosen:
         if last.unsupported or retry_after is None:
             return None
@@ -166,6 +168,11 @@ def choose(db: Connection, config: ServerConfig, author: str, id: str, request: 
     operation = install_ref(id, engine).id if installing else None
     connected = node.presence == "here"
     return BuildChosen(node=id, engine=engine, view=view, connected=connected, operation=operation)
+
+
+def is_off(db: Connection, config: ServerConfig, node: Node, engine: EngineName) -> bool:
+    wanted = _wanted(config, node, engine, _of_node(db, node.id))
+    return bool(wanted and wanted.off)
 
 
 def gpu_classes_wanted(db: Connection, config: ServerConfig, node: Node, engine: EngineName) -> list[str]:

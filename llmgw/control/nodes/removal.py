@@ -116,11 +116,11 @@ def status(db: Connection, id: str) -> Removal:
     if (node := stored_nodes.get(db, id)) is None:
         words = f"{id} was removed before it was uninstalled"
         return Removal(generation=generation, state="called off", words=words)
-    drain = drains.standing(db, id, OPERATOR, generation)
-    if drain.failed or not drain.ended:
-        return Removal(
-            generation=generation, state="called off" if drain.failed else "in use", words=drain.words
-        )
+    drain = drains.status(db, id, OPERATOR, generation)
+    if drain.cancelled:
+        return Removal(generation=generation, state="called off", words=drain.words, cancelled=True)
+    if not drain.ended:
+        return Removal(generation=generation, state="in use", words=drain.words)
     if node.presence != "here":
         words = (
             f"waiting for {id}, which is {node.presence}; if it is gone for good, `llmgw node remove {id}`"

@@ -9,7 +9,7 @@ from typing import Literal
 
 from sqlalchemy import Connection
 
-from llmgw.control.events import terms
+from llmgw.control.events import because, terms
 from llmgw.control.slurm import lines, munge_key
 from llmgw.proto import fleet
 from llmgw.proto.slurm import (
@@ -23,7 +23,7 @@ from llmgw.proto.slurm import (
 )
 from llmgw.proto.slurm_node import Posture, Tenancy
 from llmgw.slurm.lending import claim_in_the_way
-from llmgw.store import claims, events, intent_times, models, nodes, operations, replicas, slurm
+from llmgw.store import claims, events, intent_times, models, nodes, operations, replicas, signals, slurm
 from llmgw.store.claims import Claim
 from llmgw.store.operations import SYSTEM
 from llmgw.store.slurm import Member
@@ -69,9 +69,20 @@ def reclaim(db: Connection, author: str, request: ReclaimRequest, at: float | No
     now = time.time()
     for id in request.nodes:
         intent_times.stamp(db, handover_ref(id).id, at or now)
-        reclaim_one(db, author, require(db, id), None if request.deadline is None else now + request.deadline)
-        events.record(db, author, f"reclaiming {id} from Slurm{terms(deadline=request.deadline)}", node=id)
+        member = require(db, id)
+        if member.phase != "llmgw":
+            member = note_command(db, member, "reclaim", author, request.reason)
+            what = f"reclaiming {id} from Slurm{terms(deadline=request.deadline)}{because(request.reason)}"
+            events.record(db, author, what, node=id)
+        reclaim_one(db, author, member, None if request.deadline is None else now + request.deadline)
     return Started(operations=[handover_ref(id).id for id in dict.fromkeys(request.nodes)])
+
+
+def note_command(db: Connection, member: Member, name: str, author: str, reason: str) -> Member:
+    """Keeps who asked and why, and sends the node's workflow the signal `name`."""
+    member = slurm.save(db, member, author, asked_by=author, reason=reason)
+    signals.send(db, handover_ref(member.node), name, author, reason)
+    return member
 
 
 def reclaim_one(db: Connection, author: str, member: Member, deadline: float | None = None) -> Member:
@@ -187,7 +198,7 @@ def advance(db: Connection, id: str) -> HandoverIntent:
     lines.follow(db, id)
     now, member = time.time(), slurm.member(db, id)
     if member and member.until and member.until <= now:
-        member = reclaim_one(db, SYSTEM, member)
+        member = reclaim_one(db, SYSTEM, note_command(db, member, "reclaim", SYSTEM, "its window ends"))
         events.record(db, SYSTEM, f"reclaiming {id} from Slurm: its window ends", node=id)
     if member and member.phase == "lending" and (starved := _starved(db, member)):
         member = slurm.save(db, reclaim_one(db, SYSTEM, member), refusal=starved)
@@ -198,8 +209,17 @@ def advance(db: Connection, id: str) -> HandoverIntent:
         return HandoverIntent(generation=generation, words=f"{id} is not one of Slurm's nodes", ended=True)
     coming = [moment for moment in (member.until, *_deadlines(db, member)) if moment and moment > now]
     posture = None if member.confirmed else member.posture
+    facts = {"Last asked by": member.asked_by, "Reason": member.reason}
+    if member.phase in ("lending", "lent"):
+        facts["To take it back"] = f"`llmgw ctl slurm reclaim {id}`, or the signal `reclaim`"
+    else:
+        facts["To lend it"] = f"`llmgw ctl slurm lend {id}`, or the signal `lend`"
     return HandoverIntent(
-        generation=generation, words=in_words(db, member), due=min(coming, default=None), posture=posture
+        generation=generation,
+        words=in_words(db, member),
+        due=min(coming, default=None),
+        posture=posture,
+        facts=facts,
     )
 
 

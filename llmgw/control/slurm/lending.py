@@ -7,7 +7,7 @@ from dataclasses import replace
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
-from llmgw.control.events import terms
+from llmgw.control.events import because, terms
 from llmgw.control.maintenance import facility
 from llmgw.control.planning import fleet
 from llmgw.control.slurm import handover, lines
@@ -174,6 +174,7 @@ def _claim(
         # A schedule that is set again without --force takes back its own.
         scheduled = ends is not None
         force = request.force or (member.force and id not in fresh and not scheduled)
+        member = handover.note_command(db, member, "lend", author, request.reason)
         slurm.save(db, member, author, phase=phase, force=force, until=ends, deadline=None, refusal="")
         if phase == "lending":
             earlier = None if id in fresh else claims.get(db, id, OWNER)
@@ -185,7 +186,7 @@ def _claim(
             last_moment = deadline or (earlier.deadline if earlier else None)
             claims.put(db, handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
         given = terms(force=request.force, grace=request.grace, deadline=request.deadline)
-        events.record(db, author, f"lending {id} to Slurm{given}", node=id)
+        events.record(db, author, f"lending {id} to Slurm{given}{because(request.reason)}", node=id)
     lent = [id for id in members if id not in refused]
     return Lending(
         operations=[handover_ref(id).id for id in lent], lent=lent, refused=refused, deadline=deadline

@@ -279,4 +279,6 @@ class _Rolling:
             roll.cancelled_by and counts["waiting"] and f"cancelled by {roll.cancelled_by}"
         )
         step = (f"{why}\n" if why else "") + ", ".join(tally)
-        return Turn(generation=0, do="fail" if why else "end", step=step)
+        return Turn(
+            generation=0, do="fail" if why else "end", step=step, cancelled=bool(why) and not roll.failure
+        )

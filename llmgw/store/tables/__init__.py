@@ -33,6 +33,16 @@ operations = Table(
     Column("author", Text, nullable=False),
     Column("started_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
+    Column("cancelled", Boolean),
+)
+
+signals = Table(
+    "signals",
+    metadata,
+    Column("operation", Text, primary_key=True),
+    Column("generation", BigInteger, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("input", Json, nullable=False),
 )
 
 nodes = Table(

@@ -7,6 +7,7 @@ import typer
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, announce, times
+from llmgw.cli.ctl.nodes import ReasonOption
 from llmgw.cli.ctl.slurm.settings import NodesArgument, start
 from llmgw.cli.follow import wait_for
 from llmgw.cli.node_add import split_commas
@@ -29,6 +30,7 @@ def _insist(client: Admin, nodes: list[str], unwanted: tuple[str, str], words: s
 
 def lend(
     nodes: NodesArgument,
+    reason: ReasonOption = "",
     force: ForceOption = False,
     grace: GraceOption = None,
     deadline: DeadlineOption = None,
@@ -41,7 +43,13 @@ def lend(
     token_file: TokenFileOption = None,
 ) -> None:
     """Move the nodes' replicas away, and then let Slurm use them."""
-    request = {"nodes": split_commas(nodes), "force": force, "dry_run": dry_run, **times(grace, deadline)}
+    request = {
+        "nodes": split_commas(nodes),
+        "reason": reason,
+        "force": force,
+        "dry_run": dry_run,
+        **times(grace, deadline),
+    }
     client = connect(config, admin, token_file)
     lending = client.post("/slurm/lend", request)
     refusals = "\n".join(one_line(f"{node} is not lent: {why}") for node, why in lending["refused"].items())
@@ -62,6 +70,7 @@ def lend(
 
 def reclaim(
     nodes: NodesArgument,
+    reason: ReasonOption = "",
     deadline: Annotated[
         str | None, typer.Option(metavar="DURATION", help="When the jobs that are left are requeued.")
     ] = None,
@@ -73,7 +82,7 @@ def reclaim(
     token_file: TokenFileOption = None,
 ) -> None:
     """Let Slurm start nothing more on the nodes, and take each back after its last job."""
-    request = {"nodes": split_commas(nodes), "deadline": times(None, deadline)["deadline"]}
+    request = {"nodes": split_commas(nodes), "reason": reason, "deadline": times(None, deadline)["deadline"]}
     client = connect(config, admin, token_file)
     start(client, "reclaim", request, as_json, plain, no_wait)
     if not no_wait:

@@ -1,4 +1,4 @@
-"""What a drain must keep, changes to keys, a login's former holders, dead endpoints, clock jumps and incidents."""
+"""What drains keep, changes to keys, logins' former holders, dead endpoints, clock jumps, incidents and signals."""
 
 import re
 
@@ -98,7 +98,19 @@ def _mark_incidents() -> None:
         db.execute(sa.update(events).where(events.c.id == sa.bindparam("event")), found)
 
 
+def _add_signals() -> None:
+    op.add_column("operations", sa.Column("cancelled", sa.Boolean()))
+    op.create_table(
+        "signals",
+        sa.Column("operation", sa.Text(), primary_key=True),
+        sa.Column("generation", sa.BigInteger(), primary_key=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("input", sa.JSON(none_as_null=True), nullable=False),
+    )
+
+
 def upgrade() -> None:
+    _add_signals()
     _mark_incidents()
     _say_what_a_grace_keeps()
     _track_changes_to_keys()
