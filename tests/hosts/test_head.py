@@ -18,13 +18,12 @@ from llmgw.artifacts.cache import Cache
 from llmgw.server.embedded import process as temporal
 from tests.gateway.harness import localhost_certificate
 from tests.gateway.restarts import Client
-from tests.support import fake_engine
+from tests.support import fake_engine, first_release
 from tests.support.places import CHECKOUT
 from tests.support.waiting import until
 
 SERVER, GATEWAY = "llmgw-server", "llmgw-gateway"
 CONFIG = "/etc/llmgw/server.yaml"
-FIRST_RELEASE = "35c8893"
 SOURCE = ("Makefile", "README.md", "pyproject.toml", "requirements.lock", "llmgw", "scripts")
 
 
@@ -283,9 +282,7 @@ def test_the_first_release_is_upgraded_with_its_port_open_once_tls_is_stated(lab
     # The upgrade below runs on the lab's network, which has no packages, so this release must be there already.
     subprocess.run(["cp", "-aT", install.prefix, first.prefix], check=True)
     shutil.rmtree(first.source)
-    first.source.mkdir()
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=CHECKOUT, capture_output=True, check=True)
-    subprocess.run(["tar", "-x", "-C", first.source], input=archive.stdout, check=True)
+    first_release.check_out(first.source)
     assert (done := first.make()).returncode == 0, done.stderr
     head = first.boot(lab)
     head.run("llmgw server init")

@@ -16,15 +16,21 @@ until [ -e $HOME/$SLURM_JOB_ID.end ]; do sleep 0.1; done
 """
 
 
+def boot_with_gpus(lab, folder, *names):
+    """Gives a controller, and then a machine with two stand-in GPUs for each name."""
+    (shared := folder / "shared").mkdir(mode=0o755)
+    head, *workers = lab.boot("head", *names, binds={"/shared": shared})
+    for number, host in enumerate(workers, 1):
+        cards = nvidia.gpus(2, machine=number)
+        host.write("/usr/bin/nvidia-smi", nvidia.script(cards), 0o755)
+        host.run("mknod /dev/nvidia0 c 195 0; mknod /dev/nvidia1 c 195 1")
+    return head, *workers
+
+
 @contextmanager
 def slurm_room(folder, cache):
-    (shared := folder / "shared").mkdir(mode=0o755)
     with Lab(folder) as lab:
-        head, *workers = lab.boot("head", "g1", "g2", binds={"/shared": shared})
-        for number, host in enumerate(workers, 1):
-            cards = nvidia.gpus(2, machine=number)
-            host.write("/usr/bin/nvidia-smi", nvidia.script(cards), 0o755)
-            host.run("mknod /dev/nvidia0 c 195 0; mknod /dev/nvidia1 c 195 1")
+        head, *workers = boot_with_gpus(lab, folder, "g1", "g2")
         with room_in(lab, cache) as room:
             room.add(head, "--no-serve", "--no-node-exporter", "--no-wait")
             room.add(*workers, "--no-node-exporter")
