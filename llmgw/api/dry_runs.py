@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 
 from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
+from llmgw.control.access import keys
 from llmgw.control.cluster import Cluster
 from llmgw.control.maintenance import claims, facility
 from llmgw.control.models import changes
@@ -15,6 +16,7 @@ from llmgw.control.planning import insight
 from llmgw.control.slurm import handover
 from llmgw.proto.base import Message
 from llmgw.proto.insight import Move
+from llmgw.proto.keys import Allowance
 from llmgw.proto.maintenance import LabelRequest, ReleaseRequest
 from llmgw.proto.slurm import ReclaimRequest
 from llmgw.proto.views import CordonRequest, NodeView, ScaleRequest
@@ -107,3 +109,9 @@ async def try_reclaim(request: ReclaimRequest, cluster: TheCluster, author: Auth
 async def try_scale(request: ScaleRequest, cluster: TheCluster, author: Author) -> DryRun:
     """Say what scaling a model would do."""
     return await _tried(cluster, lambda db: changes.scale(db, author, request.model, request.replicas).notes)
+
+
+@router.post("/key-allowances", dependencies=needs("admin"))
+async def try_allowance(request: Allowance, cluster: TheCluster) -> DryRun:
+    """Say which keys an allowance would cut down."""
+    return DryRun(notes=await cluster.store.read(keys.preview_allowance, request), moves=[])

@@ -51,10 +51,16 @@ async def list_usage(
 
 @router.get("/usage.csv", dependencies=needs("user"), response_class=CsvResponse)
 async def download_usage(
-    cluster: TheCluster, caller: TheCaller, period: Period, account: Name | None = None
+    cluster: TheCluster,
+    caller: TheCaller,
+    period: Period,
+    account: Name | None = None,
+    key: Name | None = None,
+    model: Name | None = None,
 ) -> CsvResponse:
-    """Give the same sums as a file for a spreadsheet."""
-    text = as_csv(map(dict, await list_usage(cluster, caller, period, account)))
+    """Give the same sums as a file for a spreadsheet, or those of one key or model."""
+    rows = await list_usage(cluster, caller, period, account)
+    text = as_csv(dict(row) for row in rows if key in (None, row.key) and model in (None, row.model))
     # Without the mark, Excel reads names in the machine's own code page.
     return CsvResponse(
         text.encode("utf-8-sig"), headers={"Content-Disposition": 'attachment; filename="usage.csv"'}

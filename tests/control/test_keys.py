@@ -134,6 +134,7 @@ def test_a_lower_allowance_cuts_the_keys_that_its_accounts_made_and_no_others(db
     allow(db, "bob", rpm=100)
     own, modest = make(db, "ann", models=["a", "b"]), make(db, "ann", "modest", models=["c"], rpm=3)
     granted, bobs = make(db, name="granted", account="ann"), make(db, "bob")
+    add_model(db, "b")
     allow(db, "*", rpm=10, models=["b"])
     found = [(entry.rpm, entry.models) for key in (own, modest, granted, bobs) if (entry := routed(db, key))]
     assert found == [(10, ["b"]), (3, []), (None, None), (100, None)]

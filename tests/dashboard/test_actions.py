@@ -121,7 +121,7 @@ async def test_nodes_are_labelled_reclaimed_and_removed(room):
 
 async def test_a_schedule_that_is_edited_keeps_what_was_not_touched(room):
     browser, before = await room.browser("otto"), read(room, slurm.schedules)["nights"]
-    await confirm(browser, "/schedule", **(await get(browser, "/schedule", name="nights")).fields)
+    await confirm(browser, "/schedule", **(await get(browser, "/schedule", was="nights")).fields)
     after = read(room, slurm.schedules)["nights"]
     assert after.set_at > before.set_at and after.model_copy(update={"set_at": before.set_at}) == before
     await post(browser, "/delete-schedule", name="nights")
@@ -197,7 +197,7 @@ async def test_an_invited_person_sets_a_password_and_an_ssh_key_and_is_later_rem
     assert read(room, accounts.get, "nina").role == "user"
     await post(admin, "/edit-account", login="nina", name=MARKUP, role="viewer")
     assert read(room, events.listing, EventQuery(limit=1))[0].what == "changed account nina: role to viewer"
-    await post(admin, "/allow-keys", account="nina", keys="2", expires="30d")
+    await confirm(admin, "/allow-keys", account="nina", keys="2", expires="30d")
     assert read(room, keys.allowance_of, "nina").keys == 2
     await post(admin, "/remove-account", login="nina")
     assert (await get(newcomer, "/account")).status == 303

@@ -92,6 +92,17 @@ def test_an_update_keeps_the_focus_the_typed_text_and_the_selection(page, cluste
     expect(node).to_have_class("node llmgw")
 
 
+def test_a_filter_keeps_the_selection(page):
+    page.locator("#node-n1").get_by_role("checkbox").check()
+    page.get_by_role("searchbox").fill("no-such-node")
+    expect(page.locator("[data-picked]")).to_have_text("1 selected, 1 not shown")
+    page.get_by_role("button", name="Cordon", exact=True).click()
+    expect(page.get_by_role("dialog").get_by_label("Nodes")).to_have_value("n1")
+    page.keyboard.press("Escape")
+    page.get_by_role("searchbox").fill("")
+    expect(page.locator("#node-n1").get_by_role("checkbox")).to_be_checked()
+
+
 def test_a_page_that_cannot_be_updated_says_so_and_recovers(page):
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_contain_text("The server does not answer")

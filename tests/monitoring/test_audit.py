@@ -48,6 +48,7 @@ READS = [
     ("POST /dry-run/nodes/{id}/cordon", "gpu-serving", {}),
     ("POST /dry-run/nodes/{id}/uncordon", "gpu-serving", None),
     ("POST /dry-run/nodes/{id}/labels", "gpu-serving", {"set": {"team": "cv"}}),
+    ("POST /dry-run/key-allowances", None, {"account": "*"}),
     ("POST /dry-run/facility/release", None, {"domain": "rack:r2"}),
     ("POST /dry-run/slurm/reclaim", None, {"nodes": ["gpu-lent"]}),
     ("POST /dry-run/scale", None, {"model": "chat", "replicas": 2}),

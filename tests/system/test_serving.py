@@ -237,6 +237,31 @@ def test_temporals_web_ui_tells_who_holds_a_rack_and_cancelling_there_releases_i
     assert "as long as the cluster" in refused.stderr
 
 
+def test_dry_runs_say_what_would_happen_and_change_nothing(cluster):
+    cluster.run("ctl", "label", "n2", "llmgw.io/rack=r2")
+    cluster.run("ctl", "facility", "hold", "rack:r2")
+    before = cluster.node("n1"), cluster.node("n2")
+    for command, words in {
+        "cordon n1": "n1 would be cordoned",
+        "uncordon n2": "for hold:rack:r2",
+        "label n1 llmgw.io/rack=r2": "n1 would lie in rack:r2",
+        "scale chat 0": "stop",
+        "facility release rack:r2": "Nothing",
+        "keys allow --everyone --models caht": "did you mean",
+    }.items():
+        assert words in cluster.run("ctl", *command.split(), "--dry-run").stdout, command
+    assert (
+        "Slurm is not enabled" in cluster.run("ctl", "slurm", "reclaim", "n1", "--dry-run", status=1).stderr
+    )
+    for node in before:
+        assert [cluster.node(node["id"])[key] for key in ("claims", "labels")] == [
+            node["claims"],
+            node["labels"],
+        ]
+    assert (len(cluster.replicas(state="serving")), cluster.get("/key-allowances")) == (1, [])
+    cluster.run("ctl", "facility", "release", "rack:r2")
+
+
 def test_staging_copies_weights_to_nodes_that_run_no_replica_cordoned_ones_too(cluster, shared_cache):
     source = f"{EMBED}:Q8_0"
     copy = cluster.node_dir("n2") / "cache" / "blobs" / gguf_of(shared_cache, source).name

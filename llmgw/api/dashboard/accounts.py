@@ -37,6 +37,18 @@ _NEW_PASSWORD = [
 ]
 
 
+def _account(db: Connection, form: Form, *shown: str) -> list[object]:
+    """A login that is removed and added again is another person's."""
+    login = form.values.get("login") or form.values.get("account")
+    account = accounts.existing(db, form.caller.acting_for(login or None))
+    return [getattr(account, name) for name in ("created_at", *shown)]
+
+
+def _token(db: Connection, form: Form) -> list[float]:
+    theirs = personal_tokens.listing(db, form.caller, form.caller.acting_for(form["account"] or None))
+    return [token.created_at for token in theirs if token.name == form["name"]]
+
+
 @router.get("/accounts", dependencies=needs("admin"))
 async def accounts_page(request: Request, cluster: TheCluster, q: str = "") -> Response:
     every = await cluster.store.read(stored.current)
@@ -74,7 +86,7 @@ _ADD = Dialog(
 @action(router, "/add-account", "admin", _ADD)
 async def add(form: Form) -> Result:
     request = form.body(NewAccount, "login", "name", "email", "role", "same_person")
-    await form.cluster.store.write(accounts.add, form.caller.login, request)
+    await form.write(accounts.add, form.caller.login, request)
     return Result(f"Added {request.login}.", goes_to=url("/account", login=request.login))
 
 
@@ -88,14 +100,22 @@ async def _as_it_is(form: Form) -> dict[str, str]:
     }
 
 
-@action(router, "/edit-account", "admin", Dialog("Edit {login}", "Save", [_LOGIN, *_PROFILE]), _as_it_is)
+_EDIT = Dialog(
+    "Edit {login}",
+    "Save",
+    [_LOGIN, *_PROFILE],
+    subject=lambda db, form: _account(db, form, "name", "email", "role"),
+)
+
+
+@action(router, "/edit-account", "admin", _EDIT, _as_it_is)
 async def edit(form: Form) -> Result:
     changed = {
         name: form[name] for name, was in (await _as_it_is(form)).items() if form.values.get(name, was) != was
     }
     if changed:
         request = form.body(AccountChange, **changed)
-        await form.cluster.store.write(accounts.change, form.caller.login, form["login"], request)
+        await form.write(accounts.change, form.caller.login, form["login"], request)
     return Result(f"Saved {form['login']}." if changed else "Nothing was changed.")
 
 
@@ -104,13 +124,14 @@ _REMOVE = Dialog(
     "Remove",
     [_LOGIN],
     about="Their sessions, tokens, API keys and ssh keys stop working. Their files stay.",
+    subject=_account,
     harmful=True,
 )
 
 
 @action(router, "/remove-account", "admin", _REMOVE)
 async def remove(form: Form) -> Result:
-    await form.cluster.store.write(accounts.remove, form.caller.login, form["login"])
+    await form.write(accounts.remove, form.caller.login, form["login"])
     return Result(f"Removed {form['login']}.", goes_to=url("/accounts"))
 
 
@@ -121,6 +142,7 @@ _SSH = Dialog(
         _LOGIN,
         Field("ssh_keys", "Public keys", "area", hint="One a line.", example="ssh-ed25519 AAAA… laptop"),
     ],
+    subject=lambda db, form: _account(db, form, "ssh_keys"),
 )
 
 
@@ -128,7 +150,7 @@ _SSH = Dialog(
 async def set_ssh_keys(form: Form) -> Result:
     login = form.caller.acting_for(form["login"] or None)
     request = AccountChange(ssh_keys=[form["ssh_keys"]] if form["ssh_keys"] else [])
-    saved = await form.cluster.store.write(accounts.change, form.caller.login, login, request)
+    saved = await form.write(accounts.change, form.caller.login, login, request)
     return Result(f"{login} has {count(len(saved.ssh_keys), 'ssh key')}.")
 
 
@@ -156,7 +178,13 @@ async def change_password(form: Form) -> Result:
     router,
     "/set-password",
     "admin",
-    Dialog("Set the password of {login}", "Set", [_LOGIN, *_NEW_PASSWORD], about="Their sessions end."),
+    Dialog(
+        "Set the password of {login}",
+        "Set",
+        [_LOGIN, *_NEW_PASSWORD],
+        about="Their sessions end.",
+        subject=_account,
+    ),
 )
 async def set_password(form: Form) -> Result:
     await passwords.set_for(form.cluster.store, form.caller.login, form["login"], _new_password(form))
@@ -172,10 +200,11 @@ async def set_password(form: Form) -> Result:
         "Make the link",
         [_LOGIN],
         about="Whoever opens it is signed in as them.",
+        subject=_account,
     ),
 )
 async def invite(form: Form) -> Result:
-    link = await form.cluster.store.write(sign_in.new_link, form.caller, form["login"])
+    link = await form.write(sign_in.new_link, form.caller, form["login"])
     # Behind a proxy, only the browser knows whether the address starts with https.
     origin = form.request.headers.get("origin") or str(form.request.base_url).rstrip("/")
     return Result(f"It works once, and expires {relative(link.expires_at + 1)}.", secret=origin + link.path)
@@ -188,7 +217,7 @@ async def invite(form: Form) -> Result:
     Dialog("Sign {login} out everywhere", "Sign out", [_LOGIN], harmful=True),
 )
 async def end_sessions(form: Form) -> Result:
-    ended = await form.cluster.store.write(sign_in.end_all, form.caller.login, form["login"])
+    ended = await form.write(sign_in.end_all, form.caller.login, form["login"])
     return Result(f"Ended {count(ended.sessions, 'session')} of {ended.login}.")
 
 
@@ -207,7 +236,7 @@ _TOKEN = Dialog(
 @action(router, "/create-token", "user", _TOKEN)
 async def create_token(form: Form) -> Result:
     request = form.body(TokenRequest, "name", "expires", "account")
-    made = await form.cluster.store.write(personal_tokens.create, form.caller, request)
+    made = await form.write(personal_tokens.create, form.caller, request)
     return Result(f"Created the token {made.name}.", secret=made.token)
 
 
@@ -220,8 +249,9 @@ async def create_token(form: Form) -> Result:
         "Revoke",
         [Field("name", kind="hidden"), Field("account", kind="hidden")],
         harmful=True,
+        subject=_token,
     ),
 )
 async def revoke_token(form: Form) -> Result:
-    await form.cluster.store.write(personal_tokens.revoke, form.caller, form["name"], form["account"] or None)
+    await form.write(personal_tokens.revoke, form.caller, form["name"], form["account"] or None)
     return Result(f"Revoked the token {form['name']}.")

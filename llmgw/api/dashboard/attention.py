@@ -93,6 +93,11 @@ def _engines(tiles: list[Tile]) -> Iterator[Problem]:
 
 
 def _models(seen: Overview) -> Iterator[Problem]:
+    cut_off = defaultdict(set)
+    for tile in seen.tiles:
+        for replica in tile.replicas:
+            if replica.state == "unreachable":
+                cut_off[replica.model].add(tile.node.id)
     for model in seen.models:
         if model.state in ("failed", "unplaced"):
             # A model that serves in part may only want too many replicas. Otherwise its settings are at fault.
@@ -112,6 +117,10 @@ def _models(seen: Overview) -> Iterator[Problem]:
                 url("/model", name=model.name),
                 *fix,
             )
+        elif model.state == "starting" and not model.serving and model.name in cut_off:
+            detail = f"it was on {few(sorted(cut_off[model.name]), 3)}; {model.detail}"
+            advice = "wait for its replacement, which `llmgw ctl replicas` shows, or bring the node back"
+            yield Problem("bad", model.name, "down", detail, advice, url("/model", name=model.name))
         elif model.endpoints_down:
             advice = "start the server behind it, or take it out of the model's `endpoints`"
             page = url("/model", name=model.name)

@@ -116,6 +116,13 @@ async def _as_yaml(form: Form) -> dict[str, str]:
     return {"yaml": yamlfile.dump(ModelsFile(models=[hidden]))}
 
 
+def _model(db: Connection, form: Form) -> list[object]:
+    if not form["model"]:
+        return []
+    model = stored.require(db, form["model"])
+    return [model.version, model.updated_at, model.spec.model_dump(mode="json", include={"replicas"})]
+
+
 _APPLY = Dialog(
     "Apply models.yaml",
     "Apply",
@@ -134,6 +141,7 @@ _APPLY = Dialog(
     ],
     rehearsed=True,
     eager=False,
+    subject=_model,
 )
 
 
@@ -213,9 +221,14 @@ async def rollback(form: Form) -> Result:
     "/delete-model",
     "operator",
     Dialog(
-        "Delete {model}", "Delete", [_MODEL], about="Its replicas stop, and clients lose it.", harmful=True
+        "Delete {model}",
+        "Delete",
+        [_MODEL],
+        about="Its replicas stop, and clients lose it.",
+        harmful=True,
+        subject=_model,
     ),
 )
 async def delete(form: Form) -> Result:
-    await form.cluster.store.write(models.delete, form.caller.login, form["model"])
+    await form.write(models.delete, form.caller.login, form["model"])
     return Result(f"Deleted {form['model']}.", goes_to=url("/models"))

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Concatenate, Literal, ParamSpec, TypeVar
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ValidationError
+from sqlalchemy import Connection
 from starlette.datastructures import QueryParams
 from starlette.responses import Response
 
@@ -18,12 +20,15 @@ from llmgw.api.roles import Caller, TheCaller, needs
 from llmgw.control.cluster import Cluster
 from llmgw.proto.accounts import Role
 from llmgw.proto.insight import Move
-from llmgw.util.errors import BadInput, LlmgwError
+from llmgw.util.errors import BadInput, LlmgwError, Refused
 from llmgw.util.files import explain
 
 M = TypeVar("M", bound=BaseModel)
+P = ParamSpec("P")
+T = TypeVar("T")
 MOST_FIELDS = 20_000
 _CHANGED = "Nothing was done, because this has changed since the last dry run. Read it again."
+_STALE = "nothing was done, because this has changed since you opened the form; close it and open it again"
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Dialog:
     eager: bool = True
     """The dry run follows the typing. Not for one that asks other servers."""
     harmful: bool = False
+    subject: "Callable[[Connection, Form], object] | None" = None
+    """Reads what the form is about, as JSON values. The form is refused if that has changed since it was opened."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,27 @@ class Form:
     dry: bool = False
     scope: str = ""
     """Of the dry run that was confirmed."""
+    subject: "Callable[[Connection, Form], object] | None" = None
+    revision: str = ""
+    """Of the subject, when the form was opened."""
+
+    def present_revision(self, db: Connection) -> str:
+        return _digest([self.subject(db, self)]) if self.subject else ""
+
+    def refuse_if_stale(self, db: Connection) -> None:
+        if self.revision and self.revision != self.present_revision(db):
+            raise Refused(_STALE)
+
+    async def write(
+        self, command: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Runs `command` in one transaction with the check of the subject."""
+
+        def checked_first(db: Connection) -> T:
+            self.refuse_if_stale(db)
+            return command(db, *args, **kwargs)
+
+        return await self.cluster.store.write(checked_first)
 
     def __getitem__(self, name: str) -> str:
         return self.values.get(name, "").strip()
@@ -131,6 +159,7 @@ def _confirmation(form: Form, scope: str) -> str:
 
 async def _outcome(dialog: Dialog, form: Form, run: Run, confirm: str) -> tuple[Result, bool]:
     """And whether it was carried out."""
+    await form.cluster.store.read(form.refuse_if_stale)
     if not dialog.rehearsed or confirm == _confirmation(form, ""):
         return await run(form), True
     rehearsal = await run(replace(form, dry=True))
@@ -139,6 +168,12 @@ async def _outcome(dialog: Dialog, form: Form, run: Run, confirm: str) -> tuple[
     if confirm.startswith(_confirmation(form, "")):
         rehearsal = replace(rehearsal, warnings=[_CHANGED, *rehearsal.warnings])
     return rehearsal, False
+
+
+def _with_labels(dialog: Dialog, message: str) -> str:
+    """A refusal names the CLI's flags, and here they are fields. Whole commands, between backticks, stay."""
+    labels = {f"--{each.name.replace('_', '-')}": f"“{each.label}”" for each in dialog.fields if each.label}
+    return re.sub(r"`[^`]*`|--[a-z-]+", lambda found: labels.get(found[0], found[0]), message)
 
 
 async def _answer(dialog: Dialog, form: Form, run: Run | None, confirm: str = "") -> Response:
@@ -161,7 +196,8 @@ async def _answer(dialog: Dialog, form: Form, run: Run | None, confirm: str = ""
         result=result,
         done=done,
         confirm=_confirmation(form, result.scope) if result and result.possible else "",
-        error=str(refusal or ""),
+        error=_with_labels(dialog, str(refusal or "")),
+        revision=form.revision,
     )
 
 
@@ -171,6 +207,9 @@ def action(
     def register(run: Run) -> Run:
         async def show(request: Request, cluster: TheCluster, caller: TheCaller) -> Response:
             form = Form(cluster, caller, request, _values(dialog, request.query_params), dry=True)
+            # Before the prefill, so that a change between the two reads makes the form stale.
+            form = replace(form, subject=dialog.subject)
+            form = replace(form, revision=await cluster.store.read(form.present_revision))
             if prefill:
                 form.values.update(await prefill(form))
             return await _answer(dialog, form, None)
@@ -178,6 +217,7 @@ def action(
         async def send(request: Request, cluster: TheCluster, caller: TheCaller) -> Response:
             given = await posted(request)
             form = Form(cluster, caller, request, _values(dialog, given))
+            form = replace(form, subject=dialog.subject, revision=given.get("revision", ""))
             return await _answer(dialog, form, run, given.get("confirm", ""))
 
         router.add_api_route(path, show, methods=["GET"], dependencies=needs(role))

@@ -19,6 +19,7 @@ from llmgw.control.access import keys
 from llmgw.proto.keys import RATES, Allowance, KeyRequest
 from llmgw.store import keys as stored
 from llmgw.store import usage
+from llmgw.util.errors import NotFound
 
 router = page_router()
 
@@ -68,10 +69,16 @@ _CREATE = Dialog(
 @action(router, "/create-key", "user", _CREATE)
 async def create(form: Form) -> Result:
     request = form.body(KeyRequest, "name", "account", "expires", *RATES, models=_models(form))
-    made = await form.cluster.store.write(
-        keys.create, form.caller.login, request, admin=form.caller.may("admin")
-    )
+    made = await form.write(keys.create, form.caller.login, request, admin=form.caller.may("admin"))
     return Result(f"Created the key {made.name}.", warnings=made.notes, secret=made.key)
+
+
+def _key(db: Connection, form: Form) -> list[object]:
+    """Only that very key. By its name alone, an admin would reach another account's once it is gone."""
+    owner = (form["account"] or None) if form.caller.may("admin") else form.caller.login
+    if found := stored.named(db, form["name"], owner):
+        return [(key.prefix, key.created_at) for key in found]
+    raise NotFound("that key is gone, or was revoked meanwhile")
 
 
 _REVOKE = Dialog(
@@ -79,13 +86,14 @@ _REVOKE = Dialog(
     "Revoke",
     [Field("name", kind="hidden"), Field("account", kind="hidden")],
     about="Whatever uses it stops working. This cannot be undone.",
+    subject=_key,
     harmful=True,
 )
 
 
 @action(router, "/revoke-key", "user", _REVOKE)
 async def revoke(form: Form) -> Result:
-    await form.cluster.store.write(
+    await form.write(
         keys.revoke, form.caller.login, form["name"], form["account"] or None, admin=form.caller.may("admin")
     )
     return Result(f"Revoked the key {form['name']}.")
@@ -100,13 +108,17 @@ _ALLOW = Dialog(
         Field("keys", "Keys at a time", "number", example="5", half=True),
     ],
     about="The most that each of its keys may have. Keys that it has made are cut down to this.",
+    rehearsed=True,
 )
 
 
 @action(router, "/allow-keys", "admin", _ALLOW)
 async def allow(form: Form) -> Result:
     allowance = form.body(Allowance, "account", "keys", "expires", *RATES, models=_models(form))
-    await form.cluster.store.write(keys.allow, form.caller.login, allowance)
+    if form.dry:
+        notes = await form.cluster.store.read(keys.preview_allowance, allowance)
+        return Result(f"Sets the allowance of {allowance.account}.", warnings=notes, scope="\n".join(notes))
+    await form.write(keys.allow, form.caller.login, allowance)
     return Result(f"Set the allowance of {allowance.account}.")
 
 
@@ -143,6 +155,12 @@ async def usage_page(
 
 @router.get("/usage.csv", dependencies=needs("user"))
 async def usage_file(
-    cluster: TheCluster, caller: TheCaller, period: Period = "24h", account: str = ""
+    cluster: TheCluster,
+    caller: TheCaller,
+    period: Period = "24h",
+    account: str = "",
+    key: str = "",
+    model: str = "",
 ) -> Response:
-    return await download_usage(cluster, caller, (time.time() - PERIODS[period], None), account or None)
+    times = (time.time() - PERIODS[period], None)
+    return await download_usage(cluster, caller, times, account or None, key or None, model or None)

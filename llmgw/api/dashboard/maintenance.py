@@ -13,6 +13,7 @@ from llmgw.control.planning import insight
 from llmgw.proto.maintenance import DrainRequest, HoldRequest, Labelled, LabelRequest, Moving, ReleaseRequest
 from llmgw.proto.views import CordonRequest
 from llmgw.store import claims as stored_claims
+from llmgw.store import holds
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import few, format_moment
@@ -74,11 +75,17 @@ async def hold(form: Form) -> Result:
     return Result(words, _times(moving), moves=moving.moves, scope=" ".join(moving.nodes))
 
 
+def _hold(db: Connection, form: Form) -> list[object]:
+    """An old dialog must not end a hold that someone has placed since."""
+    held = holds.get(db, form["domain"])
+    return [held.since, held.author, held.reason] if held else []
+
+
 @action(
     router,
     "/release",
     "operator",
-    Dialog("Release {domain}", "Release", [Field("domain", kind="hidden")], rehearsed=True),
+    Dialog("Release {domain}", "Release", [Field("domain", kind="hidden")], rehearsed=True, subject=_hold),
 )
 async def release(form: Form) -> Result:
     domain = form.body(ReleaseRequest, "domain").domain

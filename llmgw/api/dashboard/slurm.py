@@ -12,10 +12,11 @@ from llmgw.api.dashboard.wording import count, naturally
 from llmgw.api.roles import needs
 from llmgw.control.planning import insight
 from llmgw.control.slurm import handover, lending, schedules, status
-from llmgw.proto.slurm import LendRequest, ReclaimRequest, ScheduleRequest, Window
+from llmgw.proto.slurm import LendRequest, ReclaimRequest, ScheduleRequest, ScheduleView, Window
 from llmgw.slurm import windows
 from llmgw.store import slurm as stored
-from llmgw.util.errors import NotFound
+from llmgw.store.decisions import Change
+from llmgw.util.errors import NotFound, Refused
 from llmgw.util.readable import few
 
 router = page_router()
@@ -111,10 +112,16 @@ async def reclaim(form: Form) -> Result:
     return Result(" ".join(words))
 
 
+def _schedule(db: Connection, name: str) -> float | None:
+    found = stored.schedules(db).get(name)
+    return found.set_at if found else None
+
+
 _SCHEDULE = Dialog(
     "Lend on a schedule",
     "Set the schedule",
     [
+        Field("was", kind="hidden"),
         Field("name", "Name", example="nights", required=True),
         NODES,
         Field("days", "Days", example="mon-fri", required=True, half=True),
@@ -126,16 +133,18 @@ _SCHEDULE = Dialog(
         _FORCE,
     ],
     rehearsed=True,
+    subject=lambda db, form: _schedule(db, form["was"]),
 )
 
 
 async def _as_it_is(form: Form) -> dict[str, str]:
-    if not form["name"]:
+    if not form["was"]:
         return {}
-    found = (await form.cluster.store.read(stored.schedules)).get(form["name"])
+    found = (await form.cluster.store.read(stored.schedules)).get(form["was"])
     if found is None:
-        raise NotFound(f"there is no schedule {form['name'][:80]!r}")
+        raise NotFound(f"there is no schedule {form['was'][:80]!r}")
     return {
+        "name": found.name,
         "nodes": " ".join(found.nodes),
         "days": windows.days_in_words(found.window),
         "zone": found.window.zone,
@@ -151,11 +160,24 @@ async def _as_it_is(form: Form) -> dict[str, str]:
 async def set_schedule(form: Form) -> Result:
     names = ("name", "days", "opens", "closes", "zone", "lead", "grace", "force")
     request = form.body(ScheduleRequest, *names, nodes=chosen_nodes(form))
-    view, _ = await insight.prepared_with_moves(
-        form.cluster,
-        lambda db: schedules.prepare_put(db, form.cluster.config, form.caller.login, request),
-        dry=form.dry,
-    )
+    author, was = form.caller.login, form["was"]
+
+    def prepare(db: Connection) -> Change[ScheduleView]:
+        put = schedules.prepare_put(db, form.cluster.config, author, request)
+
+        def add_or_edit(db: Connection) -> ScheduleView:
+            form.refuse_if_stale(db)
+            if request.name != was and request.name in stored.schedules(db):
+                raise Refused(
+                    f"there is a window named {request.name} already; choose another name, or edit that one"
+                )
+            if was and request.name != was:
+                schedules.delete(db, author, was)
+            return put(db)
+
+        return add_or_edit
+
+    view, _ = await insight.prepared_with_moves(form.cluster, prepare, dry=form.dry)
     warnings = [f"{model} {what} while it is open." for model, what in view.stops.items()]
     warnings += [f"{node} would not be lent now: {why}" for node, why in view.refused.items()]
     return Result(f"{view.name}, of {count(len(view.nodes), 'node')}: {view.detail}.", warnings=warnings)
@@ -171,8 +193,9 @@ async def set_schedule(form: Form) -> Result:
         [Field("name", kind="hidden")],
         about="Nodes that it has lent still return when their window ends.",
         harmful=True,
+        subject=lambda db, form: _schedule(db, form["name"]),
     ),
 )
 async def delete_schedule(form: Form) -> Result:
-    await form.cluster.store.write(schedules.delete, form.caller.login, form["name"])
+    await form.write(schedules.delete, form.caller.login, form["name"])
     return Result(f"Deleted the schedule {form['name']}.")

@@ -14,7 +14,7 @@ from llmgw.cli.config import (
     TokenFileOption,
     pass_down,
 )
-from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, carry_out, times
+from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, carry_out, times, try_out
 from llmgw.cli.ctl.nodes import ReasonOption
 from llmgw.cli.output import one_line, show, show_json
 from llmgw.cli.placement_text import show_draws
@@ -71,6 +71,7 @@ def hold(
 def release(
     domain: DomainArgument,
     reason: ReasonOption = "",
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     plain: PlainOption = False,
     no_wait: NoWaitOption = False,
@@ -79,9 +80,11 @@ def release(
     token_file: TokenFileOption = None,
 ) -> None:
     """End a hold. Other claims on its nodes stay."""
-    released = connect(config, admin, token_file).post(
-        "/facility/release", {"domain": domain, "reason": reason}
-    )
+    client, request = connect(config, admin, token_file), {"domain": domain, "reason": reason}
+    if dry_run:
+        try_out(client, "/facility/release", request, as_json=as_json)
+        return
+    released = client.post("/facility/release", request)
     if as_json:
         show_json(released)
         return

@@ -10,6 +10,7 @@ import typer
 from llmgw.cli import revoking
 from llmgw.cli.client import connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
+from llmgw.cli.ctl.moves import DryRunOption, try_out
 from llmgw.cli.output import ago, one_line, say, show, show_json, show_table
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_duration
@@ -167,6 +168,7 @@ def allow(
     tpm: TpmOption = None,
     concurrent: ConcurrentOption = None,
     expires: Annotated[str | None, typer.Option(metavar="D", help="A key's longest life, as 90d.")] = None,
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
     admin: AdminOption = None,
@@ -175,10 +177,20 @@ def allow(
     """Let an account make keys of its own, each up to these limits. Replaces its earlier allowance."""
     if everyone == (login is not None):
         raise BadInput("give either a LOGIN or --everyone")
-    request = {"account": "*" if everyone else login, "keys": keys, "models": _names(models), "rpm": rpm}
-    request |= {"tpm": tpm, "concurrent": concurrent}
+    request = {
+        "account": "*" if everyone else login,
+        "keys": keys,
+        "models": _names(models),
+        "rpm": rpm,
+        "tpm": tpm,
+        "concurrent": concurrent,
+        "expires": _life(expires, dates=False),
+    }
     client = connect(config, admin, token_file)
-    allowance = client.post("/key-allowances", {**request, "expires": _life(expires, dates=False)})
+    if dry_run:
+        try_out(client, "/key-allowances", request, as_json=as_json)
+        return
+    allowance = client.post("/key-allowances", request)
     if as_json:
         show_json(allowance)
     else:

@@ -16,6 +16,7 @@ from llmgw.cli.config import (
     TokenFileOption,
     read_file_or_stdin,
 )
+from llmgw.cli.ctl.moves import DryRunOption, try_out
 from llmgw.cli.follow import wait_for
 from llmgw.cli.output import one_line, say, show, show_json, show_table
 from llmgw.cli.placement_text import show_moves
@@ -124,6 +125,7 @@ def apply(
 def scale(
     model: ModelArgument,
     replicas: Annotated[int, typer.Argument(metavar="N", min=0, help="How many replicas.")],
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     plain: PlainOption = False,
     no_wait: NoWaitOption = False,
@@ -132,8 +134,11 @@ def scale(
     token_file: TokenFileOption = None,
 ) -> None:
     """Set the number of a model's replicas."""
-    client = connect(config, admin, token_file)
-    change = client.post("/scale", {"model": model, "replicas": replicas})
+    client, request = connect(config, admin, token_file), {"model": model, "replicas": replicas}
+    if dry_run:
+        try_out(client, "/scale", request, as_json=as_json)
+        return
+    change = client.post("/scale", request)
     (show_json if as_json else _tell)(change)
     wait_for(client, [change["operation"]], plain=plain, no_wait=no_wait)
 

@@ -1,4 +1,4 @@
-"""What `drain` and `facility hold` share."""
+"""What the commands that move replicas share."""
 
 from typing import Annotated, Any
 
@@ -6,12 +6,12 @@ import typer
 
 from llmgw.cli.client import Admin
 from llmgw.cli.follow import wait_for
-from llmgw.cli.output import one_line, say, show_json
+from llmgw.cli.output import one_line, say, show, show_json
 from llmgw.cli.placement_text import show_moves, where
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_moment
 
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print the moves, and change nothing.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Print what it would do, and change nothing.")]
 GraceOption = Annotated[
     str | None,
     typer.Option(
@@ -65,3 +65,15 @@ def carry_out(client: Admin, moving: dict[str, Any], *, as_json: bool, plain: bo
         return
     announce(moving)
     wait_for(client, [moving["operation"]], plain=plain, no_wait=no_wait)
+
+
+def try_out(client: Admin, path: str, body: object = None, *, as_json: bool) -> None:
+    """The dry run of a command whose own route takes no `dry_run`."""
+    tried = client.post(f"/dry-run{path}", body)
+    if as_json:
+        show_json(tried)
+        return
+    for note in tried["notes"]:
+        show(one_line(note))
+    if tried["moves"] or not tried["notes"]:
+        show_moves(tried["moves"])

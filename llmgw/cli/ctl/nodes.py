@@ -8,7 +8,7 @@ import typer
 from llmgw.cli.backup import mention_restore
 from llmgw.cli.client import connect, segment
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
-from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, carry_out, times
+from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, carry_out, times, try_out
 from llmgw.cli.node_add import parse_label
 from llmgw.cli.output import ago, one_line, say, show, show_json, show_table
 from llmgw.util.readable import format_size
@@ -94,27 +94,34 @@ def nodes(
 def cordon(
     node: NodeArgument,
     reason: ReasonOption = "",
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
 ) -> None:
     """Place nothing new on a node. What runs there stays."""
-    client = connect(config, admin, token_file)
-    (show_json if as_json else _tell)(client.post(f"/nodes/{segment(node)}/cordon", {"reason": reason}))
+    client, path = connect(config, admin, token_file), f"/nodes/{segment(node)}/cordon"
+    if dry_run:
+        try_out(client, path, {"reason": reason}, as_json=as_json)
+        return
+    (show_json if as_json else _tell)(client.post(path, {"reason": reason}))
 
 
 def uncordon(
     node: NodeArgument,
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
 ) -> None:
     """End a cordon or a drain. Other owners' claims stay."""
-    (show_json if as_json else _tell)(
-        connect(config, admin, token_file).post(f"/nodes/{segment(node)}/uncordon")
-    )
+    client, path = connect(config, admin, token_file), f"/nodes/{segment(node)}/uncordon"
+    if dry_run:
+        try_out(client, path, as_json=as_json)
+        return
+    (show_json if as_json else _tell)(client.post(path))
 
 
 def drain(
@@ -140,6 +147,7 @@ def drain(
 def label(
     node: NodeArgument,
     changes: Annotated[list[str], typer.Argument(metavar="key=value|key-...")],
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
     admin: AdminOption = None,
@@ -151,7 +159,11 @@ def label(
         "set": dict(parse_label(each) for each in changes if each not in removals),
         "remove": [each[:-1] for each in removals],
     }
-    labelled = connect(config, admin, token_file).post(f"/nodes/{segment(node)}/labels", request)
+    client, path = connect(config, admin, token_file), f"/nodes/{segment(node)}/labels"
+    if dry_run:
+        try_out(client, path, request, as_json=as_json)
+        return
+    labelled = client.post(path, request)
     for note in labelled["notes"]:
         say(one_line(note))
     if as_json:

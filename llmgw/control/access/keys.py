@@ -10,11 +10,12 @@ from llmgw.proto.keys import EVERYONE, RATES, Allowance, KeyLimits, KeyRequest, 
 from llmgw.security.tokens import new_token
 from llmgw.store import accounts, events, keys, models
 from llmgw.util.errors import Forbidden, NotFound, Refused, did_you_mean
-from llmgw.util.readable import format_duration
+from llmgw.util.readable import few, format_duration, format_moment
 
 PREFIX = "sk-llmgw-"
 PLAYGROUND = "(playground)"
 PLAYGROUND_LIFE = 900.0
+MOST_LISTED = 50
 COOLING = 60.0
 """An ended key keeps its place for so long. A new key has a new minute's worth, so swapping would beat a limit."""
 
@@ -102,17 +103,54 @@ def playground_key(db: Connection, login: str, model: str) -> str:
 
 def allow(db: Connection, author: str, allowance: Allowance) -> Allowance:
     """Replaces the earlier one. Keys that accounts made for themselves are cut down to it, and never raised."""
-    if allowance.account != EVERYONE:
-        _require_account(db, allowance.account)
+    cut = _to_cut(db, allowance)
     keys.set_allowance(db, allowance)
     who = "every account" if allowance.account == EVERYONE else allowance.account
     events.record(db, author, f"allowed {who} {allowance.keys} keys: {_in_words(allowance)}")
-    for key in keys.unrevoked(db):
-        concerned = key.origin == "owner" and allowance.account in (EVERYONE, key.account)
-        if concerned and (cuts := _cuts(key, keys.allowance_of(db, key.account or "") or allowance)):
-            keys.change(db, key, **cuts)
-            events.record(db, author, f"cut key {_title(key.name, key.account)} down to the allowance")
+    for key, cuts in cut:
+        keys.change(db, key, **cuts)
+        events.record(db, author, f"cut key {_title(key.name, key.account)} down to the allowance")
     return allowance
+
+
+def preview_allowance(db: Connection, allowance: Allowance) -> list[str]:
+    """What `allow` would do to the keys that exist."""
+    cut = _to_cut(db, allowance)
+    notes = [
+        f"The key {_title(key.name, key.account)} gets {_cuts_in_words(cuts)}."
+        for key, cuts in cut[:MOST_LISTED]
+    ]
+    if len(cut) > MOST_LISTED:
+        notes.append(f"{len(cut) - MOST_LISTED} more keys are cut down.")
+    return _unknown_models(db, allowance) + notes
+
+
+def _to_cut(db: Connection, allowance: Allowance) -> list[tuple[keys.Key, dict[str, Any]]]:
+    """No later allowance gives a key its models back, so a misspelt one must not take them."""
+    if allowance.account != EVERYONE:
+        _require_account(db, allowance.account)
+    in_force = {each.account: each for each in [*keys.allowances(db), allowance]}
+    cut = [
+        (key, cuts)
+        for key in keys.unrevoked(db)
+        if key.origin == "owner" and allowance.account in (EVERYONE, key.account)
+        if (cuts := _cuts(key, in_force.get(key.account or "", allowance)))
+    ]
+    losing = [_title(key.name, key.account) for key, cuts in cut if "models" in cuts]
+    if losing and (unknown := _unknown_models(db, allowance)):
+        raise Refused(
+            f"{unknown[0]} Correct that name or leave it out: these keys would lose models for good: {few(losing)}"
+        )
+    return cut
+
+
+def _cuts_in_words(cuts: dict[str, Any]) -> str:
+    parts = [f"{rate} {cuts[rate]}" for rate in RATES if rate in cuts]
+    if "models" in cuts:
+        parts.append(f"only {', '.join(cuts['models'])}" if cuts["models"] else "no model at all")
+    if "expires_at" in cuts:
+        parts.append(f"an end at {format_moment(cuts['expires_at'])}")
+    return "; ".join(parts)
 
 
 def _cuts(key: keys.Key, allowance: Allowance) -> dict[str, Any]:

@@ -6,6 +6,8 @@
   const toast = document.getElementById("toast");
   const all = (selector, within = document) => [...within.querySelectorAll(selector)];
   const encoded = (form, submitter) => new URLSearchParams(new FormData(form, submitter));
+  // Kept apart from the boxes, which a filter takes off the page.
+  const picked = new Set(all("[data-pick]:checked").map((box) => box.value));
   let toastTimer, typingTimer, turn = 0, sending = false;
 
   // The server has answered, and has changed nothing.
@@ -79,14 +81,17 @@
       dialog.close();
       tell(sheet.dataset.done);
     }
-    for (const box of all("[data-pick]:checked")) box.checked = false;
-    count();
+    picked.clear();
+    showPicked();
     live.refresh();
   }
 
-  function count() {
-    const picked = all("[data-pick]:checked").length;
-    for (const label of all("[data-picked]")) label.textContent = `${picked} selected`;
+  function showPicked() {
+    const boxes = all("[data-pick]");
+    for (const box of boxes) box.checked = picked.has(box.value);
+    const hidden = picked.size - boxes.filter((box) => box.checked).length;
+    for (const label of all("[data-picked]"))
+      label.textContent = `${picked.size} selected${hidden ? `, ${hidden} not shown` : ""}`;
   }
 
   function filter(form) {
@@ -116,14 +121,20 @@
     else if (form.matches("[data-filter]")) filter(form);
     else if (form.matches("[data-opens]")) {
       const address = event.submitter?.getAttribute("formaction") ?? form.getAttribute("action");
-      open(`${address}?${encoded(form, event.submitter)}`);
+      const query = encoded(form, event.submitter);
+      if (form.id === "picked") query.set("nodes", [...picked].join(" "));
+      open(`${address}?${query}`);
     } else return;
     event.preventDefault();
   });
 
   document.addEventListener("input", ({ target }) => {
     const form = target.form;
-    if (target.matches("[data-pick]")) return count();
+    if (target.matches("[data-pick]")) {
+      if (target.checked) picked.add(target.value);
+      else picked.delete(target.value);
+      return showPicked();
+    }
     clearTimeout(typingTimer);
     if (form?.matches("[data-filter]")) typingTimer = setTimeout(() => filter(form), 200);
     if (form?.matches("dialog [data-rehearsed]")) {
@@ -164,7 +175,7 @@
       localStorage.setItem("llmgw-theme", root.dataset.theme);
     });
   }
-  document.addEventListener("refreshed", count);
-  count();
+  document.addEventListener("refreshed", showPicked);
+  showPicked();
   for (const log of all("[data-tail]")) log.scrollTop = log.scrollHeight;
 })();

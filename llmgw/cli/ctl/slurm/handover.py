@@ -6,7 +6,7 @@ import typer
 
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
-from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, announce, times
+from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, announce, times, try_out
 from llmgw.cli.ctl.nodes import ReasonOption
 from llmgw.cli.ctl.slurm.settings import NodesArgument, start
 from llmgw.cli.follow import wait_for
@@ -74,6 +74,7 @@ def reclaim(
     deadline: Annotated[
         str | None, typer.Option(metavar="DURATION", help="When the jobs that are left are requeued.")
     ] = None,
+    dry_run: DryRunOption = False,
     as_json: JsonOption = False,
     plain: PlainOption = False,
     no_wait: NoWaitOption = False,
@@ -84,6 +85,9 @@ def reclaim(
     """Let Slurm start nothing more on the nodes, and take each back after its last job."""
     request = {"nodes": split_commas(nodes), "reason": reason, "deadline": times(None, deadline)["deadline"]}
     client = connect(config, admin, token_file)
+    if dry_run:
+        try_out(client, "/slurm/reclaim", request, as_json=as_json)
+        return
     start(client, "reclaim", request, as_json, plain, no_wait)
     if not no_wait:
         _insist(client, split_commas(nodes), ("lent", "lending"), "lent again before the reclaim had ended")

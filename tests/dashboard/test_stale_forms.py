@@ -1,0 +1,100 @@
+"""A form acts on what it showed, or not at all."""
+
+import csv
+
+from llmgw.control.access import accounts as account_commands
+from llmgw.control.access import keys as key_commands
+from llmgw.control.maintenance import facility
+from llmgw.control.models import changes
+from llmgw.proto.accounts import AccountChange
+from llmgw.proto.keys import Allowance, KeyRequest
+from llmgw.proto.maintenance import HoldRequest
+from llmgw.store import accounts, holds, keys, slurm
+from tests.dashboard.reading import confirm, get, post
+
+STALE = "changed since you opened the form"
+WINDOW = {"nodes": "gpu025", "days": "sat", "opens": "1:00", "closes": "2:00", "zone": "UTC"}
+
+
+async def test_an_old_edit_form_gives_no_role_back(room):
+    browser, store = await room.browser("ada"), room.cluster.store
+    old = (await get(browser, "/edit-account", login="otto")).fields | {"role": "operator", "name": "Otto"}
+    await store.write(account_commands.change, "admin", "otto", AccountChange(role="user"))
+    assert STALE in (await post(browser, "/edit-account", **old)).text
+    assert (await store.read(accounts.get, "otto")).role == "user"
+    new = (await get(browser, "/edit-account", login="otto")).fields | {"role": "user", "name": "Otto"}
+    assert "Saved otto" in (await post(browser, "/edit-account", **new)).text
+
+
+async def test_an_old_revoke_dialog_reaches_no_other_key_of_that_name(room):
+    browser, store = await room.browser("ada"), room.cluster.store
+
+    async def create(account=None):
+        await store.write(key_commands.create, "admin", KeyRequest(name="twin", account=account), admin=True)
+
+    await create()
+    await create("otto")
+    old = (await get(browser, "/revoke-key", name="twin")).fields
+    assert "Revoked the key twin" in (await post(browser, "/revoke-key", **old)).text
+    assert "revoked meanwhile" in (await post(browser, "/revoke-key", **old)).text
+    await create()
+    assert STALE in (await post(browser, "/revoke-key", **old)).text
+    active = [key.account for key in await store.read(keys.unrevoked) if key.name == "twin"]
+    assert set(active) == {None, "otto"}
+
+
+async def test_an_old_dialog_releases_no_later_hold_and_edits_no_later_model(room):
+    browser, store = await room.browser("otto"), room.cluster.store
+    release = (await get(browser, "/release", domain="rack:r2")).fields
+    edit = (await get(browser, "/apply", model="coder")).fields
+    await store.write(facility.release, "ann", "rack:r2")
+    await store.write(
+        facility.hold, room.cluster.config, "ann", HoldRequest(domain="rack:r2", reason="live wires")
+    )
+    await store.write(changes.scale, "ann", "coder", 1)
+    assert STALE in (await post(browser, "/release", **release)).text
+    assert STALE in (await post(browser, "/apply", **edit)).text
+    assert await store.read(holds.get, "rack:r2")
+
+
+async def test_adding_a_window_overwrites_none_and_renaming_leaves_one(room):
+    browser, store = await room.browser("otto"), room.cluster.store
+    before = set(await store.read(slurm.schedules))
+    await confirm(browser, "/schedule", name="w", **WINDOW)
+    assert "there is a window named w already" in (await post(browser, "/schedule", name="w", **WINDOW)).text
+    edit = (await get(browser, "/schedule", was="w")).fields
+    await confirm(browser, "/schedule", **edit | {"name": "weekend"})
+    assert set(await store.read(slurm.schedules)) - before == {"weekend"}
+    assert STALE in (await post(browser, "/schedule", **edit)).text
+
+
+async def test_an_allowance_shows_its_cuts_first_and_a_misspelt_model_cuts_nothing(room):
+    browser, store = await room.browser("ada"), room.cluster.store
+    await store.write(key_commands.allow, "admin", Allowance(account="otto"))
+    await store.write(key_commands.create, "otto", KeyRequest(name="own", models=["coder"]), admin=False)
+    typo = await post(browser, "/allow-keys", account="otto", models="codre")
+    assert "did you mean" in typo.text and "own of otto" in typo.text and not typo.by_id("confirm")
+    lower = await post(browser, "/allow-keys", account="otto", rpm="5")
+    assert "The key own of otto gets rpm 5." in lower.text
+    (key,) = await store.read(keys.named, "own", "otto")
+    assert (key.models, key.rpm) == (["coder"], None)
+
+
+async def test_the_csv_file_has_the_rows_of_the_filtered_page(room):
+    browser = await room.browser("ada")
+
+    async def models(**filter):
+        (link,) = (to for to in (await get(browser, "/usage", **filter)).links(dialogs=False) if ".csv" in to)
+        text = (await browser.get(link)).content.decode("utf-8-sig")
+        return {row["model"] for row in csv.DictReader(text.splitlines())}
+
+    assert await models(model="coder") == {"coder"} < await models()
+
+
+async def test_a_refusal_names_the_forms_field_and_says_only_what_was_done(room):
+    browser = await room.browser("ada")
+    await room.cluster.store.write(key_commands.allow, "admin", Allowance(account="otto", rpm=5))
+    refused = await post(await room.browser("otto"), "/create-key", name="fast", rpm="6")
+    assert "“Requests a minute” can be at most 5" in refused.text
+    assert "No operator had cordoned gpu001." in (await post(browser, "/uncordon", nodes="gpu001")).text
+    assert "Slurm does not have gpu025." in (await post(browser, "/reclaim", nodes="gpu025")).text
