@@ -15,6 +15,7 @@ from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.views import ApplyRequest, ModelChange
 from llmgw.proto.weights import Source
 from llmgw.store import models as stored
+from llmgw.store.decisions import Change
 
 
 def _arguments(spec: ModelSpec) -> set[tuple[str, ...]]:
@@ -58,7 +59,9 @@ def _check(db: Connection, caller: Caller, request: ApplyRequest) -> None:
             caller.require("admin", f"model {spec.name}: {what}")
 
 
-async def apply_as(cluster: Cluster, caller: Caller, request: ApplyRequest) -> list[ModelChange]:
+async def apply_as(
+    cluster: Cluster, caller: Caller, request: ApplyRequest, precondition: Change[None] = lambda _: None
+) -> list[ModelChange]:
     caller.require("operator")
     await cluster.store.read(_check, caller, request)
 
@@ -67,4 +70,4 @@ async def apply_as(cluster: Cluster, caller: Caller, request: ApplyRequest) -> l
             "admin", f"model {model}: its code has changed since an admin trusted it, so applying it"
         )
 
-    return await changes.apply(cluster, caller.login, request, may_run_new_code)
+    return await changes.apply(cluster, caller.login, request, may_run_new_code, precondition)

@@ -114,4 +114,5 @@ async def try_scale(request: ScaleRequest, cluster: TheCluster, author: Author) 
 @router.post("/key-allowances", dependencies=needs("admin"))
 async def try_allowance(request: Allowance, cluster: TheCluster) -> DryRun:
     """Say which keys an allowance would cut down."""
-    return DryRun(notes=await cluster.store.read(keys.preview_allowance, request), moves=[])
+    notes = await cluster.store.read(keys.preview_allowance, request)
+    return DryRun(notes=notes or ["No key would be cut."], moves=[])

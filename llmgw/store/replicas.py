@@ -172,7 +172,7 @@ def blocked(db: Connection) -> list[Replica]:
 
 
 def to_be_stopped(db: Connection) -> list[Replica]:
-    """Those that serve, and that a grace or a deadline will stop with nothing in their place."""
+    """Those that serve, and that a grace or a deadline will stop if they have not been replaced by then."""
     return _find(db, _EVERY.where(replicas.c.stops_at.is_not(None), replicas.c.phase == "serving"))
 
 

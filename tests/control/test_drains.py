@@ -225,6 +225,26 @@ def test_a_drain_that_counts_down_to_a_models_last_replica_needs_attention(db, s
     assert "loses its last replica" in needs_attention(db, state)
 
 
+def test_a_replacement_that_is_loading_needs_no_attention(db, state):
+    rack_with(db, state)
+    add_node(db, "n2")
+    drains.drain(db, state.config, "ann", "n1", DrainRequest(deadline=HOUR))
+    reconcile(db, state)
+    reconcile(db, state)
+    assert replicas.to_be_stopped(db) and needs_attention(db, state) == set()
+
+
+def test_a_replica_on_a_lost_node_does_not_hide_the_loss_of_the_last_one(db, state):
+    add_node(db, "n2")
+    rack_with(db, state, replicas=2)
+    stored_nodes.set_presence(db, "n2", "lost")
+    (lost,) = replicas.on_node(db, "n2")
+    replicas.set_answers(db, lost.id, False)
+    drains.drain(db, state.config, "ann", "n1", DrainRequest(deadline=HOUR))
+    reconcile(db, state)
+    assert "loses its last replica" in needs_attention(db, state)
+
+
 def test_a_model_that_went_down_with_its_node_needs_attention_until_it_serves_again(db, state):
     rack_with(db, state)
     add_node(db, "n2")

@@ -117,11 +117,11 @@ def test_a_name_that_slurm_reserves_never_reaches_its_files(db):
 
 
 def test_the_later_of_two_missed_windows_counts_and_a_replacement_cuts_it_short(db, state, monkeypatch):
-    def put(name, opens, closes):
+    def put(name, opens, closes, was=""):
         request = ScheduleRequest(
             name=name, nodes=["a"], days="daily", opens=opens, closes=closes, zone="UTC"
         )
-        at_once(db, schedules.prepare_put, state.config, "test", request)
+        at_once(db, schedules.prepare_put, state.config, "test", request, was)
 
     monkeypatch.setattr(time, "time", lambda: moment("2099-01-01T12:00"))
     put("long", "20:00", "07:00")
@@ -130,7 +130,11 @@ def test_the_later_of_two_missed_windows_counts_and_a_replacement_cuts_it_short(
     for name in ("short", "long"):
         at_once(db, schedules.prepare_run, state.config, name)
     assert comply(db, "a").until == moment("2099-01-02T06:50")
-    for closes, until in (("05:00", "04:50"), ("01:00", "01:50")):
-        put("long", "20:00", closes)
-        at_once(db, schedules.prepare_run, state.config, "long")
+    for was, name, closes, until in (
+        ("long", "long", "05:00", "04:50"),
+        ("long", "renamed", "04:00", "03:50"),
+        ("", "renamed", "01:00", "01:50"),
+    ):
+        put(name, "20:00", closes, was)
+        at_once(db, schedules.prepare_run, state.config, name)
         assert comply(db, "a").until == moment(f"2099-01-02T{until}")

@@ -57,6 +57,45 @@ async def test_an_old_dialog_releases_no_later_hold_and_edits_no_later_model(roo
     assert await store.read(holds.get, "rack:r2")
 
 
+async def test_a_hold_that_drains_now_and_a_model_scaled_meanwhile_make_their_forms_stale(room):
+    browser, store, config = await room.browser("otto"), room.cluster.store, room.cluster.config
+    await store.write(facility.hold, config, "ann", HoldRequest(domain="rack:r3"))
+    release = (await get(browser, "/release", domain="rack:r3")).fields
+    scale = (await get(browser, "/scale", model="coder", replicas="3")).fields
+    await store.write(facility.hold, config, "ann", HoldRequest(domain="rack:r3", drain=True))
+    await store.write(changes.scale, "ann", "coder", 1)
+    assert STALE in (await post(browser, "/release", **release)).text
+    assert STALE in (await post(browser, "/scale", **scale)).text
+
+
+async def test_a_scale_that_changed_nothing_leaves_a_form_fresh(room):
+    browser, store = await room.browser("otto"), room.cluster.store
+    await store.write(changes.scale, "ann", "coder", 2)
+    scale = (await get(browser, "/scale", model="coder", replicas="1")).fields
+    await store.write(changes.scale, "ann", "coder", 2)
+    assert "Scaled coder to 1 replica" in (await confirm(browser, "/scale", **scale)).text
+
+
+async def test_an_old_edit_of_an_allowance_raises_no_limit_again(room):
+    browser, store = await room.browser("ada"), room.cluster.store
+    await store.write(key_commands.allow, "admin", Allowance(account="otto", rpm=100, expires=86400))
+    old = (await get(browser, "/allow-keys", was="otto")).fields
+    lower = Allowance(account="otto", rpm=5, expires=86400, models=["coder"], keys=0)
+    await store.write(key_commands.allow, "admin", lower)
+    assert STALE in (await post(browser, "/allow-keys", **old)).text
+    await confirm(browser, "/allow-keys", **(await get(browser, "/allow-keys", was="otto")).fields)
+    assert await store.read(keys.allowance_of, "otto") == lower
+
+
+async def test_an_allowance_cuts_no_key_that_its_dry_run_did_not_list(room):
+    browser, store = await room.browser("ada"), room.cluster.store
+    await store.write(key_commands.allow, "admin", Allowance(account="otto"))
+    seen = (await post(browser, "/allow-keys", account="otto", rpm="5")).by_id("confirm")["value"]
+    await store.write(key_commands.create, "otto", KeyRequest(name="own"), admin=False)
+    again = await post(browser, "/allow-keys", account="otto", rpm="5", confirm=seen)
+    assert "Nothing was done" in again.text and "The key own of otto gets rpm 5." in again.text
+
+
 async def test_adding_a_window_overwrites_none_and_renaming_leaves_one(room):
     browser, store = await room.browser("otto"), room.cluster.store
     before = set(await store.read(slurm.schedules))

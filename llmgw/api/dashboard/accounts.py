@@ -187,7 +187,9 @@ async def change_password(form: Form) -> Result:
     ),
 )
 async def set_password(form: Form) -> Result:
-    await passwords.set_for(form.cluster.store, form.caller.login, form["login"], _new_password(form))
+    await passwords.set_for(
+        form.cluster.store, form.caller.login, form["login"], _new_password(form), form.refuse_if_stale
+    )
     return Result(f"Set the password of {form['login']}.")
 
 

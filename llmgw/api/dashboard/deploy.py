@@ -68,7 +68,7 @@ async def _apply(form: Form, specs: list[ModelSpec]) -> Result:
     request = form.body(ApplyRequest, "stage", "may_interrupt", models=specs, dry_run=form.dry)
     edits = await form.cluster.store.read(_edits, specs)
     try:
-        changes = await apply_as(form.cluster, form.caller, request)
+        changes = await apply_as(form.cluster, form.caller, request, form.refuse_if_stale)
     except NeedsConsent as error:
         raise NeedsConsent(f"{error}. {_TICK}") from None
     words = " ".join(f"{each.model} {'would be' if form.dry else 'is'} {each.action}." for each in changes)
@@ -120,7 +120,7 @@ def _model(db: Connection, form: Form) -> list[object]:
     if not form["model"]:
         return []
     model = stored.require(db, form["model"])
-    return [model.version, model.updated_at, model.spec.model_dump(mode="json", include={"replicas"})]
+    return [model.created_at, model.version, model.spec.model_dump(mode="json", exclude={"api_key", "env"})]
 
 
 _APPLY = Dialog(
@@ -173,13 +173,14 @@ async def apply(form: Form) -> Result:
         "Scale",
         [_MODEL, Field("replicas", "Replicas", "number", required=True)],
         rehearsed=True,
+        subject=_model,
     ),
 )
 async def scale(form: Form) -> Result:
     request = form.body(ScaleRequest, "model", "replicas")
     change, moves = await insight.with_moves(
         form.cluster,
-        lambda db: models.scale(db, form.caller.login, request.model, request.replicas),
+        form.guarded(lambda db: models.scale(db, form.caller.login, request.model, request.replicas)),
         dry=form.dry,
     )
     words = f"{'Scales' if form.dry else 'Scaled'} {request.model} to {count(request.replicas, 'replica')}."

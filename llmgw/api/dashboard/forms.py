@@ -20,6 +20,7 @@ from llmgw.api.roles import Caller, TheCaller, needs
 from llmgw.control.cluster import Cluster
 from llmgw.proto.accounts import Role
 from llmgw.proto.insight import Move
+from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, LlmgwError, Refused
 from llmgw.util.files import explain
 
@@ -108,16 +109,19 @@ class Form:
         if self.revision and self.revision != self.present_revision(db):
             raise Refused(_STALE)
 
-    async def write(
-        self, command: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
-        """Runs `command` in one transaction with the check of the subject."""
+    def guarded(self, change: Change[T]) -> Change[T]:
+        """Puts the check of the subject into the change's transaction."""
 
         def checked_first(db: Connection) -> T:
             self.refuse_if_stale(db)
-            return command(db, *args, **kwargs)
+            return change(db)
 
-        return await self.cluster.store.write(checked_first)
+        return checked_first
+
+    async def write(
+        self, command: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return await self.cluster.store.write(self.guarded(lambda db: command(db, *args, **kwargs)))
 
     def __getitem__(self, name: str) -> str:
         return self.values.get(name, "").strip()

@@ -99,25 +99,47 @@ async def revoke(form: Form) -> Result:
     return Result(f"Revoked the key {form['name']}.")
 
 
+def _allowance(db: Connection, form: Form) -> list[object]:
+    return [each.model_dump(mode="json") for each in stored.allowances(db) if each.account == form["was"]]
+
+
+async def _as_it_is(form: Form) -> dict[str, str]:
+    if not form["was"]:
+        return {}
+    found = await form.cluster.store.read(stored.allowance_of, form["was"])
+    if found is None or found.account != form["was"]:
+        raise NotFound(f"there is no allowance for {form['was'][:80]!r}")
+    return {
+        "account": found.account,
+        "keys": str(found.keys),
+        "models": ", ".join(found.models or ()),
+        "expires": f"{found.expires:.12g}s" if found.expires else "",
+        **{rate: str(getattr(found, rate) or "") for rate in RATES},
+    }
+
+
 _ALLOW = Dialog(
     "Allow an account its own keys",
     "Allow",
     [
+        Field("was", kind="hidden"),
         Field("account", "Account", hint="A login, or * for all who have no allowance.", required=True),
         *_LIMITS,
         Field("keys", "Keys at a time", "number", example="5", half=True),
     ],
     about="The most that each of its keys may have. Keys that it has made are cut down to this.",
     rehearsed=True,
+    subject=_allowance,
 )
 
 
-@action(router, "/allow-keys", "admin", _ALLOW)
+@action(router, "/allow-keys", "admin", _ALLOW, _as_it_is)
 async def allow(form: Form) -> Result:
     allowance = form.body(Allowance, "account", "keys", "expires", *RATES, models=_models(form))
     if form.dry:
         notes = await form.cluster.store.read(keys.preview_allowance, allowance)
-        return Result(f"Sets the allowance of {allowance.account}.", warnings=notes, scope="\n".join(notes))
+        cuts = "\n".join(["cuts:", *notes])
+        return Result(f"Sets the allowance of {allowance.account}.", warnings=notes, scope=cuts)
     await form.write(keys.allow, form.caller.login, allowance)
     return Result(f"Set the allowance of {allowance.account}.")
 

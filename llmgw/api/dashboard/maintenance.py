@@ -78,7 +78,7 @@ async def hold(form: Form) -> Result:
 def _hold(db: Connection, form: Form) -> list[object]:
     """An old dialog must not end a hold that someone has placed since."""
     held = holds.get(db, form["domain"])
-    return [held.since, held.author, held.reason] if held else []
+    return [held.model_dump(mode="json", exclude={"relabelled"})] if held else []
 
 
 @action(
@@ -90,7 +90,7 @@ def _hold(db: Connection, form: Form) -> list[object]:
 async def release(form: Form) -> Result:
     domain = form.body(ReleaseRequest, "domain").domain
     released, moves = await insight.with_moves(
-        form.cluster, lambda db: facility.release(db, form.caller.login, domain), dry=form.dry
+        form.cluster, form.guarded(lambda db: facility.release(db, form.caller.login, domain)), dry=form.dry
     )
     out = [f"{node} stays out of service, for {', '.join(by)}." for node, by in released.still_out.items()]
     return Result(f"Ends the hold on {domain}." if form.dry else f"{domain} is released.", (), out, moves)

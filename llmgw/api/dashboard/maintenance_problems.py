@@ -22,9 +22,9 @@ class Finding(NamedTuple):
 
 def _last_replicas(db: Connection) -> Iterator[Finding]:
     for model in sorted({replica.model for replica in replicas.to_be_stopped(db)}):
-        serving = [replica for replica in replicas.of_model(db, model) if replica.phase == "serving"]
-        if all(replica.stops_at for replica in serving):
-            last = max(serving, key=lambda replica: replica.stops_at or 0)
+        live = [r for r in replicas.of_model(db, model) if r.phase in replicas.ACTIVE and r.answers]
+        if live and all(replica.stops_at for replica in live):
+            last = max(live, key=lambda replica: replica.stops_at or 0)
             detail = f"a drain of {few(last.nodes)} stops it at {format_moment(last.stops_at or 0)}"
             advice = "make room for it, or end the drain; `llmgw ctl nodes` shows whose that is"
             yield Finding(model, "loses its last replica", detail, advice, url("/model", name=model))

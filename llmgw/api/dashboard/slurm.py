@@ -163,19 +163,16 @@ async def set_schedule(form: Form) -> Result:
     author, was = form.caller.login, form["was"]
 
     def prepare(db: Connection) -> Change[ScheduleView]:
-        put = schedules.prepare_put(db, form.cluster.config, author, request)
+        put = schedules.prepare_put(db, form.cluster.config, author, request, was)
 
         def add_or_edit(db: Connection) -> ScheduleView:
-            form.refuse_if_stale(db)
             if request.name != was and request.name in stored.schedules(db):
                 raise Refused(
                     f"there is a window named {request.name} already; choose another name, or edit that one"
                 )
-            if was and request.name != was:
-                schedules.delete(db, author, was)
             return put(db)
 
-        return add_or_edit
+        return form.guarded(add_or_edit)
 
     view, _ = await insight.prepared_with_moves(form.cluster, prepare, dry=form.dry)
     warnings = [f"{model} {what} while it is open." for model, what in view.stops.items()]

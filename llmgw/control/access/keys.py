@@ -136,7 +136,9 @@ def _to_cut(db: Connection, allowance: Allowance) -> list[tuple[keys.Key, dict[s
         if key.origin == "owner" and allowance.account in (EVERYONE, key.account)
         if (cuts := _cuts(key, in_force.get(key.account or "", allowance)))
     ]
-    losing = [_title(key.name, key.account) for key, cuts in cut if "models" in cuts]
+    losing = [
+        _title(key.name, key.account) for key, cuts in cut if "models" in cuts and key.state == "active"
+    ]
     if losing and (unknown := _unknown_models(db, allowance)):
         raise Refused(
             f"{unknown[0]} Correct that name or leave it out: these keys would lose models for good: {few(losing)}"

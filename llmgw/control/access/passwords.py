@@ -10,6 +10,7 @@ from llmgw.proto.accounts import Account, Caller
 from llmgw.security import passwords
 from llmgw.store import accounts, events, password_attempts, sign_ins
 from llmgw.store.database import Store
+from llmgw.store.decisions import Change
 from llmgw.store.operations import SYSTEM
 from llmgw.util.errors import Forbidden, Refused, Unavailable
 
@@ -79,13 +80,21 @@ def _save(db: Connection, author: str, login: str, hashed: str | None, keep: str
     return existing(db, login)
 
 
-async def set_for(store: Store, author: str, login: str, password: str | None) -> Account:
+async def set_for(
+    store: Store, author: str, login: str, password: str | None, precondition: Change[None] = lambda _: None
+) -> Account:
     """For admins. None takes the password away."""
     await store.read(existing, login)
-    if password is None:
-        return await store.write(_save, author, login, None)
-    passwords.check_new(password, login)
-    return await store.write(_save, author, login, await passwords.hashed(password))
+    hashed = None
+    if password is not None:
+        passwords.check_new(password, login)
+        hashed = await passwords.hashed(password)
+
+    def save(db: Connection) -> Account:
+        precondition(db)
+        return _save(db, author, login, hashed)
+
+    return await store.write(save)
 
 
 async def change_own(store: Store, caller: Caller, current: str, password: str) -> Account:

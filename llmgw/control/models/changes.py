@@ -31,12 +31,16 @@ from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, Refused
 
 
 async def apply(
-    cluster: Cluster, author: str, request: ApplyRequest, on_new_code: Callable[[str], None] = lambda _: None
+    cluster: Cluster,
+    author: str,
+    request: ApplyRequest,
+    on_new_code: Callable[[str], None] = lambda _: None,
+    precondition: Change[None] = lambda _: None,
 ) -> list[ModelChange]:
     """All of the models are stored, or none is. Models that are not named are left alone.
 
     `on_new_code` is given the name of a model whose repository's own code is not what was last applied, as when its
-    branch has moved. It raises to refuse that.
+    branch has moved. It raises to refuse that. So may `precondition`, which runs in the transaction that stores them.
     """
     hardware, versions = await cluster.store.read(_fleet_facts, cluster.config)
     warnings: dict[str, list[str]] = {spec.name: [] for spec in request.models}
@@ -59,6 +63,7 @@ async def apply(
         retry_installs = installs.prepare_retry(db, cluster.config)
 
         def store_all(db: Connection) -> list[ModelChange]:
+            precondition(db)
             changes = []
             for (spec, weights, estimated), store in zip(checked, stores, strict=True):
                 change, staging = store(db), None

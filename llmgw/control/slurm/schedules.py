@@ -61,20 +61,23 @@ def _ends(known: Iterable[Schedule], id: str, now: float) -> list[float]:
     return [_jobs_end(each, start, end) for each, (start, end) in spans if start <= now]
 
 
-def _replace(db: Connection, author: str, schedule: Schedule) -> None:
+def _replace(db: Connection, author: str, schedule: Schedule, was: str) -> None:
     """A lend only ever moves a node's end later, so a window that is cut short moves it here."""
     now, before = time.time(), slurm.schedules(db)
+    if was != schedule.name:
+        delete(db, author, was)
     slurm.save_schedule(db, schedule)
-    after = before | {schedule.name: schedule}
-    for id in schedule.nodes if schedule.name in before else ():
+    after = slurm.schedules(db)
+    for id in schedule.nodes if was in before else ():
         member, ends = slurm.member(db, id), _ends(after.values(), id, now)
-        if member and ends and member.until in _ends([before[schedule.name]], id, now):
+        if member and ends and member.until in _ends([before[was]], id, now):
             slurm.save(db, member, author, until=max(ends))
 
 
 def prepare_put(
-    db: Connection, config: ServerConfig, author: str, request: ScheduleRequest
+    db: Connection, config: ServerConfig, author: str, request: ScheduleRequest, was: str = ""
 ) -> Change[ScheduleView]:
+    """`was` is the schedule's old name, if this renames it."""
     window = windows.parse(request.days, request.opens, request.closes, request.zone)
     ids = [handover.require(db, id).node for id in dict.fromkeys(request.nodes)]
     handover.enabled(db)
@@ -94,7 +97,7 @@ def prepare_put(
             force=request.force,
             set_at=time.time(),
         )
-        _replace(db, author, schedule)
+        _replace(db, author, schedule, was or schedule.name)
         operations.request(db, schedule_ref(schedule.name), author)
         when = f"{request.days} from {request.opens} to {request.closes} {request.zone}{terms(force=request.force)}"
         events.record(db, author, f"set the schedule {schedule.name}: {when}", nodes=ids)
