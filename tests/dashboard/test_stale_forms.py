@@ -2,17 +2,21 @@
 
 import csv
 
+import pytest
+
+from llmgw.api.dashboard.forms import Form
 from llmgw.control.access import accounts as account_commands
 from llmgw.control.access import keys as key_commands
 from llmgw.control.maintenance import facility
 from llmgw.control.models import changes
-from llmgw.proto.accounts import AccountChange
+from llmgw.proto.accounts import AccountChange, NewAccount
 from llmgw.proto.keys import Allowance, KeyRequest
 from llmgw.proto.maintenance import HoldRequest
-from llmgw.store import accounts, holds, keys, slurm
+from llmgw.store import accounts, holds, keys, models, slurm
 from tests.dashboard.reading import confirm, get, post
 
 STALE = "changed since you opened the form"
+PASSWORD = "four quiet racks hum"
 WINDOW = {"nodes": "gpu025", "days": "sat", "opens": "1:00", "closes": "2:00", "zone": "UTC"}
 
 
@@ -66,6 +70,66 @@ async def test_a_hold_that_drains_now_and_a_model_scaled_meanwhile_make_their_fo
     await store.write(changes.scale, "ann", "coder", 1)
     assert STALE in (await post(browser, "/release", **release)).text
     assert STALE in (await post(browser, "/scale", **scale)).text
+
+
+def _scale_coder(db, config):
+    changes.scale(db, "ann", "coder", 1)
+
+
+def _edit_outside(db, config):
+    model = models.require(db, "outside")
+    models.save(db, model.spec.model_copy(update={"priority": 3}), model.version, "ann")
+
+
+def _demote_otto(db, config):
+    account_commands.change(db, "ann", "otto", AccountChange(role="user"))
+
+
+def _add_otto_again(db, config):
+    account_commands.remove(db, "ann", "otto")
+    account_commands.add(db, "ann", NewAccount(login="otto", same_person=True))
+
+
+def _hold_again(db, config):
+    facility.release(db, "ann", "rack:r2")
+    facility.hold(db, config, "ann", HoldRequest(domain="rack:r2", reason="live wires"))
+
+
+def _lower_the_allowance(db, config):
+    key_commands.allow(db, "ann", Allowance(account="otto", rpm=5))
+
+
+@pytest.mark.parametrize(
+    ("path", "query", "typed", "rival"),
+    [
+        ("/apply", {"model": "outside"}, {}, _edit_outside),
+        ("/scale", {"model": "coder"}, {"replicas": "3"}, _scale_coder),
+        ("/delete-model", {"model": "coder"}, {}, _scale_coder),
+        ("/edit-account", {"login": "otto"}, {"role": "operator", "name": "Otto"}, _demote_otto),
+        ("/set-password", {"login": "otto"}, {"password": PASSWORD, "again": PASSWORD}, _add_otto_again),
+        ("/release", {"domain": "rack:r2"}, {}, _hold_again),
+        ("/allow-keys", {"was": "otto"}, {}, _lower_the_allowance),
+    ],
+)
+async def test_a_change_between_a_forms_check_and_its_write_is_not_overwritten(
+    room, monkeypatch, path, query, typed, rival
+):
+    browser, store = await room.browser("ada"), room.cluster.store
+    await store.write(key_commands.allow, "admin", Allowance(account="otto", rpm=100))
+    await confirm(browser, "/apply", yaml="models: [{name: outside, endpoints: ['http://127.0.0.1:9/v1']}]")
+    fields = (await get(browser, path, **query)).fields | typed
+    if path in ("/apply", "/scale", "/release", "/allow-keys"):
+        fields["confirm"] = (await post(browser, path, **fields)).by_id("confirm")["value"]
+    read = store.read
+
+    async def read_then_change(query, *args, **kwargs):
+        found = await read(query, *args, **kwargs)
+        if getattr(query, "__func__", None) is Form.refuse_if_stale:
+            await store.write(rival, room.cluster.config)
+        return found
+
+    monkeypatch.setattr(store, "read", read_then_change)
+    assert STALE in (await post(browser, path, **fields)).text
 
 
 async def test_a_scale_that_changed_nothing_leaves_a_form_fresh(room):
