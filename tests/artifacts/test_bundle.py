@@ -12,6 +12,7 @@ from llmgw.artifacts import bundle, bundle_child, bundle_source, conda
 from llmgw.artifacts.bundle_source import SITE
 from llmgw.artifacts.cache import Cache
 from llmgw.util.errors import BadInput, Refused, Unavailable
+from tests.support.caches import copy_finished
 from tests.support.cluster import Cluster
 from tests.support.github import StandInGitHub
 
@@ -85,12 +86,12 @@ def test_a_bundle_is_all_of_its_platform_compiled_and_free_of_the_builders_paths
 def test_edits_rebuild_from_a_copied_cache_with_no_network_and_old_bundles_go(shared_cache, cache, tmp_path):
     shared, platform = Cache(shared_cache), conda.host_platform()
     bundle.build(shared, platform, lambda _: None)
-    shutil.copytree(shared.root / "notes", cache.root / "notes")
+    copy_finished(shared.root, cache.root, ["notes"])
     python = conda.fetch(shared, bundle.PYTHON, platform, lambda _: None)
     for part in [*python.packages, *{e.base.key: e.base for e in bundle._entries(shared, platform)}.values()]:
         shutil.copy(shared.path(part.blob.sha256), cache.folder("blobs"))
     source = tmp_path / "checkout" / "llmgw"
-    shutil.copytree(bundle_source.PACKAGE, source)
+    shutil.copytree(bundle_source.PACKAGE, source, ignore=shutil.ignore_patterns("__pycache__"))
 
     def build(text):
         (source / "edited.py").write_text(text)

@@ -35,7 +35,7 @@ import asyncio
 
 def write(folder):
     """Gives the environment in which `python -m llmgw` is that release."""
-    copy = shutil.copytree(llmgw.__path__[0], folder / "llmgw")
+    copy = shutil.copytree(llmgw.__path__[0], folder / "llmgw", ignore=shutil.ignore_patterns("__pycache__"))
     for name, (old, new) in _CHANGES.items():
         text = (copy / name).read_text()
         assert old in text, f"{name} no longer has {old!r}"

@@ -11,6 +11,7 @@ from llmgw.cli.config import load_config
 from llmgw.control.models import changes
 from llmgw.server.state import open_state
 from llmgw.store import operations
+from tests.support.caches import copy_finished
 from tests.support.cluster import QUICK_CHAT, Cluster, alive, chat_model, gguf_of, tokens_in
 from tests.support.hub import StandInHub
 from tests.support.waiting import until
@@ -82,10 +83,8 @@ def test_a_download_resumes_after_the_server_is_killed(new_cluster, shared_cache
     model = gguf_of(shared_cache, QUICK_CHAT)
     (tmp_path / "repo").mkdir()
     shutil.copy(model, tmp_path / "repo" / "tiny-F16.gguf")
-    # All that the shared cache has but this model, and the real engines' many files.
     cache = tmp_path / "cache"
-    left_out = shutil.ignore_patterns(model.name, "real-engines")
-    shutil.copytree(shared_cache, cache, symlinks=True, copy_function=_link, ignore=left_out)
+    copy_finished(shared_cache, cache, but=[model.name])
     half = model.stat().st_size // 2
     with StandInHub() as hub:
         hub.add("org/tiny", tmp_path / "repo")
@@ -108,13 +107,6 @@ def test_a_download_resumes_after_the_server_is_killed(new_cluster, shared_cache
     assert cluster.answers()
     cluster.close()
     shutil.rmtree(cache)
-
-
-def _link(source, target):
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)
 
 
 @pytest.mark.long
