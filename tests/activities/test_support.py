@@ -11,7 +11,7 @@ from llmgw.util.errors import Refused, Unavailable
 
 
 class Failing:
-    @implements(Call("fail"))
+    @implements(Call("fail", "Fail"))
     async def fail(self, kind):
         raise kind("no")
 

@@ -151,7 +151,7 @@ DEPLOYS = [
 async def test_an_operator_cannot_deploy_what_reaches_beyond_a_model(listener, monkeypatch):
     applied = []
 
-    async def apply(cluster, author, request, on_new_code):
+    async def apply(cluster, author, request, on_new_code, precondition):
         applied.append(author)
         return []
 

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from temporalio.api.operatorservice.v1 import ListSearchAttributesResponse
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsResponse
 
 from llmgw.proto.calls import RECONCILE, replica_ref
@@ -44,8 +45,14 @@ class BusyTemporal:
     namespace = "default"
 
     def __init__(self):
-        self.workflow_service = self
+        self.workflow_service = self.operator_service = self
         self.running, self.signalled = set(), []
+
+    async def list_search_attributes(self, *_, **__):
+        return ListSearchAttributesResponse()
+
+    async def add_search_attributes(self, *_, **__):
+        pass
 
     async def start_workflow(self, *_, id, **__):
         self.running.add(id)
