@@ -43,6 +43,8 @@ def fork_gateway() -> socket.socket:
     if (gateway := os.fork()) == 0:
         for lifeline in lifelines:
             lifeline.close()
+        # Python closes `own` before the process has ended. Only the kernel closes this copy.
+        os.dup(own.fileno())
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         return own
     own.close()

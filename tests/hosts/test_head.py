@@ -107,7 +107,8 @@ def chat_model(lab, head, folder):
 
 
 def gateway_processes(head):
-    return head.run(f"ps -o pid= -u {GATEWAY}", check=False).stdout.split()
+    """By their command line, which a process that has ended and is not yet reaped no longer has."""
+    return head.run(f"pgrep -u {GATEWAY} -f 'gateway run'", check=False).stdout.split()
 
 
 def test_no_restart_and_no_renewal_refuses_a_request(lab, install, tmp_path):
@@ -140,6 +141,7 @@ def test_no_restart_and_no_renewal_refuses_a_request(lab, install, tmp_path):
             assert "must state `gateway.tls`" in head.run("llmgw server init", check=False).stderr
             assert pid_of(head, GATEWAY) == before
             assert head.run(f"systemctl restart {GATEWAY}", check=False).returncode
+        assert gateway_processes(head)
         # Though the unit has no process of its own by now.
         head.run(f"systemctl stop {GATEWAY}")
         until(lambda: not gateway_processes(head), "every gateway to stop")
