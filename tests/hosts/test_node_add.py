@@ -205,7 +205,7 @@ STEPS = {
 
 @pytest.mark.long
 def test_onboarding_finishes_though_the_server_is_killed_at_each_step(room):
-    host = room.lab.hosts[-1]
+    (host,) = room.lab.boot("sturdy")
     left = set(STEPS)
 
     def operation():
