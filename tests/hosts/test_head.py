@@ -107,8 +107,9 @@ def chat_model(lab, head, folder):
 
 
 def gateway_processes(head):
-    """By their command line, which a process that has ended and is not yet reaped no longer has."""
-    return head.run(f"pgrep -u {GATEWAY} -f 'gateway run'", check=False).stdout.split()
+    """A process that has ended and is not yet reaped has no memory, and does not count."""
+    lines = head.run(f"ps -o pid=,vsz= -u {GATEWAY}", check=False).stdout.splitlines()
+    return [pid for pid, memory in map(str.split, lines) if int(memory)]
 
 
 def test_no_restart_and_no_renewal_refuses_a_request(lab, install, tmp_path):

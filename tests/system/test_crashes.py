@@ -56,9 +56,10 @@ def test_an_intent_that_was_stored_and_never_signalled_is_carried_out(cluster):
     cluster.kill("server")
     store = open_state(load_config(cluster.config)).store
     with store.writing() as db:
+        # The kill may have come before a replica's workflow read its latest signal.
+        before = {operation.id for operation in operations.unseen(db)}
         changes.scale(db, "test", "chat", 2)
-        # The kill may also have come before a replica's workflow read its latest signal.
-        assert "reconcile" in [operation.id for operation in operations.unseen(db)]
+        assert {operation.id for operation in operations.unseen(db)} == before | {"reconcile"}
     store.close()
     cluster.start_server()
     until(lambda: len(cluster.replicas(state="serving")) == 2)

@@ -210,9 +210,9 @@ def action(
 ) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
         async def show(request: Request, cluster: TheCluster, caller: TheCaller) -> Response:
-            form = Form(cluster, caller, request, _values(dialog, request.query_params), dry=True)
+            values = _values(dialog, request.query_params)
+            form = Form(cluster, caller, request, values, dry=True, subject=dialog.subject)
             # Before the prefill, so that a change between the two reads makes the form stale.
-            form = replace(form, subject=dialog.subject)
             form = replace(form, revision=await cluster.store.read(form.present_revision))
             if prefill:
                 form.values.update(await prefill(form))
@@ -220,8 +220,8 @@ def action(
 
         async def send(request: Request, cluster: TheCluster, caller: TheCaller) -> Response:
             given = await posted(request)
-            form = Form(cluster, caller, request, _values(dialog, given))
-            form = replace(form, subject=dialog.subject, revision=given.get("revision", ""))
+            values, revision = _values(dialog, given), given.get("revision", "")
+            form = Form(cluster, caller, request, values, subject=dialog.subject, revision=revision)
             return await _answer(dialog, form, run, given.get("confirm", ""))
 
         router.add_api_route(path, show, methods=["GET"], dependencies=needs(role))
