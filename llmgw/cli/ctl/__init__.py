@@ -13,6 +13,7 @@ from llmgw.cli.ctl import (
     facility,
     keys,
     logs,
+    maintenance,
     models,
     nodes,
     operations,
@@ -27,10 +28,10 @@ from llmgw.cli.ctl import (
 app = typer.Typer(help="See and change a running cluster.", no_args_is_help=True, callback=pass_down)
 app.command()(status.status)
 app.command()(nodes.nodes)
-app.command()(nodes.cordon)
-app.command()(nodes.uncordon)
-app.command()(nodes.drain)
-app.command()(nodes.label)
+app.command()(maintenance.cordon)
+app.command()(maintenance.uncordon)
+app.command()(maintenance.drain)
+app.command()(maintenance.label)
 app.command()(engines.engine_build)
 app.add_typer(facility.app, name="facility")
 app.command()(models.models)

@@ -6,7 +6,7 @@ import typer
 
 from llmgw.cli.client import connect, segment
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
-from llmgw.cli.ctl.nodes import NodeArgument
+from llmgw.cli.ctl.maintenance import NodeArgument
 from llmgw.cli.follow import wait_for
 from llmgw.cli.output import one_line, say, show, show_json
 from llmgw.util.errors import Refused

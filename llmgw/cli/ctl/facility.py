@@ -14,8 +14,8 @@ from llmgw.cli.config import (
     TokenFileOption,
     pass_down,
 )
+from llmgw.cli.ctl.maintenance import ReasonOption
 from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, carry_out, times, try_out
-from llmgw.cli.ctl.nodes import ReasonOption
 from llmgw.cli.output import one_line, show, show_json
 from llmgw.cli.placement_text import show_draws
 

@@ -6,8 +6,8 @@ import typer
 
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
+from llmgw.cli.ctl.maintenance import ReasonOption
 from llmgw.cli.ctl.moves import DeadlineOption, DryRunOption, GraceOption, announce, times, try_out
-from llmgw.cli.ctl.nodes import ReasonOption
 from llmgw.cli.ctl.slurm.settings import NodesArgument, start
 from llmgw.cli.follow import wait_for
 from llmgw.cli.node_add import split_commas
