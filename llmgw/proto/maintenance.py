@@ -111,8 +111,8 @@ class DomainView(DomainDraw):
     hold: HoldView | None
 
 
-class Standing(Seen):
-    """How far a drain or a hold has got."""
+class Status(Seen):
+    """How far an operation has got, as its workflow reads it from the store."""
 
     words: str
     ended: bool = False
@@ -126,7 +126,7 @@ class Standing(Seen):
     """The next moment at which the planner must look again."""
 
 
-class DrainStatus(Standing):
+class DrainStatus(Status):
     """`ended` goes by the store. The workflow then still asks the node, if `to_confirm`."""
 
     to_confirm: bool = False
@@ -135,7 +135,7 @@ class DrainStatus(Standing):
     past_deadline: bool = False
 
 
-class HoldStatus(Standing):
+class HoldStatus(Status):
     to_drain: list[str] = Field(default_factory=list)
     """The nodes whose drains have yet to start."""
 
@@ -156,6 +156,6 @@ READ_DRAIN: Call[Ref, DrainStatus] = Call("read_drain", "Read what is left on th
 CONFIRM_EMPTY: Call[Ref, Leftovers] = Call("confirm_empty", "Confirm that nothing is left", Leftovers)
 FINISH_DRAIN: Call[DrainOutcome, bool] = Call("finish_drain", "Record the outcome", bool)
 READ_HOLD: Call[Ref, HoldStatus] = Call("read_hold", "Read how far the hold has got", HoldStatus)
-READ_FACILITY: Call[Ref, Standing] = Call("read_facility", "Read what is held", Standing)
+READ_FACILITY: Call[Ref, Status] = Call("read_facility", "Read what is held", Status)
 WAKE_PLANNER: Call[Ref, None] = Call("wake_planner", "Have the planner look again")
 OBEY_SIGNAL: Call[Signalled, str] = Call("obey_signal", "Run the signal's command", str)

@@ -116,7 +116,7 @@ class OnboardIntent(Seen):
     onboarding: Onboarding | None
 
 
-class Visit(Message):
+class Session(Message):
     """What the first login found, and the settings that the node is to have."""
 
     onboarding: Onboarding
@@ -132,7 +132,7 @@ class Examined(Message):
 
 
 class FabricCase(Message):
-    visit: Visit
+    session: Session
     suggestions: list[FabricSuggestion]
 
 
@@ -153,15 +153,15 @@ class Setup(Message):
 READ_ONBOARDING: Call[Ref, OnboardIntent] = Call(
     "read_onboarding", "Read which machine to add", OnboardIntent
 )
-LOG_IN: Call[Onboarding, Visit] = Call("log_in", "Log in over ssh", Visit)
-INSTALL_RELEASE: Call[Visit, None] = Call("install_release", "Install llmgw")
-RUN_DOCTOR: Call[Visit, Examined] = Call("run_doctor", "Check the machine", Examined)
+LOG_IN: Call[Onboarding, Session] = Call("log_in", "Log in over ssh", Session)
+INSTALL_RELEASE: Call[Session, None] = Call("install_release", "Install llmgw")
+RUN_DOCTOR: Call[Session, Examined] = Call("run_doctor", "Check the machine", Examined)
 CHOOSE_FABRICS: Call[FabricCase, FabricChoice] = Call(
     "choose_fabrics", "Match its adapters to fabrics", FabricChoice
 )
 NAME_FABRICS: Call[FabricAnswer, None] = Call("name_fabrics", "Record the fabrics' names")
-CERTIFY_NODE: Call[Visit, None] = Call("certify_node", "Issue its certificate")
-START_AGENT: Call[Visit, None] = Call("start_agent", "Start its agent")
-SET_UP_EXPORTER: Call[Visit, str] = Call("set_up_exporter", "Set up the node exporter", str)
-AWAIT_JOIN: Call[Visit, None] = Call("await_join", "Wait for the agent to join")
-AWAIT_ENGINES: Call[Visit, str] = Call("await_engines", "Wait for its engines", str)
+CERTIFY_NODE: Call[Session, None] = Call("certify_node", "Issue its certificate")
+START_AGENT: Call[Session, None] = Call("start_agent", "Start its agent")
+SET_UP_EXPORTER: Call[Session, str] = Call("set_up_exporter", "Set up the node exporter", str)
+AWAIT_JOIN: Call[Session, None] = Call("await_join", "Wait for the agent to join")
+AWAIT_ENGINES: Call[Session, str] = Call("await_engines", "Wait for its engines", str)

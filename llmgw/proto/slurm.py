@@ -10,7 +10,7 @@ from llmgw.proto.address import Address
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Ref, Seen
 from llmgw.proto.insight import Move
-from llmgw.proto.maintenance import Signalled, Standing
+from llmgw.proto.maintenance import Signalled, Status
 from llmgw.proto.names import NodeId
 from llmgw.proto.slurm_node import ContainerOrders, Posture
 from llmgw.proto.units import Duration
@@ -250,7 +250,7 @@ class ClusterIntent(Seen):
     ended: bool
 
 
-class HandoverIntent(Standing):
+class HandoverIntent(Status):
     posture: Posture | None = None
     """One that the node has yet to confirm."""
 
@@ -267,4 +267,4 @@ READ_HANDOVER: Call[Ref, HandoverIntent] = Call("read_handover", "Advance the ha
 ASSUME_POSTURE: Call[Posture, None] = Call("assume_posture", "Open or close the node to jobs")
 CONFIRM_POSTURE: Call[Confirmation, None] = Call("confirm_posture", "Record the node's confirmation")
 OBEY_HANDOVER_SIGNAL: Call[Signalled, str] = Call("obey_handover_signal", "Run the signal's command", str)
-RUN_SCHEDULE: Call[Ref, Standing] = Call("run_schedule", "Lend the nodes if the window is open", Standing)
+RUN_SCHEDULE: Call[Ref, Status] = Call("run_schedule", "Lend the nodes if the window is open", Status)

@@ -8,12 +8,12 @@ from temporalio.common import RawValue
 
 from llmgw.proto import maintenance as calls
 from llmgw.proto.calls import STORED, Call, Ref
-from llmgw.proto.maintenance import Signalled, Standing
+from llmgw.proto.maintenance import Signalled, Status
 from llmgw.workflows.operation import Operation, Unfinished
 
 _LARGEST_MEMO = 1_500_000
 """Bytes. Temporal refuses a memo of over 2 MiB."""
-S = TypeVar("S", bound=Standing)
+S = TypeVar("S", bound=Status)
 
 
 class Commanded(Operation):
@@ -51,7 +51,7 @@ class Commanded(Operation):
             return status
         return status.model_copy(update={"due": status.due + workflow.time() - status.read_at})
 
-    async def end_or_wait(self, status: Standing, until: str = "Look again") -> bool:
+    async def end_or_wait(self, status: Status, until: str = "Look again") -> bool:
         """Reports `status`. True if the operation has ended; otherwise it returns when there is news."""
         await self.step(status.words)
         if self.commands:

@@ -10,7 +10,7 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 from llmgw.proto import onboarding as calls
 from llmgw.proto.calls import Call, In, Out, Ref, server_queue
 from llmgw.proto.doctor import FabricSuggestion
-from llmgw.proto.onboarding import FabricAnswer, FabricCase, Onboarding, Visit
+from llmgw.proto.onboarding import FabricAnswer, FabricCase, Onboarding, Session
 from llmgw.workflows.operation import Operation, cancellable, reason
 
 ANSWER_WITHIN = 600.0
@@ -76,40 +76,40 @@ class OnboardNode(Operation):
 
     async def _steps(self, onboarding: Onboarding) -> tuple[str, bool]:
         await self.step("logging in")
-        visit = await self._over_ssh(calls.LOG_IN, onboarding)
-        self.notes += visit.notes
+        session = await self._over_ssh(calls.LOG_IN, onboarding)
+        self.notes += session.notes
         await self.step("installing llmgw")
-        await self._over_ssh(calls.INSTALL_RELEASE, visit)
+        await self._over_ssh(calls.INSTALL_RELEASE, session)
         await self.step("running doctor")
-        examined = await self._over_ssh(calls.RUN_DOCTOR, visit)
+        examined = await self._over_ssh(calls.RUN_DOCTOR, session)
         self.notes += examined.notes
         if examined.problems and not onboarding.options.ignore_checks:
             return "\n".join(
                 [*examined.problems, "Mend that and add it again, or use --ignore-checks."]
             ), True
         self.notes += [f"ignored: {problem}" for problem in examined.problems]
-        visit = await self._with_fabrics(visit, examined.fabrics)
+        session = await self._with_fabrics(session, examined.fabrics)
         await self.step("issuing the certificate")
-        await self._over_ssh(calls.CERTIFY_NODE, visit)
+        await self._over_ssh(calls.CERTIFY_NODE, session)
         await self.step("starting the agent")
-        await self._over_ssh(calls.START_AGENT, visit)
-        if visit.config.node_exporter:
+        await self._over_ssh(calls.START_AGENT, session)
+        if session.config.node_exporter:
             await self.step("setting up the node exporter")
             try:
-                self.notes.append(await self._over_ssh(calls.SET_UP_EXPORTER, visit))
+                self.notes.append(await self._over_ssh(calls.SET_UP_EXPORTER, session))
             except ActivityError as error:
                 self.notes.append(f"warning: no node exporter: {reason(error)}")
         await self.step("waiting for the agent to join")
-        await self.on_server(calls.AWAIT_JOIN, visit)
+        await self.on_server(calls.AWAIT_JOIN, session)
         await self.step("waiting for the engines")
-        return await self.on_server(calls.AWAIT_ENGINES, visit), False
+        return await self.on_server(calls.AWAIT_ENGINES, session), False
 
-    async def _with_fabrics(self, visit: Visit, suggestions: list[FabricSuggestion]) -> Visit:
-        asked_until = workflow.time() + (ANSWER_WITHIN if visit.onboarding.options.interactive else 0)
+    async def _with_fabrics(self, session: Session, suggestions: list[FabricSuggestion]) -> Session:
+        asked_until = workflow.time() + (ANSWER_WITHIN if session.onboarding.options.interactive else 0)
         while True:
             seen = self._generation
             choice = await self.local_activity(
-                calls.CHOOSE_FABRICS, FabricCase(visit=visit, suggestions=suggestions)
+                calls.CHOOSE_FABRICS, FabricCase(session=session, suggestions=suggestions)
             )
             if not choice.unnamed or workflow.time() >= asked_until:
                 break
@@ -120,8 +120,8 @@ class OnboardNode(Operation):
             f"{each.description}; to use it, add the node again with --fabric {each.name}:{','.join(each.adapters)}"
             for each in choice.unnamed
         ]
-        config = visit.config.model_copy(update={"fabrics": choice.fabrics})
-        return visit.model_copy(update={"config": config, "notes": []})
+        config = session.config.model_copy(update={"fabrics": choice.fabrics})
+        return session.model_copy(update={"config": config, "notes": []})
 
     async def _changed_since(self, generation: int, until: float) -> None:
         with suppress(TimeoutError):

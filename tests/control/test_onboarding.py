@@ -4,7 +4,7 @@ from llmgw.control.maintenance import claims
 from llmgw.control.nodes import membership, onboarding
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.doctor import FabricSuggestion
-from llmgw.proto.onboarding import AddRequest, FabricCase, Login, Target, Visit
+from llmgw.proto.onboarding import AddRequest, FabricCase, Login, Session, Target
 from llmgw.proto.reports import Health
 from llmgw.store import machines, replicas
 from llmgw.store import nodes as stored_nodes
@@ -81,14 +81,14 @@ def test_a_silent_node_keeps_its_name_from_strangers_but_not_from_itself(db):
 def test_a_name_is_never_reused_for_a_fabric_that_cannot_be_identified(db):
     onboarding.add(db, "test", AddRequest(addresses=["a"]))
     config = AgentConfig(node="a", servers=["s"])
-    visit = Visit(onboarding=onboarding.under_way(db, "a"), platform="linux-64", config=config)
+    session = Session(onboarding=onboarding.under_way(db, "a"), platform="linux-64", config=config)
     suggestions = [
         FabricSuggestion(name=name, adapters=[f"mlx5_{name}"], identity=identity, description="")
         for name, identity in (("0", "known"), ("1", "other"), ("2", None))
     ]
     machines.name_fabric(db, "known", "hall")
     machines.name_fabric(db, None, "guess")
-    choice = onboarding.choose_fabrics(db, FabricCase(visit=visit, suggestions=suggestions))
+    choice = onboarding.choose_fabrics(db, FabricCase(session=session, suggestions=suggestions))
     assert (choice.fabrics, choice.unnamed) == ({"hall": ["mlx5_0"]}, suggestions[1:])
 
 

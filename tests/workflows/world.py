@@ -23,7 +23,7 @@ from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.files import Blob, CondaLock
 from llmgw.proto.installs import EnginePackages, Unpacked
 from llmgw.proto.maintenance import FACILITY, Leftovers
-from llmgw.proto.onboarding import Examined, Visit
+from llmgw.proto.onboarding import Examined, Session
 from llmgw.proto.removal import Uninstalled
 from llmgw.proto.reports import FEATURES, InstalledEngine, Load, Machine, NodeReport, ShardReport, TrialReport
 from llmgw.proto.slurm_node import Hardware, SlurmReport, Tenancy
@@ -159,7 +159,7 @@ class Elsewhere:
 
     async def log_in(self, onboarding):
         config = AgentConfig(node="new", servers=["127.0.0.1"])
-        return Visit(onboarding=onboarding, platform="linux-64", config=config)
+        return Session(onboarding=onboarding, platform="linux-64", config=config)
 
     async def run_doctor(self, _):
         return Examined(notes=[], problems=[], fabrics=[FABRIC])

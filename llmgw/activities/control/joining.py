@@ -12,7 +12,7 @@ from llmgw.control.nodes.membership import state_of
 from llmgw.engines.builds import runs_on_cpu
 from llmgw.proto import onboarding as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.onboarding import AGENT_UNIT, FabricAnswer, FabricCase, FabricChoice, OnboardIntent, Visit
+from llmgw.proto.onboarding import AGENT_UNIT, FabricAnswer, FabricCase, FabricChoice, OnboardIntent, Session
 from llmgw.store import claims, nodes, operations, replicas
 from llmgw.util.errors import Refused
 from llmgw.util.readable import format_duration
@@ -20,8 +20,8 @@ from llmgw.util.readable import format_duration
 POLL = 0.25
 
 
-def _journal(visit: Visit) -> str:
-    return f"read its journal with `journalctl -u {AGENT_UNIT} -n 50` on {visit.onboarding.address}"
+def _journal(session: Session) -> str:
+    return f"read its journal with `journalctl -u {AGENT_UNIT} -n 50` on {session.onboarding.address}"
 
 
 class Joining:
@@ -49,39 +49,39 @@ class Joining:
         await self._store.write(onboarding.name_fabrics, "temporal", answer)
 
     @implements(calls.AWAIT_JOIN)
-    async def await_join(self, visit: Visit) -> None:
+    async def await_join(self, session: Session) -> None:
         """The time starts again with each attempt, since the agent cannot join a server that is down."""
         patience = self._config.timings.join
         deadline = time.monotonic() + patience
         # A node that is added again is listed already, and its old agent may still be reporting.
         while not (
-            (node := await self._store.read(nodes.get, visit.config.node))
-            and node.machine.setup == visit.onboarding.run
+            (node := await self._store.read(nodes.get, session.config.node))
+            and node.machine.setup == session.onboarding.run
         ):
             if time.monotonic() > deadline:
                 raise Refused(
-                    f"the agent has not joined in {format_duration(patience)}; {_journal(visit)}. "
-                    f"It must be able to reach {' or '.join(visit.config.servers)}"
+                    f"the agent has not joined in {format_duration(patience)}; {_journal(session)}. "
+                    f"It must be able to reach {' or '.join(session.config.servers)}"
                 )
             await asyncio.sleep(POLL)
 
     @implements(calls.AWAIT_ENGINES)
-    async def await_engines(self, visit: Visit) -> str:
-        while (summary := await self._store.read(self._engines_settled, visit)) is None:
+    async def await_engines(self, session: Session) -> str:
+        while (summary := await self._store.read(self._engines_settled, session)) is None:
             await asyncio.sleep(POLL)
         return summary
 
-    def _engines_settled(self, db: Connection, visit: Visit) -> str | None:
-        node = nodes.require(db, visit.config.node)
+    def _engines_settled(self, db: Connection, session: Session) -> str | None:
+        node = nodes.require(db, session.config.node)
         engines = installs.states(self._config, node, installs.by_id(db))
         awaited = [
-            e for name, e in engines.items() if runs_on_cpu(name) or visit.onboarding.options.wait_for_all
+            e for name, e in engines.items() if runs_on_cpu(name) or session.onboarding.options.wait_for_all
         ]
         if failed := [engine.detail for engine in awaited if engine.state == "failed"]:
             raise Refused(f"{node.id} has joined, but {'; '.join(failed)}")
         if any(engine.state == "installing" for engine in awaited):
             if node.presence == "lost":
-                raise Refused(f"{node.id} joined, and then went silent; {_journal(visit)}")
+                raise Refused(f"{node.id} joined, and then went silent; {_journal(session)}")
             return None
         listed = "".join(f"; {name} {engine.state}" for name, engine in engines.items())
         state = state_of(node, claims.on_node(db, node.id), busy=bool(replicas.on_node(db, node.id)))

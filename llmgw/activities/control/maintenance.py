@@ -5,7 +5,7 @@ import time
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from llmgw.activities.control.signals import AUTHOR, fresh, obey
+from llmgw.activities.control.signals import AUTHOR, fresh, run_command
 from llmgw.activities.support import implements
 from llmgw.config.yamlfile import explain
 from llmgw.control.cluster import Cluster
@@ -20,7 +20,7 @@ from llmgw.proto.maintenance import (
     HoldStatus,
     ReleaseRequest,
     Signalled,
-    Standing,
+    Status,
     hold_ref,
 )
 from llmgw.store import holds, operations
@@ -51,11 +51,11 @@ class Maintenance:
         )
 
     @implements(calls.READ_FACILITY)
-    async def read_facility(self, ref: Ref) -> Standing:
-        def read(db: Connection) -> Standing:
+    async def read_facility(self, ref: Ref) -> Status:
+        def read(db: Connection) -> Status:
             held = ", ".join(hold.domain for hold in holds.every(db))
             words = f"held: {held}" if held else "nothing is held"
-            return Standing(generation=operations.acknowledge(db, ref.id), words=words)
+            return Status(generation=operations.acknowledge(db, ref.id), words=words)
 
         return await self._store.write(read)
 
@@ -65,7 +65,9 @@ class Maintenance:
 
     @implements(calls.OBEY_SIGNAL)
     async def obey_signal(self, signal: Signalled) -> str:
-        return await obey(self._store, signal, lambda sent: self._store.write(self._obey, signal, sent))
+        return await run_command(
+            self._store, signal, lambda sent: self._store.write(self._obey, signal, sent)
+        )
 
     def _obey(self, db: Connection, signal: Signalled, sent: float) -> str:
         if signal.name == "cancel":

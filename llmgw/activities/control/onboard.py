@@ -22,7 +22,7 @@ from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.base import Message
 from llmgw.proto.doctor import Expectations, Findings
 from llmgw.proto.names import check_node_id
-from llmgw.proto.onboarding import INSTALL_ROOT, Examined, Onboarding, Setup, Visit
+from llmgw.proto.onboarding import INSTALL_ROOT, Examined, Onboarding, Session, Setup
 from llmgw.proto.views import IssueRequest
 from llmgw.store.machines import Machine
 from llmgw.store.operations import SYSTEM
@@ -58,7 +58,7 @@ class Onboard:
         self._cluster = cluster
 
     @implements(calls.LOG_IN, give_up_after=ATTEMPTS)
-    async def log_in(self, intent: Onboarding) -> Visit:
+    async def log_in(self, intent: Onboarding) -> Session:
         async with _shell(intent) as shell:
             found = await bare_machine.survey(shell)
             config = await self._cluster.store.read(self._settings, intent, found, shell.local_address)
@@ -66,7 +66,7 @@ class Onboard:
             machine = Machine(address=intent.address, login=login, node=config.node, boot_id=found.boot_id)
             was = found.config.node if found.config else None
             await self._cluster.store.write(onboarding.claim_name, machine, found.machine_id, was)
-        return Visit(onboarding=intent, platform=found.platform, config=config, notes=shell.notes)
+        return Session(onboarding=intent, platform=found.platform, config=config, notes=shell.notes)
 
     def _settings(
         self, db: Connection, intent: Onboarding, found: bare_machine.Survey, towards_node: str
@@ -102,19 +102,19 @@ class Onboard:
         return str(Address(towards_node, listen.port) if listen.is_wildcard else listen)
 
     @implements(calls.INSTALL_RELEASE, give_up_after=ATTEMPTS)
-    async def install_release(self, visit: Visit) -> None:
-        stored = await self._cluster.store.read(onboarding.under_way, visit.onboarding.address)
+    async def install_release(self, session: Session) -> None:
+        stored = await self._cluster.store.read(onboarding.under_way, session.onboarding.address)
         cache, releases = self._cluster.cache, stored.options.releases if stored else None
-        release = await in_thread(lambda tell: bundle.obtain(cache, visit.platform, releases, tell))
-        async with _shell(visit.onboarding) as shell:
+        release = await in_thread(lambda tell: bundle.obtain(cache, session.platform, releases, tell))
+        async with _shell(session.onboarding) as shell:
             await bare_machine.install(shell, release, cache.path(release.blob.sha256), tell_transfer)
 
     @implements(calls.RUN_DOCTOR, give_up_after=ATTEMPTS)
-    async def run_doctor(self, visit: Visit) -> Examined:
+    async def run_doctor(self, session: Session) -> Examined:
         chosen = self._cluster.config.engines.get("vllm")
-        async with _shell(visit.onboarding) as shell:
+        async with _shell(session.onboarding) as shell:
             expectations = Expectations(
-                config=visit.config,
+                config=session.config,
                 clock_skew=await _clock_skew(shell),
                 vllm_version=(chosen and chosen.version) or vllm.DEFAULT_VERSION,
             )
@@ -132,33 +132,36 @@ class Onboard:
         return Examined(notes=notes, problems=said["problem"], fabrics=findings.fabrics)
 
     @implements(calls.CERTIFY_NODE, give_up_after=ATTEMPTS)
-    async def certify_node(self, visit: Visit) -> None:
-        async with _shell(visit.onboarding) as shell:
-            csr = await _on_node(shell, "request", Setup(config=visit.config))
-            request = IssueRequest(node=visit.config.node, csr=csr[:8192], servers=visit.config.servers)
+    async def certify_node(self, session: Session) -> None:
+        async with _shell(session.onboarding) as shell:
+            csr = await _on_node(shell, "request", Setup(config=session.config))
+            request = IssueRequest(node=session.config.node, csr=csr[:8192], servers=session.config.servers)
             issued = await self._cluster.store.write(membership.issue, self._cluster, SYSTEM, request)
-            await _on_node(shell, "accept", Setup(config=visit.config, certificates=issued.certificates))
+            await _on_node(shell, "accept", Setup(config=session.config, certificates=issued.certificates))
 
     @implements(calls.START_AGENT, give_up_after=ATTEMPTS)
-    async def start_agent(self, visit: Visit) -> None:
-        async with _shell(visit.onboarding) as shell:
-            await _on_node(shell, "start", Setup(config=visit.config, run=visit.onboarding.run))
+    async def start_agent(self, session: Session) -> None:
+        async with _shell(session.onboarding) as shell:
+            await _on_node(shell, "start", Setup(config=session.config, run=session.onboarding.run))
 
     @implements(calls.SET_UP_EXPORTER, give_up_after=2)
-    async def set_up_exporter(self, visit: Visit) -> str:
+    async def set_up_exporter(self, session: Session) -> str:
         cache, github = self._cluster.cache, self._cluster.config.github
         try:
-            blob, why = await in_thread(lambda tell: exporter.fetch(cache, visit.platform, github, tell)), ""
+            blob, why = (
+                await in_thread(lambda tell: exporter.fetch(cache, session.platform, github, tell)),
+                "",
+            )
         except LlmgwError as error:
             blob, why = None, f"{error}; and "
-        async with _shell(visit.onboarding) as shell:
+        async with _shell(session.onboarding) as shell:
             if blob:
                 await bare_machine.upload_program(
                     shell, blob, cache.path(blob.sha256), EXPORTER_UPLOAD, tell_transfer
                 )
             try:
                 said = await _on_node(
-                    shell, "exporter", Setup(config=visit.config), EXPORTER_UPLOAD if blob else ""
+                    shell, "exporter", Setup(config=session.config), EXPORTER_UPLOAD if blob else ""
                 )
             except LlmgwError as error:
                 raise type(error)(f"{why}{error}") from None

@@ -15,7 +15,7 @@ from llmgw.util.errors import Refused, Unavailable
 AUTHOR = "temporal"
 
 
-async def obey(store: Store, signal: Signalled, command: Callable[[float], Awaitable[str]]) -> str:
+async def run_command(store: Store, signal: Signalled, command: Callable[[float], Awaitable[str]]) -> str:
     """`command` is told when the signal was sent.
 
     A sender gets no answer, so a refusal goes into the workflow's notes and the events.

@@ -6,7 +6,7 @@ from functools import partial
 from sqlalchemy import Connection
 from temporalio import activity
 
-from llmgw.activities.control.signals import AUTHOR, fresh, obey
+from llmgw.activities.control.signals import AUTHOR, fresh, run_command
 from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import containers
 from llmgw.artifacts.cache import WrongDigest
@@ -14,7 +14,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import convergence, handover, lending, schedules
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.maintenance import Signalled, Standing
+from llmgw.proto.maintenance import Signalled, Status
 from llmgw.proto.slurm import ClusterIntent, Confirmation, HandoverIntent, LendRequest, ReclaimRequest
 from llmgw.store import decisions, slurm
 from llmgw.store.decisions import Change
@@ -73,7 +73,7 @@ class Slurm:
         await self._store.write(handover.confirm, confirmation)
 
     @implements(calls.RUN_SCHEDULE)
-    async def run_schedule(self, ref: Ref) -> Standing:
+    async def run_schedule(self, ref: Ref) -> Status:
         standing = await decisions.commit(
             self._store, schedules.prepare_run, self._cluster.config, ref.subject
         )
@@ -81,7 +81,7 @@ class Slurm:
 
     @implements(calls.OBEY_HANDOVER_SIGNAL)
     async def obey_handover_signal(self, signal: Signalled) -> str:
-        return await obey(
+        return await run_command(
             self._store, signal, lambda sent: decisions.commit(self._store, self._prepare, signal, sent)
         )
 

@@ -118,7 +118,7 @@ def name_fabrics(db: Connection, author: str, answer: FabricAnswer) -> None:
 
 def choose_fabrics(db: Connection, case: FabricCase) -> FabricChoice:
     """Flags and the node's earlier settings come first, then this run's answers, then earlier answers."""
-    onboarding, named = case.visit.onboarding, case.visit.config.fabrics
+    onboarding, named = case.session.onboarding, case.session.config.fabrics
     if named:
         for suggestion in case.suggestions if "fabrics" in onboarding.given else ():
             for name in (

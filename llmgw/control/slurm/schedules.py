@@ -11,7 +11,7 @@ from llmgw.control.events import terms
 from llmgw.control.planning import fleet
 from llmgw.control.slurm import handover, lending
 from llmgw.placement import dry_run
-from llmgw.proto.maintenance import Standing
+from llmgw.proto.maintenance import Status
 from llmgw.proto.slurm import LendRequest, ScheduleRequest, ScheduleView, handover_ref, schedule_ref
 from llmgw.slurm import windows
 from llmgw.slurm.lending import running
@@ -157,20 +157,20 @@ def _opening(db: Connection, schedule: Schedule, now: float) -> _Opening | None:
     return _Opening(LendRequest(nodes=ids, force=schedule.force, grace=schedule.grace), until, start)
 
 
-def prepare_run(db: Connection, config: ServerConfig, name: str) -> Change[Standing]:
+def prepare_run(db: Connection, config: ServerConfig, name: str) -> Change[Status]:
     """Acts on the window that is open now, however long ago it opened, so an outage misses nothing."""
     seen = slurm.schedules(db).get(name)
     planned = _opening(db, seen, time.time()) if seen else None
     lend = lending.prepare(db, config, f"schedule {name}", *planned) if planned else None
 
-    def run(db: Connection) -> Standing:
+    def run(db: Connection) -> Status:
         now, schedule = time.time(), slurm.schedules(db).get(name)
         generation = operations.acknowledge(db, schedule_ref(name).id)
         if schedule is None:
-            return Standing(generation=generation, words="deleted", ended=True)
+            return Status(generation=generation, words="deleted", ended=True)
         if clock.is_unsettled(db):
             words = "waiting, because the server's clock has just jumped"
-            return Standing(generation=generation, words=words, due=now + RETRY_EVERY)
+            return Status(generation=generation, words=words, due=now + RETRY_EVERY)
         if _opening(db, schedule, now) != planned:
             raise Overtaken
         start, end = windows.current_or_next(schedule.window, now)
@@ -180,6 +180,6 @@ def prepare_run(db: Connection, config: ServerConfig, name: str) -> Change[Stand
             schedule = schedule.model_copy(update={"opened": start, "pending": refused})
             slurm.save_schedule(db, schedule)
             due = min(end, now + RETRY_EVERY) if refused else end
-        return Standing(generation=generation, words=view(schedule, now).detail, due=due)
+        return Status(generation=generation, words=view(schedule, now).detail, due=due)
 
     return run
