@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from llmgw.proto.reports import Part
-from llmgw.proto.slurm_node import Posture
+from llmgw.proto.slurm_node import DesiredState
 from llmgw.util import spares
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.files import locked, write_atomic
@@ -37,7 +37,7 @@ class Lease(BaseModel):
     has_node: bool = False
     cleared: bool = False
     """llmgw has had the node since it was seen drained and empty, so any job on it has slipped through."""
-    posture: Posture = Posture(want="ours", number=-1)
+    posture: DesiredState = DesiredState(want="ours", number=-1)
 
 
 class Book(BaseModel):
@@ -136,29 +136,29 @@ class Ledger:
         with self._editing() as book:
             book.replicas.pop(replica, None)
 
-    def expect(self, posture: Posture) -> None:
+    def expect(self, desired: DesiredState) -> None:
         """Ignores one that is older than the book's. The changes below do nothing for any but the newest."""
         with self._editing() as book:
-            if posture.number >= book.slurm.posture.number:
-                book.slurm.posture = posture
+            if desired.number >= book.slurm.posture.number:
+                book.slurm.posture = desired
 
-    def give_to_slurm(self, posture: Posture) -> int:
+    def give_to_slurm(self, desired: DesiredState) -> int:
         """Returns how many replicas keep it from doing so."""
         with self._editing() as book:
-            if book.slurm.posture == posture and not book.replicas:
-                admits = posture.want == "open" or book.slurm.admits
-                book.slurm = Lease(admits=admits, has_node=True, posture=posture)
+            if book.slurm.posture == desired and not book.replicas:
+                admits = desired.want == "open" or book.slurm.admits
+                book.slurm = Lease(admits=admits, has_node=True, posture=desired)
             return len(book.replicas)
 
-    def shut_gate(self, posture: Posture) -> None:
+    def shut_gate(self, desired: DesiredState) -> None:
         with self._editing() as book:
-            if book.slurm.posture == posture and posture.want != "open":
+            if book.slurm.posture == desired and desired.want != "open":
                 book.slurm.admits = False
 
-    def take_from_slurm(self, posture: Posture, *, cleared: bool = True) -> bool:
+    def take_from_slurm(self, desired: DesiredState, *, cleared: bool = True) -> bool:
         """The caller has seen that no job is left and that none can start."""
         with self._editing() as book:
-            if book.slurm.posture != posture or (book.slurm.has_node and posture.want != "ours"):
+            if book.slurm.posture != desired or (book.slurm.has_node and desired.want != "ours"):
                 return False
-            book.slurm = Lease(cleared=cleared, posture=posture)
+            book.slurm = Lease(cleared=cleared, posture=desired)
             return True

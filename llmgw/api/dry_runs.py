@@ -9,6 +9,7 @@ from llmgw.api.backend import Author, TheCluster
 from llmgw.api.roles import needs
 from llmgw.control.access import keys
 from llmgw.control.cluster import Cluster
+from llmgw.control.jobs import observed_state
 from llmgw.control.maintenance import claims, facility
 from llmgw.control.models import changes
 from llmgw.control.nodes import labels, membership
@@ -92,7 +93,7 @@ async def try_reclaim(request: ReclaimRequest, cluster: TheCluster, author: Auth
     def outlook(db: Connection, id: str) -> str:
         if not handover.require(db, id).may_have_jobs:
             return f"{id} has no Slurm job to wait for"
-        jobs = handover.tenancy(db, id).jobs
+        jobs = observed_state(db, id).jobs
         return f"{id} would come back after its last job; running now: {'unknown' if jobs is None else jobs}"
 
     def change(db: Connection) -> list[str]:

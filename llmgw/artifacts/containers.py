@@ -13,7 +13,7 @@ from llmgw.artifacts import github as releases
 from llmgw.artifacts.cache import Cache, WrongDigest
 from llmgw.artifacts.progress import Meter, patiently
 from llmgw.proto.files import Blob, OnTransfer
-from llmgw.proto.slurm_node import ContainerOrders
+from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.util.errors import BadInput, Refused, did_you_mean
 
 ENROOT_VERSION = "4.1.2"
@@ -92,7 +92,7 @@ def fetch(
     family: Family,
     given: Mapping[str, str],
     on_transfer: OnTransfer,
-) -> ContainerOrders:
+) -> ContainerFiles:
     digests = _digests(given)
     enroot, caps = package(platform, family), package(platform, family, _CAPS)
     if missing := [name for name in (enroot, PYXIS) if name not in digests]:
@@ -122,7 +122,7 @@ def fetch(
                 f"give it again with `llmgw ctl slurm containers on --sha256 {name}=DIGEST`"
             ) from None
 
-    return ContainerOrders(
+    return ContainerFiles(
         enroot=get(enroot), pyxis=get(PYXIS), enroot_caps=get(caps) if caps in digests else None
     )
 

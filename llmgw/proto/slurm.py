@@ -12,7 +12,7 @@ from llmgw.proto.calls import Call, Ref, Seen
 from llmgw.proto.insight import Move
 from llmgw.proto.maintenance import Signalled, Status
 from llmgw.proto.names import NodeId
-from llmgw.proto.slurm_node import ContainerOrders, Posture
+from llmgw.proto.slurm_node import ContainerFiles, DesiredState
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
 
@@ -96,7 +96,7 @@ class SlurmSettings(Message):
     """Accounts can always log in to the controller, even if it serves models."""
     containers: bool = False
     digests: dict[str, str] = Field(default_factory=dict)
-    container_files: dict[str, ContainerOrders] = Field(default_factory=dict)
+    container_files: dict[str, ContainerFiles] = Field(default_factory=dict)
     """By platform and kind of package."""
     containers_error: str = ""
     containers_error_passes: bool = False
@@ -244,14 +244,14 @@ class SlurmStatus(Message):
 class ClusterIntent(Seen):
     words: str
     behind: dict[str, str]
-    """The digest of the orders that each of these machines has yet to meet."""
+    """The digest of the setup that each of these machines has yet to meet."""
     needs_files: list[str]
     files_failed: bool = False
     ended: bool
 
 
 class HandoverIntent(Status):
-    posture: Posture | None = None
+    posture: DesiredState | None = None
     """One that the node has yet to confirm."""
 
 
@@ -264,7 +264,7 @@ READ_SLURM: Call[Ref, ClusterIntent] = Call("read_slurm", "Find the machines tha
 FETCH_CONTAINERS: Call[ClusterIntent, None] = Call("fetch_containers", "Download enroot and pyxis")
 CONVERGE_SLURM: Call[Ref, None] = Call("converge_slurm", "Apply Slurm's settings")
 READ_HANDOVER: Call[Ref, HandoverIntent] = Call("read_handover", "Advance the handover", HandoverIntent)
-ASSUME_POSTURE: Call[Posture, None] = Call("assume_posture", "Open or close the node to jobs")
-CONFIRM_POSTURE: Call[Confirmation, None] = Call("confirm_posture", "Record the node's confirmation")
+APPLY_STATE: Call[DesiredState, None] = Call("assume_posture", "Open or close the node to jobs")
+RECORD_CONFIRMATION: Call[Confirmation, None] = Call("confirm_posture", "Record the node's confirmation")
 OBEY_HANDOVER_SIGNAL: Call[Signalled, str] = Call("obey_handover_signal", "Run the signal's command", str)
 RUN_SCHEDULE: Call[Ref, Status] = Call("run_schedule", "Lend the nodes if the window is open", Status)

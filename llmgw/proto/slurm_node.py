@@ -70,14 +70,14 @@ class UnixUser(UnixLogin):
     ssh_keys: list[str] = Field(default_factory=list)
 
 
-class UserOrders(Message):
+class DesiredUsers(Message):
     users: list[UnixUser]
     homes: str
     """The folder that holds each login's home."""
     makes_homes: bool
 
 
-class SharedOrders(Message):
+class DesiredShare(Message):
     path: str
     role: Literal["export", "mount", "present"]
     source: str | None = None
@@ -86,7 +86,7 @@ class SharedOrders(Message):
     """For `export`."""
 
 
-class ContainerOrders(Message):
+class ContainerFiles(Message):
     enroot: Blob
     pyxis: Blob
     """Its source."""
@@ -96,8 +96,8 @@ class ContainerOrders(Message):
     """The shared path, which every container sees."""
 
 
-class SlurmOrders(Message):
-    """One machine's part. It comes through the agent API and never through Temporal, because it holds the key."""
+class DesiredSetup(Message):
+    """One machine's part. It holds the key, so it comes through the agent API and never through Temporal."""
 
     digest: str
     """Of the rest, without the key. The machine reports it back once it has converged."""
@@ -116,18 +116,18 @@ class SlurmOrders(Message):
     """Names `munge_key`. A later key has a higher number."""
     key_in: float = 0
     """Seconds until every machine switches to `munge_key`. It is no part of the digest."""
-    shared: SharedOrders | None = None
-    users: UserOrders | None = None
+    shared: DesiredShare | None = None
+    users: DesiredUsers | None = None
     """None leaves every user as it is, but for `removed_logins`."""
     removed_logins: list[str] = Field(default_factory=list)
     """Where the site keeps the users: those that llmgw made earlier for these accounts are to be locked."""
     logins_follow_lend: bool = False
     """For a controller that serves models: accounts can log in only while it is lent, as on any node."""
-    containers: ContainerOrders | None = None
+    containers: ContainerFiles | None = None
 
 
-class Posture(Message):
-    """Who is to have the node.
+class DesiredState(Message):
+    """Who is to have the node. The store and the ledger keep it in their field `posture`.
 
     `open`: Slurm, and it starts jobs. `closed`: Slurm, and it starts no more. `ours`: llmgw, once the last
     job has gone.
@@ -135,20 +135,20 @@ class Posture(Message):
 
     want: Literal["open", "closed", "ours"]
     number: int
-    """Rises with each change. The ledger refuses a lower one than it has seen, so a late order undoes nothing."""
+    """Rises with each change. The ledger refuses a lower one than it has seen, so a late one undoes nothing."""
     requeue: bool = False
     """A deadline has passed: requeue the jobs that are left."""
     until: float | None = None
     """With `open`: keep out jobs that would run past this."""
 
 
-class Tenancy(Message):
-    """Who has the node, as it sees it."""
+class ObservedState(Message):
+    """Who has the node, as it sees it. A report carries it in its field `tenancy`."""
 
     slurm_has_it: bool = False
     """By the ledger."""
     number: int | None = Field(None, ge=-1, lt=2**62)
-    """Of the newest posture in the ledger; -1 before the first."""
+    """Of the newest desired state in the ledger; -1 before the first."""
     connected: bool = False
     """The controller answers, and has heard from this node's slurmd."""
     state: Text = ""
@@ -156,17 +156,26 @@ class Tenancy(Message):
     jobs: int | None = Field(None, ge=0, lt=2**31)
     """None when it cannot be told."""
     waiting: Text = ""
-    """What keeps it from the posture that it was asked for."""
+    """What keeps it from its desired state."""
+
+    @property
+    def is_drained(self) -> bool:
+        return "DRAIN" in self.state.split("+")
+
+    @property
+    def is_down(self) -> bool:
+        """Not so a node that is POWERED_DOWN, which Slurm wakes for a job."""
+        return "DOWN" in self.state.split("+")
 
 
 class SlurmReport(Message):
     applied: Annotated[str, StringConstraints(max_length=64)] | None = None
-    """The digest of the orders that it last met in full. Empty once it has left; None while it is half way."""
+    """The digest of the setup that it last met in full. Empty once it has left; None while it is half way."""
     tried: Annotated[str, StringConstraints(max_length=64)] | None = None
-    """The digest of the orders that `error` is about."""
+    """The digest of the setup that `error` is about."""
     error: Text = ""
     key_number: KeyNumber | None = None
-    """Of the munge key in its orders. An agent of 0.1.0 reports none."""
+    """Of the munge key in its setup. An agent of 0.1.0 reports none."""
     packaging: Literal["deb", "rpm"] | None = None
     hardware: Hardware | None = None
     daemons: dict[Token, Token] = Field(default_factory=dict, max_length=16)
@@ -174,9 +183,9 @@ class SlurmReport(Message):
     shared: Literal["exported", "mounted", "missing"] | None = None
     users: int | None = None
     accounts: list[UnixLogin] | None = Field(None, max_length=30_000)
-    """Those of its orders, for a restored store to compare with its own. Otherwise they are not stored."""
+    """Those of its setup, for a restored store to compare with its own. Otherwise they are not stored."""
     notes: list[Text] = Field(default_factory=list, max_length=20)
     """What was left alone and why, such as an account whose login a system user has."""
     containers: bool = False
     """It has enroot, and pyxis built for the Slurm that it has now."""
-    tenancy: Tenancy | None = None
+    tenancy: ObservedState | None = None

@@ -8,8 +8,8 @@ from sqlalchemy import Connection, delete, select
 from llmgw.proto.base import Message
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import Phase, SlurmSettings, Window, handover_ref
+from llmgw.proto.slurm_node import DesiredState, SlurmReport
 from llmgw.proto.slurm_node import Member as Line
-from llmgw.proto.slurm_node import Posture, SlurmReport
 from llmgw.store import operations
 from llmgw.store.database import upsert
 from llmgw.store.tables import slurm_members, slurm_reports, slurm_schedules, slurm_settings
@@ -18,7 +18,7 @@ from llmgw.store.tables import slurm_members, slurm_reports, slurm_schedules, sl
 class Member(Message):
     node: str
     phase: Phase = "llmgw"
-    posture: Posture | None = None
+    posture: DesiredState | None = None
     """The last that the node was asked for. None means that Slurm has never been given it."""
     confirmed: bool = True
     force: bool = False

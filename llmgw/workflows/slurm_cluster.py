@@ -1,4 +1,4 @@
-"""`SlurmCluster`: has each machine converge on its orders, side by side."""
+"""`SlurmCluster`: has each machine converge on its setup, side by side."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -47,7 +47,7 @@ class SlurmCluster(Operation):
                     work = (
                         self.on_server(calls.FETCH_CONTAINERS, intent)
                         if name == _FILES
-                        # The machine gets its orders from the agent API, so the munge key never enters this history.
+                        # The machine gets its setup from the agent API, so the munge key never enters this history.
                         else self.on_node(name, calls.CONVERGE_SLURM, ref, TAKEN_WITHIN)
                     )
                     self._working[name] = asyncio.create_task(self._attempt(name, goal, work))

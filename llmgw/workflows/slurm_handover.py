@@ -8,7 +8,7 @@ from temporalio.exceptions import ActivityError
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.slurm import Confirmation
-from llmgw.proto.slurm_node import Posture
+from llmgw.proto.slurm_node import DesiredState
 from llmgw.workflows.commanded import Commanded
 from llmgw.workflows.operation import cancellable, history_is_long, reason
 
@@ -35,20 +35,20 @@ class SlurmHandover(Commanded):
         while True:
             handover = await self.refresh(calls.READ_HANDOVER)
             # A take-back can last for days, and work in hand prevents a renewal. The node carries on meanwhile.
-            posture = None if history_is_long() else handover.posture
-            await self.run_task(posture and posture.number, self._assume(posture) if posture else None)
+            desired = None if history_is_long() else handover.posture
+            await self.run_task(desired and desired.number, self._assume(desired) if desired else None)
             if await self.end_or_wait(handover, "The window ends, or the deadline comes"):
                 return
 
-    async def _assume(self, posture: Posture) -> None:
+    async def _assume(self, desired: DesiredState) -> None:
         node = self.ref.subject
         while True:
             try:
-                await self.on_node(node, calls.ASSUME_POSTURE, posture)
+                await self.on_node(node, calls.APPLY_STATE, desired)
                 break
             except ActivityError as error:
                 # Only the node's word moves the phase on, so there is nothing to do but ask again.
                 self.note(reason(error))
                 self.stale = True
                 await workflow.sleep(AGAIN_AFTER, summary="Ask the node again")
-        await self.local_activity(calls.CONFIRM_POSTURE, Confirmation(node=node, number=posture.number))
+        await self.local_activity(calls.RECORD_CONFIRMATION, Confirmation(node=node, number=desired.number))

@@ -23,14 +23,14 @@ from llmgw.proto import agent_api
 from llmgw.proto.files import Transfer
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.runner import LogChunk, RunnerSpec, RunnerStatus
-from llmgw.proto.slurm_node import SlurmOrders
+from llmgw.proto.slurm_node import DesiredSetup
 
 FOLDER = Path(__file__).with_name("formats")
 ACTIVITIES = by_name(*(object.__new__(each) for each in (Engines, Shards, Slurm, Staging, Upgrades)))
 FORMATS = {
     "report": NodeReport,
     "orders": agent_api.Orders,
-    "slurm orders": SlurmOrders,
+    "slurm orders": DesiredSetup,
     "fetch": agent_api.FetchRequest,
     "certificates": agent_api.Certificates,
     "heartbeat": Transfer,

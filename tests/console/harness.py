@@ -14,7 +14,7 @@ from llmgw.cli.console.link import Link
 from llmgw.control.slurm import cluster as slurm
 from llmgw.proto.reports import Gpu
 from llmgw.proto.slurm import EnableRequest
-from llmgw.proto.slurm_node import Hardware, SlurmReport, Tenancy
+from llmgw.proto.slurm_node import Hardware, ObservedState, SlurmReport
 from tests.support.admin import app_for
 from tests.support.cluster import free_port
 from tests.support.stored import add_model, add_node, reconcile, serve_all
@@ -43,7 +43,9 @@ def enable_slurm(db, *ids):
     slurm.enable(db, "test", EnableRequest(controller=ids[0], nodes=list(ids)))
     for id in ids:
         hardware = Hardware(hostname=id, cpus=2, memory_mib=1000, version="22.05")
-        report = SlurmReport(applied="x", hardware=hardware, tenancy=Tenancy(jobs=0, state="IDLE+DRAIN"))
+        report = SlurmReport(
+            applied="x", hardware=hardware, tenancy=ObservedState(jobs=0, state="IDLE+DRAIN")
+        )
         slurm.follow_report(db, id, report, first=False)
 
 

@@ -14,7 +14,7 @@ from llmgw.proto.calls import Outcome
 from llmgw.proto.reports import FEATURES
 from llmgw.proto.runner import RunnerSpec
 from llmgw.proto.slurm import EnableRequest
-from llmgw.proto.slurm_node import Posture, SlurmReport
+from llmgw.proto.slurm_node import DesiredState, SlurmReport
 from llmgw.security import keys
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Identity, Role
@@ -68,7 +68,7 @@ async def test_a_lost_node_stays_while_its_replica_answers(state, tmp_path, stop
 async def test_a_lost_node_that_is_lent_stays_while_its_slurmd_answers(state, monkeypatch, address_is_reused):
     with state.store.writing() as db:
         enable_slurm(db)
-        slurm.save(db, slurm.member(db, "n1"), phase="lent", posture=Posture(want="open", number=1))
+        slurm.save(db, slurm.member(db, "n1"), phase="lent", posture=DesiredState(want="open", number=1))
         stored_nodes.set_presence(db, "n1", "lost")
     with socket.create_server(("127.0.0.1", 0)) as slurmd:
         monkeypatch.setattr(removal, "NODE_PORT", slurmd.getsockname()[1])

@@ -15,7 +15,7 @@ from llmgw.control.nodes import membership
 from llmgw.control.restore import found, waiting
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import handover
-from llmgw.control.slurm.orders import Picture
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.accounts import NewAccount, TokenRequest
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.keys import KeyRequest
@@ -23,7 +23,7 @@ from llmgw.proto.maintenance import DrainRequest
 from llmgw.proto.reports import InstalledEngine, Load, Machine, NodeReport, ShardReport
 from llmgw.proto.restore import ConfirmRequest
 from llmgw.proto.slurm import EnableRequest, UsersRequest
-from llmgw.proto.slurm_node import Hardware, Posture, SlurmReport, Tenancy, UnixLogin
+from llmgw.proto.slurm_node import DesiredState, Hardware, ObservedState, SlurmReport, UnixLogin
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
 from llmgw.server.agent_api.intake import Intake
@@ -88,9 +88,11 @@ class Site:
         slurm.enable(self.db, "ann", EnableRequest(controller="n2", nodes=["n2"]))
         hardware = Hardware(hostname="n2", cpus=1, memory_mib=1, version="22.05")
         self.report("n2", slurm=SlurmReport(hardware=hardware))
-        orders = Picture.read(self.db).orders("n2")
+        orders = ClusterSnapshot.read(self.db).desired_setup("n2")
         users = [UnixLogin(**dict(user)) for user in orders.users.users]
-        return SlurmReport(applied=orders.digest, hardware=hardware, accounts=users, tenancy=Tenancy(jobs=0))
+        return SlurmReport(
+            applied=orders.digest, hardware=hardware, accounts=users, tenancy=ObservedState(jobs=0)
+        )
 
 
 @pytest.fixture
@@ -259,11 +261,11 @@ def test_an_agent_reports_the_users_and_the_lend_that_it_has_on_disk(site, db, t
     site.with_slurm("alice")
     backed_up = db.begin_nested()
     carol = accounts.add(db, "ann", NewAccount(login="carol"))
-    orders = Picture.read(db).orders("n2")
+    orders = ClusterSnapshot.read(db).desired_setup("n2")
     backed_up.rollback()
     node = AgentContext(AgentConfig(node="n2", servers=["127.0.0.1"], data_dir=tmp_path / "n2"))
     SlurmMachine(node)._keep(orders, applied=orders.digest, tried=orders.digest)
-    node.runners.ledger.expect(lend := Posture(want="open", number=7))
+    node.runners.ledger.expect(lend := DesiredState(want="open", number=7))
     node.runners.ledger.give_to_slurm(lend)
     sent = NodeReport(slurm=SlurmMachine(node).observe()).model_dump_json(exclude_none=True)
     site.restore()
@@ -287,7 +289,7 @@ def test_a_user_who_was_added_again_before_any_node_reported_its_uid_is_named(si
 
 
 def test_a_newer_lend_is_not_promised_its_jobs_when_confirming_would_end_them(site, db, state):
-    lent = Tenancy(slurm_has_it=True, number=7, jobs=1)
+    lent = ObservedState(slurm_has_it=True, number=7, jobs=1)
     without_slurm = db.begin_nested()
     site.restore()
     site.report("n2", slurm=SlurmReport(applied="newer", tenancy=lent))
@@ -317,9 +319,12 @@ def test_a_lend_is_left_until_confirmed_and_then_outnumbers_the_ledger(
 ):
     met, ahead = site.with_slurm(), int(time.time() * 1000) + 10**9
     if was_lent:
-        members.save(db, members.member(db, "n2"), phase="lent", posture=Posture(want="open", number=5))
+        members.save(db, members.member(db, "n2"), phase="lent", posture=DesiredState(want="open", number=5))
     site.restore()
-    before, tenancy = members.member(db, "n2"), Tenancy(slurm_has_it=is_lent, number=ahead, jobs=int(is_lent))
+    before, tenancy = (
+        members.member(db, "n2"),
+        ObservedState(slurm_has_it=is_lent, number=ahead, jobs=int(is_lent)),
+    )
     site.report("n2", slurm=met.model_copy(update={"tenancy": tenancy}))
     (difference,) = site.differences()
     assert words in difference

@@ -7,7 +7,8 @@ import pytest
 
 from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.nodes import membership
-from llmgw.control.slurm import cluster, handover, lending, orders, schedules, status
+from llmgw.control.slurm import cluster, handover, lending, schedules, status
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.facility import FacilitySettings
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.reports import Gpu
@@ -22,7 +23,7 @@ from llmgw.proto.slurm import (
     SharedRequest,
     UsersRequest,
 )
-from llmgw.proto.slurm_node import Hardware, SlurmReport, Tenancy
+from llmgw.proto.slurm_node import Hardware, ObservedState, SlurmReport
 from llmgw.slurm import windows
 from llmgw.store import nodes as stored_nodes
 from llmgw.store import replicas, slurm
@@ -34,7 +35,7 @@ GPU = Gpu(index=0, minor=3, uuid="GPU-a", gpu_class="h100", memory=2**36, power_
 
 def report(db, node, jobs=0, state="IDLE+DRAIN", first=False, **more):
     hardware = Hardware(hostname=node, cpus=2, memory_mib=1000, version="22.05")
-    fields = {"applied": "x", "hardware": hardware, "tenancy": Tenancy(jobs=jobs, state=state), **more}
+    fields = {"applied": "x", "hardware": hardware, "tenancy": ObservedState(jobs=jobs, state=state), **more}
     cluster.follow_report(db, node, SlurmReport(**fields), first=first)
 
 
@@ -54,11 +55,11 @@ def lend(db, state, *ids, config=None, **more):
 
 def comply(db, node):
     """Confirms what the node is asked for, and gives that."""
-    posture = handover.advance(db, node).posture
-    if posture:
-        handover.confirm(db, Confirmation(node=node, number=posture.number))
+    desired = handover.advance(db, node).posture
+    if desired:
+        handover.confirm(db, Confirmation(node=node, number=desired.number))
         handover.advance(db, node)
-    return posture
+    return desired
 
 
 def phase(db, node):
@@ -165,10 +166,10 @@ def test_a_silent_node_keeps_its_line_and_one_that_never_reported_waits(db):
     cluster.change_members(db, "test", MembersRequest(add=["new"]))
     stored_nodes.set_presence(db, "a", "lost")
     report(db, "b", hardware=None)
-    picture = orders.Picture.read(db)
-    lines = picture.orders("head").layout.members
+    snapshot = ClusterSnapshot.read(db)
+    lines = snapshot.desired_setup("head").layout.members
     assert [(line.name, [gpu.minor for gpu in line.gpus]) for line in lines] == [("a", [3]), ("b", [3])]
-    assert (picture.waiting, status.status(db).nodes[2].phase) == (["new"], "unknown")
+    assert (snapshot.waiting, status.status(db).nodes[2].phase) == (["new"], "unknown")
 
 
 def test_a_node_with_jobs_is_not_removed_and_disable_reclaims_first(db, state):
@@ -196,8 +197,8 @@ def test_a_node_with_jobs_is_not_removed_and_disable_reclaims_first(db, state):
 def test_homes_are_made_by_one_machine_where_they_are_shared(db, shared, makers):
     cluster.set_users(db, "test", UsersRequest(users="llmgw"))
     cluster.set_shared(db, "test", SharedRequest(shared=shared))
-    picture = orders.Picture.read(db)
-    assert [id for id in picture.machines if picture.orders(id).users.makes_homes] == makers
+    snapshot = ClusterSnapshot.read(db)
+    assert [id for id in snapshot.machines if snapshot.desired_setup(id).users.makes_homes] == makers
 
 
 @pytest.mark.parametrize("path", ["/", "shared", "/etc/x", "/a b", "/a/../etc", "/a\n/b", "/var/lib/llmgw/x"])
@@ -216,7 +217,7 @@ def test_pyxis_is_loaded_only_once_every_machine_has_it_and_a_latecomer_gets_no_
     add_node(db, "late")
     cluster.follow_node(db, stored_nodes.get(db, "late"))
     report(db, "late")
-    assert orders.Picture.read(db).orders("head").layout.pyxis
+    assert ClusterSnapshot.read(db).desired_setup("head").layout.pyxis
     lend(db, state, "late")
     assert comply(db, "late") is None
     report(db, "late", containers=True)

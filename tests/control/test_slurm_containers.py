@@ -10,7 +10,8 @@ from temporalio.testing import ActivityEnvironment
 
 from llmgw.activities.control.slurm import FETCH_ATTEMPTS, Slurm
 from llmgw.artifacts import conda, containers
-from llmgw.control.slurm import cluster, convergence, orders, status
+from llmgw.control.slurm import cluster, convergence, status
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import ContainersRequest, EnableRequest
 from llmgw.store import operations
@@ -45,7 +46,7 @@ class Site:
         return self.do(status.of_cluster)[0], self.do(status.status).containers
 
     def converge(self, db, node):
-        told = orders.Picture.read(db).orders(node)
+        told = ClusterSnapshot.read(db).desired_setup(node)
         files = told.containers
         for blob in (files.enroot, files.enroot_caps, files.pyxis) if files else ():
             assert operations.granted(db, node, blob.sha256)
@@ -80,7 +81,7 @@ def test_a_wrong_digest_fails_the_command_and_the_right_one_leads_to_ready(site)
     site.do(convergence.keep_files, f"{conda.host_platform()}/deb", wrong, "a late error")
     assert site.do(status.of_cluster)[0] == "running"
     assert site.settle() == ("done", "ready")
-    assert site.do(orders.Picture.read).orders("a").layout.pyxis
+    assert site.do(ClusterSnapshot.read).desired_setup("a").layout.pyxis
 
 
 def test_files_that_have_left_the_cache_are_fetched_again(site):

@@ -5,7 +5,8 @@ import time
 import pytest
 
 from llmgw.control.maintenance import drains
-from llmgw.control.slurm import cluster, handover, orders, schedules, status
+from llmgw.control.slurm import cluster, handover, schedules, status
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.maintenance import DrainRequest
 from llmgw.proto.slurm import (
     EnableRequest,
@@ -15,7 +16,7 @@ from llmgw.proto.slurm import (
     Shared,
     SharedRequest,
 )
-from llmgw.proto.slurm_node import Tenancy
+from llmgw.proto.slurm_node import ObservedState
 from llmgw.store import claims, nodes, slurm
 from llmgw.util.errors import BadInput
 from tests.control.test_slurm import comply, lend, moment, phase, report, room  # noqa: F401
@@ -30,13 +31,13 @@ def lent(db, state):
 
 def converged(db, *ids, **more):
     for id in ids:
-        digest = orders.Picture.read(db).orders(id).digest
+        digest = ClusterSnapshot.read(db).desired_setup(id).digest
         report(db, id, **{"applied": digest, "tried": digest, **more})
 
 
 def test_a_node_that_slurm_has_is_reclaimed_even_if_the_store_has_no_such_member(db):
     cluster.change_members(db, "test", MembersRequest(remove=["a"]))
-    report(db, "a", first=True, tenancy=Tenancy(slurm_has_it=True, jobs=1))
+    report(db, "a", first=True, tenancy=ObservedState(slurm_has_it=True, jobs=1))
     assert (phase(db, "a"), claims.nodes_of(db, "slurm")) == ("reclaiming", ["a"])
     back = comply(db, "a")
     assert (back.want, back.requeue, slurm.member(db, "a")) == ("ours", False, None)
@@ -45,7 +46,7 @@ def test_a_node_that_slurm_has_is_reclaimed_even_if_the_store_has_no_such_member
 def test_a_restored_store_asks_again_above_the_ledgers_number(db, lent):
     handover.reclaim(db, "test", ReclaimRequest(nodes=["a"]))
     newer = lent.number + 10**9
-    report(db, "a", tenancy=Tenancy(slurm_has_it=True, number=newer))
+    report(db, "a", tenancy=ObservedState(slurm_has_it=True, number=newer))
     assert comply(db, "a").number > newer
 
 
@@ -55,8 +56,8 @@ def test_a_reinstalled_node_is_set_up_and_lent_again_and_keeps_its_line(db, lent
     report_kept = "a" not in advance_slurm(db).behind
     cluster.follow_report(db, "a", None, first=True)
     assert (report_kept, "a" in advance_slurm(db).behind) == (True, True)
-    assert [line.name for line in orders.Picture.read(db).orders("head").layout.members] == ["a", "b"]
-    report(db, "a", tenancy=Tenancy(number=0))
+    assert [line.name for line in ClusterSnapshot.read(db).desired_setup("head").layout.members] == ["a", "b"]
+    report(db, "a", tenancy=ObservedState(number=0))
     assert comply(db, "a").want == "open"
 
 
@@ -84,8 +85,8 @@ def test_a_refused_lend_does_not_fail_the_reclaim_that_is_under_way(db, state, l
 
 def test_the_status_passes_on_what_a_node_waits_for_and_counts_its_jobs_once(db, lent):
     handover.reclaim(db, "test", ReclaimRequest(nodes=["a"]))
-    report(db, "a", tenancy=Tenancy(jobs=2, waiting="2 jobs still running, and no controller"))
-    report(db, "b", tenancy=Tenancy(jobs=0, waiting="Slurm has no node named b"))
+    report(db, "a", tenancy=ObservedState(jobs=2, waiting="2 jobs still running, and no controller"))
+    report(db, "b", tenancy=ObservedState(jobs=0, waiting="Slurm has no node named b"))
     assert [node.detail for node in status.status(db).nodes] == [
         "being taken back: 2 jobs still running; no controller",
         "llmgw has it; Slurm has no node named b",
@@ -95,7 +96,7 @@ def test_the_status_passes_on_what_a_node_waits_for_and_counts_its_jobs_once(db,
 def test_disable_is_followed_past_a_machines_old_error(db, lent):
     converged(db, "head", applied=None, error="no mirror")
     slurm.save(db, slurm.member(db, "a"), leaving=True)
-    assert orders.Picture.read(db).errors
+    assert ClusterSnapshot.read(db).errors
     assert status.of_cluster(db) == ("running", "taking back a")
 
 

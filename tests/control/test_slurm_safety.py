@@ -6,7 +6,8 @@ import time
 import pytest
 
 from llmgw.control.access import accounts
-from llmgw.control.slurm import cluster, convergence, handover, lines, munge_key, orders, status
+from llmgw.control.slurm import cluster, convergence, handover, lines, munge_key, status
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.accounts import NewAccount
 from llmgw.proto.slurm import (
     EnableRequest,
@@ -28,7 +29,7 @@ SICK = SECOND.model_copy(update={"unusable": "it has 1 new uncorrectable ECC err
 
 
 def told(db, id="head"):
-    return orders.Picture.read(db).orders(id)
+    return ClusterSnapshot.read(db).desired_setup(id)
 
 
 def line(db):
@@ -173,7 +174,7 @@ def test_the_key_stays_if_a_node_was_lent_since_the_change_was_decided(db):
     slurm.configure(db, key_due=True)
     report(db, "head", applied=told(db, "head").digest, key_number=0)
     before, advance = slurm.settings(db).key_number, convergence.prepare_advance(db)
-    assert orders.Picture.read(db).key_can_change
+    assert ClusterSnapshot.read(db).key_can_change
     slurm.save(db, slurm.member(db, "a"), phase="lent")
     assert advance(db) is None
     assert slurm.settings(db).key_number == before

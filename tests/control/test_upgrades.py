@@ -16,7 +16,7 @@ from llmgw.proto.events import EventQuery
 from llmgw.proto.files import Blob
 from llmgw.proto.reports import Gpu, Health, ShardReport, TrialReport
 from llmgw.proto.slurm import EnableRequest
-from llmgw.proto.slurm_node import SlurmReport, Tenancy
+from llmgw.proto.slurm_node import ObservedState, SlurmReport
 from llmgw.proto.upgrades import Done, Fetch, Release, UpgradeRequest
 from llmgw.server.agent_api.intake import Intake
 from llmgw.store import events, nodes, operations, replicas
@@ -192,7 +192,7 @@ def test_a_release_that_costs_a_node_an_engine_is_not_kept(db, state, state_afte
 )
 def test_a_release_that_loses_its_hold_on_slurm_is_not_kept(db, before, after, do):
     def report(error):
-        sent = None if error is None else SlurmReport(error=error, tenancy=Tenancy(jobs=0))
+        sent = None if error is None else SlurmReport(error=error, tenancy=ObservedState(jobs=0))
         slurm.follow_report(db, "a", sent, first=True)
 
     fleet = Fleet(db, a="r1")

@@ -17,7 +17,7 @@ from llmgw.proto.models import ModelSpec
 from llmgw.proto.reports import Gpu, GpuLoad, Health, InstalledEngine, Load, Machine
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm import EnableRequest, LendRequest, ScheduleRequest
-from llmgw.proto.slurm_node import SlurmReport, Tenancy
+from llmgw.proto.slurm_node import ObservedState, SlurmReport
 from llmgw.proto.traffic import BOUNDS, Batch, Demand, KeyUse, ModelTraffic, Spread
 from llmgw.proto.weights import Weights
 from llmgw.security.tokens import digest
@@ -126,7 +126,7 @@ def _slurm(db, config, racks):
     at_once(db, lending.prepare, config, "otto", LendRequest(nodes=lent))
     for place, id in enumerate(members):
         jobs = 1 + place % 3 if id in lent else 0
-        tenancy = Tenancy(connected=True, jobs=jobs, state="MIXED" if jobs else "IDLE+DRAIN")
+        tenancy = ObservedState(connected=True, jobs=jobs, state="MIXED" if jobs else "IDLE+DRAIN")
         slurm.save_report(db, id, SlurmReport(daemons={"slurmd": "active"}, tenancy=tenancy))
         if id in lent:
             slurm.save(db, slurm.member(db, id), phase="lent")

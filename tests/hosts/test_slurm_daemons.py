@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmgw.proto.slurm_node import Gres, Hardware, Layout, Member, SlurmOrders
+from llmgw.proto.slurm_node import DesiredSetup, Gres, Hardware, Layout, Member
 from tests.support.hosts import Lab
 from tests.support.waiting import until
 
@@ -16,8 +16,8 @@ import json, sys
 from pathlib import Path
 from llmgw.agent.slurm import daemons
 from llmgw.util.errors import LlmgwError
-from llmgw.proto.slurm_node import SlurmOrders
-orders, state, error = SlurmOrders.model_validate_json(sys.stdin.read()), Path("/var/lib/agent/slurm"), None
+from llmgw.proto.slurm_node import DesiredSetup
+orders, state, error = DesiredSetup.model_validate_json(sys.stdin.read()), Path("/var/lib/agent/slurm"), None
 try:
     if sys.argv[1] == "converge":
         daemons.converge(orders, state)
@@ -53,7 +53,7 @@ class Site:
                 controller_address=self.head.address,
                 members=[self.member(each) for each in self.members],
             )
-        orders = SlurmOrders(
+        orders = DesiredSetup(
             digest="",
             existing=False,
             name=self.names[host],

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from llmgw.agent.slurm import gate
-from llmgw.proto.slurm_node import Posture, Tenancy
-from tests.support import site_slurm, tenant_agent
+from llmgw.proto.slurm_node import DesiredState, ObservedState
+from tests.support import handover_agent, site_slurm
 from tests.support.hosts import Lab
 from tests.support.waiting import until
 
@@ -22,35 +22,35 @@ class Node:
         self.host, self.name, self.kind = host, name, kind
 
     def start_agent(self):
-        self.host.write("/root/agent.py", Path(tenant_agent.__file__).read_text())
+        self.host.write("/root/agent.py", Path(handover_agent.__file__).read_text())
         command = f"/bundle/bin/python -I /root/agent.py {self.name} {self.kind}"
-        self.host.run(f"systemctl stop tenant; rm -rf /run/tenant; systemd-run --unit=tenant {command}")
-        until(lambda: self.has("/run/tenant/view"), "the agent")
+        self.host.run(f"systemctl stop agent; rm -rf /run/agent; systemd-run --unit=agent {command}")
+        until(lambda: self.has("/run/agent/view"), "the agent")
 
     def has(self, path):
         return self.host.run(f"test -e {path}", check=False).returncode == 0
 
     def order(self, want, **more):
-        posture = Posture(want=want, number=next(NUMBERS), **more)
-        place = f"/run/tenant/{posture.number}"
-        self.host.run(f"cat >{place}; mv {place} {place}.order", input=posture.model_dump_json())
-        return f"/run/tenant/done-{posture.number}"
+        desired = DesiredState(want=want, number=next(NUMBERS), **more)
+        place = f"/run/agent/{desired.number}"
+        self.host.run(f"cat >{place}; mv {place} {place}.order", input=desired.model_dump_json())
+        return f"/run/agent/done-{desired.number}"
 
     def result(self, order):
         until(lambda: self.has(order), order, timeout=60)
         return self.host.read(order)
 
-    def assume(self, want, **more):
+    def apply(self, want, **more):
         assert self.result(self.order(want, **more)) == "holds"
 
     def view(self):
-        return Tenancy.model_validate_json(self.host.read("/run/tenant/view"))
+        return ObservedState.model_validate_json(self.host.read("/run/agent/view"))
 
     def waits_for(self, words):
         until(lambda: words in self.view().waiting, f"{self.name} to say {words!r}", timeout=60)
 
     def is_slurms(self):
-        return json.loads(self.host.read("/var/lib/tenant/ledger.json"))["slurm"]["has_node"]
+        return json.loads(self.host.read("/var/lib/agent/ledger.json"))["slurm"]["has_node"]
 
     def state(self):
         return site_slurm.state(self.host, self.name)
@@ -120,54 +120,54 @@ def test_a_node_that_comes_with_a_job_is_drained_and_stays_slurms_until_the_job_
 
 
 def test_a_job_that_slips_through_a_manual_resume_is_turned_away_and_runs_once_the_node_is_lent(gated):
-    gated.assume("ours")
-    gated.host.run("touch /run/tenant/asleep")
+    gated.apply("ours")
+    gated.host.run("touch /run/agent/asleep")
     job = gated.submit("slip")
     gated.update("State=RESUME")
     until(lambda: gated.reason() == "Prolog error", "the gate")
-    gated.host.run("rm /run/tenant/asleep")
+    gated.host.run("rm /run/agent/asleep")
     until(lambda: gated.reason().startswith("llmgw:"), "llmgw's drain")
     gated.job_is(job, "PENDING")
     assert not gated.has("/tmp/slip.began")
 
-    gated.assume("open")
+    gated.apply("open")
     until(lambda: gated.has("/tmp/slip.began"), "the job")
     gated.finish("slip")
     gated.job_is(job, "COMPLETED")
 
 
 def test_without_a_gate_a_job_that_slips_through_is_requeued(site):
-    site.assume("ours")
-    site.host.run("touch /run/tenant/asleep")
+    site.apply("ours")
+    site.host.run("touch /run/agent/asleep")
     site.update("State=RESUME")
     job = site.run("slip")
-    site.host.run("rm /run/tenant/asleep")
+    site.host.run("rm /run/agent/asleep")
     site.job_is(job, "PENDING")
     assert (site.runs("slip"), site.reason()[:6], site.is_slurms()) == (False, "llmgw:", False)
     site.host.run(f"scancel {job}")
 
 
 def test_a_take_back_waits_for_the_last_job_and_the_gpus_memory_and_can_be_reversed(gated):
-    gated.assume("open")
+    gated.apply("open")
     job = gated.run("long")
-    gated.assume("closed")
+    gated.apply("closed")
     assert (gated.state(), gated.runs("long")) == ("draining", True)
 
     first = gated.order("ours")
     gated.waits_for("1 job still running")
-    gated.assume("open")
+    gated.apply("open")
     assert gated.result(first) == "overtaken"
     assert gated.state().rstrip("*") == "mixed"
 
-    gated.host.write("/run/tenant/gpu-memory", "GPU 0 is in use")
+    gated.host.write("/run/agent/gpu-memory", "GPU 0 is in use")
     second = gated.order("ours")
     gated.finish("long")
     gated.waits_for("GPU 0 is in use")
     assert gated.is_slurms()
-    gated.host.run("rm /run/tenant/gpu-memory")
+    gated.host.run("rm /run/agent/gpu-memory")
     assert gated.result(second) == "holds"
     gated.job_is(job, "COMPLETED")
-    until(lambda: gated.view() == Tenancy(connected=True, state="IDLE+DRAIN", jobs=0), "the report")
+    until(lambda: gated.view() == ObservedState(connected=True, state="IDLE+DRAIN", jobs=0), "the report")
 
 
 def test_a_reservation_keeps_long_jobs_out_and_a_deadline_requeues_or_cancels_the_rest(site):
@@ -175,14 +175,14 @@ def test_a_reservation_keeps_long_jobs_out_and_a_deadline_requeues_or_cancels_th
         return re.findall(r"ReservationName=(\S+)", site.host.run("scontrol show reservation").stdout)
 
     end = int(time.time()) + 3600
-    site.assume("open", until=end + 60)
-    site.assume("open", until=end)
+    site.apply("open", until=end + 60)
+    site.apply("open", until=end)
     assert reservations() == [f"llmgw-site-{end}"]
     overlong = site.submit("overlong", "--time=120")
     requeued, cancelled = site.run("task", "--array=1"), site.run("once", "--no-requeue")
     assert not site.has("/tmp/overlong.began")
 
-    site.assume("ours", requeue=True)
+    site.apply("ours", requeue=True)
     assert (site.runs("task"), site.runs("once"), site.is_slurms()) == (False, False, False)
     site.job_is(requeued, "PENDING")
     site.job_is(cancelled, "CANCELLED")
@@ -193,7 +193,7 @@ def test_a_reservation_keeps_long_jobs_out_and_a_deadline_requeues_or_cancels_th
 def test_an_operators_drain_survives_a_lend_and_a_take_back_and_an_outages_does_not(site):
     site.update("State=DRAIN Reason='bad fan'")
     for want in ("open", "ours", "open"):
-        site.assume(want)
+        site.apply(want)
         site.waits_for("bad fan")
         assert (site.state().rstrip("*"), site.reason()) == ("drained", "bad fan")
 
@@ -205,7 +205,7 @@ def test_an_operators_drain_survives_a_lend_and_a_take_back_and_an_outages_does_
 
 def test_a_controller_that_hangs_keeps_no_node_and_finds_them_drained_on_its_return(gated, site):
     for node in (gated, site):
-        node.assume("open")
+        node.apply("open")
     finishing, overdue = site.run("finishing"), gated.run("overdue", launcher="srun")
     gated.host.run("systemctl kill --kill-who=main --signal=STOP slurmctld")
     site.start_agent()
@@ -236,14 +236,14 @@ def copies(node, name):
 
 def test_a_site_whose_jobs_overwrite_their_output_keeps_a_copy_of_the_requeued_run(gated, site):
     site.host.run("squeue -h -o %A | xargs -r scancel")
-    site.assume("open")
+    site.apply("open")
     script = (
         "trap 'echo saved; exit' TERM; echo out $SLURM_RESTART_COUNT; echo err >&2;"
         "srun -o /tmp/step.txt sh -c 'echo step; exec sleep 1000' & while :; do sleep 0.1; done"
     )
     job = site_slurm.submit(site.host, script, "-w site -J 'a $b' -o '/tmp/%x.txt' -e /tmp/err.txt")
     until(lambda: site.host.run("cat /tmp/step.txt", check=False).stdout, "the job's step")
-    site.assume("ours", requeue=True)
+    site.apply("ours", requeue=True)
     until(lambda: copies(site, "'a $b.txt'") == "out\nsaved\n", "the job's last words")
     assert copies(site, "err.txt").startswith("err\n")
     assert copies(site, "step.txt").startswith("step\n")
@@ -253,11 +253,11 @@ def test_a_site_whose_jobs_overwrite_their_output_keeps_a_copy_of_the_requeued_r
 
 @pytest.mark.long
 def test_the_output_is_also_kept_when_a_deadline_passes_without_the_controller(gated, site):
-    site.assume("open")
+    site.apply("open")
     job = site_slurm.submit(site.host, "echo alone; sleep 1000", "-w site -o /tmp/alone.txt")
     until(lambda: site.host.run("cat /tmp/alone.txt", check=False).stdout, "the job")
     gated.host.run("systemctl kill --kill-who=main --signal=STOP slurmctld")
-    site.assume("ours", requeue=True)
+    site.apply("ours", requeue=True)
     gated.host.run("systemctl kill --kill-who=main --signal=CONT slurmctld")
     assert copies(site, "alone.txt") == "alone\n"
     site.order("ours")
@@ -276,7 +276,7 @@ def test_a_sites_power_saving_never_switches_the_node_off(gated, site):
         until(lambda: idle_since not in shown(), "the idle time to start again")
         assert "POWER" not in shown()
 
-    site.assume("ours")
+    site.apply("ours")
     gated.host.write("/usr/local/bin/suspend", '#!/bin/sh\necho "$1" >>/tmp/suspended\n', 0o755)
     saving = "SuspendProgram=/usr/local/bin/suspend\nResumeProgram=/bin/true\nSuspendTime=12\n"
     for node in (gated, site):
@@ -289,7 +289,7 @@ def test_a_sites_power_saving_never_switches_the_node_off(gated, site):
     stays_on()
     assert not site.has("/tmp/waiting.began")
     site.host.run(f"scancel {job}")
-    site.assume("open")
+    site.apply("open")
     stays_on()
     gated.host.run("scontrol update NodeName=site State=DRAIN Reason='bad fan'")
     stays_on()

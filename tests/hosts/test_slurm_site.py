@@ -19,16 +19,16 @@ import json, os
 from pathlib import Path
 from llmgw.agent.slurm import containers, shared, users
 from llmgw.util.errors import LlmgwError
-from llmgw.proto.slurm_node import ContainerOrders, SharedOrders, UserOrders
+from llmgw.proto.slurm_node import ContainerFiles, DesiredShare, DesiredUsers
 os.umask(0o077)
 state = Path("/root/state")
 calls = {
-    "users": lambda o: users.converge(o and UserOrders(**o), state),
+    "users": lambda o: users.converge(o and DesiredUsers(**o), state),
     "lock": users.lock,
-    "share": lambda o: shared.converge(o and SharedOrders(**o), state),
-    "observe": lambda o: shared.observe(SharedOrders(**o)),
+    "share": lambda o: shared.converge(o and DesiredShare(**o), state),
+    "observe": lambda o: shared.observe(DesiredShare(**o)),
     "containers": lambda o, gpus=False: containers.converge(
-        o and ContainerOrders(**o), lambda blob: Path("/exchange/cache/blobs", blob.sha256), gpus, state
+        o and ContainerFiles(**o), lambda blob: Path("/exchange/cache/blobs", blob.sha256), gpus, state
     ),
     "ready": lambda: containers.ready(state),
 }

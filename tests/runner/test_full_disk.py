@@ -12,7 +12,7 @@ from llmgw.agent.ledger import Entry
 from llmgw.agent.slurm import gate, switch
 from llmgw.proto.agent_api import Certificates
 from llmgw.proto.runner import RunnerSpec
-from llmgw.proto.slurm_node import Posture
+from llmgw.proto.slurm_node import DesiredState
 from llmgw.security.credentials import Credentials
 from llmgw.util import spares
 from llmgw.util.errors import Refused, Unavailable
@@ -125,7 +125,11 @@ def test_the_gate_for_jobs_shuts_and_the_node_comes_back(disk, runners):
             ["sh", "-c", prolog], env={"SLURM_JOB_ID": "1"}, capture_output=True
         ).returncode
 
-    ledger, lend, back = runners.ledger, Posture(want="open", number=1), Posture(want="ours", number=2)
+    ledger, lend, back = (
+        runners.ledger,
+        DesiredState(want="open", number=1),
+        DesiredState(want="ours", number=2),
+    )
     gate.turned_away(disk).mkdir(parents=True)
     fill(disk)
     ledger.expect(lend)

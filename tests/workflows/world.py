@@ -15,7 +15,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from llmgw.clients.temporal import _runtime
 from llmgw.config.server import ServerConfig
-from llmgw.control.slurm.orders import Picture
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.control.upgrades import rolling
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.calls import CONTROL_QUEUE, RankOffer, ShardSpec, Staged, node_queue
@@ -26,7 +26,7 @@ from llmgw.proto.maintenance import FACILITY, Leftovers
 from llmgw.proto.onboarding import Examined, Session
 from llmgw.proto.removal import Uninstalled
 from llmgw.proto.reports import FEATURES, InstalledEngine, Load, Machine, NodeReport, ShardReport, TrialReport
-from llmgw.proto.slurm_node import Hardware, SlurmReport, Tenancy
+from llmgw.proto.slurm_node import Hardware, ObservedState, SlurmReport
 from llmgw.proto.staging import Delivery
 from llmgw.proto.upgrades import Fetch, Release
 from llmgw.proto.weights import ServedWeights
@@ -112,12 +112,12 @@ class Node:
         await self.report()
 
     async def converge_slurm(self, _):
-        orders = await self.world.read(lambda db: Picture.read(db).orders(self.name))
+        orders = await self.world.read(lambda db: ClusterSnapshot.read(db).desired_setup(self.name))
         hardware = Hardware(hostname=self.name, cpus=1, memory_mib=1, version="22.05")
         self.slurm = SlurmReport(
             applied=orders.digest if orders else "",
             hardware=hardware,
-            tenancy=self.slurm.tenancy if self.slurm else Tenancy(jobs=0, number=-1),
+            tenancy=self.slurm.tenancy if self.slurm else ObservedState(jobs=0, number=-1),
         )
         await self.report()
 
@@ -125,7 +125,7 @@ class Node:
         self.postures.append((time.time(), posture))
         self.jobs = 0 if posture["requeue"] else self.jobs
         await self.world.beat_until(lambda: posture["want"] != "ours" or not self.jobs)
-        seen = Tenancy(slurm_has_it=posture["want"] != "ours", number=posture["number"], jobs=self.jobs)
+        seen = ObservedState(slurm_has_it=posture["want"] != "ours", number=posture["number"], jobs=self.jobs)
         self.slurm = self.slurm.model_copy(update={"tenancy": seen})
         await self.report()
 

@@ -68,8 +68,8 @@ class Slurm:
         intent = await self._store.write(handover.advance, ref.subject)
         return intent.model_copy(update={"read_at": time.time()})
 
-    @implements(calls.CONFIRM_POSTURE)
-    async def confirm_posture(self, confirmation: Confirmation) -> None:
+    @implements(calls.RECORD_CONFIRMATION)
+    async def record_confirmation(self, confirmation: Confirmation) -> None:
         await self._store.write(handover.confirm, confirmation)
 
     @implements(calls.RUN_SCHEDULE)

@@ -17,7 +17,7 @@ from llmgw.proto import agent_api
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.files import OnTransfer, Transfer
-from llmgw.proto.slurm_node import Posture, SlurmOrders, SlurmReport
+from llmgw.proto.slurm_node import DesiredSetup, DesiredState, SlurmReport
 from llmgw.util.errors import LlmgwError, Unavailable
 from llmgw.util.tasks import first_of, off_loop
 
@@ -40,6 +40,8 @@ def _sendable(report: SlurmReport) -> SlurmReport:
 
 
 class Slurm:
+    """A node's Slurm activities, and the loop that keeps its report and its desired state between them."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context = context
         self._looking = asyncio.Lock()
@@ -53,32 +55,32 @@ class Slurm:
             self._loaded = SlurmMachine(self._context)
         return self._loaded
 
-    def _orders(self) -> SlurmOrders | None:
+    def _fetch_setup(self) -> DesiredSetup | None:
         with dial_blocking(self._context.server, self._context.credentials) as channel:
             ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SLURM)
             try:
                 reply = ask(b"", timeout=30)
             except grpc.RpcError as error:
-                # Not "no orders": that would stop the daemons and lock the users.
-                raise Unavailable(f"cannot get the orders for Slurm: {error.details()}") from None
-        return None if reply == agent_api.NO_ORDERS else SlurmOrders.model_validate_json(reply)
+                # Not "not in Slurm": that would stop the daemons and lock the users.
+                raise Unavailable(f"cannot get Slurm's settings from the server: {error.details()}") from None
+        return None if reply == agent_api.NO_ORDERS else DesiredSetup.model_validate_json(reply)
 
     @implements(calls.CONVERGE_SLURM, give_up_after=ATTEMPTS)
     async def converge_slurm(self, _: Ref) -> None:
         machine, last = self._machine(), activity.info().attempt >= ATTEMPTS
         try:
-            await in_thread(lambda tell: machine.converge(self._orders, tell, last))
+            await in_thread(lambda tell: machine.converge(self._fetch_setup, tell, last))
         finally:
             await self._look()
 
-    @implements(calls.ASSUME_POSTURE)
-    async def assume_posture(self, posture: Posture) -> None:
+    @implements(calls.APPLY_STATE)
+    async def apply_state(self, desired: DesiredState) -> None:
         machine, waiting = self._machine(), Transfer(what="Slurm")
 
-        def assume(tell: OnTransfer) -> None:
-            machine.assume(posture, self._orders, lambda: tell(waiting))
+        def apply(tell: OnTransfer) -> None:
+            machine.apply(desired, self._fetch_setup, lambda: tell(waiting))
 
-        await in_thread(assume)
+        await in_thread(apply)
         await self._look()
 
     async def _look(self) -> None:

@@ -1,4 +1,4 @@
-"""Slurm on this machine as a whole: the orders that it has, how far it has met them, and who has the node."""
+"""Slurm on this machine as a whole: its desired setup, how far it has met that, and who has the node."""
 
 import json
 import os
@@ -14,27 +14,31 @@ from pydantic import ValidationError
 from llmgw.agent.context import AgentContext
 from llmgw.agent.slurm import containers, daemons, munge, shared, users
 from llmgw.agent.slurm.access import Access
-from llmgw.agent.slurm.tenancy import Tenant
+from llmgw.agent.slurm.reconciler import Reconciler
 from llmgw.host.gpu_memory import SLACK
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob, OnTransfer
-from llmgw.proto.slurm_node import Posture, SlurmOrders, SlurmReport, UnixLogin
+from llmgw.proto.slurm_node import DesiredSetup, DesiredState, SlurmReport, UnixLogin
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
 from llmgw.util.files import explain, private_dir, write_atomic
 from llmgw.util.readable import format_size
 
 DRIFT_EVERY = 5.0
 SMI_PATIENCE = 30.0
-Ask = Callable[[], SlurmOrders | None]
+Ask = Callable[[], DesiredSetup | None]
 
 
 class _Kept(Message):
-    orders: SlurmOrders | None = None
+    """The last desired setup and its outcome, kept on disk for an agent that starts with no server."""
+
+    orders: DesiredSetup | None = None
     report: SlurmReport = SlurmReport()
 
 
 class SlurmMachine:
+    """Converges this machine on its desired setup, applies its desired state, and observes both."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context = context
         self._state = private_dir(context.config.data_dir / "slurm")
@@ -47,49 +51,49 @@ class SlurmMachine:
         except (FileNotFoundError, ValidationError):
             self._kept = _Kept()
         self._seen, self._seen_at = self._kept.report, -DRIFT_EVERY
-        self._tenant = Tenant(context.config.data_dir, lambda: self._kept.orders, self._clear_out)
+        self._reconciler = Reconciler(context.config.data_dir, lambda: self._kept.orders, self._clear_out)
         self._access = Access(context.config.data_dir, lambda: self._kept.orders)
 
-    def _keep(self, orders: SlurmOrders | None, **report: object) -> None:
-        self._kept = _Kept(orders=orders, report=self._kept.report.model_copy(update=report))
+    def _keep(self, setup: DesiredSetup | None, **report: object) -> None:
+        self._kept = _Kept(orders=setup, report=self._kept.report.model_copy(update=report))
         self._seen_at = -DRIFT_EVERY
         write_atomic(self._file, self._kept.model_dump_json())
 
     def converge(self, ask: Ask, on_transfer: OnTransfer, last_attempt: bool = True) -> None:
         """What waiting may mend is reported only by the last attempt, since a report fails the operator's command."""
-        # Asked inside the lock, so that of two attempts the later one has the newer orders.
+        # Asked inside the lock, so that of two attempts the later one has the newer setup.
         with self._converging:
-            orders = ask()
-            key_moment = time.monotonic() + (orders.key_in if orders else 0)
-            digest, earlier = orders.digest if orders else "", self._kept.orders
+            setup = ask()
+            key_moment = time.monotonic() + (setup.key_in if setup else 0)
+            digest, earlier = setup.digest if setup else "", self._kept.orders
             try:
-                if orders is None:
+                if setup is None:
                     self._leave(earlier)
                     notes = []
                 else:
-                    if orders.existing:
+                    if setup.existing:
                         # It may have been away for the `disable` that came between.
                         self._leave(earlier)
                     elif os.geteuid() == 0:
                         # Before all else, which can take minutes or fail on a full disk.
-                        self._switch_key(orders, key_moment)
-                    self._keep(orders, applied=None)
-                    notes = [] if orders.existing else self._meet(orders, on_transfer)
+                        self._switch_key(setup, key_moment)
+                    self._keep(setup, applied=None)
+                    notes = [] if setup.existing else self._meet(setup, on_transfer)
             except (LlmgwError, OSError) as raised:
                 error = explain(raised) if isinstance(raised, OSError) else raised
                 if last_attempt or not isinstance(error, Unavailable):
-                    self._keep(orders or earlier, applied=None, tried=digest, error=str(error)[-2000:])
+                    self._keep(setup or earlier, applied=None, tried=digest, error=str(error)[-2000:])
                 raise error from None
             self._keep(
-                orders, applied=digest, tried=digest, error="", notes=[note[:2000] for note in notes[:20]]
+                setup, applied=digest, tried=digest, error="", notes=[note[:2000] for note in notes[:20]]
             )
 
-    def _switch_key(self, orders: SlurmOrders, moment: float) -> None:
+    def _switch_key(self, setup: DesiredSetup, moment: float) -> None:
         # The daemons' part starts munge too, and reports what is wrong with it.
         with suppress(LlmgwError):
-            munge.switch(munge.parse(orders.munge_key), self._state, moment)
+            munge.switch(munge.parse(setup.munge_key), self._state, moment)
 
-    def _meet(self, orders: SlurmOrders, on_transfer: OnTransfer) -> list[str]:
+    def _meet(self, setup: DesiredSetup, on_transfer: OnTransfer) -> list[str]:
         """One part's failure holds up no other: a missing NFS server must not keep a removed user unlocked."""
         if os.geteuid() != 0:
             raise Refused("the agent must run as root to set up Slurm; add the machine with `llmgw node add`")
@@ -101,11 +105,11 @@ class SlurmMachine:
 
         failures: list[LlmgwError] = []
         parts: list[Callable[[], None]] = [
-            lambda: users.lock(orders.removed_logins),
-            lambda: shared.converge(orders.shared, self._state),
-            lambda: notes.extend(users.converge(orders.users, self._state, self._access.is_open())),
-            lambda: daemons.converge(orders, self._state),
-            lambda: containers.converge(orders.containers, file_of, bool(self._context.gpus), self._state),
+            lambda: users.lock(setup.removed_logins),
+            lambda: shared.converge(setup.shared, self._state),
+            lambda: notes.extend(users.converge(setup.users, self._state, self._access.is_open())),
+            lambda: daemons.converge(setup, self._state),
+            lambda: containers.converge(setup.containers, file_of, bool(self._context.gpus), self._state),
         ]
         for part in parts:
             try:
@@ -117,22 +121,22 @@ class SlurmMachine:
             raise kind("; ".join(dict.fromkeys(map(str, failures))))
         return notes
 
-    def _leave(self, earlier: SlurmOrders | None) -> None:
+    def _leave(self, earlier: DesiredSetup | None) -> None:
         if earlier and not earlier.existing and os.geteuid() == 0:
             daemons.leave(self._state)
             containers.converge(None, lambda blob: self._context.cache.path(blob.sha256), False, self._state)
             shared.converge(None, self._state)
 
-    def assume(self, posture: Posture, ask: Ask, tick: Callable[[], None]) -> None:
-        # With a site's own Slurm, a take-back can arrive before the first orders, and must know the node's name.
+    def apply(self, desired: DesiredState, ask: Ask, tick: Callable[[], None]) -> None:
+        # With a site's own Slurm, a take-back can arrive before the first setup, and must know the node's name.
         if self._kept.orders is None:
             with self._converging:
-                if self._kept.orders is None and (orders := ask()):
-                    self._keep(orders)
-        if posture.want == "open" and not self._context.runners.ledger.read().slurm.has_node:
+                if self._kept.orders is None and (setup := ask()):
+                    self._keep(setup)
+        if desired.want == "open" and not self._context.runners.ledger.read().slurm.has_node:
             write_atomic(self._baseline, json.dumps(self._gpu_memory()))
-        self._tenant.assume(posture, tick)
-        if posture.want == "open":
+        self._reconciler.apply(desired, tick)
+        if desired.want == "open":
             self._access.keep()
 
     def _clear_out(self) -> str | None:
@@ -164,8 +168,8 @@ class SlurmMachine:
         return None
 
     def keep(self) -> None:
-        """Also with no orders: a slurmd of the site's that a take-back switched off must come back."""
-        self._tenant.keep()
+        """Also with no setup: a slurmd of the site's that a take-back switched off must come back."""
+        self._reconciler.keep()
 
     def keep_access(self) -> None:
         self._access.keep()
@@ -175,30 +179,30 @@ class SlurmMachine:
         if time.monotonic() - self._seen_at >= DRIFT_EVERY:
             self._seen_at = time.monotonic()
             self._seen = self._as_it_is(kept)
-        tenancy = self._tenant.observe() if kept.orders and kept.orders.name else None
+        observed = self._reconciler.observe() if kept.orders and kept.orders.name else None
         with suppress(LlmgwError, OSError):
             number = self._context.runners.ledger.read().slurm.posture.number
-            tenancy = tenancy and tenancy.model_copy(update={"number": number})
+            observed = observed and observed.model_copy(update={"number": number})
         key_number = kept.orders.key_number if kept.orders else 0
-        return self._seen.model_copy(update={"tenancy": tenancy, "key_number": key_number})
+        return self._seen.model_copy(update={"tenancy": observed, "key_number": key_number})
 
     def _as_it_is(self, kept: _Kept) -> SlurmReport:
-        orders = kept.orders
-        if orders is None or orders.existing:
+        setup = kept.orders
+        if setup is None or setup.existing:
             return kept.report
-        units, has_containers = daemons.observe(orders), containers.ready(self._state)
-        mounted = shared.observe(orders.shared) if orders.shared else None
+        units, has_containers = daemons.observe(setup), containers.ready(self._state)
+        mounted = shared.observe(setup.shared) if setup.shared else None
         drifted = any(state != "active" for state in units.values())
-        drifted |= mounted == "missing" and orders.shared is not None and orders.shared.role != "present"
-        drifted |= orders.containers is not None and not has_containers
+        drifted |= mounted == "missing" and setup.shared is not None and setup.shared.role != "present"
+        drifted |= setup.containers is not None and not has_containers
         seen = {
             "applied": None if drifted else kept.report.applied,
             "hardware": daemons.hardware(),
             "packaging": "deb" if shutil.which("apt-get") else "rpm",
             "daemons": units,
             "shared": mounted,
-            "users": sum(not user.locked for user in orders.users.users) if orders.users else None,
-            "accounts": [UnixLogin(**dict(user)) for user in orders.users.users] if orders.users else None,
+            "users": sum(not user.locked for user in setup.users.users) if setup.users else None,
+            "accounts": [UnixLogin(**dict(user)) for user in setup.users.users] if setup.users else None,
             "containers": has_containers,
         }
         # Converging can succeed each time while a daemon dies just after it.

@@ -14,7 +14,7 @@ import psutil
 
 from llmgw.agent.ledger import Ledger
 from llmgw.agent.slurm import user_files, users
-from llmgw.proto.slurm_node import SlurmOrders
+from llmgw.proto.slurm_node import DesiredSetup
 from llmgw.util.errors import LlmgwError
 
 TERM_SECONDS = 3
@@ -23,16 +23,16 @@ _JOBS_GROUP = re.compile(r":/(system\.slice/[^/]*slurmstepd\.scope|slurm[^/]*/ui
 
 
 class Access:
-    def __init__(self, data_dir: Path, orders_of: Callable[[], SlurmOrders | None]) -> None:
+    def __init__(self, data_dir: Path, setup_of: Callable[[], DesiredSetup | None]) -> None:
         self._ledger = Ledger(data_dir)
-        self._orders_of = orders_of
+        self._setup_of = setup_of
         self._turn = threading.Lock()
         self._kept: tuple[bool, int] | None = None
 
     def is_open(self) -> bool:
         """A take-back closes it together with the gate for jobs, so users can reach a job to its end."""
-        orders = self._orders_of()
-        if orders and orders.is_controller and not orders.logins_follow_lend:
+        setup = self._setup_of()
+        if setup and setup.is_controller and not setup.logins_follow_lend:
             return True
         try:
             lease = self._ledger.read().slurm

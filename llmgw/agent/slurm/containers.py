@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from llmgw.agent.slurm import enroot, packages, patience, public_files
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
-from llmgw.proto.slurm_node import ContainerOrders
+from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
 from llmgw.util.files import explain, private_dir, write_atomic
 
@@ -32,26 +32,26 @@ class _Record(Message):
 
 
 def converge(
-    orders: ContainerOrders | None, files: Callable[[Blob], Path], has_gpus: bool, state: Path
+    setup: ContainerFiles | None, files: Callable[[Blob], Path], has_gpus: bool, state: Path
 ) -> None:
     """None removes nothing: Slurm may still be loading the plugin, and users' containers are their files."""
-    if orders is None:
+    if setup is None:
         return
     try:
         record = _recall(state)
-        blobs = [blob for blob in (orders.enroot, orders.enroot_caps) if blob]
+        blobs = [blob for blob in (setup.enroot, setup.enroot_caps) if blob]
         if record.enroot != (digests := tuple(blob.sha256 for blob in blobs)) or not shutil.which("enroot"):
             enroot.install({blob.name: files(blob) for blob in blobs})
             record = _remember(state, record, enroot=digests)
-        enroot.configure(orders.shared)
+        enroot.configure(setup.shared)
         if has_gpus:
             enroot.add_gpu_support()
-        if (record.pyxis, record.slurm) != (orders.pyxis.sha256, _slurm_identity()) or not PLUGIN.exists():
+        if (record.pyxis, record.slurm) != (setup.pyxis.sha256, _slurm_identity()) or not PLUGIN.exists():
             # Before Slurm is looked at, since its headers may bring a newer one along.
             packages.install("pyxis-build")
             slurm = _slurm_identity()
-            _build(files(orders.pyxis), state)
-            record = _remember(state, record, pyxis=orders.pyxis.sha256, slurm=slurm)
+            _build(files(setup.pyxis), state)
+            record = _remember(state, record, pyxis=setup.pyxis.sha256, slurm=slurm)
         _remember(state, record, complete=True)
     except OSError as error:
         raise explain(error) from error

@@ -1,4 +1,4 @@
-"""Brings munge and Slurm's daemons to what this machine's orders say."""
+"""Brings munge and Slurm's daemons to this machine's desired setup."""
 
 import pwd
 from pathlib import Path
@@ -8,7 +8,7 @@ from llmgw.agent.slurm.compute import hardware
 from llmgw.agent.slurm.head_daemons import ETC
 from llmgw.host import systemd
 from llmgw.host.programs import run
-from llmgw.proto.slurm_node import Member, SlurmOrders
+from llmgw.proto.slurm_node import DesiredSetup, Member
 from llmgw.slurm import conf
 from llmgw.util.errors import Refused
 from llmgw.util.files import explain, private_dir
@@ -21,13 +21,13 @@ _FILES = ("slurm.conf", "gres.conf", "cgroup.conf", "plugstack.conf")
 _UID = "64030"
 
 
-def _member(orders: SlurmOrders) -> Member | None:
-    members = orders.layout.members if orders.layout else []
-    return next((member for member in members if member.name == orders.name), None)
+def _member(setup: DesiredSetup) -> Member | None:
+    members = setup.layout.members if setup.layout else []
+    return next((member for member in members if member.name == setup.name), None)
 
 
-def _controls(orders: SlurmOrders) -> bool:
-    return bool(orders.is_controller and orders.layout and orders.layout.members)
+def _controls(setup: DesiredSetup) -> bool:
+    return bool(setup.is_controller and setup.layout and setup.layout.members)
 
 
 def _sign_of_another_slurm(key: bytes) -> str | None:
@@ -52,8 +52,8 @@ def _add_user() -> None:
         run("useradd", "--system", "--uid", _UID, "--gid", conf.USER, *account, conf.USER)
 
 
-def _converge(orders: SlurmOrders, state: Path) -> None:
-    key, layout = munge.parse(orders.munge_key), orders.layout
+def _converge(setup: DesiredSetup, state: Path) -> None:
+    key, layout = munge.parse(setup.munge_key), setup.layout
     if layout:
         conf.check(layout)
     if sign := _sign_of_another_slurm(key):
@@ -66,7 +66,7 @@ def _converge(orders: SlurmOrders, state: Path) -> None:
     units.adopt("slurmd")
     # slurmd everywhere, because it measures the hardware.
     groups = ["munge", "slurm-client", "slurmd"]
-    if orders.is_controller:
+    if setup.is_controller:
         head_daemons.adopt()
         groups += ["slurmctld", "slurmdbd", "mariadb"]
     packages.install(*groups)
@@ -80,35 +80,35 @@ def _converge(orders: SlurmOrders, state: Path) -> None:
             compute.stop()
             head_daemons.stop()
         return
-    if _controls(orders):
+    if _controls(setup):
         head_daemons.converge(layout, HOOKS, state)
     else:
         head_daemons.stop()
         # For Slurm's commands. What slurmd fetches is not there on every machine, nor while it is off.
         head_daemons.write(conf.files(layout, HOOKS))
-    if member := _member(orders):
+    if member := _member(setup):
         compute.converge(member, layout, HOOKS, state)
     else:
         compute.stop()
 
 
-def converge(orders: SlurmOrders, state: Path) -> None:
-    if orders.existing:
+def converge(setup: DesiredSetup, state: Path) -> None:
+    if setup.existing:
         return
     if not systemd.booted():
         raise Refused("llmgw runs Slurm's daemons with systemd, which does not run here; use another machine")
     try:
-        _converge(orders, state)
+        _converge(setup, state)
     except OSError as error:
         raise explain(error) from None
 
 
-def observe(orders: SlurmOrders) -> dict[str, str]:
+def observe(setup: DesiredSetup) -> dict[str, str]:
     """systemd's state of each unit that should run now."""
-    if orders.existing:
+    if setup.existing:
         return {}
-    wanted = ["munge", *(head_daemons.UNITS if _controls(orders) else ())]
-    if _member(orders) and not compute.is_off():
+    wanted = ["munge", *(head_daemons.UNITS if _controls(setup) else ())]
+    if _member(setup) and not compute.is_off():
         wanted.append("slurmd")
     return units.states(*wanted)
 

@@ -1,4 +1,4 @@
-"""One round of bringing the ledger, Slurm and slurmd into line with the posture. docs/slurm-handover.md."""
+"""One round of bringing the ledger, Slurm and slurmd into line with the desired state. docs/slurm-handover.md."""
 
 import time
 from collections.abc import Callable
@@ -18,6 +18,8 @@ TURNED_AWAY_FOR = 15.0
 
 @dataclass(frozen=True)
 class Outcome:
+    """Whether the desired state holds after a round, and what the node still waits for."""
+
     holds: bool
     waiting: str = ""
 
@@ -37,7 +39,10 @@ def _refusal(request: Callable[[], None]) -> str:
 
 @dataclass
 class Round:
-    """The ledger changes only while the posture is still `lease`'s, so a round that is overtaken is harmless."""
+    """One look at the node, and the changes that follow from it.
+
+    The ledger changes only while its desired state is still `lease`'s, so a round that is overtaken does no harm.
+    """
 
     data_dir: Path
     name: str
@@ -60,29 +65,29 @@ class Round:
 
     def prepare(self) -> Outcome | None:
         """What needs no controller. An outcome means that the node cannot be Slurm's yet."""
-        posture = self.lease.posture
-        if posture.want != "ours":
-            if replicas := self._ledger.give_to_slurm(posture):
+        desired = self.lease.posture
+        if desired.want != "ours":
+            if replicas := self._ledger.give_to_slurm(desired):
                 return Outcome(False, f"{_count(replicas, 'replica')} still to stop")
-            if posture.want == "open":
+            if desired.want == "open":
                 switch.on(self.data_dir)
         elif not self.lease.cleared and self.working() != []:
             # It came with jobs, and no engine may start beside them.
-            self._ledger.give_to_slurm(posture)
-        self.lease = self._ledger.read().slurm.model_copy(update={"posture": posture})
+            self._ledger.give_to_slurm(desired)
+        self.lease = self._ledger.read().slurm.model_copy(update={"posture": desired})
         return None
 
     def with_controller(self, reserve: Callable[[float | None], None]) -> Outcome:
-        posture = self.lease.posture
+        desired = self.lease.posture
         listed = self._look()
-        if posture.want == "open" and self.lease.has_node:
+        if desired.want == "open" and self.lease.has_node:
             if self.node is None:
                 return Outcome(False, self._unknown())
-            refusal = _refusal(lambda: reserve(posture.until))
+            refusal = _refusal(lambda: reserve(desired.until))
             outcome = Outcome(False, refusal) if refusal else self._open(self.node)
         else:
             outcome = self._empty(listed)
-            if posture.want == "ours" and (refusal := _refusal(lambda: reserve(None))):
+            if desired.want == "ours" and (refusal := _refusal(lambda: reserve(None))):
                 outcome = Outcome(outcome.holds, outcome.waiting or refusal)
         self._release_turned_away()
         return outcome
@@ -138,7 +143,7 @@ class Round:
         return True
 
     def _empty(self, listed: list[Job]) -> Outcome:
-        lease, posture = self.lease, self.lease.posture
+        lease, desired = self.lease, self.lease.posture
         # Only a list made after the drain is complete.
         if self.keep_drained():
             listed = self._look()
@@ -148,23 +153,23 @@ class Round:
         if self.node and self.node.out_because is None:
             return Outcome(False, "somebody has resumed it in Slurm")
         note = self._theirs(self.node) if self.node else self._unknown()
-        if lease.cleared or (posture.requeue and (lease.has_node or posture.want == "ours")):
+        if lease.cleared or (desired.requeue and (lease.has_node or desired.want == "ours")):
             self._evict(listed)
         switch.on(self.data_dir)
-        if posture.want == "closed" and not posture.requeue and self.jobs != 0:
+        if desired.want == "closed" and not desired.requeue and self.jobs != 0:
             return Outcome(True, note)
         if self.jobs != 0:
             if self.existing and not lease.cleared:
-                self._ledger.give_to_slurm(posture)
+                self._ledger.give_to_slurm(desired)
             # Without a step, a job that the gate will turn away is no reason to keep engines out.
             guarded = not lease.has_node and (lease.cleared or not self.existing) and self.working() == []
             return Outcome(guarded, self._running())
         if lease.admits:
             # A job that passed the gate before this is on the controller's list, so look once more.
-            self._ledger.shut_gate(posture)
+            self._ledger.shut_gate(desired)
             self.lease = lease.model_copy(update={"admits": False})
             return self._empty(self._look())
-        return self._take(note) if posture.want == "ours" else Outcome(True, note)
+        return self._take(note) if desired.want == "ours" else Outcome(True, note)
 
     def _evict(self, listed: list[Job]) -> None:
         # These have run to their end, and the controller has yet to hear of it.
@@ -200,21 +205,21 @@ class Round:
 
     def without_controller(self, error: LlmgwError, given_up: bool) -> Outcome:
         """`given_up` once it has failed for a few seconds on end."""
-        lease, posture = self.lease, self.lease.posture
+        lease, desired = self.lease, self.lease.posture
         here = self.working()
         self.node, self.jobs = None, len({step.job for step in here or []}) or None
-        if posture.want == "open" or (posture.want == "closed" and not posture.requeue):
+        if desired.want == "open" or (desired.want == "closed" and not desired.requeue):
             return Outcome(False, str(error))
         is_off = gate.slurmd_is_off(self.data_dir)
-        ours = posture.want == "ours" and not lease.has_node and here == [] and not is_off
+        ours = desired.want == "ours" and not lease.has_node and here == [] and not is_off
         if ours and (lease.cleared or not self.existing or self.never_started()):
             return Outcome(True, str(error))
-        ending = posture.requeue or lease.cleared
+        ending = desired.requeue or lease.cleared
         if not (given_up or is_off) or (here != [] and not ending):
             return Outcome(False, f"{self._running()}, and {error}" if here != [] else str(error))
         if not (is_off and lease.cleared) or switch.slurmd_runs():
             switch.off(self.data_dir)
-        self._ledger.shut_gate(posture)
+        self._ledger.shut_gate(desired)
         # With slurmd gone no step can start, so this look is final.
         if ending and (here := self.working()):
             if self.existing:
@@ -226,4 +231,4 @@ class Round:
             return Outcome(False, f"{self._running()}, and {error}")
         cause = "is back" if isinstance(error, Unavailable) else "drains the node"
         note = f"slurmd is switched off until the controller {cause}: {error}"
-        return self._take(note) if posture.want == "ours" else Outcome(True, note)
+        return self._take(note) if desired.want == "ours" else Outcome(True, note)

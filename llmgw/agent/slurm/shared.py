@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from llmgw.agent.slurm import mounts, nfs, patience
 from llmgw.proto.base import Message
-from llmgw.proto.slurm_node import SharedOrders
+from llmgw.proto.slurm_node import DesiredShare
 from llmgw.util.errors import LlmgwError, Unavailable
 from llmgw.util.files import explain, private_dir, write_atomic
 
@@ -17,34 +17,34 @@ LOOK_SECONDS = 2.0
 
 
 class _Record(Message):
-    orders: SharedOrders | None = None
+    orders: DesiredShare | None = None
 
 
-def converge(orders: SharedOrders | None, state: Path) -> None:
+def converge(setup: DesiredShare | None, state: Path) -> None:
     """A mount that is in use is never forced: that fails, and is to be tried again."""
-    path = mounts.checked(orders.path) if orders else None
+    path = mounts.checked(setup.path) if setup else None
     try:
         # First, so that `withholds` knows of the path even if what follows fails.
-        write_atomic(private_dir(state) / "shared.json", _Record(orders=orders).model_dump_json())
-        if not (orders and orders.role == "export"):
+        write_atomic(private_dir(state) / "shared.json", _Record(orders=setup).model_dump_json())
+        if not (setup and setup.role == "export"):
             nfs.unexport()
-        nfs.unmount(but=path if orders and orders.role == "mount" else None)
-        if orders and path and orders.role == "export":
-            nfs.export(path, orders.clients)
-        elif orders and path and orders.role == "mount" and orders.source:
-            nfs.mount(path, orders.source)
+        nfs.unmount(but=path if setup and setup.role == "mount" else None)
+        if setup and path and setup.role == "export":
+            nfs.export(path, setup.clients)
+        elif setup and path and setup.role == "mount" and setup.source:
+            nfs.mount(path, setup.source)
     except TimeoutError:
         raise Unavailable(f"the file system under {path} does not answer; check its server") from None
     except OSError as error:
         raise explain(error) from error
 
 
-def observe(orders: SharedOrders) -> Literal["exported", "mounted", "missing"]:
+def observe(setup: DesiredShare) -> Literal["exported", "mounted", "missing"]:
     # TimeoutError is an OSError too.
     with suppress(OSError, LlmgwError):
-        path = mounts.checked(orders.path)
-        if patience.within(LOOK_SECONDS, f"look at {path}", lambda: _there(path, orders)):
-            return "exported" if orders.role == "export" else "mounted"
+        path = mounts.checked(setup.path)
+        if patience.within(LOOK_SECONDS, f"look at {path}", lambda: _there(path, setup)):
+            return "exported" if setup.role == "export" else "mounted"
     return "missing"
 
 
@@ -53,21 +53,21 @@ def withholds(folder: Path, state: Path) -> str | None:
     if point := mounts.awaited(folder):
         return f"{point} is in /etc/fstab and is not mounted"
     with suppress(FileNotFoundError, ValidationError):
-        orders = _Record.model_validate_json((state / "shared.json").read_bytes()).orders
-        if orders and folder.is_relative_to(orders.path) and observe(orders) == "missing":
-            return f"the shared path {orders.path} is missing"
+        setup = _Record.model_validate_json((state / "shared.json").read_bytes()).orders
+        if setup and folder.is_relative_to(setup.path) and observe(setup) == "missing":
+            return f"the shared path {setup.path} is missing"
     return None
 
 
-def _there(path: Path, orders: SharedOrders) -> bool:
+def _there(path: Path, setup: DesiredShare) -> bool:
     # The kernel answers `stat` from its cache, and asks the server for this.
     os.statvfs(path)
     path = path.resolve()
     if not path.is_dir() or mounts.awaited(path):
         return False
-    if orders.role == "export":
-        return nfs.is_exported(path, orders.clients)
-    if orders.role == "mount":
-        return nfs.is_mounted(path, orders.source)
+    if setup.role == "export":
+        return nfs.is_exported(path, setup.clients)
+    if setup.role == "mount":
+        return nfs.is_mounted(path, setup.source)
     # An empty folder on the root file system is what a mount point looks like before its mount.
     return mounts.holder(path) is not None or any(path.iterdir())

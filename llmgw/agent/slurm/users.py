@@ -15,7 +15,7 @@ from typing import TypeVar
 from llmgw.agent.slurm import homes, mounts, ssh_access, user_files
 from llmgw.agent.slurm.user_files import Tables
 from llmgw.proto.accounts import UIDS
-from llmgw.proto.slurm_node import UnixUser, UserOrders
+from llmgw.proto.slurm_node import DesiredUsers, UnixUser
 from llmgw.util.files import explain
 
 MARK = ",llmgw"
@@ -28,15 +28,15 @@ _K = TypeVar("_K")
 _V = TypeVar("_V")
 
 
-def converge(orders: UserOrders | None, state: Path, may_log_in: bool = True) -> list[str]:
+def converge(setup: DesiredUsers | None, state: Path, may_log_in: bool = True) -> list[str]:
     """Returns notes on what was left alone."""
-    if orders is None:
+    if setup is None:
         return []
-    folder = mounts.checked(orders.homes)
+    folder = mounts.checked(setup.homes)
     try:
-        active, notes = _write(orders.users, folder, may_log_in)
+        active, notes = _write(setup.users, folder, may_log_in)
         notes = ssh_access.converge(active, state) + notes
-        if orders.makes_homes:
+        if setup.makes_homes:
             notes += homes.make(active, folder, state)
     except OSError as error:
         raise explain(error) from error

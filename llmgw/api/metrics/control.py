@@ -10,7 +10,7 @@ from llmgw.api.metrics.families import counter, gauge, single, tally
 from llmgw.control.cluster import Cluster
 from llmgw.control.restore import waiting
 from llmgw.control.slurm import status
-from llmgw.control.slurm.orders import Picture
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import Phase
 from llmgw.security.identity import Role
 from llmgw.store import certificates, failures, nodes, operations, servers, slurm
@@ -46,10 +46,10 @@ def measure(db: Connection, cluster: Cluster, now: float) -> Iterator[Metric]:
 
 
 def _slurm(db: Connection) -> Iterator[Metric]:
-    picture = Picture.read(db) if slurm.settings(db).controller else None
-    phases = [(status.phase_of(picture, each),) for each in picture.members.values()] if picture else []
+    snapshot = ClusterSnapshot.read(db) if slurm.settings(db).controller else None
+    phases = [(status.phase_of(snapshot, each),) for each in snapshot.members.values()] if snapshot else []
     yield gauge("slurm_nodes", "Slurm's nodes.", "phase", tally(phases, (*get_args(Phase), "unknown")))
-    errors = len(picture.errors) + len(picture.key_waits_for) if picture else 0
+    errors = len(snapshot.errors) + len(snapshot.key_waits_for) if snapshot else 0
     yield single("slurm_errors", "What keeps Slurm from being set up, or its key from changing.", errors)
 
 

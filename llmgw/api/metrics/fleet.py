@@ -8,11 +8,11 @@ from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import gauge, tally
 from llmgw.config.server import ServerConfig
+from llmgw.control.jobs import jobs_in_the_way
 from llmgw.control.maintenance import facility
 from llmgw.control.models.model_status import endpoints_down, replica_state
 from llmgw.control.nodes.membership import state_of
 from llmgw.control.planning import fleet
-from llmgw.control.slurm.handover import jobs_in_the_way
 from llmgw.placement import power
 from llmgw.proto import slurm
 from llmgw.proto.fleet import Fleet

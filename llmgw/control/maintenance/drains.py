@@ -6,9 +6,9 @@ from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
 from llmgw.control.events import because, terms
+from llmgw.control.jobs import jobs_in_the_way
 from llmgw.control.maintenance import facility
 from llmgw.control.maintenance.claims import attributed
-from llmgw.control.slurm.handover import jobs_in_the_way
 from llmgw.proto import slurm
 from llmgw.proto.maintenance import (
     CONFIRM_EMPTY,

@@ -7,9 +7,9 @@ from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
 from llmgw.control.events import because, terms
+from llmgw.control.jobs import jobs_in_the_way
 from llmgw.control.maintenance import locations
 from llmgw.control.maintenance.claims import attributed
-from llmgw.control.slurm.handover import jobs_in_the_way
 from llmgw.proto.facility import domains_of
 from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import (

@@ -6,11 +6,11 @@ from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
 from llmgw.control.cluster import Cluster
+from llmgw.control.jobs import jobs_in_the_way
 from llmgw.control.maintenance import facility
 from llmgw.control.nodes import installs
 from llmgw.control.servers import api_addresses
 from llmgw.control.slurm import cluster as slurm
-from llmgw.control.slurm.handover import jobs_in_the_way
 from llmgw.proto.calls import install_ref
 from llmgw.proto.facility import domains_of
 from llmgw.proto.names import ENGINES

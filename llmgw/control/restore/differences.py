@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection
 
 from llmgw.control.restore.found import adoptable
-from llmgw.control.slurm.orders import GONE, Picture
+from llmgw.control.slurm.snapshot import GONE, ClusterSnapshot
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.restore import Difference
 from llmgw.proto.slurm import OWNER as SLURM
-from llmgw.proto.slurm_node import SlurmOrders, SlurmReport, Tenancy
+from llmgw.proto.slurm_node import DesiredSetup, ObservedState, SlurmReport
 from llmgw.store import claims, models, nodes, replicas, restores
 from llmgw.store.restores import HeldReport
 from llmgw.util.readable import format_moment
@@ -22,19 +22,19 @@ def differences(db: Connection, aside: Sequence[HeldReport]) -> list[Difference]
     heard = [(each, each.report) for each in aside if each.report]
     if not heard:
         return []
-    picture, kept, found = Picture.read(db), set(adoptable(db, aside)), []
+    snapshot, kept, found = ClusterSnapshot.read(db), set(adoptable(db, aside)), []
     # An operator who adds a node after the restore knows that it has a new certificate.
     expected = restores.keys_issued_since(db)
     for each, report in heard:
-        node, slurm = picture.nodes.get(each.node), report.slurm or SlurmReport()
-        orders = picture.orders(each.node)
+        node, slurm = snapshot.nodes.get(each.node), report.slurm or SlurmReport()
+        setup = snapshot.desired_setup(each.node)
         kinds = {
             "node": iter(()) if each.key in expected else _node(node, each.key),
             "replica": _replicas(db, each.node, report, kept),
             "engine": _engines(node, report),
-            "lend": _lend(db, picture, each.node, slurm.tenancy or Tenancy()),
-            "user": _users(orders, slurm),
-            "slurm": _files(orders, slurm),
+            "lend": _lend(db, snapshot, each.node, slurm.tenancy or ObservedState()),
+            "user": _users(setup, slurm),
+            "slurm": _files(setup, slurm),
         }
         found += [
             Difference.model_validate({"node": each.node, "kind": kind, "what": what, "then": then})
@@ -86,8 +86,8 @@ def _engines(node: nodes.Node | None, report: NodeReport) -> _Found:
             yield what, "it gets the one that the restored settings choose"
 
 
-def _fate_of_jobs(db: Connection, picture: Picture, node: str) -> str:
-    if picture.settings.controller is None:
+def _fate_of_jobs(db: Connection, snapshot: ClusterSnapshot, node: str) -> str:
+    if snapshot.settings.controller is None:
         return "Slurm is off in the store, so its jobs are lost unless `llmgw ctl slurm enable` comes first"
     ends = [(c.deadline, c.owner) for c in claims.on_node(db, node) if c.deadline and c.owner != SLURM]
     if not ends:
@@ -98,12 +98,12 @@ def _fate_of_jobs(db: Connection, picture: Picture, node: str) -> str:
     )
 
 
-def _lend(db: Connection, picture: Picture, node: str, seen: Tenancy) -> _Found:
-    member = picture.members.get(node)
+def _lend(db: Connection, snapshot: ClusterSnapshot, node: str, seen: ObservedState) -> _Found:
+    member = snapshot.members.get(node)
     lent = member is not None and member.phase != "llmgw"
     asked = member.posture.number if member and member.posture else -1
     if seen.slurm_has_it and not lent:
-        yield "it was lent to Slurm after the backup", _fate_of_jobs(db, picture, node)
+        yield "it was lent to Slurm after the backup", _fate_of_jobs(db, snapshot, node)
     elif member and member.phase == "lent" and not seen.slurm_has_it:
         yield "it was taken back from Slurm after the backup", "it is lent again"
     elif member and lent and seen.number is not None and seen.number > asked:
@@ -111,10 +111,10 @@ def _lend(db: Connection, picture: Picture, node: str, seen: Tenancy) -> _Found:
         yield "its lend was changed after the backup", then
 
 
-def _users(orders: SlurmOrders | None, report: SlurmReport) -> _Found:
-    if orders is None or orders.users is None or report.accounts is None:
+def _users(setup: DesiredSetup | None, report: SlurmReport) -> _Found:
+    if setup is None or setup.users is None or report.accounts is None:
         return
-    wanted = {user.login: user.uid for user in orders.users.users if not user.locked}
+    wanted = {user.login: user.uid for user in setup.users.users if not user.locked}
     active = {user.login: user.uid for user in report.accounts if not user.locked}
     if other := sorted(login for login, uid in active.items() if wanted.get(login, uid) != uid):
         yield f"it has users with another uid than the store's: {', '.join(other)}", "they are locked there"
@@ -124,10 +124,10 @@ def _users(orders: SlurmOrders | None, report: SlurmReport) -> _Found:
         yield f"the backup has users that it has locked or lacks: {', '.join(gone)}", "they can log in"
 
 
-def _files(orders: SlurmOrders | None, report: SlurmReport) -> _Found:
-    if (report.applied or report.tried or GONE) == (orders.digest if orders else GONE):
+def _files(setup: DesiredSetup | None, report: SlurmReport) -> _Found:
+    if (report.applied or report.tried or GONE) == (setup.digest if setup else GONE):
         return
-    if orders is None:
+    if setup is None:
         yield (
             "it was set up for Slurm after the backup",
             "the daemons and mounts that llmgw set up are stopped",

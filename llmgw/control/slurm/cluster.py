@@ -5,8 +5,9 @@ from collections import Counter
 from sqlalchemy import Connection
 
 from llmgw.artifacts import containers as container_files
+from llmgw.control.jobs import observed_state
 from llmgw.control.slurm import handover, lines, munge_key
-from llmgw.control.slurm.orders import Picture
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import (
     OWNER,
@@ -147,7 +148,7 @@ def forget_node(db: Connection, id: str) -> None:
 
 def _jobs_on(db: Connection, member: slurm.Member) -> str | None:
     """Says that it has jobs, or may have, and what to do."""
-    id, jobs = member.node, handover.tenancy(db, member.node).jobs
+    id, jobs = member.node, observed_state(db, member.node).jobs
     if not member.may_have_jobs or jobs == 0 or slurm.report(db, id) is None:
         return None
     count = "may have jobs" if jobs is None else f"has {jobs} job{'s' * (jobs > 1)}"
@@ -243,9 +244,9 @@ def set_containers(db: Connection, author: str, request: ContainersRequest) -> S
     settings = _managed(db, "containers")
     digests = settings.digests | request.digests
     if request.on:
-        picture = Picture.read(db)
+        snapshot = ClusterSnapshot.read(db)
         concerned = [
-            node for id, node in picture.nodes.items() if id in picture.machines or not settings.controller
+            node for id, node in snapshot.nodes.items() if id in snapshot.machines or not settings.controller
         ]
         container_files.check_digests(digests, {node.machine.platform for node in concerned})
     loaded = settings.pyxis_loaded and request.on

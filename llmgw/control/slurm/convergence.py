@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable
 from sqlalchemy import Connection
 
 from llmgw.control.slurm import munge_key
-from llmgw.control.slurm.orders import Picture, machines_of
+from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import ClusterIntent
 from llmgw.proto.slurm_node import (
-    ContainerOrders,
+    ContainerFiles,
 )
 from llmgw.store import events, operations, slurm
 from llmgw.store.decisions import Change
 
 
-def _digests(files: Iterable[ContainerOrders]) -> set[str]:
+def _digests(files: Iterable[ContainerFiles]) -> set[str]:
     return {blob.sha256 for each in files for blob in (each.enroot, each.enroot_caps, each.pyxis) if blob}
 
 
@@ -26,7 +26,7 @@ def _grant(db: Connection) -> None:
 
 
 def keep_files(
-    db: Connection, kind: str, digests: dict[str, str], outcome: ContainerOrders | str, passes: bool = False
+    db: Connection, kind: str, digests: dict[str, str], outcome: ContainerFiles | str, passes: bool = False
 ) -> None:
     """`outcome` is the files or the error. One for digests that have been replaced since says nothing.
 
@@ -39,7 +39,7 @@ def keep_files(
         slurm.configure(db, containers_error=outcome, containers_error_passes=passes)
     else:
         slurm.configure(db, container_files=settings.container_files | {kind: outcome})
-        # With the orders that name them: a machine that is converging may ask at any moment.
+        # With the setups that name them: a machine that is converging may ask at any moment.
         _grant(db)
 
 
@@ -70,19 +70,19 @@ def _confirm_lines(db: Connection, members: list[slurm.Member]) -> None:
             slurm.save(db, member, line_pending=False)
 
 
-def _next_step(picture: Picture) -> Change[object] | None:
+def _next_step(snapshot: ClusterSnapshot) -> Change[object] | None:
     """The next of the steps that need no machine."""
-    settings = picture.settings
-    if settings.disabling and not picture.members:
+    settings = snapshot.settings
+    if settings.disabling and not snapshot.members:
         return _disable
-    if picture.key_can_change:
-        return lambda db: munge_key.change(db, len(picture.machines))
+    if snapshot.key_can_change:
+        return lambda db: munge_key.change(db, len(snapshot.machines))
     # A plugin that is `required` fails every job on a machine that lacks it.
-    if settings.containers and not settings.pyxis_loaded and picture.all_have_containers:
+    if settings.containers and not settings.pyxis_loaded and snapshot.all_have_containers:
         return lambda db: slurm.configure(db, pyxis_loaded=True)
-    if settings.controller and picture.has_applied(settings.controller):
+    if settings.controller and snapshot.has_applied(settings.controller):
         applied = [
-            each for id, each in picture.members.items() if each.line_pending and picture.has_applied(id)
+            each for id, each in snapshot.members.items() if each.line_pending and snapshot.has_applied(id)
         ]
         if applied:
             return lambda db: _confirm_lines(db, applied)
@@ -91,23 +91,23 @@ def _next_step(picture: Picture) -> Change[object] | None:
 
 def prepare_advance(db: Connection) -> Change[ClusterIntent | None]:
     """The change takes a step and gives None. Once no step is left, it says which machines have one to take."""
-    picture = Picture.read(db)
-    settings, step = picture.settings, _next_step(picture)
+    snapshot = ClusterSnapshot.read(db)
+    settings, step = snapshot.settings, _next_step(snapshot)
     intent = ClusterIntent(
         generation=operations.generation(db, SLURM_CLUSTER.id),
-        words=picture.in_words(),
-        behind=picture.due,
-        needs_files=picture.needs_files,
+        words=snapshot.in_words(),
+        behind=snapshot.due,
+        needs_files=snapshot.needs_files,
         files_failed=bool(settings.containers_error) and not settings.containers_error_passes,
-        ended=settings.controller is None and not picture.behind,
+        ended=settings.controller is None and not snapshot.behind,
     )
 
     def advance(db: Connection) -> ClusterIntent | None:
         if step:
-            if slurm.settings(db) == settings and slurm.members(db) == picture.members:
+            if slurm.settings(db) == settings and slurm.members(db) == snapshot.members:
                 step(db)
             return None
-        if picture.behind:
+        if snapshot.behind:
             _grant(db)
         operations.acknowledge_up_to(db, SLURM_CLUSTER.id, intent.generation)
         return intent

@@ -10,6 +10,7 @@ from typing import Literal
 from sqlalchemy import Connection
 
 from llmgw.control.events import because, terms
+from llmgw.control.jobs import count_jobs, observed_state
 from llmgw.control.slurm import lines, munge_key
 from llmgw.proto import fleet
 from llmgw.proto.slurm import (
@@ -21,7 +22,7 @@ from llmgw.proto.slurm import (
     Started,
     handover_ref,
 )
-from llmgw.proto.slurm_node import Posture, Tenancy
+from llmgw.proto.slurm_node import DesiredState, ObservedState
 from llmgw.slurm.lending import claim_in_the_way
 from llmgw.store import claims, events, intent_times, models, nodes, operations, replicas, signals, slurm
 from llmgw.store.claims import Claim
@@ -110,21 +111,23 @@ def _back(db: Connection, member: Member, refusal: str = "") -> Member:
     return member
 
 
-def _next(member: Member, want: Want, requeue: bool = False) -> Posture:
+def _next(member: Member, want: Want, requeue: bool = False) -> DesiredState:
     # From the clock, so that it still rises for a node that left Slurm and came back.
     number = max(int(time.time() * 1000), member.posture.number + 1 if member.posture else 0)
-    return Posture(want=want, number=number, requeue=requeue, until=member.until if want == "open" else None)
+    return DesiredState(
+        want=want, number=number, requeue=requeue, until=member.until if want == "open" else None
+    )
 
 
 def _ask(db: Connection, member: Member, want: Want, requeue: bool = False) -> Member:
-    posture = _next(member, want, requeue)
-    if member.posture and posture.model_copy(update={"number": member.posture.number}) == member.posture:
+    desired = _next(member, want, requeue)
+    if member.posture and desired.model_copy(update={"number": member.posture.number}) == member.posture:
         return member
     claims.replicas_changed(db, member.node)
-    return slurm.save(db, member, posture=posture, confirmed=False)
+    return slurm.save(db, member, posture=desired, confirmed=False)
 
 
-def follow_ledger(db: Connection, id: str, seen: Tenancy, earlier: Tenancy | None) -> None:
+def follow_ledger(db: Connection, id: str, seen: ObservedState, earlier: ObservedState | None) -> None:
     """A restored store, a removed node and a reinstalled one each leave the store and the ledger at odds.
 
     `earlier` is the node's last word on the same stream.
@@ -208,7 +211,7 @@ def advance(db: Connection, id: str) -> HandoverIntent:
     if member is None:
         return HandoverIntent(generation=generation, words=f"{id} is not one of Slurm's nodes", ended=True)
     coming = [moment for moment in (member.until, *_deadlines(db, member)) if moment and moment > now]
-    posture = None if member.confirmed else member.posture
+    desired = None if member.confirmed else member.posture
     facts = {"Last asked by": member.asked_by, "Reason": member.reason}
     if member.phase in ("lending", "lent"):
         facts["To take it back"] = f"`llmgw ctl slurm reclaim {id}`, or the signal `reclaim`"
@@ -218,7 +221,7 @@ def advance(db: Connection, id: str) -> HandoverIntent:
         generation=generation,
         words=in_words(db, member),
         due=min(coming, default=None),
-        posture=posture,
+        posture=desired,
         facts=facts,
     )
 
@@ -239,31 +242,6 @@ def _move_on(db: Connection, member: Member, *, requeue: bool) -> None:
             events.record(db, SYSTEM, f"{member.node} is lent to Slurm", node=member.node)
 
 
-def tenancy(db: Connection, id: str) -> Tenancy:
-    """Nothing is known of a silent node's jobs."""
-    node, report = nodes.get(db, id), slurm.report(db, id)
-    return report.tenancy if node and node.presence == "here" and report and report.tenancy else Tenancy()
-
-
-def _jobs(count: int | None) -> str:
-    return "an unknown number of jobs" if count is None else f"{count} job{'s' * (count != 1)}"
-
-
-def jobs_in_the_way(db: Connection, id: str) -> str | None:
-    """None only when no job runs on the node and Slurm can start none."""
-    member = slurm.member(db, id)
-    if member is None:
-        return None
-    seen = tenancy(db, id)
-    if seen.jobs or (seen.jobs is None and member.may_have_jobs):
-        return f"Slurm has {_jobs(seen.jobs)} there"
-    if member.posture is None or not member.may_have_jobs:
-        return None
-    # Past a deadline the node shuts Slurm out by itself, and no controller need say that it is drained.
-    shut = member.posture.requeue or any(word in seen.state for word in ("DRAIN", "DOWN"))
-    return None if shut and member.posture.want != "open" and member.confirmed else "draining it in Slurm"
-
-
 def stops_by(db: Connection, member: Member) -> float | None:
     held = claims.get(db, member.node, OWNER)
     if member.phase == "lending" and held:
@@ -272,18 +250,18 @@ def stops_by(db: Connection, member: Member) -> float | None:
 
 
 def in_words(db: Connection, member: Member) -> str:
-    seen, when = tenancy(db, member.node), stops_by(db, member)
+    seen, when = observed_state(db, member.node), stops_by(db, member)
     node = nodes.get(db, member.node)
     waits = seen.waiting if node and node.presence == "here" else "it is not being heard from"
     if member.phase != "llmgw":
-        waits = waits.removeprefix(f"{_jobs(seen.jobs)} still running").removeprefix(", and ")
+        waits = waits.removeprefix(f"{count_jobs(seen.jobs)} still running").removeprefix(", and ")
     aside = f"; {waits}" if waits else ""
     if member.phase == "llmgw":
         return f"not lent: {member.refusal}" if member.refusal else f"llmgw has it{aside}"
     if member.phase == "reclaiming":
         requeue = f", requeued at {format_moment(when)}" if when and seen.jobs else ""
         return (
-            f"being taken back: {_jobs(seen.jobs)} still running{requeue}{aside}"
+            f"being taken back: {count_jobs(seen.jobs)} still running{requeue}{aside}"
             if seen.jobs != 0
             else f"being taken back{aside}"
         )
@@ -291,7 +269,7 @@ def in_words(db: Connection, member: Member) -> str:
     if member.phase == "lent":
         until = f" until {format_moment(member.until)}" if member.until else ""
         closed = f"; takes no more, since {obstacle}" if obstacle else ""
-        return f"lent{until}, running {_jobs(seen.jobs)}{closed}{aside}"
+        return f"lent{until}, running {count_jobs(seen.jobs)}{closed}{aside}"
     if left := replicas.on_node(db, member.node):
         words = f"being lent: {len(left)} replica{'s' * (len(left) > 1)} left"
         if blocked := [replica for replica in left if replica.blocked]:

@@ -71,7 +71,7 @@ def _is_empty(db: Connection, member: Member) -> bool:
     report = slurm.report(db, member.node)
     seen = report.tenancy if report else None
     closed = member.posture.want != "open" and member.confirmed
-    return closed and seen is not None and seen.jobs == 0 and "DRAIN" in seen.state
+    return closed and seen is not None and seen.jobs == 0 and seen.is_drained
 
 
 def remember(db: Connection, id: str) -> None:

@@ -10,7 +10,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.proto.slurm import SlurmSettings
-from llmgw.proto.slurm_node import SlurmOrders, SlurmReport
+from llmgw.proto.slurm_node import DesiredSetup, SlurmReport
 from llmgw.store import events, slurm
 from llmgw.store.operations import SYSTEM
 
@@ -19,12 +19,12 @@ NOTICE_PER_MACHINE = 0.1
 """Seconds for the machines to fetch the new key before they switch to it."""
 
 
-def add_to(orders: SlurmOrders, secret: str) -> SlurmOrders:
+def add_to(setup: DesiredSetup, secret: str) -> DesiredSetup:
     """The key is never stored. Number 0 is the key that a cluster starts with."""
-    if orders.existing:
-        return orders
-    label = b"munge %d" % orders.key_number if orders.key_number else b"munge"
-    return orders.model_copy(update={"munge_key": hmac.digest(secret.encode(), label, "sha512").hex()})
+    if setup.existing:
+        return setup
+    label = b"munge %d" % setup.key_number if setup.key_number else b"munge"
+    return setup.model_copy(update={"munge_key": hmac.digest(secret.encode(), label, "sha512").hex()})
 
 
 def _notice(machines: int) -> float:

@@ -4,28 +4,29 @@ from typing import Literal
 
 from sqlalchemy import Connection
 
+from llmgw.control.jobs import observed_state
 from llmgw.control.slurm import handover
-from llmgw.control.slurm.orders import Picture
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import MachineStatus, NodeStatus, Phase, SlurmStatus
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.views import OperationState
 from llmgw.store import replicas, slurm
 
 
-def _machine(picture: Picture, id: str, detail: str) -> MachineStatus:
-    report = picture.reports.get(id) or SlurmReport()
+def _machine(snapshot: ClusterSnapshot, id: str, detail: str) -> MachineStatus:
+    report = snapshot.reports.get(id) or SlurmReport()
     return MachineStatus.model_validate(report.model_dump() | {"node": id, "detail": detail})
 
 
-def phase_of(picture: Picture, member: slurm.Member) -> Phase | Literal["unknown"]:
-    return member.phase if member.node in picture.reports or member.phase == "lending" else "unknown"
+def phase_of(snapshot: ClusterSnapshot, member: slurm.Member) -> Phase | Literal["unknown"]:
+    return member.phase if member.node in snapshot.reports or member.phase == "lending" else "unknown"
 
 
-def _node(db: Connection, picture: Picture, member: slurm.Member) -> NodeStatus:
-    seen, phase = handover.tenancy(db, member.node), phase_of(picture, member)
+def _node(db: Connection, snapshot: ClusterSnapshot, member: slurm.Member) -> NodeStatus:
+    seen, phase = observed_state(db, member.node), phase_of(snapshot, member)
     detail = "waiting for its first report" if phase == "unknown" else handover.in_words(db, member)
     return NodeStatus(
-        **dict(_machine(picture, member.node, detail)),
+        **dict(_machine(snapshot, member.node, detail)),
         phase=phase,
         stops_by=handover.stops_by(db, member),
         connected=seen.connected,
@@ -36,12 +37,12 @@ def _node(db: Connection, picture: Picture, member: slurm.Member) -> NodeStatus:
 
 
 def status(db: Connection) -> SlurmStatus:
-    picture = Picture.read(db)
-    settings = picture.settings
+    snapshot = ClusterSnapshot.read(db)
+    settings = snapshot.settings
     ready = (
-        settings.pyxis_loaded and picture.all_have_containers and settings.controller not in picture.behind
+        settings.pyxis_loaded and snapshot.all_have_containers and settings.controller not in snapshot.behind
     )
-    others = [id for id in picture.machines if id not in picture.members]
+    others = [id for id in snapshot.machines if id not in snapshot.members]
     return SlurmStatus(
         enabled=settings.controller is not None,
         controller=settings.controller,
@@ -50,13 +51,13 @@ def status(db: Connection) -> SlurmStatus:
         partition=settings.partition,
         shared=settings.shared,
         users=settings.users,
-        waiting=picture.waiting,
+        waiting=snapshot.waiting,
         containers="off" if not settings.containers else "ready" if ready else "installing",
-        detail=picture.in_words(),
-        key_waits_for=picture.key_waits_for,
-        nodes=[_node(db, picture, member) for member in picture.members.values()],
+        detail=snapshot.in_words(),
+        key_waits_for=snapshot.key_waits_for,
+        nodes=[_node(db, snapshot, member) for member in snapshot.members.values()],
         machines=[
-            _machine(picture, id, "controller" if id == settings.controller else "file server")
+            _machine(snapshot, id, "controller" if id == settings.controller else "file server")
             for id in others
         ],
     )
@@ -66,20 +67,20 @@ def errors(db: Connection) -> dict[str, str]:
     """What needs attention, by machine."""
     found = {id: report.error for id, report in slurm.reports(db).items() if report.error}
     if slurm.settings(db).key_due:
-        for id, why in Picture.read(db).key_waits_for.items():
+        for id, why in ClusterSnapshot.read(db).key_waits_for.items():
             found[id] = f"a machine has left with the munge key, whose change waits for {id}: {why}"
     return found
 
 
 def of_cluster(db: Connection) -> tuple[OperationState, str]:
-    picture = Picture.read(db)
-    # A machine's trouble with its orders stops no take-back.
-    if picture.errors and not any(member.leaving for member in picture.members.values()):
+    snapshot = ClusterSnapshot.read(db)
+    # A machine's trouble with its setup stops no take-back.
+    if snapshot.errors and not any(member.leaving for member in snapshot.members.values()):
         return (
             "failed",
-            f"{picture.in_words()}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",
+            f"{snapshot.in_words()}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",
         )
-    return "running" if picture.busy else "done", picture.in_words()
+    return "running" if snapshot.busy else "done", snapshot.in_words()
 
 
 def of_handover(db: Connection, id: str) -> tuple[OperationState, str]:

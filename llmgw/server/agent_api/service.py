@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from llmgw.config.yamlfile import explain
 from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import munge_key
-from llmgw.control.slurm.orders import Picture
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.agent_api import IN_PIECES, NO_ORDERS, Certificates, FailedLog
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.routes import TablePiece
@@ -108,7 +108,7 @@ class AgentService:
         if self._guard.held.covers(node):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "a restore waits to be confirmed")
         try:
-            orders = await self._cluster.store.read(lambda db: Picture.read(db).orders(node))
+            orders = await self._cluster.store.read(lambda db: ClusterSnapshot.read(db).desired_setup(node))
         except LlmgwError as error:
             await abort(context, error)
         if orders is None:

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from llmgw.agent.slurm import mounts, shared
-from llmgw.proto.slurm_node import SharedOrders
+from llmgw.proto.slurm_node import DesiredShare
 from llmgw.util.errors import BadInput
 from tests.support.waiting import until
 
@@ -25,30 +25,30 @@ def row(folder):
 
 def test_a_dead_server_reads_as_missing_and_holds_up_one_thread(folder, monkeypatch):
     mounts.MOUNTS.write_text(row(folder))
-    orders = SharedOrders(path=str(folder), role="present")
+    setup = DesiredShare(path=str(folder), role="present")
     back, asked = threading.Event(), []
     monkeypatch.setattr(shared, "LOOK_SECONDS", 0.05)
     monkeypatch.setattr(os, "statvfs", lambda path: (asked.append(path), back.wait()))
     try:
-        assert [shared.observe(orders) for _ in range(5)] == ["missing"] * 5
+        assert [shared.observe(setup) for _ in range(5)] == ["missing"] * 5
         assert until(lambda: asked, "the look") == [folder]
     finally:
         back.set()
-    until(lambda: shared.observe(orders) == "mounted", "the path to be back")
+    until(lambda: shared.observe(setup) == "mounted", "the path to be back")
 
 
 def test_the_sites_own_mount_counts_if_it_is_of_the_same_export(folder):
     mounts.MOUNTS.write_text(row(folder))
-    orders = [SharedOrders(path=str(folder), role="mount", source=s) for s in ("f:/data/", None, "f:/other")]
-    assert [shared.observe(each) for each in orders] == ["mounted", "mounted", "missing"]
+    setup = [DesiredShare(path=str(folder), role="mount", source=s) for s in ("f:/data/", None, "f:/other")]
+    assert [shared.observe(each) for each in setup] == ["mounted", "mounted", "missing"]
 
 
 def test_stray_files_in_a_mount_point_do_not_pass_for_the_mount(folder, tmp_path):
     (folder / "stray").touch()
-    orders = SharedOrders(path=str(folder), role="present")
-    assert (shared.observe(orders), shared.withholds(folder / "home", tmp_path)) == ("mounted", None)
+    setup = DesiredShare(path=str(folder), role="present")
+    assert (shared.observe(setup), shared.withholds(folder / "home", tmp_path)) == ("mounted", None)
     mounts.FSTAB.write_text(row(folder))
-    assert shared.observe(orders) == "missing"
+    assert shared.observe(setup) == "missing"
     assert shared.withholds(folder / "home", tmp_path) == f"{folder} is in /etc/fstab and is not mounted"
 
 

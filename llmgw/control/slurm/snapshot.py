@@ -9,17 +9,17 @@ from sqlalchemy import Connection
 from llmgw.control.slurm import lines, munge_key
 from llmgw.proto.slurm import SlurmSettings
 from llmgw.proto.slurm_node import (
+    DesiredSetup,
+    DesiredShare,
+    DesiredUsers,
     Layout,
-    SharedOrders,
-    SlurmOrders,
     SlurmReport,
     UnixUser,
-    UserOrders,
 )
 from llmgw.store import accounts, nodes, slurm
 
 GONE = ""
-"""The digest of having no orders."""
+"""The digest of having no part in Slurm."""
 
 
 def machines_of(settings: SlurmSettings, members: list[str]) -> list[str]:
@@ -32,8 +32,11 @@ def machines_of(settings: SlurmSettings, members: list[str]) -> list[str]:
 
 
 @dataclass
-class Picture:
-    """Read in one transaction. A store that cannot be read raises, so it never becomes an empty list of users."""
+class ClusterSnapshot:
+    """Slurm's settings, members and reports at one moment, from which each machine's desired setup follows.
+
+    A store that cannot be read raises, so it never becomes an empty list of users.
+    """
 
     settings: SlurmSettings
     members: dict[str, slurm.Member]
@@ -42,7 +45,7 @@ class Picture:
     users: list[UnixUser]
 
     @classmethod
-    def read(cls, db: Connection) -> "Picture":
+    def read(cls, db: Connection) -> "ClusterSnapshot":
         settings = slurm.settings(db)
         users = accounts.unix_users(db) if settings.controller else []
         return cls(
@@ -95,7 +98,7 @@ class Picture:
         report = self.reports.get(id)
         return report is not None and report.hardware is not None and report.key_number is None
 
-    def _shared(self, id: str) -> SharedOrders | None:
+    def _shared(self, id: str) -> DesiredShare | None:
         shared = self.settings.shared
         if shared is None:
             return None
@@ -103,21 +106,21 @@ class Picture:
             clients = [
                 address for other in self.machines if other != id and (address := self._address(other))
             ]
-            return SharedOrders(path=shared.path, role="export", clients=clients)
+            return DesiredShare(path=shared.path, role="export", clients=clients)
         if shared.server:
             host = self._address(shared.server)
             source = host and f"{f'[{host}]' if ':' in host else host}:{shared.path}"
-            return SharedOrders(path=shared.path, role="mount", source=source)
-        return SharedOrders(path=shared.path, role="mount" if shared.nfs else "present", source=shared.nfs)
+            return DesiredShare(path=shared.path, role="mount", source=source)
+        return DesiredShare(path=shared.path, role="mount" if shared.nfs else "present", source=shared.nfs)
 
-    def _users(self, id: str) -> UserOrders | None:
+    def _users(self, id: str) -> DesiredUsers | None:
         shared = self.settings.shared
         if self.settings.users != "llmgw":
             return None
         if shared is None:
-            return UserOrders(users=self.users, homes="/home", makes_homes=True)
+            return DesiredUsers(users=self.users, homes="/home", makes_homes=True)
         homes = shared.path if shared.path.endswith("/home") else f"{shared.path}/home"
-        return UserOrders(
+        return DesiredUsers(
             users=self.users, homes=homes, makes_homes=id == (shared.server or self.settings.controller)
         )
 
@@ -133,20 +136,20 @@ class Picture:
         id = self.settings.controller
         if id is None or id not in self.nodes or self.settings.controller_logins:
             return False
-        # An old agent would drop the field, and not be sent the same orders again after its upgrade.
+        # An old agent would drop the field, and not be sent the same setup again after its upgrade.
         return self.nodes[id].machine.serve and not self._has_old_agent(id)
 
-    def orders(self, id: str) -> SlurmOrders | None:
+    def desired_setup(self, id: str) -> DesiredSetup | None:
         """Without the key."""
         settings = self.settings
         if id not in self.machines:
             return None
         name = settings.names.get(id, id) if id in self.members else None
-        orders = SlurmOrders(digest="", existing=settings.existing, name=name)
+        setup = DesiredSetup(digest="", existing=settings.existing, name=name)
         if not settings.existing:
             files = settings.container_files.get(self.package_kind(id) or "") if settings.containers else None
             shared_path = settings.shared.path if settings.shared else None
-            orders = orders.model_copy(
+            setup = setup.model_copy(
                 update={
                     "is_controller": id == settings.controller,
                     "controller_address": self._address(settings.controller),
@@ -160,11 +163,11 @@ class Picture:
                     "containers": files and files.model_copy(update={"shared": shared_path}),
                 }
             )
-        own = orders.model_dump_json(exclude={"layout", "key_in"})
+        own = setup.model_dump_json(exclude={"layout", "key_in"})
         if settings.key_due:
-            # Each machine must answer to these orders, which shows that it can follow a change of the key.
+            # Each machine must answer to this setup, which shows that it can follow a change of the key.
             own += " key due"
-        return orders.model_copy(update={"digest": _digest(own + self._layout_digest)})
+        return setup.model_copy(update={"digest": _digest(own + self._layout_digest)})
 
     @cached_property
     def _layout_digest(self) -> str:
@@ -177,7 +180,7 @@ class Picture:
         found = {}
         for id in sorted({*self.machines, *self.reports}):
             if id in self.nodes and self.nodes[id].presence == "here":
-                digest = orders.digest if (orders := self.orders(id)) else GONE
+                digest = setup.digest if (setup := self.desired_setup(id)) else GONE
                 if id not in self.reports or self.reports[id].applied != digest:
                     found[id] = digest
         return found
@@ -216,7 +219,7 @@ class Picture:
 
     @property
     def key_can_change(self) -> bool:
-        """A machine that has failed at its orders can switch all the same, since it does that first."""
+        """A machine that has failed at its setup can switch all the same, since it does that first."""
         if not self.settings.key_due or self.settings.disabling or self.key_waits_for:
             return False
         return all(
@@ -225,8 +228,8 @@ class Picture:
         )
 
     def has_applied(self, id: str) -> bool:
-        orders, report = self.orders(id), self.reports.get(id)
-        return orders is not None and report is not None and report.applied == orders.digest
+        setup, report = self.desired_setup(id), self.reports.get(id)
+        return setup is not None and report is not None and report.applied == setup.digest
 
     @property
     def needs_files(self) -> list[str]:
@@ -240,7 +243,7 @@ class Picture:
 
     @property
     def errors(self) -> list[str]:
-        """Only those of the orders that are in force."""
+        """Only those of the setups that are in force."""
         failed = [(id, self.reports[id]) for id in self.behind if id in self.reports]
         found = [
             f"{id}: {report.error}"

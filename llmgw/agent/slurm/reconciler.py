@@ -16,7 +16,7 @@ from llmgw.agent.slurm.awake import Awake
 from llmgw.agent.slurm.controller import Controller
 from llmgw.agent.slurm.handover import Outcome, Round
 from llmgw.proto.base import Message
-from llmgw.proto.slurm_node import Posture, SlurmOrders, Tenancy
+from llmgw.proto.slurm_node import DesiredSetup, DesiredState, ObservedState
 from llmgw.slurm.states import Job, Node
 from llmgw.util.errors import LlmgwError, Refused
 from llmgw.util.files import explain, private_dir, write_atomic
@@ -33,11 +33,11 @@ RECHECK = 60.0
 
 
 class Overtaken(Refused):
-    """A newer posture has come."""
+    """A newer desired state has come."""
 
 
 class _Known(Message):
-    """Kept on disk, since a take-back may have neither orders nor a controller to ask."""
+    """The node's place in Slurm. It is kept on disk, since a take-back may have no server or controller to ask."""
 
     name: str
     existing: bool
@@ -45,15 +45,17 @@ class _Known(Message):
     spool: Path | None = None
 
 
-class Tenant:
+class Reconciler:
+    """Runs rounds until the node is in its desired state, and now and then after that to keep it there."""
+
     def __init__(
         self,
         data_dir: Path,
-        orders_of: Callable[[], SlurmOrders | None],
+        setup_of: Callable[[], DesiredSetup | None],
         gpu_memory_free: Callable[[], str | None],
     ) -> None:
         self._data_dir = data_dir
-        self._orders_of = orders_of
+        self._setup_of = setup_of
         self._gpu_memory_free = gpu_memory_free
         self._ledger = Ledger(data_dir)
         self._file = data_dir / "slurm" / "tenant.json"
@@ -62,33 +64,33 @@ class Tenant:
             self._known = _Known.model_validate_json(self._file.read_bytes())
         self._turn = threading.Lock()
         self._awake = Awake()
-        self._view = Tenancy()
-        self._held: Posture | None = None
-        self._spared: Posture | None = None
+        self._observed = ObservedState()
+        self._held: DesiredState | None = None
+        self._spared: DesiredState | None = None
         self._signs: object = None
         self._changed_at = self._due = 0.0
         self._failing_since: float | None = None
         self._responded_at: float | None = None
         self._spool_checked = False
         self._listed: tuple[object, float, list[Job]] | None = None
-        self._reserved: tuple[Posture, float] | None = None
+        self._reserved: tuple[DesiredState, float] | None = None
 
-    def assume(self, posture: Posture, tick: Callable[[], None]) -> None:
-        """Returns once `posture` holds, or raises `Overtaken`. If `tick` raises, `keep` carries on with it.
+    def apply(self, desired: DesiredState, tick: Callable[[], None]) -> None:
+        """Returns once `desired` holds, or raises `Overtaken`. If `tick` raises, `keep` carries on with it.
 
         `open` holds also while Slurm's operators keep the node out of service, which `observe` then says.
         """
-        self._ledger.expect(posture)
+        self._ledger.expect(desired)
         looked = False
         while True:
-            if (newest := self._ledger.read().slurm.posture) != posture:
-                raise Overtaken(f"order {posture.number} for Slurm was overtaken by order {newest.number}")
+            if (newest := self._ledger.read().slurm.posture) != desired:
+                raise Overtaken(f"desired state {desired.number} was overtaken by {newest.number}")
             tick()
             if self._turn.acquire(timeout=0.2):
                 try:
                     self._advance(at_once=not looked)
                     looked = True
-                    if self._held == posture:
+                    if self._held == desired:
                         return
                 finally:
                     self._turn.release()
@@ -102,11 +104,11 @@ class Tenant:
             finally:
                 self._turn.release()
 
-    def observe(self) -> Tenancy:
+    def observe(self) -> ObservedState:
         try:
-            return self._view.model_copy(update={"slurm_has_it": self._ledger.read().slurm.has_node})
+            return self._observed.model_copy(update={"slurm_has_it": self._ledger.read().slurm.has_node})
         except (LlmgwError, OSError) as error:
-            return Tenancy(slurm_has_it=True, waiting=str(error)[:2000])
+            return ObservedState(slurm_has_it=True, waiting=str(error)[:2000])
 
     def _advance(self, at_once: bool) -> None:
         try:
@@ -114,21 +116,19 @@ class Tenant:
             self._stay_awake()
         except (LlmgwError, OSError) as error:
             said = explain(error) if isinstance(error, OSError) else error
-            self._view = self._view.model_copy(update={"waiting": str(said)[:2000], "jobs": None})
+            self._observed = self._observed.model_copy(update={"waiting": str(said)[:2000], "jobs": None})
             self._held = None
             if time.monotonic() >= self._due:
                 self._due = time.monotonic() + 2
 
     def _stay_awake(self) -> None:
-        known, orders = self._known, self._orders_of()
+        known, setup = self._known, self._setup_of()
         if not (known and known.existing and known.spool) or self._failing_since:
             return
         try:
-            self._awake.keep(
-                Controller(known.name, None, patience=8), member=bool(orders and orders.existing)
-            )
+            self._awake.keep(Controller(known.name, None, patience=8), member=bool(setup and setup.existing))
         except LlmgwError as error:
-            if orders and orders.existing:
+            if setup and setup.existing:
                 log.warning("cannot keep Slurm's power saving away from this node: %s", error)
             # It may have stopped half way, and the next round puts the drain and the reservations right.
             self._reserved, self._due = None, 0.0
@@ -139,33 +139,35 @@ class Tenant:
         except (LlmgwError, OSError):
             self._drain_blindly()
             raise
-        lease, posture = book.slurm, book.slurm.posture
+        lease, desired = book.slurm, book.slurm.posture
         if not (known := self._membership(lease)):
             free = not lease.has_node
             if lease.cleared or (lease.has_node and steps.find(None) == []):
                 # If it joins a cluster again, it may come with jobs that have every right to finish.
-                free = self._ledger.take_from_slurm(posture, cleared=False)
-            self._held = posture if posture.want == "ours" and free else None
-            self._view = Tenancy(waiting="" if self._held else "it has not been told its name in Slurm yet")
+                free = self._ledger.take_from_slurm(desired, cleared=False)
+            self._held = desired if desired.want == "ours" and free else None
+            self._observed = ObservedState(
+                waiting="" if self._held else "it has not been told its name in Slurm yet"
+            )
             self._signs = self._failing_since = None
             return
         # What can be seen here costs the controller nothing, and says when to ask it.
-        here = None if posture.want == "open" or not known.spool else steps.find(known.spool)
-        ended = None if posture.want == "open" else gate.last_end(self._data_dir)
-        replicas = 0 if posture.want == "ours" else len(book.replicas)
-        signs = (posture, known.name, replicas, here, ended, set(gate.jobs_turned_away(self._data_dir)))
+        here = None if desired.want == "open" or not known.spool else steps.find(known.spool)
+        ended = None if desired.want == "open" else gate.last_end(self._data_dir)
+        replicas = 0 if desired.want == "ours" else len(book.replicas)
+        signs = (desired, known.name, replicas, here, ended, set(gate.jobs_turned_away(self._data_dir)))
         if signs != self._signs:
             self._signs, self._changed_at = signs, time.monotonic()
         elif not at_once and time.monotonic() < self._due:
             return
         self._held = None
         outcome = self._play(known, lease)
-        self._held = posture if outcome.holds else None
+        self._held = desired if outcome.holds else None
         self._due = time.monotonic() + self._pause(outcome, any(step.working for step in here or []))
 
     def _pause(self, outcome: Outcome, working: bool) -> float:
         recent = time.monotonic() - self._changed_at
-        connecting = self._view.state and not self._view.connected and recent < SILENT_AFTER
+        connecting = self._observed.state and not self._observed.connected and recent < SILENT_AFTER
         if connecting or gate.jobs_turned_away(self._data_dir):
             return 1.0 if outcome.holds or recent > 5 else 0.2
         if outcome.holds or (working and recent > 2 * GIVE_UP_AFTER):
@@ -174,16 +176,16 @@ class Tenant:
         return 0.2 if recent < 5 and not working else 1.0 if recent < 60 else 3.0
 
     def _membership(self, lease: Lease) -> _Known | None:
-        orders = self._orders_of()
-        if orders is None or orders.name is None:
+        setup = self._setup_of()
+        if setup is None or setup.name is None:
             # A site's slurmd is llmgw's to switch on again, even after `slurm disable`.
             owed = self._known and self._known.existing and gate.slurmd_is_off(self._data_dir)
             return self._known if lease.has_node or owed else None
-        same = self._known and (self._known.name, self._known.existing) == (orders.name, orders.existing)
+        same = self._known and (self._known.name, self._known.existing) == (setup.name, setup.existing)
         known = _Known(
-            name=orders.name,
-            existing=orders.existing,
-            address=None if orders.existing else orders.controller_address,
+            name=setup.name,
+            existing=setup.existing,
+            address=None if setup.existing else setup.controller_address,
             spool=self._known.spool if self._known and same else None,
         )
         self._remember(known)
@@ -206,14 +208,14 @@ class Tenant:
         )
 
     def _play(self, known: _Known, lease: Lease) -> Outcome:
-        play, posture = self._round(known, lease), lease.posture
+        play, desired = self._round(known, lease), lease.posture
         early = play.prepare()
-        if posture.want == "ours" and play.never_started():
-            self._ledger.take_from_slurm(posture, cleared=False)
-            play.lease = Lease(posture=posture)
+        if desired.want == "ours" and play.never_started():
+            self._ledger.take_from_slurm(desired, cleared=False)
+            play.lease = Lease(posture=desired)
             # At once. The next round asks the controller, so that the node is drained before slurmd starts.
-            if self._spared != posture:
-                self._spared, self._view = posture, Tenancy(jobs=0)
+            if self._spared != desired:
+                self._spared, self._observed = desired, ObservedState(jobs=0)
                 return Outcome(True)
         began = time.monotonic()
         try:
@@ -240,7 +242,7 @@ class Tenant:
         if node and node.responds:
             self._responded_at = now
         lately = self._responded_at is not None and now - self._responded_at < SILENT_AFTER
-        self._view = Tenancy(
+        self._observed = ObservedState(
             connected=node is not None and lately,
             state=node.shown(silent=not lately and "NOT_RESPONDING" in node.flags) if node else "",
             jobs=play.jobs,
@@ -260,12 +262,12 @@ class Tenant:
         return self._listed[2]
 
     def _reserve(self, play: Round, start: float | None) -> None:
-        posture, now = play.lease.posture, time.monotonic()
+        desired, now = play.lease.posture, time.monotonic()
         made_for, at = self._reserved or (None, 0.0)
-        if made_for == posture and (start is None or now - at < RECHECK):
+        if made_for == desired and (start is None or now - at < RECHECK):
             return
         play.controller.reserve(start)
-        self._reserved = (posture, now)
+        self._reserved = (desired, now)
 
     def _drain_blindly(self) -> None:
         """With no ledger to say that jobs are welcome, they are not."""

@@ -1,4 +1,4 @@
-"""The ledger, the gate and the tenant where no Slurm is needed. tests/hosts has the rest."""
+"""The ledger, the gate and the reconciler where no Slurm is needed. tests/hosts has the rest."""
 
 import socket
 import subprocess
@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llmgw.agent.ledger import Entry, Ledger
-from llmgw.agent.slurm import gate, steps, switch, tenancy
-from llmgw.agent.slurm.tenancy import Overtaken, Tenant
-from llmgw.proto.slurm_node import Posture, SlurmOrders
+from llmgw.agent.slurm import gate, reconciler, steps, switch
+from llmgw.agent.slurm.reconciler import Overtaken, Reconciler
+from llmgw.proto.slurm_node import DesiredSetup, DesiredState
 from llmgw.util.errors import Refused, Unavailable
 
-OPEN, OURS = Posture(want="open", number=1), Posture(want="ours", number=2)
+OPEN, OURS = DesiredState(want="open", number=1), DesiredState(want="ours", number=2)
 ENTRY = Entry(model="m")
 
 
@@ -60,11 +60,11 @@ def test_a_damaged_ledger_opens_nothing(data, ledger):
     file = data / "ledger.json"
     file.write_bytes(file.read_bytes()[:-5])
     assert not passes(data)
-    tenant = Tenant(data, lambda: None, lambda: None)
+    node = Reconciler(data, lambda: None, lambda: None)
     with pytest.raises(Unavailable, match="is damaged"):
-        tenant.assume(OURS, lambda: None)
-    tenant.keep()
-    assert (tenant.observe().slurm_has_it, tenant.observe().jobs) == (True, None)
+        node.apply(OURS, lambda: None)
+    node.keep()
+    assert (node.observe().slurm_has_it, node.observe().jobs) == (True, None)
 
 
 def test_replicas_and_slurm_exclude_each_other(ledger):
@@ -94,15 +94,15 @@ def test_of_a_lend_and_a_claim_that_race_exactly_one_wins(tmp_path):
             assert ledger.read().slurm.has_node != bool(ledger.read().replicas)
 
 
-def test_an_overtaken_posture_changes_nothing(data, ledger):
+def test_an_overtaken_desired_state_changes_nothing(data, ledger):
     ledger.expect(OURS)
     before = ledger.read()
     with pytest.raises(Overtaken):
-        Tenant(data, lambda: None, lambda: None).assume(OPEN, lambda: pytest.fail("it must not wait"))
+        Reconciler(data, lambda: None, lambda: None).apply(OPEN, lambda: pytest.fail("it must not wait"))
     ledger.give_to_slurm(OPEN)
     assert ledger.read() == before
 
-    newest = Posture(want="open", number=3)
+    newest = DesiredState(want="open", number=3)
     ledger.expect(newest)
     ledger.give_to_slurm(newest)
     ledger.shut_gate(OURS)
@@ -112,12 +112,12 @@ def test_an_overtaken_posture_changes_nothing(data, ledger):
 
 @pytest.fixture
 def bare(data, monkeypatch, tmp_path):
-    """A tenant with no Slurm, which cannot reach this machine's own, nor its systemd."""
+    """A reconciler with no Slurm, which cannot reach this machine's own, nor its systemd."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(switch, "slurmd_runs", lambda: False)
     monkeypatch.setattr(steps, "find", lambda _: [])
-    monkeypatch.setattr(tenancy, "GIVE_UP_AFTER", 0)
-    return Tenant(data, lambda: SlurmOrders(digest="", existing=False, name="n1"), lambda: None)
+    monkeypatch.setattr(reconciler, "GIVE_UP_AFTER", 0)
+    return Reconciler(data, lambda: DesiredSetup(digest="", existing=False, name="n1"), lambda: None)
 
 
 def cancel_when(condition):
@@ -131,7 +131,7 @@ def cancel_when(condition):
 def test_a_lend_waits_for_the_last_replica_and_says_so(bare, ledger):
     ledger.claim("one", ENTRY, {})
     with pytest.raises(InterruptedError):
-        bare.assume(OPEN, cancel_when(lambda: bare.observe().waiting))
+        bare.apply(OPEN, cancel_when(lambda: bare.observe().waiting))
     assert (bare.observe().waiting, bare.observe().slurm_has_it) == ("1 replica still to stop", False)
     ledger.release("one")
     bare.keep()
@@ -142,7 +142,7 @@ def test_a_lend_waits_for_the_last_replica_and_says_so(bare, ledger):
 def test_a_node_on_which_slurm_never_started_is_llmgws_in_one_round(bare, ledger, data):
     lend(ledger)
     rounds = iter([False, True])
-    bare.assume(OURS, cancel_when(lambda: next(rounds)))
+    bare.apply(OURS, cancel_when(lambda: next(rounds)))
     assert not bare.observe().slurm_has_it
     assert not gate.slurmd_is_off(data)
 

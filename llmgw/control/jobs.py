@@ -1,0 +1,35 @@
+"""What is known of Slurm's jobs on a node. Drains, holds and handovers all wait for them."""
+
+from sqlalchemy import Connection
+
+from llmgw.proto.slurm_node import ObservedState
+from llmgw.store import nodes, slurm
+
+
+def observed_state(db: Connection, id: str) -> ObservedState:
+    """Nothing is known of a silent node's jobs."""
+    node, report = nodes.get(db, id), slurm.report(db, id)
+    if node and node.presence == "here" and report and report.tenancy:
+        return report.tenancy
+    return ObservedState()
+
+
+def count_jobs(count: int | None) -> str:
+    if count is None:
+        return "an unknown number of jobs"
+    return "1 job" if count == 1 else f"{count} jobs"
+
+
+def jobs_in_the_way(db: Connection, id: str) -> str | None:
+    """None only when no job runs on the node and Slurm can start none."""
+    member = slurm.member(db, id)
+    if member is None:
+        return None
+    observed, desired = observed_state(db, id), member.posture
+    if observed.jobs or (observed.jobs is None and member.may_have_jobs):
+        return f"Slurm has {count_jobs(observed.jobs)} there"
+    if desired is None or not member.may_have_jobs:
+        return None
+    # Past a deadline the node shuts Slurm out by itself, and no controller need say that it is drained.
+    shut = desired.requeue or observed.is_drained or observed.is_down
+    return None if shut and desired.want != "open" and member.confirmed else "draining it in Slurm"
