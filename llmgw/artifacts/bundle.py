@@ -52,15 +52,6 @@ class _Built(Message):
     """The newest first."""
 
 
-def obtain(cache: Cache, platform: str, releases: str | None, on_transfer: OnTransfer) -> Bundle:
-    """The bundle from a folder or URL of releases, or else one built here."""
-    if releases is None:
-        return build(cache, platform, on_transfer)
-    from llmgw.artifacts import bundle_releases
-
-    return bundle_releases.receive(cache, platform, releases, on_transfer)
-
-
 def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
     conda.check_platform(platform)
     beat = Meter(f"building the bundle for {platform}", None, on_transfer).beat

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from llmgw import __version__
 from llmgw.artifacts import conda, web
-from llmgw.artifacts.bundle import Bundle
+from llmgw.artifacts.bundle import Bundle, build
 from llmgw.artifacts.cache import CHUNK, Cache, EndedEarly, WrongDigest, explained, key_of
 from llmgw.artifacts.progress import Meter, patiently
 from llmgw.proto.files import OnTransfer
@@ -22,6 +22,13 @@ _DESCRIPTION_LIMIT = 2**16
 
 def _description(platform: str) -> str:
     return f"llmgw-{__version__}-{platform}.json"
+
+
+def obtain(cache: Cache, platform: str, releases: str | None, on_transfer: OnTransfer) -> Bundle:
+    """The bundle from a folder or URL of releases, or else one built here."""
+    if releases is None:
+        return build(cache, platform, on_transfer)
+    return receive(cache, platform, releases, on_transfer)
 
 
 def publish(cache: Cache, bundle: Bundle, platform: str, folder: Path) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from llmgw.config.gateway import GatewaySettings
-from llmgw.relay.server import Bounds
+from llmgw.relay.bounds import Bounds
 
 _DEFAULT = GatewaySettings()
 

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 from llmgw.gateway.body import Body, parse_body
 from llmgw.gateway.estimate import held_tokens
 from llmgw.gateway.table import Key
-from llmgw.relay.share import Share
+from llmgw.relay.bounds import Share
 
 
 class _KeyShare(Share):

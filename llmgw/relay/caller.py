@@ -5,16 +5,13 @@ import socket
 import struct
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 import httptools
 
+from llmgw.relay.bounds import Bounds, Share
 from llmgw.relay.errors import ApiError, too_large
 from llmgw.relay.exchange import Exchange
-from llmgw.relay.share import Share
-
-if TYPE_CHECKING:
-    from llmgw.relay.server import Server
 
 HIGH_WATER = 64 * 1024
 """Unsent bytes at which a caller counts as behind, and bytes read of requests that are not yet wanted."""
@@ -28,12 +25,25 @@ def _busy() -> ApiError:
     return ApiError(503, "gateway_busy", message, retry_after=2)
 
 
+class Acceptor(Protocol):
+    """The server that accepted a connection, as that connection uses it. `Server` explains it."""
+
+    bounds: Bounds
+    callers: set["Caller"]
+    held: int
+    stopping: bool
+    unowned: Share
+
+    def on_head(self, exchange: Exchange) -> None: ...
+    def fail(self, exchange: Exchange, error: ApiError) -> None: ...
+
+
 class Caller(asyncio.Protocol):
     """Reads one connection's requests, and hands them to the server one at a time."""
 
     transport: asyncio.Transport
 
-    def __init__(self, server: "Server") -> None:
+    def __init__(self, server: Acceptor) -> None:
         self.server = server
         self.blocked_since = 0.0
         """Zero while the caller keeps up."""

@@ -1,12 +1,10 @@
 """One request to a server of ours, and its answer."""
 
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from llmgw.relay.bounds import Share
 from llmgw.relay.errors import ApiError
-
-if TYPE_CHECKING:
-    from llmgw.relay.caller import Caller
 
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _REASONS.get(code, b"")) for code in range(200, 600)}
@@ -29,6 +27,21 @@ class Job(Protocol):
 
     def fail(self, error: ApiError) -> None:
         """Ends the work, and the answer with this error."""
+
+
+class Downstream(Protocol):
+    """The connection that an exchange arrived on, as the exchange and its job use it. `Caller` explains it."""
+
+    advancing: bool
+    blocked_since: float
+    last_key: tuple[object, str] | None
+    share: Share
+
+    def advance(self) -> None: ...
+    def answered(self, exchange: "Exchange") -> None: ...
+    def charge_to(self, share: Share) -> None: ...
+    def reset(self) -> None: ...
+    def write(self, data: bytes) -> None: ...
 
 
 class Exchange:
@@ -54,7 +67,7 @@ class Exchange:
         "whole",
     )
 
-    def __init__(self, caller: "Caller") -> None:
+    def __init__(self, caller: Downstream) -> None:
         self.caller = caller
         self.method = self.target = b""
         """The method is empty until the head is in."""

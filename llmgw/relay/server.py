@@ -6,29 +6,11 @@ import ssl
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from llmgw.relay.bounds import Bounds, Share
 from llmgw.relay.caller import Caller
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
-from llmgw.relay.share import Share
-
-
-@dataclass(frozen=True, slots=True)
-class Bounds:
-    """Limits what callers can make a server hold, in bytes and seconds."""
-
-    head: int
-    body: int
-    all_bodies: int
-    silence: float
-    """For a request's whole head, and for each piece of its body."""
-    keep_alive: float
-    stalled: float
-    """How long a caller may leave its answer unread."""
-    tick: float = 1.0
-    each_request: int = 8 * 1024
-    """What a request counts for in `all_bodies` besides its body, so that their number is bounded too."""
 
 
 class Server(ABC):

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable
 
 from llmgw.proto.runner import RUNNER_BODY
+from llmgw.relay.bounds import Bounds
 from llmgw.relay.caller import Caller
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
-from llmgw.relay.server import Bounds, Server
+from llmgw.relay.server import Server
 from llmgw.relay.sockets import notice_dead_peer
 from llmgw.relay.tls import CurrentContext
 from llmgw.runner.revoked import RevokedKeys, key_fingerprint

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from llmgw.artifacts import bundle, bundle_child, bundle_source, conda
+from llmgw.artifacts import bundle, bundle_child, bundle_releases, bundle_source, conda
 from llmgw.artifacts.bundle_source import SITE
 from llmgw.artifacts.cache import Cache
 from llmgw.util.errors import BadInput, Refused, Unavailable
@@ -126,7 +126,7 @@ def test_prefetch_writes_releases_and_only_warns_of_a_missing_exporter(shared_ca
         assert "warning: no node exporter" in cluster.run(*prefetch, "--releases", releases).stderr
         assert "node " not in cluster.run(*prefetch, "--no-bundle").stderr
         assert "--no-bundle" in cluster.run(*prefetch, "--no-bundle", "--releases", releases, status=2).stderr
-    received = bundle.obtain(cache, conda.host_platform(), str(releases), lambda _: None)
+    received = bundle_releases.obtain(cache, conda.host_platform(), str(releases), lambda _: None)
     assert Cache(shared_cache).has(received.blob)
     for folder in (releases, cache.root):
         shutil.rmtree(folder)

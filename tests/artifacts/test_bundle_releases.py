@@ -30,7 +30,7 @@ def published(site, content=b"archive"):
 
 
 def obtain(cache, releases, platform="linux-64"):
-    return bundle.obtain(cache, platform, releases, lambda _: None)
+    return bundle_releases.obtain(cache, platform, releases, lambda _: None)
 
 
 def test_the_bundle_published_last_is_received(cache, site, releases):

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from llmgw.activities.control import bare_machine
 from llmgw.activities.support import implements, in_thread, tell_transfer
-from llmgw.artifacts import bundle, exporter
+from llmgw.artifacts import bundle_releases, exporter
 from llmgw.control import servers
 from llmgw.control.cluster import Cluster
 from llmgw.control.nodes import membership, onboarding
@@ -105,7 +105,9 @@ class Onboard:
     async def install_release(self, session: Session) -> None:
         stored = await self._cluster.store.read(onboarding.under_way, session.onboarding.address)
         cache, releases = self._cluster.cache, stored.options.releases if stored else None
-        release = await in_thread(lambda tell: bundle.obtain(cache, session.platform, releases, tell))
+        release = await in_thread(
+            lambda tell: bundle_releases.obtain(cache, session.platform, releases, tell)
+        )
         async with _shell(session.onboarding) as shell:
             await bare_machine.install(shell, release, cache.path(release.blob.sha256), tell_transfer)
 

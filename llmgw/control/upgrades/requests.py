@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from llmgw.artifacts import bundle, web
+from llmgw.artifacts import bundle_releases, web
 from llmgw.artifacts.cache import Cache
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.names import LOCATION_PREFIX
@@ -20,7 +20,7 @@ MOST_NAMED = 10
 
 
 def obtain(cache: Cache, platform: str, source: str | None, on_transfer: OnTransfer) -> Release:
-    found = bundle.obtain(cache, platform, source, on_transfer)
+    found = bundle_releases.obtain(cache, platform, source, on_transfer)
     return Release(name=found.release, blob=found.blob, unpacked_size=found.unpacked_size)
 
 
