@@ -8,10 +8,10 @@ from functools import partial
 
 from llmgw import __version__
 from llmgw.agent.installs import Installs
-from llmgw.agent.keeper import Runners
+from llmgw.agent.runners import Runners
 from llmgw.agent.storage import Storage
 from llmgw.artifacts.cache import Cache
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.clients.files import FileSources
 from llmgw.clients.servers import KnownServers
 from llmgw.host.inventory import Inventory
@@ -40,7 +40,7 @@ class AgentContext:
         self.storage = Storage(config.data_dir, None if config.cache_dir else self.cache.root)
         self.cache.make_private()
         if not config.cache_dir:
-            self.cache.room.evict = self.storage.free_up
+            self.cache.space.evict = self.storage.free_up
         self.servers = KnownServers(config.servers, config.data_dir / "servers.json")
         self.server = config.servers[0]
         """The one that last took a report."""
@@ -94,8 +94,8 @@ class AgentContext:
 
         for blob in missing if self.config.cache_dir else ():
             # This may be the server's own cache. It could not repair a file whose lock this node held.
-            patiently(partial(sources.wait_for, blob), Meter(what, total, on_transfer).beat)
-        with self.cache.room_for(missing, what):
+            with_heartbeats(partial(sources.wait_for, blob), Meter(what, total, on_transfer).beat)
+        with self.cache.space_for(missing, what):
             for blob in missing:
                 self.cache.write_twice(blob, partial(sources.read, blob), tell)
                 done += blob.size

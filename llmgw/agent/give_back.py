@@ -24,7 +24,7 @@ AFTER_A_FAILURE = 60.0
 async def keep_giving_back(context: AgentContext) -> None:
     while True:
         await asyncio.sleep(EVERY)
-        # The orders are read again for each, since another node may have sent it meanwhile.
+        # The list is read again for each, since another node may have sent it meanwhile.
         for blob in _lost(context):
             try:
                 if blob in _lost(context):
@@ -35,7 +35,7 @@ async def keep_giving_back(context: AgentContext) -> None:
 
 
 def _lost(context: AgentContext) -> list[Blob]:
-    return context.storage.orders.lost if context.storage.orders else []
+    return context.storage.desired.lost if context.storage.desired else []
 
 
 def give_back(context: AgentContext, blob: Blob) -> None:

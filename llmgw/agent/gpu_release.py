@@ -1,6 +1,6 @@
 """Whether a stopped engine's GPU memory has come back. The driver frees it some time after the process ends."""
 
-from llmgw.agent.ledger import Book
+from llmgw.agent.ledger import LedgerState
 from llmgw.host.gpu_memory import ours_and_foreign, unexplained
 from llmgw.host.nvidia import Fault
 from llmgw.host.nvidia_xml import Reading
@@ -8,14 +8,14 @@ from llmgw.proto.fleet import idle_memory
 from llmgw.util.readable import format_size
 
 
-def still_held(replica: str, book: Book, reading: Reading | Fault) -> str | None:
+def still_held(replica: str, state: LedgerState, reading: Reading | Fault) -> str | None:
     """What the release of `replica`'s GPUs waits for. Every process of its engine must have ended."""
     if isinstance(reading, Fault):
         return f"nvidia-smi must confirm that the GPUs' memory is free, but {reading}"
-    entry = book.replicas[replica]
+    entry = state.replicas[replica]
     for card in reading.cards:
         if (uuid := card.gpu.uuid) and uuid in entry.gpus:
-            others = [each for name, each in book.replicas.items() if name != replica and uuid in each.gpus]
+            others = [each for name, each in state.replicas.items() if name != replica and uuid in each.gpus]
             shares = sum(other.gpu_memory or 0 for other in others)
             if held := unexplained(card, entry.foreign_memory.get(uuid, 0), shares):
                 return (

@@ -40,7 +40,7 @@ class Lease(BaseModel):
     posture: DesiredState = DesiredState(want="ours", number=-1)
 
 
-class Book(BaseModel):
+class LedgerState(BaseModel):
     # The gate is a shell script. It expects `slurm.admits` to come first, and a mapping last.
     slurm: Lease = Field(default_factory=Lease)
     replicas: dict[str, Entry] = Field(default_factory=dict)
@@ -52,10 +52,10 @@ class Book(BaseModel):
         return {uuid: index for entry in self.replicas.values() for uuid, index in entry.gpus.items()}
 
 
-def _forget_old_stops(book: Book, kept: int) -> None:
-    for name in list(book.stopped)[:-kept]:
-        if name not in book.replicas:
-            del book.stopped[name]
+def _forget_old_stops(state: LedgerState, kept: int) -> None:
+    for name in list(state.stopped)[:-kept]:
+        if name not in state.replicas:
+            del state.stopped[name]
 
 
 class Ledger:
@@ -69,14 +69,14 @@ class Ledger:
             self._lock.touch(0o600)
         spares.reserve(self._file)
 
-    def read(self) -> Book:
+    def read(self) -> LedgerState:
         try:
             # Twice, because on a full disk the file that a slow reader has open is soon written over.
             with suppress(ValidationError):
-                return Book.model_validate_json(self._file.read_bytes())
-            return Book.model_validate_json(self._file.read_bytes())
+                return LedgerState.model_validate_json(self._file.read_bytes())
+            return LedgerState.model_validate_json(self._file.read_bytes())
         except FileNotFoundError:
-            return Book()
+            return LedgerState()
         except ValidationError:
             # Read as empty, it would hand out GPUs that are in use.
             raise Unavailable(
@@ -84,81 +84,81 @@ class Ledger:
             ) from None
 
     @contextmanager
-    def _editing(self) -> Iterator[Book]:
+    def _editing(self) -> Iterator[LedgerState]:
         with locked(self._lock):
-            book = self.read()
-            before = book.model_dump_json()
-            yield book
-            if book.model_dump_json() != before:
-                self._write(book)
+            state = self.read()
+            before = state.model_dump_json()
+            yield state
+            if state.model_dump_json() != before:
+                self._write(state)
 
-    def _write(self, book: Book) -> None:
+    def _write(self, state: LedgerState) -> None:
         try:
-            write_atomic(self._file, book.model_dump_json())
+            write_atomic(self._file, state.model_dump_json())
         except OSError as error:
             if not spares.is_full(error):
                 raise
-            _forget_old_stops(book, REMEMBERED_WHEN_FULL)
-            write_atomic(self._file, book.model_dump_json())
+            _forget_old_stops(state, REMEMBERED_WHEN_FULL)
+            write_atomic(self._file, state.model_dump_json())
 
     def claim(self, replica: str, entry: Entry, memory_of: Mapping[str, int | None]) -> None:
         """Gives `replica` its GPUs, or refuses. `memory_of` has each GPU's size, by UUID."""
-        with self._editing() as book:
-            if replica in book.stopped:
+        with self._editing() as state:
+            if replica in state.stopped:
                 raise Refused(f"replica {replica} was stopped here, so it is not started again")
-            if replica in book.replicas:
+            if replica in state.replicas:
                 return
-            if book.slurm.has_node:
+            if state.slurm.has_node:
                 raise Refused("Slurm has this node; `llmgw ctl slurm reclaim` takes it back")
             for uuid, index in entry.gpus.items():
-                users = {name: other for name, other in book.replicas.items() if uuid in other.gpus}
+                users = {name: other for name, other in state.replicas.items() if uuid in other.gpus}
                 shares = [user.gpu_memory for user in (entry, *users.values())]
                 if users and (None in shares or sum(share or 0 for share in shares) > (memory_of[uuid] or 0)):
                     raise Refused(f"GPU {index} has no room: it belongs to {', '.join(sorted(users))}")
-            book.replicas[replica] = entry
+            state.replicas[replica] = entry
 
     def port_of(self, replica: str, choose: Callable[[Collection[int | None]], int]) -> int:
         """The same one every time. `choose` is given those of the other replicas."""
-        with self._editing() as book:
-            if (entry := book.replicas.get(replica)) is None:
+        with self._editing() as state:
+            if (entry := state.replicas.get(replica)) is None:
                 raise Refused(f"replica {replica} was stopped here, so it is not started again")
-            port = entry.port or choose({other.port for other in book.replicas.values()})
-            book.replicas[replica] = entry.model_copy(update={"port": port})
+            port = entry.port or choose({other.port for other in state.replicas.values()})
+            state.replicas[replica] = entry.model_copy(update={"port": port})
             return port
 
     def mark_stopped(self, replica: str) -> None:
         """Also for a replica that was never started, whose start may be on its way."""
-        with self._editing() as book:
-            book.stopped.setdefault(replica, time.time())
-            _forget_old_stops(book, REMEMBERED)
+        with self._editing() as state:
+            state.stopped.setdefault(replica, time.time())
+            _forget_old_stops(state, REMEMBERED)
 
     def release(self, replica: str) -> None:
-        with self._editing() as book:
-            book.replicas.pop(replica, None)
+        with self._editing() as state:
+            state.replicas.pop(replica, None)
 
     def expect(self, desired: DesiredState) -> None:
-        """Ignores one that is older than the book's. The changes below do nothing for any but the newest."""
-        with self._editing() as book:
-            if desired.number >= book.slurm.posture.number:
-                book.slurm.posture = desired
+        """Ignores one that is older than the ledger's. The changes below do nothing for any but the newest."""
+        with self._editing() as state:
+            if desired.number >= state.slurm.posture.number:
+                state.slurm.posture = desired
 
     def give_to_slurm(self, desired: DesiredState) -> int:
         """Returns how many replicas keep it from doing so."""
-        with self._editing() as book:
-            if book.slurm.posture == desired and not book.replicas:
-                admits = desired.want == "open" or book.slurm.admits
-                book.slurm = Lease(admits=admits, has_node=True, posture=desired)
-            return len(book.replicas)
+        with self._editing() as state:
+            if state.slurm.posture == desired and not state.replicas:
+                admits = desired.want == "open" or state.slurm.admits
+                state.slurm = Lease(admits=admits, has_node=True, posture=desired)
+            return len(state.replicas)
 
     def shut_gate(self, desired: DesiredState) -> None:
-        with self._editing() as book:
-            if book.slurm.posture == desired and desired.want != "open":
-                book.slurm.admits = False
+        with self._editing() as state:
+            if state.slurm.posture == desired and desired.want != "open":
+                state.slurm.admits = False
 
     def take_from_slurm(self, desired: DesiredState, *, cleared: bool = True) -> bool:
         """The caller has seen that no job is left and that none can start."""
-        with self._editing() as book:
-            if book.slurm.posture != desired or (book.slurm.has_node and desired.want != "ours"):
+        with self._editing() as state:
+            if state.slurm.posture != desired or (state.slurm.has_node and desired.want != "ours"):
                 return False
-            book.slurm = Lease(cleared=cleared, posture=desired)
+            state.slurm = Lease(cleared=cleared, posture=desired)
             return True

@@ -136,5 +136,5 @@ class Reporter:
         if not isinstance(reply := await call.read(), bytes):
             raise Refused("it closed the stream")
         if reply:
-            self.context.storage.orders = orders = agent_api.Orders.model_validate_json(reply)
-            await asyncio.to_thread(self.context.servers.learn, orders.servers)
+            self.context.storage.desired = desired = agent_api.DesiredState.model_validate_json(reply)
+            await asyncio.to_thread(self.context.servers.learn, desired.servers)

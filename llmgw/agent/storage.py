@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from llmgw.agent.failed_logs import FailedLogs
 from llmgw.agent.installs import Installs
-from llmgw.host.room import reserve_of
-from llmgw.proto.agent_api import Orders
+from llmgw.host.disk_space import reserve_of
+from llmgw.proto.agent_api import DesiredState
 from llmgw.proto.runner import SPEC_FILE
 from llmgw.util.errors import Refused
 from llmgw.util.files import write_atomic
@@ -48,7 +48,7 @@ class Storage:
         self._fetching: Counter[str] = Counter()
         self._fetched_at: dict[str, float] = {}
         """By a clock that cannot be set, unlike the files' own times."""
-        self.orders: Orders | None = None
+        self.desired: DesiredState | None = None
         """Until a server has said which models exist, all weights count as wanted."""
 
     def note_weights(self, model: str, digests: Iterable[str]) -> None:
@@ -86,7 +86,7 @@ class Storage:
     def free_up(self, goal: int) -> bool:
         """Whether that many bytes are free afterwards."""
         # A node that is out of service, as when it is lent, will need its weights again when it returns.
-        away = self.orders is None or self.orders.away
+        away = self.desired is None or self.desired.away
         return self._evict(goal, even_wanted=not away)
 
     def make_room(self, size: int, what: str) -> None:
@@ -108,8 +108,8 @@ class Storage:
                 log.info("removing %s to free disk space", item.path)
                 if item.path.is_dir():
                     # Renamed first, so that a crash leaves no half of an install under its name.
-                    doomed = item.path.with_name(f"removed-{time.time_ns()}")
-                    shutil.rmtree(item.path.rename(doomed), ignore_errors=True)
+                    renamed = item.path.with_name(f"removed-{time.time_ns()}")
+                    shutil.rmtree(item.path.rename(renamed), ignore_errors=True)
                 else:
                     item.path.unlink(missing_ok=True)
             return self._free() >= goal
@@ -123,7 +123,7 @@ class Storage:
         wanted = {
             digest
             for model, digests in self._weights().items()
-            if self.orders is None or model in self.orders.models
+            if self.desired is None or model in self.desired.models
             for digest in digests
         }
         paths = [

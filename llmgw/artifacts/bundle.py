@@ -12,7 +12,7 @@ from pydantic import Field
 from llmgw import __version__
 from llmgw.artifacts import bundle_source, child, conda
 from llmgw.artifacts.cache import Cache, explained, key_of
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob, OnTransfer
 
@@ -55,7 +55,7 @@ class _Built(Message):
 def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
     conda.check_platform(platform)
     beat = Meter(f"building the bundle for {platform}", None, on_transfer).beat
-    needs = patiently(bundle_source.dependencies, beat)
+    needs = with_heartbeats(bundle_source.dependencies, beat)
     base_key, source = key_of(_BASE_VERSION, PYTHON, needs), bundle_source.digest()
 
     def known() -> Bundle | None:
@@ -78,14 +78,14 @@ def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
         try:
             bases = (entry.base for entry in _entries(cache, platform) if entry.base.key == base_key)
             if not (base := next((b for b in bases if cache.gather([b.blob], on_transfer)), None)):
-                cache.need_room(_BUILD_ROOM, "building the bundle")
+                cache.need_space(_BUILD_ROOM, "building the bundle")
                 lock = conda.fetch(cache, PYTHON, platform, on_transfer)
                 conda.install(cache, lock, work / "python", on_transfer)
                 what = f"gathering the bundle's packages for {platform}"
                 made = child.run(_CHILD, request | {"do": "base", **needs}, what, on_transfer)
                 base = _Base(key=base_key, **made)
                 _record(cache, platform, _Entry(source=source, base=base))
-            cache.need_room(base.blob.size, "the bundle")
+            cache.need_space(base.blob.size, "the bundle")
             what = f"packing the bundle for {platform}"
             made = child.run(_CHILD, request | {"do": "whole", "base": base.blob.sha256}, what, on_transfer)
         finally:

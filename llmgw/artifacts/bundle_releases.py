@@ -12,7 +12,7 @@ from llmgw import __version__
 from llmgw.artifacts import conda, web
 from llmgw.artifacts.bundle import Bundle, build
 from llmgw.artifacts.cache import CHUNK, Cache, EndedEarly, WrongDigest, explained, key_of
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto.files import OnTransfer
 from llmgw.util.errors import NotFound, Refused, Unavailable
 from llmgw.util.files import write_atomic
@@ -109,7 +109,7 @@ def _from_url(cache: Cache, platform: str, releases: str, on_transfer: OnTransfe
     with web.new_client() as client:
         try:
             # Asked each time, because a version can be published again.
-            content = patiently(lambda: describe(client), Meter(name, None, on_transfer).beat)
+            content = with_heartbeats(lambda: describe(client), Meter(name, None, on_transfer).beat)
         except Unavailable:
             if (last := cache.recall("releases", key, Bundle)) and cache.gather([last.blob], on_transfer):
                 return last

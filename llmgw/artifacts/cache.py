@@ -21,8 +21,8 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from llmgw.artifacts import digests
-from llmgw.artifacts.progress import Meter, patiently, read_ahead
-from llmgw.host.room import Room
+from llmgw.artifacts.progress import Meter, read_ahead, with_heartbeats
+from llmgw.host.disk_space import DiskSpace
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.util.errors import BadInput, Unavailable
 from llmgw.util.files import explain, private_dir, write_atomic
@@ -122,7 +122,7 @@ def read_file(path: Path, offset: int) -> Iterator[bytes]:
 class Cache:
     def __init__(self, root: Path, kept: Path | None = None) -> None:
         self.root = Path(root).absolute()
-        self.room = Room(self.root)
+        self.space = DiskSpace(self.root)
         self.kept = Cache(kept) if kept else None
         """A server's second home for copies of `file:` models, which outlives the deletion of the cache."""
         self.on_lost: Callable[[str, list[Blob]], None] = lambda source, blobs: None
@@ -195,13 +195,13 @@ class Cache:
             return blob.size
         return min(_size(self.root / "partial" / blob.sha256) or 0, blob.size)
 
-    def room_for(self, blobs: Iterable[Blob], what: str) -> AbstractContextManager[None]:
+    def space_for(self, blobs: Iterable[Blob], what: str) -> AbstractContextManager[None]:
         """Books the space that the blobs still need, and keeps them from eviction meanwhile."""
 
         def lacking(blob: Blob) -> int:
             return blob.size - self.held(blob)
 
-        return self.room.book({blob.sha256: bind(lacking, blob) for blob in blobs}, what)
+        return self.space.book({blob.sha256: bind(lacking, blob) for blob in blobs}, what)
 
     def receive(self, blob: Blob, read_from: ReadFrom, on_transfer: OnTransfer) -> Path:
         """Has a sound copy of the blob in the cache, and returns its path. The source is the last resort."""
@@ -219,7 +219,7 @@ class Cache:
             meter.done = self.held(blob)
             meter.beat()
 
-        with self.room_for([blob], blob.name), self.lock(blob.sha256, wait):
+        with self.space_for([blob], blob.name), self.lock(blob.sha256, wait):
             if not self.has(blob):
                 partial = self.folder("partial") / blob.sha256
                 resumed = self.held(blob) > 0
@@ -247,7 +247,7 @@ class Cache:
         with explained(self.root):
             partial.touch()
         meter.done = flushed = offset = _size(partial) or 0
-        wrote = self.room.watch(blob.name)
+        wrote = self.space.watch(blob.name)
         meter.report()
         digest = self._hash(partial, meter.beat)
         if offset < blob.size:
@@ -309,7 +309,7 @@ class Cache:
                 os.fsync(file.fileno())
 
         # Flushing gigabytes to a slow disk can outlast a heartbeat's timeout.
-        patiently(sync, beat)
+        with_heartbeats(sync, beat)
 
     def _publish(self, file: Path, sha256: str) -> None:
         with explained(self.root):
@@ -317,8 +317,8 @@ class Cache:
             file.replace(self.folder("blobs") / sha256)
             (self.root / "damaged" / sha256).unlink(missing_ok=True)
 
-    def need_room(self, size: int, what: str) -> None:
-        self.room.need(size, what)
+    def need_space(self, size: int, what: str) -> None:
+        self.space.need(size, what)
 
     def folder(self, *names: str) -> Path:
         path = self.root.joinpath(*names)

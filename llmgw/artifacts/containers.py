@@ -11,7 +11,7 @@ from typing import Literal
 from llmgw.artifacts import conda, web
 from llmgw.artifacts import github as releases
 from llmgw.artifacts.cache import Cache, WrongDigest
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.util.errors import BadInput, Refused, did_you_mean
@@ -114,8 +114,8 @@ def fetch(
         try:
             if name == PYXIS:
                 beat = Meter(name, None, on_transfer).beat
-                return patiently(lambda: cache.put(name, _source(github, digests[name])), beat)
-            return releases.fetch(cache, release, name, on_transfer, sha256=digests[name], insist=True)
+                return with_heartbeats(lambda: cache.put(name, _source(github, digests[name])), beat)
+            return releases.fetch(cache, release, name, on_transfer, sha256=digests[name], retry_now=True)
         except WrongDigest:
             raise Refused(
                 f"{name} does not have the digest {digests[name]} and was discarded; check the digest, and "

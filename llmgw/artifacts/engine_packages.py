@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from llmgw.artifacts import conda, github, package_sets, web
 from llmgw.artifacts.cache import Cache
-from llmgw.artifacts.package_sets import Ask, Listed
+from llmgw.artifacts.package_sets import ListedWheel, Requirements
 from llmgw.config.server import ServerConfig
 from llmgw.engines import cuda, toolchain
 from llmgw.engines.packages import CondaPackage, ReleasedWheel, Wheels
@@ -50,7 +50,7 @@ def _from_conda(
 
 def resolve(
     cache: Cache, config: ServerConfig, target: Target, on_transfer: OnTransfer
-) -> tuple[Ask, list[Listed]]:
+) -> tuple[Requirements, list[ListedWheel]]:
     """Of the wheels, it downloads only the one from a GitHub release."""
     title, index = str(target), config.package_index
     wanted = ENGINES[target.engine].builds.packages(target.version, target.build)
@@ -62,11 +62,13 @@ def resolve(
             sorted({each.name for each in torch}),
             f"{config.pytorch_index.rstrip('/')}/{wanted.released.torch_build}",
         )
-        ask = Ask(
+        ask = Requirements(
             title, list(map(str, torch)), target.platform, index, tied=tied, tied_to=tied_to, given=wheel
         )
     else:
-        ask = Ask(title, [wanted.requirement], target.platform, index, prereleases=wanted.prereleases)
+        ask = Requirements(
+            title, [wanted.requirement], target.platform, index, prereleases=wanted.prereleases
+        )
     try:
         return ask, package_sets.resolve(cache, ask, target.glibc, on_transfer)
     except NotFound as error:
@@ -92,7 +94,7 @@ def _released_wheel(
             f"{ENGINES[target.engine].title}'s release {release.tag} has no {wanted.described_as} for "
             f"{target.platform} with glibc {target.glibc}. {wanted.way_out}"
         )
-    file = Listed(name=name, url=release.url(name), size=assets[name].size, sha256=assets[name].sha256)
+    file = ListedWheel(name=name, url=release.url(name), size=assets[name].size, sha256=assets[name].sha256)
     with web.new_client() as client:
         blob = package_sets.describe(cache, client, file, on_transfer)
         web.download(cache, client, name, [(blob, file.url)], on_transfer)

@@ -7,7 +7,7 @@ import zlib
 from llmgw.artifacts import conda
 from llmgw.artifacts import github as releases
 from llmgw.artifacts.cache import Cache, explained
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.util.errors import Refused
 
@@ -19,16 +19,20 @@ _ARCHITECTURES = {"linux-64": "amd64", "linux-aarch64": "arm64"}
 _SIZE_LIMIT = 128 * 2**20
 
 
-def fetch(cache: Cache, platform: str, github: str, on_transfer: OnTransfer, *, insist: bool = False) -> Blob:
+def fetch(
+    cache: Cache, platform: str, github: str, on_transfer: OnTransfer, *, retry_now: bool = False
+) -> Blob:
     """The program itself."""
     conda.check_platform(platform)
     folder = f"{_PROGRAM}-{VERSION}.linux-{_ARCHITECTURES[platform]}"
     release = releases.Release(github, REPOSITORY, f"v{VERSION}")
-    archive = releases.fetch(cache, release, f"{folder}.tar.gz", on_transfer, insist=insist)
+    archive = releases.fetch(cache, release, f"{folder}.tar.gz", on_transfer, retry_now=retry_now)
     program = cache.recall("exporter", archive.sha256, Blob)
     if program is None or cache.verify([program], on_transfer):
         beat = Meter(f"unpacking {archive.name}", None, on_transfer).beat
-        program = patiently(lambda: cache.put(_PROGRAM, _take(cache, archive, f"{folder}/{_PROGRAM}")), beat)
+        program = with_heartbeats(
+            lambda: cache.put(_PROGRAM, _take(cache, archive, f"{folder}/{_PROGRAM}")), beat
+        )
         cache.remember("exporter", archive.sha256, program)
     return program
 

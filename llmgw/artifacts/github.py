@@ -11,14 +11,14 @@ from pydantic import Field, ValidationError
 
 from llmgw.artifacts import web
 from llmgw.artifacts.cache import Cache, key_of
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.util.errors import NotFound, Refused, Unavailable
 
 ANSWER_SECONDS = 6.0
 """How long it may take to learn a file's checksum and size. A firewall that drops packets never says no."""
-REST_SECONDS = 300.0
+RETRY_AFTER = 300.0
 """How long a server that did not answer is left alone, so that each node does not wait for it again."""
 
 _SUMS_LIMIT = 2**20
@@ -64,7 +64,7 @@ def assets(cache: Cache, release: Release, on_transfer: OnTransfer) -> list[Asse
     web.shown(release.base, "`github` in the server's configuration")
     beat = Meter(title, None, on_transfer).beat
 
-    def judge(response: httpx.Response) -> None:
+    def raise_for_status(response: httpx.Response) -> None:
         if response.status_code != 404:
             raise Unavailable(
                 f"{response.url.netloc.decode()} answered {response.status_code} for {title}; "
@@ -72,13 +72,16 @@ def assets(cache: Cache, release: Release, on_transfer: OnTransfer) -> list[Asse
             )
 
     def read() -> bytes:
-        with web.new_client() as client, web.get(client, release.api_url, title, judge) as response:
+        with (
+            web.new_client() as client,
+            web.get(client, release.api_url, title, raise_for_status) as response,
+        ):
             return response.read()
 
     with cache.lock(key, beat):
         if not ((listing := cache.recall("releases", key, _Listing)) and listing.assets):
             try:
-                listing = _Listing.model_validate_json(patiently(read, beat))
+                listing = _Listing.model_validate_json(with_heartbeats(read, beat))
             except ValidationError:
                 raise Refused(
                     f"the answer for {title} is not GitHub's; check the mirror or proxy that sent it"
@@ -91,7 +94,7 @@ def forget_assets(cache: Cache, release: Release) -> None:
     cache.remember("releases", key_of(release.api_url), _Listing(assets=[]))
 
 
-class _Silence(Message):
+class _Outage(Message):
     since: float
     reason: str
 
@@ -104,11 +107,11 @@ def fetch(
     *,
     sums: str = "sha256sums.txt",
     sha256: str | None = None,
-    insist: bool = False,
+    retry_now: bool = False,
 ) -> Blob:
     """The file, checked against `sha256` or else the release's list `sums`.
 
-    `insist` asks even a server that has just been silent.
+    `retry_now` asks even a server that has just been silent.
     """
     key, server = key_of(release.url(name), sha256), key_of(release.base.rstrip("/"))
 
@@ -123,19 +126,19 @@ def fetch(
     with cache.lock(key, beat):
         if blob := known():
             return blob
-        silence = cache.recall("silent", server, _Silence)
-        if silence and not insist and 0 <= (age := time.time() - silence.since) < REST_SECONDS:
-            raise Unavailable(f"{silence.reason} (not tried again for {REST_SECONDS - age:.0f} s)")
+        outage = cache.recall("silent", server, _Outage)
+        if outage and not retry_now and 0 <= (age := time.time() - outage.since) < RETRY_AFTER:
+            raise Unavailable(f"{outage.reason} (not tried again for {RETRY_AFTER - age:.0f} s)")
         with web.new_client() as client:
             try:
-                blob = patiently(
+                blob = with_heartbeats(
                     lambda: _describe(client, release, name, sums, sha256), _limit(release, beat)
                 )
             except Unavailable as error:
-                cache.remember("silent", server, _Silence(since=time.time(), reason=str(error)))
+                cache.remember("silent", server, _Outage(since=time.time(), reason=str(error)))
                 raise
-            if silence:
-                cache.remember("silent", server, _Silence(since=0, reason=""))
+            if outage:
+                cache.remember("silent", server, _Outage(since=0, reason=""))
             web.download(cache, client, name, [(blob, release.url(name))], on_transfer)
         cache.remember("github", key, blob)
         return blob
@@ -159,7 +162,7 @@ def _limit(release: Release, beat: Callable[[], None]) -> Callable[[], None]:
 def _describe(client: httpx.Client, release: Release, name: str, sums: str, sha256: str | None) -> Blob:
     title = f"{release.repository} {release.tag}"
 
-    def judge(response: httpx.Response) -> None:
+    def raise_for_status(response: httpx.Response) -> None:
         host, status = response.url.netloc.decode(), response.status_code
         if status == 404:
             raise NotFound(
@@ -170,7 +173,7 @@ def _describe(client: httpx.Client, release: Release, name: str, sums: str, sha2
         raise Unavailable(f"{host} answered {status} for {title}; check the firewall and HTTPS_PROXY")
 
     if sha256 is None:
-        listing = b"".join(web.read_range(client, release.url(sums), sums, judge, 0, _SUMS_LIMIT))
+        listing = b"".join(web.read_range(client, release.url(sums), sums, raise_for_status, 0, _SUMS_LIMIT))
         line = re.search(
             rb"^([0-9a-f]{64}) [ *]" + re.escape(name.encode()) + rb"\r?$", listing, re.MULTILINE
         )
@@ -179,7 +182,7 @@ def _describe(client: httpx.Client, release: Release, name: str, sums: str, sha2
                 f"{sums} of {title} has no checksum for {name}; check the mirror or proxy that sent it"
             )
         sha256 = line[1].decode()
-    with web.get(client, release.url(name), name, judge) as response:
+    with web.get(client, release.url(name), name, raise_for_status) as response:
         size = response.headers.get("Content-Length", "")
     if not size.isdecimal():
         raise Refused(

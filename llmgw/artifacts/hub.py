@@ -56,7 +56,7 @@ class Hub:
     def __exit__(self, *_: object) -> None:
         self.client.close()
 
-    def judge(self, response: httpx.Response) -> None:
+    def raise_for_status(self, response: httpx.Response) -> None:
         if response.history and response.url.netloc != response.history[0].url.netloc:
             # The address that the Hub gave has expired, and asking again gives a new one.
             raise Unavailable(f"the Hub's storage answered {response.status_code} for {self.repository}")
@@ -78,7 +78,7 @@ class Hub:
 
     def _ask(self, url: str) -> tuple[Any, str | None]:
         """An answer of the API, and the address of its next page."""
-        with web.get(self.client, url, self.repository, self.judge) as response:
+        with web.get(self.client, url, self.repository, self.raise_for_status) as response:
             body = bytearray()
             for chunk in response.iter_bytes():
                 body += chunk
@@ -151,7 +151,9 @@ class HubTree(Tree):
 
     def _read(self, name: str, start: int, count: int) -> bytes:
         hub = self._hub
-        content = b"".join(web.read_range(hub.client, hub.url(name), name, hub.judge, start, start + count))
+        content = b"".join(
+            web.read_range(hub.client, hub.url(name), name, hub.raise_for_status, start, start + count)
+        )
         if len(content) != count:
             raise Unavailable(f"{name} of {self.label} arrived cut short; try again")
         return content

@@ -17,7 +17,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from llmgw.artifacts import child, web, wheels
 from llmgw.artifacts.cache import Cache, key_of
-from llmgw.artifacts.progress import Meter, patiently, read_ahead
+from llmgw.artifacts.progress import Meter, read_ahead, with_heartbeats
 from llmgw.engines.cuda import numbers
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob, OnTransfer
@@ -30,7 +30,7 @@ _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 @dataclass(frozen=True)
-class Ask:
+class Requirements:
     title: str
     requirements: list[str]
     platform: str
@@ -51,7 +51,7 @@ class Ask:
         return key_of(asdict(self) | indexes | {"given": self.given and self.given.sha256})
 
 
-class Listed(Message):
+class ListedWheel(Message):
     """A wheel as its index describes it. Not every index gives sizes and digests."""
 
     name: str
@@ -61,7 +61,7 @@ class Listed(Message):
 
 
 class _Resolved(Message):
-    sets: list[list[Listed]] = []  # noqa: RUF012 - pydantic copies it
+    sets: list[list[ListedWheel]] = []  # noqa: RUF012 - pydantic copies it
     """The first that a machine can run is used, so its answer never changes."""
 
 
@@ -90,39 +90,44 @@ def best(names: list[str], platform: str, glibc: str) -> str | None:
     return min(found)[1] if found else None
 
 
-def resolve(cache: Cache, ask: Ask, glibc: str, on_transfer: OnTransfer) -> list[Listed]:
+def resolve(cache: Cache, needs: Requirements, glibc: str, on_transfer: OnTransfer) -> list[ListedWheel]:
     """Downloads only metadata. Raises `NotFound` if no set of wheels will do."""
 
-    def resolved() -> list[list[Listed]]:
-        return (cache.recall("wheels", ask.key, _Resolved) or _Resolved()).sets
+    def resolved() -> list[list[ListedWheel]]:
+        return (cache.recall("wheels", needs.key, _Resolved) or _Resolved()).sets
 
-    def known() -> list[Listed] | None:
-        fitting = (s for s in resolved() if all(best([wheel.name], ask.platform, glibc) for wheel in s))
+    def known() -> list[ListedWheel] | None:
+        fitting = (s for s in resolved() if all(best([wheel.name], needs.platform, glibc) for wheel in s))
         return next(fitting, None)
 
     if (listed := known()) is None:
-        with cache.lock(ask.key, Meter(f"resolving {ask.title}", None, on_transfer).beat):
+        with cache.lock(needs.key, Meter(f"resolving {needs.title}", None, on_transfer).beat):
             if (listed := known()) is None:
-                listed = _ask_uv(cache, ask, glibc, on_transfer)
-                cache.remember("wheels", ask.key, _Resolved(sets=[*resolved(), listed]))
+                listed = _ask_uv(cache, needs, glibc, on_transfer)
+                cache.remember("wheels", needs.key, _Resolved(sets=[*resolved(), listed]))
     return listed
 
 
-def _ask_uv(cache: Cache, ask: Ask, glibc: str, on_transfer: OnTransfer) -> list[Listed]:
+def _ask_uv(cache: Cache, needs: Requirements, glibc: str, on_transfer: OnTransfer) -> list[ListedWheel]:
     minor = max((each for each in _UV_GLIBCS if each <= numbers(glibc)[1]), default=_UV_GLIBCS[0])
-    request = asdict(ask) | {"do": "resolve", "cache": str(cache.root), "given": None}
-    request["platform"] = f"{_MACHINES[ask.platform]}-manylinux_2_{minor}"
-    if ask.given:
+    request = asdict(needs) | {"do": "resolve", "cache": str(cache.root), "given": None}
+    request["platform"] = f"{_MACHINES[needs.platform]}-manylinux_2_{minor}"
+    if needs.given:
         # uv reads a wheel's tags from its name, which a blob lacks.
-        link = cache.folder("named", ask.given.sha256) / ask.given.name
+        link = cache.folder("named", needs.given.sha256) / needs.given.name
         link.unlink(missing_ok=True)
-        link.symlink_to(cache.path(ask.given.sha256))
-        request["requirements"] = [f"{ask.given.name.partition('-')[0]} @ {link.as_uri()}", *ask.requirements]
-    packages = child.run(wheels.CHILD, request, f"resolving {ask.title}", on_transfer)
-    return [_pick(each, ask.platform, glibc) for each in packages if not (ask.given and "archive" in each)]
+        link.symlink_to(cache.path(needs.given.sha256))
+        request["requirements"] = [
+            f"{needs.given.name.partition('-')[0]} @ {link.as_uri()}",
+            *needs.requirements,
+        ]
+    packages = child.run(wheels.CHILD, request, f"resolving {needs.title}", on_transfer)
+    return [
+        _pick(each, needs.platform, glibc) for each in packages if not (needs.given and "archive" in each)
+    ]
 
 
-def _pick(package: dict[str, Any], platform: str, glibc: str) -> Listed:
+def _pick(package: dict[str, Any], platform: str, glibc: str) -> ListedWheel:
     files = {
         unquote(httpx.URL(each["url"]).path.rpartition("/")[2]): each
         for each in package.get("wheels", [])
@@ -132,7 +137,7 @@ def _pick(package: dict[str, Any], platform: str, glibc: str) -> Listed:
         raise Refused(f"no http:// or https:// index has a wheel of {package['name']} for {platform}")
     file = files[name]
     url = str(httpx.URL(file["url"]).copy_with(userinfo=b"", fragment=None))
-    return Listed(name=name, url=url, size=file.get("size"), sha256=file.get("hashes", {}).get("sha256"))
+    return ListedWheel(name=name, url=url, size=file.get("size"), sha256=file.get("hashes", {}).get("sha256"))
 
 
 class _IndexAuth(httpx.Auth):
@@ -149,23 +154,25 @@ class _IndexAuth(httpx.Auth):
         yield request
 
 
-def fetch(cache: Cache, ask: Ask, listed: list[Listed], on_transfer: OnTransfer) -> list[Blob]:
+def fetch(
+    cache: Cache, needs: Requirements, listed: list[ListedWheel], on_transfer: OnTransfer
+) -> list[Blob]:
     """Brings a resolved set into the cache."""
     env = child.uv_environment()
     names = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL")
-    words = " ".join([ask.index or "", ask.tied_to or "", *(env.get(name, "") for name in names)])
+    words = " ".join([needs.index or "", needs.tied_to or "", *(env.get(name, "") for name in names)])
     with web.new_client() as client:
         client.auth = _IndexAuth(re.findall(r"https?://\S+", words))
         try:
             files = [(describe(cache, client, wheel, on_transfer), wheel.url) for wheel in listed]
-            web.download(cache, client, ask.title, files, on_transfer)
+            web.download(cache, client, needs.title, files, on_transfer)
         except NotFound as error:
-            cache.remember("wheels", ask.key, _Resolved())
-            raise Refused(f"{error}; the next attempt resolves {ask.title} afresh") from None
-    return [blob for blob, _ in files] + ([ask.given] if ask.given else [])
+            cache.remember("wheels", needs.key, _Resolved())
+            raise Refused(f"{error}; the next attempt resolves {needs.title} afresh") from None
+    return [blob for blob, _ in files] + ([needs.given] if needs.given else [])
 
 
-def describe(cache: Cache, client: httpx.Client, file: Listed, on_transfer: OnTransfer) -> Blob:
+def describe(cache: Cache, client: httpx.Client, file: ListedWheel, on_transfer: OnTransfer) -> Blob:
     """Learns what the listing left out. A file with no digest is downloaded, and held to its digest since."""
     if file.size is not None and file.sha256:
         return Blob(name=file.name, size=file.size, sha256=file.sha256)
@@ -180,7 +187,7 @@ def describe(cache: Cache, client: httpx.Client, file: Listed, on_transfer: OnTr
 
     with cache.lock(key, meter.beat):
         if (blob := cache.recall("pins", key, Blob)) is None:
-            total = patiently(size, meter.beat) if file.size is None else file.size
+            total = with_heartbeats(size, meter.beat) if file.size is None else file.size
             if file.sha256:
                 blob = Blob(name=file.name, size=total, sha256=file.sha256)
             else:
@@ -190,14 +197,14 @@ def describe(cache: Cache, client: httpx.Client, file: Listed, on_transfer: OnTr
 
 
 def _first_download(
-    cache: Cache, client: httpx.Client, file: Listed, key: str, total: int, on_transfer: OnTransfer
+    cache: Cache, client: httpx.Client, file: ListedWheel, key: str, total: int, on_transfer: OnTransfer
 ) -> Blob:
     partial = cache.folder("partial") / key
     with partial.open("ab") as out:
         start = out.tell()
         meter = Meter(file.name, total, on_transfer, start)
-        cache.need_room(total - start, file.name)
-        wrote = cache.room.watch(file.name)
+        cache.need_space(total - start, file.name)
+        wrote = cache.space.watch(file.name)
         if start < total:
             chunks = read_ahead(lambda: web.read_range(client, file.url, file.name, None, start), meter.beat)
             with closing(chunks):
@@ -209,7 +216,7 @@ def _first_download(
     if meter.done < total:
         raise Unavailable(f"{file.name} ended after {meter.done} of {total} bytes")
     # With no digest to tell, the archive's own checksums keep a damaged file from being pinned for ever.
-    if meter.done > total or not patiently(lambda: _sound(partial), meter.beat):
+    if meter.done > total or not with_heartbeats(lambda: _sound(partial), meter.beat):
         partial.unlink()
         raise Unavailable(f"{file.name} arrived damaged and was discarded")
     return cache.adopt(partial, file.name, meter.beat)

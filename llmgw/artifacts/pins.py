@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from llmgw.artifacts import child, web
 from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.hub import COMMIT, Hub, NotTheHub
-from llmgw.artifacts.progress import patiently
+from llmgw.artifacts.progress import with_heartbeats
 from llmgw.proto.weights import Adapter, Selection, Source, Weights
 from llmgw.util.errors import BadInput, LlmgwError, Refused, Unavailable
 
@@ -111,12 +111,14 @@ def _is_offered(text: str) -> bool:
         # Anyone may list a gated repository, so only a download shows that the token still opens it.
         files = hub.files()
         name = max(files, key=lambda name: files[name].size, default="")
-        return bool(name and list(web.read_range(hub.client, hub.url(name), name, hub.judge, 0, 1)))
+        return bool(
+            name and list(web.read_range(hub.client, hub.url(name), name, hub.raise_for_status, 0, 1))
+        )
 
     try:
         source = parse(text)
         with Hub(source.location, source.revision) as hub:
-            return patiently(lambda: read_a_byte(hub), _within(_PROBE_SECONDS, "the Hub"))
+            return with_heartbeats(lambda: read_a_byte(hub), _within(_PROBE_SECONDS, "the Hub"))
     except LlmgwError:
         return False
 
@@ -124,7 +126,7 @@ def _is_offered(text: str) -> bool:
 def _commit(source: Source) -> str:
     with Hub(source.location, source.revision) as hub:
         try:
-            return patiently(lambda: _commit_through_faults(hub), _within(COMMIT_SECONDS, "the Hub"))
+            return with_heartbeats(lambda: _commit_through_faults(hub), _within(COMMIT_SECONDS, "the Hub"))
         except LlmgwError as error:
             # A site's firewall refuses the connection, or answers in the Hub's place.
             cut_off = isinstance(error, web.Unreachable | NotTheHub | Refused)

@@ -12,7 +12,7 @@ from typing import TypeVar
 from llmgw.proto.files import OnTransfer, Transfer
 
 BEAT_SECONDS = 0.2
-_SIDE_BY_SIDE = 4
+_AT_ONCE = 4
 
 _Item = TypeVar("_Item")
 
@@ -77,7 +77,7 @@ def read_ahead(start: Callable[[], Iterable[_Item]], beat: Callable[[], None]) -
         abandoned.set()
 
 
-def patiently(work: Callable[[], _Item], beat: Callable[[], None]) -> _Item:
+def with_heartbeats(work: Callable[[], _Item], beat: Callable[[], None]) -> _Item:
     """Makes one call that blocks, beating until it returns."""
     (result,) = read_ahead(lambda: [work()], beat)
     return result
@@ -87,7 +87,7 @@ class _Abandoned(Exception):
     pass
 
 
-def side_by_side(
+def in_parallel(
     what: str,
     total: int,
     jobs: Sequence[tuple[int, Callable[[OnTransfer], object]]],
@@ -106,7 +106,7 @@ def side_by_side(
         jobs[index][1](note)
 
     on_transfer(Transfer(what=what, done=sum(done), total=total))
-    pool = ThreadPoolExecutor(_SIDE_BY_SIDE)
+    pool = ThreadPoolExecutor(_AT_ONCE)
     try:
         running = {pool.submit(run, index) for index in range(len(jobs))}
         while running:

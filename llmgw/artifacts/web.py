@@ -10,13 +10,13 @@ import httpx
 
 from llmgw import __version__
 from llmgw.artifacts.cache import Cache
-from llmgw.artifacts.progress import side_by_side
+from llmgw.artifacts.progress import in_parallel
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
 
 _ATTEMPTS = 3
 
-Judge = Callable[[httpx.Response], None]
+RaiseForStatus = Callable[[httpx.Response], None]
 """Raises a better error than the general one for an answer that is not a success."""
 
 
@@ -55,7 +55,7 @@ def get(
     client: httpx.Client,
     url: str,
     what: str,
-    judge: Judge | None = None,
+    raise_for_status: RaiseForStatus | None = None,
     headers: dict[str, str] | None = None,
 ) -> Iterator[httpx.Response]:
     """A successful answer, its body not yet read."""
@@ -66,8 +66,8 @@ def get(
             if status in (408, 429) or status >= 500:
                 raise Unavailable(f"{host} answered {status} for {what}; try again later")
             if not response.is_success:
-                if judge:
-                    judge(response)
+                if raise_for_status:
+                    raise_for_status(response)
                 raise (NotFound if status == 404 else Refused)(f"{host} answered {status} for {what}")
             yield response
     except httpx.HTTPError as error:
@@ -81,11 +81,16 @@ def get(
 
 
 def read_range(
-    client: httpx.Client, url: str, what: str, judge: Judge | None, start: int, end: int | None = None
+    client: httpx.Client,
+    url: str,
+    what: str,
+    raise_for_status: RaiseForStatus | None,
+    start: int,
+    end: int | None = None,
 ) -> Iterator[bytes]:
     """The bytes from `start` up to `end`, also from a server that ignores Range."""
     asked = {"Range": f"bytes={start}-{'' if end is None else end - 1}"} if start or end else None
-    with get(client, url, what, judge, asked) as response:
+    with get(client, url, what, raise_for_status, asked) as response:
         position = 0
         if response.status_code == 206:
             match = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
@@ -100,12 +105,12 @@ def read_range(
 
 
 def _read_through_faults(
-    client: httpx.Client, url: str, blob: Blob, judge: Judge | None, offset: int
+    client: httpx.Client, url: str, blob: Blob, raise_for_status: RaiseForStatus | None, offset: int
 ) -> Iterator[bytes]:
     faults = 0
     while True:
         try:
-            for chunk in read_range(client, url, blob.name, judge, offset):
+            for chunk in read_range(client, url, blob.name, raise_for_status, offset):
                 offset += len(chunk)
                 faults = 0
                 yield chunk
@@ -125,7 +130,7 @@ def download(
     what: str,
     files: list[tuple[Blob, str]],
     on_transfer: OnTransfer,
-    judge: Judge | None = None,
+    raise_for_status: RaiseForStatus | None = None,
     *,
     verify: bool = True,
 ) -> None:
@@ -139,11 +144,11 @@ def download(
             partial(
                 cache.receive if blob in missing else cache.write,
                 blob,
-                partial(_read_through_faults, client, url, blob, judge),
+                partial(_read_through_faults, client, url, blob, raise_for_status),
             ),
         )
         for blob, url in files
     ]
     total = sum(blob.size for blob, _ in files)
-    with cache.room_for(blobs, what):
-        side_by_side(what, total, jobs, on_transfer)
+    with cache.space_for(blobs, what):
+        in_parallel(what, total, jobs, on_transfer)

@@ -10,7 +10,7 @@ from llmgw.artifacts.convert.conversion import FAMILIES, Conversion
 from llmgw.artifacts.convert.safetensors import (
     INDEX,
     SINGLE,
-    Stored,
+    StoredTensor,
     find_tensors,
     read_header,
     read_tensors,
@@ -154,7 +154,7 @@ def _settings(tree: Tree) -> set[str]:
     return {name for name in tree.names if _SETTINGS.fullmatch(name) or _OTHERS.fullmatch(name)}
 
 
-def _loaded_size(tensors: Iterable[Stored], *, quantized: bool) -> int:
+def _loaded_size(tensors: Iterable[StoredTensor], *, quantized: bool) -> int:
     """The engines load 32-bit floats in 16 bits, but for the scales of a quantised checkpoint."""
     return sum(
         2 * math.prod(tensor.shape) if tensor.dtype == "F32" and not quantized else tensor.size

@@ -36,9 +36,9 @@ def _convert(
         conversion = AdapterConversion(tree, wanted.base_head_size)
     else:
         conversion = Conversion(tree, wanted.converted_to)
-    cache.need_room(conversion.size, f"converting {tree.label}")
+    cache.need_space(conversion.size, f"converting {tree.label}")
     meter = Meter(f"converting {tree.label}", conversion.size, on_transfer)
-    watch = cache.room.watch(f"converting {tree.label}")
+    watch = cache.space.watch(f"converting {tree.label}")
 
     def wrote(count: int) -> None:
         watch(count)
@@ -63,7 +63,7 @@ def _copy(
             weights_checkpoint.check_file(tree, file.name)
     size = sum(file.size for file in wanted.files)
     meter = Meter(f"copying {tree.label}", size, on_transfer)
-    blobs, watch = [], cache.room.watch(f"a copy of {tree.label}")
+    blobs, watch = [], cache.space.watch(f"a copy of {tree.label}")
     for file in wanted.files:
         with explained(cache.root), scratch.open("wb") as copy:
             for start in range(0, file.size, CHUNK):

@@ -161,7 +161,7 @@ def _run_child(
         "scratch": str(scratch),
     }
     try:
-        with cache.room.book({key: lambda: max(size - written, 0)}, what):
+        with cache.space.book({key: lambda: max(size - written, 0)}, what):
             return ServedFiles.model_validate(child.run(CHILD, request, what, tell))
     finally:
         with explained(cache.root):
@@ -211,7 +211,9 @@ def _download(
     if not all(map(cache.has, blobs)):
         with Hub(source.location, source.revision) as hub:
             files = [(blob, hub.url(file.name)) for blob, file in zip(blobs, wanted.files, strict=True)]
-            web.download(cache, hub.client, source.location, files, on_transfer, hub.judge, verify=False)
+            web.download(
+                cache, hub.client, source.location, files, on_transfer, hub.raise_for_status, verify=False
+            )
     return blobs
 
 

@@ -33,7 +33,7 @@ def doctor(
     """Check whether this machine is fit to be a node."""
     from llmgw.agent.ledger import Ledger
     from llmgw.host.doctor import examine
-    from llmgw.host.health import Memory
+    from llmgw.host.health import BaselineFile
     from llmgw.host.nvidia import Smi
     from llmgw.proto.agent_config import AgentConfig, MachineSettings
     from llmgw.proto.doctor import Expectations
@@ -52,7 +52,7 @@ def doctor(
                 "run it on the node with sudo, or give its agent.yaml with --config"
             )
         reading = Smi(settings.nvidia_smi).read(60)
-        count = len(Memory(node.data_dir).accept(reading, Ledger(node.data_dir).read().held_gpus()))
+        count = len(BaselineFile(node.data_dir).accept(reading, Ledger(node.data_dir).read().held_gpus()))
         say(f"Accepted {count} GPU{'s' * (count != 1)}. A running agent notices at its next poll.")
     findings = examine(Expectations(config=node, needs_systemd=False), settings)
     if as_json:

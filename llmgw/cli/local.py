@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmgw.agent import engine_user
-from llmgw.agent.keeper import Runners
+from llmgw.agent.runners import Runners
 from llmgw.artifacts.cache import Cache, default_root
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import read_file, remember_up
@@ -28,7 +28,7 @@ from llmgw.proto.address import Address
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.server.embedded import process as temporal
 from llmgw.util.errors import BadInput, Refused, Unavailable
-from llmgw.util.files import in_use, private_dir, sole_user, write_atomic
+from llmgw.util.files import daemon_lock, in_use, private_dir, write_atomic
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def run(folder: Path, nodes: int, flags: dict[str, str], *, with_model: bool, pl
     for listener in [listen_on(Address.parse(getattr(config, key)), flag_of(key)) for key in LISTENERS]:
         listener.close()
     private_dir(folder)
-    with sole_user(lock, running):
+    with daemon_lock(lock, running):
         if not file.exists() or file.read_bytes() != content:
             write_atomic(file, content)
         remember_up(file)

@@ -161,7 +161,7 @@ def prefetch(
         title = f"node exporter {exporter.VERSION} for {each}"
         try:
             with transfers(title, plain=plain) as tell:
-                exporter.fetch(cache, each, settings.github, tell, insist=True)
+                exporter.fetch(cache, each, settings.github, tell, retry_now=True)
             fetched.append(title)
         except LlmgwError as error:
             warnings.append(f"no {title}, so nodes will try their distribution's: {error}")

@@ -6,8 +6,8 @@ from llmgw.security.credentials import Credentials
 from llmgw.security.identity import SERVER_NAME
 
 PING_EVERY_MS = 4000
-PING_PATIENCE_MS = 5000
-CONNECT_PATIENCE_MS = 5000
+PING_TIMEOUT_MS = 5000
+CONNECT_TIMEOUT_MS = 5000
 NO_BANDWIDTH_PROBES = ("grpc.http2.bdp_probe", 0)
 """gRPC follows what it receives with a ping, to size its window. For reports, that doubles the packets."""
 
@@ -19,10 +19,10 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     # Without pings, a server that froze or lost power would leave a stream waiting for ever.
     ("grpc.keepalive_time_ms", PING_EVERY_MS),
-    ("grpc.keepalive_timeout_ms", PING_PATIENCE_MS),
-    ("grpc.http2.ping_timeout_ms", PING_PATIENCE_MS),
+    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
     # Despite its name, this is how long one attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", CONNECT_PATIENCE_MS),
+    ("grpc.min_reconnect_backoff_ms", CONNECT_TIMEOUT_MS),
     ("grpc.http2.max_pings_without_data", 0),
     # A shared subchannel would carry an earlier channel's reconnection backoff into this one.
     ("grpc.use_local_subchannel_pool", 1),

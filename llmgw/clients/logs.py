@@ -10,7 +10,7 @@ from llmgw.security.credentials import Credentials
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 5.0
+TIMEOUT = 5.0
 
 
 def send_log(server: str, credentials: Credentials, replica: str, content: bytes) -> None:
@@ -20,6 +20,6 @@ def send_log(server: str, credentials: Credentials, replica: str, content: bytes
     try:
         with dial_blocking(server, credentials) as channel:
             keep: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.KEEP_LOG)
-            keep(request, timeout=PATIENCE)
+            keep(request, timeout=TIMEOUT)
     except grpc.RpcError as error:
         log.warning("cannot send the log of %s to %s: %s", replica, server, error.details())

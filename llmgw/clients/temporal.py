@@ -12,7 +12,7 @@ from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, Telemetr
 from temporalio.service import KeepAliveConfig, RetryConfig, TLSConfig
 from temporalio.worker import Worker
 
-from llmgw.clients.channel import CONNECT_PATIENCE_MS, PING_EVERY_MS, PING_PATIENCE_MS
+from llmgw.clients.channel import CONNECT_TIMEOUT_MS, PING_EVERY_MS, PING_TIMEOUT_MS
 from llmgw.proto.calls import NAMESPACE
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import SERVER_NAME
@@ -48,7 +48,7 @@ async def connect(
                 runtime=_runtime(),
                 retry_config=RetryConfig(max_interval_millis=2000),
                 # A poll that waits at a frozen server would keep the node from polling another.
-                keep_alive_config=KeepAliveConfig(PING_EVERY_MS, PING_PATIENCE_MS),
+                keep_alive_config=KeepAliveConfig(PING_EVERY_MS, PING_TIMEOUT_MS),
                 tls=TLSConfig(
                     server_root_ca_cert=credentials.authority.read_bytes(),
                     domain=SERVER_NAME,
@@ -56,7 +56,7 @@ async def connect(
                     client_private_key=credentials.key.read_bytes(),
                 ),
             )
-            return await asyncio.wait_for(connecting, CONNECT_PATIENCE_MS / 1000)
+            return await asyncio.wait_for(connecting, CONNECT_TIMEOUT_MS / 1000)
         except (RuntimeError, TimeoutError) as error:
             failures += 1
             if failures % 100 == 30:

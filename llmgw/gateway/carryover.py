@@ -11,7 +11,7 @@ import msgspec
 
 from llmgw.gateway.shared import RING, WINDOW, Shared
 from llmgw.relay.errors import ApiError
-from llmgw.util.files import fact
+from llmgw.util.files import read_system_file
 
 EVERY = 0.25
 STALE_AFTER = 5.0
@@ -59,7 +59,7 @@ class Carryover:
         counters, workers = self._shared.keys, self._shared.workers
         with suppress(OSError, msgspec.DecodeError, ApiError):
             rates = msgspec.json.decode(self._rates_file.read_bytes(), type=_Rates)
-            if rates.boot != fact(_BOOT):
+            if rates.boot != read_system_file(_BOOT):
                 return
             for hashed, (second, rings) in rates.keys.items():
                 row = counters.find(hashed)
@@ -100,7 +100,7 @@ class Carryover:
             for hashed, row in counters.rows()
             if counters.words[row - 1] > long_ago
         }
-        _write(self._rates_file, _Rates(fact(_BOOT), keys))
+        _write(self._rates_file, _Rates(read_system_file(_BOOT), keys))
         self._save_open()
 
     def _save_open(self) -> bool:

@@ -9,7 +9,7 @@ from llmgw.gateway.body import Body
 from llmgw.gateway.events import Events, data_of
 from llmgw.gateway.streams import Stream, reported
 from llmgw.gateway.usage import FLAT_OBJECT, UNREADABLE, Usage
-from llmgw.gateway.validity import GIVEN_UP, leniently
+from llmgw.gateway.validity import GIVEN_UP, parse_leniently
 from llmgw.relay.errors import ApiError
 
 MAX_TEXT = 4 * 2**20
@@ -120,7 +120,7 @@ class ChunkStream(Stream):
             return event
         self.event_count += 1
         if chunk.error or chunk.object == "error":
-            self.error = reported(chunk.error or leniently(payload))
+            self.error = reported(chunk.error or parse_leniently(payload))
             return b""
         if not self._first:
             self._first = payload

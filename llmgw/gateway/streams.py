@@ -8,7 +8,7 @@ import msgspec
 from llmgw.gateway.body import Body
 from llmgw.gateway.events import Events, data_of
 from llmgw.gateway.usage import UNREADABLE, Usage, is_json
-from llmgw.gateway.validity import NoAnswer, leniently
+from llmgw.gateway.validity import NoAnswer, parse_leniently
 from llmgw.proto.traffic import Outcome
 from llmgw.relay.errors import ApiError
 
@@ -57,7 +57,7 @@ class Stream(ABC):
         if event.startswith(b"event: ping"):
             return True
         try:
-            if not isinstance(leniently(payload), dict):
+            if not isinstance(parse_leniently(payload), dict):
                 self.error = reported("it sent an event that is no JSON object")
         except NoAnswer as error:
             self.error = reported(str(error))

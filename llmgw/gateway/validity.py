@@ -40,7 +40,7 @@ class Answer(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Answer).decode
 
 
-def leniently(text: bytes) -> Any:
+def parse_leniently(text: bytes) -> Any:
     """For what msgspec refuses and clients take, such as a log-probability of -Infinity. Raises `NoAnswer`."""
     try:
         return json.loads(text.decode("utf-8-sig", errors="replace"))
@@ -63,14 +63,14 @@ def read_answer(whole: bytes, expected: bytes) -> Answer:
         answer = _decode(whole)
     except UNREADABLE:
         # Some servers give embeddings or a ranking as a bare list.
-        found = leniently(whole)
+        found = parse_leniently(whole)
         if not found or not isinstance(found, dict | list):
             raise NoAnswer("it sent JSON that is no answer") from None
         fields = found if isinstance(found, dict) else {}
         answer = Answer(error=fields.get("error"), object=fields.get("object"))
     if answer.object == "error" and not answer.error:
         # SGLang, and older versions of vLLM, put an error's fields at the top.
-        answer.error = leniently(whole)
+        answer.error = parse_leniently(whole)
     if answer.choices == [] or (answer.usage is None and not (answer.error or expected in whole)):
         raise NoAnswer("it sent JSON that is no answer")
     if any(choice.finish_reason in GIVEN_UP for choice in answer.choices or ()):

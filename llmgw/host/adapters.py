@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmgw.proto.doctor import FabricSuggestion
-from llmgw.util.files import fact
+from llmgw.util.files import read_system_file
 
 IB_ROOT = Path("/sys/class/infiniband")
 _NO_PREFIX = ("fe80:0000:0000:0000", "0000:0000:0000:0000")
@@ -27,19 +27,19 @@ class Port:
 def read_ports(root: Path | None) -> list[Port]:
     ports = []
     for folder in (root or IB_ROOT).glob("*/ports/*"):
-        adapter, layer = folder.parent.parent.name, fact(folder / "link_layer")[:20]
+        adapter, layer = folder.parent.parent.name, read_system_file(folder / "link_layer")[:20]
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.:@-]{0,63}", adapter):
             continue
-        prefix = fact(folder / "gids/0").lower()[:19]
+        prefix = read_system_file(folder / "gids/0").lower()[:19]
         own = prefix not in _NO_PREFIX and re.fullmatch(r"[0-9a-f]{4}(:[0-9a-f]{4}){3}", prefix)
         ports.append(
             Port(
                 adapter,
                 link_layer=layer,
-                active=fact(folder / "state").endswith("ACTIVE"),
-                rate=fact(folder / "rate").partition(" (")[0][:20],
+                active=read_system_file(folder / "state").endswith("ACTIVE"),
+                rate=read_system_file(folder / "rate").partition(" (")[0][:20],
                 prefix=prefix if own and layer == "InfiniBand" else None,
-                sm_lid=fact(folder / "sm_lid") if layer == "InfiniBand" else "",
+                sm_lid=read_system_file(folder / "sm_lid") if layer == "InfiniBand" else "",
             )
         )
     return sorted(ports, key=lambda port: re.sub(r"[0-9]+", lambda number: number[0].zfill(8), port.adapter))

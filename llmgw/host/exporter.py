@@ -143,7 +143,7 @@ def _runs_current() -> bool:
 
 
 def _install_package() -> None:
-    """Downloads first, under a short limit: ending a download is harmless, and ending an install is not."""
+    """Downloads first, under a short limit: a download can be ended safely, and an install cannot."""
     if shutil.which("apt-get"):
         options = ["Acquire::Retries=0", "Acquire::http::Timeout=3", "Acquire::https::Timeout=3"]
         options += ["DPkg::Lock::Timeout=20", "Dpkg::Options::=--force-confold"]

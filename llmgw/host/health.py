@@ -17,10 +17,10 @@ from llmgw.util.files import locked, private_dir, write_atomic
 
 log = logging.getLogger(__name__)
 
-_LASTING = ("name", "gpu_class", "compute_capability", "memory", "power_limit")
+_STABLE = ("name", "gpu_class", "compute_capability", "memory", "power_limit")
 
 
-class Known(Message):
+class KnownGpu(Message):
     gpu: Gpu
     bus: str = ""
     ecc: dict[str, int] = Field(default_factory=dict)
@@ -28,7 +28,7 @@ class Known(Message):
 
 
 class Baseline(Message):
-    gpus: list[Known] = Field(default_factory=list, max_length=MAX_GPUS)
+    gpus: list[KnownGpu] = Field(default_factory=list, max_length=MAX_GPUS)
     driver: Version | None = None
     cuda: Version | None = None
     without_gpus: bool = False
@@ -81,19 +81,19 @@ def _numbered(cards: list[Card], fixed: Mapping[str, int]) -> dict[int, Card]:
     return dict(sorted(numbered.items()))
 
 
-def _updated(known: Known | None, card: Card, index: int) -> Known:
+def _updated(known: KnownGpu | None, card: Card, index: int) -> KnownGpu:
     gpu, ecc = Gpu.model_validate(asdict(card.gpu) | {"index": index}), card.ecc
     if known:
         # A value that is N/A for one poll has not changed, and must not wake the planner.
-        gaps = {name: getattr(known.gpu, name) for name in _LASTING if getattr(gpu, name) is None}
+        gaps = {name: getattr(known.gpu, name) for name in _STABLE if getattr(gpu, name) is None}
         gpu = gpu.model_copy(update=gaps)
         gpu = gpu.model_copy(update={"unified_memory": gpu.unified_memory and gpu.memory is None})
         # A counter that was reset starts from its new value, or the next errors would hide below the old one.
         ecc = known.ecc | {span: min(count, known.ecc.get(span, count)) for span, count in ecc.items()}
-    return Known(gpu=gpu, bus=card.bus, ecc=ecc)
+    return KnownGpu(gpu=gpu, bus=card.bus, ecc=ecc)
 
 
-def _fault_of(known: Known, card: Card | None) -> Fault | None:
+def _fault_of(known: KnownGpu, card: Card | None) -> Fault | None:
     which = f"GPU {known.gpu.index} ({known.gpu.name or 'unnamed'}, {known.gpu.uuid or known.bus})"
     if card is None:
         return Fault(
@@ -108,7 +108,7 @@ def _fault_of(known: Known, card: Card | None) -> Fault | None:
     return None
 
 
-class Memory:
+class BaselineFile:
     """The baseline in a node's data directory. The agent and `doctor --accept-gpus` both write it."""
 
     def __init__(self, data_dir: Path) -> None:

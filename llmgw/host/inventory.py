@@ -11,7 +11,7 @@ from pathlib import Path
 
 from llmgw.host import machine, power, supplied
 from llmgw.host.gpu_memory import ours_and_foreign
-from llmgw.host.health import Memory, Verdict
+from llmgw.host.health import BaselineFile, Verdict
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.probe import Probe
 from llmgw.proto.agent_config import AgentConfig
@@ -26,7 +26,7 @@ _SILENT = Fault(
 
 
 @dataclass(frozen=True)
-class Pace:
+class Intervals:
     gpus: float = 5.0
     """The shortest pause between polls. A slow nvidia-smi gets up to six times as long."""
     patience: float = 20.0
@@ -62,13 +62,20 @@ def state_of(verdict: Verdict, engines: Collection[int]) -> GpuState:
 
 class Inventory:
     def __init__(
-        self, config: AgentConfig, engine_pids: Callable[[], Collection[int]], pace: Pace | None = None
+        self,
+        config: AgentConfig,
+        engine_pids: Callable[[], Collection[int]],
+        intervals: Intervals | None = None,
     ) -> None:
         """`engine_pids` gives the leaders of this node's engines' process groups."""
-        self._programs, self._engine_pids, self._pace = config.supplied_engines, engine_pids, pace or Pace()
-        self._smi, self._memory = Smi(config.nvidia_smi), Memory(config.data_dir)
+        self._programs, self._engine_pids, self._intervals = (
+            config.supplied_engines,
+            engine_pids,
+            intervals or Intervals(),
+        )
+        self._smi, self._baseline = Smi(config.nvidia_smi), BaselineFile(config.data_dir)
         self._probes = {name: Probe() for name in ("power", *self._programs)}
-        self._state = state_of(self._memory.compare(_SILENT), ())
+        self._state = state_of(self._baseline.compare(_SILENT), ())
         self._overdue_at = float("inf")
         self._tried: dict[str, tuple[int, int] | None] = {}
         self._first = {name: threading.Event() for name in ("gpus", *self._programs)}
@@ -107,24 +114,24 @@ class Inventory:
                 self._first[name].set()
 
     def _poll_gpus(self) -> float:
-        pace, began = self._pace, time.monotonic()
-        self._overdue_at = began + 3 * pace.patience
+        intervals, began = self._intervals, time.monotonic()
+        self._overdue_at = began + 3 * intervals.patience
         # Before and after, so that an engine that starts or ends meanwhile is not taken for a stranger.
         engines = set(self._engine_pids())
-        reading = self._smi.read(pace.patience)
+        reading = self._smi.read(intervals.patience)
         if self._stopped.is_set():
             return 0.0
-        state = state_of(self._memory.update(reading), engines.union(self._engine_pids()))
+        state = state_of(self._baseline.update(reading), engines.union(self._engine_pids()))
         if state.problems != self._state.problems and (state.problems or self._first["gpus"].is_set()):
             log.warning("GPU health: %s", "; ".join(state.problems) or "recovered")
         self._state, self._overdue_at = state, float("inf")
         if state.problems:
-            return pace.gpus
-        return min(max(pace.gpus, 20 * (time.monotonic() - began)), 6 * pace.gpus)
+            return intervals.gpus
+        return min(max(intervals.gpus, 20 * (time.monotonic() - began)), 6 * intervals.gpus)
 
     def _poll_power(self) -> float:
         had, self.power = self.power, _rounded(power.measure(self._probes["power"]))
-        return self._pace.others * (10 if had is None and self.power is None else 1)
+        return self._intervals.others * (10 if had is None and self.power is None else 1)
 
     def _poll_engine(self, name: str, program: Path) -> float:
         try:
@@ -136,4 +143,4 @@ class Inventory:
         if stamp is None or stamp != self._tried.get(name) or self.supplied[name].problem:
             self._tried[name] = stamp
             self.supplied[name] = supplied.try_out(name, program, self._probes[name], 120)
-        return self._pace.others
+        return self._intervals.others

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from llmgw.util.files import fact
+from llmgw.util.files import read_system_file
 
 _GRAIN = 128 * 2**20
 
@@ -20,11 +20,11 @@ def glibc_version() -> str | None:
 
 
 def machine_id() -> str:
-    return fact(Path("/etc/machine-id"))
+    return read_system_file(Path("/etc/machine-id"))
 
 
 def boot_id() -> str:
-    return fact(Path("/proc/sys/kernel/random/boot_id"))
+    return read_system_file(Path("/proc/sys/kernel/random/boot_id"))
 
 
 def cpus() -> int:

@@ -10,7 +10,7 @@ from pathlib import Path
 from llmgw.host.gpu_names import old_capability
 from llmgw.host.nvidia_xml import VERSION, Card, Reading, parse
 from llmgw.host.probe import NoAnswer, Probe, TooSlow
-from llmgw.util.files import fact
+from llmgw.util.files import read_system_file
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 ACCEPT = "`sudo llmgw doctor --accept-gpus`"
@@ -34,8 +34,8 @@ def _on_pci_bus(devices: Path, pci_class: str) -> list[str]:
     return sorted(
         device.name
         for device in devices.glob("*")
-        if fact(device / "vendor") == "0x10de"
-        and fact(device / "class").startswith(pci_class)
+        if read_system_file(device / "vendor") == "0x10de"
+        and read_system_file(device / "class").startswith(pci_class)
         and (device / "driver").resolve().name != "vfio-pci"
     )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from llmgw.host.adapters import IB_ROOT
 from llmgw.host.network import interface_addresses
 from llmgw.util.errors import Refused
-from llmgw.util.files import fact
+from llmgw.util.files import read_system_file
 
 PORTS = range(61000, 63000, 20)
 """Above those that Linux gives to outgoing connections. SGLang uses up to 13 after the rendezvous too."""
@@ -42,7 +42,7 @@ def fabric_address(adapters: Iterable[str], ib_root: Path | None) -> str | None:
     for adapter in adapters:
         folder = (ib_root or IB_ROOT) / adapter.partition(":")[0]
         # The first names the bond or VLAN where RoCE runs over one.
-        names = [fact(file) for file in sorted(folder.glob("ports/*/gid_attrs/ndevs/*"))]
+        names = [read_system_file(file) for file in sorted(folder.glob("ports/*/gid_attrs/ndevs/*"))]
         for name in names + sorted(each.name for each in folder.glob("device/net/*")):
             if addresses.get(name):
                 return addresses[name][0]

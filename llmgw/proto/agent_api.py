@@ -10,7 +10,7 @@ from llmgw.proto.weights import Weights
 SERVICE = "llmgw.Door"
 """Nodes and gateways of every release dial it by this name."""
 REPORT = f"/{SERVICE}/Report"
-"""Nodes: a stream of `NodeReport`, each answered with `Orders` if those have changed, else with nothing."""
+"""Nodes: a stream of `NodeReport`, each answered with `DesiredState` if that has changed, else with nothing."""
 ROUTES = f"/{SERVICE}/Routes"
 """Gateways: `IN_PIECES`, then the `TablePiece`s of the table and of each change.
 
@@ -26,7 +26,7 @@ TRAFFIC = f"/{SERVICE}/Traffic"
 FETCH = f"/{SERVICE}/Fetch"
 """Nodes and servers: a `FetchRequest`, then the file's bytes."""
 GIVE_BACK = f"/{SERVICE}/GiveBack"
-"""Nodes: the digest of a file in `Orders.lost` and then its bytes, then an empty reply."""
+"""Nodes: the digest of a file in `DesiredState.lost` and then its bytes, then an empty reply."""
 HOLDS = f"/{SERVICE}/Holds"
 """Servers: a `FetchRequest`, then the size of the file in this server's cache."""
 NOTE = f"/{SERVICE}/Note"
@@ -52,7 +52,7 @@ MAX_MESSAGE = 16 * 2**20
 """The most that a server takes in one message, and that nodes and gateways of release 0.1.0 take."""
 
 
-class Orders(Message):
+class DesiredState(Message):
     """What a node needs to know to choose which weights to keep, and which server to turn to."""
 
     models: frozenset[str]

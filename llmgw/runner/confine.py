@@ -27,7 +27,7 @@ _PR_SET_NO_NEW_PRIVS = 38
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class _Cannot(Exception):
+class _CannotStart(Exception):
     pass
 
 
@@ -90,7 +90,7 @@ def _show(wanted: dict[str, Any]) -> None:
         _checked(_libc.unshare(_CLONE_NEWNS))
         _mount("none", Path("/"), "", _MS_REC | _MS_SLAVE)
     except OSError as error:
-        raise _Cannot(
+        raise _CannotStart(
             f"{min(closed.values())} is closed to the user {wanted['user']}, and this machine allows no mount "
             f"namespace to get past it ({error.strerror}); set `engine_user: root` in agent.yaml"
         ) from None
@@ -133,7 +133,7 @@ def _become(wanted: dict[str, Any], command: list[str], variables: dict[str, str
     os.chdir(workdir)
     for path in wanted["weights"]:
         if not os.access(path, os.R_OK):
-            raise _Cannot(
+            raise _CannotStart(
                 f"the user {user}, whom engines run as, cannot read {path}; "
                 "let that user read it, or name another as `engine_user` in agent.yaml"
             )
@@ -143,7 +143,7 @@ def _become(wanted: dict[str, Any], command: list[str], variables: dict[str, str
     try:
         os.execve(command[0], command, os.environ | variables)
     except OSError as error:
-        raise _Cannot(f"the user {user} cannot run {command[0]}: {error.strerror}") from None
+        raise _CannotStart(f"the user {user} cannot run {command[0]}: {error.strerror}") from None
 
 
 def main() -> None:
@@ -152,7 +152,7 @@ def main() -> None:
     variables = {name: spec["env"][name] for name in spec.get("secrets", ())}
     try:
         _become(wanted, sys.argv[2:], variables)
-    except _Cannot as error:
+    except _CannotStart as error:
         print(f"{PREFIX}{error}")
     except OSError as error:
         print(f"{PREFIX}cannot switch to the user {wanted['user']}: {error}; see `engine_user` in agent.yaml")

@@ -14,7 +14,7 @@ from llmgw.runner import devices
 from llmgw.util.errors import Refused
 from llmgw.util.files import locked
 
-SMI_PATIENCE = 60.0
+SMI_TIMEOUT = 60.0
 
 
 @asynccontextmanager
@@ -32,7 +32,7 @@ async def turn_to_load(use: GpuUse | None, on_wait: Callable[[], None]) -> Async
         yield
 
 
-def as_of_now(spec: RunnerSpec) -> RunnerSpec:
+def with_current_gpus(spec: RunnerSpec) -> RunnerSpec:
     """Fills in what depends on the GPUs' present state. Blocks."""
     if (use := spec.gpus) is None:
         return spec
@@ -41,7 +41,7 @@ def as_of_now(spec: RunnerSpec) -> RunnerSpec:
     env = spec.env | devices.by_uuid(use.uuids)
     if not (use.by_index or use.share_of_free):
         return spec.model_copy(update={"env": env})
-    reading = Smi(use.nvidia_smi).read(SMI_PATIENCE)
+    reading = Smi(use.nvidia_smi).read(SMI_TIMEOUT)
     if isinstance(reading, Fault):
         raise Refused(str(reading))
     present = {card.gpu.uuid: card for card in reading.cards}

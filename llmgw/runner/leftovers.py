@@ -14,7 +14,7 @@ from llmgw.util.errors import Unavailable
 
 MARK = "LLMGW_ENGINE_OF"
 _PR_SET_CHILD_SUBREAPER = 36
-KILL_PATIENCE = 30.0
+KILL_TIMEOUT = 30.0
 SAME_START = 1.5
 """Creation times rest on the boot time, which the kernel gives in whole seconds and may round either way."""
 
@@ -40,7 +40,7 @@ def _runs(process: psutil.Process) -> bool:
 
 def _stuck(pid: int) -> Unavailable:
     return Unavailable(
-        f"the engine's process {pid} has survived SIGKILL for {KILL_PATIENCE:g} s; "
+        f"the engine's process {pid} has survived SIGKILL for {KILL_TIMEOUT:g} s; "
         "it is probably stuck in a driver, and the machine may need a reboot"
     )
 
@@ -59,7 +59,7 @@ def adopt_orphans() -> None:
 def kill_strays(folder: Path, *, descendants: bool = False) -> None:
     """Blocks until nothing with `folder`'s mark is left. Raises `Unavailable` if something stays."""
     mark = os.fsencode(f"\0{MARK}={folder.resolve()}\0")
-    deadline, left = time.monotonic() + KILL_PATIENCE, set[psutil.Process]()
+    deadline, left = time.monotonic() + KILL_TIMEOUT, set[psutil.Process]()
     while True:
         # Added to, since a dying process loses its environment before it gives up its GPU.
         left.update(psutil.Process().children(recursive=True) if descendants else ())
@@ -79,7 +79,7 @@ def kill_strays(folder: Path, *, descendants: bool = False) -> None:
 
 def kill_group(group: int) -> None:
     """Blocks until the group is gone. Raises `Unavailable` if it stays."""
-    deadline = time.monotonic() + KILL_PATIENCE
+    deadline = time.monotonic() + KILL_TIMEOUT
     while left := members(group):
         if time.monotonic() > deadline:
             raise _stuck(left[0])

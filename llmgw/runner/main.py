@@ -33,7 +33,7 @@ from llmgw.runner.supervisor import Supervisor
 from llmgw.runner.watchdog import Traffic
 from llmgw.security.credentials import Credentials
 from llmgw.util.errors import BadInput, LlmgwError, Refused
-from llmgw.util.files import explain, sole_user
+from llmgw.util.files import daemon_lock, explain
 
 ENGINE_KEEP_IDLE = 0.1
 """llama.cpp gives each open connection one of a few threads, so an idle one can keep a request waiting."""
@@ -46,7 +46,7 @@ def run(folder: Path) -> None:
         credentials = Credentials(spec.pki.absolute())
         if not credentials.exist():
             raise Refused(f"{credentials.folder} lacks the node's certificate; `llmgw node issue` makes one")
-        with sole_user(folder / LOCK_FILE, f"a runner already runs in {folder}"):
+        with daemon_lock(folder / LOCK_FILE, f"a runner already runs in {folder}"):
             # The engine's socket is dialled by its relative name, since the whole path may be too long.
             os.chdir(folder)
             allow_many_sockets()

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 WAITING = "it waits for another engine on its GPU to load"
 MAX_BACKOFF = 60.0
-PEER_PATIENCE = 15
+PEER_WAIT_BACKOFFS = 15
 """Times the backoff: how long a rank that lost its peer leaves that peer to say why."""
 HEALTH_TIMEOUT = 10.0
 TERMINATE_WAITS = (1.0, 4.0)
@@ -146,7 +146,7 @@ class Supervisor:
         if kind == "peer":
             # The first rank to fail has all the others stopped, and the one with the cause may still be ending.
             self._report("backoff", detail)
-            await asyncio.sleep(PEER_PATIENCE * self._spec.backoff)
+            await asyncio.sleep(PEER_WAIT_BACKOFFS * self._spec.backoff)
         self._report("failed", detail)
 
     def _note_wait(self) -> None:
@@ -171,7 +171,7 @@ class Supervisor:
     async def _start(self, restarts: int) -> Engine:
         if not self._spec.command:
             raise ValueError("its command is empty")
-        spec = await asyncio.to_thread(gpus.as_of_now, self._spec)
+        spec = await asyncio.to_thread(gpus.with_current_gpus, self._spec)
         engine = self._engine = Engine(spec, self._folder, self._output, self._ports)
         if self._status.current.detail == WAITING:
             self._status.update(detail="")

@@ -22,17 +22,17 @@ from llmgw.relay.sockets import allow_many_sockets
 from llmgw.server.agent_api.server import AgentApi
 from llmgw.server.cache_upkeep import CacheUpkeep
 from llmgw.server.clock import ClockWatch
-from llmgw.server.copies import Copies
+from llmgw.server.copies import FileCopier
 from llmgw.server.listener_upkeep import admin_context, keep_certificates
-from llmgw.server.probes import Probes
+from llmgw.server.probes import RunnerProber
 from llmgw.server.rejoin import keep_rejoining
 from llmgw.server.state import open_state
-from llmgw.server.upkeep import Upkeep, keep_beating
+from llmgw.server.upkeep import Upkeep, send_heartbeats
 from llmgw.server.upstream import Upstream
 from llmgw.store import operations
 from llmgw.store.servers import leave
 from llmgw.util.errors import Unavailable
-from llmgw.util.tasks import first_of, told_to_stop
+from llmgw.util.tasks import first_of, wait_for_stop_signal
 from llmgw.worker.control import (
     control_worker,
     work_own_queue,
@@ -91,17 +91,17 @@ async def _serve(
         await asyncio.wrap_future(running)
 
     await first_of(
-        told_to_stop(),
+        wait_for_stop_signal(),
         _serve_admin(backend, admin),
         sweep.run(),
         clock.run(),
         Upkeep(cluster).run(),
-        keep_beating(cluster, own),
-        Copies(cluster).run(),
+        send_heartbeats(cluster, own),
+        FileCopier(cluster).run(),
         CacheUpkeep(cluster).run(),
         keep_certificates(cluster),
         work_own_queue(cluster, own.id),
-        Probes(cluster).run(),
+        RunnerProber(cluster).run(),
         keep_rejoining(cluster, lambda: backend.temporal),
         keep_working(
             lambda client: control_worker(cluster, client),

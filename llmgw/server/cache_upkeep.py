@@ -23,7 +23,7 @@ class CacheUpkeep:
         self._cluster = cluster
         self._prune_request: bytes | None = None
         self._has_looked = False
-        cluster.cache.room.evict = partial(pruning.evict, cluster)
+        cluster.cache.space.evict = partial(pruning.evict, cluster)
         cluster.cache.on_lost = self._ask_nodes
 
     def _ask_nodes(self, source: str, blobs: list[Blob]) -> None:

@@ -15,7 +15,7 @@ EVERY = 5.0
 ASK_AGAIN_AFTER = 300.0
 
 
-class Copies:
+class FileCopier:
     def __init__(self, cluster: Cluster) -> None:
         self._store, self._cache = cluster.store, cluster.cache
         self._asked_at: dict[str, float] = {}

@@ -21,7 +21,7 @@ from llmgw.store.database import Store
 from llmgw.store.operations import SYSTEM
 from llmgw.store.snapshot import migrate_safely
 from llmgw.util.errors import BadInput, NotFound, Refused
-from llmgw.util.files import locked, private_dir, sole_user, write_atomic
+from llmgw.util.files import daemon_lock, locked, private_dir, write_atomic
 
 
 def move_store(config: ServerConfig) -> tuple[dict[str, int], Path]:
@@ -36,7 +36,7 @@ def move_store(config: ServerConfig) -> tuple[dict[str, int], Path]:
     running = (
         "the store is in use; stop the server first (`systemctl stop llmgw-server`). Engines keep serving"
     )
-    with sole_user(config.server_lock, running), locked(config.state_dir / "setup.lock"):
+    with daemon_lock(config.server_lock, running), locked(config.state_dir / "setup.lock"):
         with closing(Store(file, migrate=False)) as old, closing(Store(config.store, migrate=False)) as new:
             migrate_safely(old, file.parent)
             counts = move.move(old, new)

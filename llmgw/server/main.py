@@ -11,7 +11,7 @@ from llmgw.host.network import listen_on
 from llmgw.proto.address import Address
 from llmgw.server.embedded.process import EmbeddedTemporal, forget_databases
 from llmgw.util.errors import Refused
-from llmgw.util.files import in_use, private_dir, sole_user
+from llmgw.util.files import daemon_lock, in_use, private_dir
 from llmgw.util.tasks import freeze_imports, in_background
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def run(config: ServerConfig) -> None:
     admin = listen_on(Address.parse(config.admin_listen), "`admin_listen` in server.yaml")
     listen_on(Address.parse(config.agent_listen), "`agent_listen` in server.yaml").close()
     private_dir(config.state_dir)
-    with sole_user(lock, taken):
+    with daemon_lock(lock, taken):
         if config.temporal:
             forget_databases(config.state_dir / "temporal")
             with freeze_imports():

@@ -40,7 +40,7 @@ def _record(db: Connection, answers: dict[str, bool]) -> None:
         replicas.set_answers(db, id, answers[id])
 
 
-class Probes:
+class RunnerProber:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._turns = asyncio.Semaphore(AT_ONCE)

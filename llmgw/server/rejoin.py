@@ -25,7 +25,7 @@ from llmgw.util.errors import Unavailable
 log = logging.getLogger(__name__)
 
 EVERY = 1.0
-_PATIENCE = timedelta(seconds=10)
+_TIMEOUT = timedelta(seconds=10)
 
 
 async def keep_rejoining(cluster: Cluster, temporal: Callable[[], Client | None]) -> None:
@@ -51,12 +51,12 @@ async def keep_rejoining(cluster: Cluster, temporal: Callable[[], Client | None]
 
 async def _end_workflows(client: Client, wanted: list[operations.Operation]) -> None:
     """A Temporal that outlived the store is ahead of it, and may have queued a stop for any node."""
-    listing = client.list_workflows("ExecutionStatus = 'Running'", rpc_timeout=_PATIENCE)
+    listing = client.list_workflows("ExecutionStatus = 'Running'", rpc_timeout=_TIMEOUT)
     listed = {each.id async for each in listing if each.task_queue == CONTROL_QUEUE}
     for id in listed | {operation.id for operation in wanted}:
         try:
             handle = client.get_workflow_handle(id)
-            await handle.terminate(reason="the store was restored from a backup", rpc_timeout=_PATIENCE)
+            await handle.terminate(reason="the store was restored from a backup", rpc_timeout=_TIMEOUT)
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
@@ -70,13 +70,13 @@ def _note_cleared(db: Connection) -> None:
 
 def _due(db: Connection) -> list[HeldReport] | None:
     """The nodes to take back now. None while there is nothing to do, which for the pause differs from none."""
-    restore, aside = restores.get(db), restores.aside(db)
+    restore, held = restores.get(db), restores.held_reports(db)
     assert restore is not None
     # Even if every node agrees: no node knows of every key, token and account that was revoked since.
     if restore.unconfirmed:
         return None
-    differing = {each.node for each in differences(db, aside)}
-    ready = [each for each in aside if each.report and (each.confirmed or each.node not in differing)]
+    differing = {each.node for each in differences(db, held)}
+    ready = [each for each in held if each.report and (each.confirmed or each.node not in differing)]
     return ready if ready or restore.paused else None
 
 
@@ -97,7 +97,7 @@ def take_back(db: Connection, cluster: Cluster) -> None:
         restores.change(db, paused=False)
         events.record(db, SYSTEM, "the restore is complete, and operations run again")
         reason, now = f"not yet compared with the backup; see {LOOK}", time.time()
-        for id in waiting.unheard(db, restores.aside(db)):
+        for id in waiting.unheard(db, restores.held_reports(db)):
             claim = claims.Claim(
                 node=id, owner=OWNER, effect="cordon", reason=reason, author=SYSTEM, since=now
             )

@@ -17,7 +17,7 @@ from llmgw.server.backup import Manifest
 from llmgw.store import move
 from llmgw.store.database import Store
 from llmgw.util.errors import Refused, Unavailable
-from llmgw.util.files import locked, private_dir, sole_user, sync_folder, write_atomic
+from llmgw.util.files import daemon_lock, locked, private_dir, sync_folder, write_atomic
 
 _TLS = "restored-tls"
 _SIGNS_OF_A_CLUSTER = ("store", "authority", "pki")
@@ -31,7 +31,7 @@ def restore(file: Path, path: Path, own: ServerConfig) -> tuple[Manifest, Server
     config = yamlfile.parse(text, ServerConfig, name=name, folder=path.parent)
     root = private_dir(config.state_dir)
     running = f"a server runs on {root}, and nothing was restored; stop it and move that folder away"
-    with sole_user(config.server_lock, running), locked(root / "setup.lock"):
+    with daemon_lock(config.server_lock, running), locked(root / "setup.lock"):
         _refuse_if_in_use(config)
         with tempfile.TemporaryDirectory(dir=root, prefix=".restoring.") as scratch, ExitStack() as undo:
             staged = config.model_copy(update={"state_dir": Path(scratch)})

@@ -20,7 +20,7 @@ class _Changes:
         self._values = values
 
 
-class Silence:
+class SilenceTracker:
     def __init__(self) -> None:
         self._nodes, self._peers = _Changes(), _Changes()
         self._listening_since = 0.0

@@ -10,7 +10,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.control.nodes import installs
 from llmgw.control.servers import check_company
 from llmgw.security.keys import CLOCK_SKEW
-from llmgw.server.silence import Silence
+from llmgw.server.silence import SilenceTracker
 from llmgw.server.state import renew_own
 from llmgw.store import (
     claims,
@@ -59,7 +59,7 @@ def _clock_shuts_nodes_out(db: Connection, seen_at: list[float]) -> bool:
 class Upkeep:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._silence = Silence()
+        self._silence = SilenceTracker()
         self._looked_at = -STALL
 
     async def run(self) -> None:
@@ -130,7 +130,7 @@ class Upkeep:
         return tidy
 
 
-async def keep_beating(cluster: Cluster, own: Server) -> None:
+async def send_heartbeats(cluster: Cluster, own: Server) -> None:
     """Tells the other servers that this one is up. It ends the server once it is unfit to run beside them."""
     if not cluster.store.shared:
         await asyncio.Event().wait()

@@ -38,5 +38,5 @@ def drop(db: Connection, settled: list[Blob]) -> None:
 
 def _save(db: Connection, lost: dict[str, list[Blob]]) -> None:
     cache_notes.put(db, *_NOTE, _BY_SOURCE.dump_json(lost))
-    # Nodes get the list with their orders, which are read again when the fleet's revision changes.
+    # Nodes get the list with their desired state, which is read again when the fleet's revision changes.
     operations.replan(db)

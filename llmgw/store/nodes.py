@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row, bindparam, delete, select, update
 from llmgw.proto.base import Message
 from llmgw.proto.reports import InstalledEngine, Load, Machine
 from llmgw.store.database import upsert
-from llmgw.store.parsed import Parsed, unparsed
+from llmgw.store.parsed import ParseCache, unparsed
 from llmgw.store.tables import nodes
 from llmgw.util.errors import NotFound, did_you_mean
 
@@ -32,9 +32,9 @@ _EVERY = select(*unparsed(nodes)).order_by(nodes.c.id)
 _ONE = _EVERY.where(nodes.c.id == bindparam("id"))
 _LAST_SEEN = select(nodes.c.id, nodes.c.presence, nodes.c.seen_at)
 _SILENT = select(nodes.c.id).where(nodes.c.presence != "here")
-_machines = Parsed(Machine.model_validate_json)
-_loads = Parsed(Load.model_validate_json)
-_engines = Parsed(lambda text: {name: InstalledEngine(**each) for name, each in json.loads(text).items()})
+_machines = ParseCache(Machine.model_validate_json)
+_loads = ParseCache(Load.model_validate_json)
+_engines = ParseCache(lambda text: {name: InstalledEngine(**each) for name, each in json.loads(text).items()})
 
 
 def _node(row: Row[Any]) -> Node:

@@ -17,7 +17,7 @@ def unparsed(table: Table) -> list[ColumnElement[Any]]:
     return [cast(each, Text).label(each.name) if isinstance(each.type, JSON) else each for each in table.c]
 
 
-class Parsed(Generic[T]):
+class ParseCache(Generic[T]):
     """Threads share it. At worst, two of them make the same thing. Nobody may change what it gives."""
 
     def __init__(self, make: Callable[..., T]) -> None:

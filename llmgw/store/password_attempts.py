@@ -35,7 +35,7 @@ def from_address(db: Connection, address: str, since: float) -> list[float]:
     return _times(db, since, address=address)
 
 
-def pardon(db: Connection, login: str) -> None:
+def clear_login(db: Connection, login: str) -> None:
     """They still count against their addresses."""
     db.execute(update(attempts).filter_by(login_sha256=digest(login)).values(login_sha256=None))
 

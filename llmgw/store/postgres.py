@@ -30,7 +30,7 @@ TURN = 0x6C6C6D67
 """The advisory lock that a writer holds until its transaction ends."""
 STALLED_AFTER = 5.0
 """A writer that says nothing for this long, while another waits, is taken to be frozen and loses its turn."""
-PATIENCE = 30.0
+TIMEOUT = 30.0
 """For the turn, and for the answer to one statement."""
 _CHANNEL = "llmgw"
 _DEFAULTS = {
@@ -73,7 +73,7 @@ class _Number(Loader):
         return int(digits) if digits.lstrip(b"-").isdigit() else float(digits)
 
 
-class _Impatient(psycopg.Connection[Any]):
+class _TimedConnection(psycopg.Connection[Any]):
     """A frozen PostgreSQL's kernel still answers keepalives, so only a clock can tell."""
 
     def wait(self, gen: PQGen[RV], *args: Any, **kwargs: Any) -> RV:
@@ -86,9 +86,9 @@ class _Impatient(psycopg.Connection[Any]):
             while True:
                 if ready := (yield wanted):
                     heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > PATIENCE:
+                elif time.monotonic() - heard_at > TIMEOUT:
                     self.pgconn.finish()
-                    raise psycopg.OperationalError(f"it has not answered for {PATIENCE:g} s")
+                    raise psycopg.OperationalError(f"it has not answered for {TIMEOUT:g} s")
                 wanted = gen.send(ready)
         except StopIteration as end:
             result: RV = end.value
@@ -116,7 +116,7 @@ class Postgres:
 
     def _connect(self) -> psycopg.Connection[Any]:
         # With autocommit the driver sends no BEGIN, which leaves that to `begin`.
-        connection = _Impatient.connect(**self._settings, autocommit=True, client_encoding="UTF8")
+        connection = _TimedConnection.connect(**self._settings, autocommit=True, client_encoding="UTF8")
         if (encoding := connection.info.parameter_status("server_encoding")) != "UTF8":
             connection.close()
             raise Refused(f"{self.place} has the encoding {encoding}; create it with `ENCODING 'UTF8'`")
@@ -133,7 +133,7 @@ class Postgres:
             if writing
             else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
         )
-        deadline, reconnected = time.monotonic() + PATIENCE, False
+        deadline, reconnected = time.monotonic() + TIMEOUT, False
         while time.monotonic() < deadline:
             db = self.engine.connect()
             try:
@@ -151,7 +151,7 @@ class Postgres:
             else:
                 return db
         raise Unavailable(
-            f"cannot use the store at {self.place}: it has been busy or silent for {PATIENCE:g} s"
+            f"cannot use the store at {self.place}: it has been busy or silent for {TIMEOUT:g} s"
         )
 
     def _evict_the_stalled(self, db: Connection) -> None:

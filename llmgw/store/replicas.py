@@ -22,7 +22,7 @@ from llmgw.proto.runner import FailureKind, RunnerStatus
 from llmgw.store import claims, events, failures, models, operations, routes
 from llmgw.store.events import Incident
 from llmgw.store.operations import SYSTEM
-from llmgw.store.parsed import Parsed, unparsed
+from llmgw.store.parsed import ParseCache, unparsed
 from llmgw.store.tables import model_versions, replicas, shards
 
 ACTIVE = ("pending", "starting", "serving")
@@ -92,7 +92,7 @@ def _parse(*rows: Row[Any]) -> Replica:
     )
 
 
-_parsed = Parsed(_parse)
+_parsed = ParseCache(_parse)
 
 
 def _find(db: Connection, query: Select[Any], **values: str) -> list[Replica]:

@@ -1,4 +1,4 @@
-"""The last restore. The nodes' reports are set aside until an operator confirms it."""
+"""The last restore. The nodes' reports are held until an operator confirms it."""
 
 import time
 from collections.abc import Iterable
@@ -76,13 +76,13 @@ def held(db: Connection) -> Held:
     return Held(restore.paused, frozenset(db.scalars(select(restore_nodes.c.node))))
 
 
-def aside(db: Connection, node: str | None = None) -> list[HeldReport]:
+def held_reports(db: Connection, node: str | None = None) -> list[HeldReport]:
     query = select(restore_nodes).order_by(restore_nodes.c.node)
     rows = db.execute(query.filter_by(node=node) if node else query).mappings()
     return [HeldReport.model_validate(dict(row)) for row in rows]
 
 
-def set_aside(db: Connection, node: str, report: NodeReport, key: str, *, confirmed: bool) -> None:
+def hold_report(db: Connection, node: str, report: NodeReport, key: str, *, confirmed: bool) -> None:
     stored = report.model_dump(mode="json", exclude_none=True)
     upsert(db, restore_nodes, {"node": node}, report=stored, key=key, confirmed=confirmed)
 

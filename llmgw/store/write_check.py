@@ -13,7 +13,7 @@ from llmgw.util.errors import Unavailable
 log = logging.getLogger(__name__)
 
 FRESH_FOR = 2.0
-PATIENCE = 3.0
+TIMEOUT = 3.0
 FAILURE_COUNTS_FOR = 5.0
 """On a disk that is nearly full, the check's own write can fit where others do not."""
 
@@ -42,9 +42,9 @@ class WriteCheck:
         if self._attempt is None or (self._attempt.done() and now - self._began_at >= FRESH_FOR):
             self._attempt, self._began_at = asyncio.create_task(self._try()), now
         attempt = self._attempt
-        await asyncio.wait([attempt], timeout=max(self._began_at + PATIENCE - now, 0))
+        await asyncio.wait([attempt], timeout=max(self._began_at + TIMEOUT - now, 0))
         now = time.monotonic()
         if now - self._store.write_failed_at < FAILURE_COUNTS_FOR:
             return False
         # A store that is only busy commits others' writes meanwhile. One that is locked does not.
-        return attempt.result() if attempt.done() else now - self._store.written_at < PATIENCE
+        return attempt.result() if attempt.done() else now - self._store.written_at < TIMEOUT

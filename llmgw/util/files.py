@@ -36,7 +36,7 @@ def explain(error: OSError, path: Path | None = None) -> LlmgwError:
     return kind(f"cannot use {where}: {error.strerror or error}")
 
 
-def fact(file: Path) -> str:
+def read_system_file(file: Path) -> str:
     """The short text of a file that the system keeps, or nothing where it is absent or cannot be read."""
     try:
         return file.read_text(errors="replace").strip()[:256]
@@ -103,7 +103,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
 
 
 @contextmanager
-def sole_user(path: Path, otherwise: str) -> Iterator[None]:
+def daemon_lock(path: Path, otherwise: str) -> Iterator[None]:
     """Holds `path`'s lock for the life of a daemon, or refuses with `otherwise`."""
     with locked(path.with_name(path.name + ".turn")):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -119,7 +119,7 @@ def sole_user(path: Path, otherwise: str) -> Iterator[None]:
 
 
 def in_use(path: Path) -> bool:
-    """Whether a daemon holds `path` through `sole_user`."""
+    """Whether a daemon holds `path` through `daemon_lock`."""
     if not path.exists():
         return False
     # Looking means taking the lock for a moment. The turn keeps a starting daemon from meeting that moment.

@@ -51,7 +51,7 @@ async def pause(until: asyncio.Event, at_most: float) -> None:
     until.clear()
 
 
-class Pace:
+class Throttle:
     """Holds a job that every change asks for to a share of one core, so that a burst of changes shares its runs.
 
     After a quiet spell the job runs at once, and a cheap one is hardly ever held up.
@@ -89,7 +89,7 @@ async def first_of(*jobs: Coroutine[Any, Any, Any]) -> None:
         task.result()
 
 
-async def told_to_stop() -> None:
+async def wait_for_stop_signal() -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under nohup, SIGHUP stays ignored.

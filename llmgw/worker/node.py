@@ -27,8 +27,8 @@ from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
 from llmgw.util.errors import BadInput, Refused
-from llmgw.util.files import private_dir, sole_user
-from llmgw.util.tasks import first_of, off_loop, told_to_stop
+from llmgw.util.files import daemon_lock, private_dir
+from llmgw.util.tasks import first_of, off_loop, wait_for_stop_signal
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def run(config: AgentConfig) -> None:
             f"agent.yaml says `node: {config.node}`, but the certificate is for {holder.role} {holder.name}; "
             f"correct `node`, or get a certificate with `llmgw node issue {config.node}`"
         )
-    with sole_user(
+    with daemon_lock(
         private_dir(config.data_dir) / "agent.lock", f"an agent already runs in {config.data_dir}"
     ):
         asyncio.run(_serve(config))
@@ -82,7 +82,7 @@ async def _serve(config: AgentConfig) -> None:
         await keep_working(worker, lambda: context.server, context.credentials, config.node)
 
     await first_of(
-        told_to_stop(),
+        wait_for_stop_signal(),
         watch_machine(context),
         keep_runners(context),
         keep_tidy(context),

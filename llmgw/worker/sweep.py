@@ -21,7 +21,7 @@ from llmgw.store.database import Store
 from llmgw.store.operations import Operation
 from llmgw.store.signals import Signal
 from llmgw.util.errors import Unavailable
-from llmgw.util.tasks import Pace, pause
+from llmgw.util.tasks import Throttle, pause
 from llmgw.worker.starter import OUTAGE, PATIENCE, Starter
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Sweep:
         self._refused: dict[str, float] = {}
         """When Temporal last refused an operation's commands."""
         self._starter = Starter()
-        self._pace = Pace(SHARE)
+        self._pace = Throttle(SHARE)
         self._audited_at = -AUDIT_EVERY
         self.temporal_is_away = False
 

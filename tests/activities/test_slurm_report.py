@@ -1,10 +1,10 @@
 from llmgw.activities.node.slurm import _sendable
-from llmgw.agent.ledger import Book
+from llmgw.agent.ledger import LedgerState
 from llmgw.proto.slurm_node import ObservedState, SlurmReport
 
 
 def test_a_fresh_ledgers_desired_state_can_be_reported():
-    report = SlurmReport(tenancy=ObservedState(number=Book().slurm.posture.number))
+    report = SlurmReport(tenancy=ObservedState(number=LedgerState().slurm.posture.number))
     assert _sendable(report) == report
 
 

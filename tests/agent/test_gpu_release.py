@@ -3,7 +3,7 @@ import os
 import pytest
 
 from llmgw.agent.gpu_release import still_held
-from llmgw.agent.ledger import Book, Entry
+from llmgw.agent.ledger import Entry, LedgerState
 from llmgw.host.nvidia import Fault
 from llmgw.host.nvidia_xml import parse
 from tests.support.nvidia import gpus, report
@@ -28,11 +28,11 @@ UUID = gpus(1)[0].uuid
     ],
 )
 def test_a_stop_waits_for_memory_that_no_other_program_accounts_for(card, foreign, neighbour, held):
-    book = Book(replicas={"r": Entry(model="m", gpus={UUID: 0}, foreign_memory={UUID: foreign})})
+    book = LedgerState(replicas={"r": Entry(model="m", gpus={UUID: 0}, foreign_memory={UUID: foreign})})
     if neighbour:
         book.replicas["other"] = Entry(model="m", gpus={UUID: 0}, gpu_memory=neighbour)
     assert bool(still_held("r", book, parse(report(gpus(1, **card))))) == held
 
 
 def test_a_failing_nvidia_smi_is_not_free():
-    assert "nvidia-smi broke" in still_held("r", Book(), Fault("nvidia-smi broke", "Reboot"))
+    assert "nvidia-smi broke" in still_held("r", LedgerState(), Fault("nvidia-smi broke", "Reboot"))

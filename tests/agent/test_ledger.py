@@ -2,8 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from llmgw.agent.keeper import Runners
 from llmgw.agent.ledger import Entry, Ledger
+from llmgw.agent.runners import Runners
 from llmgw.util.errors import Refused, Unavailable
 
 MEMORY = {"GPU-a": 80, "GPU-b": 80}

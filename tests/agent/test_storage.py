@@ -6,7 +6,7 @@ import pytest
 
 from llmgw.agent import storage
 from llmgw.agent.installs import Install, Installs
-from llmgw.proto.agent_api import Orders
+from llmgw.proto.agent_api import DesiredState
 from llmgw.util.errors import Refused
 from tests.support.waiting import until
 
@@ -19,7 +19,7 @@ class Disk:
     def __init__(self, folder, monkeypatch, size, **more):
         self.folder, self.items = folder, {}
         self.storage = storage.Storage(folder, folder / "cache", **{"settle": 0, **more})
-        self.storage.orders = Orders(models=frozenset({"live"}), away=False)
+        self.storage.desired = DesiredState(models=frozenset({"live"}), away=False)
 
         def usage(_):
             return SimpleNamespace(total=size * UNIT, free=(size - len(self.left())) * UNIT)
@@ -79,15 +79,15 @@ def test_compiled_kernels_go_unless_a_replica_has_that_home(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    "orders", [None, Orders(models=frozenset({"live"}), away=True)], ids=["unheard", "away"]
+    "desired", [None, DesiredState(models=frozenset({"live"}), away=True)], ids=["unheard", "away"]
 )
 def test_a_node_that_is_away_or_has_no_orders_keeps_the_weights_that_it_will_need(
-    tmp_path, monkeypatch, orders
+    tmp_path, monkeypatch, desired
 ):
     disk = Disk(tmp_path, monkeypatch, 2)
     disk.add("weights"), disk.add("package")
     disk.storage.note_weights("live", ["weights"])
-    disk.storage.orders = orders
+    disk.storage.desired = desired
     with pytest.raises(Refused):
         disk.storage.make_room(UNIT, "an engine")
     assert disk.left() == ["weights"]

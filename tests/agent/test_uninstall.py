@@ -8,7 +8,7 @@ import pytest
 from llmgw.agent import uninstall
 from llmgw.agent.ledger import Ledger
 from llmgw.proto.agent_config import AgentConfig
-from llmgw.util.files import sole_user
+from llmgw.util.files import daemon_lock
 
 OURS = [f"cache/blobs/{'a' * 64}", "engines/vllm/current.json", "homes/vllm-999/kernel", "slurm/orders.json"]
 
@@ -21,7 +21,7 @@ def fill(folder, names):
 
 def left_by_uninstall(data, **settings):
     fill(data, OURS)
-    with sole_user(data / "agent.lock", ""):
+    with daemon_lock(data / "agent.lock", ""):
         Ledger(data).reserve_space()
     uninstall.remove_data(AgentConfig(node="n", servers=["127.0.0.1:1"], data_dir=data, **settings), [])
     return sorted(str(path.relative_to(data)) for path in data.rglob("*") if path.is_file())

@@ -67,7 +67,7 @@ def test_a_server_that_fails_is_asked_once_for_all_nodes_and_again_later(cache, 
     with pytest.raises(Unavailable, match=f"answered {status}.*not tried again"):
         fetch(cache, site.url, "linux-aarch64")
     assert len(site.asked) == 1
-    monkeypatch.setattr(github, "REST_SECONDS", 0)
+    monkeypatch.setattr(github, "RETRY_AFTER", 0)
     assert fetch(cache, site.url) == b"program"
 
 
@@ -77,7 +77,7 @@ def test_insisting_asks_again_at_once_and_ends_the_rest(cache, site):
     with pytest.raises(Unavailable):
         fetch(cache, site.url)
     site.status = None
-    assert fetch(cache, site.url, insist=True) == fetch(cache, site.url, "linux-aarch64") == b"program"
+    assert fetch(cache, site.url, retry_now=True) == fetch(cache, site.url, "linux-aarch64") == b"program"
 
 
 def test_a_closed_port_and_a_mute_server_are_unavailable_and_show_no_password(cache, monkeypatch):
@@ -90,7 +90,7 @@ def test_a_closed_port_and_a_mute_server_are_unavailable_and_show_no_password(ca
             fetch(cache, url)
         mute.listen()
         with pytest.raises(Unavailable, match="did not answer within") as silent:
-            fetch(cache, url, insist=True)
+            fetch(cache, url, retry_now=True)
     assert "secret" not in f"{closed.value}{silent.value}"
 
 

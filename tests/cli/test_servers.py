@@ -23,7 +23,7 @@ from llmgw.store import certificates, events, move, sign_ins
 from llmgw.store.servers import leave
 from llmgw.store.tables import metadata
 from llmgw.util.errors import BadInput, NotFound, Refused
-from llmgw.util.files import sole_user, write_atomic
+from llmgw.util.files import daemon_lock, write_atomic
 from tests.monitoring import busy
 from tests.support.pki import credentials_for
 from tests.support.postgres import PASSWORD
@@ -134,7 +134,10 @@ def test_a_move_that_is_refused_or_cut_short_loses_nothing_and_can_be_repeated(
     assert first.rows() == theirs
 
     old.configure(store=postgres.database())
-    with sole_user(old.folder / "state" / "server.lock", ""), pytest.raises(Refused, match="stop the server"):
+    with (
+        daemon_lock(old.folder / "state" / "server.lock", ""),
+        pytest.raises(Refused, match="stop the server"),
+    ):
         old.run("move-store")
     with monkeypatch.context() as patch, pytest.raises(Refused, match="differs from the original"):
         patch.setattr(move, "_copy", lambda *_: None)

@@ -17,7 +17,7 @@ from llmgw.activities.node.slurm import Slurm
 from llmgw.activities.node.staging import Staging
 from llmgw.activities.node.upgrades import Upgrades
 from llmgw.agent.installs import Install
-from llmgw.agent.ledger import Book
+from llmgw.agent.ledger import LedgerState
 from llmgw.host.upgrade.trial import Record
 from llmgw.proto import agent_api
 from llmgw.proto.files import Transfer
@@ -29,14 +29,14 @@ FOLDER = Path(__file__).with_name("formats")
 ACTIVITIES = by_name(*(object.__new__(each) for each in (Engines, Shards, Slurm, Staging, Upgrades)))
 FORMATS = {
     "report": NodeReport,
-    "orders": agent_api.Orders,
+    "orders": agent_api.DesiredState,
     "slurm orders": DesiredSetup,
     "fetch": agent_api.FetchRequest,
     "certificates": agent_api.Certificates,
     "heartbeat": Transfer,
     "log": LogChunk,
     "failed log": agent_api.FailedLog,
-    "ledger.json": Book,
+    "ledger.json": LedgerState,
     "spec.json": RunnerSpec,
     "status.json": RunnerStatus,
     "current.json": Install,

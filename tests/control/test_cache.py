@@ -15,7 +15,7 @@ from llmgw.artifacts.cache import Cache
 from llmgw.control.cache import pruning, repair
 from llmgw.control.cache.peers import prepare_weights
 from llmgw.control.models import changes
-from llmgw.host import room
+from llmgw.host import disk_space
 from llmgw.proto.events import EventQuery
 from llmgw.proto.reports import InstalledEngine
 from llmgw.proto.views import ApplyRequest
@@ -89,7 +89,7 @@ def site(state, tmp_path, hub, monkeypatch):  # noqa: F811
 def disk(site, monkeypatch):
     """Holds the cache's files and `other` bytes, and `size` bytes beside its reserve."""
     disk = SimpleNamespace(size=20 * MIB, other=0)
-    monkeypatch.setattr(room, "LEAST_RESERVE", 10 * MIB)
+    monkeypatch.setattr(disk_space, "LEAST_RESERVE", 10 * MIB)
 
     def usage(_):
         sizes = [path.stat().st_size for path in site.cache.root.glob("[bp]*/*") if path.exists()]
@@ -320,7 +320,7 @@ def test_a_download_stops_at_the_reserve_when_something_else_takes_the_space(sit
     stall = site.hub.stall("m.gguf", after=MIB)
     with pytest.raises(Refused, match="too full"):
         site.fetch("chat", fill)
-    assert site.cache.room.usage()[0] > 10 * MIB - room.CHECK_EVERY
+    assert site.cache.space.usage()[0] > 10 * MIB - disk_space.CHECK_EVERY
 
 
 def test_a_disk_that_runs_low_is_freed_with_no_download(site, disk):

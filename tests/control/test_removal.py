@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from llmgw.agent.keeper import Runners
 from llmgw.agent.ledger import Entry
+from llmgw.agent.runners import Runners
 from llmgw.control.maintenance import claims
 from llmgw.control.nodes import membership, removal
 from llmgw.control.slurm import cluster as slurm_cluster

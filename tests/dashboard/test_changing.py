@@ -151,7 +151,7 @@ async def test_an_upgrade_is_shown_node_by_node_without_its_sources_password(roo
 async def test_a_restore_shows_what_differs_and_an_admin_confirms_only_what_they_saw(room):
     def hear(db, node):
         shards = {f"new-{node}": ShardReport(model="late", engine="llamacpp", status=stored.READY)}
-        restores.set_aside(db, node, NodeReport(shards=shards), "", confirmed=False)
+        restores.hold_report(db, node, NodeReport(shards=shards), "", confirmed=False)
 
     with room.cluster.store.writing() as db:
         waiting.begin(db, 1000.0)

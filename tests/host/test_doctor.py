@@ -8,7 +8,7 @@ import pytest
 from llmgw.config import yamlfile
 from llmgw.host import systemd
 from llmgw.host.doctor import examine
-from llmgw.host.health import Memory
+from llmgw.host.health import BaselineFile
 from llmgw.host.nvidia import Smi
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.doctor import Expectations
@@ -148,7 +148,7 @@ def test_the_command_prints_json_with_null_for_what_is_unknown(smi):
 def test_the_command_fails_for_a_missing_gpu_until_that_is_accepted(settings, smi, tmp_path):
     config = tmp_path / "agent.yaml"
     config.write_text(yamlfile.dump(settings))
-    Memory(tmp_path / "data").accept(Smi(smi.path).read(30), {})
+    BaselineFile(tmp_path / "data").accept(Smi(smi.path).read(30), {})
     smi.show(smi.cards[:1])
     assert "has disappeared" in doctor("--config", config, status=1)
     assert len(json.loads(doctor("--config", config, "--accept-gpus", "--json"))["gpus"]) == 1

@@ -2,9 +2,9 @@ import errno
 
 import pytest
 
-from llmgw.agent.ledger import Book, Entry
+from llmgw.agent.ledger import Entry, LedgerState
 from llmgw.host import health
-from llmgw.host.health import Memory
+from llmgw.host.health import BaselineFile
 from llmgw.host.nvidia import Fault
 from llmgw.host.nvidia_xml import Reading, parse
 from llmgw.util.errors import Refused
@@ -20,7 +20,7 @@ def reading(cards):
 @pytest.fixture
 def poll(tmp_path):
     """Each poll is by a new agent, so all that it knows comes from the disk."""
-    return lambda seen: Memory(tmp_path).update(reading(seen) if isinstance(seen, list) else seen)
+    return lambda seen: BaselineFile(tmp_path).update(reading(seen) if isinstance(seen, list) else seen)
 
 
 def test_the_last_known_gpus_stay_listed_while_nvidia_smi_fails(poll):
@@ -65,7 +65,7 @@ def test_only_new_ecc_errors_count_and_they_outlast_a_reboot_until_accepted(poll
     assert poll(gpus(1, ecc_aggregate=5)).faults == []
     assert "2 new uncorrectable" in poll(gpus(1, ecc_volatile=2, ecc_aggregate=7)).faults[0].detail
     assert poll(gpus(1, ecc_aggregate=7)).faults
-    Memory(tmp_path).accept(reading(gpus(1, ecc_aggregate=7)), {})
+    BaselineFile(tmp_path).accept(reading(gpus(1, ecc_aggregate=7)), {})
     assert poll(gpus(1, ecc_aggregate=7)).faults == []
 
 
@@ -77,13 +77,13 @@ def test_errors_after_a_counter_was_reset_are_new(poll):
 
 def test_accepting_renumbers_all_but_the_gpus_that_replicas_hold(tmp_path):
     first, _, third = cards = gpus(3)
-    agent = Memory(tmp_path)
+    agent = BaselineFile(tmp_path)
     agent.update(reading(cards))
-    book = Book(replicas={"r": Entry(model="chat", gpus={third.uuid: 2})})
+    book = LedgerState(replicas={"r": Entry(model="chat", gpus={third.uuid: 2})})
     (spare,) = gpus(1, machine=9)
     now = reading([first, third, spare])
     assert len(agent.update(now).gpus) == 4
-    Memory(tmp_path).accept(now, book.held_gpus())
+    BaselineFile(tmp_path).accept(now, book.held_gpus())
     verdict = agent.update(now)
     assert ([gpu.uuid for gpu in verdict.gpus], verdict.faults) == ([first.uuid, spare.uuid, third.uuid], [])
 
@@ -91,9 +91,9 @@ def test_accepting_renumbers_all_but_the_gpus_that_replicas_hold(tmp_path):
 def test_a_failing_driver_cannot_be_accepted_but_an_absent_one_can(poll, tmp_path):
     absent = Fault("no nvidia-smi", "Install it", may_be_meant=True)
     with pytest.raises(Refused, match="nothing to accept"):
-        Memory(tmp_path).accept(BROKEN, {})
+        BaselineFile(tmp_path).accept(BROKEN, {})
     assert poll(absent).faults == [absent]
-    Memory(tmp_path).accept(absent, {})
+    BaselineFile(tmp_path).accept(absent, {})
     assert (poll(absent).faults, poll(BROKEN).faults) == ([], [BROKEN])
     poll(gpus(1))
     assert poll(absent).faults == [absent]
@@ -111,6 +111,6 @@ def test_on_a_full_disk_the_agent_still_remembers_its_gpus(tmp_path, monkeypatch
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(health, "write_atomic", full)
-    agent = Memory(tmp_path)
+    agent = BaselineFile(tmp_path)
     assert agent.update(reading(gpus(2))).faults == []
     assert "disappeared" in agent.update(reading(gpus(1))).faults[0].detail

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from llmgw.host import power, probe
-from llmgw.host.inventory import Inventory, Pace
+from llmgw.host.inventory import Intervals, Inventory
 from llmgw.host.probe import NoAnswer, Probe
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.util.files import write_atomic
@@ -28,7 +28,7 @@ def watch(tmp_path, smi):
         config = AgentConfig(
             node="n1", servers=["127.0.0.1"], data_dir=tmp_path, nvidia_smi=smi.path, **settings
         )
-        inventory = Inventory(config, lambda: engines, Pace(gpus=0.02, patience=patience, others=0.02))
+        inventory = Inventory(config, lambda: engines, Intervals(gpus=0.02, patience=patience, others=0.02))
         started.append((inventory, inventory.start()))
         return inventory
 

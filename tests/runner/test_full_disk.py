@@ -7,8 +7,8 @@ from itertools import count
 
 import pytest
 
-from llmgw.agent.keeper import Runners
 from llmgw.agent.ledger import Entry
+from llmgw.agent.runners import Runners
 from llmgw.agent.slurm import gate, switch
 from llmgw.proto.agent_api import Certificates
 from llmgw.proto.runner import RunnerSpec

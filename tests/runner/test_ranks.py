@@ -4,8 +4,8 @@ import signal
 import psutil
 import pytest
 
-from llmgw.agent.keeper import Runners
 from llmgw.agent.ledger import Entry
+from llmgw.agent.runners import Runners
 from llmgw.proto.runner import SPEC_FILE, GpuUse, RunnerSpec
 from llmgw.runner.supervisor import WAITING
 from llmgw.util.errors import Refused

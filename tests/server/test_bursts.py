@@ -139,7 +139,7 @@ async def test_a_job_that_is_always_wanted_gets_its_share_or_waits_its_longest(
     clock, monkeypatch, cost, runs
 ):
     monkeypatch.setattr(tasks, "asyncio", SimpleNamespace(sleep=clock.sleep))
-    pace, end, done = tasks.Pace(0.1, longest_wait=1), clock.now + 9.999, 0
+    pace, end, done = tasks.Throttle(0.1, longest_wait=1), clock.now + 9.999, 0
     while True:
         await pace.turn()
         if clock.now > end:

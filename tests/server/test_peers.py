@@ -21,7 +21,7 @@ from llmgw.proto.reports import Health, NodeReport
 from llmgw.proto.weights import SourceFile, Weights
 from llmgw.server.agent_api import guard
 from llmgw.server.cache_upkeep import CacheUpkeep
-from llmgw.server.copies import Copies
+from llmgw.server.copies import FileCopier
 from llmgw.store import lost_files, nodes, operations
 from llmgw.util.errors import NotFound, Refused, Unavailable
 from tests.artifacts.conftest import hub  # noqa: F401
@@ -70,7 +70,7 @@ async def test_a_server_hands_out_a_file_that_only_another_has_to_the_node_that_
 async def test_a_file_in_use_is_copied_before_any_node_asks_and_so_outlives_its_server(both):
     a, b = both
     blob, unused = await granted(a), a.cache.put("unused", b"x")
-    await asyncio.to_thread(Copies(b).catch_up)
+    await asyncio.to_thread(FileCopier(b).catch_up)
     await a.agent_api._server.stop(None)
     assert await read(blob, a.node, a.address, b.address) == CONTENT
     assert not b.cache.has(unused)
@@ -246,7 +246,7 @@ async def test_a_report_that_a_frozen_server_held_does_not_undo_a_later_one(both
         stale = old.stream_stream(agent_api.REPORT)()
         await report(stale, 1)
         fresh = new.stream_stream(agent_api.REPORT)()
-        orders = agent_api.Orders.model_validate_json(await report(fresh, 3))
+        orders = agent_api.DesiredState.model_validate_json(await report(fresh, 3))
         with pytest.raises(grpc.aio.AioRpcError, match="opened a later stream"):
             await report(stale, 2)
         assert (await a.store.read(nodes.get, "n1")).machine.cpus == 3

@@ -1,9 +1,9 @@
-from llmgw.server.silence import DARK_AFTER, FAILOVER, Silence
+from llmgw.server.silence import DARK_AFTER, FAILOVER, SilenceTracker
 
 
 def watch(until, *, nodes, servers=None, offset=0.0):
     """Looks once a second. Each node and server is given with the moment of its last sign of life."""
-    silence = Silence()
+    silence = SilenceTracker()
     for now in range(until + 1):
         signs = [
             {id: min(now, last) + offset for id, last in each.items()} for each in (nodes, servers or {})

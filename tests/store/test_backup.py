@@ -21,7 +21,7 @@ from llmgw.server.state import open_state
 from llmgw.store import events, restores, routes, schema, snapshot
 from llmgw.store.tables import metadata
 from llmgw.util.errors import BadInput, Refused
-from llmgw.util.files import sole_user
+from llmgw.util.files import daemon_lock
 from tests.fixtures.state import fill
 from tests.store.test_schema import next_release as next_release
 
@@ -257,7 +257,7 @@ def test_a_state_in_use_is_refused_and_left_as_it_is(local, tmp_path):
     before = files_in(tmp_path / "new")
     with pytest.raises(Refused, match="holds a cluster's state"):
         restore_to(tmp_path / "new", tmp_path / "backup")
-    with sole_user(config.state_dir / "server.lock", ""), pytest.raises(Refused, match="a server runs on"):
+    with daemon_lock(config.state_dir / "server.lock", ""), pytest.raises(Refused, match="a server runs on"):
         restore_to(tmp_path / "new", tmp_path / "backup")
     assert files_in(tmp_path / "new") == before
 

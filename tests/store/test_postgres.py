@@ -73,7 +73,7 @@ def test_a_frozen_postgresql_is_an_error_and_no_wait_for_ever(pair, postgres, mo
     postgres.signal(signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch, pytest.raises(Unavailable, match="cannot use the store"):
-            patch.setattr(driver, "PATIENCE", 0.3)
+            patch.setattr(driver, "TIMEOUT", 0.3)
             with store.writing():
                 pass
     finally:

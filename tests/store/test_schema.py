@@ -9,7 +9,7 @@ from llmgw.store import holds, routes, schema
 from llmgw.store.database import Store
 from llmgw.store.tables import metadata
 from llmgw.util.errors import Refused, Unavailable
-from llmgw.util.files import sole_user
+from llmgw.util.files import daemon_lock
 
 
 def test_the_migrations_give_the_tables_that_the_code_uses(db):
@@ -73,7 +73,7 @@ def test_nothing_is_migrated_without_the_copy(state, next_release):
 def test_no_command_migrates_the_store_under_an_earlier_releases_server(state, next_release):
     earlier = schema.HEAD
     next_release()
-    with sole_user(state.config.server_lock, ""), pytest.raises(Refused, match="is of an earlier release"):
+    with daemon_lock(state.config.server_lock, ""), pytest.raises(Refused, match="is of an earlier release"):
         open_existing(state.config)
     with state.store.reading() as db:
         assert schema.format_of(db) == earlier

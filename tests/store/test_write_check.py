@@ -10,7 +10,7 @@ from llmgw.store.write_check import WriteCheck
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    for name, value in (("FRESH_FOR", 0), ("PATIENCE", 0.3), ("FAILURE_COUNTS_FOR", 0.1)):
+    for name, value in (("FRESH_FOR", 0), ("TIMEOUT", 0.3), ("FAILURE_COUNTS_FOR", 0.1)):
         monkeypatch.setattr(write_check, name, value)
 
 
@@ -49,7 +49,7 @@ async def test_it_fails_while_the_store_takes_no_write_and_passes_afterwards(sta
 
 async def test_many_probes_share_one_write(state, monkeypatch):
     monkeypatch.setattr(write_check, "FRESH_FOR", 3600)
-    monkeypatch.setattr(write_check, "PATIENCE", 3600)
+    monkeypatch.setattr(write_check, "TIMEOUT", 3600)
     check, writes = WriteCheck(state.store), []
     state.store.before_write = writes.append
     assert all(await asyncio.gather(*(check.passes() for _ in range(20)))) and await check.passes()

@@ -16,7 +16,7 @@ import httpx
 import openai
 import psutil
 
-from llmgw.agent.keeper import Runners
+from llmgw.agent.runners import Runners
 from llmgw.artifacts import weights
 from llmgw.artifacts.cache import Cache
 from llmgw.cli.client import connect

@@ -12,7 +12,7 @@ from llmgw.proto import calls
 from llmgw.proto.calls import Outcome, Planned, Progress, Ref
 from llmgw.store import events, operations, replicas
 from llmgw.util.errors import NotFound, Refused
-from llmgw.util.tasks import Pace
+from llmgw.util.tasks import Throttle
 
 RECHECK_UNPLACED = 15.0
 """Room can appear with no new revision, as when another program frees memory, or a measured draw falls."""
@@ -45,7 +45,7 @@ class Bookkeeping:
 class Planning:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._pace = Pace(SHARE, longest_wait=3.0)
+        self._pace = Throttle(SHARE, longest_wait=3.0)
 
     @implements(calls.PLAN_AND_COMMIT)
     async def plan_and_commit(self, ref: Ref) -> Planned:

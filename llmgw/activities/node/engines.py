@@ -8,7 +8,7 @@ from llmgw.agent.context import AgentContext
 from llmgw.agent.installs import Install
 from llmgw.artifacts import conda, proof, wheels
 from llmgw.artifacts.cache import exclusive, key_of
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.engines import toolchain
 from llmgw.engines.packages import CPU
 from llmgw.engines.registry import ENGINES
@@ -51,7 +51,7 @@ class Engines:
             if packages.wheels:
                 wheels.install(context.cache, packages.wheels, prefix, on_transfer)
                 toolchain.lay_out(prefix)
-        patiently(
+        with_heartbeats(
             lambda: context.installs.open_to_all(target.engine, name),
             Meter(f"installing {name}", None, on_transfer).beat,
         )

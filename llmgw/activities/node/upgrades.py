@@ -6,7 +6,7 @@ from contextlib import suppress
 from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.artifacts.cache import exclusive
-from llmgw.artifacts.progress import Meter, patiently
+from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto import upgrades as calls
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.upgrades import Release, Switch, Verdict
@@ -37,8 +37,8 @@ class Upgrades:
                 return
             context.fetch([blob], blob.name, on_transfer)
             try:
-                releases.need_room(release.unpacked_size)
-                patiently(lambda: releases.unpack(context.cache.path(blob.sha256), release.name), beat)
+                releases.need_space(release.unpacked_size)
+                with_heartbeats(lambda: releases.unpack(context.cache.path(blob.sha256), release.name), beat)
             finally:
                 if not context.config.cache_dir:
                     context.cache.path(blob.sha256).unlink(missing_ok=True)

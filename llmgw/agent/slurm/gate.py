@@ -10,7 +10,7 @@ PROLOG = HOOKS / "slurm-prolog"
 EPILOG = HOOKS / "slurm-epilog"
 
 # Only the shell's own commands: Slurm gives these scripts no PATH, and every job waits for them.
-# The ledger is replaced whole, so reading it needs no lock. `Book` keeps these fields first.
+# The ledger is replaced whole, so reading it needs no lock. `LedgerState` keeps these fields first.
 _PROLOG = """\
 #!/bin/sh
 # llmgw rewrites this file. A job may start only while llmgw's ledger admits jobs.

@@ -28,7 +28,7 @@ ROWS = 100
 DETAILED = 20
 """Each transfer that is shown costs a call to Temporal."""
 _COPYING = ("InstallEngine", "Replica", "StageWeights", "OnboardNode", UPGRADE.kind)
-_LASTING = (
+_STABLE = (
     RECONCILE.kind,
     FACILITY.kind,
     "SlurmSchedule",
@@ -50,7 +50,7 @@ def _listed(db: Connection) -> list[tuple[str, OperationView]]:
     for each in operations.listing(db):
         if each.state == "running" and each.id in serving:
             found.append(("standing", each))
-        elif each.state == "running" and each.kind in _LASTING:
+        elif each.state == "running" and each.kind in _STABLE:
             followed = operations.one(db, each.id)
             found.append(("standing" if followed.state == "done" else followed.state, followed))
         else:

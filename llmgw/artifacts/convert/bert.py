@@ -4,7 +4,7 @@ from typing import Any
 
 from gguf import GGUFWriter, PoolingType
 
-from llmgw.artifacts.convert.recipe import Recipe, Unchecked, Wanted, amount, count, require
+from llmgw.artifacts.convert.recipe import Recipe, UnsupportedSetting, WantedTensor, amount, count, require
 from llmgw.artifacts.convert.tokenizer import add_word_piece
 from llmgw.artifacts.tree import Tree, quoted
 from llmgw.proto.weights import Shape
@@ -51,7 +51,9 @@ def describe(writer: GGUFWriter, tree: Tree, config: dict[str, Any]) -> Recipe:
     add_word_piece(writer, tree, shape.vocabulary)
 
     tensors = {
-        f"embeddings.{part}_embeddings.weight": Wanted(f"{name}.weight", (rows, hidden), exact=part != "word")
+        f"embeddings.{part}_embeddings.weight": WantedTensor(
+            f"{name}.weight", (rows, hidden), exact=part != "word"
+        )
         for part, name, rows in (
             ("word", "token_embd", shape.vocabulary),
             ("position", "position_embd", shape.max_context),
@@ -59,23 +61,23 @@ def describe(writer: GGUFWriter, tree: Tree, config: dict[str, Any]) -> Recipe:
         )
     }
     block = {
-        "attention.self.query": Wanted("attn_q", (hidden, hidden)),
-        "attention.self.key": Wanted("attn_k", (hidden, hidden)),
-        "attention.self.value": Wanted("attn_v", (hidden, hidden)),
-        "attention.output.dense": Wanted("attn_output", (hidden, hidden)),
-        "attention.output.LayerNorm": Wanted("attn_output_norm", (hidden,)),
-        "intermediate.dense": Wanted("ffn_up", (inner, hidden)),
-        "output.dense": Wanted("ffn_down", (hidden, inner)),
-        "output.LayerNorm": Wanted("layer_output_norm", (hidden,)),
+        "attention.self.query": WantedTensor("attn_q", (hidden, hidden)),
+        "attention.self.key": WantedTensor("attn_k", (hidden, hidden)),
+        "attention.self.value": WantedTensor("attn_v", (hidden, hidden)),
+        "attention.output.dense": WantedTensor("attn_output", (hidden, hidden)),
+        "attention.output.LayerNorm": WantedTensor("attn_output_norm", (hidden,)),
+        "intermediate.dense": WantedTensor("ffn_up", (inner, hidden)),
+        "output.dense": WantedTensor("ffn_down", (hidden, inner)),
+        "output.LayerNorm": WantedTensor("layer_output_norm", (hidden,)),
     }
-    with_bias = {"embeddings.LayerNorm": Wanted("token_embd_norm", (hidden,))} | {
+    with_bias = {"embeddings.LayerNorm": WantedTensor("token_embd_norm", (hidden,))} | {
         f"encoder.layer.{layer}.{part}": wanted._replace(name=f"blk.{layer}.{wanted.name}")
         for layer in range(shape.layers)
         for part, wanted in block.items()
     }
     for part, wanted in with_bias.items():
-        tensors[f"{part}.weight"] = Wanted(f"{wanted.name}.weight", wanted.shape)
-        tensors[f"{part}.bias"] = Wanted(f"{wanted.name}.bias", wanted.shape[:1])
+        tensors[f"{part}.weight"] = WantedTensor(f"{wanted.name}.weight", wanted.shape)
+        tensors[f"{part}.bias"] = WantedTensor(f"{wanted.name}.bias", wanted.shape[:1])
     return Recipe(shape, "embed", tensors, r"pooler\..*|embeddings\.position_ids")
 
 
@@ -85,7 +87,7 @@ def _pooling(tree: Tree) -> PoolingType:
     modules = tree.json("modules.json", list)
     kinds = [module["type"].rpartition(".")[2] for module in modules]
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
-        raise Unchecked("the list of modules", kinds, "Transformer, Pooling and Normalize")
+        raise UnsupportedSetting("the list of modules", kinds, "Transformer, Pooling and Normalize")
     if (name := f"{modules[1]['path']}/config.json") not in tree.names:
         raise BadInput(f"modules.json points to {quoted(name)}, which is missing")
     settings = tree.json(name)
@@ -94,5 +96,5 @@ def _pooling(tree: Tree) -> PoolingType:
     ]
     modes = [modes] if isinstance(modes, str) else modes
     if len(modes) != 1 or modes[0] not in _POOLING:
-        raise Unchecked("the pooling", modes, "mean or cls")
+        raise UnsupportedSetting("the pooling", modes, "mean or cls")
     return _POOLING[modes[0]]

@@ -12,8 +12,8 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
 from llmgw.artifacts.convert import bert, llama
-from llmgw.artifacts.convert.recipe import Unchecked, Wanted, require
-from llmgw.artifacts.convert.safetensors import WIDTHS, Stored, find_tensors
+from llmgw.artifacts.convert.recipe import UnsupportedSetting, WantedTensor, require
+from llmgw.artifacts.convert.safetensors import WIDTHS, StoredTensor, find_tensors
 from llmgw.artifacts.tree import Tree, quoted
 from llmgw.util.errors import BadInput, Refused
 
@@ -28,8 +28,8 @@ _VALUES_AT_ONCE = 2**20
 
 
 class _Step(NamedTuple):
-    stored: Stored
-    wanted: Wanted
+    stored: StoredTensor
+    wanted: WantedTensor
     kind: Type
 
 
@@ -43,7 +43,7 @@ class Conversion:
         """Of the tensors, once converted."""
         try:
             self._plan(output_type)
-        except Unchecked as error:
+        except UnsupportedSetting as error:
             raise Refused(f"cannot convert {tree.label}: {error}; use a GGUF build of the model") from None
         except Refused as error:
             if tree.label.removeprefix("hf:") in str(error):
@@ -59,7 +59,7 @@ class Conversion:
     def _plan(self, output_type: str) -> None:
         config = self._tree.json("config.json")
         if (family := config.get("model_type")) not in FAMILIES:
-            raise Unchecked("the architecture", family, " and ".join(FAMILIES))
+            raise UnsupportedSetting("the architecture", family, " and ".join(FAMILIES))
         require(config, "quantization_config")
         self._writer = writer = gguf.GGUFWriter(None, family)
         self.recipe = FAMILIES[family](writer, self._tree, config)
@@ -82,7 +82,7 @@ class Conversion:
             if (stored := found.pop(name, None)) is None:
                 raise BadInput(f"the tensor {name} is missing")
             if stored.dtype not in WIDTHS:
-                raise Unchecked("the tensor type", stored.dtype, ", ".join(WIDTHS))
+                raise UnsupportedSetting("the tensor type", stored.dtype, ", ".join(WIDTHS))
             if stored.shape != wanted.shape:
                 raise BadInput(
                     f"{name} has the shape {quoted(stored.shape)}, not config.json's {wanted.shape}"
@@ -93,7 +93,7 @@ class Conversion:
             self._declare(wanted.name, wanted.shape, kind)
             self._steps.append(_Step(stored, wanted, kind))
         if extra := [name for name in found if not re.fullmatch(self.recipe.unused, name)]:
-            raise Unchecked("the tensor", extra[0], f"those of a plain {family} model")
+            raise UnsupportedSetting("the tensor", extra[0], f"those of a plain {family} model")
 
     def _declare(self, name: str, shape: tuple[int, ...], kind: Type) -> None:
         per_block, block_size = gguf.GGML_QUANT_SIZES[kind]

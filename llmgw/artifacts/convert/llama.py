@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf import GGUFWriter, RopeScalingType
 
-from llmgw.artifacts.convert.recipe import Recipe, Unchecked, Wanted, amount, count, require
+from llmgw.artifacts.convert.recipe import Recipe, UnsupportedSetting, WantedTensor, amount, count, require
 from llmgw.artifacts.convert.tokenizer import add_byte_level
 from llmgw.artifacts.tree import Tree
 from llmgw.proto.weights import Shape
@@ -46,22 +46,22 @@ def describe(writer: GGUFWriter, tree: Tree, config: dict[str, Any]) -> Recipe:
 
     table, head = (shape.vocabulary, hidden), shape.head_size
     tensors = {
-        "model.embed_tokens.weight": Wanted("token_embd.weight", table),
-        "model.norm.weight": Wanted("output_norm.weight", (hidden,)),
+        "model.embed_tokens.weight": WantedTensor("token_embd.weight", table),
+        "model.norm.weight": WantedTensor("output_norm.weight", (hidden,)),
     }
     # With no output tensor, llama.cpp uses the embeddings.
     if not config.get("tie_word_embeddings"):
-        tensors["lm_head.weight"] = Wanted("output.weight", table)
+        tensors["lm_head.weight"] = WantedTensor("output.weight", table)
     block = {
-        "input_layernorm": Wanted("attn_norm", (hidden,)),
-        "self_attn.q_proj": Wanted("attn_q", (heads * head, hidden), head),
-        "self_attn.k_proj": Wanted("attn_k", (shape.kv_heads * head, hidden), head),
-        "self_attn.v_proj": Wanted("attn_v", (shape.kv_heads * head, hidden)),
-        "self_attn.o_proj": Wanted("attn_output", (hidden, heads * head)),
-        "post_attention_layernorm": Wanted("ffn_norm", (hidden,)),
-        "mlp.gate_proj": Wanted("ffn_gate", (inner, hidden)),
-        "mlp.up_proj": Wanted("ffn_up", (inner, hidden)),
-        "mlp.down_proj": Wanted("ffn_down", (hidden, inner)),
+        "input_layernorm": WantedTensor("attn_norm", (hidden,)),
+        "self_attn.q_proj": WantedTensor("attn_q", (heads * head, hidden), head),
+        "self_attn.k_proj": WantedTensor("attn_k", (shape.kv_heads * head, hidden), head),
+        "self_attn.v_proj": WantedTensor("attn_v", (shape.kv_heads * head, hidden)),
+        "self_attn.o_proj": WantedTensor("attn_output", (hidden, heads * head)),
+        "post_attention_layernorm": WantedTensor("ffn_norm", (hidden,)),
+        "mlp.gate_proj": WantedTensor("ffn_gate", (inner, hidden)),
+        "mlp.up_proj": WantedTensor("ffn_up", (inner, hidden)),
+        "mlp.down_proj": WantedTensor("ffn_down", (hidden, inner)),
     }
     for layer in range(shape.layers):
         for part, wanted in block.items():
@@ -75,10 +75,10 @@ def _add_rope(writer: GGUFWriter, config: dict[str, Any], head_size: int) -> dic
     rope = (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in _ROPE_KEYS:
-        raise Unchecked("the RoPE scaling", kind, "none, linear and llama3")
+        raise UnsupportedSetting("the RoPE scaling", kind, "none, linear and llama3")
     for key in sorted(rope.keys() - _ROPE_KEYS[kind] - {"rope_type", "type", "rope_theta"}):
         if rope[key] is not None and (key, rope[key]) != ("partial_rotary_factor", 1):
-            raise Unchecked("the RoPE setting", key, f"{kind} RoPE without it")
+            raise UnsupportedSetting("the RoPE setting", key, f"{kind} RoPE without it")
     theta = amount(rope, "rope_theta", amount(config, "rope_theta", 10_000))
     writer.add_rope_freq_base(theta)
     writer.add_rope_dimension_count(head_size)

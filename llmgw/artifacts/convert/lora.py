@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 
 from llmgw.artifacts.convert.conversion import as_float32, rotary_order
-from llmgw.artifacts.convert.safetensors import ADAPTER, WIDTHS, Stored, read_header
+from llmgw.artifacts.convert.safetensors import ADAPTER, WIDTHS, StoredTensor, read_header
 from llmgw.artifacts.tree import Tree
 from llmgw.util.errors import Refused
 
@@ -30,7 +30,7 @@ _TENSOR = re.compile(
 )
 
 
-def takes(tensors: dict[str, Stored]) -> bool:
+def takes(tensors: dict[str, StoredTensor]) -> bool:
     """Whether these are all matrices of a Llama model's layers, which is what the tests check."""
     return all(
         _TENSOR.fullmatch(name) and stored.dtype in WIDTHS and len(stored.shape) == 2

@@ -8,7 +8,7 @@ from llmgw.proto.weights import Shape, Task
 from llmgw.util.errors import BadInput, Refused
 
 
-class Wanted(NamedTuple):
+class WantedTensor(NamedTuple):
     name: str
     """In the GGUF file."""
     shape: tuple[int, ...]
@@ -22,13 +22,13 @@ class Wanted(NamedTuple):
 class Recipe:
     shape: Shape
     task: Task
-    tensors: dict[str, Wanted]
+    tensors: dict[str, WantedTensor]
     unused: str
     """A pattern for the stored tensors that play no part in serving."""
     computed: dict[str, list[float]] = field(default_factory=dict)
 
 
-class Unchecked(Refused):
+class UnsupportedSetting(Refused):
     """Names a setting that the converter has not been checked against."""
 
     def __init__(self, what: str, value: object, checked: str) -> None:
@@ -38,7 +38,7 @@ class Unchecked(Refused):
 def require(settings: dict[str, Any], key: str, *accepted: object) -> None:
     """Refuses any other value. A key that is missing or null has the usual one."""
     if (value := settings.get(key)) is not None and value not in accepted:
-        raise Unchecked(f"the setting {key} =", value, " or ".join(map(quoted, accepted or [None])))
+        raise UnsupportedSetting(f"the setting {key} =", value, " or ".join(map(quoted, accepted or [None])))
 
 
 def count(settings: dict[str, Any], key: str, default: int | None = None, limit: int = 2**24) -> int:

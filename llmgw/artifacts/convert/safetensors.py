@@ -19,7 +19,7 @@ _SHARD = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.[^.]+)?")
 WIDTHS = {"F32": 4, "F16": 2, "BF16": 2}
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     file: str
     start: int
     dtype: str
@@ -62,7 +62,7 @@ def _listed(tree: Tree, index: str) -> list[str]:
     return files
 
 
-def find_tensors(tree: Tree) -> dict[str, Stored]:
+def find_tensors(tree: Tree) -> dict[str, StoredTensor]:
     return read_tensors(tree, tensor_files(tree))
 
 
@@ -80,9 +80,9 @@ def _check_all_there(tree: Tree, files: list[str]) -> None:
             )
 
 
-def read_tensors(tree: Tree, files: list[str]) -> dict[str, Stored]:
+def read_tensors(tree: Tree, files: list[str]) -> dict[str, StoredTensor]:
     _check_all_there(tree, files)
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     with ThreadPoolExecutor(8) as pool:
         for found in pool.map(lambda file: read_header(tree, file), files):
             if twice := tensors.keys() & found.keys():
@@ -93,7 +93,7 @@ def read_tensors(tree: Tree, files: list[str]) -> dict[str, Stored]:
     return tensors
 
 
-def read_header(tree: Tree, file: str) -> dict[str, Stored]:
+def read_header(tree: Tree, file: str) -> dict[str, StoredTensor]:
     head = tree.read(file, 0, 2**17)
     base = 8 + int.from_bytes(head[:8], "little")
     if base > SMALL_LIMIT or head[8:9] != b"{":
@@ -113,5 +113,5 @@ def read_header(tree: Tree, file: str) -> dict[str, Stored]:
             raise BadInput(f"{file} has a damaged header; copy or download it again")
         if base + end > tree.size(file):
             raise BadInput(f"{file} is cut short; copy or download it again")
-        found[name] = Stored(file, base + start, entry.dtype, entry.shape, end - start)
+        found[name] = StoredTensor(file, base + start, entry.dtype, entry.shape, end - start)
     return found

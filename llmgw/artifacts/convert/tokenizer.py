@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from llmgw.artifacts.convert.recipe import Unchecked, require
+from llmgw.artifacts.convert.recipe import UnsupportedSetting, require
 from llmgw.artifacts.tree import Tree, quoted
 from llmgw.util.errors import BadInput
 
@@ -52,7 +52,7 @@ def _frame(tokenizer: dict[str, Any]) -> tuple[list[int], list[int]]:
                 )
             ]
             return ids[: ids.index(None)], ids[ids.index(None) + 1 :]
-    raise Unchecked("the tokenizer's post-processor", [step["type"] for step in steps], "templates")
+    raise UnsupportedSetting("the tokenizer's post-processor", [step["type"] for step in steps], "templates")
 
 
 def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
@@ -62,7 +62,9 @@ def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[T
     for added in tokenizer.get("added_tokens") or []:
         flags = ["lstrip", "rstrip", "single_word", *(["normalized"] if tokenizer.get("normalizer") else [])]
         if flag := next((flag for flag in flags if added.get(flag)), None):
-            raise Unchecked(f"the added token with {flag},", added["content"], "those matched as written")
+            raise UnsupportedSetting(
+                f"the added token with {flag},", added["content"], "those matched as written"
+            )
         kind = TokenType.CONTROL if added.get("special") else TokenType.USER_DEFINED
         listed.append((added["id"], added["content"], kind))
     for index, text, kind in listed:
@@ -76,25 +78,27 @@ def _vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[T
 
 def add_byte_level(writer: GGUFWriter, tree: Tree, config: dict[str, Any], size: int) -> None:
     if "tokenizer.json" not in tree.names and "tokenizer.model" in tree.names:
-        raise Unchecked("the tokenizer", "SentencePiece", _CHECKED_BPE)
+        raise UnsupportedSetting("the tokenizer", "SentencePiece", _CHECKED_BPE)
     tokenizer = tree.json("tokenizer.json")
     model = tokenizer["model"]
     kind = "SentencePiece" if model.get("byte_fallback") else model.get("type", "BPE")
     if kind != "BPE":
-        raise Unchecked("the tokenizer", kind, _CHECKED_BPE)
+        raise UnsupportedSetting("the tokenizer", kind, _CHECKED_BPE)
     if normalizer := _steps(tokenizer.get("normalizer")):
-        raise Unchecked("the tokenizer's normalizer", normalizer, _CHECKED_BPE)
+        raise UnsupportedSetting("the tokenizer's normalizer", normalizer, _CHECKED_BPE)
     steps = _steps(tokenizer.get("pre_tokenizer"))
     name = next((name for name, (known, _) in _BYTE_LEVEL.items() if known == steps), None)
     if name is None:
-        raise Unchecked("the pre-tokenizer", steps, _CHECKED_BPE)
+        raise UnsupportedSetting("the pre-tokenizer", steps, _CHECKED_BPE)
     require({"ignore_merges": bool(model.get("ignore_merges"))}, "ignore_merges", _BYTE_LEVEL[name][1])
     require(model, "dropout", 0)
     require(model, "continuing_subword_prefix", "")
     require(model, "end_of_word_suffix", "")
     before, after = _frame(tokenizer)
     if len(before) > 1 or after:
-        raise Unchecked("the tokenizer's frame", [*before, "text", *after], "at most one token, in front")
+        raise UnsupportedSetting(
+            "the tokenizer's frame", [*before, "text", *after], "at most one token, in front"
+        )
     tokens, kinds = _vocabulary(tokenizer, size)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
@@ -116,7 +120,7 @@ def add_byte_level(writer: GGUFWriter, tree: Tree, config: dict[str, Any], size:
     # Many chat models name the token that ends a turn only in generation_config.json.
     ends = ids_of("eos", tree.json("generation_config.json", optional=True), config)
     if not 1 <= len(ends) <= 3:
-        raise Unchecked("the list of end tokens", ends, "one to three")
+        raise UnsupportedSetting("the list of end tokens", ends, "one to three")
     setters = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, index in zip(setters, ends, strict=False):
         add(index)
@@ -139,7 +143,7 @@ def add_word_piece(writer: GGUFWriter, tree: Tree, size: int) -> None:
     tokenizer, checked = tree.json("tokenizer.json"), "uncased WordPiece for BERT"
     model = tokenizer["model"]
     if (kind := model.get("type", "BPE" if "merges" in model else "WordPiece")) != "WordPiece":
-        raise Unchecked("the tokenizer", kind, checked)
+        raise UnsupportedSetting("the tokenizer", kind, checked)
     require(model, "continuing_subword_prefix", "##")
     require(model, "max_input_chars_per_word", 100)
     match _steps(tokenizer.get("normalizer")):
@@ -148,12 +152,12 @@ def add_word_piece(writer: GGUFWriter, tree: Tree, size: int) -> None:
             for key in ("clean_text", "handle_chinese_chars", "strip_accents"):
                 require(normalizer, key, True)
         case other:
-            raise Unchecked("the tokenizer's normalizer", other, checked)
+            raise UnsupportedSetting("the tokenizer's normalizer", other, checked)
     if (steps := _steps(tokenizer.get("pre_tokenizer"))) != [{"type": "BertPreTokenizer"}]:
-        raise Unchecked("the pre-tokenizer", steps, checked)
+        raise UnsupportedSetting("the pre-tokenizer", steps, checked)
     before, after = _frame(tokenizer)
     if len(before) != 1 or len(after) != 1:
-        raise Unchecked("the tokenizer's frame", [*before, "text", *after], "one token on each side")
+        raise UnsupportedSetting("the tokenizer's frame", [*before, "text", *after], "one token on each side")
     tokens, kinds = _vocabulary(tokenizer, size)
     writer.add_tokenizer_model("bert")
     # WordPiece marks the pieces that continue a word, and llama.cpp those that start one.

@@ -12,7 +12,7 @@ import asyncssh
 from llmgw.util.errors import Refused, Unavailable
 
 MOST_OUTPUT = 2**20
-PATIENCE = 60.0
+TIMEOUT = 60.0
 
 
 def _excerpt(text: str) -> str:
@@ -37,7 +37,7 @@ class Shell:
         script: str,
         *arguments: object,
         stdin: bytes | AsyncIterable[bytes] = b"",
-        timeout: float = PATIENCE,
+        timeout: float = TIMEOUT,
     ) -> str:
         """Values go in as `arguments`, never as part of `script`, so they stay text."""
         if self._sudo is None:
@@ -54,7 +54,7 @@ class Shell:
         return output
 
     async def _way_to_root(self) -> list[str]:
-        _, output, said = await self._run([], "id -u", (), b"", PATIENCE)
+        _, output, said = await self._run([], "id -u", (), b"", TIMEOUT)
         if output is None:
             raise Refused(
                 f"{self.address} let {self.user} in, but showed a banner in place of a shell: "

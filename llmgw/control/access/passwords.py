@@ -75,7 +75,7 @@ def _save(db: Connection, author: str, login: str, hashed: str | None, keep: str
     existing(db, login)
     accounts.set_password_hash(db, login, hashed)
     sign_ins.end_all(db, login, but=keep)
-    password_attempts.pardon(db, login)
+    password_attempts.clear_login(db, login)
     events.record(db, author, f"{'set' if hashed else 'removed'} the password of {login}")
     return existing(db, login)
 

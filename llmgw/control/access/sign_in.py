@@ -81,7 +81,7 @@ async def with_password(store: Store, login: str, password: str, address: str) -
     def begin(db: Connection) -> str | None:
         if accounts.password_hash(db, login) != proven:
             return None
-        password_attempts.pardon(db, login)
+        password_attempts.clear_login(db, login)
         events.record(db, login, f"signed in with a password from {address}")
         return sign_ins.add(db, "session", login, time.time() + SESSION_LIFE)
 

@@ -86,7 +86,7 @@ def refresh(cluster: Cluster) -> Needs:
                         weights_fetch.keep(cache, each.original)
             for blob in each.blobs if pin.needed_by else ():
                 needed[blob.sha256].add(str(pin.needed_by))
-    for digest in (granted | cache.room.booked()) - needed.keys():
+    for digest in (granted | cache.space.booked()) - needed.keys():
         needed[digest].add(IN_PROGRESS)
     with suppress(Refused):
         _tell_sharers(cluster, sorted(needed))

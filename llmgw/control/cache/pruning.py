@@ -26,12 +26,12 @@ PRUNE_REQUEST = ("prune", "request")
 
 def view(cluster: Cluster) -> CacheView:
     entries = [item.entry for item in survey(cluster, to_list=True)]
-    free, reserve = cluster.cache.room.usage()
+    free, reserve = cluster.cache.space.usage()
     return CacheView(folder=str(cluster.cache.root), free=free, reserve=reserve, entries=entries)
 
 
 def prune(cluster: Cluster, author: str, *, dry_run: bool) -> Pruned:
-    with cluster.cache.room.lock:
+    with cluster.cache.space.lock:
         items = survey(cluster)
         unused = [item for item in items if item.entry.unused]
         if not dry_run:
@@ -45,7 +45,7 @@ def prune(cluster: Cluster, author: str, *, dry_run: bool) -> Pruned:
 
 def remove(cluster: Cluster, author: str, request: RemoveRequest) -> Pruned:
     """Removes all of these entries, also if they are only copies, or else none."""
-    with cluster.cache.room.lock:
+    with cluster.cache.space.lock:
         by_id = {item.entry.id: item for item in survey(cluster, to_list=True)}
         for id in request.ids:
             if id not in by_id:
@@ -80,10 +80,10 @@ def _delete_on_record(cluster: Cluster, author: str, what: str, items: list[Item
 
 def evict(cluster: Cluster, goal: int | None) -> None:
     """Removes what this cluster no longer needs, oldest first, until `goal` bytes are free, or else all of it."""
-    room, evicted = cluster.cache.room, []
-    with room.lock:
+    space, evicted = cluster.cache.space, []
+    with space.lock:
         for item in sorted(survey(cluster), key=lambda each: each.written_at):
-            if item.entry.unused and item.own and (goal is None or room.usage()[0] < goal):
+            if item.entry.unused and item.own and (goal is None or space.usage()[0] < goal):
                 _delete(item)
                 evicted.append(item)
     if evicted:
@@ -97,7 +97,7 @@ def tidy(cluster: Cluster) -> None:
     cache.make_private()
     needs = cache_needs.refresh(cluster)
     _settle_losses(cluster, needs)
-    free, reserve = cache.room.usage()
+    free, reserve = cache.space.usage()
     # Twice the reserve, so that the store does not live on the reserve alone while unused weights lie here.
     if free < 2 * reserve:
         evict(cluster, 2 * reserve)
@@ -108,7 +108,7 @@ def tidy(cluster: Cluster) -> None:
         lacking = [blob for blob in each.blobs if cache.has(blob) and not cache.kept.has(blob)]
         if not (lacking and each.original and each.source.startswith("file:")):
             continue
-        fits = 2 * sum(blob.size for blob in lacking) < cache.kept.room.usage()[0]
+        fits = 2 * sum(blob.size for blob in lacking) < cache.kept.space.usage()[0]
         if fits and not original_is_there(each.original):
             for blob in lacking:
                 if not cache.verify([blob], lambda _: None):

@@ -12,13 +12,15 @@ from llmgw.proto.files import Blob, Transfer
 from llmgw.util.errors import Unavailable
 
 
-def _unwatched(_: Transfer) -> None:
+def _ignore_progress(_: Transfer) -> None:
     pass
 
 
 def verify(cache: Cache, sha256: str) -> None:
     with suppress(FileNotFoundError):
-        cache.verify([Blob(name=sha256, size=cache.path(sha256).stat().st_size, sha256=sha256)], _unwatched)
+        cache.verify(
+            [Blob(name=sha256, size=cache.path(sha256).stat().st_size, sha256=sha256)], _ignore_progress
+        )
 
 
 def bring(cluster: Cluster, sha256: str) -> None:
@@ -27,9 +29,9 @@ def bring(cluster: Cluster, sha256: str) -> None:
     if cache.path(sha256).exists():
         return
     if isinstance(cache, PooledCache):
-        if cache.pull_noting(sha256, sha256[:12], _unwatched, silent):
+        if cache.pull_noting(sha256, sha256[:12], _ignore_progress, silent):
             return
-    elif cache.pull(sha256, sha256[:12], _unwatched):
+    elif cache.pull(sha256, sha256[:12], _ignore_progress):
         return
     with cluster.store.reading() as db:
         needed = [pin.weights for pin in needs.pins(db) if pin.needed_by]
@@ -37,7 +39,7 @@ def bring(cluster: Cluster, sha256: str) -> None:
         for engine in weights.engines_for(pinned):
             sets = weights.file_sets(pinned, engine)
             if any(blob.sha256 == sha256 for files in sets for blob in blobs_of(cache, files)):
-                bring_weights(cache, pinned, _unwatched, engine)
+                bring_weights(cache, pinned, _ignore_progress, engine)
                 return
     if silent:
         raise Unavailable("; ".join(silent))

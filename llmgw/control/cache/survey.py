@@ -74,7 +74,9 @@ def survey(cluster: Cluster, *, to_list: bool = False) -> list[Item]:
         _mark_those_out_of_reach(downloads)
     # A file that is being copied has no note until the last of its model is done.
     busy = (
-        {cache_needs.IN_PROGRESS} if cache.room.booked() or any(map(_is_written, _partials(cache))) else set()
+        {cache_needs.IN_PROGRESS}
+        if cache.space.booked() or any(map(_is_written, _partials(cache)))
+        else set()
     )
     groups = defaultdict[tuple[str, Kind, tuple[str, ...], bool, bool], dict[Blob, list[Path]]](dict)
     for name, paths in held.items():

@@ -10,7 +10,7 @@ from llmgw.engines.slots import engine_slots
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.routes import EndpointBackend, ReplicaBackend, Route, RouteTable
 from llmgw.store import keys, models, nodes, replicas, servers
-from llmgw.store.parsed import Parsed
+from llmgw.store.parsed import ParseCache
 
 
 def backend_of(replica: replicas.Replica, address: str) -> ReplicaBackend | None:
@@ -48,7 +48,7 @@ def _endpoints(spec: ModelSpec) -> list[EndpointBackend]:
     ]
 
 
-_backends = Parsed(_routed)
+_backends = ParseCache(_routed)
 
 
 def _replicas(

@@ -18,14 +18,14 @@ from llmgw.store.decisions import Change
 from llmgw.store.engine_builds import Choice
 from llmgw.store.nodes import Node
 from llmgw.store.operations import SYSTEM, Operation
-from llmgw.store.parsed import Parsed
+from llmgw.store.parsed import ParseCache
 from llmgw.util.errors import BadInput, Refused
 
 MOST_ATTEMPTS = 8
 """At one install in unchanged circumstances, before it waits for the operator."""
 _NO_SETTINGS = EngineSettings()
-_wishes = {engine: Parsed(builds.wanted) for engine in ENGINES}
-_abilities = {engine: Parsed(builds.runs_on) for engine in ENGINES}
+_wishes = {engine: ParseCache(builds.wanted) for engine in ENGINES}
+_abilities = {engine: ParseCache(builds.runs_on) for engine in ENGINES}
 
 
 class Records(dict[str, Operation]):

@@ -15,7 +15,7 @@ from llmgw.proto.reports import Machine
 from llmgw.proto.views import EngineView, NodeView
 from llmgw.store import claims, holds, labels, models, nodes, replicas, scratch
 from llmgw.store.decisions import Change
-from llmgw.store.parsed import Parsed
+from llmgw.store.parsed import ParseCache
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def _usable(machine: Machine, foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ..
     )
 
 
-_gpus = Parsed(_usable)
+_gpus = ParseCache(_usable)
 
 
 def _node(
@@ -120,7 +120,7 @@ def _replica(replica: replicas.Replica) -> fleet.Replica:
     )
 
 
-_replicas = Parsed(_replica)
+_replicas = ParseCache(_replica)
 
 
 def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = ()) -> fleet.Fleet:

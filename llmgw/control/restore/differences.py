@@ -18,11 +18,11 @@ _Found = Iterator[tuple[str, str]]
 """What differs, and what confirming does."""
 
 
-def differences(db: Connection, aside: Sequence[HeldReport]) -> list[Difference]:
-    heard = [(each, each.report) for each in aside if each.report]
+def differences(db: Connection, held: Sequence[HeldReport]) -> list[Difference]:
+    heard = [(each, each.report) for each in held if each.report]
     if not heard:
         return []
-    snapshot, kept, found = ClusterSnapshot.read(db), set(adoptable(db, aside)), []
+    snapshot, kept, found = ClusterSnapshot.read(db), set(adoptable(db, held)), []
     # An operator who adds a node after the restore knows that it has a new certificate.
     expected = restores.keys_issued_since(db)
     for each, report in heard:

@@ -24,10 +24,10 @@ def _ready(shard: ShardReport) -> bool:
     return shard.status is not None and shard.status.state == "ready"
 
 
-def _unknown(db: Connection, aside: Sequence[HeldReport]) -> dict[str, list[_Part]]:
+def _unknown(db: Connection, held: Sequence[HeldReport]) -> dict[str, list[_Part]]:
     """Each has its parts by rank."""
     found = defaultdict(list)
-    for each in aside:
+    for each in held:
         for id, shard in (each.report.shards or {}).items() if each.report else ():
             found[id].append(_Part(each.node, shard))
     known = {replica.id for replica in replicas.every(db)}
@@ -38,7 +38,7 @@ def _places(parts: list[_Part]) -> tuple[fleet.Shard, ...]:
     return tuple(fleet.Shard(part.node, tuple(part.shard.gpus)) for part in parts)
 
 
-def adoptable(db: Connection, aside: Sequence[HeldReport]) -> dict[str, list[_Part]]:
+def adoptable(db: Connection, held: Sequence[HeldReport]) -> dict[str, list[_Part]]:
     """Those that are whole, answer, and belong to a model that the store runs."""
     wanted = {model.name for model in models.every(db) if not model.deleted and not model.spec.endpoints}
 
@@ -47,13 +47,13 @@ def adoptable(db: Connection, aside: Sequence[HeldReport]) -> dict[str, list[_Pa
         in_rank = [part.shard.rank for part in parts] == list(range(first.ranks))
         return in_rank and all(_ready(part.shard) for part in parts) and first.model in wanted
 
-    return {id: parts for id, parts in _unknown(db, aside).items() if parts[0].shard.engine and whole(parts)}
+    return {id: parts for id, parts in _unknown(db, held).items() if parts[0].shard.engine and whole(parts)}
 
 
-def adopt(db: Connection, aside: Sequence[HeldReport]) -> None:
+def adopt(db: Connection, held: Sequence[HeldReport]) -> None:
     """Nobody knows which weights they run, so they get a version of their own, and an update replaces them."""
     versions: dict[str, int] = {}
-    for id, parts in adoptable(db, aside).items():
+    for id, parts in adoptable(db, held).items():
         first = parts[0].shard
         if first.model not in versions:
             current = models.version(db, first.model, models.require(db, first.model).version)
@@ -65,9 +65,9 @@ def adopt(db: Connection, aside: Sequence[HeldReport]) -> None:
         replicas.reserve(db, fleet.Start(first.model, versions[first.model], profile, _places(parts)), id)
 
 
-def stop_the_rest(db: Connection, aside: Sequence[HeldReport]) -> None:
+def stop_the_rest(db: Connection, held: Sequence[HeldReport]) -> None:
     """Those on several nodes. Taken in node by node, all but the first part would be left with no owner."""
-    for id, parts in _unknown(db, aside).items():
+    for id, parts in _unknown(db, held).items():
         if len(parts) > 1:
             start = fleet.Start(parts[0].shard.model, replicas.STRAY, Profile(), _places(parts))
             replicas.stop(db, replicas.reserve(db, start, id), "the cluster has no record of it")
@@ -89,7 +89,7 @@ def keys_made_since(db: Connection) -> float:
 
 
 def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
-    """The gateways' table. For a node whose reports are set aside, it has what the node says that it runs."""
+    """The gateways' table. For a node whose reports are held, it has what the node says that it runs."""
     since = keys_made_since(db)
     entries = keys.valid(db, since) if with_keys else []
     stored = routes.table(db, with_keys=False).model_copy(
@@ -97,7 +97,7 @@ def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
     )
     if (restore := restores.get(db)) is None:
         return stored
-    heard = {each.node: each.report for each in restores.aside(db) if each.report}
+    heard = {each.node: each.report for each in restores.held_reports(db) if each.report}
     running, known = defaultdict(list), {each.id: each for route in stored.routes for each in route.replicas}
     for node, report in heard.items():
         for id, shard in (report.shards or {}).items():

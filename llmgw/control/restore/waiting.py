@@ -1,4 +1,4 @@
-"""A restore's wait: setting reports aside, saying what differs, and taking the operator's word."""
+"""A restore's wait: holding reports, saying what differs, and taking the operator's word."""
 
 import time
 
@@ -39,12 +39,12 @@ def hear_mark(db: Connection, node: str, mark: int) -> None:
     routes.changed(db)
 
 
-def set_aside(db: Connection, holder: Holder, report: NodeReport, *, first: bool) -> bool:
+def hold_report(db: Connection, holder: Holder, report: NodeReport, *, first: bool) -> bool:
     """False if the report is to be taken in as usual."""
     if (restore := restores.get(db)) is None:
         return False
     node = holder.identity.name
-    earlier = next(iter(restores.aside(db, node)), None)
+    earlier = next(iter(restores.held_reports(db, node)), None)
     if earlier is None and not restore.paused and certificates.known(db, holder.fingerprint):
         return False
     if not certificates.known(db, holder.fingerprint):
@@ -57,7 +57,7 @@ def set_aside(db: Connection, holder: Holder, report: NodeReport, *, first: bool
         routes.changed(db)
     if earlier and earlier.report and not first:
         report = earlier.report.model_copy(update={name: new for name, new in report if new is not None})
-    restores.set_aside(db, node, report, holder.fingerprint, confirmed=bool(earlier and earlier.confirmed))
+    restores.hold_report(db, node, report, holder.fingerprint, confirmed=bool(earlier and earlier.confirmed))
     return True
 
 
@@ -72,16 +72,16 @@ def _keep_uids(db: Connection, report: SlurmReport) -> None:
             uids.add(user.uid)
 
 
-def unheard(db: Connection, aside: list[restores.HeldReport]) -> list[str]:
+def unheard(db: Connection, held: list[restores.HeldReport]) -> list[str]:
     joined = {id for id, _, _ in nodes.last_seen(db)}
-    return [each.node for each in aside if each.report is None and each.node in joined]
+    return [each.node for each in held if each.report is None and each.node in joined]
 
 
 def view(db: Connection) -> RestoreView:
     if (restore := restores.get(db)) is None:
         return RestoreView()
-    aside = restores.aside(db)
-    found, silent = differences(db, aside), unheard(db, aside)
+    held = restores.held_reports(db)
+    found, silent = differences(db, held), unheard(db, held)
     if not (restore.paused or found):
         return RestoreView(taken_at=restore.taken_at, unheard=silent)
     differing = len({each.node for each in found})

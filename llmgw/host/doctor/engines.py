@@ -12,13 +12,13 @@ from llmgw.proto.agent_config import MachineSettings
 from llmgw.proto.doctor import Check
 from llmgw.util.tasks import in_background
 
-PATIENCE = 5.0
+TIMEOUT = 5.0
 
 
 def supplied(settings: MachineSettings) -> Check:
     programs = settings.supplied_engines
     trials = {
-        name: in_background(partial(try_out, name, program, Probe(), PATIENCE))
+        name: in_background(partial(try_out, name, program, Probe(), TIMEOUT))
         for name, program in programs.items()
     }
     found = {name: trial.result() for name, trial in trials.items()}

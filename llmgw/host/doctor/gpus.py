@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llmgw.host.doctor.levels import ok, problem, warning
-from llmgw.host.health import Baseline, Memory, Verdict, judge
+from llmgw.host.health import Baseline, BaselineFile, Verdict, judge
 from llmgw.host.nvidia import Fault, Smi
 from llmgw.host.nvidia_xml import Reading
 from llmgw.proto.agent_config import MachineSettings
@@ -14,7 +14,7 @@ from llmgw.proto.doctor import Check, DoctorGpu
 from llmgw.proto.reports import Gpu
 from llmgw.util.readable import format_size
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Survey:
 
 
 def survey(settings: MachineSettings, data_dir: Path | None) -> Survey:
-    reading = Smi(settings.nvidia_smi).read(PATIENCE)
+    reading = Smi(settings.nvidia_smi).read(TIMEOUT)
     if data_dir and os.access(data_dir, os.X_OK):
-        return Survey(reading, Memory(data_dir).compare(reading))
+        return Survey(reading, BaselineFile(data_dir).compare(reading))
     closed = data_dir if data_dir and os.access(data_dir, os.F_OK) else None
     return Survey(reading, judge(Baseline(), reading), closed)
 

@@ -15,12 +15,12 @@ from llmgw.proto.doctor import Check, FabricSuggestion
 from llmgw.util.errors import Unavailable
 from llmgw.util.tasks import in_background
 
-PATIENCE = 4.0
+TIMEOUT = 4.0
 
 
 def _why_unreachable(server: str) -> str | None:
     try:
-        socket.create_connection(Address.parse(server), PATIENCE).close()
+        socket.create_connection(Address.parse(server), TIMEOUT).close()
     except (OSError, UnicodeError) as error:
         return str(getattr(error, "strerror", None) or error)
     return None
@@ -31,7 +31,7 @@ def server(settings: MachineSettings, servers: list[str]) -> Check:
         return ok("server", "not checked, since there is no agent.yaml to name one")
     # In threads, because no timeout covers a look-up in DNS.
     attempts = {each: in_background(partial(_why_unreachable, each)) for each in servers}
-    wait(attempts.values(), PATIENCE)
+    wait(attempts.values(), TIMEOUT)
     causes = {each: tried.result() if tried.done() else "timed out" for each, tried in attempts.items()}
     reached = [each for each, cause in causes.items() if not cause]
     failures = "; ".join(f"cannot connect to {each}: {cause}" for each, cause in causes.items() if cause)

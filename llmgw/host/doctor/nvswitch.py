@@ -14,14 +14,14 @@ from llmgw.proto.doctor import Check
 
 NAME = "nvswitch"
 PROGRAM = "nv-fabricmanager"
-PATIENCE = 5.0
+TIMEOUT = 5.0
 _START = "`sudo systemctl enable --now nvidia-fabricmanager`"
 _READ_ITS_LOG = "Read `journalctl -u nvidia-fabricmanager` and /var/log/fabricmanager.log, and restart it"
 
 
 def _installed_version() -> str | None:
     with suppress(NoAnswer):
-        if found := re.search(VERSION, Probe().run([PROGRAM, "--version"], PATIENCE).out):
+        if found := re.search(VERSION, Probe().run([PROGRAM, "--version"], TIMEOUT).out):
             return found[0]
     return None
 

@@ -9,7 +9,7 @@ from llmgw.proto.doctor import Check
 
 NAME = "verbs"
 LIBRARY = "libibverbs.so.1"
-PATIENCE = 5.0
+TIMEOUT = 5.0
 _NO_LIBRARY = 3
 # NCCL finds its adapters in the same way. It runs in a process of its own, since a driver can hang it.
 _LIST_DEVICES = f"""
@@ -37,7 +37,7 @@ def libibverbs(ports: list[Port]) -> Check:
         return ok(NAME, "no active InfiniBand or RoCE port, so libibverbs is not needed")
     by_hand = "See what `ibv_devices` prints"
     try:
-        answer = Probe().run([sys.executable, "-I", "-S", "-c", _LIST_DEVICES, LIBRARY], PATIENCE)
+        answer = Probe().run([sys.executable, "-I", "-S", "-c", _LIST_DEVICES, LIBRARY], TIMEOUT)
     except NoAnswer as error:
         return warning(NAME, f"libibverbs {error}", by_hand)
     if answer.status == _NO_LIBRARY:

@@ -40,7 +40,7 @@ def _lives(process: psutil.Process | None) -> bool:
     return False
 
 
-def _last_words() -> str:
+def _last_log_line() -> str:
     """The agent's own, if it had any, rather than systemd's about it."""
     with suppress(OSError):
         lines = systemd.journal_tail(AGENT_UNIT, 40).splitlines()
@@ -59,14 +59,14 @@ class Guard:
         """At boot the agent waits for this, so a release that may have brought the machine down never runs."""
         # Looked at without the turn, which the agent that starts this unit is holding.
         if (record := self._trials.read()) and record.open and record.boot_id != machine.boot_id():
-            self._turn_back(record, "reboot", "the node restarted during the trial")
+            self._roll_back(record, "reboot", "the node restarted during the trial")
 
     def watch(self) -> None:
         record = self._begin()
         if record and record.state == "trying":
             record = self._follow(record)
         if record and record.state == "undoing":
-            self._bring_back(record)
+            self._restart_old_agent(record)
         with self._releases.turn():
             if not ((last := self._trials.read()) and last.open):
                 self._trials.remove_guard()
@@ -88,23 +88,23 @@ class Guard:
                 return self._trials.write(record, deadline=time.monotonic() + record.patience)
             except (LlmgwError, OSError) as error:
                 why = f"the new agent could not be started: {error}"
-        return self._turn_back(record, "crash", why)
+        return self._roll_back(record, "crash", why)
 
     def _follow(self, record: Record) -> Record | None:
         agent = _agent()
         while (now := self._trials.read()) and now.attempt == record.attempt and now.state == "trying":
             if self._releases.current() != now.new:
-                return self._turn_back(now, "interrupted", "the switch to the new release was cut short")
+                return self._roll_back(now, "interrupted", "the switch to the new release was cut short")
             if not _lives(agent):
-                words = _last_words()
-                return self._turn_back(now, "crash", "the new agent stopped" + (words and f": {words}"))
+                words = _last_log_line()
+                return self._roll_back(now, "crash", "the new agent stopped" + (words and f": {words}"))
             if overdue(now):
                 why = f"the server did not confirm the new agent within {format_duration(now.patience)}"
-                return self._turn_back(now, "timeout", why)
+                return self._roll_back(now, "timeout", why)
             time.sleep(POLL)
         return now
 
-    def _turn_back(self, record: Record, cause: str, why: str) -> Record | None:
+    def _roll_back(self, record: Record, cause: str, why: str) -> Record | None:
         with self._releases.turn():
             now = self._trials.read()
             if now is None or now.attempt != record.attempt or not now.open:
@@ -121,7 +121,7 @@ class Guard:
                     self._trials.write(now)
             return now
 
-    def _bring_back(self, record: Record) -> None:
+    def _restart_old_agent(self, record: Record) -> None:
         program = ""
         with suppress(psutil.Error):
             program = agent.exe() if (agent := _agent()) else ""

@@ -50,7 +50,7 @@ class Releases:
     def has(self, name: str) -> bool:
         return (self.folder / name).is_dir()
 
-    def need_room(self, size: int) -> None:
+    def need_space(self, size: int) -> None:
         if (free := shutil.disk_usage(self.folder).free) < size + SPARE:
             raise Refused(
                 f"{self.root} has {format_size(free)} free and needs {format_size(size + SPARE)}; "
@@ -98,20 +98,22 @@ class Releases:
             with suppress(FileNotFoundError):
                 if now - path.stat().st_ctime > ABANDONED_AFTER:
                     shutil.rmtree(path, ignore_errors=True)
-        doomed = [
+        removable = [
             name
             for name in self.newest_first()
             if name not in spared and now - (self.folder / name).stat().st_ctime >= older_than
         ]
-        if doomed:
+        if removable:
             running, texts = self._in_processes(), _hooks()
-            doomed = [name for name in doomed if name not in running and f"/releases/{name}/" not in texts]
-        for name in doomed:
+            removable = [
+                name for name in removable if name not in running and f"/releases/{name}/" not in texts
+            ]
+        for name in removable:
             # Renamed first: a release that has its name is taken to be whole.
             gone = (self.folder / name).rename(self.folder / f"{UNFINISHED}{name}.{time.time_ns()}")
             shutil.rmtree(gone, ignore_errors=True)
             (self.root / f".link.{name}").unlink(missing_ok=True)
-        return doomed
+        return removable
 
     def _in_processes(self) -> set[str | None]:
         programs = {process.info["exe"] for process in psutil.process_iter(["exe"])}

@@ -15,7 +15,7 @@ from llmgw.util.errors import BadInput, Refused
 from llmgw.util.files import sync_folder, write_atomic
 
 MODULE = "llmgw.host.upgrade.unit"
-PATIENCE = 120.0
+TIMEOUT = 120.0
 
 
 def text(setup: str) -> str:
@@ -36,7 +36,7 @@ def text(setup: str) -> str:
 def of_release(folder: Path, setup: str) -> str:
     command = [str(folder / "bin/python"), "-I", "-m", MODULE, setup]
     try:
-        done = subprocess.run(command, capture_output=True, errors="replace", check=False, timeout=PATIENCE)
+        done = subprocess.run(command, capture_output=True, errors="replace", check=False, timeout=TIMEOUT)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Refused(f"{folder.name} does not run here: {error}") from None
     if done.returncode or not done.stdout:

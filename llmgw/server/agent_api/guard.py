@@ -13,7 +13,7 @@ from llmgw.security.keys import Holder
 from llmgw.store import certificates, restores
 from llmgw.store.database import Store
 from llmgw.util.errors import LlmgwError, Unavailable
-from llmgw.util.tasks import Pace
+from llmgw.util.tasks import Throttle
 
 if TYPE_CHECKING:
     Context = grpc.aio.ServicerContext[bytes, bytes]
@@ -39,16 +39,16 @@ class Guard:
         self._store = store
         self._revoked: frozenset[str] | None = None
         self._read_at = 0.0
-        self._pace = Pace(0.02, longest_wait=0.1)
+        self._throttle = Throttle(0.02, longest_wait=0.1)
         self.held = restores.Held()
-        """Who is given no task and no orders, because a restore waits."""
+        """Who is given no task and no desired state, because a restore waits."""
 
     def _read(self, db: Connection) -> tuple[frozenset[str], restores.Held]:
-        with self._pace.working():
+        with self._throttle.working():
             return certificates.revoked(db), restores.held(db)
 
     async def refresh(self) -> None:
-        await self._pace.turn()
+        await self._throttle.turn()
         self._revoked, self.held = await self._store.read(self._read)
         self._read_at = time.monotonic()
 

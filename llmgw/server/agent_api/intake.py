@@ -88,7 +88,7 @@ class Intake:
     def _store_routine(db: Connection, heard: dict[str, float], loads: dict[str, Load]) -> None:
         nodes.heard(db, heard, loads)
         for id in sorted(nodes.silent(db) & heard.keys()):
-            _welcome_back(db, id)
+            _mark_present(db, id)
 
     def _store(
         self, db: Connection, holder: Holder, report: NodeReport, first: bool, stream: str | None
@@ -101,7 +101,7 @@ class Intake:
             raise Refused("the node has opened a later stream")
         if first and any(getattr(report, name) is None for name in _STORED):
             raise BadInput("the first report on a stream must have every section")
-        if not waiting.set_aside(db, holder, report, first=first):
+        if not waiting.hold_report(db, holder, report, first=first):
             self.apply(db, holder.identity, holder.fingerprint, report, first=first)
 
     def apply(self, db: Connection, identity: Identity, key: str, report: NodeReport, *, first: bool) -> None:
@@ -117,7 +117,7 @@ class Intake:
         if earlier is None:
             events.record(db, SYSTEM, f"node {id} joined", node=id)
         elif earlier.presence != "here":
-            _welcome_back(db, id)
+            _mark_present(db, id)
         if earlier is None or earlier.key != node.key:
             certificates.revoke(db, identity, older_than=node.key)
         if earlier is None or (earlier.machine, earlier.engines) != (node.machine, node.engines):
@@ -162,7 +162,7 @@ class Intake:
             replicas.stop(db, replicas.reserve(db, start, id), "the cluster has no record of it")
 
 
-def _welcome_back(db: Connection, node: str) -> None:
+def _mark_present(db: Connection, node: str) -> None:
     nodes.set_presence(db, node, "here")
     events.record(db, SYSTEM, f"node {node} is back", node=node)
     silent = nodes.silent(db)

@@ -1,4 +1,4 @@
-"""Keeps the gateways' table and the nodes' orders current, built once for all of them."""
+"""Keeps the gateways' table and the nodes' desired state current, built once for all of them."""
 
 import asyncio
 import time
@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
-from llmgw.proto.agent_api import MAX_MESSAGE, Orders
+from llmgw.proto.agent_api import MAX_MESSAGE, DesiredState
 from llmgw.proto.table_text import TableText
 from llmgw.server.agent_api.table_reader import Reading, TableReader
 from llmgw.store import claims, lost_files, models, operations, routes, servers
 from llmgw.store.database import Store
-from llmgw.util.tasks import Pace, pause
+from llmgw.util.tasks import Throttle, pause
 
 RECHECK_EVERY = 1.0
 CURRENT_FOR = 5.0
 """How long after reading the store a server goes on telling gateways that their table is current."""
 SHARE = 0.05
-"""Of a core, for building tables. A table that is a moment late is harmless."""
+"""Of a core, for building tables. A table that is a moment late does no harm."""
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Publisher:
         self._store = store
         self._revision = -1
         self._fleet_revision = -1
-        self._orders: dict[bool, Orders] = {}
+        self._desired: dict[bool, DesiredState] = {}
         self._addresses: list[str] = []
         self._away: set[str] = set()
         self._reader = TableReader()
@@ -45,25 +45,26 @@ class Publisher:
         self.fits_one_message = True
         """As of the last table that a gateway of release 0.1.0 was sent."""
         self._followers: set[_Follower] = set()
-        self._pace = Pace(SHARE)
+        self._throttle = Throttle(SHARE)
         self.stale = store.watch()
 
-    def orders(self, node: str) -> Orders:
-        return self._orders[node in self._away]
+    def desired_state(self, node: str) -> DesiredState:
+        return self._desired[node in self._away]
 
-    def _read_orders(self, db: Connection) -> None:
+    def _read_desired(self, db: Connection) -> None:
         addresses = servers.addresses(db) if self._store.shared else []
         if (revision := operations.revision(db)) != self._fleet_revision or addresses != self._addresses:
             names, lost = models.names(db), lost_files.every(db)
-            self._orders = {
-                away: Orders(models=names, away=away, servers=addresses, lost=lost) for away in (False, True)
+            self._desired = {
+                away: DesiredState(models=names, away=away, servers=addresses, lost=lost)
+                for away in (False, True)
             }
             self._addresses = addresses
             self._away, self._fleet_revision = set(claims.by_node(db)), revision
 
     def _read(self, db: Connection) -> Reading:
-        with self._pace.working():
-            self._read_orders(db)
+        with self._throttle.working():
+            self._read_desired(db)
             return self._reader.read(db, self._table, self._last)
 
     async def stored_revision(self) -> int:
@@ -74,7 +75,7 @@ class Publisher:
         return revision
 
     async def refresh(self) -> None:
-        await self._pace.turn()
+        await self._throttle.turn()
         self._last = reading = await self._store.read(self._read)
         self._read_at = time.monotonic()
         text, revision = reading.text, sum(reading.revisions)

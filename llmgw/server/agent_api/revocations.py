@@ -14,7 +14,7 @@ from llmgw.server.agent_api.guard import Context, Guard, abort
 from llmgw.store import certificates, restores, revocations
 from llmgw.store.database import Store
 from llmgw.util.errors import LlmgwError
-from llmgw.util.tasks import Pace
+from llmgw.util.tasks import Throttle
 
 
 class RevocationFeed:
@@ -24,7 +24,7 @@ class RevocationFeed:
         self._mark: int | None = None
         self._current = Revocations()
         self._changed = asyncio.Event()
-        self._pace = Pace(0.02, longest_wait=0.1)
+        self._throttle = Throttle(0.02, longest_wait=0.1)
 
     async def open(self) -> None:
         if await self._store.read(revocations.mark) is None:
@@ -32,7 +32,7 @@ class RevocationFeed:
         await self.refresh()
 
     def _read(self, db: Connection) -> tuple[int | None, Revocations]:
-        with self._pace.working():
+        with self._throttle.working():
             mark, gateways = revocations.mark(db), self._current.gateways
             if mark != self._mark:
                 gateways = certificates.revoked_gateways(db)
@@ -41,7 +41,7 @@ class RevocationFeed:
             return mark, Revocations(gateways=gateways, mark=None if waits else mark)
 
     async def refresh(self) -> None:
-        await self._pace.turn()
+        await self._throttle.turn()
         self._mark, latest = await self._store.read(self._read)
         if latest != self._current:
             self._current = latest

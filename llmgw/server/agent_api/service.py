@@ -62,21 +62,21 @@ class AgentService:
                 await self._intake.take(
                     holder, NodeReport.model_validate_json(body), first=first, stream=stream
                 )
-                # The guard may not know yet that this report was set aside.
+                # The guard may not know yet that this report is held.
                 held = await self._cluster.store.read(restores.held) if first else self._guard.held
             except ValidationError as error:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
             except LlmgwError as error:
                 await abort(context, error)
             node = holder.identity.name
-            # By the orders of a restored store, a node would delete the weights of newer models.
-            orders = None if held.covers(node) else self._publisher.orders(node)
+            # By the desired state of a restored store, a node would delete the weights of newer models.
+            desired = None if held.covers(node) else self._publisher.desired_state(node)
             yield (
                 b""
-                if orders is None or orders is sent or orders == sent
-                else orders.model_dump_json().encode()
+                if desired is None or desired is sent or desired == sent
+                else desired.model_dump_json().encode()
             )
-            sent, first, taken_at = orders, False, time.monotonic()
+            sent, first, taken_at = desired, False, time.monotonic()
 
     async def routes(self, request: bytes, context: Context) -> AsyncIterator[bytes]:
         in_pieces = request == IN_PIECES

@@ -34,7 +34,7 @@ _FIXES = {
 }
 
 
-class _Way:
+class _Route:
     def __init__(self, headers: Headers, channel: grpc.aio.Channel) -> None:
         self.channel = channel
         self._headers = headers
@@ -70,21 +70,21 @@ class TemporalLink:
     def __init__(self, cluster: Cluster, upstream: Upstream) -> None:
         self._cluster, self._upstream = cluster, upstream
         self.namespace = upstream.namespace
-        self._identity, self._direct = upstream.identity(), _Way(upstream.headers, upstream.dial())
-        self._detour: _Way | None = None
+        self._identity, self._direct = upstream.identity(), _Route(upstream.headers, upstream.dial())
+        self._detour: _Route | None = None
         self._complaint: str | None = None
         self._compared: set[tuple[str, float]] = set()
 
     async def call(
         self, method: str, request: bytes, headers: Headers, within: float | None, *, relayed: bool = False
     ) -> bytes:
-        way = self._direct if relayed else self._detour or self._direct
+        route = self._direct if relayed else self._detour or self._direct
         # Another server may have a better way, so it is told at once that this one has none.
-        return await way.call(method, request, headers, within, wait=not relayed)
+        return await route.call(method, request, headers, within, wait=not relayed)
 
     async def close(self) -> None:
-        for way in filter(None, (self._direct, self._detour)):
-            await way.channel.close()
+        for route in filter(None, (self._direct, self._detour)):
+            await route.channel.close()
 
     async def check(self) -> None:
         """Chooses the way. Raises `Refused` if a server that has run longer uses another Temporal."""
@@ -128,29 +128,29 @@ class TemporalLink:
             await lost.channel.close()
         own, up = server_id(self._cluster.config), await self._servers()
         for peer in (server for server in up if server.id != own):
-            if await self._ask(way := self._through(peer)):
-                self._detour = way
+            if await self._ask(route := self._through(peer)):
+                self._detour = route
                 self._direct.abandon()
                 name = next((server.name for server in up if server.id == own), own)
                 what = f"server {name} cannot reach Temporal, and goes through {peer.name} at {peer.address}"
                 log.warning("%s", what)
                 await self._cluster.store.write(events.record, SYSTEM, what)
                 return
-            await way.channel.close()
+            await route.channel.close()
 
     async def _compare(self, namespace_id: str) -> None:
         """Two Temporals can each have a namespace of one name, and each would carry out every operation."""
         own = server_id(self._cluster.config)
-        for elder in takewhile(lambda server: server.id != own, await self._servers()):
-            if (elder.id, elder.started_at) in self._compared:
+        for older in takewhile(lambda server: server.id != own, await self._servers()):
+            if (older.id, older.started_at) in self._compared:
                 continue
-            async with (way := self._through(elder)).channel:
-                theirs = await self._ask(way)
+            async with (route := self._through(older)).channel:
+                theirs = await self._ask(route)
             if theirs == namespace_id:
-                self._compared.add((elder.id, elder.started_at))
+                self._compared.add((older.id, older.started_at))
             elif theirs:
                 raise Refused(
-                    f"the server {elder.name} at {elder.address} uses another Temporal cluster, which also has a "
+                    f"the server {older.name} at {older.address} uses another Temporal cluster, which also has a "
                     f"namespace {self.namespace}; correct `temporal.address` in server.yaml, or, to change "
                     "Temporal, stop every server first"
                 )
@@ -159,10 +159,10 @@ class TemporalLink:
         store = self._cluster.store
         return await store.read(servers.up) if store.shared else []
 
-    def _through(self, peer: Server) -> _Way:
-        return _Way(((RELAYED, "1"),), dial(peer.address, self._cluster.credentials))
+    def _through(self, peer: Server) -> _Route:
+        return _Route(((RELAYED, "1"),), dial(peer.address, self._cluster.credentials))
 
-    async def _ask(self, way: _Way) -> str | None:
+    async def _ask(self, route: _Route) -> str | None:
         with suppress(grpc.aio.AioRpcError):
-            return await way.namespace_id(self.namespace)
+            return await route.namespace_id(self.namespace)
         return None

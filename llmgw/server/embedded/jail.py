@@ -31,7 +31,7 @@ GRPC_SOCKET = "grpc.sock"
 UI_SOCKET = "ui.sock"
 NOT_POSSIBLE = 77
 """The exit status when this machine does not allow the mode."""
-CONNECT_PATIENCE = 0.5
+CONNECT_TIMEOUT = 0.5
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -64,7 +64,7 @@ async def _relay(
     inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     try:
         # Before Temporal listens, the kernel's refusal is unsigned, and so is never heard.
-        async with asyncio.timeout(CONNECT_PATIENCE):
+        async with asyncio.timeout(CONNECT_TIMEOUT):
             await asyncio.get_running_loop().sock_connect(inner, ("127.0.0.1", port))
         inner_reader, inner_writer = await asyncio.open_connection(sock=inner)
     except OSError:

@@ -4,9 +4,8 @@ import sys
 
 import pytest
 
-from llmgw.agent import keeper
-from llmgw.agent.keeper import Runners
 from llmgw.agent.ledger import Entry
+from llmgw.agent.runners import Runners
 from tests.support.waiting import until
 
 
@@ -46,6 +45,6 @@ def test_a_runner_that_could_not_be_revived_is_tried_again(site, runners, monkey
     assert runners.missing() == []
 
     away.rename(site.node.folder)
-    monkeypatch.setattr(keeper, "RETRY_AFTER", 0)
+    monkeypatch.setattr("llmgw.agent.runners.RETRY_AFTER", 0)
     runners.revive("127.0.0.1")
     until(lambda: runners.reports()["r1"].status.state == "ready", "the runner")

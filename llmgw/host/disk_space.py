@@ -22,7 +22,7 @@ def reserve_of(disk_size: int) -> int:
     return min(max(disk_size // 10, LEAST_RESERVE), MOST_RESERVE)
 
 
-class Room:
+class DiskSpace:
     """Writers in one process book their space ahead. Those in others are noticed by the checks while writing."""
 
     def __init__(self, root: Path) -> None:

@@ -24,7 +24,7 @@ MODULE = "llmgw.runner"
 RUNNER_LOG = "runner.log"
 START_TIMEOUT = 60.0
 STOP_MARGIN = 60.0
-HALT_PATIENCE = 10.0
+HALT_TIMEOUT = 10.0
 RETRY_AFTER = 15.0
 """For a runner that could not be revived. Just after a boot, its address or its disk may not be there yet."""
 _POLL = 0.02
@@ -123,10 +123,10 @@ class Runners:
         """Runners that should be there and are not, as after a reboot or a `kill -9`."""
         for child in [child for child in self._children if child.poll() is not None]:
             self._children.remove(child)
-        book = self.ledger.read()
+        state = self.ledger.read()
         now = time.monotonic()
         resting = {each for each, (_, at) in self._cannot_start.copy().items() if now - at < RETRY_AFTER}
-        wanted = book.replicas.keys() - book.stopped.keys() - self._stopping - resting
+        wanted = state.replicas.keys() - state.stopped.keys() - self._stopping - resting
         return sorted(replica for replica in wanted if not self.alive(replica))
 
     def revive(self, host: str) -> None:
@@ -187,7 +187,7 @@ class Runners:
             spec = RunnerSpec.model_validate_json((self.folder(replica) / SPEC_FILE).read_bytes())
             patience += spec.finish_streams
         if at_once:
-            self._end(replica, signal.SIGINT, HALT_PATIENCE, tick)
+            self._end(replica, signal.SIGINT, HALT_TIMEOUT, tick)
         else:
             self._end(replica, signal.SIGTERM, patience, tick)
         if self.status(replica):
@@ -204,7 +204,7 @@ class Runners:
     def halt_all(self) -> None:
         """Ends every engine at once and keeps the ledger, so that the next agent starts them again."""
         for replica in self.ledger.read().replicas:
-            self._end(replica, signal.SIGINT, HALT_PATIENCE, lambda: None)
+            self._end(replica, signal.SIGINT, HALT_TIMEOUT, lambda: None)
 
     def _end(self, replica: str, first: signal.Signals, patience: float, tick: Callable[[], None]) -> None:
         deadline, sent = time.monotonic() + patience, None
