@@ -5,7 +5,7 @@ JOBS ?= 3
 SIDE_BY_SIDE = --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder
 PREFIX ?= /usr/local
 
-.PHONY: help up install test test-all test-quick test-engines test-gpu test-gpu-node chaos lint lock bench env env-dev
+.PHONY: help up install test test-all test-quick test-engines test-gpu test-gpu-node chaos lint docs lock bench env env-dev
 
 help:
 	@echo 'make up             start a cluster on this machine and serve a model'
@@ -18,6 +18,7 @@ help:
 	@echo 'make test-gpu-node  on a GPU machine with no network: check the node against its GPUs'
 	@echo 'make chaos          as root: break a test cluster 200 times, and check that it holds'
 	@echo 'make lint           check style, types and the direction of imports'
+	@echo 'make docs           write the generated pages of the manual'
 	@echo 'make lock           bring requirements.lock in line with pyproject.toml'
 	@echo 'make bench          run the benchmarks'
 
@@ -59,6 +60,9 @@ lint: env-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+docs: env-dev
+	$(BIN)/python scripts/make_docs.py
 
 bench: env-dev
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -1,4 +1,4 @@
-# Temporal, its web UI and PostgreSQL, for the servers on this machine. docs/production.md has the steps.
+# Temporal, its web UI and PostgreSQL, for the servers on this machine. docs/guides/production.md has the steps.
 #
 #   LLMGW_POSTGRES_PASSWORD=... docker compose -f docker-compose.temporal.yml up -d
 #

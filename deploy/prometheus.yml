@@ -1,4 +1,4 @@
-# For a Prometheus on the server's machine. docs/monitoring.md says how to make the token, and how to scrape from elsewhere.
+# For a Prometheus on the server's machine. docs/guides/monitoring.md says how to make the token, and how to scrape from elsewhere.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

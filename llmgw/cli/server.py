@@ -31,11 +31,11 @@ app = typer.Typer(
 )
 
 _TEMPLATE = """\
-# docs/configuration.md lists the keys.
+# docs/reference/server-settings.md lists the keys.
 state_dir: {state_dir}
 listen: 0.0.0.0:8080          # the gateway, for clients
 gateway:
-  tls: cluster                # HTTPS, from the cluster's authority; or off, or files: see docs/tls.md
+  tls: cluster                # HTTPS, from the cluster's authority; or off, or files: see docs/guides/tls.md
 admin_listen: 127.0.0.1:9090  # the admin API and Temporal's web UI
 agent_listen: 0.0.0.0:7443    # the agent API, for nodes and gateways
 """

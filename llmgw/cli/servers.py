@@ -56,7 +56,7 @@ def list_servers(config: ConfigOption = None, as_json: JsonOption = False) -> No
 
     if (url := load_config(config).store) is None:
         raise Refused(
-            "the store is on SQLite, which takes one server; docs/production.md says how to add more"
+            "the store is on SQLite, which takes one server; docs/guides/production.md says how to add more"
         )
     with closing(Store(url, migrate=False)) as store, store.reading() as db:
         found = servers.every(db) if schema.format_of(db) else []

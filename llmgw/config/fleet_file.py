@@ -27,13 +27,19 @@ class GpuGroup(Settings):
     """Equal GPUs with consecutive indexes."""
 
     count: int = Field(ge=0, le=MAX_GPUS)
+    """How many GPUs the group has."""
     first: int | None = Field(None, ge=0, le=MAX_GPUS)
-    """Left out, the group follows the one before."""
+    """The index of its first GPU. Default: it follows the group before."""
     gpu_class: Name | None = Field(None, alias="class")
+    """The GPUs' class, such as `h100`."""
     memory: Size | None = None
+    """Each GPU's memory."""
     power_limit: Power | None = None
+    """Each GPU's power limit."""
     foreign_memory: Size = 0
+    """How much of each GPU other programs hold."""
     unified: bool = False
+    """Whether the GPUs use the host's memory."""
     capability: str | None = Field(None, coerce_numbers_to_str=True)
     """The compute capability, such as 9.0."""
 
@@ -42,28 +48,44 @@ class GpuGroup(Settings):
 
 class ClaimEntry(Settings):
     owner: Name = "operator"
+    """Who put the claim."""
     effect: Literal["cordon", "drain"] = "cordon"
+    """Whether it only keeps new replicas off, or also moves running ones away."""
     grace: Duration | None = None
+    """When replicas with nowhere to go are stopped, counted from now."""
     deadline: Duration | None = None
+    """When every replica is stopped, counted from now."""
     keeps: Keeps = "keep_serving"
+    """What the grace leaves serving. `last` is the model's `keep_serving`, and at least one replica."""
 
 
 class NodeEntry(Settings):
     id: NodeId
+    """The node's id."""
     labels: Labels = Field(default_factory=dict)
+    """Its labels, such as `{llmgw.io/rack: r1}`."""
     gpus: GpuGroup | list[GpuGroup] = Field(default_factory=list)
+    """A group of equal GPUs, or a list of groups."""
     memory: Size | None = None
+    """Its host memory. Default: no limit."""
     engines: list[EngineName] | None = None
-    """Left out, it has them all."""
+    """The engines that it has. Default: all."""
     engine_classes: dict[EngineName, list[str]] = Field(default_factory=dict)
-    """For an engine whose build cannot use all of the GPUs: the classes that it can."""
+    """For an engine whose build cannot use all of the GPUs, the classes that it can use."""
     base_power: Power | None = None
+    """What it draws with its GPUs idle."""
     measured_power: Power | None = None
+    """What it draws now."""
     fabrics: list[FabricName] = Field(default_factory=list)
+    """The fabrics that it is on."""
     claims: list[ClaimEntry] = Field(default_factory=list)
+    """What keeps it out of service."""
     serve: bool = True
+    """Whether it takes replicas."""
     silent: bool = False
+    """Whether it has stopped reporting."""
     lent: bool = False
+    """Whether Slurm has it."""
 
     def indexed_gpus(self) -> list[tuple[int, GpuGroup]]:
         found: list[tuple[int, GpuGroup]] = []
@@ -82,21 +104,31 @@ class NodeEntry(Settings):
 
 class FailureEntry(Settings):
     nodes: list[NodeId]
+    """Where the replica failed."""
     retry_in: Duration = 0.0
+    """How long until it is replaced."""
 
 
 class FallbackEntry(Settings):
     version: int = Field(ge=1)
+    """Its number."""
     profiles: list[Profile] = Field(min_length=1)
+    """Its profiles."""
     failures: list[FailureEntry] = Field(default_factory=list)
+    """Its failed replicas."""
 
 
 class ModelEntry(ModelSpec):
     version: int = Field(1, ge=1)
+    """The number of the model's present version."""
     failures: list[FailureEntry] = Field(default_factory=list)
+    """The failed replicas of that version."""
     fallback: FallbackEntry | None = None
+    """The last version that served, while the present one has not."""
     may_interrupt: bool = False
+    """Whether the update may stop the only replica, or go below `keep_serving`."""
     made_room: bool = False
+    """Whether the update has stopped an old replica, whose room the model then gets first."""
 
     @model_validator(mode="after")
     def _run_or_routed(self) -> Self:
@@ -115,22 +147,30 @@ class ModelEntry(ModelSpec):
 
 class ShardEntry(Settings):
     node: NodeId
+    """The node's id."""
     gpus: list[int] = Field(default_factory=list)
+    """The indexes of the GPUs that it has there."""
 
 
 class ReplicaEntry(Settings):
     id: Name
+    """The replica's id."""
     model: Name
+    """Its model's name."""
     shards: list[ShardEntry] = Field(min_length=1)
+    """Its part on each of its nodes."""
     version: int | None = Field(None, ge=1)
-    """Left out, it is the model's."""
+    """The version that it runs. Default: the model's."""
     profile: Profile | None = None
-    """Left out, it is the model's first."""
+    """The profile that it runs. Default: the model's first."""
     phase: Phase = "serving"
+    """How far it has got."""
     created_at: float = Field(0.0, allow_inf_nan=False)
-    """Only its order among the replicas matters."""
+    """When it was made. Only its order among the replicas matters."""
     answers: bool = True
+    """Whether it still answers when its node is silent."""
     restarting: bool = False
+    """Whether its engine is being started again."""
 
     @model_validator(mode="after")
     def _distinct_shards(self) -> Self:
@@ -142,10 +182,15 @@ class ReplicaEntry(Settings):
 
 class FleetFile(Settings):
     nodes: list[NodeEntry] = Field(default_factory=list)
+    """The machines."""
     facility: FacilitySettings = Field(default_factory=FacilitySettings)
+    """Power caps, as in `server.yaml`."""
     holds: list[Domain] = Field(default_factory=list)
+    """The domains that are held, such as `rack:r1`."""
     models: list[ModelEntry] = Field(default_factory=list)
+    """The models, as in a model file. Each needs a profile, since `plan` reads no weights."""
     replicas: list[ReplicaEntry] = Field(default_factory=list)
+    """The replicas that run already."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

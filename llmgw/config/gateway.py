@@ -14,8 +14,9 @@ from llmgw.proto.units import Duration, Size
 
 class GatewayTls(Settings):
     certificate: FilePath
-    """PEM, with its chain."""
+    """A PEM file with the certificate and its chain."""
     key: FilePath
+    """A PEM file with the key, unencrypted."""
 
 
 def _tls_word(value: object) -> object:
@@ -49,28 +50,37 @@ def check_public_host(host: str) -> str:
 
 class GatewaySettings(Settings):
     workers: int = Field(1, ge=1, le=64)
+    """How many processes share the port. Each uses one core, and one that dies is replaced."""
     servers: list[ServerAddress] = Field(default_factory=list)
-    """The servers that it takes routes from and reports to, tried in turn. Default: this machine's."""
+    """The servers that the gateway takes routes from and reports to, tried in turn. Default: this machine's."""
     tls: Tls | None = None
-    """Must be stated where `listen` is not loopback."""
+    """`cluster` serves HTTPS with a certificate from the cluster's authority, `off` serves plain HTTP, and a
+    mapping names your own files. You must set it if `listen` is not loopback."""
     hosts: list[Annotated[str, AfterValidator(check_public_host)]] = Field(
         default_factory=list, max_length=100
     )
-    """More names and addresses for the certificate of `tls: cluster`."""
+    """More names and addresses for the certificate of `tls: cluster`, which already has the machine's own.
+    Wildcards and names under `llmgw.internal` are not issued."""
     cors_origins: list[str] = Field(default_factory=list)
-    """Such as https://app.example.org, or `*`."""
+    """The origins whose web pages may call the gateway, such as `https://app.example.org`, or `*`."""
     max_body: Size = MAX_BODY
+    """The largest request body. A replica takes at most 1 GiB."""
     routing: Literal["prefix", "least_loaded", "round_robin"] = "prefix"
+    """How a replica is chosen. `prefix` takes the one that last saw the start of this prompt, unless it is much
+    busier than the others. `least_loaded` takes the one with the fewest open requests."""
     client_timeout: Duration = Field(30.0, gt=0)
-    """For a request's whole head, and for each piece of its body."""
+    """How long a client may take over a request's headers, and over each piece of its body."""
     connect_timeout: Duration = Field(3.0, gt=0)
+    """How long a connection to a replica or an endpoint may take."""
     first_token_timeout: Duration = Field(600.0, gt=0)
+    """How long the first token may take. An answer that is not streamed must be whole within this time."""
     idle_timeout: Duration = Field(120.0, gt=0)
-    """Between the pieces of an answer."""
+    """The longest pause between a stream's events. Comments and pings do not count as events."""
     queue_size: int = Field(1000, ge=0)
-    """For each model."""
+    """How many requests may wait for each model. Beyond that, the key with the most waiting gets 429."""
     queue_timeout: Duration = Field(120.0, gt=0)
+    """How long a request waits while every replica is full, before it gets 503."""
     wake_timeout: Duration = Field(300.0, gt=0)
-    """How long a request waits for a model that has no replica yet."""
+    """How long a request waits for a model that starts from zero replicas, before it gets 503."""
     finish_streams: Duration = 600.0
-    """How long open requests may run after a stop or a restart."""
+    """How long open requests may run after SIGTERM or a restart. SIGINT ends them at once."""

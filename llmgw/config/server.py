@@ -28,9 +28,11 @@ Period = Annotated[Duration, Field(gt=0)]
 
 class EngineSettings(Settings):
     version: str | None = Field(None, pattern=r"^[0-9A-Za-z][0-9A-Za-z.+]{0,39}$")
+    """The version for the whole cluster. Default: the one that this release of llmgw is tested with."""
     build: str = "auto"
+    """The build for the whole cluster. `auto` takes the first that a node can run, and `none` installs nothing."""
     by_gpu_class: dict[Annotated[str, AfterValidator(str.lower)], str] = Field(default_factory=dict)
-    """A version, a build, or `none`."""
+    """A version, a build or `none` for each class of GPU, such as `{v100: none, a100: cu129}`."""
 
 
 def _check_builds(engines: dict[str, EngineSettings]) -> dict[str, EngineSettings]:
@@ -54,22 +56,26 @@ def _check_advertised(text: str) -> str:
 
 class Timings(Settings):
     unreachable_after: Period = 10.0
+    """How long a node may be silent before it gets no new replica."""
     lost_after: Period = 60.0
+    """How long a node may be silent before it counts as `lost`."""
     join: Period = 120.0
     """How long `node add` waits for the new agent's first report."""
     upgrade_trial: Period = 120.0
     """How long a node waits to be told to keep a new release, before it rolls itself back."""
     upgrade_settle: Period = 10.0
-    """How long a new release's agent must have reported before it is kept."""
+    """How long a new release's agent must report before it is kept. It must be less than `upgrade_trial`."""
     certificate_life: Period = 30 * 86400.0
+    """How long the cluster's certificates last. They are renewed half way, with no restart."""
     engine_load: Period = 1800.0
-    """How long an engine may take from its start to its first healthy answer."""
+    """How long an engine may take from its start to its first healthy answer, compiling kernels included."""
     engine_stall: Period = 300.0
-    """How long an engine may owe an answer and compute nothing before it is restarted."""
+    """How long an engine may owe an answer and compute nothing before it is restarted. A long prompt or queue does
+    not count as a hang."""
     engine_backoff: Period = 1.0
     """The wait before a crashed engine's first restart. It doubles with each crash in a row."""
     replica_retry: Period = 60.0
-    """The wait before a failed replica is replaced. It doubles with each failure in a row."""
+    """The wait before a failed replica is replaced. It doubles with each failure in a row, up to 30 minutes."""
     finish_streams: Period = 600.0
     """How long a stopping replica may take over the requests that it has open."""
 
@@ -84,38 +90,62 @@ class Timings(Settings):
 
 class ServerConfig(Settings):
     state_dir: FilePath = Path("/var/lib/llmgw")
+    """The folder for the store, the certificate authority and the admin token."""
     cache_dir: FilePath | None = None
+    """The download cache. `LLMGW_CACHE` wins over it. Default: `/var/cache/llmgw` for root, else `llmgw` in
+    `XDG_CACHE_HOME` or `~/.cache`."""
     listen: Listen = "0.0.0.0:8080"
+    """The address at which the gateway takes clients' requests."""
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)
+    """The gateway's TLS, limits and timeouts."""
     admin_listen: Listen = "127.0.0.1:9090"
+    """The address of the admin API, the dashboard, `/metrics` and Temporal's web UI."""
     admin_tls: Tls | None = None
-    """Must be stated where `admin_listen` is not loopback."""
+    """TLS for `admin_listen`, written like `gateway.tls`. You must set it if that address is not loopback."""
     admin_remote: bool = False
-    """Allows plain HTTP on an `admin_listen` that is not loopback."""
+    """Allows `admin_tls: off` on an `admin_listen` that is not loopback."""
     admin_hosts: list[Host] = Field(default_factory=list)
-    """More names under which the admin listener may be reached."""
+    """More names that a request's `Host` header may hold, besides IP addresses, `localhost`, the machine's host
+    name and the name in `admin_listen`. Others get 400, except on `/health` and `/metrics`. The certificate of
+    `admin_tls: cluster` has these names too."""
     admin_proxies: list[Network] = Field(default_factory=list)
-    """Reverse proxies whose `X-Forwarded-For` is believed."""
+    """The addresses or networks of reverse proxies whose `X-Forwarded-For` is believed."""
     agent_listen: Listen = f"0.0.0.0:{AGENT_API_PORT}"
+    """The address of the agent API, which nodes and gateways dial."""
     advertise: Annotated[str, AfterValidator(_check_advertised)] | None = None
-    """Where other servers and nodes reach this agent API. Default: `agent_listen`, or this machine's address."""
+    """The `host[:port]` at which other servers and nodes reach this server. Default: `agent_listen`, or this
+    machine's address."""
     store: StoreUrl | None = Field(None, repr=False)
+    """The libpq URL of a PostgreSQL database. With several hosts (`db1,db2`), the primary is used. In a password,
+    write `@` as `%40`, `/` as `%2F` and `%` as `%25`, or leave it out and use `~/.pgpass`. Default: SQLite, in
+    `state_dir`."""
     temporal: TemporalSettings | None = None
+    """A Temporal cluster of your own. Default: the embedded one."""
     debug_pprof: bool = False
+    """Turns on `/debug/pprof`, which gives profiles of up to 300 seconds as folded stacks for flame graph tools."""
     temporal_on_loopback: bool = False
-    """Accepts that, where no network namespace can be had, every local user can reach Temporal."""
+    """Lets the server start where the kernel cannot keep the embedded Temporal private. Every local user can then
+    run commands on every node."""
     github: str = Field("https://github.com", pattern=r"^https?://[!-~]+$")
-    """Where GitHub's release files are downloaded from; a mirror keeps the same paths."""
+    """Where GitHub's release files are downloaded from. A mirror must keep GitHub's paths, and list vLLM's files at
+    `api/v3/repos/vllm-project/vllm/releases/tags/TAG`."""
     package_index: str | None = Field(None, pattern=r"^https?://[!-~]+$")
-    """Where vLLM's and SGLang's wheels come from. Default: the one that uv's or pip's variables name."""
+    """The index for vLLM's and SGLang's wheels. It may hold a user and a password. Default: `UV_DEFAULT_INDEX`,
+    else `PIP_INDEX_URL`, else PyPI."""
     pytorch_index: str = Field("https://download.pytorch.org/whl", pattern=r"^https?://[!-~]+$")
-    """Holds `cu129/`."""
+    """The index whose `cu129/` has torch, torchvision, torchaudio and torchcodec for vLLM's `cu129` build."""
     drain_grace: Duration = 600.0
+    """The `--grace` of drains, holds and lends that give none. Default: not set, so a drain waits for a replica
+    with nowhere to go, and a lend gives it 10 minutes."""
     facility: FacilitySettings = Field(default_factory=FacilitySettings)
+    """Power caps. `budgets` gives each domain's cap, such as `{"rack:r1": 20kW}`. `estimates` gives a node's idle
+    draw (`base_power`) and each GPU class's draw where the nodes do not say."""
     engines: Annotated[dict[EngineName, EngineSettings], AfterValidator(_check_builds)] = Field(
         default_factory=dict
     )
+    """Which version and build of `llamacpp`, `vllm` and `sglang` the nodes get."""
     timings: Timings = Field(default_factory=Timings)
+    """How long llmgw waits for nodes and engines."""
 
     @model_validator(mode="after")
     def _admin_stays_local(self) -> Self:

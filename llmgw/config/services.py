@@ -64,10 +64,13 @@ StoreUrl = Annotated[str, AfterValidator(_check_url), PlainSerializer(without_se
 
 class TemporalTls(Settings):
     ca: FilePath | None = None
-    """Default: this machine's trusted authorities."""
+    """The authority that signed Temporal's certificate. Default: this machine's trusted authorities."""
     cert: FilePath | None = None
+    """llmgw's client certificate. Renewed files are taken up within 5 seconds."""
     key: FilePath | None = None
+    """The key of `cert`."""
     server_name: str | None = Field(None, pattern=r"^[A-Za-z0-9_.-]{1,253}$")
+    """The name in Temporal's certificate. Default: the host in `address`."""
 
     @model_validator(mode="after")
     def _whole_pair(self) -> Self:
@@ -85,9 +88,11 @@ def _address(text: str) -> str:
 
 class TemporalSettings(Settings):
     address: Annotated[str, AfterValidator(_address)]
+    """The `host[:port]` of Temporal's frontend."""
     namespace: str = Field("llmgw", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}$")
+    """A namespace that exists, and serves this cluster alone."""
     tls: bool | TemporalTls | None = None
-    """Default: on with an `api_key`, else off."""
+    """Whether to use TLS, or the files for it. Default: on with an `api_key`, else off."""
     api_key: (
         Annotated[
             str,
@@ -97,8 +102,9 @@ class TemporalSettings(Settings):
         ]
         | None
     ) = Field(None, repr=False)
+    """A key that is sent as a bearer token."""
     ui: str | None = Field(None, pattern=r"^https?://[!-~]+$")
-    """Where browsers find its web UI."""
+    """The URL of Temporal's web UI, to which `/temporal` and the dashboard's links lead."""
 
     @model_validator(mode="after")
     def _key_stays_secret(self) -> Self:

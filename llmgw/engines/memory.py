@@ -1,4 +1,4 @@
-"""What the engines' memory estimates have in common. docs/memory.md gives the reason for each term."""
+"""What the engines' memory estimates have in common."""
 
 import math
 from typing import NamedTuple

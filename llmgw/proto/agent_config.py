@@ -41,20 +41,34 @@ class MachineSettings(Settings):
     """The part of `agent.yaml` that `node add` has flags for."""
 
     pki: FilePath | None = None
+    """The folder for the node's key and certificates. Default: `pki` in `data_dir`."""
     mgmt_addr: Host | None = None
-    """Where gateways reach this node's runners. Default: its address on the route to the server."""
+    """The address at which gateways and servers reach this node's replicas. Default: that of `mgmt_if`, else its
+    address on the route to the server."""
     mgmt_if: Device | None = None
+    """The network interface whose address is used as `mgmt_addr`."""
     labels: Labels = Field(default_factory=dict, max_length=256)
+    """The node's location, and anything for a profile's `selector`. Keys have up to 128 characters and values up to
+    256. Labels from `ctl label` win over these."""
     fabrics: Fabrics = Field(default_factory=dict, max_length=64)
-    """The adapters on each. Nodes that name the same fabric can share a replica."""
+    """The adapters on each fabric, such as `{ib-a: [mlx5_0, mlx5_1]}`. Nodes that name the same fabric can share a
+    replica."""
     serve: bool = True
+    """`false` keeps engines and replicas off the node."""
     llamacpp_bin: FilePath | None = None
+    """Your own `llama-server`. llmgw then installs no llama.cpp."""
     vllm_bin: FilePath | None = None
+    """Your own `vllm`. It needs the node's C and C++ compiler, and `nvcc` in `/usr/local/cuda`."""
     sglang_python: FilePath | None = None
+    """A Python that has your own SGLang, which needs the same compilers."""
     disable_engines: list[EngineName] = Field(default_factory=list)
+    """Engines that the node neither installs nor runs."""
     nvidia_smi: FilePath | None = None
+    """The path of `nvidia-smi`. Default: found on the machine."""
     ib_root: FilePath | None = None
+    """Where the adapters are listed. Default: `/sys/class/infiniband`."""
     node_exporter: bool = True
+    """Whether `node add` sets up Prometheus' node exporter, and the server lists it as a target."""
 
     @property
     def supplied_engines(self) -> dict[str, Path]:
@@ -65,14 +79,22 @@ class MachineSettings(Settings):
 
 class AgentConfig(MachineSettings):
     node: NodeId
+    """The node's id, as in its certificate: up to 63 letters, digits, dots, dashes and underscores."""
     servers: list[ServerAddress] = Field(min_length=1)
+    """The addresses of the agent API, whose port defaults to 7443. The agent tries them in order, and then the
+    other servers that it has been told of."""
     data_dir: FilePath = Path("/var/lib/llmgw-agent")
+    """The folder for the node's records, engines, weights and logs."""
     cache_dir: FilePath | None = None
-    """Where fetched files are kept. A node on the server's machine can share the server's cache."""
+    """Where fetched files are kept. A node on the server's machine can share the server's cache, and then never
+    cleans it. Default: `cache` in `data_dir`."""
     base_power: Power | None = None
+    """What the machine draws with its GPUs idle."""
     open_engine_ports: bool = False
+    """Leaves the engines' TCP ports open to everyone. They have no authentication, so use this only behind a
+    firewall of your own."""
     engine_user: str | None = Field(None, pattern=r"^[A-Za-z_][A-Za-z0-9_.-]{0,31}$")
-    """Whom engines run as when the agent is root. Default: $LLMGW_ENGINE_USER, else llmgw-engine."""
+    """Whom engines run as when the agent is root. Default: `LLMGW_ENGINE_USER`, else `llmgw-engine`."""
 
     @property
     def pki_dir(self) -> Path:

@@ -75,21 +75,31 @@ class Profile(Settings):
     """One way to run a model. `gpus`, `memory` and `power` are per node, `gpu_memory` is per GPU."""
 
     engine: EngineName = "llamacpp"
+    """The engine. `vllm` and `sglang` need GPUs and safetensors. Default: the model's, else `llamacpp`."""
     nodes: int = Field(1, ge=1, le=256)
+    """How many nodes one replica spans. They must share a fabric."""
     gpus: int | None = Field(None, ge=0, le=64)
+    """GPUs on each node. `0` runs llama.cpp on the CPU. Default: 1, or 0 for llama.cpp with neither `gpu_class` nor
+    `gpu_memory`."""
     gpu_class: str | None = None
+    """The GPU's model without its memory size or form factor, such as `h100`, `l40s`, `rtx4070ti` or `rtx6000ada`.
+    Default: any."""
     gpu_memory: Size | None = None
-    """Left out, the profile takes its GPUs whole."""
+    """The share of each GPU that a replica takes, so that others can use the rest. Default: the whole GPU."""
     memory: Size | None = None
-    """Host memory. Left out, it is estimated from the weights for a profile without GPUs."""
+    """Host memory to reserve on each node. Default: estimated for a profile without GPUs, else none."""
     power: Power | None = None
+    """What a replica draws on each node. Default: its GPUs' power limits."""
     keep_within: Literal["site", "room", "row", "rack", "pdu"] | None = None
+    """Keeps all of a replica's nodes in one domain of this kind."""
     selector: dict[str, str] = Field(default_factory=dict)
+    """Labels that a node must have."""
     args: Arguments = Field(default_factory=list)
+    """More arguments for the engine, which follow the model's."""
     context: Context | None = None
-    """Tokens per request. Left out, it is the model's, or else what fits."""
+    """Tokens per request. Default: the model's `context`."""
     slots: Slots | None = None
-    """Requests that the engine works on at a time. Left out, it is the model's, or else the engine's default."""
+    """Requests that the engine works on at a time. Default: the model's `slots`."""
 
     @property
     def gpu_count(self) -> int:
@@ -101,11 +111,16 @@ class Profile(Settings):
 
 class ReplicaRange(Settings):
     min: Count = 1
+    """The model starts with this many replicas, or with `keep_serving` if that is more."""
     max: Count
+    """The most replicas that it gets."""
     target: int | None = Field(None, ge=1, le=100_000)
-    """Requests at a time for each replica. Default: its slots, up to 32."""
+    """Running and waiting requests for each replica, over all gateways. Default: its slots, up to 32."""
     up_after: Duration = 10.0
+    """The model grows once its load has been above the target for this long."""
     down_after: Duration = 300.0
+    """The model shrinks once fewer replicas would have been at most 75% full for this long. It goes to zero only if
+    there was no request."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -128,35 +143,62 @@ _OF_AN_ENGINE = (
 
 class ModelSpec(Settings):
     name: Name
+    """What clients ask for, in up to 200 printable characters."""
     aliases: list[Name] = Field(default_factory=list, max_length=100)
+    """More names that clients may ask for. None may be another model's name or alias."""
     source: SourceText | None = None
+    """Where the weights are: `hf:ORG/REPO[@REVISION][:QUANT]`, `file:/path` or `shared:/path`."""
     replicas: Count | ReplicaRange = 1
+    """How many replicas to run, or a range within which the model scales on load."""
     context: Context | None = None
-    """Tokens per request. Default: the model's own limit, or what fits."""
+    """Tokens per request. Default: the model's own limit, or as much as fits."""
     slots: Slots | None = None
-    """Requests that a gateway gives each replica or endpoint at a time. Default: what the engine takes."""
+    """Requests that each replica or endpoint works on at a time. Further ones wait at the gateway. A change
+    restarts nothing: gateways follow it at once, and an engine when its replica is next replaced. llama.cpp gets
+    more than 4 only from `--parallel` in `args`. Default: 4 for llama.cpp, 256 for SGLang and for each
+    data-parallel rank of vLLM, and no limit for an endpoint."""
     priority: int = Field(0, ge=-(10**6), le=10**6)
+    """Models of a higher priority are placed first, and may stop replicas of a lower one to make room."""
     keep_serving: Count = 0
+    """No drain, lend, update or fall in load takes the model below this many replicas, unless you give
+    `--deadline`, `--force` or `--yes`."""
     engine: EngineName | None = None
-    """The only engine that runs it."""
+    """The only engine that runs the model. SGLang is used only if you name it. Default: chosen from the weights."""
     args: Arguments = Field(default_factory=list)
-    """They come before each profile's own."""
+    """Arguments for the engine, as a list or as one text in a shell's quoting. They need an `engine`, and win over
+    what llmgw derives. Operators can read them, so put secrets in `env`."""
     env: dict[Annotated[str, AfterValidator(_check_variable)], Value] = Field(
         default_factory=dict, max_length=100, repr=False
     )
-    """Any value may be a secret."""
+    """Variables for the engine, which gets none of its node's. Those that choose its GPUs, its home or its keys are
+    refused. No listing, export, event or workflow history shows a value. Logs show `${NAME}` for a value of 8 or
+    more characters, for one of 4 or more whose name has `TOKEN`, `KEY`, `SECRET`, `PASS`, `AUTH` or `CREDENTIAL` in
+    it, and for any value that follows its name."""
     task: Task | None = None
+    """What the model does. `embed` also makes embeddings with a model that generates. A model with no scoring head,
+    such as Qwen3-Reranker, can `rerank` only on vLLM with `--hf-overrides`. Default: what the weights say."""
     tool_parser: ParserName | None = None
-    """Default: derived from the weights. `none` turns it off."""
+    """The engine's name for its parser of tool calls, or `none`. SGLang also takes `auto`. llama.cpp builds its own
+    from the chat template, and with `none` parses no reasoning either. Default: derived from the architecture and
+    the chat template."""
     reasoning_parser: ParserName | None = None
+    """The engine's name for its parser of reasoning. `none` leaves the reasoning in the answer. llama.cpp takes
+    `auto`, `deepseek` and `deepseek-legacy`. Default: derived like `tool_parser`."""
     trust_remote_code: bool = False
+    """Fetches the repository's Python files, and lets the engine run them on your nodes."""
     adapters: dict[Name, SourceText] = Field(default_factory=dict, max_length=64)
-    """The source of each LoRA adapter, by the name that clients call it by."""
+    """The source of each LoRA adapter, by the name that clients ask for. Every replica loads them all, and their
+    requests share the model's slots, queue and usage."""
     profiles: list[Profile] = Field(default_factory=list)
+    """Ways to run the model, best first. Each is used until no more replicas fit it. Default: derived from the
+    weights and the fleet's GPUs."""
     endpoints: list[Annotated[str, AfterValidator(_check_endpoint)]] = Field(default_factory=list)
+    """In place of `source`, the base URLs of servers that llmgw routes to and does not run. Their certificates are
+    checked against the system's authorities or `SSL_CERT_FILE`."""
     api_key: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)
+    """The key that the endpoints want."""
     upstream_model: Name | None = None
-    """What the endpoints call this model, where that differs from `name`."""
+    """What the endpoints call this model. Default: its `name`."""
 
     @model_validator(mode="after")
     def _run_or_routed(self) -> Self:

@@ -56,7 +56,7 @@ class Invitation(Message):
 def invite(config: ServerConfig) -> Invitation:
     if config.store is None or config.temporal is None:
         raise Refused(
-            "several servers need both `store` and `temporal` in server.yaml; docs/production.md has the steps"
+            "several servers need both `store` and `temporal` in server.yaml; docs/guides/production.md has the steps"
         )
     key, expires_at = Fernet.generate_key(), time.time() + LIFE
     with closing(state.open_existing(config).store) as store:

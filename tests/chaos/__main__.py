@@ -1,4 +1,4 @@
-"""The fault suite. docs/faults.md describes it."""
+"""The fault suite. docs/architecture.md describes it."""
 
 import argparse
 import random

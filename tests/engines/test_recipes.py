@@ -1,4 +1,4 @@
-"""Derived profiles against vLLM's recipes, and against what vLLM itself computes. docs/memory.md has the method."""
+"""Derived profiles against vLLM's recipes, and against what vLLM itself computes. See docs/benchmarks.md."""
 
 from typing import NamedTuple
 

@@ -191,7 +191,7 @@ def test_discovery_lists_the_nodes_with_an_exporter_where_they_now_are(filled):
 
 
 def test_the_manual_names_every_metric(filled):
-    manual = (CHECKOUT / "docs" / "monitoring.md").read_text()
+    manual = (CHECKOUT / "docs/reference/metrics.md").read_text()
     lines = metrics.exposition(filled).decode().splitlines()
     names = [line.split()[2] for line in lines if line.startswith("# TYPE")]
     assert names and [name for name in names if f"`{name}`" not in manual] == []

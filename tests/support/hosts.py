@@ -1,4 +1,4 @@
-"""Machines with real systemd, sshd and sudo, no Python and no route out. docs/testing.md shows their use."""
+"""Machines with real systemd, sshd and sudo, no Python and no route out. docs/architecture.md shows their use."""
 
 import shlex
 import shutil

@@ -53,7 +53,7 @@ class Temporal:
         ]
         for kind in ("Read", "Write"):
             flags += ["--dynamic-config-value", f"matching.numTaskqueue{kind}Partitions=1"]
-        # As docs/production.md asks.
+        # As docs/guides/production.md asks.
         for setting in ('frontend.keepAliveTime="4s"', 'frontend.keepAliveTimeout="5s"'):
             flags += ["--dynamic-config-value", setting]
         with (self.folder / "log").open("ab") as log:

@@ -1,4 +1,4 @@
-"""One round of bringing the ledger, Slurm and slurmd into line with the desired state. docs/slurm-handover.md."""
+"""One round of bringing the ledger, Slurm and slurmd into line with the desired state."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""How much memory a model takes in llama.cpp. docs/memory.md gives the reason for each term."""
+"""How much memory a model takes in llama.cpp."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""How much memory a model takes in SGLang. docs/memory.md gives the reason for each term."""
+"""How much memory a model takes in SGLang."""
 
 from llmgw.engines import arguments, torch_memory
 from llmgw.engines.launch import cuda_memory, is_large

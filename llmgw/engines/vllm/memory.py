@@ -1,4 +1,4 @@
-"""How much memory a model takes in vLLM. docs/memory.md gives the reason for each term."""
+"""How much memory a model takes in vLLM."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The real vLLM and SGLang, on the CPU. An `engine` is "vllm" or "sglang". See docs/testing.md."""
+"""The real vLLM and SGLang, on the CPU. An `engine` is "vllm" or "sglang". See docs/architecture.md."""
 
 import pytest
 
