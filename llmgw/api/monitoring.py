@@ -43,6 +43,8 @@ async def health(request: Request, backend: TheBackend, response: Response) -> S
 
 @dataclass(frozen=True)
 class _Reading:
+    """The metrics as they were read once, for all the scrapes of the next few seconds."""
+
     text: bytes | None
     """None when the store could not be read."""
     ended_at: float

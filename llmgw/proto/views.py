@@ -14,6 +14,8 @@ from llmgw.proto.models import Count, ModelList
 from llmgw.proto.names import Name, NodeId, ServerAddress
 
 NodeState = Literal["ready", "cordoned", "draining", "drained", "unreachable", "lost"]
+NodeStatus = Literal[NodeState, "unhealthy", "held", "lending", "lent", "reclaiming"]
+Holder = Literal["llmgw", "slurm", "held", "unhealthy"]
 ReplicaState = Literal["pending", "starting", "serving", "restarting", "unreachable", "stopping", "failed"]
 ModelState = Literal[
     "serving", "starting", "updating", "unplaced", "failed", "stopping", "stopped", "deleting"
@@ -53,8 +55,14 @@ class GpuView(Message):
 
 
 class NodeView(Message):
+    """A node, as `ctl nodes` lists it."""
+
     id: str
     state: NodeState
+    status: NodeStatus = "ready"
+    """The state, but with the cause where that is the node's health, a hold or Slurm."""
+    holder: Holder = "llmgw"
+    """Who has the node. Of several, the one that an operator must know of first."""
     claims: list[ClaimView]
     labels: dict[str, str]
     domains: list[str] = Field(default_factory=list)
@@ -219,10 +227,42 @@ class IssueRequest(Body):
     servers: list[ServerAddress] = Field(default_factory=list)
 
 
+Severity = Literal["critical", "warning"]
+SubjectType = Literal["restore", "gateway", "model", "weights", "node", "domain", "slurm", "operation"]
+ProblemKind = Literal[
+    "restore_waiting",
+    "gateway_out_of_date",
+    "gateway_silent",
+    "requests_failing",
+    "model_down",
+    "model_degraded",
+    "model_failed",
+    "model_unplaced",
+    "endpoint_down",
+    "weights_lost",
+    "last_replica",
+    "drain_blocked",
+    "node_silent",
+    "node_unhealthy",
+    "engine_failed",
+    "slurm_failed",
+    "hold_draining",
+    "hold_relabelled",
+    "location_clash",
+    "over_power",
+    "operation_failed",
+    "operation_asks",
+]
+
+
 class ProblemView(Message):
     """Something that needs an operator's attention."""
 
-    severity: Literal["critical", "warning"]
+    severity: Severity
     subject: str
     what: str
     fix: str
+    kind: ProblemKind
+    about: SubjectType
+    names: list[str]
+    """All of the nodes, or the one model, domain or operation, that `subject` sums up."""

@@ -171,11 +171,6 @@ def blocked(db: Connection) -> list[Replica]:
     return _find(db, _EVERY.where(replicas.c.blocked, replicas.c.phase == "serving"))
 
 
-def to_be_stopped(db: Connection) -> list[Replica]:
-    """Those that serve, and that a grace or a deadline will stop if they have not been replaced by then."""
-    return _find(db, _EVERY.where(replicas.c.stops_at.is_not(None), replicas.c.phase == "serving"))
-
-
 def reserve(db: Connection, start: fleet.Start, id: str | None = None) -> str:
     stem = re.sub(r"[^a-z0-9]+", "-", start.model.lower())[-24:].strip("-") or "model"
     # A node refuses an id that it has stopped before, so ids must not come round again.

@@ -1,5 +1,6 @@
 """Amounts rounded for people. Apart from `units`, so that the CLI can show them without loading pydantic."""
 
+import re
 import time
 from collections.abc import Sequence
 
@@ -43,3 +44,12 @@ def format_moment(moment: float) -> str:
 def few(names: Sequence[str], most: int = 4) -> str:
     listed = ", ".join(names[:most])
     return f"{listed} and {len(names) - most} more" if len(names) > most else listed
+
+
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def naturally(name: str) -> list[str | int]:
+    """A key that puts r2 before r10."""
+    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", name))]

@@ -10,7 +10,7 @@ def test_status_exits_with_0_when_all_is_well(api, llmgw):
 
 
 def test_status_exits_with_1_and_shows_each_problem_with_its_fix(api, llmgw):
-    api.on("GET /status", [PROBLEM])
+    api.on("GET /status", [PROBLEM | {"kind": "node_silent", "about": "node", "names": ["gpu1"]}])
     done = llmgw("ctl", "status")
     assert (done.returncode, done.stdout) == (1, "critical: gpu1: lost: since noon\n  fix: look\n")
     done = llmgw("ctl", "status", "--json")

@@ -15,6 +15,8 @@ def node(reason=""):
     return views.NodeView(
         id="gpu01",
         state="cordoned",
+        status="cordoned",
+        holder="held",
         claims=[{"owner": "operator", "effect": "cordon", "reason": reason}],
         labels={},
         address="127.0.0.1",

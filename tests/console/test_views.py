@@ -8,13 +8,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from llmgw.control.maintenance import claims, facility
+from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.nodes import labels
 from llmgw.control.restore import waiting
 from llmgw.control.upgrades import requests
 from llmgw.proto.calls import Outcome, Ref
 from llmgw.proto.facility import FacilitySettings
-from llmgw.proto.maintenance import HoldRequest, LabelRequest
+from llmgw.proto.maintenance import DrainRequest, HoldRequest, LabelRequest
 from llmgw.proto.reports import Health
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import nodes, operations, replicas
@@ -63,16 +63,16 @@ async def test_what_is_wrong_among_200_nodes_shows_at_once_and_n_visits_each(sta
                 "3 Facility (1)",
                 "5 Operations (1)",
                 "gpu150, gpu151, gpu152 and 2 more: lost",
-                "gpu199: unhealthy: the disk is full",
-                "no gateway is heard",
+                "big: unplaced",
+                "gateway: silent: none is heard",
                 "and 3 more; n goes",
             )
             await user.press("n")
-            await user.sees("gpu150 is lost", "✗ gpu150  lost")
+            await user.sees("gpu150 is lost", "✗ gpu150  lost", "Fix: check the machine")
             await user.press(*"nnnnnn", "enter")
             await user.sees("big is unplaced", "No place for the next:", "rejects")
             await user.press("escape", "n")
-            await user.sees("rack:r50 counts 1.6 kW; over its power cap", "160%")
+            await user.sees("over power: counts 1.6 kW", "160%")
             await user.press("n", "enter")
             await user.sees("onboard/new: failed", "ssh refused the key", "esc back")
             await user.press("escape", "1", "slash", *"r99", "enter")
@@ -91,6 +91,16 @@ async def test_a_restore_that_waits_is_a_problem_and_an_upgrade_is_shown_node_by
         await user.sees("a restore waits, and no operation runs", without="Nothing is wrong")
         await user.press("5", "slash", *"upg", "enter", "enter")
         await user.sees("gpu1: waiting; 0", "gpu4: waiting; 0")
+
+
+async def test_the_console_lists_what_the_server_does(server, room, state):
+    with state.store.writing() as db:
+        drains.drain(db, state.config, "ada", "gpu1", DrainRequest(deadline=3600))
+    (listed,) = server.admin().get("/status")
+    async with server.console(size=(120, 24)) as user:
+        await user.sees(f"chat: {listed['what']}", "2 Models (1)", without="Nothing is wrong")
+        await user.press("n")
+        await user.sees("llmgw ctl uncordon gpu1")
 
 
 async def test_the_cursor_stays_on_its_node_as_others_come_and_go(server, state):

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from llmgw.api.dashboard import attention, overview
 from llmgw.artifacts import contents, pins, weights
 from llmgw.artifacts.cache import Cache
+from llmgw.control.attention import checks
 from llmgw.control.cache import pruning, repair
 from llmgw.control.cache.peers import prepare_weights
 from llmgw.control.models import changes
@@ -201,15 +201,15 @@ def test_a_full_disk_with_nothing_to_evict_sends_nothing_to_the_hub(site, disk):
 
 def test_a_lost_only_copy_needs_attention_until_its_original_is_back(site):
     def losses():
-        found = attention.problems(site.write(overview.read, site.state))
-        return [(each.tone, each.subject) for each in found if each.what == "only copy lost"]
+        found = site.write(checks.listing, site.state)
+        return [(each.severity, each.subject) for each in found if each.kind == "weights_lost"]
 
     blob = site.serve("mine", "file")
     away = (path := site.folder / "mine/m.gguf").rename(site.folder / "away")
     site.cache.path(blob.sha256).unlink(), site.cache.kept.path(blob.sha256).unlink()
     site.fetch("mine")
     pruning.tidy(site.state)
-    assert losses() == [("bad", f"file:{path}")]
+    assert losses() == [("critical", f"file:{path}")]
     away.rename(path)
     pruning.tidy(site.state)
     assert losses() == []

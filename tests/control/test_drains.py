@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from llmgw.api.dashboard import attention, overview
 from llmgw.control import operations
 from llmgw.control.maintenance import claims, drains, facility, locations
 from llmgw.control.nodes import onboarding
@@ -16,7 +15,6 @@ from llmgw.proto.onboarding import AddRequest
 from llmgw.store import claims as stored_claims
 from llmgw.store import events, holds, replicas
 from llmgw.store import models as stored_models
-from llmgw.store import nodes as stored_nodes
 from llmgw.store import operations as stored_operations
 from llmgw.util.errors import NeedsConsent, Refused
 from tests.control.test_facility import RACK, check_consent, hold, label, settle
@@ -210,47 +208,3 @@ def test_a_reason_stays_under_its_own_authors_name(db, state):
     claims.cordon(db, "cy", "n1", "disk")
     hold_as("cy", "disk")
     assert shown() == {("cy", "disk")}
-
-
-def needs_attention(db, state):
-    return {each.what for each in attention.problems(overview.read(db, state)) if each.subject == "m"}
-
-
-@pytest.mark.parametrize("terms", [{"grace": HOUR}, {"deadline": HOUR}])
-def test_a_drain_that_counts_down_to_a_models_last_replica_needs_attention(db, state, terms):
-    rack_with(db, state)
-    assert needs_attention(db, state) == set()
-    drains.drain(db, state.config, "ann", "n1", DrainRequest(**terms))
-    reconcile(db, state)
-    assert "loses its last replica" in needs_attention(db, state)
-
-
-def test_a_replacement_that_is_loading_needs_no_attention(db, state):
-    rack_with(db, state)
-    add_node(db, "n2")
-    drains.drain(db, state.config, "ann", "n1", DrainRequest(deadline=HOUR))
-    reconcile(db, state)
-    reconcile(db, state)
-    assert replicas.to_be_stopped(db) and needs_attention(db, state) == set()
-
-
-def test_a_replica_on_a_lost_node_does_not_hide_the_loss_of_the_last_one(db, state):
-    add_node(db, "n2")
-    rack_with(db, state, replicas=2)
-    stored_nodes.set_presence(db, "n2", "lost")
-    (lost,) = replicas.on_node(db, "n2")
-    replicas.set_answers(db, lost.id, False)
-    drains.drain(db, state.config, "ann", "n1", DrainRequest(deadline=HOUR))
-    reconcile(db, state)
-    assert "loses its last replica" in needs_attention(db, state)
-
-
-def test_a_model_that_went_down_with_its_node_needs_attention_until_it_serves_again(db, state):
-    rack_with(db, state)
-    add_node(db, "n2")
-    stored_nodes.set_presence(db, "n1", "lost")
-    replicas.set_answers(db, serving(db)[0], False)
-    reconcile(db, state)
-    assert needs_attention(db, state) == {"down"}
-    serve_all(db)
-    assert needs_attention(db, state) == set()

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from llmgw.api.dashboard import attention, overview
 from llmgw.control.access import keys
+from llmgw.control.attention import checks
 from llmgw.proto.keys import KeyRequest
 from llmgw.proto.traffic import TableStatus
 from llmgw.security.identity import Identity, Role
@@ -34,7 +34,7 @@ def make_key(db):
 def test_one_worker_that_says_so_puts_its_gateway_in_the_status(db, state):
     hear(db, "w1")
     hear(db, "w2", trouble="it gets no routes")
-    seen = [problem.view() for problem in attention.problems(overview.read(db, state))]
+    seen = [problem.view() for problem in checks.listing(db, state)]
     assert [(each.subject, each.what) for each in seen] == [
         ("gateway edge", "out of date: it gets no routes")
     ]

@@ -135,9 +135,7 @@ def test_more_nodes_cost_no_more_series_and_no_more_queries(filled):
         statements = []
         with filled.store.reading() as db:
             event.listen(db, "before_cursor_execute", lambda *call: statements.append(call[2]))
-            return sum(len(each.samples) for each in metrics.measure(db, filled, time.time())), len(
-                statements
-            )
+            return sum(len(each.samples) for each in metrics.measure(db, filled)), len(statements)
 
     before = cost()
     with filled.store.writing() as db:

@@ -9,12 +9,13 @@ from starlette.responses import Response
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.dashboard.wording import count, relative, url
+from llmgw.api.dashboard.wording import relative, url
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.access import accounts, passwords, personal_tokens, sign_in
 from llmgw.proto.accounts import AccountChange, NewAccount, Role, TokenRequest
 from llmgw.store import accounts as stored
 from llmgw.util.errors import BadInput
+from llmgw.util.readable import count
 
 router = page_router()
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router
-from llmgw.api.dashboard.wording import count, url
+from llmgw.api.dashboard.wording import url
 from llmgw.api.deploying import apply_as
 from llmgw.config import yamlfile
 from llmgw.control.models import changes as models
@@ -18,7 +18,7 @@ from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest, ScaleR
 from llmgw.store import models as stored
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, NeedsConsent
-from llmgw.util.readable import format_size
+from llmgw.util.readable import count, format_size
 
 router = page_router()
 

@@ -17,6 +17,7 @@ from llmgw.api.dashboard.wording import url
 from llmgw.api.operations import with_activity
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control import operations
+from llmgw.control.attention.maintenance import is_over
 from llmgw.control.nodes import installs, membership
 from llmgw.proto.calls import install_ref
 from llmgw.proto.installs import BuildChosen, BuildRequest
@@ -44,9 +45,11 @@ async def cluster_page(
         "cluster.html",
         seen=seen,
         racks=seen.racks(q, who),
-        problems=attention.problems(seen),
+        problems=seen.problems,
+        page_of=attention.page,
+        button_for=attention.button,
         holder_names=overview.HOLDERS,
-        is_over=attention.is_over,
+        is_over=is_over,
         q=q,
         who=who,
     )

@@ -6,7 +6,6 @@ from sqlalchemy import Connection
 
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.pages import page_router
-from llmgw.api.dashboard.wording import count
 from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.nodes import labels, removal
 from llmgw.control.planning import insight
@@ -16,7 +15,7 @@ from llmgw.store import claims as stored_claims
 from llmgw.store import holds
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput
-from llmgw.util.readable import few, format_moment
+from llmgw.util.readable import count, few, format_moment
 
 router = page_router()
 

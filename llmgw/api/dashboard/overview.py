@@ -9,58 +9,29 @@ from typing import Literal
 
 from sqlalchemy import Connection
 
-from llmgw.api.dashboard.maintenance_problems import Finding, findings
-from llmgw.api.dashboard.wording import naturally
-from llmgw.control import operations
+from llmgw.control.attention import checks, snapshot
+from llmgw.control.attention.problem import Problem
 from llmgw.control.cluster import Cluster
 from llmgw.control.models import model_status
-from llmgw.control.nodes import membership
-from llmgw.control.planning import insight
-from llmgw.control.restore import waiting
-from llmgw.control.slurm import status as slurm_status
-from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import DomainView
-from llmgw.proto.restore import RestoreView
-from llmgw.proto.slurm import OWNER as SLURM
-from llmgw.proto.traffic import Load, ModelTraffic, OutdatedGateway
-from llmgw.proto.views import GpuView, ModelView, NodeView, OperationView, ReplicaView
-from llmgw.store import demand, gateways, lost_files, replicas, slurm, traffic
-from llmgw.store.claims import HEALTH
+from llmgw.proto.traffic import ModelTraffic
+from llmgw.proto.views import GpuView, Holder, ModelView, NodeView, ReplicaView
+from llmgw.store import replicas, slurm
 from llmgw.store.operations import revision
+from llmgw.util.readable import naturally
 
-Holder = Literal["llmgw", "slurm", "held", "unhealthy"]
 HOLDERS: dict[Holder, str] = {"llmgw": "llmgw", "slurm": "Slurm", "held": "Held", "unhealthy": "Unhealthy"}
-LATELY = 300.0
 Use = Literal["free", "used", "lent", "broken"]
-_TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain")
-"""Their nodes, models and domains say whether anything is still wrong."""
 
 
 @dataclass(frozen=True)
 class Tile:
+    """A node as a page draws it, with what runs on each of its GPUs."""
+
     node: NodeView
     replicas: list[ReplicaView]
     phase: str | None
     """None for a node that is not one of Slurm's."""
-
-    @cached_property
-    def owners(self) -> set[str]:
-        return {claim.owner for claim in self.node.claims}
-
-    @property
-    def holder(self) -> Holder:
-        """Of several, the one that an operator must know of first."""
-        if self.node.state in ("unreachable", "lost") or HEALTH in self.owners:
-            return "unhealthy"
-        return "held" if self.owners - {SLURM} else "slurm" if self.owners else "llmgw"
-
-    @property
-    def state(self) -> str:
-        if self.holder == "slurm":
-            return self.phase or "lent"
-        if self.holder == "unhealthy" and self.node.state not in ("unreachable", "lost"):
-            return "unhealthy"
-        return self.node.state
 
     @cached_property
     def on_gpu(self) -> dict[int, list[ReplicaView]]:
@@ -73,16 +44,16 @@ class Tile:
     def use(self, gpu: GpuView) -> Use:
         if gpu.unusable:
             return "broken"
-        return (
-            "used" if gpu.index in self.on_gpu else "lent" if self.phase in ("lent", "reclaiming") else "free"
-        )
+        if gpu.index in self.on_gpu:
+            return "used"
+        return "lent" if self.phase in ("lent", "reclaiming") else "free"
 
     @cached_property
     def summary(self) -> str:
         kinds = Counter(gpu.gpu_class or "GPU" for gpu in self.node.gpus)
         used = sum(self.use(gpu) == "used" for gpu in self.node.gpus)
         gpus = ", ".join(f"{number} {kind}" for kind, number in kinds.items())
-        parts = [f"{self.node.id}: {self.state}", f"{gpus}, {used} in use" if gpus else "no GPUs"]
+        parts = [f"{self.node.id}: {self.node.status}", f"{gpus}, {used} in use" if gpus else "no GPUs"]
         parts += dict.fromkeys(replica.model for replica in self.replicas)
         parts += [c.owner + (f" ({c.reason})" if c.reason else "") for c in self.node.claims]
         return " · ".join(parts)
@@ -92,12 +63,14 @@ class Tile:
         return [*self.node.domains, *(f"{key}={value}" for key, value in self.node.labels.items())]
 
     def matches(self, words: str) -> bool:
-        text = " ".join([self.summary, self.holder, self.node.address, *self.names]).lower()
+        text = " ".join([self.summary, self.node.holder, self.node.address, *self.names]).lower()
         return all(word in text for word in words.lower().split())
 
 
 @dataclass(frozen=True)
 class Rack:
+    """One card of the Cluster page. The nodes that are in no rack share one with no name."""
+
     name: str | None
     domain: DomainView | None
     tiles: list[Tile]
@@ -105,27 +78,21 @@ class Rack:
 
 @dataclass(frozen=True)
 class Overview:
+    """All that the Cluster page shows."""
+
+    problems: list[Problem]
     tiles: list[Tile]
     domains: list[DomainView]
-    maintenance: list[Finding]
     models: list[ModelView]
-    operations: list[OperationView]
     has_slurm: bool
-    slurm_errors: dict[str, str]
-    load: Load
-    outdated_gateways: list[OutdatedGateway]
-    lately: ModelTraffic
-    """Of the last few minutes."""
-    restore: RestoreView
-    lost_files: dict[str, list[Blob]]
-    """Only copies, by their source."""
+    recent_traffic: ModelTraffic
 
     def racks(self, words: str, holder: str) -> list[Rack]:
         inside: defaultdict[str | None, list[Tile]] = defaultdict(list)
         # A whole domain or label comes first, or rack:r1 would bring rack:r10 with it.
         named = [tile for tile in self.tiles if words in tile.names]
         for tile in named or [tile for tile in self.tiles if not words or tile.matches(words)]:
-            if holder in ("", tile.holder):
+            if holder in ("", tile.node.holder):
                 inside[next((d for d in tile.node.domains if d.startswith("rack:")), None)].append(tile)
         domains = {each.domain: each for each in self.domains}
         found = [
@@ -141,7 +108,7 @@ class Overview:
 
     @property
     def holders(self) -> Counter[Holder]:
-        return Counter(tile.holder for tile in self.tiles)
+        return Counter(tile.node.holder for tile in self.tiles)
 
     @property
     def gpus(self) -> Counter[Use]:
@@ -152,28 +119,22 @@ def tiles_of(db: Connection, views: list[NodeView]) -> list[Tile]:
     wanted = {id for node in views for id in node.replicas}
     hosted = {each.id: model_status.replica_view(each) for each in replicas.every(db) if each.id in wanted}
     phases = {id: member.phase for id, member in slurm.members(db).items()}
-    found = [Tile(node, [hosted[id] for id in node.replicas], phases.get(node.id)) for node in views]
-    return sorted(found, key=lambda tile: naturally(tile.node.id))
+    return [Tile(node, [hosted[id] for id in node.replicas], phases.get(node.id)) for node in views]
 
 
 def read(db: Connection, cluster: Cluster) -> Overview:
-    views = membership.views(db, cluster.config)
-    domains = insight.domains(db, cluster, views)
-    kinds = list(dict.fromkeys(each.domain.partition(":")[0] for each in domains))
-    domains.sort(key=lambda each: (kinds.index(each.domain.partition(":")[0]), naturally(each.domain)))
+    seen = snapshot.read(db, cluster)
+    kinds = list(dict.fromkeys(each.domain.partition(":")[0] for each in seen.domains))
     return Overview(
-        tiles=tiles_of(db, views),
-        domains=domains,
-        maintenance=findings(db),
-        models=model_status.model_views(db),
-        operations=operations.listing(db, but=_TOLD_ELSEWHERE),
+        problems=checks.problems(seen),
+        tiles=tiles_of(db, seen.nodes),
+        domains=sorted(
+            seen.domains,
+            key=lambda each: (kinds.index(each.domain.partition(":")[0]), naturally(each.domain)),
+        ),
+        models=seen.models,
         has_slurm=slurm.settings(db).controller is not None,
-        slurm_errors=slurm_status.errors(db),
-        restore=waiting.view(db),
-        lost_files=lost_files.by_source(db),
-        load=demand.present(db, time.time()),
-        outdated_gateways=gateways.outdated(db, time.time()),
-        lately=ModelTraffic().plus(*traffic.series(db, None, time.time() - LATELY, points=5)),
+        recent_traffic=seen.recent_traffic,
     )
 
 

@@ -6,11 +6,10 @@ from starlette.responses import Response
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.forms import Dialog, Form, Result, action
 from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.dashboard.wording import count
 from llmgw.api.roles import needs
 from llmgw.control.restore import waiting
 from llmgw.proto.restore import VALID_AGAIN, ConfirmRequest
-from llmgw.util.readable import few
+from llmgw.util.readable import count, few
 
 router = page_router()
 

@@ -8,7 +8,6 @@ from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.maintenance import DEADLINE, GRACE, NODES, chosen_nodes
 from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.dashboard.wording import count, naturally
 from llmgw.api.roles import needs
 from llmgw.control.planning import insight
 from llmgw.control.slurm import handover, lending, schedules, status
@@ -17,7 +16,7 @@ from llmgw.slurm import windows
 from llmgw.store import slurm as stored
 from llmgw.store.decisions import Change
 from llmgw.util.errors import NotFound, Refused
-from llmgw.util.readable import few
+from llmgw.util.readable import count, few, naturally
 
 router = page_router()
 

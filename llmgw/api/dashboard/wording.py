@@ -10,15 +10,14 @@ from urllib.parse import quote, urlencode
 
 from llmgw.proto.insight import Move, Place
 from llmgw.proto.views import ShardView
-from llmgw.util.readable import few, format_duration, format_moment, format_power, format_size
+from llmgw.util.readable import count, few, format_duration, format_moment, format_power, format_size
 
 _TONES = {
     "good": "ready serving done llmgw active empty open upgraded current",
-    "busy": "running starting updating pending installing stopping deleting lending reclaiming start move "
-    "copying copied trying",
-    "warn": "cordoned draining drained held restarting blocked stop skipped",
-    "bad": "failed unreachable lost unplaced unhealthy unknown",
-    "lent": "lent",
+    "busy": "running starting updating pending installing stopping deleting start move copying copied trying",
+    "warn": "warning cordoned draining drained held restarting blocked stop skipped",
+    "bad": "critical failed unreachable lost unplaced unhealthy unknown",
+    "lent": "lending lent reclaiming",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 # Colours and cursor moves in engines' logs, and the marks that would reverse the text around them.
@@ -37,10 +36,6 @@ def url(path: str = "", /, **query: object) -> str:
     """Names travel in the query, because a browser would resolve a model named `..` in a path."""
     given = {name: value for name, value in query.items() if value not in (None, "")}
     return "/admin" + quote(path) + ("?" + urlencode(given, doseq=True) if given else "")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def amount(number: float) -> str:
@@ -81,11 +76,6 @@ def harm_first(moves: Iterable[Move]) -> list[Move]:
 
 def short_source(source: str) -> str:
     return re.sub(r"(@[0-9a-f]{7})[0-9a-f]{33,}", r"\1", source)
-
-
-def naturally(name: str) -> list[str | int]:
-    """A key that puts r2 before r10."""
-    return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 FILTERS: dict[str, Callable[..., Any]] = {

@@ -3,7 +3,6 @@
 Labels are models, domains, GPU classes and fixed words. The route is open, so none names a node, a key or a person.
 """
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,11 +11,14 @@ from prometheus_client.registry import Collector
 from sqlalchemy import Connection
 
 from llmgw.api.metrics import control, fleet, traffic
+from llmgw.control.attention import snapshot
 from llmgw.control.cluster import Cluster
 
 
 @dataclass(eq=False)
 class _Measured(Collector):
+    """Hands figures that have been read already to the library that formats them."""
+
     families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
@@ -25,9 +27,14 @@ class _Measured(Collector):
 
 def exposition(cluster: Cluster) -> bytes:
     with cluster.store.reading() as db:
-        families = measure(db, cluster, time.time())
+        families = measure(db, cluster)
     return generate_latest(_Measured(families))
 
 
-def measure(db: Connection, cluster: Cluster, now: float) -> list[Metric]:
-    return [*traffic.measure(db, now), *fleet.measure(db, cluster.config), *control.measure(db, cluster, now)]
+def measure(db: Connection, cluster: Cluster) -> list[Metric]:
+    seen = snapshot.read(db, cluster)
+    return [
+        *traffic.measure(db, seen),
+        *fleet.measure(db, cluster.config, seen),
+        *control.measure(db, cluster, seen),
+    ]

@@ -7,8 +7,8 @@ from prometheus_client import Metric
 from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import counter, gauge, single, tally
+from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.cluster import Cluster
-from llmgw.control.restore import waiting
 from llmgw.control.slurm import status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import Phase
@@ -30,18 +30,18 @@ RETIRED_AFTER = 7 * 86400.0
 """Servers and gateways are never removed, so one whose certificate ended this long ago is taken to be gone."""
 
 
-def measure(db: Connection, cluster: Cluster, now: float) -> Iterator[Metric]:
+def measure(db: Connection, cluster: Cluster, seen: Snapshot) -> Iterator[Metric]:
     yield from _slurm(db)
     failed = dict.fromkeys(ENDING_KINDS, 0) | failures.by_kind(db)
     yield counter("operation_failures", "Operations that failed.", "kind", failed)
     unseen = len(operations.unseen(db))
     yield single("operations_waiting", "Operations whose latest change no workflow has taken up yet.", unseen)
-    yield single("restore_waiting", "1 while a restore waits to be confirmed.", int(waiting.view(db).waiting))
+    yield single("restore_waiting", "1 while a restore waits to be confirmed.", int(seen.restore.waiting))
     yield gauge(
         "certificate_expiry_timestamp_seconds",
         "When the first certificate of each role ends.",
         "role",
-        {"authority": cluster.authority.expires_at} | _expiries(db, now, cluster.store.shared),
+        {"authority": cluster.authority.expires_at} | _expiries(db, seen.now, cluster.store.shared),
     )
 
 

@@ -9,8 +9,9 @@ from prometheus_client.core import HistogramMetricFamily
 from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import counter, gauge, single
+from llmgw.control.attention.snapshot import Snapshot
 from llmgw.proto.traffic import BOUNDS, NO_MODEL, Demand, ModelTraffic, Outcome, Spread
-from llmgw.store import demand, gateways, models, traffic
+from llmgw.store import traffic
 
 _EDGES = [*map(str, BOUNDS), "+Inf"]
 
@@ -23,8 +24,8 @@ def _histogram(name: str, meaning: str, spreads: Mapping[str, Spread | None]) ->
     return family
 
 
-def measure(db: Connection, now: float) -> Iterator[Metric]:
-    names, stored = [model.name for model in models.every(db) if not model.deleted], traffic.totals(db)
+def measure(db: Connection, seen: Snapshot) -> Iterator[Metric]:
+    names, stored = [model.name for model in seen.models if model.state != "deleting"], traffic.totals(db)
     # From zero, or `rate` would miss a model's first requests and its first failure.
     totals = {name: stored.get(name) or ModelTraffic() for name in (*names, NO_MODEL)}
     ended: dict[tuple[str, ...], int] = {
@@ -55,10 +56,10 @@ def measure(db: Connection, now: float) -> Iterator[Metric]:
         "request_duration_seconds", "Time to a request's end.", {n: t.duration for n, t in totals.items()}
     )
 
-    load = demand.present(db, now)
+    load = seen.load
     present = {name: load.models.get(name) or Demand() for name in names} if load.known else {}
     yield single("gateways", "Gateways that are being heard from.", load.gateways)
-    outdated = len(gateways.outdated(db, now))
+    outdated = len(seen.outdated_gateways)
     yield single("gateways_out_of_date", "Gateways that may lack the present routes and keys.", outdated)
     yield gauge("queue_depth", "Requests that wait.", "model", {n: d.queued for n, d in present.items()})
     yield gauge(

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from llmgw.cli.client import segment
-from llmgw.cli.console.fleet import Row, Tone, count
+from llmgw.cli.console.fleet import Row, Tone
 from llmgw.cli.console.link import Json, Link
 from llmgw.cli.placement_text import where
 from llmgw.proto.names import LOCATION_PREFIX, LOCATIONS
 from llmgw.util.errors import BadInput
-from llmgw.util.readable import few, format_moment
+from llmgw.util.readable import count, few, format_moment
 
 Values = Mapping[str, str | bool]
 

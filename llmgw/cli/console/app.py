@@ -15,13 +15,14 @@ from textual.widgets import Input, Static
 from llmgw.cli.console import text
 from llmgw.cli.console.actions import ACTIONS
 from llmgw.cli.console.dialog import Dialog
-from llmgw.cli.console.fleet import Fleet, count, look
+from llmgw.cli.console.fleet import Fleet, look
 from llmgw.cli.console.link import Link
 from llmgw.cli.console.pages import Details, Logs
 from llmgw.cli.console.table import Table
-from llmgw.cli.console.views import VIEWS, of_the_cluster, problems
+from llmgw.cli.console.views import SEVERITY_TONES, VIEWS
 from llmgw.cli.output import ago
 from llmgw.util.errors import LlmgwError
+from llmgw.util.readable import count
 from llmgw.util.tasks import pause
 
 EVERY = 2.0
@@ -37,6 +38,8 @@ def _end_without_terminal() -> None:
 
 
 class Tab(Static):
+    """A view's name in the top line, which a click opens."""
+
     def __init__(self, index: int) -> None:
         super().__init__()
         self.index = index
@@ -46,6 +49,8 @@ class Tab(Static):
 
 
 class Console(App[None]):
+    """The application: it keeps asking the server, and hands the keys to the view that is shown."""
+
     TITLE = "llmgw"
     ENABLE_COMMAND_PALETTE = False
     CSS = """
@@ -120,7 +125,7 @@ class Console(App[None]):
     def _draw(self) -> None:
         for tab, table in zip(self._tabs, self.tables, strict=True):
             label = Text(f"{tab.index + 1} {table.view.name}")
-            if tones := [row.tone for row in table.every if row.trouble]:
+            if tones := [row.tone for row in table.every if row.in_trouble]:
                 label += Text(" ") + text.line(f"({len(tones)})", "bad" if "bad" in tones else "warn")
             self._put(tab, label)
             tab.set_class(table is self.table, "current")
@@ -146,9 +151,10 @@ class Console(App[None]):
         self._put(self._parts["problems"], self._problems(stale=bool(words)))
 
     def _problems(self, *, stale: bool) -> Text:
-        found = list(of_the_cluster(self.fleet)) if self.fleet else []
-        found += [each for table in self.tables for each in problems(table.every)]
-        found.sort(key=lambda each: each[0] != "bad")
+        found = [
+            (SEVERITY_TONES[each["severity"]], f"{each['subject']}: {each['what']}")
+            for each in (self.fleet.problems if self.fleet else ())
+        ]
         if not found:
             if stale or self.fleet is None:
                 return Text("  Whether anything is wrong is not known.")
@@ -181,7 +187,10 @@ class Console(App[None]):
 
     def action_next_problem(self) -> None:
         places = [
-            (t, r) for t, table in enumerate(self.tables) for r, row in enumerate(table.every) if row.trouble
+            (t, r)
+            for t, table in enumerate(self.tables)
+            for r, row in enumerate(table.every)
+            if row.in_trouble
         ]
         if places:
             row = self.table.row

@@ -11,6 +11,8 @@ Tone = Literal["", "quiet", "lent", "held", "warn", "bad"]
 
 @dataclass(frozen=True)
 class Fleet:
+    """The admin API's answers to one round of questions."""
+
     nodes: list[Json]
     models: list[Json]
     replicas: list[Json]
@@ -18,8 +20,7 @@ class Fleet:
     slurm: Json
     schedules: list[Json]
     operations: list[Json]
-    restore: Json
-    load: Json
+    problems: list[Json]
     at: float
 
 
@@ -28,13 +29,13 @@ async def look(link: Link) -> Fleet:
     at = time.time()
     paths = ("nodes", "models", "replicas", "facility", "slurm", "slurm/schedules", "operations")
     nodes, models, replicas, domains, slurm, schedules, operations = [await link.get(path) for path in paths]
-    restore, load = await link.get("restore"), await link.get("load")
-    return Fleet(nodes, models, replicas, domains, slurm, schedules, operations, restore, load, at)
+    problems = await link.get("status")
+    return Fleet(nodes, models, replicas, domains, slurm, schedules, operations, problems, at)
 
 
 @dataclass(frozen=True)
 class Row:
-    """Its strings are raw. Whatever draws them makes them harmless."""
+    """One line of a view, and what its details say. Its strings are raw: whatever draws them sanitizes them."""
 
     kind: Literal["node", "model", "replica", "domain", "member", "machine", "schedule", "operation"]
     name: str
@@ -42,13 +43,9 @@ class Row:
     about: list[str]
     item: Json = field(repr=False)
     tone: Tone = ""
-    trouble: str = ""
-    """A few words on what is wrong. Rows with the same words are told as one problem."""
+    in_trouble: bool = False
+    """The server's list of what needs attention names it."""
 
     @property
     def key(self) -> tuple[str, str]:
         return self.kind, self.name
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

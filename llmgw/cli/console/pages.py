@@ -14,12 +14,12 @@ from textual.widgets import RichLog, Static
 
 from llmgw.cli.client import segment
 from llmgw.cli.console import text
-from llmgw.cli.console.fleet import Row, count
+from llmgw.cli.console.fleet import Row
 from llmgw.cli.console.link import Json, Link
 from llmgw.cli.follow import amount, flatten, status
 from llmgw.cli.output import one_line, sanitize
 from llmgw.util.errors import LlmgwError, NotFound
-from llmgw.util.readable import format_moment
+from llmgw.util.readable import count, format_moment
 
 KEPT_LINES = 5000
 LONGEST_LINE = 4000
@@ -27,6 +27,8 @@ _PATIENCE = 6.0
 
 
 class Page(ModalScreen[None]):
+    """A full screen about one thing, which reads it again and again and says when that fails."""
+
     DEFAULT_CSS = """
     Page { background: $background; }
     Page #title, Page #keys { background: $panel; padding: 0 1; }
@@ -75,6 +77,8 @@ class Page(ModalScreen[None]):
 
 
 class Details(Page):
+    """All of a row, with its events, its placement or its progress."""
+
     def __init__(self, link: Link, row: Row, latest: Callable[[], Row | None], every: float) -> None:
         super().__init__(link, row.name, every)
         self._row, self._latest = row, latest
@@ -137,6 +141,8 @@ def _placement(explanation: Json) -> Iterator[str]:
 
 
 class Logs(Page):
+    """The tail of a replica's log, or of those of all a model's replicas."""
+
     def __init__(self, link: Link, target: str, every: float) -> None:
         super().__init__(link, f"Log of {target}", every)
         self._target = target
@@ -166,6 +172,6 @@ class Logs(Page):
             whole += newline
         prefix = "" if replica == self._target else f"{one_line(replica)} | "
         return [
-            prefix + line[:LONGEST_LINE] + "…" * (len(line) > LONGEST_LINE)
+            prefix + (line if len(line) <= LONGEST_LINE else line[:LONGEST_LINE] + "…")
             for line in sanitize(whole).splitlines()
         ]

@@ -22,7 +22,7 @@ _LEFT_FOR_THE_LAST = 18
 
 
 class Table(ScrollView, can_focus=True):
-    """The header is line 0 of the window, whatever is scrolled under it."""
+    """A view's rows, with a cursor and a filter. The header stays in line 0, whatever is scrolled under it."""
 
     DEFAULT_CSS = "Table { height: 1fr; overflow-x: hidden; scrollbar-size-vertical: 1; }"
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -35,7 +35,7 @@ class Table(ScrollView, can_focus=True):
     ]
 
     class Moved(Message):
-        pass
+        """Says that the cursor is on another row."""
 
     def __init__(self, view: View) -> None:
         super().__init__(id=view.name.lower())

@@ -1,25 +1,19 @@
-"""The five views: their columns, their rows, and what in them is wrong."""
+"""The five views: their columns, their rows, and which of those the server's problems concern."""
 
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from llmgw.cli.console.fleet import Fleet, Row, Tone, count
+from llmgw.cli.console.fleet import Fleet, Row, Tone
 from llmgw.cli.console.link import Json
 from llmgw.cli.follow import shown_state
 from llmgw.cli.output import ago
 from llmgw.cli.placement_text import where
-from llmgw.util.readable import few, format_moment, format_power, format_size
+from llmgw.util.readable import count, few, format_moment, format_power, format_size, naturally
 
-_TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain")
-"""Their nodes, models and domains say whether anything is still wrong."""
+SEVERITY_TONES: dict[str, Tone] = {"critical": "bad", "warning": "warn"}
+_HOLDER_TONES: dict[str, Tone] = {"slurm": "lent", "held": "held"}
 _BAR = 10
-
-
-def _naturally(name: str) -> list[str]:
-    """So that r2 comes before r10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
 
 
 def _joined(*parts: object) -> str:
@@ -37,31 +31,28 @@ def _claim_in_full(claim: Json) -> str:
     )
 
 
-def _faults(node: Json) -> Iterator[tuple[Tone, str]]:
+def _faults(node: Json) -> Iterator[str]:
     if node["state"] in ("unreachable", "lost"):
-        yield "bad", node["state"]
-    yield from (("bad", f"unhealthy: {c['reason']}") for c in node["claims"] if c["owner"] == "health")
-    yield from (("warn", f"GPU {g['index']}: {g['unusable']}") for g in node["gpus"] if g["unusable"])
+        yield f"last heard {ago(node['seen_at'])}"
+    yield from (claim["reason"] for claim in node["claims"] if claim["owner"] == "health")
+    yield from (f"GPU {gpu['index']}: {gpu['unusable']}" for gpu in node["gpus"] if gpu["unusable"])
     for name, engine in node["engines"].items():
         if engine["state"] == "failed":
-            yield "warn", f"{name} failed: {engine['detail']}"
+            yield f"{name} failed: {engine['detail']}"
 
 
 def _nodes(fleet: Fleet) -> Iterator[Row]:
-    for node in sorted(fleet.nodes, key=lambda each: _naturally(each["id"])):
-        faults, claims = list(_faults(node)), [c for c in node["claims"] if c["owner"] != "health"]
-        usual: Tone = "lent" if any(c["owner"] == "slurm" for c in claims) else "held" if claims else ""
-        tone, trouble = faults[0] if faults else (usual, "")
+    for node in sorted(fleet.nodes, key=lambda each: naturally(each["id"])):
+        notes, claims = list(_faults(node)), [c for c in node["claims"] if c["owner"] != "health"]
         classes = Counter(gpu["gpu_class"] or gpu["name"] or "GPU" for gpu in node["gpus"])
         gpus = ", ".join(f"{number} x {name}" for name, number in classes.items())
         place = " ".join(each for each in node["domains"] if each.startswith(("rack:", "pdu:")))
-        notes = [f"last heard {ago(node['seen_at'])}" if w == node["state"] else w for _, w in faults]
         engines = (
             f"{name} {e['version'] if e['state'] == 'ready' else e['state']}"
             for name, e in node["engines"].items()
         )
         about = [
-            f"{node['id']} is {node['state']}, in {', '.join(node['domains']) or 'no known location'}",
+            f"{node['id']} is {node['status']}, in {', '.join(node['domains']) or 'no known location'}",
             *notes,
             *map(_claim_in_full, claims),
             f"Replicas: {', '.join(node['replicas']) or 'none'}",
@@ -71,13 +62,13 @@ def _nodes(fleet: Fleet) -> Iterator[Row]:
         ]
         cells = [
             node["id"],
-            node["state"],
+            node["status"],
             place,
             gpus,
             len(node["replicas"]),
             _joined(*notes, *map(_claim, claims)),
         ]
-        yield Row("node", node["id"], cells, about, node, tone, trouble)
+        yield Row("node", node["id"], cells, about, node, _HOLDER_TONES.get(node["holder"], ""))
 
 
 def _replica(replica: Json) -> Row:
@@ -90,13 +81,11 @@ def _replica(replica: Json) -> Row:
         *replica["log_tail"].splitlines()[-10:],
     ]
     cells: list[object] = [f"└ {replica['id']}", state, "", _joined(place, replica["detail"])]
-    return Row("replica", replica["id"], cells, about, replica, "warn" if wrong else "quiet", state * wrong)
+    return Row("replica", replica["id"], cells, about, replica, "warn" if wrong else "quiet")
 
 
 def _models(fleet: Fleet) -> Iterator[Row]:
     for model in fleet.models:
-        wrong = model["state"] in ("failed", "unplaced")
-        tone: Tone = "" if not wrong else "warn" if model["serving"] else "bad"
         serving = None if model["endpoints"] else f"{model['serving']}/{model['replicas']}"
         serving = "{} ({}-{})".format(serving, *model["range"]) if model["range"] else serving
         source = model["source"] or " ".join(model["endpoints"])
@@ -106,8 +95,7 @@ def _models(fleet: Fleet) -> Iterator[Row]:
             _joined(f"Version {model['version']}", source, aliases),
         ]
         cells = [model["name"], model["state"], serving, model["detail"] or source]
-        trouble = _joined(model["state"], model["detail"]) * wrong
-        yield Row("model", model["name"], cells, about, model, tone, trouble)
+        yield Row("model", model["name"], cells, about, model)
         yield from (_replica(each) for each in fleet.replicas if each["model"] == model["name"])
 
 
@@ -125,24 +113,19 @@ _HOLD_NOTES = {
 
 
 def _domains(fleet: Fleet) -> Iterator[Row]:
-    for each in sorted(
-        fleet.domains, key=lambda d: (d["domain"].startswith("pdu:"), _naturally(d["domain"]))
-    ):
+    for each in sorted(fleet.domains, key=lambda d: (d["domain"].startswith("pdu:"), naturally(d["domain"]))):
         hold, draw, cap = each["hold"], each["draw"], each["cap"]
-        over = each["usable"] is not None and round(draw - each["usable"], 3) > 0
-        tone: Tone = ("bad" if draw > cap else "warn") if over else "held" if hold else ""
-        trouble = "" if not over else "over its power cap" if draw > cap else "inside its power margin"
         held = hold and hold["state"] + (f": {hold['reason']}" if hold["reason"] else "")
         powers = ("declared", "derived", "measured", "usable", "cap")
         about = [
-            _joined(f"{each['domain']} counts {format_power(draw)}", trouble),
+            f"{each['domain']} counts {format_power(draw)}",
             ", ".join(f"{name} {format_power(each[name])}" for name in powers if each[name] is not None),
             *([_joined(held, f"by {hold['author']} {ago(hold['since'])}")] if hold else []),
             *([_HOLD_NOTES[hold["state"]]] if hold and hold["state"] in _HOLD_NOTES else []),
             *([f"+ The draw of {few(each['unknown'], 3)} is known only in part"] if each["unknown"] else []),
             f"Nodes: {', '.join(each['nodes'])}",
         ]
-        drawn = format_power(draw) + "+" * bool(each["unknown"])
+        drawn = format_power(draw) + ("+" if each["unknown"] else "")
         cells = [
             each["domain"],
             len(each["nodes"]),
@@ -151,13 +134,13 @@ def _domains(fleet: Fleet) -> Iterator[Row]:
             _gauge(draw, cap),
             held,
         ]
-        yield Row("domain", each["domain"], cells, about, each, tone, trouble)
+        yield Row("domain", each["domain"], cells, about, each, "held" if hold else "")
 
 
 def _slurm(fleet: Fleet) -> Iterator[Row]:
     for each in [*fleet.slurm["machines"], *fleet.slurm["nodes"]]:
         phase = each.get("phase")
-        usual: Tone = "lent" if phase in ("lending", "lent", "reclaiming") else ""
+        tone: Tone = "lent" if phase in ("lending", "lent", "reclaiming") else ""
         stops = f"ends by {format_moment(each['stops_by'])}" if each.get("stops_by") else ""
         daemons = ", ".join(
             f"{name.removesuffix('.service')} {state}" for name, state in each["daemons"].items()
@@ -169,8 +152,7 @@ def _slurm(fleet: Fleet) -> Iterator[Row]:
         ]
         jobs = "?" if phase and each["jobs"] is None else each.get("jobs")
         cells = [each["node"], phase, each.get("replicas"), jobs, each.get("slurm_state"), about[0]]
-        tone = "warn" if each["error"] else usual
-        yield Row("member" if phase else "machine", each["node"], cells, about, each, tone, each["error"])
+        yield Row("member" if phase else "machine", each["node"], cells, about, each, tone)
     for each in fleet.schedules:
         window = f"{each['days']} {each['opens']} to {each['closes']} {each['zone']}"
         edge = f"{'Closes' if each['is_open'] else 'Opens'} at {format_moment(each['next_edge'])}"
@@ -187,27 +169,44 @@ def _operations(fleet: Fleet) -> Iterator[Row]:
     order = {"failed": 0, "running": 1, "done": 2}
     for each in sorted(fleet.operations, key=lambda op: (order[op["state"]], -op["started_at"], op["id"])):
         state, step = shown_state(each), each["step"].partition("\n")[0]
-        trouble = f"failed: {step}" * (state == "failed" and each["kind"] not in _TOLD_ELSEWHERE)
-        trouble = trouble or "waits for an answer" * (state == "running" and bool(each["question"]))
-        tone: Tone = "warn" if trouble or state == "failed" else "quiet" if state == "done" else ""
+        tone: Tone = "warn" if state == "failed" else "" if state == "running" else "quiet"
         began = f"{each['id']}: {state}; started by {each['author']} {ago(each['started_at'])}"
         cells = [each["id"], state, ago(each["started_at"]), each["author"], step]
-        yield Row("operation", each["id"], cells, [began, each["step"], *each["notes"]], each, tone, trouble)
+        yield Row("operation", each["id"], cells, [began, each["step"], *each["notes"]], each, tone)
 
 
 @dataclass(frozen=True)
 class View:
+    """One tab of the console."""
+
     name: str
+    about: str
+    """Which of the server's problems concern its rows."""
     columns: tuple[str, ...]
-    rows: Callable[[Fleet], Iterator[Row]]
+    plain_rows: Callable[[Fleet], Iterator[Row]]
     empty: str
     keys: str
     """Of its actions."""
+
+    def rows(self, fleet: Fleet) -> Iterator[Row]:
+        """A row that problems name takes the tone of the worst, and tells them after its first line."""
+        problems = defaultdict(list)
+        for problem in fleet.problems:
+            for name in problem["names"] if problem["about"] == self.about else ():
+                problems[name].append(problem)
+        for row in self.plain_rows(fleet):
+            if row.kind not in ("replica", "schedule") and (own := problems.get(row.name)):
+                told = [line for each in own for line in (each["what"], f"Fix: {each['fix']}")]
+                about = [*row.about[:1], *told, *row.about[1:]]
+                yield replace(row, about=about, tone=SEVERITY_TONES[own[0]["severity"]], in_trouble=True)
+            else:
+                yield row
 
 
 VIEWS = (
     View(
         "Nodes",
+        "node",
         ("NODE", "STATE", "LOCATION", "GPUS", "REPL", "NOTES"),
         _nodes,
         "No node has joined; add one with `llmgw node add USER@ADDRESS`.",
@@ -215,6 +214,7 @@ VIEWS = (
     ),
     View(
         "Models",
+        "model",
         ("MODEL", "STATE", "SERVING", "DETAIL"),
         _models,
         "No models; add some with `llmgw ctl apply -f models.yaml`.",
@@ -222,6 +222,7 @@ VIEWS = (
     ),
     View(
         "Facility",
+        "domain",
         ("DOMAIN", "NODES", "DRAW", "CAP", "LOAD", "HOLD"),
         _domains,
         "No node has a location; give one with e in Nodes.",
@@ -229,30 +230,18 @@ VIEWS = (
     ),
     View(
         "Slurm",
+        "slurm",
         ("NODE", "PHASE", "REPL", "JOBS", "IN SLURM", "DETAIL"),
         _slurm,
         "Slurm is off; turn it on with `llmgw ctl slurm enable`.",
         "lr",
     ),
-    View("Operations", ("OPERATION", "STATE", "STARTED", "BY", "STEP"), _operations, "No operations.", ""),
+    View(
+        "Operations",
+        "operation",
+        ("OPERATION", "STATE", "STARTED", "BY", "STEP"),
+        _operations,
+        "No operations.",
+        "",
+    ),
 )
-
-
-def of_the_cluster(fleet: Fleet) -> Iterator[tuple[Tone, str]]:
-    """The problems that belong to no row."""
-    if fleet.restore["waiting"]:
-        yield "bad", fleet.restore["summary"]
-    if fleet.models and not fleet.load["known"]:
-        if fleet.load["gateways"]:
-            yield "warn", "a gateway is silent"
-        else:
-            yield "bad", "no gateway is heard, so clients may get no answer"
-
-
-def problems(rows: list[Row]) -> list[tuple[Tone, str]]:
-    """Rows with the same trouble are one problem, so that a dead switch does not fill the screen."""
-    alike: dict[tuple[Tone, str], list[str]] = {}
-    for row in rows:
-        if row.trouble:
-            alike.setdefault((row.tone, row.trouble), []).append(row.name)
-    return [(tone, f"{few(names, 3)}: {trouble}") for (tone, trouble), names in alike.items()]

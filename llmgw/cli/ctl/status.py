@@ -16,7 +16,7 @@ def status(
     """Show what needs attention, worst first. Exits with 1 if anything does."""
     problems = connect(config, admin, token_file).get("/status")
     if as_json:
-        show_json(problems)
+        show_json([{key: each[key] for key in ("severity", "subject", "what", "fix")} for each in problems])
     elif not problems:
         show("Nothing needs attention.")
     else:

@@ -13,9 +13,21 @@ from llmgw.control.servers import api_addresses
 from llmgw.control.slurm import cluster as slurm
 from llmgw.proto.calls import install_ref
 from llmgw.proto.facility import domains_of
+from llmgw.proto.maintenance import HOLD
 from llmgw.proto.names import ENGINES
 from llmgw.proto.onboarding import onboard_ref
-from llmgw.proto.views import ClaimView, GpuView, IssuedNode, IssueRequest, NodeState, NodeView
+from llmgw.proto.slurm import OWNER as SLURM
+from llmgw.proto.slurm import Phase
+from llmgw.proto.views import (
+    ClaimView,
+    GpuView,
+    Holder,
+    IssuedNode,
+    IssueRequest,
+    NodeState,
+    NodeStatus,
+    NodeView,
+)
 from llmgw.security import keys
 from llmgw.security.authority import requested_key
 from llmgw.security.identity import Identity, Role
@@ -31,6 +43,7 @@ from llmgw.store import (
     replicas,
     restores,
 )
+from llmgw.store import slurm as stored_slurm
 from llmgw.util.errors import Refused
 
 
@@ -40,6 +53,27 @@ def state_of(node: nodes.Node, held: list[claims.Claim], *, busy: bool) -> NodeS
     if any(claim.effect == "drain" for claim in held):
         return "draining" if busy else "drained"
     return "cordoned" if held else "ready"
+
+
+def _holder(node: nodes.Node, held: list[claims.Claim]) -> Holder:
+    owners = {claim.owner for claim in held}
+    if node.presence != "here" or claims.HEALTH in owners:
+        return "unhealthy"
+    if owners - {SLURM}:
+        return "held"
+    return "slurm" if owners else "llmgw"
+
+
+def _status(state: NodeState, holder: Holder, held: list[claims.Claim], phase: Phase | None) -> NodeStatus:
+    if state in ("unreachable", "lost"):
+        return state
+    if holder == "unhealthy":
+        return "unhealthy"
+    if holder == "slurm":
+        return phase if phase in ("lent", "reclaiming") else "lending"
+    if state == "cordoned" and any(claim.owner.startswith(HOLD) for claim in held):
+        return "held"
+    return state
 
 
 def view(db: Connection, config: ServerConfig, id: str) -> NodeView:
@@ -57,15 +91,19 @@ def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> li
         for node_id in replica.nodes if replica.reserved else ():
             hosted[node_id].append(replica.id)
     installing, held, in_force = installs.by_id(db), claims.by_node(db), labels.in_force(db)
-    return [
-        NodeView(
+    phases = {id: member.phase for id, member in stored_slurm.members(db).items()}
+
+    def view_of(node: nodes.Node) -> NodeView:
+        own = held[node.id]
+        draining = any(claim.effect == "drain" for claim in own)
+        busy = bool(hosted[node.id] or (draining and jobs_in_the_way(db, node.id)))
+        state, holder = state_of(node, own, busy=busy), _holder(node, own)
+        return NodeView(
             id=node.id,
-            state=state_of(
-                node,
-                held[node.id],
-                busy=bool(hosted[node.id] or (held[node.id] and jobs_in_the_way(db, node.id))),
-            ),
-            claims=[ClaimView.model_validate(claim.model_dump()) for claim in held[node.id]],
+            state=state,
+            status=_status(state, holder, own, phases.get(node.id)),
+            holder=holder,
+            claims=[ClaimView.model_validate(claim.model_dump()) for claim in own],
             labels=in_force[node.id],
             domains=list(domains_of(in_force[node.id])),
             address=node.machine.address,
@@ -78,8 +116,8 @@ def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> li
             replicas=hosted[node.id],
             seen_at=node.seen_at,
         )
-        for node in chosen
-    ]
+
+    return [view_of(node) for node in chosen]
 
 
 def issue(db: Connection, cluster: Cluster, author: str, request: IssueRequest) -> IssuedNode:

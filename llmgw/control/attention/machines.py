@@ -1,0 +1,89 @@
+"""Problems of nodes: their silence, their health, their engines and Slurm."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from llmgw.control.attention.problem import Problem, Remedy
+from llmgw.control.attention.serving import outages
+from llmgw.control.attention.snapshot import Snapshot
+from llmgw.proto.maintenance import OPERATOR
+from llmgw.proto.views import NodeView
+from llmgw.store.claims import HEALTH
+from llmgw.util.readable import count, few, format_duration
+
+
+def _fault(node: NodeView) -> str:
+    """What its own checks have found. That of a silent node is old news."""
+    reasons = (claim.reason for claim in node.claims if claim.owner == HEALTH)
+    return next(reasons) if node.status == "unhealthy" else ""
+
+
+def _is_drained(node: NodeView) -> bool:
+    return any(claim.owner == OPERATOR and claim.effect == "drain" for claim in node.claims)
+
+
+def nodes(seen: Snapshot) -> Iterator[Problem]:
+    alike, down = defaultdict(list), outages(seen)
+    for node in seen.nodes:
+        if node.holder == "unhealthy":
+            alike[node.status, _fault(node)].append(node)
+    for (status, fault), found in sorted(alike.items()):
+        ids = [node.id for node in found]
+        if status == "unhealthy":
+            details, advice = [fault], "run `sudo llmgw doctor` on the machine"
+        else:
+            silence = max(0, round(seen.now - max(node.seen_at for node in found)))
+            details = [f"last heard {format_duration(silence)} ago"]
+            advice = (
+                "check the machine, and its agent with `systemctl status llmgw-agent`; "
+                "if it is gone for good, `llmgw node remove` it"
+            )
+        if hosted := {replica for node in found for replica in node.replicas}:
+            details.append(f"{count(len(hosted), 'replica')} there")
+        if models := [model for model, hosts in down.items() if set(hosts).intersection(ids)]:
+            # First, since a narrow screen cuts the end off.
+            details.insert(0, f"{few(models)} {'is' if len(models) == 1 else 'are'} down")
+        undrained = [node.id for node in found if not _is_drained(node)]
+        yield Problem(
+            kind="node_unhealthy" if status == "unhealthy" else "node_silent",
+            severity="critical",
+            about="node",
+            names=ids,
+            title=status,
+            detail="; ".join(details),
+            advice=advice,
+            remedy=Remedy("drain", {"nodes": " ".join(undrained)}) if undrained else None,
+        )
+
+
+def engines(seen: Snapshot) -> Iterator[Problem]:
+    failed = defaultdict(list)
+    for node in seen.nodes:
+        for name, engine in node.engines.items():
+            if engine.state == "failed":
+                failed[name, engine.choice].append(node)
+    for (name, build), found in failed.items():
+        ids = [node.id for node in found]
+        yield Problem(
+            kind="engine_failed",
+            severity="warning",
+            about="node",
+            names=ids,
+            title=f"{name} failed",
+            detail=found[0].engines[name].detail,
+            advice=f"mend the cause, then `llmgw ctl engine-build {ids[0]} {name} {build}`",
+            remedy=Remedy("engine-build", {"nodes": " ".join(ids), "engine": name, "build": build}),
+        )
+
+
+def slurm(seen: Snapshot) -> Iterator[Problem]:
+    if errors := seen.slurm_errors:
+        yield Problem(
+            kind="slurm_failed",
+            severity="warning",
+            about="slurm",
+            names=list(errors),
+            title="Slurm failed",
+            detail=next(iter(errors.values())),
+            advice="see `llmgw ctl slurm status`",
+        )

@@ -1,0 +1,82 @@
+"""Reading all that the checks look at."""
+
+import time
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from llmgw.control import operations
+from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import locations
+from llmgw.control.models import model_status
+from llmgw.control.nodes import membership
+from llmgw.control.planning import insight
+from llmgw.control.restore import waiting
+from llmgw.control.slurm import status as slurm_status
+from llmgw.proto.facility import Clash
+from llmgw.proto.files import Blob
+from llmgw.proto.maintenance import DomainView
+from llmgw.proto.restore import RestoreView
+from llmgw.proto.traffic import Load, ModelTraffic, OutdatedGateway
+from llmgw.proto.views import ModelView, NodeView, OperationView
+from llmgw.store import claims, demand, gateways, holds, lost_files, models, replicas, traffic
+from llmgw.store.claims import Claim
+from llmgw.store.replicas import Replica
+from llmgw.util.readable import naturally
+
+RECENT = 300.0
+"""How far back failed requests count."""
+_TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain")
+"""Their nodes, models and domains say whether anything is still wrong."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The cluster at one moment. The checks are pure functions of it."""
+
+    now: float
+    nodes: list[NodeView]
+    claims: dict[str, list[Claim]]
+    """By node."""
+    domains: list[DomainView]
+    relabelled: dict[str, list[str]]
+    """By held domain, the nodes that have left it by their labels alone."""
+    clashes: list[Clash]
+    models: list[ModelView]
+    keep_serving: dict[str, int]
+    replicas: dict[str, list[Replica]]
+    """By model."""
+    blocked: list[Replica]
+    """Those that hold a drain up until an operator acts."""
+    lost_files: dict[str, list[Blob]]
+    """Only copies, by their source."""
+    load: Load
+    outdated_gateways: list[OutdatedGateway]
+    recent_traffic: ModelTraffic
+    slurm_errors: dict[str, str]
+    operations: list[OperationView]
+    restore: RestoreView
+
+
+def read(db: Connection, cluster: Cluster) -> Snapshot:
+    now, nodes = time.time(), membership.views(db, cluster.config)
+    model_views, by_model = model_status.model_views(db), replicas.by_model(db)
+    return Snapshot(
+        now=now,
+        nodes=sorted(nodes, key=lambda node: naturally(node.id)),
+        claims=dict(claims.by_node(db)),
+        domains=insight.domains(db, cluster, nodes),
+        relabelled={hold.domain: hold.relabelled or [] for hold in holds.every(db)},
+        clashes=locations.stored_clashes(db),
+        models=model_views,
+        keep_serving={model.name: model.spec.keep_serving for model in models.every(db)},
+        replicas={model.name: by_model[model.name] for model in model_views},
+        blocked=replicas.blocked(db),
+        lost_files=lost_files.by_source(db),
+        load=demand.present(db, now),
+        outdated_gateways=gateways.outdated(db, now),
+        recent_traffic=ModelTraffic().plus(*traffic.series(db, None, now - RECENT, points=5)),
+        slurm_errors=slurm_status.errors(db),
+        operations=operations.listing(db, but=_TOLD_ELSEWHERE),
+        restore=waiting.view(db),
+    )
