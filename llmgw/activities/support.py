@@ -31,6 +31,8 @@ _EXPECTED = ApplicationErrorCategory.BENIGN
 
 @dataclass
 class _Latest:
+    """The progress that an activity's next heartbeat carries."""
+
     transfer: Transfer | None = None
 
 

@@ -1,6 +1,7 @@
 """The names of workflows and activities, with the types that they take and give.
 
 Workflow histories hold these names and values, so neither may change its meaning.
+An activity whose name begins with `read_` writes nothing.
 """
 
 from dataclasses import dataclass
@@ -78,6 +79,8 @@ class Progress(Message):
 
 
 class Outcome(Message):
+    """How an operation ended, by its intent as of `generation`."""
+
     id: str
     generation: int
     step: str
@@ -90,8 +93,18 @@ class Seen(Message):
     """An operation's intent, as of `generation`."""
 
     generation: int
+    unacknowledged: bool = False
+    """The sweep goes on signalling until the workflow answers with `ACKNOWLEDGE`."""
 
 
+class Receipt(Message):
+    """Says that an operation's workflow has read its intent, up to `generation`."""
+
+    id: str
+    generation: int
+
+
+ACKNOWLEDGE: Call[Receipt, None] = Call("acknowledge", "Record that the change was seen")
 NOTE_STEP: Call[Progress, None] = Call("note_step", "Record the progress")
 FINISH: Call[Outcome, bool] = Call("finish", "Record the outcome", bool)
 """False when the intent has changed meanwhile, and the workflow must go on."""
@@ -99,6 +112,8 @@ CANCEL: Call[Ref, str] = Call("cancel", "Cancel the operation, or say why not", 
 
 
 class Planned(Message):
+    """The result of one round of planning."""
+
     summary: str
     again_in: float | None = None
 
@@ -119,6 +134,8 @@ class RankOffer(Message):
 
 
 class Rendezvous(Message):
+    """Where the ranks of a replica on several nodes meet."""
+
     host: str
     port: int
     own_address: str
@@ -151,10 +168,14 @@ class ShardSpec(Message):
 
 
 class ReplicaIntent(Seen):
+    """What the store wants of a replica, and what its nodes have reported."""
+
     phase: Phase | None = None
     """None once there is no reservation."""
     nodes: list[str] = Field(default_factory=list)
     engine_ready: bool = False
+    install_ended: bool = False
+    """It waits for an engine whose install has failed or was cancelled."""
     loaded: bool = False
     """Every shard's engine answers its health check."""
     detail: str = ""
@@ -172,32 +193,44 @@ class ReplicaIntent(Seen):
 
 
 class ShardStop(Message):
+    """Tells a node to stop its part of a replica."""
+
     replica: ReplicaId
     at_once: bool = False
     keep_log: bool = False
 
 
 class ShardRef(Message):
+    """One node's part of a replica."""
+
     replica: ReplicaId
     node: str
 
 
 class Staged(Message):
+    """A replica whose weights the server has, ready to be sent to its nodes."""
+
     shards: list[ShardSpec]
     weights: ServedWeights
 
 
 class ShardLaunch(Message):
+    """Tells a node to fetch or start its part of a replica."""
+
     shard: ShardSpec
     weights: ServedWeights
 
 
 class ReplicaNote(Message):
+    """Why a replica is to stop, or has failed."""
+
     replica: ReplicaId
     detail: str = ""
 
 
 READ_REPLICA: Call[Ref, ReplicaIntent] = Call("read_replica", "Read the replica's state", ReplicaIntent)
+BEGIN_REPLICA: Call[Ref, None] = Call("begin_replica", "Record that it is starting")
+GIVE_UP_ON_ENGINE: Call[Ref, None] = Call("give_up_on_engine", "Record that its engine will not come")
 PREPARE_WEIGHTS: Call[Ref, Staged] = Call("prepare_weights", "Download the weights", Staged)
 FETCH_WEIGHTS: Call[ShardLaunch, None] = Call("fetch_weights", "Copy the weights")
 OFFER_RANK: Call[ShardSpec, RankOffer] = Call("offer_rank", "Claim the GPUs", RankOffer)

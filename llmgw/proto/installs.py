@@ -40,6 +40,8 @@ class Attempt(Message):
 
 
 class InstallIntent(Seen):
+    """What `InstallEngine` is to install now."""
+
     node: str
     target: Target | None = None
     """None when there is nothing to install."""
@@ -52,6 +54,8 @@ class InstallIntent(Seen):
 
 
 class EnginePackages(Message):
+    """The files in the server's cache from which a node installs an engine."""
+
     target: Target
     version: str
     """The one that the packages hold."""
@@ -70,13 +74,17 @@ class Unpacked(Message):
 
 
 class Trial(Message):
+    """Tells a node to prove that an unpacked engine runs."""
+
     target: Target
     version: str
     prefix: str
     gpu_classes: list[str]
 
 
-READ_INSTALL: Call[Ref, InstallIntent] = Call("read_install", "Read what is to be installed", InstallIntent)
+DECIDE_INSTALL: Call[Ref, InstallIntent] = Call(
+    "decide_install", "Decide what is to be installed", InstallIntent
+)
 FETCH_ENGINE: Call[InstallIntent, EnginePackages] = Call(
     "fetch_engine", "Download the engine's packages", EnginePackages
 )

@@ -89,7 +89,7 @@ class DrainEnd(Message):
 
 
 class DrainOutcome(Outcome, DrainEnd):
-    pass
+    """How a drain ended, and whether its node confirmed that."""
 
 
 class Leftovers(Message):
@@ -127,7 +127,7 @@ class Status(Seen):
 
 
 class DrainStatus(Status):
-    """`ended` goes by the store. The workflow then still asks the node, if `to_confirm`."""
+    """How far a drain has got. `ended` goes by the store. If `to_confirm`, the workflow still asks the node."""
 
     to_confirm: bool = False
     unconfirmed: str = ""
@@ -136,6 +136,8 @@ class DrainStatus(Status):
 
 
 class HoldStatus(Status):
+    """How far a hold has got."""
+
     to_drain: list[str] = Field(default_factory=list)
     """The nodes whose drains have yet to start."""
 
@@ -158,4 +160,4 @@ FINISH_DRAIN: Call[DrainOutcome, bool] = Call("finish_drain", "Record the outcom
 READ_HOLD: Call[Ref, HoldStatus] = Call("read_hold", "Read how far the hold has got", HoldStatus)
 READ_FACILITY: Call[Ref, Status] = Call("read_facility", "Read what is held", Status)
 WAKE_PLANNER: Call[Ref, None] = Call("wake_planner", "Have the planner look again")
-OBEY_SIGNAL: Call[Signalled, str] = Call("obey_signal", "Run the signal's command", str)
+HANDLE_SIGNAL: Call[Signalled, str] = Call("handle_signal", "Run the signal's command", str)

@@ -25,6 +25,8 @@ User = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0
 
 
 class Target(NamedTuple):
+    """The parts of an ssh address."""
+
     user: str | None
     host: str
     port: int | None
@@ -113,6 +115,8 @@ class Onboarding(Message):
 
 
 class OnboardIntent(Seen):
+    """What `OnboardNode` is to do. With no `onboarding`, it has been cancelled or has ended."""
+
     onboarding: Onboarding | None
 
 
@@ -126,17 +130,23 @@ class Session(Message):
 
 
 class Examined(Message):
+    """What doctor found on the machine."""
+
     notes: list[str]
     problems: list[str]
     fabrics: list[FabricSuggestion]
 
 
 class FabricCase(Message):
+    """A machine's adapters, to be matched to the fabrics that the cluster knows."""
+
     session: Session
     suggestions: list[FabricSuggestion]
 
 
 class FabricChoice(Message):
+    """The fabrics that a node is to have, and those that still need a name."""
+
     fabrics: dict[str, list[str]]
     unnamed: list[FabricSuggestion]
     notes: list[str]

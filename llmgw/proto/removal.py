@@ -15,17 +15,23 @@ def removal_ref(node: str) -> Ref:
 
 
 class Removal(Seen):
+    """What keeps a node from being uninstalled."""
+
     state: Literal["in use", "in Slurm", "empty", "called off"]
     words: str
     cancelled: bool = False
 
 
 class Uninstalled(Message):
+    """A node's answer once it has begun to remove llmgw."""
+
     notes: list[Annotated[str, StringConstraints(max_length=2000)]] = Field(max_length=20)
     """What stays on the machine."""
 
 
-READ_REMOVAL: Call[Ref, Removal] = Call("read_removal", "Read what is left on the node", Removal)
+TRACK_REMOVAL: Call[Ref, Removal] = Call(
+    "track_removal", "Acknowledge the request, and see what is left on the node", Removal
+)
 LEAVE_SLURM: Call[Ref, None] = Call("leave_slurm", "Take the node out of Slurm")
 UNINSTALL: Call[Ref, Uninstalled] = Call("uninstall", "Uninstall llmgw", Uninstalled)
 FORGET_NODE: Call[Outcome, bool] = Call("forget_node", "Revoke the node's certificate", bool)

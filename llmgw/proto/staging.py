@@ -11,6 +11,8 @@ def stage_ref(model: str) -> Ref:
 
 
 class StageIntent(Seen):
+    """Which weights `StageWeights` is to copy."""
+
     model: str
     version: int | None = None
     """None when the model is gone, or has no weights."""
@@ -18,6 +20,8 @@ class StageIntent(Seen):
 
 
 class StageTargets(Message):
+    """The nodes that could run a model with one engine."""
+
     model: str
     version: int
     engine: EngineName
@@ -25,6 +29,8 @@ class StageTargets(Message):
 
 
 class Delivery(Message):
+    """Tells a node to fetch a model's weights."""
+
     model: str
     weights: ServedWeights
 

@@ -5,8 +5,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, StringConstraints, model_validator
 
 from llmgw.proto.base import Message
-from llmgw.proto.calls import Call, Ref, Seen
+from llmgw.proto.calls import Call, Outcome, Ref
 from llmgw.proto.files import Blob
+from llmgw.proto.maintenance import Status
 from llmgw.proto.names import NodeId
 from llmgw.proto.views import Body, OperationState
 
@@ -14,6 +15,7 @@ UPGRADE = Ref(id="upgrade", kind="UpgradeNodes")
 
 ReleaseName = Annotated[str, StringConstraints(pattern=r"^[0-9A-Za-z][0-9A-Za-z.+_-]{0,99}$")]
 Stage = Literal["waiting", "copying", "copied", "trying", "upgraded", "current", "skipped", "failed"]
+TrialStage = Literal["restarting", "watching", "sound"]
 
 
 class UpgradeRequest(Body):
@@ -31,6 +33,8 @@ class UpgradeRequest(Body):
 
 
 class Release(Message):
+    """A bundle of llmgw for one platform."""
+
     name: ReleaseName
     blob: Blob
     unpacked_size: int = Field(ge=0)
@@ -80,10 +84,26 @@ class Roll(Message):
     releases: dict[str, Release] = Field(default_factory=dict)
     """By platform."""
     stops: list[Stop]
-    batch: int = 0
     attempt: Attempt | None = None
     cancelled_by: str | None = None
     failure: str | None = None
+
+    @property
+    def stopping(self) -> bool:
+        """No further node is begun."""
+        return self.failure is not None or self.cancelled_by is not None
+
+    def stop_of(self, node: str) -> Stop:
+        return next(stop for stop in self.stops if stop.node == node)
+
+    def with_stop(self, new: Stop) -> Self:
+        return self.model_copy(update={"stops": [new if s.node == new.node else s for s in self.stops]})
+
+    def marked(self, node: str, state: Stage, detail: str = "") -> Self:
+        return self.with_stop(self.stop_of(node).model_copy(update={"state": state, "detail": detail}))
+
+    def with_attempt(self, attempt: Attempt | None) -> Self:
+        return self.model_copy(update={"attempt": attempt})
 
 
 class NodeUpgrade(Stop):
@@ -100,6 +120,8 @@ class UpgradeView(Message):
 
 
 class Switch(Message):
+    """Tells a node to restart its agent on a release, on trial."""
+
     attempt: str
     release: Release
     patience: float
@@ -107,44 +129,95 @@ class Switch(Message):
 
 
 class Verdict(Message):
+    """Tells a node to keep the release that it is trying."""
+
     attempt: str
 
 
-class Turn(Seen):
-    """What the workflow is to do now."""
+class UpgradeStatus(Status):
+    """How far the whole upgrade has got. It has not `ended` while a node is on trial."""
 
-    step: str
     notes: list[str] = Field(default_factory=list)
-    do: Literal["fetch", "copy", "switch", "keep", "wait", "end", "fail"]
-    run: str = ""
-    key: str = ""
-    """The same for as long as the work in hand should go on."""
-    platform: str = ""
-    copies: dict[str, Release] = Field(default_factory=dict)
-    node: str = ""
-    switch: Switch | None = None
-    again_in: float | None = None
-    cancelled: bool = False
+    cancelling: bool = False
+
+
+class Batch(Message):
+    """Nodes of one rack that copy the release together."""
+
+    run: str
+    """Of the roll. A step that outlives its upgrade must not change the next one."""
+    rack: str | None
+    nodes: list[str]
+
+
+class Rack(Message):
+    """A rack's nodes that are yet to be upgraded. The nodes with no rack come last, as one more."""
+
+    name: str | None
+    batches: list[Batch]
+
+
+class Selection(Message):
+    """What a batch needs next. Nodes that have the release already, or cannot be upgraded, are left out."""
+
+    to_fetch: list[str] = Field(default_factory=list)
+    """The platforms whose bundles the server lacks."""
+    copying: list[str] = Field(default_factory=list)
+    copied: list[str] = Field(default_factory=list)
 
 
 class Fetch(Message):
+    """A bundle for the server to download or build."""
+
     run: str
     platform: str
 
 
-class Done(Message):
-    """The end of a turn's work, or of one node's share of it."""
+class FetchError(Message):
+    """Why the server has no bundle."""
 
     run: str
-    key: str
-    do: str
-    node: str = ""
+    error: str
+
+
+class CopyResult(Message):
+    """The end of one node's copy."""
+
+    run: str
+    node: str
     error: str | None = None
 
 
-READ_UPGRADE: Call[Ref, Turn] = Call("read_upgrade", "Choose the next step", Turn)
-NOTE_UPGRADE: Call[Done, None] = Call("note_upgrade", "Record the step's outcome")
+class TrialStatus(Message):
+    """How the trial that is under way stands."""
+
+    node: str
+    rack: str | None
+    stage: TrialStage
+    words: str
+    switch: Switch
+
+
+class TrialError(Message):
+    """Why a node did not try, or did not keep, the release."""
+
+    attempt: str
+    error: str
+
+
+READ_UPGRADE: Call[Ref, UpgradeStatus] = Call("read_upgrade", "Read how far it has got", UpgradeStatus)
+READ_RACKS: Call[Ref, list[Rack]] = Call("read_racks", "Read which racks are left", list[Rack])
+SELECT_NODES: Call[Batch, Selection] = Call("select_nodes", "Leave out nodes that need no upgrade", Selection)
 FETCH_RELEASE: Call[Fetch, None] = Call("fetch_release", "Download the release")
+NOTE_FETCH_ERROR: Call[FetchError, None] = Call("note_fetch_error", "Record that the download failed")
+BEGIN_COPIES: Call[Batch, dict[str, Release]] = Call(
+    "begin_copies", "Let the nodes fetch the release", dict[str, Release]
+)
+NOTE_COPY: Call[CopyResult, None] = Call("note_copy", "Record the end of a copy")
+BEGIN_TRIAL: Call[Batch, None] = Call("begin_trial", "Record what works under the old agent")
+JUDGE_TRIAL: Call[Ref, TrialStatus | None] = Call("judge_trial", "Judge the new agent", TrialStatus | None)
+NOTE_TRIAL_ERROR: Call[TrialError, None] = Call("note_trial_error", "Record the node's error")
+FINISH_UPGRADE: Call[Outcome, bool] = Call("finish_upgrade", "Record the outcome", bool)
 COPY_RELEASE: Call[Release, None] = Call("copy_release", "Copy the release")
 TRY_RELEASE: Call[Switch, None] = Call("try_release", "Try the release")
 KEEP_RELEASE: Call[Verdict, None] = Call("keep_release", "Keep the release")

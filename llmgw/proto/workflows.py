@@ -17,6 +17,8 @@ REVISION = "revision"
 
 @dataclass(frozen=True)
 class Kind:
+    """How one kind of workflow is labelled, and which revision of it this release has."""
+
     summary: str
     """With places for the fields of `Subject`."""
     revision: int = 0
@@ -26,17 +28,17 @@ class Kind:
 KINDS = {
     "Reconcile": Kind("Place replicas whenever the fleet changes"),
     "Replica": Kind("Serve {model} on {nodes}"),
-    "InstallEngine": Kind("Install {name} on {nodes}"),
+    "InstallEngine": Kind("Install {name} on {nodes}", revision=1),
     "OnboardNode": Kind("Make the machine at {name} a node"),
     "RemoveNode": Kind("Uninstall and remove {nodes}"),
-    "Facility": Kind("Take holds and releases"),
+    "Facility": Kind("Take holds and releases", revision=1),
     "HoldDomain": Kind("Hold {domain}", revision=1),
     "DrainNode": Kind("Drain {nodes}", revision=1),
     "StageWeights": Kind("Copy the weights of {model} to the nodes"),
     "SlurmCluster": Kind("Keep Slurm set up on its machines"),
     "SlurmHandover": Kind("Lend {nodes} to Slurm, and take it back"),
     "SlurmSchedule": Kind("Lend nodes to Slurm in the window {name}"),
-    "UpgradeNodes": Kind("Upgrade the nodes, rack by rack"),
+    "UpgradeNodes": Kind("Upgrade the nodes, rack by rack", revision=1),
 }
 
 

@@ -24,6 +24,8 @@ QUEUED = "queued"
 
 
 class Operation(Ref):
+    """An operation's row: its intent, and its workflow's last word."""
+
     intent: dict[str, Any] | None
     generation: int
     seen: int
@@ -46,8 +48,11 @@ _ID, _RUNNING = operations.c.id == bindparam("which"), operations.c.state == "ru
 _ONE = select(operations).where(_ID)
 _RAISE = update(operations).where(_ID, _RUNNING).values(generation=operations.c.generation + 1)
 _SEE = update(operations).where(_ID).values(seen=operations.c.generation).returning(operations.c.generation)
+_SEE_UP_TO = (
+    update(operations).where(_ID, operations.c.seen < bindparam("read")).values(seen=bindparam("read"))
+)
 _NOTE = update(operations).where(_ID, _RUNNING)
-_GENERATION = select(operations.c.generation).where(_ID)
+_GENERATION = select(operations.c.generation, operations.c.seen).where(_ID)
 _UNSEEN = (
     select(operations)
     .where(_RUNNING, operations.c.seen < operations.c.generation)
@@ -120,9 +125,13 @@ def acknowledge(db: Connection, id: str) -> int:
 
 def acknowledge_up_to(db: Connection, id: str, generation: int) -> None:
     """For a workflow that has read a snapshot, which later intents may have overtaken."""
-    db.execute(
-        update(operations).filter_by(id=id).where(operations.c.seen < generation).values(seen=generation)
-    )
+    db.execute(_SEE_UP_TO, {"which": id, "read": generation})
+
+
+def generations(db: Connection, id: str) -> tuple[int, int]:
+    """The present one, and the last that the workflow has acknowledged."""
+    row = db.execute(_GENERATION, {"which": id}).first()
+    return (row.generation, row.seen) if row else (0, 0)
 
 
 def generation(db: Connection, id: str) -> int:

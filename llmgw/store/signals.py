@@ -10,7 +10,7 @@ from llmgw.store.tables import operations, signals
 
 
 class Signal(Message):
-    """One that has yet to reach Temporal."""
+    """A command that has yet to reach Temporal."""
 
     operation: str
     generation: int

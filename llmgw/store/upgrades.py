@@ -12,6 +12,12 @@ def under_way(db: Connection) -> Roll | None:
     return Roll.model_validate(found.intent) if found and found.intent and found.state == "running" else None
 
 
+def of_run(db: Connection, run: str) -> Roll | None:
+    """None if that upgrade has ended."""
+    roll = under_way(db)
+    return roll if roll and roll.run == run else None
+
+
 def save(db: Connection, roll: Roll) -> None:
     """For the workflow's own progress, which needs no signal."""
     db.execute(update(table).filter_by(id=UPGRADE.id).values(intent=roll.model_dump(mode="json")))

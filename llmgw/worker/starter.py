@@ -27,7 +27,10 @@ _TYPES = {
 
 
 class Starter:
-    """Search attributes are a convenience, so a Temporal that will not have them holds up no operation."""
+    """Starts workflows with their labels.
+
+    Search attributes are a convenience, so a Temporal that will not have them holds up no operation.
+    """
 
     def __init__(self) -> None:
         self._may_be_missing = True

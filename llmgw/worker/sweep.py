@@ -39,6 +39,8 @@ MOST_UNREAD = 12
 
 
 class _Sent(NamedTuple):
+    """A signal that its workflow has yet to acknowledge."""
+
     generation: int
     at: float
     patience: float
@@ -49,6 +51,8 @@ class _Sent(NamedTuple):
 
 
 class Sweep:
+    """Signals each workflow whose intent has changed, and starts those that Temporal lacks."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._client: Client | None = None

@@ -17,9 +17,12 @@ S = TypeVar("S", bound=Status)
 
 
 class Commanded(Operation):
-    """A signal that the sweep sends is in the store already. One from anyone else is run here as a command."""
+    """A workflow that takes commands as signals.
 
-    def __init__(self, ref: Ref, handler: Call[Signalled, str] = calls.OBEY_SIGNAL) -> None:
+    A signal that the sweep sends is in the store already. One from anyone else is run here as a command.
+    """
+
+    def __init__(self, ref: Ref, handler: Call[Signalled, str] = calls.HANDLE_SIGNAL) -> None:
         super().__init__(ref)
         self.commands = list(self.earlier.waiting)
         self._handler = handler

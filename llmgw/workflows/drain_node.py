@@ -18,7 +18,10 @@ ASK_AGAIN_AFTER = 5.0
 
 @workflow.defn
 class DrainNode(Commanded):
-    """The planner chooses each move. This wakes it when the grace or the deadline comes."""
+    """Waits until a node is empty, and has it confirm that.
+
+    The planner chooses each move. This wakes it when the grace or the deadline comes.
+    """
 
     @workflow.init
     def __init__(self, ref: Ref) -> None:

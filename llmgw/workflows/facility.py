@@ -12,6 +12,8 @@ from llmgw.workflows.operation import cancellable
 
 @workflow.defn
 class Facility(Commanded):
+    """Gives a facility's systems one fixed workflow id to signal, whether or not the domain is held yet."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)

@@ -20,7 +20,10 @@ AT_ONCE = 500
 
 @workflow.defn
 class HoldDomain(Commanded):
-    """Each drain records its end in the store and outlives its parent, so the hold can renew at any time."""
+    """Keeps a domain out of service until it is released, with a `DrainNode` child for each node.
+
+    Each drain records its end in the store and outlives its parent, so the hold can renew at any time.
+    """
 
     @workflow.init
     def __init__(self, ref: Ref) -> None:

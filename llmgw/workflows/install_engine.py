@@ -13,6 +13,8 @@ from llmgw.workflows.operation import Operation, cancellable, reason
 
 @workflow.defn
 class InstallEngine(Operation):
+    """Downloads an engine to the server, unpacks it on a node, and has the node prove that it runs."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)
@@ -27,7 +29,7 @@ class InstallEngine(Operation):
     @cancellable
     async def run(self, ref: Ref) -> None:
         while True:
-            intent = await self.read(calls.READ_INSTALL)
+            intent = await self.read(calls.DECIDE_INSTALL)
             target = intent.target
             if target != self._target:
                 await self.run_task(None)

@@ -20,6 +20,8 @@ SERVER_GONE_AFTER = 20.0
 
 @workflow.defn
 class OnboardNode(Operation):
+    """Installs llmgw on a machine over ssh, and waits until it has joined and has its engines."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)

@@ -16,7 +16,7 @@ from temporalio.exceptions import TimeoutError as ActivityTimeout
 
 from llmgw.proto import calls
 from llmgw.proto.base import Message
-from llmgw.proto.calls import Call, In, Out, Outcome, Progress, Ref
+from llmgw.proto.calls import Call, In, Out, Outcome, Progress, Receipt, Ref, Seen
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.maintenance import Signalled
 from llmgw.proto.workflows import KINDS, REVISION, as_markdown
@@ -122,7 +122,7 @@ class Operation:
         self.notes = list(self.earlier.notes)
         self.facts: dict[str, str] = {}
         self._question: list[FabricSuggestion] = []
-        self._stored: Progress | None = None
+        self._reported: Progress | None = None
         self._job: asyncio.Task[None] | None = None
         self._job_key: object = None
         self.show()
@@ -150,13 +150,16 @@ class Operation:
         """The store keeps a copy, so that lists need no query each and still read while Temporal is down."""
         self._step, self._question = step, list(question)
         self.show()
-        if (progress := self.progress()) != self._stored:
-            self._stored = progress
+        if (progress := self.progress()) != self._reported:
+            self._reported = progress
             await self.local_activity(calls.NOTE_STEP, progress)
 
     async def read(self, call: Call[Ref, Out]) -> Out:
         self.stale = False
-        return await self.local_activity(call, self.ref)
+        found = await self.local_activity(call, self.ref)
+        if isinstance(found, Seen) and found.unacknowledged:
+            await self.local_activity(calls.ACKNOWLEDGE, Receipt(id=self.ref.id, generation=found.generation))
+        return found
 
     async def finish(
         self,

@@ -9,6 +9,8 @@ from llmgw.workflows.operation import Operation, cancellable
 
 @workflow.defn
 class Reconcile(Operation):
+    """Runs the planner after each change, and when one of its waits ends."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)

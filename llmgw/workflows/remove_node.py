@@ -16,12 +16,16 @@ TAKEN_WITHIN = 30.0
 
 
 class _CalledOff(Exception):
+    """Ends the wait for a node that is no longer to be removed."""
+
     def __init__(self, removal: Removal) -> None:
         self.removal = removal
 
 
 @workflow.defn
 class RemoveNode(Operation):
+    """Waits for a node's drain, takes it out of Slurm, uninstalls it and revokes its certificate."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)
@@ -64,7 +68,7 @@ class RemoveNode(Operation):
 
     async def _wait_while(self, *states: str) -> None:
         while True:
-            removal = await self.read(calls.READ_REMOVAL)
+            removal = await self.read(calls.TRACK_REMOVAL)
             self._generation = removal.generation
             if removal.state == "called off":
                 raise _CalledOff(removal)

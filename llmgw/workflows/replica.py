@@ -23,6 +23,8 @@ from llmgw.workflows.operation import Operation, cancellable, reason
 
 @workflow.defn
 class Replica(Operation):
+    """Starts one replica, waits while it serves, and stops it when the store says so."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)
@@ -45,7 +47,12 @@ class Replica(Operation):
                 await self.run_task("gone")
                 if await self.finish(intent.generation, intent.detail or "stopped", failed=intent.failed):
                     return
+            elif intent.install_ended:
+                await self.local_activity(calls.GIVE_UP_ON_ENGINE, ref)
+                self.stale = True
             elif intent.phase in ("pending", "starting"):
+                if intent.phase == "pending":
+                    await self.local_activity(calls.BEGIN_REPLICA, ref)
                 await self.run_task("up", self._bring_up())
             elif intent.phase == "serving":
                 await self.run_task("serve")

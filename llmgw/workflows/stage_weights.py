@@ -18,6 +18,8 @@ TAKEN_WITHIN = 60.0
 
 @workflow.defn
 class StageWeights(Operation):
+    """Copies a model's weights to nodes ahead of time, so that its replicas start sooner."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)

@@ -145,14 +145,14 @@ def test_a_domain_that_has_only_lost_its_labels_is_not_called_safe(db, state):
     assert "safe" not in operation_views.one(db, "hold/rack:r1").step
 
 
-def test_a_signal_is_obeyed_once_and_never_over_a_newer_command(db, state):
+def test_a_signal_is_handled_once_and_never_over_a_newer_command(db, state):
     add_node(db, "n1", labels={RACK: "r1"})
-    obey, sent = Maintenance(state)._obey, time.time() - 10
+    handle, sent = Maintenance(state)._handle, time.time() - 10
     signal = Signalled(to=FACILITY, name="hold", number=0, argument={"domain": "rack:r1"})
-    assert obey(db, signal, sent).startswith("obeyed")
-    assert obey(db, signal, sent).startswith("left rack:r1 alone")
+    assert handle(db, signal, sent).startswith("handled")
+    assert handle(db, signal, sent).startswith("left rack:r1 alone")
     facility.release(db, "test", "rack:r1")
-    assert obey(db, signal, sent + 5).startswith("left rack:r1 alone")
+    assert handle(db, signal, sent + 5).startswith("left rack:r1 alone")
     assert holds.every(db) == []
 
 

@@ -2,6 +2,7 @@ import time
 
 import pytest
 
+from llmgw.control import cancelling
 from llmgw.control.nodes import installs
 from llmgw.proto.calls import Outcome
 from llmgw.proto.installs import BuildRequest
@@ -82,6 +83,16 @@ def test_none_withdraws_an_engine_until_auto_clears_it(db, state):
     assert (view.state, view.version, view.choice, view.chosen_by) == ("unsupported", None, "none", "ada")
     chosen = choose(db, state, "vllm", "auto")
     assert (chosen.view.version, chosen.view.chosen_by, chosen.operation) == ("0.32.0", None, None)
+
+
+@pytest.mark.parametrize(("have", "shown"), [(None, "unsupported"), ("0.31.0", "ready")])
+def test_a_cancelled_install_is_not_a_failure_and_waits_for_the_operator(db, state, have, shown):
+    engines = {"vllm": CU13.model_copy(update={"version": have})} if have else {}
+    assert report(db, state, engines)["vllm"].state == "installing"
+    cancelling.cancel(db, "ada", VLLM)
+    view = report(db, state, engines)["vllm"]
+    assert (view.state, view.version, view.detail.startswith("cancelled by ada")) == (shown, have, True)
+    assert choose(db, state, "vllm", "auto").operation == VLLM
 
 
 def test_wrong_choices_and_the_operators_own_engines_are_refused(db, state):

@@ -82,7 +82,7 @@ def test_old_events_go_and_their_ids_never_come_round_again(db):
 def test_a_nodes_history_has_the_holds_signals_and_failures_that_concern_it(filled):
     signal = Signalled(to=FACILITY, name="hold", number=0, argument={"domain": "rack:r3", "reason": "PDU"})
     with filled.store.writing() as db:
-        Maintenance(filled)._obey(db, signal, time.time())
+        Maintenance(filled)._handle(db, signal, time.time())
         assert [(each.author, each.what) for each in events.find(db, EventQuery(node="gpu-sick"))] == [
             (SYSTEM, "gpu-sick is unhealthy: Xid 79"),
             (SYSTEM, "install/gpu-sick/llamacpp failed: no disk"),

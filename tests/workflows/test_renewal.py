@@ -32,7 +32,7 @@ async def world(temporal, tmp_path, monkeypatch):
         yield world
 
 
-async def obeyed(world):
+async def handled(world):
     found = await world.read(events.find, EventQuery(author="temporal", limit=1000))
     return [event.what for event in found]
 
@@ -52,7 +52,7 @@ async def renew(world, id):
     assert earlier.status.name == "CONTINUED_AS_NEW"
 
 
-async def test_a_burst_of_holds_and_releases_is_obeyed_once_each_and_in_order_across_runs(world):
+async def test_a_burst_of_holds_and_releases_is_handled_once_each_and_in_order_across_runs(world):
     await world.step("facility", "nothing is held")
     first, domain = await world.run_of("facility"), "rack:of-n1"
     # They pile up while no worker runs, so the first run has to hand most of them on.
@@ -67,12 +67,12 @@ async def test_a_burst_of_holds_and_releases_is_obeyed_once_each_and_in_order_ac
     await world.handle("facility").signal("hold", {"domain": domain, "reason": "the last"})
     await world.until(lambda db: (held := holds.get(db, domain)) and held.reason == "the last")
     each = [words for n in range(12) for words in (f"held {domain}: number {n}", f"released {domain}")]
-    assert await obeyed(world) == [*each, f"held {domain}: the last"]
+    assert await handled(world) == [*each, f"held {domain}: the last"]
     last = (await world.handle("facility", run_id=first).fetch_history()).events[-1]
     assert b"number 7" in last.workflow_execution_continued_as_new_event_attributes.memo.SerializeToString()
 
 
-async def test_lends_and_reclaims_are_obeyed_across_runs_also_while_the_node_does_not_answer(world):
+async def test_lends_and_reclaims_are_handled_across_runs_also_while_the_node_does_not_answer(world):
     await world.write(slurm.enable, "ann", EnableRequest(controller="n1", nodes=["n1"]))
     await world.step("slurm", "Slurm is on")
     await world.step("slurm/n1", "llmgw has it")
@@ -81,10 +81,10 @@ async def test_lends_and_reclaims_are_obeyed_across_runs_also_while_the_node_doe
     for name in ["lend", "reclaim"] * 5 + ["lend"]:
         await world.handle("slurm/n1").signal(name)
 
-    async def all_obeyed():
-        return len(found := [what.split()[0] for what in await obeyed(world)]) == 11 and found
+    async def all_handled():
+        return len(found := [what.split()[0] for what in await handled(world)]) == 11 and found
 
-    assert await eventually(all_obeyed, timeout=90) == ["lending", "reclaiming"] * 5 + ["lending"]
+    assert await eventually(all_handled, timeout=90) == ["lending", "reclaiming"] * 5 + ["lending"]
     assert await world.run_of("slurm/n1") != first
     world.stuck.clear()
     await world.step("slurm/n1", "lent, running")

@@ -41,6 +41,10 @@ def test_every_workflow_has_a_recorded_history_of_its_present_revision():
     assert not missing, "add a scene to tests/workflows/scenes.py, and run `python -m tests.fixtures`"
 
 
+def test_the_replicas_of_every_release_are_taken_over_as_they_run():
+    assert {file for file in FILES if file.name.startswith("Replica")} <= set(taken_over())
+
+
 async def test_every_history_that_is_not_started_again_replays():
     files = taken_over()
 
@@ -58,7 +62,7 @@ async def test_a_workflow_that_has_changed_its_steps_fails_the_replay(monkeypatc
         return await self.local_activity(call, argument)
 
     monkeypatch.setattr(Operation, "on_node", elsewhere)
-    (file, *_) = (each for each in FILES if each.name == "InstallEngine.json.gz")
+    (file, *_) = (each for each in taken_over() if each.name == "InstallEngine.json.gz")
     with pytest.raises(NondeterminismError):
         await replayer(UnsandboxedWorkflowRunner()).replay_workflow(history_in(file))
 

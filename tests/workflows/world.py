@@ -177,9 +177,10 @@ class Elsewhere:
 
 
 class World:
-    def __init__(self, folder, temporal):
+    def __init__(self, folder, temporal, **settings):
         self.temporal = temporal
-        self.cluster = open_state(ServerConfig(state_dir=folder, cache_dir=folder / "cache", engines=NO_CUDA))
+        config = ServerConfig(state_dir=folder, cache_dir=folder / "cache", engines=NO_CUDA, **settings)
+        self.cluster = open_state(config)
         self.config, self.read, self.write = (
             self.cluster.config,
             self.cluster.store.read,
@@ -279,8 +280,8 @@ class World:
 
 
 @asynccontextmanager
-async def world_on(temporal, folder):
-    world = World(folder, temporal)
+async def world_on(temporal, folder, **settings):
+    world = World(folder, temporal, **settings)
     await world.write(operations.request, FACILITY)
     await world.write(operations.replan)
     await world.start()

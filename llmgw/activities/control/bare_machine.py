@@ -57,6 +57,8 @@ _SWITCH = """
 
 @dataclass(frozen=True)
 class Survey:
+    """What a login finds on a machine that may not have llmgw yet."""
+
     platform: Literal["linux-64", "linux-aarch64"]
     hostname: str
     machine_id: str

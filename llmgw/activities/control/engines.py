@@ -23,14 +23,16 @@ def _give_up(db: Connection, ref: Ref, target: Target, why: str) -> None:
 
 
 class Engines:
+    """The activities of `InstallEngine` that run on a server."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 
-    @implements(calls.READ_INSTALL)
-    async def read_install(self, ref: Ref) -> InstallIntent:
-        return await self._cluster.store.write(self._read, ref)
+    @implements(calls.DECIDE_INSTALL)
+    async def decide_install(self, ref: Ref) -> InstallIntent:
+        return await self._cluster.store.write(self._decide, ref)
 
-    def _read(self, db: Connection, ref: Ref) -> InstallIntent:
+    def _decide(self, db: Connection, ref: Ref) -> InstallIntent:
         id, _, name = ref.subject.partition("/")
         config, node, engine = self._cluster.config, nodes.get(db, id), engine_named(name)
         if node:

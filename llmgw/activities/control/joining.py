@@ -5,6 +5,7 @@ import time
 
 from sqlalchemy import Connection
 
+from llmgw.activities.control.operations import read_intent
 from llmgw.activities.support import implements
 from llmgw.control.cluster import Cluster
 from llmgw.control.nodes import installs, onboarding
@@ -13,7 +14,7 @@ from llmgw.engines.builds import runs_on_cpu
 from llmgw.proto import onboarding as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.onboarding import AGENT_UNIT, FabricAnswer, FabricCase, FabricChoice, OnboardIntent, Session
-from llmgw.store import claims, nodes, operations, replicas
+from llmgw.store import claims, nodes, replicas
 from llmgw.util.errors import Refused
 from llmgw.util.readable import format_duration
 
@@ -25,20 +26,22 @@ def _journal(session: Session) -> str:
 
 
 class Joining:
+    """The activities of `OnboardNode` that any server can run."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._store = cluster.store
         self._config = cluster.config
 
     @implements(calls.READ_ONBOARDING)
     async def read_onboarding(self, ref: Ref) -> OnboardIntent:
-        def read(db: Connection) -> OnboardIntent:
+        def read(db: Connection, generation: int) -> OnboardIntent:
             if intent := onboarding.under_way(db, ref.subject):
                 # A URL may hold a password, so it stays out of the history. The install reads it from the store.
                 options = intent.options.model_copy(update={"releases": None})
                 intent = intent.model_copy(update={"options": options})
-            return OnboardIntent(generation=operations.acknowledge(db, ref.id), onboarding=intent)
+            return OnboardIntent(generation=generation, onboarding=intent)
 
-        return await self._store.write(read)
+        return await read_intent(self._store, ref, read)
 
     @implements(calls.CHOOSE_FABRICS)
     async def choose_fabrics(self, case: FabricCase) -> FabricChoice:

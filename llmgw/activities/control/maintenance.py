@@ -5,6 +5,7 @@ import time
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
+from llmgw.activities.control.operations import read_intent
 from llmgw.activities.control.signals import AUTHOR, fresh, run_command
 from llmgw.activities.support import implements
 from llmgw.config.yamlfile import explain
@@ -28,6 +29,8 @@ from llmgw.util.errors import BadInput, Refused
 
 
 class Maintenance:
+    """Reads drains and holds, and runs the commands that come to them as signals."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._store = cluster.store
         self._config = cluster.config
@@ -35,8 +38,8 @@ class Maintenance:
     @implements(calls.READ_DRAIN)
     async def read_drain(self, ref: Ref) -> DrainStatus:
         node, _, owner = ref.subject.partition("/")
-        status = await self._store.write(
-            lambda db: drains.status(db, node, owner, operations.acknowledge(db, ref.id))
+        status = await read_intent(
+            self._store, ref, lambda db, generation: drains.status(db, node, owner, generation)
         )
         return status.model_copy(update={"read_at": time.time()})
 
@@ -46,37 +49,36 @@ class Maintenance:
 
     @implements(calls.READ_HOLD)
     async def read_hold(self, ref: Ref) -> HoldStatus:
-        return await self._store.write(
-            lambda db: facility.status(db, ref.subject, operations.acknowledge(db, ref.id))
+        return await read_intent(
+            self._store, ref, lambda db, generation: facility.status(db, ref.subject, generation)
         )
 
     @implements(calls.READ_FACILITY)
     async def read_facility(self, ref: Ref) -> Status:
-        def read(db: Connection) -> Status:
+        def read(db: Connection, generation: int) -> Status:
             held = ", ".join(hold.domain for hold in holds.every(db))
-            words = f"held: {held}" if held else "nothing is held"
-            return Status(generation=operations.acknowledge(db, ref.id), words=words)
+            return Status(generation=generation, words=f"held: {held}" if held else "nothing is held")
 
-        return await self._store.write(read)
+        return await read_intent(self._store, ref, read)
 
     @implements(calls.WAKE_PLANNER)
     async def wake_planner(self, _: Ref) -> None:
         await self._store.write(operations.replan)
 
-    @implements(calls.OBEY_SIGNAL)
-    async def obey_signal(self, signal: Signalled) -> str:
+    @implements(calls.HANDLE_SIGNAL)
+    async def handle_signal(self, signal: Signalled) -> str:
         return await run_command(
-            self._store, signal, lambda sent: self._store.write(self._obey, signal, sent)
+            self._store, signal, lambda sent: self._store.write(self._handle, signal, sent)
         )
 
-    def _obey(self, db: Connection, signal: Signalled, sent: float) -> str:
+    def _handle(self, db: Connection, signal: Signalled, sent: float) -> str:
         if signal.name == "cancel":
             node, _, owner = signal.to.subject.partition("/")
             if owner != OPERATOR:
                 raise Refused(f"this drain belongs to {owner}, and only its owner can end it")
             if fresh(db, signal.to.id, sent):
                 claims.uncordon(db, AUTHOR, node)
-            return f"obeyed the signal cancel for {node}"
+            return f"handled the signal cancel for {node}"
         kind = HoldRequest if signal.name == "hold" else ReleaseRequest
         given = signal.argument
         if signal.to.subject:
@@ -97,4 +99,4 @@ class Maintenance:
             facility.hold(db, self._config, AUTHOR, request, sent)
         else:
             facility.release(db, AUTHOR, request.domain, request.reason, sent)
-        return f"obeyed the signal {signal.name} for {request.domain}"
+        return f"handled the signal {signal.name} for {request.domain}"

@@ -54,6 +54,8 @@ async def _on_node(shell: "Shell", verb: str, given: Message, *more: object) -> 
 
 
 class Onboard:
+    """The activities of `OnboardNode` that need this server's ssh keys."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
 

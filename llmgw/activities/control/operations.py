@@ -2,6 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from sqlalchemy import Connection
 
 from llmgw.activities.control.signals import AUTHOR
 from llmgw.activities.support import implements
@@ -9,8 +13,9 @@ from llmgw.control import cancelling
 from llmgw.control.cluster import Cluster
 from llmgw.control.planning import reconcile
 from llmgw.proto import calls
-from llmgw.proto.calls import Outcome, Planned, Progress, Ref
+from llmgw.proto.calls import Outcome, Planned, Progress, Receipt, Ref, Seen
 from llmgw.store import events, operations, replicas
+from llmgw.store.database import Store
 from llmgw.util.errors import NotFound, Refused
 from llmgw.util.tasks import Throttle
 
@@ -18,11 +23,28 @@ RECHECK_UNPLACED = 15.0
 """Room can appear with no new revision, as when another program frees memory, or a measured draw falls."""
 SHARE = 0.15
 """Of a core. Each replica that starts or stops asks for a plan, and needs the rest to get on."""
+S = TypeVar("S", bound=Seen)
+
+
+async def read_intent(store: Store, ref: Ref, query: Callable[[Connection, int], S]) -> S:
+    """Runs `query` on a snapshot, with the operation's generation in that snapshot."""
+
+    def read(db: Connection) -> S:
+        generation, seen = operations.generations(db, ref.id)
+        return query(db, generation).model_copy(update={"unacknowledged": seen < generation})
+
+    return await store.read(read)
 
 
 class Bookkeeping:
+    """The activities that every workflow uses."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._store = cluster.store
+
+    @implements(calls.ACKNOWLEDGE)
+    async def acknowledge(self, receipt: Receipt) -> None:
+        await self._store.write(operations.acknowledge_up_to, receipt.id, receipt.generation)
 
     @implements(calls.NOTE_STEP)
     async def note_step(self, progress: Progress) -> None:
@@ -43,6 +65,8 @@ class Bookkeeping:
 
 
 class Planning:
+    """The activity of `Reconcile`."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._pace = Throttle(SHARE, longest_wait=3.0)

@@ -9,11 +9,13 @@ from llmgw.proto.removal import Removal
 
 
 class Removals:
+    """The activities of `RemoveNode` that run on a server."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._store = cluster.store
 
-    @implements(calls.READ_REMOVAL)
-    async def read_removal(self, ref: Ref) -> Removal:
+    @implements(calls.TRACK_REMOVAL)
+    async def track_removal(self, ref: Ref) -> Removal:
         return await self._store.write(removal.status, ref.subject)
 
     @implements(calls.LEAVE_SLURM)

@@ -5,6 +5,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.activities.control.engines import DOWNLOAD_ATTEMPTS
+from llmgw.activities.control.operations import read_intent
 from llmgw.activities.support import implements, in_thread
 from llmgw.clients.runners import RunnerClient
 from llmgw.control.cache.peers import prepare_weights
@@ -73,7 +74,48 @@ def _is_within_limit(weights: Weights, profile: Profile, context: int) -> bool:
     return weights.shape is not None and context <= weights.shape.max_context and not overridden
 
 
+def _lacking_engine(db: Connection, replica: Replica) -> list[str]:
+    engine = replica.profile.engine
+    return [id for id in replica.nodes if not ((node := nodes.get(db, id)) and engine in node.engines)]
+
+
+def _ended_install(db: Connection, replica: Replica, lacking: list[str]) -> operations.Operation | None:
+    """One that has left one of these nodes without the engine."""
+    installs = (operations.get(db, install_ref(id, replica.profile.engine).id) for id in lacking)
+    return next((install for install in installs if install and install.state == "failed"), None)
+
+
+def _intent(db: Connection, id: str, generation: int) -> ReplicaIntent:
+    replica = replicas.get(db, id)
+    if replica is None:
+        return ReplicaIntent(generation=generation)
+    starting = replica.phase in ("pending", "starting")
+    lacking = _lacking_engine(db, replica) if starting else []
+    states = [shard.status and shard.status.state for shard in replica.shards]
+    lost_a_rank = replica.phase == "failed" or "failed" in states or len(states) < replica.profile.nodes
+    return ReplicaIntent(
+        generation=generation,
+        phase=replica.phase if replica.reserved else None,
+        nodes=replica.nodes,
+        engine_ready=starting and not lacking,
+        install_ended=_ended_install(db, replica, lacking) is not None,
+        loaded=replica.loaded,
+        detail=replica.detail,
+        failed=replica.phase == "failed",
+        broken=replica.profile.nodes > 1 and lost_a_rank,
+        answers=replica.answers,
+        leader_serves=replica.answers and states[0] in ("ready", "stopping"),
+        read_at=time.time(),
+        deadline=min(
+            (c.deadline for node in replica.nodes for c in claims.on_node(db, node) if c.deadline),
+            default=None,
+        ),
+    )
+
+
 class Replicas:
+    """The activities of `Replica` that run on a server."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._store = cluster.store
@@ -81,45 +123,25 @@ class Replicas:
 
     @implements(calls.READ_REPLICA)
     async def read_replica(self, ref: Ref) -> ReplicaIntent:
-        return await self._store.write(self._read, ref)
-
-    def _read(self, db: Connection, ref: Ref) -> ReplicaIntent:
-        replicas.begin(db, ref.subject)
-        replica = replicas.get(db, ref.subject)
-        ready = replica is not None and replica.phase == "starting" and self._engine_ready(db, replica)
-        replica = replicas.get(db, ref.subject)
-        generation = operations.acknowledge(db, ref.id)
-        if replica is None:
-            return ReplicaIntent(generation=generation)
-        states = [shard.status and shard.status.state for shard in replica.shards]
-        lost_a_rank = replica.phase == "failed" or "failed" in states or len(states) < replica.profile.nodes
-        return ReplicaIntent(
-            generation=generation,
-            phase=replica.phase if replica.reserved else None,
-            nodes=replica.nodes,
-            engine_ready=ready,
-            loaded=replica.loaded,
-            detail=replica.detail,
-            failed=replica.phase == "failed",
-            broken=replica.profile.nodes > 1 and lost_a_rank,
-            answers=replica.answers,
-            leader_serves=replica.answers and states[0] in ("ready", "stopping"),
-            read_at=time.time(),
-            deadline=min(
-                (c.deadline for node in replica.nodes for c in claims.on_node(db, node) if c.deadline),
-                default=None,
-            ),
+        return await read_intent(
+            self._store, ref, lambda db, generation: _intent(db, ref.subject, generation)
         )
 
-    def _engine_ready(self, db: Connection, replica: Replica) -> bool:
-        """Fails the replica if the engine that it waits for will not come."""
-        engine = replica.profile.engine
-        lacking = [id for id in replica.nodes if not ((node := nodes.get(db, id)) and engine in node.engines)]
-        for id in lacking:
-            install = operations.get(db, install_ref(id, engine).id)
-            if install and install.state == "failed":
-                replicas.fail(db, replica.id, install.step, self._timings.replica_retry)
-        return not lacking
+    @implements(calls.BEGIN_REPLICA)
+    async def begin_replica(self, ref: Ref) -> None:
+        await self._store.write(replicas.begin, ref.subject)
+
+    @implements(calls.GIVE_UP_ON_ENGINE)
+    async def give_up_on_engine(self, ref: Ref) -> None:
+        def give_up(db: Connection) -> None:
+            replica = replicas.get(db, ref.subject)
+            install = _ended_install(db, replica, _lacking_engine(db, replica)) if replica else None
+            if install and install.cancelled:
+                replicas.stop(db, ref.subject, f"its engine is not installed: {install.step}")
+            elif install:
+                replicas.fail(db, ref.subject, install.step, self._timings.replica_retry)
+
+        await self._store.write(give_up)
 
     @implements(calls.PREPARE_WEIGHTS, give_up_after=DOWNLOAD_ATTEMPTS)
     async def prepare_weights(self, ref: Ref) -> Staged:

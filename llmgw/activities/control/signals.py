@@ -30,7 +30,7 @@ async def run_command(store: Store, signal: Signalled, command: Callable[[float]
 
 
 def fresh(db: Connection, subject: str, sent: float) -> bool:
-    """False for a signal that has been obeyed already, or that a later command has overtaken."""
+    """False for a signal that has been handled already, or that a later command has overtaken."""
     return intent_times.last(db, subject) < sent
 
 

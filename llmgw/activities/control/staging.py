@@ -4,6 +4,7 @@ import asyncio
 
 from sqlalchemy import Connection
 
+from llmgw.activities.control.operations import read_intent
 from llmgw.activities.support import implements, in_thread
 from llmgw.control.cache.peers import prepare_weights
 from llmgw.control.cluster import Cluster
@@ -17,24 +18,26 @@ from llmgw.util.errors import Refused
 
 
 class Staging:
+    """The activities of `StageWeights` that run on a server."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._store = cluster.store
 
     @implements(calls.READ_STAGE)
     async def read_stage(self, ref: Ref) -> StageIntent:
-        def read(db: Connection) -> StageIntent:
+        def read(db: Connection, generation: int) -> StageIntent:
             model = models.get(db, ref.subject)
             version = model.version if model and not model.deleted else None
             stage = operations.get(db, ref.id)
             return StageIntent(
-                generation=operations.acknowledge(db, ref.id),
+                generation=generation,
                 model=ref.subject,
                 version=version,
                 cancelled=bool(stage and stage.cancelled),
             )
 
-        return await self._store.write(read)
+        return await read_intent(self._store, ref, read)
 
     @implements(calls.CHOOSE_TARGETS)
     async def choose_targets(self, intent: StageIntent) -> list[StageTargets]:

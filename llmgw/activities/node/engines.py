@@ -26,6 +26,8 @@ _CONDA_UNPACKED = 4
 
 
 class Engines:
+    """Installs engines on this node, and proves them."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context = context
 

@@ -30,6 +30,8 @@ ASK_EVERY = 0.5
 
 
 class Removal:
+    """Takes llmgw off this machine."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context = context
 

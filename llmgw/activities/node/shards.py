@@ -27,6 +27,8 @@ RELEASE_PATIENCE = 10.0
 
 
 class Shards:
+    """Starts and stops this node's parts of replicas."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context = context
         self._smi, self._smi_turn = Smi(context.config.nvidia_smi), threading.Lock()

@@ -6,6 +6,8 @@ from llmgw.proto.staging import STAGE_WEIGHTS, Delivery
 
 
 class Staging:
+    """Fetches weights before a replica needs them."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context = context
 

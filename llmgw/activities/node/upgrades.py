@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Upgrades:
+    """Unpacks a release on this node, and begins and confirms its trial."""
+
     def __init__(self, context: AgentContext) -> None:
         self._context, self._trials = context, context.trials
 

@@ -191,7 +191,7 @@ def _view(config: ServerConfig, node: Node, engine: EngineName, records: Records
             return None
         if have.problem:
             return EngineView(state="failed", detail=have.problem)
-        detail = "supplied by the operator" * have.supplied
+        detail = "supplied by the operator" if have.supplied else ""
         return EngineView(state="ready", version=have.version, build=have.build, detail=detail)
     fields: dict[str, object] = {"state": "ready", "detail": wanted.detail, "gpu_classes": []}
     if choice := records.choices.get((node.id, engine)):
@@ -201,6 +201,9 @@ def _view(config: ServerConfig, node: Node, engine: EngineName, records: Records
         attempt = attempt_of(install)
         if install is None or attempt.target != target or install.state == "done":
             fields |= {"state": "installing", "detail": "queued"}
+        elif install.cancelled:
+            # Like an engine that is turned off, unless an earlier version is there.
+            fields |= {"state": "ready" if have else "unsupported", "detail": install.step}
         elif attempt.unsupported:
             fields |= {"state": "unsupported", "detail": attempt.unsupported}
         else:
