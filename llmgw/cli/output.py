@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import sys
 import time
 import unicodedata
@@ -12,6 +13,9 @@ from llmgw.util.readable import format_duration
 _SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 # Control characters, those that reorder text or break lines, and halves of characters.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_GAP = "  "
+_INDENT = "    "
+_NONE = "-"
 
 
 def sanitize(text: object) -> str:
@@ -44,16 +48,71 @@ def _width(text: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
 
 
+def _widths(lines: list[list[str]]) -> list[int]:
+    return [max(map(_width, column)) for column in zip(*lines, strict=True)]
+
+
+def _aligned(lines: list[list[str]]) -> list[str]:
+    widths = _widths(lines)
+    padded = (
+        [c + " " * (width - _width(c)) for c, width in zip(line, widths, strict=True)] for line in lines
+    )
+    return [_GAP.join(line).rstrip() for line in padded]
+
+
+def _columns_that_fit(lines: list[list[str]], room: int) -> list[int]:
+    """Empty columns go first, and then the widest. The first two say what a row is, so they go last."""
+    widths = _widths(lines)
+    kept = list(range(len(widths)))
+
+    def too_wide() -> bool:
+        return sum(widths[column] for column in kept) + len(_GAP) * (len(kept) - 1) > room
+
+    if too_wide():
+        kept = [column for column in kept if column == 0 or any(line[column] != _NONE for line in lines[1:])]
+    while too_wide() and len(kept) > 1:
+        kept.remove(max(kept[2:] or kept[1:], key=lambda column: widths[column]))
+    return kept
+
+
+def _wrapped(text: str, room: int) -> list[str]:
+    # Imported late, since few tables need it and it is slow to load. Unlike `textwrap`, it knows wide characters.
+    from rich.console import Console
+    from rich.text import Text
+
+    return [_INDENT + line.plain.rstrip() for line in Text(text).wrap(Console(), max(1, room - len(_INDENT)))]
+
+
+def _fitted(lines: list[list[str]], room: int) -> list[str]:
+    """Cells that do not fit go under their row. The last column, which is often prose, gets lines of its own."""
+    kept, headers = _columns_that_fit(lines, room), lines[0]
+    header, *rows = _aligned([[line[column] for column in kept] for line in lines])
+    found, last = [header], len(headers) - 1
+    for row, cells in zip(rows, lines[1:], strict=True):
+        below = {
+            column: f"{headers[column].lower()}: {cell}"
+            for column, cell in enumerate(cells)
+            if column not in kept and cell != _NONE
+        }
+        prose = below.pop(last, "")
+        found.append(row)
+        for text in filter(None, ("; ".join(below.values()), prose)):
+            found += _wrapped(text, room)
+    return found
+
+
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str = "") -> None:
-    """One line a row and nothing cut short, so that `grep` works. With no rows, says `empty` instead."""
-    cells = [["-" if cell is None else one_line(cell) or "-" for cell in row] for row in rows]
+    """Nothing is cut short. A terminal gets a table that fits it, and a pipe one line a row, so that `grep` works.
+
+    With no rows, it says `empty` instead.
+    """
+    cells = [[_NONE if cell is None else one_line(cell) or _NONE for cell in row] for row in rows]
     if not cells and empty:
         say(empty)
         return
-    cells.insert(0, list(headers))
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    padded = ([c + " " * (width - _width(c)) for c, width in zip(row, widths, strict=True)] for row in cells)
-    print("\n".join("  ".join(row).rstrip() for row in padded), flush=True)
+    lines = [list(headers), *cells]
+    shown = _fitted(lines, shutil.get_terminal_size().columns) if sys.stdout.isatty() else _aligned(lines)
+    print("\n".join(shown), flush=True)
 
 
 def ago(moment: float) -> str:

@@ -31,7 +31,7 @@ def _row(node: dict[str, Any]) -> list[object]:
     ]
     return [
         node["id"],
-        node["state"],
+        node["status"],
         " ".join(node["domains"]),
         node["address"],
         node["cpus"],
