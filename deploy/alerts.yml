@@ -1,4 +1,6 @@
 # Every server reports the whole cluster, so each rule takes `max` over them before it adds anything up.
+# `llmgw_problems` is the list that `llmgw ctl status` prints. The other metrics are for the alerts that name a
+# model or a domain, and for trends.
 groups:
   - name: llmgw-serving
     rules:
@@ -11,6 +13,13 @@ groups:
         annotations:
           summary: "No replica of {{ $labels.model }} serves"
           description: "`llmgw ctl models` says why."
+      - alert: LlmgwLastReplicaDraining
+        expr: max by (job) (llmgw_problems{kind="last_replica",severity="critical"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A drain counts down to the last replica of {{ $value }} models, and nothing replaces it"
+          description: "`llmgw ctl status` says when, and how to end the drain."
       - alert: LlmgwModelDegraded
         expr: |
           0 < max by (job, model) (llmgw_replicas{state="serving"})
@@ -60,14 +69,14 @@ groups:
           summary: "The queue of {{ $labels.model }} has not been empty for 15 minutes"
           description: "`llmgw ctl headroom` says how many more replicas would fit."
       - alert: LlmgwNoGateway
-        expr: max by (job) (llmgw_gateways) == 0
+        expr: max by (job) (llmgw_problems{kind="gateway_silent",severity="critical"}) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: No gateway is being heard from
           description: "See `systemctl status llmgw-gateway`."
       - alert: LlmgwGatewayOutOfDate
-        expr: max by (job) (llmgw_gateways_out_of_date) > 0
+        expr: max by (job) (llmgw_problems{kind="gateway_out_of_date"}) > 0
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -77,19 +86,19 @@ groups:
   - name: llmgw-fleet
     rules:
       - alert: LlmgwNodesSilent
-        expr: sum by (job) (max without (instance) (llmgw_nodes{state=~"unreachable|lost"})) > 0
+        expr: max by (job) (llmgw_problems{kind="node_silent"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} nodes are not being heard from"
-          description: "`llmgw ctl nodes` names them."
+          description: "`llmgw ctl status` names them, and the models that are down with them."
       - alert: LlmgwNodesUnhealthy
-        expr: max by (job) (llmgw_claimed_nodes{owner="health"}) > 0
+        expr: max by (job) (llmgw_problems{kind="node_unhealthy"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} nodes are out of service because they are unhealthy"
-          description: "`llmgw ctl nodes` says why."
+          description: "`llmgw ctl status` says why."
       - alert: LlmgwNodeExporterDown
         expr: up{job="llmgw-nodes"} == 0
         for: 15m
@@ -105,7 +114,7 @@ groups:
           summary: "{{ $labels.domain }} counts {{ $value | humanize }}W, which is over its cap"
           description: "`llmgw ctl facility` shows what is measured and what is declared."
       - alert: LlmgwHoldStillDraining
-        expr: max by (job) (llmgw_holds{state="draining"}) > 0
+        expr: max by (job) (llmgw_problems{kind="hold_draining"}) > 0
         for: 1h
         labels: {severity: warning}
         annotations:
@@ -120,7 +129,7 @@ groups:
           summary: "Slurm has had nodes in the phase {{ $labels.phase }} for an hour"
           description: "`llmgw ctl slurm status` says what they wait for."
       - alert: LlmgwSlurmSetupFailing
-        expr: max by (job) (llmgw_slurm_errors) > 0
+        expr: max by (job) (llmgw_problems{kind="slurm_failed"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -144,7 +153,7 @@ groups:
           summary: Changes are stored, but no workflow takes them up
           description: Temporal is probably down. See the server's log.
       - alert: LlmgwRestoreWaiting
-        expr: max by (job) (llmgw_restore_waiting) > 0
+        expr: max by (job) (llmgw_problems{kind="restore_waiting"}) > 0
         for: 10m
         labels: {severity: critical}
         annotations:
@@ -157,6 +166,16 @@ groups:
         annotations:
           summary: "A {{ $labels.kind }} operation has failed in the last 30 minutes"
           description: "`llmgw ctl events --kind system --since 1h` says why."
+      - alert: LlmgwNeedsAttention
+        # The kinds that no other alert tells of. It takes its severity from the list.
+        expr: |
+          max by (job, kind, severity) (
+            llmgw_problems{kind=~"weights_lost|drain_blocked|hold_relabelled|location_clash|engine_failed|operation_asks"}
+          ) > 0
+        for: 15m
+        annotations:
+          summary: "Something needs attention: {{ $labels.kind }}"
+          description: "`llmgw ctl status` says what, and how to mend it."
       - alert: LlmgwCertificateNotRenewed
         expr: min by (job, role) (llmgw_certificate_expiry_timestamp_seconds{role!="authority"}) - time() < 7 * 86400
         for: 10m

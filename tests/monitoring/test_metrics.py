@@ -71,6 +71,11 @@ def test_the_figures_are_those_of_the_store(filled):
         "domain_held": {"rack:r2": 1},
         "slurm_nodes": {"lending": 1, "unknown": 1},
         "operation_failures_total": {"InstallEngine": 1},
+        "problems": {
+            "model_unplaced critical": 1,
+            "node_silent critical": 1,
+            "node_unhealthy critical": 1,
+        },
     }
     assert {name: above_zero(found[name]) for name in expected} == expected
     buckets = found["time_to_first_token_seconds_bucket"]

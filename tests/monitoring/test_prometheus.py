@@ -180,10 +180,19 @@ HEALTHY = {
     'llmgw_slurm_nodes{phase="reclaiming"}': held(1),
     EXPIRY + '{role="node"}': held(15 * DAY),
     EXPIRY + '{role="authority"}': held(900 * DAY),
-    "llmgw_gateways{}": held(1),
+    'llmgw_problems{kind="gateway_silent",severity="critical"}': held(0),
+    'llmgw_problems{kind="last_replica",severity="warning"}': held(1),
     "up{}": held(1),
 }
+
+
+def problem(kind, severity="critical"):
+    return {f'llmgw_problems{{kind="{kind}",severity="{severity}"}}': held(1)}
+
+
 TROUBLES = {
+    "LlmgwLastReplicaDraining": problem("last_replica"),
+    "LlmgwNeedsAttention": problem("weights_lost"),
     "LlmgwModelDown": {SERVING: held(0)},
     "LlmgwEndpointsDown": {'llmgw_endpoints{model="far",state="down"}': held(1)},
     "LlmgwModelDegraded": {SERVING: held(1)},
@@ -191,18 +200,18 @@ TROUBLES = {
     "LlmgwRequestsFailing": {'llmgw_requests_total{model="m",outcome="failed"}': rising(6)},
     "LlmgwFirstTokenSlow": {FIRST_TOKEN + '{model="m",le="10.0"}': rising(90)},
     "LlmgwQueueStanding": {'llmgw_queue_depth{model="m"}': held(1)},
-    "LlmgwNoGateway": {"llmgw_gateways{}": held(0)},
-    "LlmgwGatewayOutOfDate": {"llmgw_gateways_out_of_date{}": held(1)},
-    "LlmgwNodesSilent": {'llmgw_nodes{state="lost"}': held(1)},
-    "LlmgwNodesUnhealthy": {'llmgw_claimed_nodes{owner="health"}': held(1)},
+    "LlmgwNoGateway": problem("gateway_silent"),
+    "LlmgwGatewayOutOfDate": problem("gateway_out_of_date"),
+    "LlmgwNodesSilent": problem("node_silent"),
+    "LlmgwNodesUnhealthy": problem("node_unhealthy"),
     "LlmgwNodeExporterDown": {'up{job="llmgw-nodes",node="gpu01"}': held(0)},
     "LlmgwDomainOverCap": {'llmgw_domain_power_watts{domain="rack:r1"}': held(10001)},
-    "LlmgwHoldStillDraining": {'llmgw_holds{state="draining"}': held(1)},
+    "LlmgwHoldStillDraining": problem("hold_draining", "warning"),
     "LlmgwSlurmHandoverStuck": {'llmgw_slurm_nodes{phase="lending"}': held(1)},
-    "LlmgwSlurmSetupFailing": {"llmgw_slurm_errors{}": held(1)},
+    "LlmgwSlurmSetupFailing": problem("slurm_failed", "warning"),
     "LlmgwServerDown": {'up{job="llmgw",instance="c"}': held(0)},
     "LlmgwOperationsStalled": {"llmgw_operations_waiting{}": held(1)},
-    "LlmgwRestoreWaiting": {"llmgw_restore_waiting{}": held(1)},
+    "LlmgwRestoreWaiting": problem("restore_waiting"),
     "LlmgwOperationsFailing": {'llmgw_operation_failures_total{kind="OnboardNode"}': "0x60 1x9"},
     "LlmgwCertificateNotRenewed": {EXPIRY + '{role="node"}': held(6 * DAY)},
     "LlmgwAuthorityEnding": {EXPIRY + '{role="authority"}': held(80 * DAY)},

@@ -1,4 +1,4 @@
-"""Slurm, operations and certificates."""
+"""What needs attention, Slurm, operations and certificates."""
 
 from collections.abc import Iterator
 from typing import get_args
@@ -7,11 +7,13 @@ from prometheus_client import Metric
 from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import counter, gauge, single, tally
+from llmgw.control.attention import checks
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import Phase
+from llmgw.proto.views import ProblemKind, Severity
 from llmgw.security.identity import Role
 from llmgw.store import certificates, failures, nodes, operations, servers, slurm
 
@@ -31,6 +33,7 @@ RETIRED_AFTER = 7 * 86400.0
 
 
 def measure(db: Connection, cluster: Cluster, seen: Snapshot) -> Iterator[Metric]:
+    yield _problems(seen)
     yield from _slurm(db)
     failed = dict.fromkeys(ENDING_KINDS, 0) | failures.by_kind(db)
     yield counter("operation_failures", "Operations that failed.", "kind", failed)
@@ -43,6 +46,12 @@ def measure(db: Connection, cluster: Cluster, seen: Snapshot) -> Iterator[Metric
         "role",
         {"authority": cluster.authority.expires_at} | _expiries(db, seen.now, cluster.store.shared),
     )
+
+
+def _problems(seen: Snapshot) -> Metric:
+    found = ((each.severity, each.kind) for each in checks.problems(seen) for _ in each.names)
+    counts = tally(found, get_args(Severity), get_args(ProblemKind))
+    return gauge("problems", "What needs attention. Each node counts by itself.", "severity kind", counts)
 
 
 def _slurm(db: Connection) -> Iterator[Metric]:
