@@ -10,7 +10,7 @@ from temporalio.api.workflowservice import v1 as api
 
 from llmgw import __version__
 from llmgw.clients.channel import dial
-from llmgw.host.inventory import Pace
+from llmgw.host.inventory import Intervals
 from llmgw.proto import agent_api, calls
 from llmgw.proto.calls import NAMESPACE, ShardLaunch, ShardStop, node_queue
 from llmgw.proto.maintenance import CONFIRM_EMPTY, Leftovers
@@ -124,7 +124,7 @@ class Node:
         wait = random.uniform(0, REPORT_EVERY)
         while True:
             began, shards, earlier = clock(), dict(self.shards), load
-            load = _LOADS[int(began / Pace.gpus + phase) % len(_LOADS)]
+            load = _LOADS[int(began / Intervals.gpus + phase) % len(_LOADS)]
             report = NodeReport(
                 load=None if load is earlier else load,
                 shards=None if shards == sent else shards,

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from llmgw.artifacts.cache import WrongDigest
+from llmgw.artifacts.transfer import WrongDigest
 from llmgw.proto.calls import REFUSED, Call, In, Out
 from llmgw.proto.files import OnTransfer, Transfer
 from llmgw.util.errors import LlmgwError, Refused, Unavailable

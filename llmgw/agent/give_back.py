@@ -8,11 +8,11 @@ from itertools import chain
 import grpc
 
 from llmgw.agent.context import AgentContext
-from llmgw.artifacts.cache import read_file
 from llmgw.clients.channel import dial_blocking
 from llmgw.proto import agent_api
 from llmgw.proto.files import Blob
 from llmgw.util.errors import LlmgwError
+from llmgw.util.files import read_file
 from llmgw.util.tasks import off_loop
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def give_back(context: AgentContext, blob: Blob) -> None:
         with dial_blocking(context.server, context.credentials) as channel:
             send: grpc.StreamUnaryMultiCallable[bytes, bytes] = channel.stream_unary(agent_api.GIVE_BACK)
             try:
-                send(chain([blob.sha256.encode()], read_file(context.cache.path(blob.sha256), 0)))
+                send(chain([blob.sha256.encode()], read_file(context.cache.path(blob.sha256))))
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.NOT_FOUND:
                     raise

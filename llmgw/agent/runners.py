@@ -13,6 +13,7 @@ import psutil
 from pydantic import ValidationError
 
 from llmgw.agent.ledger import Entry, Ledger
+from llmgw.host.machine import is_alive
 from llmgw.proto.reports import ShardReport
 from llmgw.proto.runner import LOCK_FILE, SPEC_FILE, STATUS_FILE, RunnerSpec, RunnerStatus
 from llmgw.runner.leftovers import kill_leftover, kill_strays
@@ -209,7 +210,7 @@ class Runners:
     def _end(self, replica: str, first: signal.Signals, patience: float, tick: Callable[[], None]) -> None:
         deadline, sent = time.monotonic() + patience, None
         runners = self._processes(replica)
-        while (runners := [each for each in runners if _runs(each)]) or self.alive(replica):
+        while (runners := [each for each in runners if is_alive(each)]) or self.alive(replica):
             number = first if time.monotonic() < deadline else signal.SIGKILL
             if number != sent:
                 for each in runners:
@@ -234,10 +235,3 @@ class Runners:
                     process.send_signal(0)
                     found.append(process)
         return found
-
-
-def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -11,10 +11,11 @@ from pydantic import Field
 
 from llmgw import __version__
 from llmgw.artifacts import bundle_source, child, conda
-from llmgw.artifacts.cache import Cache, explained, key_of
+from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob, OnTransfer
+from llmgw.util.files import explained
 
 # Wheels expect the C++ library of the system, and a bare one need not have it.
 PYTHON = ["python 3.12.*", "libstdcxx"]
@@ -78,14 +79,14 @@ def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
         try:
             bases = (entry.base for entry in _entries(cache, platform) if entry.base.key == base_key)
             if not (base := next((b for b in bases if cache.gather([b.blob], on_transfer)), None)):
-                cache.need_space(_BUILD_ROOM, "building the bundle")
+                cache.space.need(_BUILD_ROOM, "building the bundle")
                 lock = conda.fetch(cache, PYTHON, platform, on_transfer)
                 conda.install(cache, lock, work / "python", on_transfer)
                 what = f"gathering the bundle's packages for {platform}"
                 made = child.run(_CHILD, request | {"do": "base", **needs}, what, on_transfer)
                 base = _Base(key=base_key, **made)
                 _record(cache, platform, _Entry(source=source, base=base))
-            cache.need_space(base.blob.size, "the bundle")
+            cache.space.need(base.blob.size, "the bundle")
             what = f"packing the bundle for {platform}"
             made = child.run(_CHILD, request | {"do": "whole", "base": base.blob.sha256}, what, on_transfer)
         finally:

@@ -1,9 +1,7 @@
 """The process that gathers, compiles and packs a bundle."""
 
-import errno
 import gzip
 import os
-import re
 import shutil
 import subprocess
 import tarfile
@@ -13,13 +11,13 @@ from typing import Any, BinaryIO
 
 from llmgw.artifacts import bundle_source, bundle_trim, child
 from llmgw.artifacts.bundle_source import SITE
-from llmgw.artifacts.cache import CHUNK, Cache
-from llmgw.artifacts.conda import DEFAULT_GLIBC
+from llmgw.artifacts.cache import Cache
+from llmgw.artifacts.conda import DEFAULT_GLIBC, MACHINES
 from llmgw.proto.files import OnTransfer
 from llmgw.util.errors import Refused, Unavailable
-from llmgw.util.files import explain
+from llmgw.util.files import CHUNK, read_file
+from llmgw.util.linux import die_with_parent
 
-_MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
 # Fixed, so that the same files give the same archive; and in the past, so that tar warns of no clock.
 _MODIFIED = 1_700_000_000
 _DISK_BLOCK = 4096
@@ -34,25 +32,14 @@ def _install_wheels(request: dict[str, Any], work: Path, prefix: Path) -> None:
         (work / f"{name}.txt").write_text("\n".join(request[name]))
     command = [find_uv_bin(), "pip", "install", "--quiet", "--color=never", "--cache-dir=uv"]
     command += ["--python", request["python"], "--target", str(prefix / SITE), "--only-binary=:all:"]
-    command += [f"--python-platform={_MACHINES[platform]}-manylinux_{DEFAULT_GLIBC.replace('.', '_')}"]
+    command += [f"--python-platform={MACHINES[platform]}-manylinux_{DEFAULT_GLIBC.replace('.', '_')}"]
     command += ["--link-mode=hardlink", "-r", "required.txt", "-c", "pins.txt"]
-    done = subprocess.run(
-        command,
-        cwd=work,
-        env=child.uv_environment(),
-        capture_output=True,
-        text=True,
-        preexec_fn=child.die_with_parent,
-    )
+    done = child.program(command, work, child.uv_environment())
     if done.returncode == 0:
         # Where the `uv` package looks for it.
         (prefix / SITE / "bin" / "uv").replace(prefix / "bin" / "uv")
         return
-    lines = [line for line in done.stderr.splitlines() if not line.startswith("warning:")]
-    said = re.sub(r"//[^/@\s]*@", "//", " ".join(" ".join(lines).split()))[:600]
-    for code in (errno.ENOSPC, errno.EDQUOT):
-        if f"(os error {code})" in said:
-            raise explain(OSError(code, os.strerror(code)), work)
+    said = child.uv_message(done.stdout, work)
     if "No solution found" in said:
         raise Refused(
             f"the package index lacks a wheel that llmgw needs on {platform}: {said}; "
@@ -74,9 +61,7 @@ def _compile(python: str, root: Path, invalidation: str) -> None:
     for index in range(count):
         listing = root.with_name(f"sources-{index}.txt")
         listing.write_text("\n".join(sources[index::count]))
-        running.append(
-            subprocess.Popen([*command, "-i", listing], cwd=root, preexec_fn=child.die_with_parent)
-        )
+        running.append(subprocess.Popen([*command, "-i", listing], cwd=root, preexec_fn=die_with_parent))
     # Status 1 is a file that does not compile, such as a template. It is left to fail if it is ever imported.
     if min(process.wait() for process in running) < 0:
         raise Unavailable(
@@ -99,9 +84,7 @@ def _tar(root: Path, paths: list[Path]) -> Iterator[bytes]:
             entry.mode = 0o755 if status.st_mode & 0o100 or path.parent == root / "bin" else 0o644
         yield entry.tobuf(tarfile.GNU_FORMAT)
         if entry.size:
-            with path.open("rb") as file:
-                while chunk := file.read(CHUNK):
-                    yield chunk
+            yield from read_file(path)
             yield bytes(-entry.size % tarfile.BLOCKSIZE)
 
 

@@ -11,11 +11,12 @@ from pydantic import ValidationError
 from llmgw import __version__
 from llmgw.artifacts import conda, web
 from llmgw.artifacts.bundle import Bundle, build
-from llmgw.artifacts.cache import CHUNK, Cache, EndedEarly, WrongDigest, explained, key_of
+from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.progress import Meter, with_heartbeats
+from llmgw.artifacts.transfer import EndedEarly, WrongDigest
 from llmgw.proto.files import OnTransfer
 from llmgw.util.errors import NotFound, Refused, Unavailable
-from llmgw.util.files import write_atomic
+from llmgw.util.files import explained, read_file, write_atomic
 
 _DESCRIPTION_LIMIT = 2**16
 
@@ -83,10 +84,7 @@ def _read(path: Path, offset: int = 0) -> Iterator[bytes]:
     with explained(path):
         if not path.is_file():
             raise NotFound(f"there is no file {path.name}")
-        with path.open("rb") as file:
-            file.seek(offset)
-            while chunk := file.read(CHUNK):
-                yield chunk
+    yield from read_file(path, offset)
 
 
 def _from_folder(cache: Cache, platform: str, releases: str, on_transfer: OnTransfer) -> Bundle:

@@ -6,8 +6,8 @@ from importlib import metadata
 from pathlib import Path
 
 import llmgw
-from llmgw.artifacts.cache import explained
 from llmgw.util.errors import Refused
+from llmgw.util.files import explained
 
 SITE = "lib/python3.12/site-packages"
 PACKAGE = Path(llmgw.__file__).parent

@@ -1,11 +1,11 @@
 """Cuts a prefix down to what runs llmgw, and frees it of the folder that it was installed in."""
 
 import re
-import shutil
 import struct
 from pathlib import Path
 
 from llmgw.artifacts.bundle_source import SITE
+from llmgw.util.files import remove
 
 _STDLIB = SITE.rpartition("/")[0]
 _KEPT = {"": {"bin", "lib", "ssl"}, "bin": {"python", "python3", "python3.12", "uv"}, "ssl": {"cacert.pem"}}
@@ -22,21 +22,14 @@ _UNUSED = [
 _ELF = b"\x7fELF\x02\x01"  # 64-bit and little-endian, as both platforms are.
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 def trim(prefix: Path) -> None:
     for folder, kept in _KEPT.items():
         for path in list((prefix / folder).iterdir()):
             if path.name not in kept:
-                _remove(path)
+                remove(path)
     for pattern in _UNUSED:
         for path in list(prefix.glob(pattern)):
-            _remove(path)
+            remove(path)
     _drop_unused_libraries(prefix)
     for path in list(prefix.rglob("*")):
         if path.is_file() and not path.is_symlink() and not path.is_relative_to(prefix / SITE):
@@ -61,7 +54,7 @@ def _drop_unused_libraries(prefix: Path) -> None:
             names = [name.decode() for name in re.findall(rb"lib[\w+.-]{1,40}\.so[.0-9]*(?=\0)", content)]
         pending += [unused.pop(name) for name in names if name in unused]
     for path in unused.values():
-        _remove(path)
+        remove(path)
 
 
 def _stripped(content: bytes) -> bytes:

@@ -4,48 +4,34 @@ No name or note holds an absolute path, so the folder can be shared, or copied t
 """
 
 import errno
-import fcntl
 import hashlib
 import json
 import logging
 import os
 import re
-import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from functools import partial as bind
 from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from llmgw.artifacts import digests
-from llmgw.artifacts.progress import Meter, read_ahead, with_heartbeats
+from llmgw.artifacts import digests, transfer
+from llmgw.artifacts.progress import Meter
+from llmgw.artifacts.transfer import EndedEarly, ReadFrom, WrongDigest
 from llmgw.host.disk_space import DiskSpace
 from llmgw.proto.files import Blob, OnTransfer, Transfer
-from llmgw.util.errors import BadInput, Unavailable
-from llmgw.util.files import explain, private_dir, write_atomic
+from llmgw.util.errors import BadInput
+from llmgw.util.files import exclusive, explained, private_dir, read_file, size_of, write_atomic
 
 log = logging.getLogger(__name__)
 
-CHUNK = 2**20
-FLUSH_EVERY = 64 * 2**20
 _PRIVATE = ("blobs", "partial", "damaged", "notes", "building", "clusters")
 """Folders that only the cache's owner may enter. An engine reads its files through links that are made for it."""
 
-ReadFrom = Callable[[int], Iterable[bytes]]
-"""Gives a file's bytes from an offset on."""
-
 _Note = TypeVar("_Note", bound=BaseModel)
-
-
-class WrongDigest(Unavailable):
-    """A file arrived whole, and is not the one that was asked for."""
-
-
-class EndedEarly(Unavailable):
-    """A source came to its end before the file did."""
 
 
 def default_root(configured: Path | None) -> Path:
@@ -64,38 +50,6 @@ def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-@contextmanager
-def explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise explain(error, path) from error
-
-
-@contextmanager
-def exclusive(path: Path, beat: Callable[[], None]) -> Iterator[None]:
-    """Excludes other threads and processes, and calls `beat` for as long as it waits."""
-    with explained(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        while True:
-            with explained(path), suppress(BlockingIOError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            beat()
-            time.sleep(0.02)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _size(path: Path) -> int | None:
-    with explained(path), suppress(FileNotFoundError):
-        return path.stat().st_size
-    return None
-
-
 def _close(folder: Path) -> None:
     try:
         if folder.stat().st_mode & 0o077:
@@ -110,13 +64,6 @@ def _inode(path: Path) -> int | None:
     with suppress(FileNotFoundError):
         return path.stat().st_ino
     return None
-
-
-def read_file(path: Path, offset: int) -> Iterator[bytes]:
-    with explained(path), path.open("rb") as file:
-        file.seek(offset)
-        while chunk := file.read(CHUNK):
-            yield chunk
 
 
 class Cache:
@@ -136,12 +83,14 @@ class Cache:
 
     def has(self, blob: Blob) -> bool:
         """Goes by the size alone. `verify` reads the file."""
-        return _size(self.path(blob.sha256)) == blob.size
+        return size_of(self.path(blob.sha256)) == blob.size
 
     def verify(self, blobs: Iterable[Blob], on_transfer: OnTransfer) -> list[Blob]:
         """Reads the blobs, moves the damaged ones to `damaged/`, and returns those that are then missing."""
         wanted = list(blobs)
-        here = {self.path(blob.sha256): blob for blob in wanted if _size(self.path(blob.sha256)) is not None}
+        here = {
+            self.path(blob.sha256): blob for blob in wanted if size_of(self.path(blob.sha256)) is not None
+        }
         total = sum(blob.size for blob in here.values())
         with explained(self.root):
             inodes = {path: _inode(path) for path in here}
@@ -165,7 +114,7 @@ class Cache:
 
     def pull(self, sha256: str, name: str, on_transfer: OnTransfer) -> bool:
         """Whether a copy elsewhere gave the file. A server among several asks the others too."""
-        if self.kept is None or (size := _size(self.kept.path(sha256))) is None:
+        if self.kept is None or (size := size_of(self.kept.path(sha256))) is None:
             return False
         blob = Blob(name=name, size=size, sha256=sha256)
         if self.kept.verify([blob], on_transfer):
@@ -193,7 +142,7 @@ class Cache:
         """How many of the blob's bytes are here, those of an unfinished transfer included."""
         if self.has(blob):
             return blob.size
-        return min(_size(self.root / "partial" / blob.sha256) or 0, blob.size)
+        return min(size_of(self.root / "partial" / blob.sha256) or 0, blob.size)
 
     def space_for(self, blobs: Iterable[Blob], what: str) -> AbstractContextManager[None]:
         """Books the space that the blobs still need, and keeps them from eviction meanwhile."""
@@ -222,15 +171,17 @@ class Cache:
         with self.space_for([blob], blob.name), self.lock(blob.sha256, wait):
             if not self.has(blob):
                 partial = self.folder("partial") / blob.sha256
-                resumed = self.held(blob) > 0
                 # A power cut can leave a partial file with wrong bytes, which is no fault of the source.
-                if not self._fill(partial, blob, read_from, meter) and not (
-                    resumed and self._fill(partial, blob, read_from, meter)
-                ):
+                attempts = 2 if self.held(blob) else 1
+                for _ in range(attempts):
+                    if transfer.complete(partial, blob, read_from, meter, self.space):
+                        break
+                else:
                     raise WrongDigest(
                         f"{blob.name} arrived with the wrong sha256 digest and was discarded; "
                         "if this happens again, its source or a proxy on the way is damaged"
                     )
+                transfer.flush(partial, meter.beat, self.root)
                 self._publish(partial, blob.sha256)
         meter.done = blob.size
         meter.report()
@@ -242,47 +193,10 @@ class Cache:
             return self.write(blob, read_from, on_transfer)
         return self.write(blob, read_from, on_transfer)
 
-    def _fill(self, partial: Path, blob: Blob, read_from: ReadFrom, meter: Meter) -> bool:
-        """Completes the partial file. Removes it and returns False if it is not the blob."""
-        with explained(self.root):
-            partial.touch()
-        meter.done = flushed = offset = _size(partial) or 0
-        wrote = self.space.watch(blob.name)
-        meter.report()
-        digest = self._hash(partial, meter.beat)
-        if offset < blob.size:
-            with explained(self.root):
-                # Unbuffered, so that all that was reported as done outlives `kill -9`.
-                file = partial.open("ab", buffering=0)
-            with file, closing(read_ahead(lambda: read_from(offset), meter.beat)) as chunks:
-                for chunk in chunks:
-                    digest.update(chunk)
-                    if meter.done + len(chunk) > blob.size:
-                        break
-                    with explained(self.root):
-                        rest = memoryview(chunk)
-                        while rest:
-                            rest = rest[file.write(rest) :]
-                    wrote(len(chunk))
-                    meter.add(len(chunk))
-                    if meter.done - flushed >= FLUSH_EVERY:
-                        # Starts writing these pages out, so that the disk works during the transfer and not
-                        # after it. Being dirty, they stay cached for the engine that is about to load them.
-                        os.posix_fadvise(file.fileno(), flushed, meter.done - flushed, os.POSIX_FADV_DONTNEED)
-                        flushed = meter.done
-                else:
-                    if meter.done < blob.size:
-                        raise EndedEarly(f"{blob.name} ended after {meter.done} of {blob.size} bytes")
-        if digest.hexdigest() == blob.sha256 and _size(partial) == blob.size:
-            self._sync(partial, meter.beat)
-            return True
-        partial.unlink()
-        return False
-
     def adopt(self, file: Path, name: str, beat: Callable[[], None]) -> Blob:
         """Moves in a file that was made inside the cache's folder."""
-        blob = Blob(name=name, size=_size(file) or 0, sha256=self._hash(file, beat).hexdigest())
-        self._sync(file, beat)
+        blob = Blob(name=name, size=size_of(file) or 0, sha256=transfer.digest_of(file, beat).hexdigest())
+        transfer.flush(file, beat, self.root)
         self._publish(file, blob.sha256)
         return blob
 
@@ -293,32 +207,11 @@ class Cache:
                 write_atomic(self.folder("blobs") / blob.sha256, content, 0o644)
         return blob
 
-    def _hash(self, path: Path, beat: Callable[[], None]) -> "hashlib._Hash":
-        digest = hashlib.sha256()
-        with explained(self.root), path.open("rb") as file:
-            while chunk := file.read(CHUNK):
-                digest.update(chunk)
-                beat()
-        return digest
-
-    def _sync(self, path: Path, beat: Callable[[], None]) -> None:
-        """A blob's bytes must reach the disk before its name does."""
-
-        def sync() -> None:
-            with explained(self.root), path.open("rb") as file:
-                os.fsync(file.fileno())
-
-        # Flushing gigabytes to a slow disk can outlast a heartbeat's timeout.
-        with_heartbeats(sync, beat)
-
     def _publish(self, file: Path, sha256: str) -> None:
         with explained(self.root):
             file.chmod(0o644)
             file.replace(self.folder("blobs") / sha256)
             (self.root / "damaged" / sha256).unlink(missing_ok=True)
-
-    def need_space(self, size: int, what: str) -> None:
-        self.space.need(size, what)
 
     def folder(self, *names: str) -> Path:
         path = self.root.joinpath(*names)
@@ -334,10 +227,8 @@ class Cache:
             for name in _PRIVATE:
                 _close(self.root / name)
 
-    @contextmanager
-    def lock(self, key: str, beat: Callable[[], None]) -> Iterator[None]:
-        with exclusive(self.root / "locks" / key, beat):
-            yield
+    def lock(self, key: str, beat: Callable[[], None]) -> AbstractContextManager[None]:
+        return exclusive(self.root / "locks" / key, beat)
 
     def recall(self, kind: str, key: str, model: type[_Note]) -> _Note | None:
         """A note, or None if it is missing or damaged: all that a note says can be worked out again."""

@@ -1,27 +1,26 @@
 """Runs heavy work in a process of its own, so that daemons stay small and the work can be cancelled."""
 
-import ctypes
+import errno
 import json
 import os
-import select
-import signal
+import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import certifi
 
-from llmgw.artifacts.progress import BEAT_SECONDS
+from llmgw.artifacts.progress import read_ahead
 from llmgw.proto.files import OnTransfer, Transfer
 from llmgw.util.errors import BadInput, LlmgwError, NotFound, Refused, Unavailable
 from llmgw.util.files import explain
+from llmgw.util.linux import checked, die_with_parent, libc
 
 _ERRORS: dict[str, type[LlmgwError]] = {
     kind.__name__: kind for kind in (Refused, BadInput, NotFound, Unavailable, LlmgwError)
 }
-PR_SET_PDEATHSIG = 1
 MFD_CLOEXEC = 1
 CA_STORES = ("ssl/certs/*", "ssl/*.pem", "pki/tls/certs/*", "pki/ca-trust/extracted/pem/*")
 """Under /etc."""
@@ -29,10 +28,7 @@ CA_STORES = ("ssl/certs/*", "ssl/*.pem", "pki/tls/certs/*", "pki/ca-trust/extrac
 
 def _in_memory() -> BinaryIO:
     # conda-forge's Python, which nodes and some servers run, is built without `os.memfd_create`.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"llmgw", MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return os.fdopen(descriptor, "w+b")
+    return os.fdopen(checked(libc.memfd_create(b"llmgw", MFD_CLOEXEC)), "w+b")
 
 
 def _environment() -> dict[str, str]:
@@ -46,7 +42,11 @@ def _environment() -> dict[str, str]:
 def run(module: str, request: dict[str, Any], what: str, on_transfer: OnTransfer) -> Any:
     """Returns what the module's `serve` handler returns, or raises the refusal that it raised."""
     latest = Transfer(what=what)
-    on_transfer(latest)
+
+    def beat() -> None:
+        on_transfer(latest)
+
+    beat()
     # In memory, because a full disk is one of the faults to be reported.
     with _in_memory() as asked, _in_memory() as errors:
         asked.write(json.dumps(request).encode())
@@ -57,24 +57,19 @@ def run(module: str, request: dict[str, Any], what: str, on_transfer: OnTransfer
         with subprocess.Popen(
             command, stdin=asked, stdout=subprocess.PIPE, stderr=errors, env=_environment(), process_group=0
         ) as process:
-            assert process.stdout is not None
-            poller = select.poll()
-            poller.register(process.stdout, select.POLLIN)
-            pending = b""
             try:
-                while True:
-                    if poller.poll(BEAT_SECONDS * 1000):
-                        if not (chunk := os.read(process.stdout.fileno(), 2**16)):
-                            process.wait()
-                            break
-                        *lines, pending = (pending + chunk).split(b"\n")
-                        for message in map(json.loads, lines):
-                            if "result" in message:
-                                return message["result"]
-                            if "error" in message:
-                                raise _ERRORS[message["kind"]](message["error"])
-                            latest = Transfer.model_validate(message)
-                    on_transfer(latest)
+                for line in read_ahead(lambda: process.stdout or (), beat):
+                    # A child that is killed may leave half a line.
+                    if not line.endswith(b"\n"):
+                        continue
+                    message = json.loads(line)
+                    if "result" in message:
+                        return message["result"]
+                    if "error" in message:
+                        raise _ERRORS[message["kind"]](message["error"])
+                    latest = Transfer.model_validate(message)
+                    beat()
+                process.wait()
             finally:
                 process.kill()
         if process.returncode < 0:
@@ -86,10 +81,6 @@ def run(module: str, request: dict[str, Any], what: str, on_transfer: OnTransfer
         raise Refused(f"{what} failed: {last[:500]}")
 
 
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
 def uv_environment() -> dict[str, str]:
     # The system's CA store, which is what knows a proxy that inspects TLS. Older uvs read the second name.
     settings = {"UV_SYSTEM_CERTS": "1", "UV_NATIVE_TLS": "1", "UV_HTTP_TIMEOUT": "120"}
@@ -98,6 +89,22 @@ def uv_environment() -> dict[str, str]:
     if extra := os.environ.get("PIP_EXTRA_INDEX_URL"):
         settings["UV_EXTRA_INDEX_URL"] = extra
     return settings | dict(os.environ)
+
+
+def raise_disk_fault(said: str, place: Path, codes: Iterable[int] = (errno.ENOSPC, errno.EDQUOT)) -> None:
+    """uv and rattler report a full disk as they do a dead network, with the cause only in their text."""
+    for code in codes:
+        if f"(os error {code})" in said:
+            raise explain(OSError(code, os.strerror(code)), place)
+
+
+def uv_message(output: str, place: Path) -> str:
+    """Why uv failed, on one line and with no password. Raises if the disk that holds `place` is full."""
+    lines = [line for line in output.splitlines() if not line.startswith("warning:")]
+    # Also without the markers that uv repeats after each name.
+    said = re.sub(r"(?<=//)[^/@\s]*@|\{[^{}]*\}", "", " ".join(" ".join(lines).split()))
+    raise_disk_fault(said, place)
+    return said if len(said) <= 900 else f"{said[:450]} ... {said[-450:]}"
 
 
 def program(

@@ -2,22 +2,23 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from llmgw.artifacts import child
-from llmgw.artifacts.cache import Cache, exclusive, explained, key_of
+from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.progress import Meter
 from llmgw.proto.base import Message
 from llmgw.proto.files import CondaLock, OnTransfer
 from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
-from llmgw.util.files import write_atomic
+from llmgw.util.files import exclusive, explained, remove, write_atomic
 
 DEFAULT_GLIBC = "2.28"
 CHANNEL = "conda-forge"
 
-_PLATFORMS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
+"""Each platform, and the name that `uname` and wheels have for it."""
+_PLATFORMS = {machine: platform for platform, machine in MACHINES.items()}
 _CHILD = "llmgw.artifacts.conda_child"
 _MARK = ".llmgw-installed"
 
@@ -166,10 +167,7 @@ def _clear(prefix: Path) -> None:
         raise Refused(f"{prefix} holds files that llmgw did not install; move them away")
     (prefix / _MARK).write_bytes(b"")
     for entry in found:
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink()
+        remove(entry)
 
 
 def tool(cache: Cache, specs: list[str], on_transfer: OnTransfer) -> Path:

@@ -1,10 +1,8 @@
 """The process in which rattler solves and installs."""
 
 import asyncio
-import ctypes
 import errno
 import json
-import os
 import shutil
 from pathlib import Path
 from typing import Any, cast
@@ -16,18 +14,13 @@ from llmgw.artifacts import child
 from llmgw.artifacts.cache import Cache
 from llmgw.proto.files import Blob, CondaLock, CondaPackage, OnTransfer
 from llmgw.util.errors import BadInput, NotFound, Refused, Unavailable
-from llmgw.util.files import explain
+from llmgw.util.linux import sync_file_system
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 def _causes(error: Exception) -> str:
     return " ".join(str(error).split())[:600]
-
-
-def _refuse_if_local(error: Exception, place: Path) -> None:
-    """rattler reports a full disk as it does a dead network, with the cause only in its text."""
-    for code in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-        if f"(os error {code})" in str(error):
-            raise explain(OSError(code, os.strerror(code)), place) from error
 
 
 async def _solve(request: dict[str, Any]) -> CondaLock:
@@ -55,7 +48,7 @@ async def _solve(request: dict[str, Any]) -> CondaLock:
             f"{_causes(error)}"
         ) from error
     except exceptions.GatewayError as error:
-        _refuse_if_local(error, Path(request["repodata"]))
+        child.raise_disk_fault(str(error), Path(request["repodata"]), _DISK_FAULTS)
         raise Unavailable(
             f"cannot get conda-forge's index: {_causes(error)}; check the network and HTTPS_PROXY, "
             "or copy in a cache that `llmgw prefetch` filled"
@@ -109,11 +102,11 @@ async def _install(request: dict[str, Any]) -> None:
         )
     except (exceptions.InstallerError, exceptions.IoError) as error:
         fuller = min(cache.root, prefix, key=lambda place: shutil.disk_usage(place).free)
-        _refuse_if_local(error, fuller)
+        child.raise_disk_fault(str(error), fuller, _DISK_FAULTS)
         raise Refused(f"cannot install into {prefix}: {_causes(error)}") from error
     shutil.rmtree(archives)
     # Otherwise a power cut could leave the mark of a whole install on files that never reached the disk.
-    ctypes.CDLL(None).syncfs(os.open(prefix, os.O_RDONLY))
+    sync_file_system(prefix)
 
 
 def _handle(request: dict[str, Any], _: OnTransfer) -> object:

@@ -10,8 +10,9 @@ from typing import Literal
 
 from llmgw.artifacts import conda, web
 from llmgw.artifacts import github as releases
-from llmgw.artifacts.cache import Cache, WrongDigest
+from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.progress import Meter, with_heartbeats
+from llmgw.artifacts.transfer import WrongDigest
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.util.errors import BadInput, Refused, did_you_mean

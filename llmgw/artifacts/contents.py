@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from llmgw.artifacts.cache import Cache, explained, key_of
+from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.layout import FileSet
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
+from llmgw.util.files import explained
 
 _KIND = "contents"
 DIGEST = re.compile(r"\b[0-9a-f]{64}\b")

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-_CHUNK = 2**20
+from llmgw.util.files import CHUNK
+
 _MOST_THREADS = 8
 _BEAT_SECONDS = 0.2
 
@@ -28,7 +29,7 @@ def damaged(files: Mapping[Path, str], progress: Callable[[int], None]) -> list[
         digest = hashlib.sha256()
         try:
             with path.open("rb", buffering=0) as file:
-                while chunk := file.read(_CHUNK):
+                while chunk := file.read(CHUNK):
                     if abandoned.is_set():
                         raise _Abandoned
                     digest.update(chunk)

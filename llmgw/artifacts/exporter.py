@@ -6,10 +6,11 @@ import zlib
 
 from llmgw.artifacts import conda
 from llmgw.artifacts import github as releases
-from llmgw.artifacts.cache import Cache, explained
+from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.util.errors import Refused
+from llmgw.util.files import explained
 
 VERSION = "1.12.1"
 REPOSITORY = "prometheus/node_exporter"

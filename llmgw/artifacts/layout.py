@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from llmgw.artifacts import file_kinds
-from llmgw.artifacts.cache import Cache, exclusive, explained
+from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.tree import open_regular, plain_name
 from llmgw.proto.base import Message
 from llmgw.proto.weights import Adapter, ServedFiles, ServedWeights, Source, SourceFile, Weights
 from llmgw.util.errors import BadInput, NotFound, Unavailable
+from llmgw.util.files import exclusive, explained
 
 SPLIT = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})\.gguf")
 

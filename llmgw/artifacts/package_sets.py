@@ -17,13 +17,13 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from llmgw.artifacts import child, web, wheels
 from llmgw.artifacts.cache import Cache, key_of
+from llmgw.artifacts.conda import MACHINES
 from llmgw.artifacts.progress import Meter, read_ahead, with_heartbeats
 from llmgw.engines.cuda import numbers
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.util.errors import NotFound, Refused, Unavailable
 
-_MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
 _UV_GLIBCS = (17, 28, *range(31, 41))
 """The minor versions that uv can resolve for."""
 _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -67,7 +67,7 @@ class _Resolved(Message):
 
 @once
 def _ranks(platform: str, glibc: str) -> dict[tags.Tag, int]:
-    machine, names = _MACHINES[platform], []
+    machine, names = MACHINES[platform], []
     for minor in range(numbers(glibc)[1], 4, -1):
         names += [f"manylinux_2_{minor}", *([_OLD_TAGS[minor]] if minor in _OLD_TAGS else [])]
     platforms = [f"{name}_{machine}" for name in (*names, "linux")]
@@ -111,7 +111,7 @@ def resolve(cache: Cache, needs: Requirements, glibc: str, on_transfer: OnTransf
 def _ask_uv(cache: Cache, needs: Requirements, glibc: str, on_transfer: OnTransfer) -> list[ListedWheel]:
     minor = max((each for each in _UV_GLIBCS if each <= numbers(glibc)[1]), default=_UV_GLIBCS[0])
     request = asdict(needs) | {"do": "resolve", "cache": str(cache.root), "given": None}
-    request["platform"] = f"{_MACHINES[needs.platform]}-manylinux_2_{minor}"
+    request["platform"] = f"{MACHINES[needs.platform]}-manylinux_2_{minor}"
     if needs.given:
         # uv reads a wheel's tags from its name, which a blob lacks.
         link = cache.folder("named", needs.given.sha256) / needs.given.name
@@ -203,7 +203,7 @@ def _first_download(
     with partial.open("ab") as out:
         start = out.tell()
         meter = Meter(file.name, total, on_transfer, start)
-        cache.need_space(total - start, file.name)
+        cache.space.need(total - start, file.name)
         wrote = cache.space.watch(file.name)
         if start < total:
             chunks = read_ahead(lambda: web.read_range(client, file.url, file.name, None, start), meter.beat)

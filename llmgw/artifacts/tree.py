@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.artifacts import file_kinds
-from llmgw.artifacts.cache import explained
 from llmgw.proto.weights import SourceFile
 from llmgw.util.errors import BadInput, NotFound, Refused
+from llmgw.util.files import explained
 
 SMALL_LIMIT = 64 * 2**20
 """The most that is read into memory whole: settings, tokenizers and templates."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from llmgw.artifacts import child, gguf_header, weights_checkpoint, weights_examine
-from llmgw.artifacts.cache import CHUNK, Cache, explained
+from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.convert.conversion import Conversion
 from llmgw.artifacts.convert.lora import AdapterConversion
 from llmgw.artifacts.layout import FileSet
@@ -12,6 +12,7 @@ from llmgw.artifacts.progress import Meter
 from llmgw.artifacts.tree import LocalTree
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.weights import Selection, ServedFiles, Source, Weights
+from llmgw.util.files import CHUNK, explained
 
 
 def build(
@@ -36,7 +37,7 @@ def _convert(
         conversion = AdapterConversion(tree, wanted.base_head_size)
     else:
         conversion = Conversion(tree, wanted.converted_to)
-    cache.need_space(conversion.size, f"converting {tree.label}")
+    cache.space.need(conversion.size, f"converting {tree.label}")
     meter = Meter(f"converting {tree.label}", conversion.size, on_transfer)
     watch = cache.space.watch(f"converting {tree.label}")
 

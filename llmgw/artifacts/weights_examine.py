@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmgw.artifacts import adapters, file_kinds, gguf_files, gguf_model, gguf_projector, weights_checkpoint
-from llmgw.artifacts.cache import Cache, explained
+from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.convert.conversion import OUTPUT_TYPES
 from llmgw.artifacts.gguf_files import Role, having
 from llmgw.artifacts.gguf_header import read_header
@@ -14,6 +14,7 @@ from llmgw.artifacts.layout import parts_of
 from llmgw.artifacts.tree import LocalTree, Tree, plain_name
 from llmgw.proto.weights import Adapter, Selection, Source, Weights
 from llmgw.util.errors import BadInput, NotFound, Refused
+from llmgw.util.files import explained
 
 _SURELY_A_FILE = re.compile(r"(?i:.+\.gguf)|(sha256-)?[0-9a-f]{64}")
 """The names of GGUF files, also in the stores of Ollama and of the Hub's client."""

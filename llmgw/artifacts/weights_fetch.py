@@ -10,15 +10,17 @@ from typing import Literal
 from pydantic import ValidationError
 
 from llmgw.artifacts import child, web
-from llmgw.artifacts.cache import CHUNK, Cache, EndedEarly, WrongDigest, explained, key_of
+from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.hub import Hub
 from llmgw.artifacts.layout import FileSet
 from llmgw.artifacts.pins import CHILD, parse
 from llmgw.artifacts.progress import Meter
+from llmgw.artifacts.transfer import EndedEarly, WrongDigest
 from llmgw.artifacts.tree import changed, open_regular
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.proto.weights import ServedFiles, Source
 from llmgw.util.errors import BadInput, NotFound
+from llmgw.util.files import CHUNK, explained
 
 # Raise it when the converter's output changes, so that models are converted again.
 _CONVERTER_VERSION = 1

@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from llmgw.artifacts import child
-from llmgw.artifacts.cache import Cache, exclusive, explained
+from llmgw.artifacts.cache import Cache
 from llmgw.artifacts.progress import Meter
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.util.errors import Refused
+from llmgw.util.files import exclusive, explained
 
 CHILD = "llmgw.artifacts.wheels_child"
 JOURNAL = ".llmgw-wheels"

@@ -1,7 +1,5 @@
 """The process in which uv resolves and installs."""
 
-import ctypes
-import errno
 import json
 import os
 import re
@@ -19,21 +17,12 @@ from llmgw.artifacts import child, wheels
 from llmgw.artifacts.cache import Cache
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.util.errors import NotFound, Refused, Unavailable
-from llmgw.util.files import explain, write_atomic
+from llmgw.util.files import write_atomic
+from llmgw.util.linux import sync_file_system
 
 BATCH = 128 * 2**20
 """Of wheels, in one run of uv. A crash costs at most one batch, or one wheel that is larger."""
 RESOLVE_SECONDS = 3600
-
-
-def _said(output: str, place: Path) -> str:
-    lines = [line for line in output.splitlines() if not line.startswith("warning:")]
-    # Without passwords, and without the markers that uv repeats after each name.
-    said = re.sub(r"(?<=//)[^/@\s]*@|\{[^{}]*\}", "", " ".join(" ".join(lines).split()))
-    for code in (errno.ENOSPC, errno.EDQUOT):
-        if f"(os error {code})" in said:
-            raise explain(OSError(code, os.strerror(code)), place)
-    return said if len(said) <= 900 else f"{said[:450]} ... {said[-450:]}"
 
 
 def _project(request: dict[str, Any]) -> str:
@@ -54,20 +43,17 @@ def _resolve(request: dict[str, Any]) -> object:
     with tempfile.TemporaryDirectory() as work:
         Path(work, "pyproject.toml").write_text(_project(request))
         command = [find_uv_bin(), "pip", "compile", "pyproject.toml", "--quiet", "--color=never"]
-        command += [
-            "--output-file=pylock.toml",
-            "--cache-dir",
-            str(cache.folder("uv")),
-            "--only-binary=:all:",
-        ]
+        command += ["--output-file=pylock.toml", "--cache-dir", str(cache.folder("uv"))]
+        command += ["--only-binary=:all:"]
         command += ["--python", sys.executable, "--no-python-downloads", "--python-version=3.12"]
         command += [f"--python-platform={request['platform']}"]
-        command += ["--prerelease=allow"] if request["prereleases"] else []
+        if request["prereleases"]:
+            command.append("--prerelease=allow")
         ran = child.program(command, Path(work), env, RESOLVE_SECONDS)
         if ran.returncode == 0:
             packages = tomllib.loads(Path(work, "pylock.toml").read_text()).get("packages", [])
             return json.loads(json.dumps(packages, default=str))
-    said = _said(ran.stdout, cache.root)
+    said = child.uv_message(ran.stdout, cache.root)
     # uv reads an index that turns it away as one that is empty, and says so only in a hint.
     if "No solution found" in said and not re.search(r"\b40[13] (Unauthorized|Forbidden)", ran.stdout):
         raise NotFound(said)
@@ -88,9 +74,7 @@ def _batches(todo: list[Blob]) -> Iterator[list[Blob]]:
 
 def _note(prefix: Path, entries: list[str]) -> None:
     # Otherwise a power cut could leave the journal ahead of the files.
-    descriptor = os.open(prefix, os.O_RDONLY)
-    ctypes.CDLL(None).syncfs(descriptor)
-    os.close(descriptor)
+    sync_file_system(prefix)
     write_atomic(prefix / wheels.JOURNAL, "\n".join([*wheels.journal(prefix), *entries]), 0o644)
 
 
@@ -103,15 +87,8 @@ def _install(request: dict[str, Any], tell: OnTransfer) -> None:
     # uv needs libgcc_s, which a bare system lacks and the prefix has.
     env = {"PATH": os.defpath, "HOME": str(work), "LD_LIBRARY_PATH": str(prefix / "lib")}
     command = [find_uv_bin(), "pip", "install", "--quiet", "--color=never", "--no-config", "--python", python]
-    command += [
-        "--offline",
-        "--no-index",
-        "--find-links=.",
-        "--no-deps",
-        "--require-hashes",
-        "-r",
-        "wheels.txt",
-    ]
+    command += ["--offline", "--no-index", "--find-links=.", "--no-deps"]
+    command += ["--require-hashes", "-r", "wheels.txt"]
     # A package that a crash cut short may look whole, so what the journal lacks is installed again.
     command += ["--reinstall", "--cache-dir=cache", "--link-mode=hardlink"]
     for batch in _batches(todo):
@@ -131,7 +108,7 @@ def _install(request: dict[str, Any], tell: OnTransfer) -> None:
         if (ran := child.program(command, work, env)).returncode < 0:
             raise Unavailable(f"uv was ended by signal {-ran.returncode}; check that there is free memory")
         if ran.returncode:
-            raise Refused(f"cannot install into {prefix}: {_said(ran.stdout, prefix)}")
+            raise Refused(f"cannot install into {prefix}: {child.uv_message(ran.stdout, prefix)}")
         _note(prefix, [wheel.sha256 for wheel in batch])
         left -= sum(wheel.size for wheel in batch)
     shutil.rmtree(work, ignore_errors=True)

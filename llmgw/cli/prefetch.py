@@ -126,12 +126,13 @@ def prefetch(
 ) -> None:
     """Fill the cache, so that a cluster needs no internet: Temporal, node bundle, engines and weights."""
     from llmgw.artifacts import bundle, bundle_releases, conda, containers, engine_packages, exporter, weights
-    from llmgw.artifacts.cache import Cache, default_root, explained
+    from llmgw.artifacts.cache import Cache, default_root
     from llmgw.cli.follow import transfers
     from llmgw.cli.local import MODEL
     from llmgw.engines.registry import ENGINES
     from llmgw.proto.models import ModelsFile, ModelSpec
     from llmgw.server.embedded import process as temporal
+    from llmgw.util.files import explained
 
     if releases and not with_bundle:
         raise BadInput("--releases writes bundles, so it cannot go with --no-bundle")

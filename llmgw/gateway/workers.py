@@ -1,6 +1,5 @@
 """Keeps `gateway.workers` processes serving one socket."""
 
-import ctypes
 import logging
 import os
 import signal
@@ -11,6 +10,7 @@ from typing import NoReturn
 
 from llmgw.gateway.shared import Shared
 from llmgw.util.errors import Refused
+from llmgw.util.linux import die_with_parent
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,6 @@ LEAST_APART = 1.0
 """Between two starts of one worker."""
 EXIT_WITHIN = 10.0
 """What a stopping worker may take beyond `finish_streams`, before it is killed."""
-_PR_SET_PDEATHSIG = 1
 
 
 def supervise(shared: Shared, sock: socket.socket, work: Callable[[], None], finish_streams: float) -> None:
@@ -81,7 +80,7 @@ def _run_worker(parent: int, work: Callable[[], None]) -> NoReturn:
     status = 1
     try:
         # An orphan finishes its streams and leaves the port to the next gateway.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+        die_with_parent(signal.SIGTERM)
         if os.getppid() == parent:
             work()
         status = 0

@@ -26,7 +26,7 @@ class DiskSpace:
     """Writers in one process book their space ahead. Those in others are noticed by the checks while writing."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
         self._booked: list[Writes] = []
         self.lock = threading.RLock()
         """Held while deciding what to evict, so that nothing is booked meanwhile."""
@@ -36,9 +36,9 @@ class DiskSpace:
     def usage(self) -> tuple[int, int]:
         """The free bytes, and the reserve."""
         try:
-            disk = shutil.disk_usage(next(p for p in (self._root, *self._root.parents) if p.exists()))
+            disk = shutil.disk_usage(next(p for p in (self.root, *self.root.parents) if p.exists()))
         except OSError as error:
-            raise explain(error, self._root) from error
+            raise explain(error, self.root) from error
         return disk.free, reserve_of(disk.total)
 
     def booked(self) -> set[str]:
@@ -93,7 +93,7 @@ class DiskSpace:
         if promised:
             facts.append(f"other downloads need {format_size(promised)}")
         raise Refused(
-            f"the disk that holds {self._root} is too full for {what}: {', '.join(facts)}, and "
+            f"the disk that holds {self.root} is too full for {what}: {', '.join(facts)}, and "
             f"{format_size(reserve)} must stay free; free some space (on a server, see `llmgw ctl cache list`), "
             "or set `cache_dir` to a folder on a larger disk"
         )

@@ -1,4 +1,4 @@
-"""The machine's processor, C library and memory."""
+"""The machine's processor, C library, memory and processes."""
 
 import os
 from collections.abc import Iterable
@@ -48,6 +48,13 @@ def foreign_memory(engines: Iterable[int], unified: int = 0) -> int:
             info = psutil.Process(pid).memory_info()
             used -= info.rss - info.shared
     return coarse(used)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def coarse(size: int) -> int:

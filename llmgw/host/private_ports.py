@@ -7,7 +7,6 @@ It makes TCP sockets with one or both of two guards. Neither outlives the proces
   any address at a tenth of the speed, since it loses segmentation offload.
 """
 
-import ctypes
 import fcntl
 import os
 import socket
@@ -29,6 +28,7 @@ from llmgw.host.socket_hook import (
     Instruction,
     Program,
 )
+from llmgw.util.linux import checked, libc
 
 Maker = Callable[[int], socket.socket]
 """Makes a TCP socket of an address family."""
@@ -40,7 +40,6 @@ _ADMIT: Instruction = (RETURN, 0, 0, 0xFFFFFFFF)
 _DROP: Instruction = (RETURN, 0, 0, 0)
 _CLONE_NEWNET, _CLONE_NEWUSER = 0x40000000, 0x10000000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 0x1
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _admitting(addresses: set[IPv4Address | IPv6Address]) -> Program:
@@ -112,9 +111,8 @@ def sockets_open_to(addresses: Iterable[str]) -> Maker:
 def enter_network_namespace() -> None:
     """Leaves this process with a loopback of its own, and no other network."""
     user, group = os.geteuid(), os.getegid()
-    if _libc.unshare(_CLONE_NEWNET) != 0:
-        if _libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET) != 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if libc.unshare(_CLONE_NEWNET) != 0:
+        checked(libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNET))
         maps = (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"))
         for file, line in maps:
             Path("/proc/self", file).write_text(line)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from llmgw.util.linux import checked, libc, prctl
+
 Instruction = tuple[int, int, int, int]
 """Of classic BPF: the operation, how many to skip if true and if false, and the operand."""
 LOAD_WORD, LOAD_BYTE, LOAD_MEMORY, STORE = 0x20, 0x30, 0x60, 0x02
@@ -30,13 +32,6 @@ _SET_FILTER, _SPEC_ALLOW, _NEW_LISTENER, _WAIT_KILLABLE = 1, 4, 8, 32
 _RECEIVE, _ANSWER, _ADD_FD = 0xC0502100, 0xC0182101, 0x40182103
 _ADD_AND_ANSWER = 2
 _PR_SET_NO_NEW_PRIVS = 38
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
 
 
 class Program:
@@ -69,18 +64,18 @@ def _install() -> int:
             (RETURN, 0, 0, _ALLOW),
         ]
     )
-    _checked(_libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+    checked(prctl(_PR_SET_NO_NEW_PRIVS, 1))
 
     def attempt(flags: int) -> int:
-        return int(_libc.syscall(*map(ctypes.c_long, (abi.seccomp, _SET_FILTER, flags)), program.header))
+        return int(libc.syscall(*map(ctypes.c_long, (abi.seccomp, _SET_FILTER, flags)), program.header))
 
     # Without _SPEC_ALLOW, older kernels would slow the process down. _WAIT_KILLABLE came with 5.19.
     listener = attempt(_NEW_LISTENER | _SPEC_ALLOW | _WAIT_KILLABLE)
-    return listener if listener >= 0 else _checked(attempt(_NEW_LISTENER | _SPEC_ALLOW))
+    return listener if listener >= 0 else checked(attempt(_NEW_LISTENER | _SPEC_ALLOW))
 
 
 def _ioctl(listener: int, request: int, argument: object) -> int:
-    return _checked(_libc.ioctl(listener, ctypes.c_ulong(request), argument))
+    return checked(libc.ioctl(listener, ctypes.c_ulong(request), argument))
 
 
 def _answer(listener: int, call: int, result: int = 0, error: int = 0) -> None:
@@ -117,7 +112,7 @@ def _serve(listener: int, make: Callable[[int], socket.socket]) -> None:
         except OSError as error:
             # This fails too if the caller has been killed meanwhile.
             refusal = struct.pack("QqiI", call, 0, -(error.errno or errno.EIO), 0)
-            _libc.ioctl(listener, ctypes.c_ulong(_ANSWER), refusal)
+            libc.ioctl(listener, ctypes.c_ulong(_ANSWER), refusal)
     os.close(listener)
 
 

@@ -1,10 +1,11 @@
 """Socket and process settings for holding many long streams."""
 
-import ctypes
 import gc
 import resource
 import socket
 from contextlib import suppress
+
+from llmgw.util.linux import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -31,5 +32,5 @@ def tune_for_relaying() -> None:
     gc.set_threshold(20_000, 20, 20)
     # Each TLS read asks for 256 KiB, which glibc would otherwise map and unmap every time.
     with suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 4 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 4 * 2**20)

@@ -1,6 +1,5 @@
 """Ending all of an engine's processes, also when its runner was killed."""
 
-import ctypes
 import os
 import signal
 import time
@@ -11,6 +10,7 @@ import psutil
 
 from llmgw.proto.runner import RunnerStatus
 from llmgw.util.errors import Unavailable
+from llmgw.util.linux import prctl
 
 MARK = "LLMGW_ENGINE_OF"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -53,7 +53,7 @@ def mark_of(folder: Path) -> dict[str, str]:
 
 def adopt_orphans() -> None:
     """From here on, whatever this process starts stays among its descendants."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def kill_strays(folder: Path, *, descendants: bool = False) -> None:

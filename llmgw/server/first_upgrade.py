@@ -5,11 +5,9 @@ sends new connections to the old socket until the new gateway is ready, and to t
 """
 
 import asyncio
-import ctypes
 import os
 import signal
 import socket
-import struct
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,15 +18,16 @@ import psutil
 from llmgw.gateway import service
 from llmgw.gateway.handover import Handover
 from llmgw.host import systemd
+from llmgw.host.socket_hook import RETURN, Program
 from llmgw.server import gateway_view
 from llmgw.util.files import write_atomic
+from llmgw.util.linux import die_with_parent, libc
 
 LAST_ARRIVALS = 2.0
 """For connections that the old gateway has just got to send their requests. At SIGTERM it closes the silent ones."""
 _DROP_IN = Path("/run/systemd/system/llmgw-gateway.service.d/first-upgrade.conf")
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438
-_SO_ATTACH_REUSEPORT_CBPF, _BPF_RETURN = 51, 0x06
-_PR_SET_PDEATHSIG = 1
+_SO_ATTACH_REUSEPORT_CBPF = 51
 
 
 def find(unit: str) -> psutil.Process | None:
@@ -56,7 +55,7 @@ def _listening(process: psutil.Process) -> int | None:
 
 def _socket_of(process: psutil.Process) -> socket.socket | None:
     """None before Linux 5.6, and where root may not look into other processes."""
-    syscall = ctypes.CDLL(None).syscall
+    syscall = libc.syscall
     if (number := _listening(process)) is None or (handle := syscall(_PIDFD_OPEN, process.pid, 0)) < 0:
         return None
     descriptor = syscall(_PIDFD_GETFD, handle, number, 0)
@@ -66,10 +65,8 @@ def _socket_of(process: psutil.Process) -> socket.socket | None:
 
 def _steer(sock: socket.socket, index: int) -> None:
     """Sends new connections to one of the sockets that share the port. They are numbered by age."""
-    program = ctypes.create_string_buffer(struct.pack("HBBI", _BPF_RETURN, 0, 0, index))
-    sock.setsockopt(
-        socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, struct.pack("HP", 1, ctypes.addressof(program))
-    )
+    program = Program([(RETURN, 0, 0, index)])
+    sock.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, program.header)
 
 
 def _let_go(unit: str) -> None:
@@ -128,7 +125,7 @@ def _stand_in(old: psutil.Process, sock: socket.socket, handover: Handover) -> N
     os.setgroups([])
     os.setgid(user.pw_gid)
     os.setuid(user.pw_uid)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGINT), 0, 0, 0)
+    die_with_parent(signal.SIGINT)
     asyncio.run(handover.offer(second))
     # From here on the old gateway must be stopped, whatever becomes of `server init`.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -18,16 +18,14 @@ from llmgw.proto import fleet
 from llmgw.proto.base import Message
 from llmgw.proto.calls import replica_ref
 from llmgw.proto.models import Profile
-from llmgw.proto.runner import FailureKind, RunnerStatus
-from llmgw.store import claims, events, failures, models, operations, routes
+from llmgw.proto.runner import RunnerStatus
+from llmgw.store import claims, events, models, operations, routes
 from llmgw.store.events import Incident
 from llmgw.store.operations import SYSTEM
 from llmgw.store.parsed import ParseCache, unparsed
-from llmgw.store.tables import model_versions, replicas, shards
+from llmgw.store.tables import replicas, shards
 
 ACTIVE = ("pending", "starting", "serving")
-LONGEST_RETRY = 1800.0
-FAILURES_SHOWN = 3
 STRAY = 0
 """The version of a replica that a node has and the store had no record of."""
 
@@ -133,7 +131,8 @@ def reserved_ids(db: Connection) -> set[str]:
     return set(db.scalars(select(replicas.c.id).filter_by(reserved=True)))
 
 
-def _changed(db: Connection, id: str, **values: Any) -> None:
+def change(db: Connection, id: str, **values: Any) -> None:
+    """Sets columns that the planner, the gateways and the drains depend on."""
     db.execute(update(replicas).filter_by(id=id).values(**values))
     operations.replan(db)
     routes.changed(db)
@@ -146,7 +145,7 @@ def _tell_drains(db: Connection, id: str) -> None:
 
 
 def set_answers(db: Connection, id: str, answers: bool) -> None:
-    _changed(db, id, answers=answers)
+    change(db, id, answers=answers)
     operations.wake(db, replica_ref(id))
 
 
@@ -204,7 +203,7 @@ def route(db: Connection, id: str) -> None:
     replica = get(db, id)
     if replica is None or replica.phase not in ("pending", "starting"):
         return
-    _changed(db, id, phase="serving")
+    change(db, id, phase="serving")
     operations.wake(db, replica_ref(id))
     models.note_served(db, replica.model, replica.version)
     events.record(db, SYSTEM, f"replica {id} serves", nodes=replica.nodes, model=replica.model)
@@ -213,7 +212,7 @@ def route(db: Connection, id: str) -> None:
 def stop(db: Connection, id: str, reason: str, author: str = SYSTEM, *, vanished: bool = False) -> None:
     replica = get(db, id)
     if replica and replica.phase in ACTIVE:
-        _changed(db, id, phase="stopping", detail=reason)
+        change(db, id, phase="stopping", detail=reason)
         operations.request(db, replica_ref(id))
         what, incident = (
             f"stopping replica {id}: {reason}",
@@ -222,52 +221,12 @@ def stop(db: Connection, id: str, reason: str, author: str = SYSTEM, *, vanished
         events.record(db, author, what, nodes=replica.nodes, model=replica.model, incident=incident)
 
 
-def fail(db: Connection, id: str, detail: str, first_retry: float, kind: FailureKind = "transient") -> None:
-    replica = get(db, id)
-    if replica is None or replica.phase not in ACTIVE:
-        return
-    model = models.get(db, replica.model)
-    in_a_row = model.failures if model else 0
-    if model and model.version == replica.version:
-        models.set_failures(db, model.name, in_a_row + 1)
-    longest = max(LONGEST_RETRY, first_retry)
-    wait = min(first_retry * 2 ** min(in_a_row, 20), longest)
-    if len(replica.shards) > 1 and replica.phase == "serving":
-        # No runner restarts a rank, so this is the first restart. `in_a_row` is of no use: serving cleared it.
-        incidents = events.incidents(db, replica.model, since=time.time() - 2 * longest)
-        lately = sum(each.kind == "replica_failed" for each in incidents)
-        wait = min(first_retry * 2 ** min(lately - 1, 20), longest) if lately else 0
-    if kind == "model" and not _has_served(db, replica):
-        # Only a change can help. Applying retries at once, so this try is for a new version of the engine.
-        wait = longest
-    _changed(db, id, phase="failed", detail=detail, retry_at=time.time() + wait)
-    operations.request(db, replica_ref(id))
-    failures.add(db, replica_ref(id).kind)
-    what, incident = f"replica {id} failed: {detail}", Incident("replica_failed", id)
-    events.record(db, SYSTEM, what, nodes=replica.nodes, model=replica.model, incident=incident)
-
-
-def _has_served(db: Connection, replica: Replica) -> bool:
-    """Whether any replica of its version has, which shows that some node can run it."""
-    query = select(model_versions.c.served).filter_by(model=replica.model, version=replica.version)
-    return bool(db.scalar(query))
-
-
-def correct_cause(db: Connection, replica: Replica, status: RunnerStatus) -> None:
-    """Lets a rank that fails later give the cause, where the earlier ones knew less. `replica` lacks `status`."""
-    most_so_far = max(shard.status.blame if shard.status else 0 for shard in replica.shards)
-    if 0 < most_so_far < status.blame:
-        db.execute(update(replicas).filter_by(id=replica.id).values(detail=status.detail))
-        text = f"the cause of replica {replica.id}'s failure was on {status.detail}"
-        events.record(db, SYSTEM, text, nodes=replica.nodes, model=replica.model)
-
-
 def release(db: Connection, id: str) -> None:
     """Frees the reservation. Only a node's confirmation or its removal may lead here, never its silence."""
     replica = get(db, id)
     if replica is None or not replica.reserved:
         return
-    _changed(db, id, reserved=False)
+    change(db, id, reserved=False)
     operations.wake(db, replica_ref(id))
     if replica.phase != "failed" or replica.retry_at is None:
         forget(db, [id])
@@ -299,38 +258,16 @@ def forget(db: Connection, ids: Sequence[str]) -> None:
     db.execute(delete(replicas).where(replicas.c.id.in_(ids)))
 
 
-def dismiss_failures(db: Connection, model: str) -> None:
-    """After the operator's change, earlier failures are neither shown nor waited out."""
-    failed = [replica for replica in of_model(db, model) if replica.phase == "failed"]
-    forget(db, [replica.id for replica in failed if not replica.reserved])
-    db.execute(
-        update(replicas).filter_by(model=model, phase="failed").values(phase="stopping", retry_at=None)
-    )
-
-
-def forget_old_failures(db: Connection, now: float) -> None:
-    """A failure is shown until its model is whole again, or until later ones have pushed it out."""
-    for name in set(db.scalars(select(replicas.c.model).filter_by(phase="failed"))):
-        model, all_of_it = models.get(db, name), of_model(db, name)
-        # One that is waiting to leave a draining node still needs the replacement that failed.
-        staying = [replica for replica in all_of_it if replica.phase == "serving" and replica.leaving is None]
-        serving = (
-            sum(replica.version == model.version and replica.answers for replica in staying) if model else 0
-        )
-        ended = [replica for replica in all_of_it if not replica.reserved]
-        if model and serving < model.wanted:
-            ended = [replica for replica in ended[:-FAILURES_SHOWN] if (replica.retry_at or 0) <= now]
-        forget(db, [replica.id for replica in ended])
-
-
 def set_status(db: Connection, id: str, node: str, status: RunnerStatus | None) -> None:
     before, stored = get(db, id), status and status.model_dump(mode="json")
-    change = update(shards).filter_by(replica=id, node=node).values(status=stored)
+    statement = update(shards).filter_by(replica=id, node=node).values(status=stored)
     # That a new engine loads is no news to the workflow that started it.
     if not (
-        status and status.state == "loading" and db.execute(change.where(shards.c.status.is_(None))).rowcount
+        status
+        and status.state == "loading"
+        and db.execute(statement.where(shards.c.status.is_(None))).rowcount
     ):
-        db.execute(change)
+        db.execute(statement)
         operations.wake(db, replica_ref(id))
     if before and before.phase == "serving" and (after := get(db, id)) and after.loaded != before.loaded:
         operations.replan(db)

@@ -1,16 +1,19 @@
-"""Writing files so that a crash or a full disk leaves the old content whole."""
+"""Reading, locking and writing files. A crash or a full disk leaves a file's old content whole."""
 
 import errno
 import fcntl
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmgw.util import spares
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
 
+CHUNK = 2**20
 # What a network, or a file system across one, gives while its other end is away.
 _PASSING = (
     errno.ETIMEDOUT,
@@ -34,6 +37,37 @@ def explain(error: OSError, path: Path | None = None) -> LlmgwError:
         return Refused(f"permission denied for {where}; use sudo, or a place that this user may use")
     kind = Unavailable if error.errno in _PASSING else Refused
     return kind(f"cannot use {where}: {error.strerror or error}")
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Raises what `explain` makes of any file system error in the block."""
+    try:
+        yield
+    except OSError as error:
+        raise explain(error, path) from error
+
+
+def read_file(path: Path, offset: int = 0) -> Iterator[bytes]:
+    with explained(path), path.open("rb") as file:
+        file.seek(offset)
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
+def size_of(path: Path) -> int | None:
+    """None if there is no such file."""
+    with explained(path), suppress(FileNotFoundError):
+        return path.stat().st_size
+    return None
+
+
+def remove(path: Path) -> None:
+    """Removes a file, a link or a whole folder."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def read_system_file(file: Path) -> str:
@@ -98,6 +132,24 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[int]:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def exclusive(path: Path, beat: Callable[[], None]) -> Iterator[None]:
+    """Excludes other threads and processes, and calls `beat` for as long as it waits."""
+    with explained(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        while True:
+            with explained(path), suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            beat()
+            time.sleep(0.02)
+        yield
     finally:
         os.close(descriptor)
 

@@ -4,13 +4,14 @@ Two hidden spare files lie beside it. New content is written over one of them, w
 two files then swap names. The content is padded with white space, so this suits only JSON, PEM and the like.
 """
 
-import ctypes
 import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from llmgw.util.linux import libc
 
 HEADROOM = 32 * 1024
 """How much a file can grow while the disk is full."""
@@ -69,7 +70,7 @@ def replace(path: Path, content: bytes, mode: int) -> None:
             os.fchmod(file.fileno(), mode)
             os.fsync(file.fileno())
         names = (_AT_FDCWD, os.fsencode(spare), _AT_FDCWD, os.fsencode(path))
-        if ctypes.CDLL(None).renameat2(*names, _RENAME_EXCHANGE):
+        if libc.renameat2(*names, _RENAME_EXCHANGE):
             # There is no old file, or this file system cannot swap. That uses the spare up.
             spare.replace(path)
         os.fsync(folder)

@@ -5,7 +5,7 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from llmgw.activities.support import implements
-from llmgw.artifacts.cache import WrongDigest
+from llmgw.artifacts.transfer import WrongDigest
 from llmgw.proto.calls import Call
 from llmgw.util.errors import Refused, Unavailable
 

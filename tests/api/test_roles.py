@@ -11,7 +11,7 @@ from llmgw.api.app import with_routes
 from llmgw.api.roles import needs, role_of
 from llmgw.control.models.changes import prepare_model
 from llmgw.proto.models import ModelSpec
-from llmgw.store import replicas
+from llmgw.store import replica_failures, replicas
 from tests.support import stored
 from tests.support.admin import LOGINS, URL, Listener
 from tests.support.stored import at_once
@@ -190,7 +190,7 @@ async def test_a_failed_engines_log_reaches_an_operator_and_by_no_route_a_viewer
         stored.reconcile(db, state)
         (replica,) = replicas.every(db)
         replicas.set_status(db, replica.id, "x", crashed)
-        replicas.fail(db, replica.id, "it crashed", 600)
+        replica_failures.fail(db, replica.id, "it crashed", 600)
     for path in ("/replicas", "/operations/model/x"):
         assert crashed.log_tail in (await listener.api("otto").get(path)).text
     viewer = listener.visitor(headers={"Authorization": f"Bearer {listener.tokens['vera']}"})

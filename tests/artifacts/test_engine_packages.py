@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from llmgw.artifacts import conda, engine_packages, package_sets, proof, wheels
-from llmgw.artifacts.cache import Cache, WrongDigest
+from llmgw.artifacts.cache import Cache
+from llmgw.artifacts.transfer import WrongDigest
 from llmgw.config.server import ServerConfig
 from llmgw.engines import cuda, toolchain
 from llmgw.engines.builds import version_of

@@ -30,7 +30,7 @@ from llmgw.proto.slurm import (
     schedule_ref,
 )
 from llmgw.server.upkeep import Upkeep
-from llmgw.store import decisions, operations, replicas, slurm
+from llmgw.store import decisions, operations, replica_failures, replicas, slurm
 from llmgw.util.errors import Refused
 from tests.support.stored import add_model, add_node, at_once, reconcile, serve_all
 from tests.support.write_guard import forbid_planning_in_writes
@@ -193,7 +193,7 @@ def test_an_overtaken_plan_stops_a_replica_only_if_its_reasons_stand(db, state, 
     serve_all(db)
     proposal = propose(db, state.config, time.time())
     if meanwhile == "its replacement fails":
-        replicas.fail(db, replicas.every(db)[1].id, "it crashed", 60)
+        replica_failures.fail(db, replicas.every(db)[1].id, "it crashed", 60)
     elif meanwhile == "the drain ends":
         claims.uncordon(db, "test", old.nodes[0])
     elif meanwhile == "another plan":

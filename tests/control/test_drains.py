@@ -13,7 +13,7 @@ from llmgw.proto.events import EventQuery
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.store import claims as stored_claims
-from llmgw.store import events, holds, replicas
+from llmgw.store import events, holds, replica_failures, replicas
 from llmgw.store import models as stored_models
 from llmgw.store import operations as stored_operations
 from llmgw.util.errors import NeedsConsent, Refused
@@ -44,9 +44,9 @@ def test_a_hold_whose_replacements_fail_stops_nothing_and_says_why_once(db, stat
     for hours in range(1, 9):
         assert len(reconcile(db, state, now + hours * HOUR).start) == 1
         (new,) = replicas.on_node(db, "n2")
-        replicas.fail(db, new.id, "out of memory", 10)
+        replica_failures.fail(db, new.id, "out of memory", 10)
         replicas.release(db, new.id)
-        replicas.forget_old_failures(db, now + hours * HOUR)
+        replica_failures.forget_old_failures(db, now + hours * HOUR)
     claims.cordon(db, "test", "n2", "")
     reconcile(db, state, now + 24 * HOUR)
     assert serving(db) == before == [each.id for each in replicas.blocked(db)]

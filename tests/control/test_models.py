@@ -7,7 +7,7 @@ from llmgw.control.models.model_status import model_views
 from llmgw.control.planning.reconcile import commit, propose
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.views import ApplyRequest
-from llmgw.store import replicas
+from llmgw.store import replica_failures, replicas
 from llmgw.util.errors import BadInput, NotFound
 from tests.support.stored import add_model, add_node, reconcile, serve_all
 
@@ -62,7 +62,7 @@ def test_a_failed_replica_is_retried_elsewhere_after_a_wait_that_doubles(db, sta
         (start,) = reconcile(db, state, later).start
         tried.append(start.shards[0].node)
         id = replicas.every(db)[-1].id
-        replicas.fail(db, id, "it crashed", 60)
+        replica_failures.fail(db, id, "it crashed", 60)
         replicas.release(db, id)
         waiting = reconcile(db, state, later)
         assert (waiting.start, waiting.wake_at) == ((), pytest.approx(time.time() + wait, abs=30))

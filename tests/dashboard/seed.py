@@ -22,7 +22,7 @@ from llmgw.proto.traffic import BOUNDS, Batch, Demand, KeyUse, ModelTraffic, Spr
 from llmgw.proto.weights import Weights
 from llmgw.security.tokens import digest
 from llmgw.store import claims as stored_claims
-from llmgw.store import demand, nodes, operations, replicas, slurm, traffic, usage
+from llmgw.store import demand, nodes, operations, replica_failures, replicas, slurm, traffic, usage
 from tests.support import stored
 from tests.support.cluster import free_port
 from tests.support.stored import at_once
@@ -200,7 +200,7 @@ def fill(cluster, racks, text="", minutes=30):
         (doomed,) = replicas.of_model(db, "finetune")
         status = RunnerStatus(state="failed", runner_pid=1, port=ready.port, log_tail=LOG + text, restarts=3)
         replicas.set_status(db, doomed.id, doomed.nodes[0], status)
-        replicas.fail(db, doomed.id, f"the engine exited with status 1{text}", 3600)
+        replica_failures.fail(db, doomed.id, f"the engine exited with status 1{text}", 3600)
         stored.reconcile(db, cluster)
         for replica in replicas.every(db):
             operations.note_progress(db, Progress(id=f"replica/{replica.id}", step=replica.phase))

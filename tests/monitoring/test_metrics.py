@@ -12,7 +12,7 @@ from llmgw.control.nodes import exporters, labels
 from llmgw.proto.maintenance import LabelRequest
 from llmgw.security.identity import Identity, Role
 from llmgw.server.state import open_state
-from llmgw.store import certificates, operations, replicas
+from llmgw.store import certificates, operations, replica_failures, replicas
 from llmgw.store.tables.traffic import demand
 from tests.monitoring import busy
 from tests.support.admin import app_for
@@ -110,8 +110,8 @@ def test_a_failure_is_counted_once_and_outlives_its_operation(filled):
     with filled.store.writing() as db:
         operations.finish(db, busy.fail_install(db))
         replica = replicas.of_model(db, "chat")[0].id
-        replicas.fail(db, replica, "crashed", 1.0)
-        replicas.fail(db, replica, "crashed", 1.0)
+        replica_failures.fail(db, replica, "crashed", 1.0)
+        replica_failures.fail(db, replica, "crashed", 1.0)
         operations.forget(db, time.time() + 1)
     assert above_zero(read(filled)["operation_failures_total"]) == {"InstallEngine": 2, "Replica": 1}
 

@@ -12,7 +12,7 @@ from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.views import LogsRequest
 from llmgw.security.identity import Identity, Role
 from llmgw.server.agent_api.intake import Intake
-from llmgw.store import replica_logs, replicas
+from llmgw.store import replica_failures, replica_logs, replicas
 from llmgw.util.errors import Refused
 from tests.support.stored import add_model, add_node
 
@@ -29,7 +29,7 @@ def test_what_can_succeed_nowhere_waits_the_longest(db, kind, has_served, minute
     add_model(db, "m")
     if has_served:
         replicas.route(db, reserve(db))
-    replicas.fail(db, id := reserve(db), "why", 60, kind)
+    replica_failures.fail(db, id := reserve(db), "why", 60, kind)
     assert round((replicas.get(db, id).retry_at - time.time()) / 60) == minutes
 
 
@@ -52,7 +52,7 @@ def test_the_rank_with_the_cause_wins_although_it_fails_later(state, db):
 
 async def test_the_logs_of_all_ranks_are_given_once_the_replica_is_gone(state):
     id = await state.store.write(reserve, "m", "ab")
-    await state.store.write(replicas.fail, id, "why", 60)
+    await state.store.write(replica_failures.fail, id, "why", 60)
     for node in "ab":
         await Intake(state).take_log(node, FailedLog(replica=id, text=f"of {node}\n"))
     with pytest.raises(Refused, match="c has no failed replica"):

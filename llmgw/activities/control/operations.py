@@ -14,7 +14,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.control.planning import reconcile
 from llmgw.proto import calls
 from llmgw.proto.calls import Outcome, Planned, Progress, Receipt, Ref, Seen
-from llmgw.store import events, operations, replicas
+from llmgw.store import events, operations, replica_failures
 from llmgw.store.database import Store
 from llmgw.util.errors import NotFound, Refused
 from llmgw.util.tasks import Throttle
@@ -93,7 +93,7 @@ class Planning:
                 operations.acknowledge(db, ref.id)
             else:
                 operations.acknowledge_up_to(db, ref.id, proposal.revision)
-            replicas.forget_old_failures(db, now)
+            replica_failures.forget_old_failures(db, now)
             operations.note_progress(db, Progress(id=ref.id, step=summary))
         waits = [RECHECK_UNPLACED] if plan.unplaced or plan.leaving else []
         waits += [plan.wake_at - now] if plan.wake_at else []

@@ -20,7 +20,7 @@ from llmgw.proto import calls
 from llmgw.proto.calls import Ref, ReplicaIntent, ReplicaNote, ShardRef, ShardSpec, Staged, install_ref
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
-from llmgw.store import claims, models, nodes, operations, replicas
+from llmgw.store import claims, models, nodes, operations, replica_failures, replicas
 from llmgw.store.replicas import Replica
 from llmgw.util.errors import Refused, Unavailable
 
@@ -139,7 +139,7 @@ class Replicas:
             if install and install.cancelled:
                 replicas.stop(db, ref.subject, f"its engine is not installed: {install.step}")
             elif install:
-                replicas.fail(db, ref.subject, install.step, self._timings.replica_retry)
+                replica_failures.fail(db, ref.subject, install.step, self._timings.replica_retry)
 
         await self._store.write(give_up)
 
@@ -192,7 +192,7 @@ class Replicas:
 
     @implements(calls.FAIL_REPLICA)
     async def fail_replica(self, note: ReplicaNote) -> None:
-        await self._store.write(replicas.fail, note.replica, note.detail, self._timings.replica_retry)
+        await self._store.write(replica_failures.fail, note.replica, note.detail, self._timings.replica_retry)
 
     @implements(calls.RELEASE_SHARD)
     async def release_shard(self, shard: ShardRef) -> None:

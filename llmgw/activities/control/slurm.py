@@ -9,7 +9,7 @@ from temporalio import activity
 from llmgw.activities.control.signals import AUTHOR, fresh, run_command
 from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import containers
-from llmgw.artifacts.cache import WrongDigest
+from llmgw.artifacts.transfer import WrongDigest
 from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import convergence, handover, lending, schedules
 from llmgw.proto import slurm as calls

@@ -7,7 +7,7 @@ from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.installs import Install
 from llmgw.artifacts import conda, proof, wheels
-from llmgw.artifacts.cache import exclusive, key_of
+from llmgw.artifacts.cache import key_of
 from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.engines import toolchain
 from llmgw.engines.packages import CPU
@@ -17,6 +17,7 @@ from llmgw.proto import installs as calls
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.installs import EnginePackages, Trial, Unpacked
 from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.files import exclusive
 from llmgw.util.readable import format_size
 
 ROOM_BESIDE_REPLICAS = 3 * 2**30

@@ -5,12 +5,12 @@ from contextlib import suppress
 
 from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
-from llmgw.artifacts.cache import exclusive
 from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.proto import upgrades as calls
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.upgrades import Release, Switch, Verdict
 from llmgw.util.errors import LlmgwError, Refused
+from llmgw.util.files import exclusive
 from llmgw.util.tasks import off_loop
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, select
 
 from llmgw.artifacts import contents, weights, weights_fetch
-from llmgw.artifacts.cache import Cache, explained, key_of
+from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.contents import Contents
 from llmgw.artifacts.layout import FileSet
 from llmgw.control.cluster import Cluster
@@ -21,7 +21,7 @@ from llmgw.proto.weights import Weights
 from llmgw.store import models, replicas, servers
 from llmgw.store.tables import model_versions
 from llmgw.util.errors import Refused
-from llmgw.util.files import write_atomic
+from llmgw.util.files import explained, write_atomic
 
 IN_PROGRESS = "an operation under way"
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import grpc
 
 from llmgw.artifacts import weights as sources
-from llmgw.artifacts.cache import Cache, WrongDigest
+from llmgw.artifacts.cache import Cache
+from llmgw.artifacts.transfer import WrongDigest
 from llmgw.artifacts.weights_fetch import Lost
 from llmgw.clients.channel import dial_blocking
 from llmgw.clients.files import FileSources

@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 
 from llmgw.artifacts import contents
-from llmgw.artifacts.cache import explained, read_file
 from llmgw.artifacts.weights_fetch import original_is_there
 from llmgw.control.cache import needs as cache_needs
 from llmgw.control.cache.survey import Item, files_in, survey
@@ -16,6 +15,7 @@ from llmgw.proto.cache import CacheView, Pruned, RemoveRequest
 from llmgw.proto.files import Blob
 from llmgw.store import cache_notes, events, lost_files, operations
 from llmgw.util.errors import LlmgwError, NotFound, Refused
+from llmgw.util.files import explained, read_file
 from llmgw.util.readable import format_size
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from llmgw.artifacts import contents, pins
-from llmgw.artifacts.cache import Cache, explained, key_of
+from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.contents import Contents, Note
 from llmgw.artifacts.layout import FileSet
 from llmgw.artifacts.weights_fetch import original_is_there
@@ -20,7 +20,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.proto.cache import CacheEntry, Kind
 from llmgw.proto.files import Blob
 from llmgw.store import nodes, operations, slurm
-from llmgw.util.files import locked
+from llmgw.util.files import explained, locked
 
 INSTALLS = "installs"
 

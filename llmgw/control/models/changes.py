@@ -25,7 +25,7 @@ from llmgw.proto.models import ModelSpec, check_unique
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest
 from llmgw.proto.weights import SourceFile, Weights
-from llmgw.store import decisions, events, models, nodes, operations, replicas
+from llmgw.store import decisions, events, models, nodes, operations, replica_failures, replicas
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, Refused
 
@@ -247,7 +247,7 @@ def _store_model(
             models.set_weights(db, spec.name, version, weights)
     # Also when nothing changed: applying again is how an operator retries a failed model at once.
     models.save(db, spec, version, author, may_interrupt=may_interrupt)
-    replicas.dismiss_failures(db, spec.name)
+    replica_failures.dismiss_failures(db, spec.name)
     # Not the endpoints or the engine's arguments, which may hold secrets.
     facts = f"version {version}" + (f", {weights.source}, replicas {spec.wanted}" if weights else "")
     did = "reapplied" if change.action == "unchanged" else change.action
@@ -262,7 +262,7 @@ def scale(db: Connection, author: str, name: str, count: int) -> ModelChange:
             f"{name} is served by `endpoints` that llmgw does not run; change those and apply it again"
         )
     models.save(db, model.spec.model_copy(update={"replicas": count}), model.version, author)
-    replicas.dismiss_failures(db, name)
+    replica_failures.dismiss_failures(db, name)
     fixed = "; it no longer scales on load" if model.spec.range else ""
     events.record(db, author, f"scaled model {name} from {model.wanted} to {count}{fixed}", model=name)
     notes = [f"{name} no longer scales on load; apply its file again to undo that."] if fixed else []
@@ -287,7 +287,7 @@ def prepare_rollback(
         model = models.require(db, name)
         good, spec = _rolled_back(db, model)
         models.save(db, spec, good.version, author, may_interrupt=request.may_interrupt)
-        replicas.dismiss_failures(db, name)
+        replica_failures.dismiss_failures(db, name)
         what = f"rolled model {name} back from version {model.version} to {good.version}"
         events.record(db, author, what, model=name)
         source = good.weights.source if good.weights else None
@@ -302,7 +302,7 @@ def prepare_rollback(
 def delete(db: Connection, author: str, name: str) -> ModelChange:
     model = models.require(db, name)
     models.save(db, model.spec, model.version, author, deleted=True)
-    replicas.dismiss_failures(db, name)
+    replica_failures.dismiss_failures(db, name)
     operations.wake(db, stage_ref(name))
     events.record(db, author, f"deleted model {name}", model=name)
     return ModelChange(model=name, action="deleted", operation=operation_id(name))

@@ -34,12 +34,6 @@ def _agent() -> psutil.Process | None:
     return None
 
 
-def _lives(process: psutil.Process | None) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process is not None and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def _last_log_line() -> str:
     """The agent's own, if it had any, rather than systemd's about it."""
     with suppress(OSError):
@@ -95,7 +89,7 @@ class Guard:
         while (now := self._trials.read()) and now.attempt == record.attempt and now.state == "trying":
             if self._releases.current() != now.new:
                 return self._roll_back(now, "interrupted", "the switch to the new release was cut short")
-            if not _lives(agent):
+            if agent is None or not machine.is_alive(agent):
                 words = _last_log_line()
                 return self._roll_back(now, "crash", "the new agent stopped" + (words and f": {words}"))
             if overdue(now):

@@ -1,6 +1,5 @@
 """The releases in a node's install folder, and the link that names the one in use."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import psutil
 
 from llmgw.host import systemd
 from llmgw.util.errors import Refused
-from llmgw.util.files import locked
+from llmgw.util.files import locked, sync_folder
 from llmgw.util.readable import format_size
 
 UNFINISHED = ".upload."
@@ -81,11 +80,7 @@ class Releases:
     def switch(self, name: str) -> None:
         if self.current() != name:
             self.prepare_link(name).replace(self.root / "current")
-            folder = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            sync_folder(self.root)
 
     def newest_first(self) -> list[str]:
         found = sorted(self.folder.glob("[!.]*"), key=lambda path: path.stat().st_ctime, reverse=True)

@@ -12,7 +12,7 @@ import grpc
 from pydantic import ValidationError
 
 from llmgw.artifacts import weights
-from llmgw.artifacts.cache import WrongDigest
+from llmgw.artifacts.transfer import WrongDigest
 from llmgw.config.yamlfile import explain
 from llmgw.control.cache import repair as cache_repair
 from llmgw.control.cluster import Cluster
@@ -23,9 +23,9 @@ from llmgw.server.agent_api.give_back import GiveBack
 from llmgw.server.agent_api.guard import Context, Guard
 from llmgw.store import operations
 from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.files import CHUNK
 from llmgw.util.tasks import in_background, off_loop
 
-CHUNK = 2**20
 REPAIR_WAIT = 60.0
 """Then the caller is told to come back. A node that shares the cache may hold the lock that the repair needs."""
 _REMEMBERED = 20_000

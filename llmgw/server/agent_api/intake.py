@@ -27,6 +27,7 @@ from llmgw.store import (
     labels,
     nodes,
     operations,
+    replica_failures,
     replica_logs,
     replicas,
     routes,
@@ -152,8 +153,8 @@ class Intake:
                 replicas.set_status(db, replica.id, node, status)
             if status is not None and status.state == "failed":
                 if replica.phase == "failed":
-                    replicas.correct_cause(db, replica, status)
-                replicas.fail(db, replica.id, status.detail, retry, status.failure)
+                    replica_failures.correct_cause(db, replica, status)
+                replica_failures.fail(db, replica.id, status.detail, retry, status.failure)
         room = MOST_STRAYS - sum(replica.version == replicas.STRAY for replica in replicas.on_node(db, node))
         for id in [id for id in shards if replicas.get(db, id) is None][:room] if first else ():
             # Left from before the node was removed. It becomes a reservation only to be stopped in good order.

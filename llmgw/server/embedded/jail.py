@@ -9,10 +9,8 @@ ends when its standard input does.
 """
 
 import asyncio
-import ctypes
 import fcntl
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -26,15 +24,13 @@ if __name__ == "__main__":
 
 from llmgw.host.private_ports import Maker, enter_network_namespace, sealed_sockets
 from llmgw.host.socket_hook import hooked_thread
+from llmgw.util.linux import die_with_parent
 
 GRPC_SOCKET = "grpc.sock"
 UI_SOCKET = "ui.sock"
 NOT_POSSIBLE = 77
 """The exit status when this machine does not allow the mode."""
 CONNECT_TIMEOUT = 0.5
-
-_PR_SET_PDEATHSIG = 1
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _free_ports(count: int) -> list[int]:
@@ -94,7 +90,7 @@ def _start(command: list[str], lock: int, ports: list[int]) -> "subprocess.Popen
         stdin=subprocess.DEVNULL,
         # Temporal holds the lock too, so that two never have the database open.
         pass_fds=[lock],
-        preexec_fn=lambda: _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=die_with_parent,
     )
 
 
