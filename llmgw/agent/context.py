@@ -30,6 +30,8 @@ from llmgw.util.files import private_dir
 
 
 class AgentContext:
+    """Holds the parts of a node that its activities and its reports share, and fetches files for them."""
+
     def __init__(self, config: AgentConfig) -> None:
         self.config = config
         self.credentials = Credentials(config.pki_dir)

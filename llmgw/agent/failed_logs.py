@@ -15,6 +15,8 @@ NOTE_CLOCK_EVERY = 3600.0
 
 
 class FailedLogs:
+    """Keeps the logs of this node's last failed replicas, and removes them by age and number."""
+
     def __init__(self, data_dir: Path) -> None:
         self._folder = data_dir / "failed"
         self._timeline = data_dir / "clock.json"

@@ -9,6 +9,8 @@ from llmgw.util.files import write_atomic
 
 
 class Install(Message):
+    """Records which install of an engine is in use on this node."""
+
     version: str
     build: str | None = None
     asked: str | None = None
@@ -18,6 +20,8 @@ class Install(Message):
 
 
 class Installs:
+    """Finds this node's installs of engines, and switches from one to the next."""
+
     def __init__(self, data_dir: Path) -> None:
         self._root = data_dir / "engines"
 

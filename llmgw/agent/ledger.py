@@ -20,6 +20,8 @@ REMEMBERED_WHEN_FULL = 200
 
 
 class Entry(Part):
+    """Records what one replica holds on this node."""
+
     model: str
     gpus: dict[str, int] = Field(default_factory=dict)
     """Index by UUID. The UUID is what is owned, since indexes can change at a reboot."""
@@ -30,7 +32,7 @@ class Entry(Part):
 
 
 class Lease(BaseModel):
-    """Slurm's side of the book."""
+    """Records whether Slurm has the node, and whether its jobs may start."""
 
     admits: bool = False
     """Jobs pass the gate. It is shut before the last look for jobs, while Slurm still has the node."""
@@ -41,6 +43,8 @@ class Lease(BaseModel):
 
 
 class LedgerState(BaseModel):
+    """The content of the ledger's file: Slurm's lease, the replicas, and the recent stops."""
+
     # The gate is a shell script. It expects `slurm.admits` to come first, and a mapping last.
     slurm: Lease = Field(default_factory=Lease)
     replicas: dict[str, Entry] = Field(default_factory=dict)
@@ -59,6 +63,8 @@ def _forget_old_stops(state: LedgerState, kept: int) -> None:
 
 
 class Ledger:
+    """Gives out this node's GPUs to replicas or to Slurm, and records each change in one locked file."""
+
     def __init__(self, folder: Path) -> None:
         self._file = folder / "ledger.json"
         self._lock = folder / "ledger.lock"

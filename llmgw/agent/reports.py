@@ -76,6 +76,8 @@ def observe(context: AgentContext) -> NodeReport:
 
 @dataclass
 class Reporter:
+    """Streams the node's reports to a server, and moves to the next server when that fails."""
+
     context: AgentContext
     _failures: int = 0
 

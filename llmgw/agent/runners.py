@@ -32,7 +32,10 @@ _POLL = 0.02
 
 
 class Runners:
-    """Holds nothing in memory that matters, so a new agent adopts what an earlier one started."""
+    """Starts, restarts and stops this node's runner processes.
+
+    It holds nothing in memory that matters, so a new agent adopts what an earlier one started.
+    """
 
     def __init__(self, data_dir: Path) -> None:
         self.ledger = Ledger(data_dir)

@@ -31,6 +31,8 @@ SETTLE = 1800.0
 
 
 class _Item(NamedTuple):
+    """A file or folder that could be removed. Sorted, the first to remove comes first."""
+
     wanted: bool
     """A model that still exists would have to fetch it again."""
     last_used: float
@@ -38,6 +40,8 @@ class _Item(NamedTuple):
 
 
 class Storage:
+    """Frees disk space by removing the installs and weights that no replica uses."""
+
     def __init__(self, data_dir: Path, own_cache: Path | None, settle: float = SETTLE) -> None:
         """A cache that is shared with a server or other nodes is not this node's to clean: pass None."""
         self._data = data_dir

@@ -32,7 +32,7 @@ _PLAIN_STARTS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora
 
 
 class _Pair(NamedTuple):
-    """The two matrices that change one of the base model's."""
+    """Gives the sizes of the two LoRA matrices that change one of the base model's."""
 
     module: str
     inputs: int

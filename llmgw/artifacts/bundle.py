@@ -29,6 +29,8 @@ _BUILD_ROOM = 1536 * 2**20
 
 
 class Bundle(Message):
+    """Describes the archive that installs one release of llmgw on a node."""
+
     blob: Blob
     release: str = Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z.+_-]{0,99}$")
     """The version and a digest of the contents."""
@@ -36,12 +38,16 @@ class Bundle(Message):
 
 
 class _Base(Message):
+    """Describes the part of a bundle that holds Python and the dependencies."""
+
     key: str
     blob: Blob
     unpacked_size: int
 
 
 class _Entry(Message):
+    """Records one build: which source and which base gave which bundle."""
+
     source: str
     base: _Base
     bundle: Bundle | None = None
@@ -49,6 +55,8 @@ class _Entry(Message):
 
 
 class _Built(Message):
+    """The cache's note of the last builds for one platform."""
+
     entries: list[_Entry] = Field(default_factory=list)
     """The newest first."""
 

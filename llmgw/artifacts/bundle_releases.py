@@ -62,7 +62,7 @@ def receive(cache: Cache, platform: str, releases: str, on_transfer: OnTransfer)
 
 
 class _Damaged(Exception):
-    pass
+    """A published bundle does not match its description."""
 
 
 def _parse(content: bytes, platform: str) -> Bundle:

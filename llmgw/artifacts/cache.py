@@ -67,6 +67,8 @@ def _inode(path: Path) -> int | None:
 
 
 class Cache:
+    """Stores files under their digests, with the notes that describe them, for any number of processes."""
+
     def __init__(self, root: Path, kept: Path | None = None) -> None:
         self.root = Path(root).absolute()
         self.space = DiskSpace(self.root)

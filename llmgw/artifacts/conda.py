@@ -24,6 +24,8 @@ _MARK = ".llmgw-installed"
 
 
 class _Solved(Message):
+    """The cache's note of the package sets that one list of specs was solved to."""
+
     locks: list[tuple[str, CondaLock]] = []  # noqa: RUF012 - pydantic copies it
     """Each with the glibc that it was solved for. The first that fits is used, so an answer never changes."""
 

@@ -19,6 +19,8 @@ DIGEST = re.compile(r"\b[0-9a-f]{64}\b")
 
 
 class Contents(Message):
+    """Records which cached files came from one source, so that pruning can tell what they are."""
+
     source: str
     blobs: list[Blob]
     original: FileSet | None = None
@@ -32,6 +34,8 @@ class Contents(Message):
 
 
 class Note(NamedTuple):
+    """One of the cache's other notes, with the digests that it mentions."""
+
     kind: str
     digests: set[str]
     fields: dict[str, Any]

@@ -15,7 +15,7 @@ _BEAT_SECONDS = 0.2
 
 
 class _Abandoned(Exception):
-    pass
+    """Ends a reading thread whose result is no longer wanted."""
 
 
 def damaged(files: Mapping[Path, str], progress: Callable[[int], None]) -> list[Path]:

@@ -19,6 +19,8 @@ _STRING, _ARRAY = 8, 9
 
 @dataclass(frozen=True)
 class Header:
+    """The fields and the tensors' shapes of one GGUF file."""
+
     fields: dict[str, Any]
     """An array of strings, or a long one, is given as its length."""
     shapes: dict[str, tuple[int, ...]]
@@ -35,6 +37,8 @@ class Header:
 
 
 class _Reader:
+    """Decodes the values of a GGUF header in order, and reads only as much of the file as they take."""
+
     def __init__(self, tree: Tree, name: str, only: bytes | None = None) -> None:
         """With `only`, it reads those bytes and no more of the file."""
         self._tree, self._name = tree, name

@@ -26,6 +26,8 @@ _SUMS_LIMIT = 2**20
 
 @dataclass(frozen=True)
 class Release:
+    """Names one release on GitHub or a mirror, and gives the addresses of its files."""
+
     base: str
     """`ServerConfig.github`."""
     repository: str
@@ -43,6 +45,8 @@ class Release:
 
 
 class Asset(Message):
+    """One file of a release, as GitHub's API lists it."""
+
     name: str
     size: int = Field(ge=0)
     digest: str | None = None
@@ -55,6 +59,8 @@ class Asset(Message):
 
 
 class _Listing(Message):
+    """The files of a release, as GitHub's API and the cache's note have them."""
+
     assets: list[Asset]
 
 
@@ -95,6 +101,8 @@ def forget_assets(cache: Cache, release: Release) -> None:
 
 
 class _Outage(Message):
+    """The cache's note that a server did not answer, so that it is not asked again at once."""
+
     since: float
     reason: str
 

@@ -25,10 +25,14 @@ class NotTheHub(Unavailable):
 
 
 class _Large(BaseModel):
+    """The digest of a file that the Hub keeps in Git LFS."""
+
     oid: str
 
 
 class _Entry(BaseModel):
+    """One file or folder, as the Hub's API lists it."""
+
     type: str
     path: str
     size: int = Field(default=0, ge=0)
@@ -37,6 +41,8 @@ class _Entry(BaseModel):
 
 
 class Hub:
+    """Asks the Hugging Face Hub about one revision of one repository."""
+
     def __init__(self, repository: str, revision: str | None) -> None:
         self.repository, self.revision = repository, revision or "main"
         self.answered = False

@@ -31,6 +31,8 @@ _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 @dataclass(frozen=True)
 class Requirements:
+    """Says which Python packages to resolve, for which platform and from which indexes."""
+
     title: str
     requirements: list[str]
     platform: str
@@ -61,6 +63,8 @@ class ListedWheel(Message):
 
 
 class _Resolved(Message):
+    """The cache's note of the sets of wheels that one `Requirements` was resolved to."""
+
     sets: list[list[ListedWheel]] = []  # noqa: RUF012 - pydantic copies it
     """The first that a machine can run is used, so its answer never changes."""
 

@@ -84,7 +84,7 @@ def with_heartbeats(work: Callable[[], _Item], beat: Callable[[], None]) -> _Ite
 
 
 class _Abandoned(Exception):
-    pass
+    """Ends a job whose result is no longer wanted."""
 
 
 def in_parallel(

@@ -63,6 +63,8 @@ def _period(text: Figures) -> tuple[int, Kind]:
 
 
 class RecurrentLayer(NamedTuple):
+    """Gives the sizes of one recurrent layer, for the memory estimate."""
+
     state_size: int
     """Bytes for one request in 32 bits: a matrix, and the last inputs of its convolution."""
     width: int

@@ -34,6 +34,8 @@ def plain_name(name: str) -> bool:
 
 
 class Tree(ABC):
+    """Reads the files of one model by name, wherever they are kept."""
+
     remote = False
     """Whether each read is a request."""
 
@@ -118,7 +120,10 @@ def changed(path: Path) -> Refused:
 
 
 class LocalTree(Tree):
-    """Opens each file once, so that what is copied is what was checked, whatever becomes of its name."""
+    """Reads a model's files from this machine's disk.
+
+    It opens each file once, so that what is copied is what was checked, whatever becomes of its name.
+    """
 
     def __init__(self, label: str, paths: Mapping[str, Path]) -> None:
         super().__init__(label, paths.keys())

@@ -15,7 +15,7 @@ _FINAL = (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.PERMISSION_DENIED)
 
 
 class FileSources:
-    """Servers to read from, best first. When one fails, the next goes on from the same byte."""
+    """Reads cached files from servers, the best first. When one fails, the next goes on from the same byte."""
 
     def __init__(self, servers: Sequence[str], credentials: Credentials) -> None:
         self._servers, self._credentials = list(servers), credentials

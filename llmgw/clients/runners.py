@@ -24,6 +24,8 @@ def _where(to: ReplicaBackend) -> str:
 
 
 class RunnerClient:
+    """Calls runners from a server, over mutual TLS, for their status, their log or a first token."""
+
     def __init__(self, credentials: Credentials) -> None:
         self._http = httpx.AsyncClient(
             verify=credentials.client_context(),

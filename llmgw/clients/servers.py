@@ -15,6 +15,8 @@ _ADDRESSES = TypeAdapter(list[str])
 
 
 class KnownServers:
+    """Lists the servers that a node may dial, and keeps those that it has learnt of on its disk."""
+
     def __init__(self, configured: Sequence[str], file: Path) -> None:
         self._configured, self._file = list(configured), file
         self._learnt: list[str] = []

@@ -14,6 +14,8 @@ from llmgw.proto.reports import InstalledEngine, Machine
 
 @dataclass(frozen=True)
 class Wanted:
+    """Says which build of an engine a node should have, or why it gets none."""
+
     target: Target | None = None
     gpu_classes: list[str] = field(default_factory=list)
     """Those that the target serves. A GPU of no known class is in the class with the empty name."""

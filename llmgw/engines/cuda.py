@@ -14,6 +14,8 @@ PYTHON = ["python 3.12.*", "libstdcxx"]
 
 @dataclass(frozen=True)
 class Build:
+    """Names the build of an engine that a machine can run, and any limit that it has there."""
+
     name: str
     caveat: str | None = None
     way_out: str | None = None
@@ -22,6 +24,8 @@ class Build:
 
 @dataclass(frozen=True)
 class NoBuild:
+    """Says why no build of an engine runs on a machine, and what to do about it."""
+
     reason: str
     way_out: str
 

@@ -60,6 +60,8 @@ class Failures(Protocol):
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """Says why an engine failed, how to fix that, and where another try can succeed."""
+
     log_tail: str
     """It ends with the cause, if one was found."""
     cause: str = ""

@@ -19,6 +19,8 @@ ALWAYS = ""
 
 @dataclass(frozen=True)
 class Family:
+    """Says how to recognise the models that write tool calls and reasoning in one way."""
+
     name: str
     markers: tuple[str, ...] = ()
     """Patterns that the family's chat template has, all of them."""

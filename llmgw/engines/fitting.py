@@ -31,7 +31,7 @@ class Option(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """The least that counts as fitting."""
+    """Sets the shortest context and the most slots for one try at fitting a profile."""
 
     tokens: int
     most_slots: int | None = None

@@ -19,6 +19,8 @@ _FORM = "write flags and their values as a list, such as [--flag, value, --other
 
 
 class Flag(BaseModel):
+    """Says which values one flag of an engine takes."""
+
     least: int = 1
     most: int | None = 1
     """How many values it takes. None is any number."""
@@ -28,12 +30,16 @@ class Flag(BaseModel):
 
 
 class _Table(BaseModel):
+    """The content of an engine's flags.json."""
+
     version: str
     flags: dict[str, Flag]
 
 
 class Flags:
-    """The flags of an engine's default version, from the flags.json in its folder.
+    """Splits and checks a model's `args` for one engine.
+
+    It has the flags of the default version, from the flags.json in its folder.
 
     `python -m tests.support.real_engines.flags` writes those files from the engines' own parsers.
     """

@@ -26,6 +26,8 @@ _FLAGS_THAT_REPLACE: dict[CodePart, set[str]] = {
 
 @dataclass(frozen=True)
 class KnownModels:
+    """Lists the models, tokenizers and processors that one version of an engine has its own code for."""
+
     version: str
     model_types: frozenset[str]
     model_classes: frozenset[str]

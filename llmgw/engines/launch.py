@@ -45,7 +45,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Launch:
-    """`RunnerSpec`, `Watch` and `GpuUse` explain the fields."""
+    """Says how to start and watch an engine's process. `RunnerSpec`, `Watch` and `GpuUse` explain the fields."""
 
     command: list[str]
     env: dict[str, str]

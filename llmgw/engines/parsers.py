@@ -21,7 +21,7 @@ TURNED_OFF = "`tool_parser` is none; remove that line to turn tool calls on"
 
 @dataclass(frozen=True)
 class Parsers:
-    """In the engine's own names."""
+    """Names a model's tool and reasoning parsers, as its engine calls them."""
 
     tool: str | None = None
     reasoning: str | None = None

@@ -29,6 +29,8 @@ subprocess.run(["c++", "-shared", "k.o", *libraries, "-o", "k.so"], check=True)
 
 @dataclass(frozen=True)
 class Proof:
+    """A command that makes a new install compute something, to show that it works."""
+
     command: list[str]
     env: dict[str, str] = field(default_factory=dict)
     model_file: str | None = None

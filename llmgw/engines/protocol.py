@@ -104,17 +104,23 @@ class FreeMemory(Protocol):
 
 
 class ParserChoice(Protocol):
+    """Chooses the parsers for a model's tool calls and reasoning."""
+
     def choose(self, spec: ModelSpec, weights: Weights, profile: Profile | None = None) -> Parsers:
         """Those that `args` or the model name, or else those that its weights call for. Refuses an unknown name."""
 
 
 class Architectures(Protocol):
+    """Says whether the engine can load a model."""
+
     def refusal(self, spec: ModelSpec, weights: Weights, versions: Collection[str]) -> str | None:
         """Why none of these versions can load the weights, which are in the engine's format."""
 
 
 @dataclass(frozen=True)
 class Engine:
+    """Gathers all that llmgw knows of one engine."""
+
     name: str
     title: str
     """As its makers spell it."""

@@ -14,6 +14,8 @@ _NO_PREFIX = ("fe80:0000:0000:0000", "0000:0000:0000:0000")
 
 @dataclass(frozen=True)
 class Port:
+    """One port of an RDMA adapter, as sysfs describes it."""
+
     adapter: str
     link_layer: str
     """`InfiniBand`, or `Ethernet` for RoCE."""

@@ -17,6 +17,8 @@ MOST_JUMPS = 100
 
 
 class Reading(Message):
+    """The wall clock and the uptime at one moment, from which a later jump can be told."""
+
     wall: float
     uptime: float = 0.0
     boot: str = ""
@@ -37,6 +39,8 @@ def read() -> Reading:
 
 
 class Jump(Message):
+    """Records one time that the wall clock was set."""
+
     size: float
     """Negative if the clock went back."""
     to: float

@@ -23,7 +23,10 @@ def reserve_of(disk_size: int) -> int:
 
 
 class DiskSpace:
-    """Writers in one process book their space ahead. Those in others are noticed by the checks while writing."""
+    """Keeps writes to a cache from using up its disk's reserve.
+
+    Writers in one process book their space ahead. Those in others are noticed by the checks while writing.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root

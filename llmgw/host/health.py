@@ -21,6 +21,8 @@ _STABLE = ("name", "gpu_class", "compute_capability", "memory", "power_limit")
 
 
 class KnownGpu(Message):
+    """Records a GPU that the machine has had, so that its loss or new errors are noticed."""
+
     gpu: Gpu
     bus: str = ""
     ecc: dict[str, int] = Field(default_factory=dict)
@@ -28,6 +30,8 @@ class KnownGpu(Message):
 
 
 class Baseline(Message):
+    """Records the GPUs and the driver that the machine is expected to have."""
+
     gpus: list[KnownGpu] = Field(default_factory=list, max_length=MAX_GPUS)
     driver: Version | None = None
     cuda: Version | None = None
@@ -37,6 +41,8 @@ class Baseline(Message):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of comparing a reading with the baseline: the GPUs to report, and their faults."""
+
     baseline: Baseline
     gpus: list[Gpu]
     cards: dict[int, Card]
@@ -109,7 +115,7 @@ def _fault_of(known: KnownGpu, card: Card | None) -> Fault | None:
 
 
 class BaselineFile:
-    """The baseline in a node's data directory. The agent and `doctor --accept-gpus` both write it."""
+    """Keeps the baseline in a node's data directory. The agent and `doctor --accept-gpus` both write it."""
 
     def __init__(self, data_dir: Path) -> None:
         self._file = data_dir / "gpus.json"

@@ -27,6 +27,8 @@ _SILENT = Fault(
 
 @dataclass(frozen=True)
 class Intervals:
+    """Says how often the inventory polls and how long it waits, in seconds."""
+
     gpus: float = 5.0
     """The shortest pause between polls. A slow nvidia-smi gets up to six times as long."""
     patience: float = 20.0
@@ -36,6 +38,8 @@ class Intervals:
 
 @dataclass(frozen=True)
 class GpuState:
+    """What the last poll found of the GPUs, ready for the node's report."""
+
     gpus: list[Gpu] = field(default_factory=list)
     loads: list[GpuLoad] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -61,6 +65,8 @@ def state_of(verdict: Verdict, engines: Collection[int]) -> GpuState:
 
 
 class Inventory:
+    """Polls the GPUs, the power draw and the supplied engines in threads, and keeps the latest answers."""
+
     def __init__(
         self,
         config: AgentConfig,

@@ -20,6 +20,8 @@ _REPAIR = "Run it by hand and read `dmesg | grep -i nvrm`. After a driver update
 
 @dataclass(frozen=True)
 class Fault:
+    """Says what is wrong with the GPUs or their driver, and how to fix it."""
+
     detail: str
     fix: str
     may_be_meant: bool = False
@@ -51,6 +53,8 @@ def pci_switches(devices: Path) -> list[str]:
 
 
 class Smi:
+    """Runs nvidia-smi, and gives a reading or the fault that prevented one."""
+
     def __init__(self, program: Path | None, pci_devices: Path = PCI_DEVICES) -> None:
         self._program, self._pci_devices = program, pci_devices
         self.probe = Probe()

@@ -34,6 +34,8 @@ class Device:
 
 @dataclass(frozen=True)
 class Card:
+    """One GPU in a reading: what it is, and its present load and errors."""
+
     gpu: Device
     bus: str = ""
     power_draw: float | None = None
@@ -49,6 +51,8 @@ class Card:
 
 @dataclass(frozen=True)
 class Reading:
+    """The result of one run of nvidia-smi."""
+
     cards: list[Card] = field(default_factory=list)
     driver: str | None = None
     cuda: str | None = None

@@ -16,15 +16,17 @@ MAX_OUTPUT = 8 * 2**20
 
 
 class NoAnswer(Exception):
-    """Its text continues a sentence that begins with the program's name."""
+    """A program gave no usable answer. The text continues a sentence that begins with its name."""
 
 
 class TooSlow(NoAnswer):
-    pass
+    """A program did not end in time."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """The exit status and the output of a program that has ended."""
+
     status: int
     out: str
     err: str

@@ -21,6 +21,8 @@ AND, SHIFT_RIGHT, JUMP, IF_EQUAL, RETURN = 0x54, 0x74, 0x05, 0x15, 0x06
 
 
 class _Abi(NamedTuple):
+    """The numbers that a seccomp filter needs on one architecture."""
+
     audit_arch: int
     seccomp: int
     socket: int
@@ -35,7 +37,10 @@ _PR_SET_NO_NEW_PRIVS = 38
 
 
 class Program:
-    """The kernel's `sock_fprog`. `header` points into this object, so it is good for as long as that lives."""
+    """Holds a BPF program in the form that the kernel takes.
+
+    `header` is its `sock_fprog`. It points into this object, so it is good for as long as that lives.
+    """
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self._code = ctypes.create_string_buffer(

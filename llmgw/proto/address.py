@@ -22,6 +22,8 @@ def check_host(host: str) -> str:
 
 
 class Address(NamedTuple):
+    """A host and a port to listen on or to dial."""
+
     host: str
     port: int
 

@@ -74,16 +74,22 @@ class Revocations(Message):
 
 
 class FetchRequest(Message):
+    """Asks a server for a cached file, from an offset on."""
+
     sha256: Sha256
     offset: int = Field(0, ge=0)
 
 
 class NoteRequest(Message):
+    """Asks another server for one of its cache's notes."""
+
     kind: str = Field(pattern=r"^[a-z]{1,32}$")
     key: str = Field(pattern=r"^[a-z0-9-]{1,128}$")
 
 
 class PrepareRequest(Message):
+    """Asks another server to bring a model's weights into its cache."""
+
     weights: Weights
     engine: str
 
@@ -96,6 +102,8 @@ class FailedLog(Message):
 
 
 class Certificates(Message):
+    """What the authority issues for one key, as PEM."""
+
     authority: str
     certificate: str
     renewal: str

@@ -29,6 +29,8 @@ class CacheEntry(Message):
 
 
 class CacheView(Message):
+    """Lists what a server's cache holds, and the space on its disk."""
+
     folder: str
     free: int
     reserve: int
@@ -37,15 +39,21 @@ class CacheView(Message):
 
 
 class PruneRequest(Settings):
+    """Asks to remove all that the cache holds and nothing needs."""
+
     dry_run: bool = False
 
 
 class RemoveRequest(Settings):
+    """Asks to remove these entries of the cache, even if they are only copies."""
+
     ids: list[str]
     dry_run: bool = False
 
 
 class Pruned(Message):
+    """Says what was removed from the cache, or what would be."""
+
     dry_run: bool
     removed: list[CacheEntry]
     freed: int

@@ -11,6 +11,8 @@ from llmgw.proto.reports import Sentence, Word
 
 
 class Expectations(Message):
+    """Tells the doctor what to check a machine against."""
+
     config: AgentConfig | None = None
     """The node's settings, as they are or as they are about to be."""
     clock_skew: float | None = None
@@ -21,6 +23,8 @@ class Expectations(Message):
 
 
 class Check(Message):
+    """The result of one of the doctor's checks."""
+
     name: Word
     level: Literal["ok", "warning", "problem"]
     detail: Sentence
@@ -28,6 +32,8 @@ class Check(Message):
 
 
 class DoctorGpu(Message):
+    """One GPU, as the doctor lists it."""
+
     uuid: Word | None
     name: Word | None
     minor: int | None
@@ -46,6 +52,8 @@ class FabricSuggestion(Message):
 
 
 class Findings(Message):
+    """All that the doctor found on one machine."""
+
     checks: list[Check] = Field(max_length=256)
     gpus: list[DoctorGpu] = Field(default_factory=list, max_length=64)
     fabrics: list[FabricSuggestion] = Field(default_factory=list, max_length=64)

@@ -8,7 +8,7 @@ from llmgw.proto.weights import Task
 
 
 class Need(Message):
-    """Of each GPU, or of the host for a profile without GPUs."""
+    """The memory that a profile takes of each GPU, or of the host if it has no GPUs."""
 
     weights: int
     kv_cache: int
@@ -17,6 +17,8 @@ class Need(Message):
 
 
 class ProfileEstimate(Message):
+    """Shows how a model would run with one profile."""
+
     profile: Profile
     need: Need | None = None
     """None when the weights are unseen, or their shape is unknown."""
@@ -29,6 +31,8 @@ class ProfileEstimate(Message):
 
 
 class Estimate(Message):
+    """Shows how a model would run with each of its profiles."""
+
     task: Task
     context: int
     """That of the first profile."""

@@ -17,6 +17,8 @@ _Name = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]*$")]
 
 
 class EventView(Message):
+    """One entry of the event log."""
+
     id: int
     """Rises in the order of the commits."""
     at: float
@@ -28,6 +30,8 @@ class EventView(Message):
 
 
 class EventQuery(Settings):
+    """Chooses which events to list."""
+
     # Built late, it makes pydantic warn about FastAPI's alias for it.
     model_config = ConfigDict(defer_build=False)
 

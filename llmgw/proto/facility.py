@@ -76,7 +76,7 @@ def clashes(labels: Mapping[str, Mapping[str, str]]) -> list[Clash]:
 
 
 class Estimates(Settings):
-    """For what a node neither declares nor reports."""
+    """Gives the power to assume where a node neither declares nor reports its own."""
 
     base_power: Power | None = None
     gpu_power: dict[str, Power] = Field(default_factory=dict)
@@ -84,6 +84,8 @@ class Estimates(Settings):
 
 
 class FacilitySettings(Settings):
+    """Sets the domains' power caps, as `facility` in server.yaml."""
+
     margin: float = Field(0.1, ge=0, lt=1)
     """A domain is full at cap x (1 - margin)."""
     budgets: dict[Domain, Power] = Field(default_factory=dict)

@@ -10,12 +10,16 @@ from llmgw.proto.names import Sha256
 
 
 class Blob(Message):
+    """Names a file in a cache by its digest."""
+
     name: str = Field(pattern=r"^[^/.\x00][^/\x00]*$", max_length=255)
     size: int = Field(ge=0)
     sha256: Sha256
 
 
 class CondaPackage(Message):
+    """One conda package: its archive, and what is needed to install it."""
+
     blob: Blob
     record: dict[str, Any]
     """The package's repodata record, less its address."""
@@ -29,6 +33,8 @@ class CondaLock(Message):
 
 
 class Transfer(Message):
+    """Tells how far a download or other long work has got."""
+
     what: str
     done: int = 0
     total: int | None = None

@@ -16,6 +16,8 @@ Keeps = Literal["all", "last", "keep_serving", "none"]
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """A usable GPU, as the planner sees it."""
+
     index: int
     gpu_class: str | None = None
     memory: int | None = None
@@ -35,6 +37,8 @@ def idle_memory(size: int | None) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Claim:
+    """Keeps a node out of service, and says when its replicas must stop."""
+
     owner: str
     effect: Literal["cordon", "drain"] = "cordon"
     grace_ends: float | None = None
@@ -46,6 +50,8 @@ class Claim:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A node, as the planner sees it."""
+
     id: str
     labels: Mapping[str, str] = field(default_factory=dict)
     gpus: tuple[Gpu, ...] = ()
@@ -90,6 +96,8 @@ class Fallback:
 
 @dataclass(frozen=True, slots=True)
 class Model:
+    """Tells the planner how many replicas a model wants, and which profiles they may have."""
+
     name: str
     replicas: int
     profiles: tuple[Profile, ...]
@@ -107,13 +115,15 @@ class Model:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """Says where one part of a replica runs: a node, and its GPUs there."""
+
     node: str
     gpus: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Replica:
-    """A reservation. It holds its GPUs and memory in every phase, until its nodes confirm the stop."""
+    """Reserves GPUs and memory for one copy of a model, in every phase, until its nodes confirm the stop."""
 
     id: str
     model: str
@@ -130,6 +140,8 @@ class Replica:
 
 @dataclass(frozen=True, slots=True)
 class Fleet:
+    """The snapshot that a plan is made from."""
+
     nodes: tuple[Node, ...] = ()
     models: tuple[Model, ...] = ()
     replicas: tuple[Replica, ...] = ()
@@ -140,6 +152,8 @@ class Fleet:
 
 @dataclass(frozen=True, slots=True)
 class Start:
+    """A plan's decision to start a replica in a given place."""
+
     model: str
     version: int
     profile: Profile
@@ -148,6 +162,8 @@ class Start:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
+    """A plan's decision to stop a replica."""
+
     replica: str
     reason: str
     cause: Cause = "unwanted"
@@ -155,6 +171,8 @@ class Stop:
 
 @dataclass(frozen=True, slots=True)
 class Rejection:
+    """Says how many nodes one rule turned down for a replica."""
+
     rule: str
     count: int
     """How many nodes."""
@@ -164,6 +182,8 @@ class Rejection:
 
 @dataclass(frozen=True, slots=True)
 class Unplaced:
+    """Says why one replica has no place."""
+
     model: str
     rejections: tuple[Rejection, ...]
     waits: bool = False
@@ -187,6 +207,8 @@ class Leaving:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    """The planner's result: what to start and stop, and what must wait."""
+
     start: tuple[Start, ...] = ()
     stop: tuple[Stop, ...] = ()
     unplaced: tuple[Unplaced, ...] = ()

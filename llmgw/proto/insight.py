@@ -8,11 +8,15 @@ from llmgw.proto.base import Message
 
 
 class Place(Message):
+    """A node, and the GPUs that a shard has on it."""
+
     node: str
     gpus: list[int] = Field(default_factory=list)
 
 
 class Reason(Message):
+    """Says why one rule turned nodes down."""
+
     rule: str
     domain: str | None = None
     count: int
@@ -35,6 +39,8 @@ class Move(Message):
 
 
 class Placed(Message):
+    """Explains why one replica is where it is."""
+
     replica: str | None
     """None for one that the next plan starts."""
     shards: list[Place]
@@ -47,6 +53,8 @@ class Placed(Message):
 
 
 class NotPlaced(Message):
+    """Explains why one replica has no place."""
+
     model: str
     rejections: list[Reason]
     waits: bool = False
@@ -54,6 +62,8 @@ class NotPlaced(Message):
 
 
 class Explanation(Message):
+    """Explains the placement of all of one model's replicas."""
+
     model: str
     wanted: int
     placed: list[Placed]
@@ -61,6 +71,8 @@ class Explanation(Message):
 
 
 class Headroom(Message):
+    """Says how many more replicas of a model fit, and which single failures it would not survive."""
+
     model: str
     replicas: int
     more: int | None
@@ -71,6 +83,8 @@ class Headroom(Message):
 
 
 class DomainDraw(Message):
+    """Compares what one domain draws with its cap."""
+
     domain: str
     nodes: list[str]
     declared: float

@@ -6,6 +6,8 @@ from llmgw.proto.base import Message
 
 
 class ServerHealth(Message):
+    """The body of a server's answer to a health check."""
+
     status: Literal["ok", "starting", "store_not_writable"]
 
 

@@ -31,6 +31,8 @@ KnownEngines = BeforeValidator(_known_engines)
 
 
 class Gpu(Message):
+    """Describes one GPU of a node."""
+
     index: int = Field(ge=0, lt=1024)
     """nvidia-smi's when the GPU was first seen. It stays the same when a GPU before it disappears."""
     minor: int | None = Field(None, ge=0, lt=2**20)
@@ -65,7 +67,7 @@ class TrialReport(Message):
 
 
 class Machine(Message):
-    """What changes only when someone changes the machine or its `agent.yaml`."""
+    """Describes a node's hardware and settings, which change only when someone changes them."""
 
     release: Word
     """The bundle's name. For an agent that runs from no bundle, the version."""
@@ -96,6 +98,8 @@ class Machine(Message):
 
 
 class GpuLoad(Message):
+    """The present power draw and foreign memory of one GPU."""
+
     index: int = Field(ge=0, lt=1024)
     power_draw: Watts | None = None
     foreign_memory: Bytes | None = None
@@ -103,7 +107,7 @@ class GpuLoad(Message):
 
 
 class Load(Message):
-    """What changes all the time. It never wakes the planner."""
+    """Gives a node's present use of memory and power. A change of it never wakes the planner."""
 
     foreign_memory: Bytes = 0
     """Host memory that processes other than this node's engines hold."""
@@ -114,11 +118,15 @@ class Load(Message):
 
 
 class Health(Message):
+    """Lists what is wrong with a node."""
+
     problems: list[Sentence] = Field(default_factory=list, max_length=128)
     """While there is any, the node has a `health` claim."""
 
 
 class InstalledEngine(Message):
+    """Says which version and build of an engine a node has."""
+
     version: Word
     build: Word | None = None
     asked: Word | None = None
@@ -142,6 +150,8 @@ class Part(Message):
 
 
 class ShardReport(Part):
+    """Tells the server about one shard in a node's ledger, and its runner's status."""
+
     model: Word
     gpus: list[int] = Field(default_factory=list, max_length=64)
     status: RunnerStatus | None = None
@@ -149,7 +159,10 @@ class ShardReport(Part):
 
 
 class NodeReport(Message):
-    """The first report on a stream has every section. Later ones have only those that changed."""
+    """Tells the server a node's observed state.
+
+    The first report on a stream has every section. Later ones have only those that changed.
+    """
 
     machine: Machine | None = None
     load: Load | None = None

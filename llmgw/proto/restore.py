@@ -17,6 +17,8 @@ VALID_AGAIN = (
 
 
 class Difference(Message):
+    """One way in which a node disagrees with a restored backup."""
+
     node: str
     kind: Literal["node", "replica", "lend", "user", "slurm", "engine"]
     what: str
@@ -25,6 +27,8 @@ class Difference(Message):
 
 
 class RestoreView(Message):
+    """Says whether a restore waits to be confirmed, and what confirming would do."""
+
     waiting: bool = False
     summary: str = "no restore is waiting"
     paused: bool = False
@@ -40,4 +44,6 @@ class RestoreView(Message):
 
 
 class ConfirmRequest(Body):
+    """Confirms a restore, provided that its differences are still those that were shown."""
+
     digest: str = Field(max_length=64, description="Of the differences that were looked at.")

@@ -57,6 +57,8 @@ class EndpointBackend(Message):
 
 
 class Route(Message):
+    """Tells gateways the names of one model, and where its requests can go."""
+
     model: str
     created: int
     aliases: list[str] = Field(default_factory=list)
@@ -72,6 +74,8 @@ class Route(Message):
 
 
 class KeyEntry(Message):
+    """Tells gateways one API key's digest and limits."""
+
     name: str
     sha256: str
     models: list[str] | None = None
@@ -83,6 +87,8 @@ class KeyEntry(Message):
 
 
 class RouteTable(Message):
+    """All the routes and keys that a gateway needs to serve."""
+
     revision: int = 0
     """Rises with each change. A restore can lower it, so it is compared only within one connection."""
     routes: list[Route] = Field(default_factory=list)

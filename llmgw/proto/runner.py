@@ -67,6 +67,8 @@ class Watch(Message):
 
 
 class GpuUse(Message):
+    """Tells a runner which GPUs its engine gets, and how to hand them over."""
+
     uuids: list[str]
     nvidia_smi: Path | None = None
     turns: Path | None = None
@@ -78,6 +80,8 @@ class GpuUse(Message):
 
 
 class RunnerSpec(Message):
+    """Tells a runner how to start, watch and stop its engine."""
+
     replica: ReplicaId
     command: list[str]
     env: dict[str, str] = Field(default_factory=dict)
@@ -133,6 +137,8 @@ def _known_kind(given: object) -> object:
 
 
 class RunnerStatus(Message):
+    """Says what a runner's engine is doing, and how it last failed."""
+
     state: Annotated[RunnerState, BeforeValidator(_known_state)]
     runner_pid: int
     port: int = Field(ge=0, lt=65536)
@@ -160,6 +166,8 @@ class RunnerStatus(Message):
 
 
 class LogChunk(Message):
+    """A piece of an engine's log."""
+
     text: str
     offset: int
     """Pass this back to read on."""

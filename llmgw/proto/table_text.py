@@ -19,7 +19,10 @@ def head_of(table: RouteTable) -> bytes:
 
 @dataclass
 class TableText:
-    """A whole table if it has a `head`, and otherwise a change. An entry that is None is removed."""
+    """Holds the gateways' table, or a change to it, as ready JSON for each entry.
+
+    It is a whole table if it has a `head`, and otherwise a change. An entry that is None is removed.
+    """
 
     head: bytes | None = None
     routes: dict[str, bytes | None] = field(default_factory=dict)

@@ -18,7 +18,7 @@ NO_MODEL = ""
 
 
 class Spread(Message):
-    """Seconds, as a histogram."""
+    """A histogram of durations, in seconds."""
 
     counts: list[Tally] = Field(min_length=len(BOUNDS) + 1, max_length=len(BOUNDS) + 1)
     """Not cumulative: one for each of `BOUNDS`, and one for all that is longer."""
@@ -43,6 +43,8 @@ def _joined(spreads: list[Spread | None]) -> Spread | None:
 
 
 class ModelTraffic(Message):
+    """Counts one model's requests, tokens and latencies over some period."""
+
     requests: dict[Outcome, Tally] = Field(default_factory=dict)
     prompt_tokens: Tally = 0
     completion_tokens: Tally = 0
@@ -69,6 +71,8 @@ class ModelTraffic(Message):
 
 
 class KeyUse(Message):
+    """Counts one key's use of one model within a batch."""
+
     key: str
     """The key's digest."""
     model: str
@@ -90,6 +94,8 @@ class Batch(Message):
 
 
 class Demand(Message):
+    """Counts the requests that run or wait for one model."""
+
     in_flight: Tally = 0
     queued: Tally = 0
     peak: Tally = 0
@@ -97,6 +103,8 @@ class Demand(Message):
 
 
 class TableStatus(Message):
+    """Tells the server whether a gateway's routes and keys are current."""
+
     trouble: str | None = Field(None, max_length=500)
     """Why the sender's routes and keys are out of date. None if they are current."""
     stopped: bool = False
@@ -104,12 +112,17 @@ class TableStatus(Message):
 
 
 class OutdatedGateway(Message):
+    """Names a gateway whose routes or keys are out of date, and says why."""
+
     name: str
     why: str
 
 
 class TrafficReport(Message):
-    """At least every 2 s, even if empty, and at once when a request waits for a model to wake."""
+    """Tells the server one gateway worker's usage and load.
+
+    It is sent at least every 2 s, even if empty, and at once when a request waits for a model to wake.
+    """
 
     sender: str
     batches: list[Batch] = Field(default_factory=list)
@@ -133,7 +146,7 @@ class Load(Message):
 
 
 class Trend(Message):
-    """A model's load has called for another size, in one direction and without a break."""
+    """Records since when a model's load has called for another size, in one direction and without a break."""
 
     rising: bool
     since: float
@@ -142,6 +155,8 @@ class Trend(Message):
 
 
 class UsageView(Message):
+    """Sums up one key's use of one model over a period."""
+
     key: str
     """Its name."""
     account: str | None
@@ -152,6 +167,8 @@ class UsageView(Message):
 
 
 class UsagePoint(Message):
+    """The usage in one step of a chart."""
+
     at: float
     step: int
     """Its length in seconds."""
@@ -161,6 +178,8 @@ class UsagePoint(Message):
 
 
 class TrafficPoint(ModelTraffic):
+    """The traffic in one step of a chart."""
+
     at: float
     step: int
     """Its length in seconds."""

@@ -30,6 +30,8 @@ _LONGEST_TEXT = 400
 
 
 class _Quantity(NamedTuple):
+    """Says how one kind of amount is written: its units, its limit, and the words for its errors."""
+
     noun: str
     example: str
     units: Mapping[str, int | Fraction]

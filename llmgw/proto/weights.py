@@ -18,6 +18,8 @@ _FORMS = "hf:ORG/REPO[@REVISION][:QUANT], file:/path/on/the/server or shared:/pa
 
 
 class Source(NamedTuple):
+    """A model's `source`, split into its parts."""
+
     scheme: str
     location: str
     """A repository for `hf`, else an absolute path."""
@@ -35,6 +37,8 @@ class Source(NamedTuple):
 
 
 class SourceFile(Message):
+    """Pins one file of a source, by its digest or else by its size and time."""
+
     name: str
     size: int
     sha256: Sha256 | None = None

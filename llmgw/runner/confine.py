@@ -28,7 +28,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class _CannotStart(Exception):
-    pass
+    """The engine cannot be started as its user. The text says why, and what to do."""
 
 
 def _checked(result: int) -> None:

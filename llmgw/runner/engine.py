@@ -28,6 +28,8 @@ PIPE_SIZE = 64 * 1024
 
 
 class Engine:
+    """Starts one run of an engine, copies its output to the log, and ends all of its processes."""
+
     def __init__(self, spec: RunnerSpec, folder: Path, output: EngineLog, ports: Ports) -> None:
         self._loop = asyncio.get_running_loop()
         self._output, self._folder = output, folder

@@ -28,6 +28,8 @@ BOUNDS = Bounds(
 
 
 class _Peer(Caller):
+    """A caller's connection, with what its certificate says of it."""
+
     role: Role | None = None
     expires = 0.0
     fingerprint = ""
@@ -55,6 +57,8 @@ class _Peer(Caller):
 
 
 class Listener(Server):
+    """Accepts a runner's connections, and lets only gateways and servers with valid certificates through."""
+
     def __init__(self, handler: Callable[[Exchange, Role], None], credentials: Credentials) -> None:
         super().__init__(BOUNDS)
         self._handler = handler

@@ -13,7 +13,10 @@ CHUNK_LIMIT = 64 * 1024
 
 
 class EngineLog:
-    """Readers are served from memory, so a full disk does not hide why an engine crashed."""
+    """Keeps the end of an engine's output, in a file and in memory.
+
+    Readers are served from memory, so a full disk does not hide why an engine crashed.
+    """
 
     def __init__(self, path: Path, file_limit: int = FILE_LIMIT, memory_limit: int = MEMORY_LIMIT) -> None:
         self._path = path

@@ -13,6 +13,8 @@ from llmgw.util.errors import Refused
 
 
 class CannotClose(Refused):
+    """This machine has no way to close an engine's TCP ports."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"this node cannot close the engine's TCP ports ({cause}), and whoever reaches them can run code. "
@@ -22,6 +24,8 @@ class CannotClose(Refused):
 
 
 class Ports:
+    """Starts an engine so that only its own replica can reach its TCP ports."""
+
     def __init__(self, spec: RunnerSpec) -> None:
         self._spec = spec
         self._thread: ThreadPoolExecutor | None = None

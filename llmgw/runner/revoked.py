@@ -13,6 +13,8 @@ LOOK_EVERY = 0.1
 
 
 class RevokedKeys:
+    """Tells whether a gateway's key is revoked, by the file that the agent keeps current."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
         self._keys: frozenset[str] = frozenset()

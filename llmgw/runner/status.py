@@ -21,6 +21,8 @@ def read_status(path: Path) -> RunnerStatus | None:
 
 
 class StatusFile:
+    """Holds the runner's status, and keeps the file that the agent reads in step with it."""
+
     def __init__(self, path: Path, first: RunnerStatus) -> None:
         """Raises `OSError` if it cannot be written: nobody would find an engine that started unrecorded."""
         self.current = first

@@ -42,6 +42,8 @@ def describe_exit(code: int) -> str:
 
 
 class Supervisor:
+    """Runs the engine, restarts it after a crash or a stall, and gives up when that cannot help."""
+
     def __init__(
         self,
         spec: RunnerSpec,

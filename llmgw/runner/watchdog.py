@@ -24,7 +24,7 @@ MOST_BYTES = 4 * 2**20
 
 
 class Traffic:
-    """What the relay sees. The watchdog clears the flags."""
+    """Tells the watchdog what the relay has seen of the engine's work. The watchdog clears the flags."""
 
     def __init__(self) -> None:
         self.in_flight = 0
@@ -34,6 +34,8 @@ class Traffic:
 
 
 class Watchdog:
+    """Notices when an engine owes answers and shows no sign of work."""
+
     def __init__(self, watch: Watch, engine: Pool, traffic: Traffic, pid: int) -> None:
         self._watch, self._engine, self._traffic, self._pid = watch, engine, traffic, pid
         self._every = watch.patience / LOOKS

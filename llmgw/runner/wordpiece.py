@@ -25,6 +25,8 @@ _TOO_LONG = Truncation(2**17)
 
 
 class WordPiece:
+    """Rewrites the texts of a request so that llama.cpp gets the right tokens of them."""
+
     def __init__(self, fields: dict[str, Any]) -> None:
         tokens: list[str] = fields["tokenizer.ggml.tokens"]
         kinds = fields.get("tokenizer.ggml.token_type") or [_NORMAL] * len(tokens)

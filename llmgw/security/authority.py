@@ -79,6 +79,8 @@ def _pem(certificate: x509.Certificate) -> str:
 
 
 class Authority:
+    """Issues the certificates of the cluster's servers, gateways, nodes and listeners."""
+
     def __init__(self, folder: Path) -> None:
         """Opens the authority in `folder`, and makes one if there is none."""
         file = private_dir(folder) / "ca.pem"

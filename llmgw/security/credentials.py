@@ -11,6 +11,8 @@ from llmgw.util.files import private_dir, write_atomic
 
 @dataclass(frozen=True)
 class Credentials:
+    """Finds and saves one holder's key and certificates, and makes TLS contexts of them."""
+
     folder: Path
 
     @property

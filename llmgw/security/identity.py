@@ -10,6 +10,8 @@ SERVER_NAME = "server.llmgw.internal"
 
 
 class Role(StrEnum):
+    """The kind of holder that a certificate is for, which decides what it may call."""
+
     SERVER = "server"
     GATEWAY = "gateway"
     NODE = "node"
@@ -17,6 +19,8 @@ class Role(StrEnum):
 
 
 class Identity(NamedTuple):
+    """The role and the name of a certificate's holder."""
+
     role: Role
     name: str
 

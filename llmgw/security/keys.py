@@ -58,6 +58,8 @@ def issued_at(certificate: x509.Certificate) -> float:
 
 
 class Holder(NamedTuple):
+    """What a certificate says of its holder: who it is, its key, and when it must renew."""
+
     identity: Identity
     key: CertificatePublicKeyTypes
     fingerprint: str

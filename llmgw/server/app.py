@@ -45,6 +45,8 @@ LEAVE_WITHIN = 2.0
 
 
 class _AdminServer(uvicorn.Server):
+    """Serves the admin API, and leaves the handling of signals to the server process."""
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """The process as a whole decides when to stop."""

@@ -36,6 +36,8 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, Runti
 
 
 class Origin(Message):
+    """Says when a backup was taken, and by which release and in which formats."""
+
     format: int
     release: str
     store_format: str
@@ -43,6 +45,8 @@ class Origin(Message):
 
 
 class Manifest(Origin):
+    """Holds all of a backup but the store: its origin, the settings and the secrets."""
+
     settings: dict[str, Any]
     environment: str | None
     admin_token: str

@@ -19,6 +19,8 @@ TIDY_EVERY = 30.0
 
 
 class CacheUpkeep:
+    """Tidies the server's cache now and then, and repeats the prunes that other servers were asked for."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._prune_request: bytes | None = None

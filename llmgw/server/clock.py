@@ -20,7 +20,7 @@ NOTE_EVERY = 10.0
 
 
 class ClockDiffers(Unavailable):
-    """Other servers go on with the earlier time."""
+    """This server's clock has jumped, while other servers go on with the earlier time."""
 
 
 def _in_words(jump: float) -> str:
@@ -28,6 +28,8 @@ def _in_words(jump: float) -> str:
 
 
 class ClockWatch:
+    """Notices a jump of the server's clock before each write, and moves the stored deadlines with it."""
+
     def __init__(self, store: Store, server: str) -> None:
         self._store = store
         self._server = server

@@ -16,6 +16,8 @@ ASK_AGAIN_AFTER = 300.0
 
 
 class FileCopier:
+    """Copies the files that are in use, and that this server lacks, from the other servers."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._store, self._cache = cluster.store, cluster.cache
         self._asked_at: dict[str, float] = {}

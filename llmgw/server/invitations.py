@@ -43,6 +43,8 @@ class Contents(Message):
 
 
 class Invitation(Message):
+    """The file that lets one more server join, with the cluster's secrets sealed inside."""
+
     store: str
     """Without its password. That is root on every node, and would not expire with the rest."""
     needs_password: bool

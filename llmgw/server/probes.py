@@ -41,6 +41,8 @@ def _record(db: Connection, answers: dict[str, bool]) -> None:
 
 
 class RunnerProber:
+    """Asks the runners on silent nodes whether they still serve, and records the answers."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._turns = asyncio.Semaphore(AT_ONCE)

@@ -9,7 +9,7 @@ DARK_AFTER = 5.0
 
 
 class _Changes:
-    """When each value was last seen to change."""
+    """Records when each value was last seen to change."""
 
     def __init__(self) -> None:
         self._values: Mapping[str, float] = {}
@@ -21,6 +21,8 @@ class _Changes:
 
 
 class SilenceTracker:
+    """Measures how long each node has been silent, and allows it time to find another server."""
+
     def __init__(self) -> None:
         self._nodes, self._peers = _Changes(), _Changes()
         self._listening_since = 0.0

@@ -28,7 +28,7 @@ SHARED_SECRETS = ("task.secret", "cluster.secret")
 
 
 class EarlierServerRuns(Refused):
-    pass
+    """The store cannot be migrated, because a server of an earlier release is using it."""
 
 
 def sqlite_file(config: ServerConfig) -> Path:

@@ -65,6 +65,8 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Service:
+    """One systemd service to install, with the address at which its health is checked."""
+
     name: str
     unit: str
     address: Address

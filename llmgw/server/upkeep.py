@@ -57,6 +57,8 @@ def _clock_shuts_nodes_out(db: Connection, seen_at: list[float]) -> bool:
 
 
 class Upkeep:
+    """Marks silent nodes, renews the server's certificate and deletes old rows, each on its own timer."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._silence = SilenceTracker()

@@ -64,6 +64,8 @@ def read_tls(tls: TemporalTls) -> tuple[bytes | None, bytes | None, bytes | None
 
 @dataclass(frozen=True)
 class Upstream:
+    """Says where Temporal is, and opens channels to it."""
+
     settings: TemporalSettings | None = None
     socket: str = ""
     """The embedded Temporal's, where there are no settings."""

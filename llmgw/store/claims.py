@@ -18,6 +18,8 @@ HEALTH = "health"
 
 
 class Claim(Message):
+    """One owner's reason for keeping a node out of service."""
+
     node: str
     owner: str
     effect: Literal["cordon", "drain"]

@@ -40,6 +40,8 @@ def _database(place: Path | str, one_file: bool) -> "Sqlite | Postgres":
 
 
 class Store:
+    """Runs read and write transactions on SQLite or PostgreSQL, and tells watchers of each write."""
+
     def __init__(self, place: Path | str, *, migrate: bool = True, one_file: bool = False) -> None:
         """`place` is an SQLite file, or PostgreSQL's URL.
 

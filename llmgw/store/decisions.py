@@ -34,6 +34,8 @@ class Overtaken(Exception):
 
 
 class _State(NamedTuple):
+    """The revision that decisions commit by, and whether one command has the next turn."""
+
     revision: int
     turn: int
     """Unless 0, the next commit is kept for one command, for at most this many seconds."""

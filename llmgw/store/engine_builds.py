@@ -10,6 +10,8 @@ from llmgw.store.tables import engine_builds
 
 
 class Choice(Message):
+    """Records which build of an engine an operator chose for a node."""
+
     build: str
     author: str
     since: float

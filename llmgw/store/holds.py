@@ -12,6 +12,8 @@ from llmgw.store.tables import holds
 
 
 class Hold(Message):
+    """Records that a domain is held: by whom, why, and how its nodes are drained."""
+
     domain: str
     drain: bool
     reason: str

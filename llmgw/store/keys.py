@@ -21,6 +21,8 @@ _LISTED = api_keys.c.origin != "playground"
 
 
 class Key(KeyView):
+    """An API key as it is stored, with the digest that views leave out."""
+
     sha256: str
     origin: Origin
 

@@ -11,6 +11,8 @@ from llmgw.store.tables import fabric_names, machines
 
 
 class Machine(Message):
+    """Records how `node add` reached one address, and which node it became."""
+
     address: str
     login: Login
     node: str | None = None

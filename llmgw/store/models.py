@@ -27,6 +27,8 @@ class Placement(Message):
 
 
 class Model(Message):
+    """A model as it is stored: what the operator wants, and how its rollout stands."""
+
     name: str
     spec: ModelSpec
     version: int
@@ -55,6 +57,8 @@ class Model(Message):
 
 
 class Version(Message):
+    """One version of a model: the spec and the weights that its replicas run."""
+
     model: str
     version: int
     spec: ModelSpec

@@ -18,6 +18,8 @@ Presence = Literal["here", "unreachable", "lost"]
 
 
 class Node(Message):
+    """A node as it last reported itself, and whether it is still heard."""
+
     id: str
     machine: Machine
     load: Load

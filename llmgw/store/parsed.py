@@ -18,7 +18,10 @@ def unparsed(table: Table) -> list[ColumnElement[Any]]:
 
 
 class ParseCache(Generic[T]):
-    """Threads share it. At worst, two of them make the same thing. Nobody may change what it gives."""
+    """Keeps what was made from each row, for as long as the row stays the same.
+
+    Threads share it. At worst, two of them make the same thing. Nobody may change what it gives.
+    """
 
     def __init__(self, make: Callable[..., T]) -> None:
         self._make = make

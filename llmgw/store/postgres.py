@@ -61,12 +61,16 @@ def _sorted_by_bytes(element: CreateColumn, compiler: DDLCompiler, **options: An
 
 
 class _Text(StrDumperUnknown):
+    """Writes strings in a form that PostgreSQL can hold."""
+
     def dump(self, obj: str) -> Buffer | None:
         # PostgreSQL cannot hold a NUL, and one in an engine's last words must not fail a write for ever.
         return super().dump(obj.replace("\0", "\ufffd"))
 
 
 class _Number(Loader):
+    """Reads PostgreSQL's `numeric` as an int or a float, as SQLite gives it."""
+
     def load(self, data: Buffer) -> int | float:
         # A sum of big integers would be a `Decimal`.
         digits = bytes(data)
@@ -74,7 +78,10 @@ class _Number(Loader):
 
 
 class _TimedConnection(psycopg.Connection[Any]):
-    """A frozen PostgreSQL's kernel still answers keepalives, so only a clock can tell."""
+    """A connection that gives up on a statement which gets no answer.
+
+    A frozen PostgreSQL's kernel still answers keepalives, so only a clock can tell.
+    """
 
     def wait(self, gen: PQGen[RV], *args: Any, **kwargs: Any) -> RV:
         return super().wait(self._timed(gen), *args, **kwargs)
@@ -96,6 +103,8 @@ class _TimedConnection(psycopg.Connection[Any]):
 
 
 class Postgres:
+    """Begins the store's transactions on PostgreSQL, and hears of other servers' writes."""
+
     def __init__(self, url: str) -> None:
         self.place = without_secrets(url)
         self._secrets = passwords_in(url)

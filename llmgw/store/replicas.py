@@ -31,12 +31,16 @@ STRAY = 0
 
 
 class Shard(Message):
+    """One node's part of a replica, with its runner's last status."""
+
     node: str
     gpus: list[int]
     status: RunnerStatus | None
 
 
 class Replica(Message):
+    """A replica as it is stored: its reservation, its phase and its shards."""
+
     id: str
     model: str
     version: int

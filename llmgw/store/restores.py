@@ -16,6 +16,8 @@ from llmgw.store.tables.restore import restore_nodes, restores
 
 
 class Restore(Message):
+    """Records the last restore from a backup, and how far it has got."""
+
     restored_at: float
     taken_at: float
     paused: bool
@@ -36,6 +38,8 @@ class Restore(Message):
 
 
 class HeldReport(Message):
+    """Keeps a node's report out of the store until the restore is confirmed."""
+
     node: str
     report: NodeReport | None
     """All that it has said. None until it is heard from."""
@@ -44,6 +48,8 @@ class HeldReport(Message):
 
 
 class Held(NamedTuple):
+    """Says which nodes get no tasks, because a restore waits."""
+
     everything: bool = False
     nodes: frozenset[str] = frozenset()
 

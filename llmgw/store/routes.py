@@ -14,6 +14,8 @@ _RAISE = {
 
 
 class Revisions(NamedTuple):
+    """Counts the changes to the routes and to the keys."""
+
     routes: int = 0
     keys: int = 0
 

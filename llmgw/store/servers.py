@@ -20,6 +20,8 @@ SETTINGS_DIFFER = (
 
 
 class Server(Message):
+    """Records one server that uses this store, and its last heartbeat."""
+
     id: str
     name: str
     address: str

@@ -14,6 +14,8 @@ Kind = Literal["link", "session", "invitation"]
 
 @dataclass(frozen=True)
 class SignIn:
+    """A one-time link, a browser session or an invitation, as it is stored."""
+
     sha256: str
     kind: Kind
     login: str

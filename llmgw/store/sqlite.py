@@ -17,6 +17,8 @@ def _prepare(journal: str, connection: sqlite3.Connection, _: object) -> None:
 
 
 class Sqlite:
+    """Begins the store's transactions on an SQLite file."""
+
     def __init__(self, path: Path, *, one_file: bool = False) -> None:
         self.place = str(path)
         self.engine = create_engine(

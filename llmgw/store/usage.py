@@ -25,6 +25,8 @@ _SUMS = [func.sum(cast(usage.c[name], Double)) for name in _COUNTS]
 
 
 class _Place(NamedTuple):
+    """Names one row of usage within a span."""
+
     at: int
     account: str
     key: str

@@ -24,6 +24,8 @@ def _touch(db: Connection) -> None:
 
 
 class WriteCheck:
+    """Tells a health check whether the store takes writes."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._attempt: asyncio.Task[bool] | None = None

@@ -5,7 +5,10 @@ from difflib import get_close_matches
 
 
 class LlmgwError(Exception):
-    """Catch this only to show or to log it. Code that decides whether to try again names one of its two kinds."""
+    """The base of all errors that are shown to people.
+
+    Catch this only to show or to log it. Code that decides whether to try again names one of its two kinds.
+    """
 
     exit_status = 1
     http_status = 500
@@ -25,15 +28,19 @@ class BadInput(Refused):
 
 
 class Forbidden(Refused):
+    """The caller may not do this."""
+
     http_status = 403
 
 
 class NotFound(Refused):
+    """What the request names does not exist."""
+
     http_status = 404
 
 
 class NeedsConsent(Refused):
-    """It would interrupt service. Nothing was changed, and the same request with consent goes through."""
+    """The request would interrupt service. Nothing was changed, and with consent it goes through."""
 
     http_status = 428
 

@@ -28,13 +28,18 @@ _VALUES_AT_ONCE = 2**20
 
 
 class _Step(NamedTuple):
+    """Says how one stored tensor is written to the GGUF file."""
+
     stored: StoredTensor
     wanted: WantedTensor
     kind: Type
 
 
 class Conversion:
-    """Making one refuses all that can be known without the weights, so `apply` and the converter agree."""
+    """Converts one safetensors model to a GGUF file.
+
+    Making one refuses all that can be known without the weights, so `apply` and the converter agree.
+    """
 
     def __init__(self, tree: Tree, output_type: str) -> None:
         self._tree = tree

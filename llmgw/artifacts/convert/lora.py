@@ -46,7 +46,10 @@ def _alpha(config: dict[str, Any]) -> float:
 
 
 class AdapterConversion:
-    """It writes F32, since an adapter is small and its values can be too small for F16."""
+    """Converts one PEFT adapter to a GGUF file.
+
+    It writes F32, since an adapter is small and its values can be too small for F16.
+    """
 
     def __init__(self, tree: Tree, head_size: int) -> None:
         self._tree, self._head_size = tree, head_size

@@ -9,6 +9,8 @@ from llmgw.util.errors import BadInput, Refused
 
 
 class WantedTensor(NamedTuple):
+    """Says what name and shape a tensor must have in the GGUF file."""
+
     name: str
     """In the GGUF file."""
     shape: tuple[int, ...]
@@ -20,6 +22,8 @@ class WantedTensor(NamedTuple):
 
 @dataclass
 class Recipe:
+    """Tells the converter a model's shape and task, and which tensors to write."""
+
     shape: Shape
     task: Task
     tensors: dict[str, WantedTensor]

@@ -20,6 +20,8 @@ WIDTHS = {"F32": 4, "F16": 2, "BF16": 2}
 
 
 class StoredTensor(NamedTuple):
+    """Says where a tensor lies in a safetensors file."""
+
     file: str
     start: int
     dtype: str
@@ -28,6 +30,8 @@ class StoredTensor(NamedTuple):
 
 
 class _Entry(BaseModel):
+    """One tensor as a safetensors header lists it."""
+
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     data_offsets: tuple[NonNegativeInt, NonNegativeInt]

@@ -13,6 +13,8 @@ SYSTEM_FILE = Path("/etc/ssh/ssh_known_hosts")
 
 
 class HostKeys(asyncssh.SSHClient):
+    """Checks one host's ssh key against the known ones, and records it if the host is new."""
+
     def __init__(self, files: list[Path], name: str, port: int) -> None:
         """New keys go into the first of `files`."""
         self._files = files

@@ -51,7 +51,10 @@ def _paths(listed: Any) -> list[Path]:
 
 
 class _Dialler:
-    """Follows ProxyJump itself: asyncssh would give a jump host neither the host key rule nor the agent."""
+    """Opens an ssh connection, through any jump hosts.
+
+    asyncssh's own ProxyJump would give a jump host neither the host key rule nor the agent.
+    """
 
     def __init__(self, options: AddOptions, stack: AsyncExitStack) -> None:
         self._options = options

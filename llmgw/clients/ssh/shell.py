@@ -21,6 +21,8 @@ def _excerpt(text: str) -> str:
 
 @dataclass
 class Shell:
+    """Runs scripts as root on one machine, with sudo if the login is another user's."""
+
     connection: asyncssh.SSHClientConnection
     address: str
     local_address: str

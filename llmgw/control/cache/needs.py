@@ -27,11 +27,15 @@ IN_PROGRESS = "an operation under way"
 
 
 class Pin(NamedTuple):
+    """The weights of one version of a model, and what needs them, if anything does."""
+
     weights: Weights
     needed_by: str | None
 
 
 class Needs(NamedTuple):
+    """Says what needs each cached file, and where the files came from."""
+
     by_digest: dict[str, set[str]]
     contents: list[Contents]
     """Of all that this cluster has used, needed or not."""

@@ -31,6 +31,8 @@ _OWN_NOTES = ("silent",)
 
 
 class PooledCache(Cache):
+    """A cache that shares its files and notes with the cluster's other servers."""
+
     def __init__(
         self, root: Path, store: Store, credentials: Credentials, own_id: str, kept: Path | None = None
     ) -> None:

@@ -27,6 +27,8 @@ INSTALLS = "installs"
 
 @dataclass
 class Item:
+    """An entry of the cache's listing, with what is needed to remove it."""
+
     entry: CacheEntry
     paths: list[Path]
     own: bool
@@ -37,6 +39,8 @@ class Item:
 
 @dataclass
 class _Origin:
+    """Says where one cached file came from, and what keeps it."""
+
     source: str
     kind: Kind
     own: bool = False
@@ -46,6 +50,8 @@ class _Origin:
 
 
 class _Engines(NamedTuple):
+    """The versions of engines that nodes have, by which older packages are known to be unused."""
+
     installed: set[tuple[str, str]]
     installing: bool
 

@@ -16,6 +16,8 @@ from llmgw.store.restores import HeldReport
 
 
 class _Part(NamedTuple):
+    """One node's shard of a replica that the restored store does not have."""
+
     node: str
     shard: ShardReport
 

@@ -19,6 +19,8 @@ TIMEOUT = 10.0
 
 @dataclass(frozen=True)
 class Survey:
+    """What the driver says of the GPUs and how that compares with the record, for the doctor's checks."""
+
     reading: Reading | Fault
     verdict: Verdict
     closed_dir: Path | None = None

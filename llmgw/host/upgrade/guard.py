@@ -46,6 +46,8 @@ def _last_log_line() -> str:
 
 
 class Guard:
+    """Switches the agent to a release on trial, watches it, and rolls back unless it is kept."""
+
     def __init__(self, trials: Trials) -> None:
         self._trials, self._releases = trials, trials.releases
 

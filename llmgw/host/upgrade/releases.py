@@ -26,6 +26,8 @@ HOOKS = Path("/usr/local/libexec/llmgw")
 
 
 class Releases:
+    """Unpacks, switches between and removes the releases in a node's install folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.folder = root / "releases"

@@ -22,6 +22,8 @@ GUARD = "llmgw.host.upgrade.guard"
 
 
 class Record(TrialReport):
+    """The state of the last trial, as the agents and the guard keep it in upgrade.json."""
+
     patience: float
     boot_id: str
     deadline: float = 0.0
@@ -41,6 +43,8 @@ def _guard_unit(python: Path, root: Path) -> str:
 
 
 class Trials:
+    """Starts and ends the trial of a new release, and keeps its record."""
+
     def __init__(self, releases: Releases) -> None:
         self.releases = releases
         self._file = releases.root / "upgrade.json"

@@ -41,6 +41,8 @@ async def _parsed(body: bytes, model: type[M], context: Context) -> M:
 
 
 class Files:
+    """Serves cached files and notes to nodes and other servers, and repairs a file that is damaged."""
+
     def __init__(self, cluster: Cluster, guard: Guard) -> None:
         self._store, self._cache, self._guard = cluster.store, cluster.cache, guard
         self._cluster = cluster

@@ -16,6 +16,8 @@ CHUNK_WITHIN = 60.0
 
 
 class GiveBack:
+    """Receives from a node a file that the servers have lost."""
+
     def __init__(self, cluster: Cluster, guard: Guard) -> None:
         self._store, self._cache, self._guard = cluster.store, cluster.cache, guard
 

@@ -35,6 +35,8 @@ async def abort(
 
 
 class Guard:
+    """Admits a caller of the agent API by its certificate's role, unless that is revoked or has expired."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._revoked: frozenset[str] | None = None

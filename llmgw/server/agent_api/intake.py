@@ -42,6 +42,8 @@ _URGENT = NodeReport.model_fields.keys() - {"load"}
 
 
 class Intake:
+    """Writes nodes' reports to the store: changes at once, and routine ones together."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._heard: dict[str, float] = {}

@@ -10,6 +10,8 @@ from llmgw.server.agent_api.guard import Context, Guard
 
 
 class ListenerRenewal:
+    """Renews the certificate that a gateway shows its clients."""
+
     def __init__(self, cluster: Cluster, guard: Guard) -> None:
         self._cluster = cluster
         self._guard = guard

@@ -24,12 +24,16 @@ SHARE = 0.05
 
 @dataclass(eq=False)
 class _Follower:
+    """Collects the changes that one connected gateway has yet to be sent."""
+
     unsent: TableText | None = None
     """The changes that it has yet to get. None if it needs the whole table."""
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Publisher:
+    """Builds the gateways' table and the nodes' desired state from the store, and streams the table's changes."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._revision = -1

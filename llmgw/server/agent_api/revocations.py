@@ -18,6 +18,8 @@ from llmgw.util.tasks import Throttle
 
 
 class RevocationFeed:
+    """Streams the list of revoked gateways to nodes."""
+
     def __init__(self, store: Store, guard: Guard) -> None:
         self._store = store
         self._guard = guard

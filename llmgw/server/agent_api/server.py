@@ -54,6 +54,8 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
 
 
 class _Methods(grpc.GenericRpcHandler):
+    """Maps each gRPC method of the agent API to its handler."""
+
     def __init__(
         self,
         service: AgentService,
@@ -107,6 +109,8 @@ def _rotating(credentials: Credentials) -> grpc.ServerCredentials:
 
 
 class AgentApi:
+    """Runs the gRPC listener that nodes and gateways dial, and the loops that keep its answers current."""
+
     def __init__(self, cluster: Cluster, upstream: Upstream) -> None:
         self._cluster = cluster
         self._guard = Guard(cluster.store)

@@ -39,6 +39,8 @@ def _env_of(db: Connection, id: bytes, node: str) -> dict[str, str] | None:
 
 
 class AgentService:
+    """Answers the calls of nodes and gateways that concern reports, routes, logs and certificates."""
+
     def __init__(self, cluster: Cluster, guard: Guard, intake: Intake, publisher: Publisher) -> None:
         self._cluster = cluster
         self._guard = guard

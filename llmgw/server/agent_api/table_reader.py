@@ -16,6 +16,8 @@ CLOCK_JUMP = 60.0
 
 
 class Reading(NamedTuple):
+    """The result of one look at the store for changes to the gateways' table."""
+
     revisions: Revisions
     text: TableText
     """A change, or a whole table if its head has changed."""
@@ -23,6 +25,8 @@ class Reading(NamedTuple):
 
 
 class TableReader:
+    """Reads only what has changed in the gateways' table, and all of it now and then."""
+
     def __init__(self) -> None:
         self._scanned_at = self._clock_offset = 0.0
 

@@ -33,6 +33,8 @@ _DENIED = grpc.StatusCode.PERMISSION_DENIED
 
 
 class TemporalProxy:
+    """Forwards calls to Temporal, and confines each node to its own task queue."""
+
     def __init__(self, link: TemporalLink, guard: Guard, secret: bytes) -> None:
         self._link = link
         self._guard = guard

@@ -35,6 +35,8 @@ _FIXES = {
 
 
 class _Route:
+    """One channel that leads to Temporal, with the calls that are under way on it."""
+
     def __init__(self, headers: Headers, channel: grpc.aio.Channel) -> None:
         self.channel = channel
         self._headers = headers
@@ -67,6 +69,8 @@ class _Route:
 
 
 class TemporalLink:
+    """Sends calls to Temporal directly, or through another server while this one cannot reach it."""
+
     def __init__(self, cluster: Cluster, upstream: Upstream) -> None:
         self._cluster, self._upstream = cluster, upstream
         self.namespace = upstream.namespace

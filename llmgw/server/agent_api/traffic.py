@@ -23,6 +23,8 @@ _TOO_LARGE = "its release takes only 16 MiB of routes and keys, so it lacks some
 
 
 class Traffic:
+    """Stores the usage and the load that gateways report."""
+
     def __init__(self, store: Store, guard: Guard, publisher: Publisher) -> None:
         self._publisher = publisher
         self._store = store

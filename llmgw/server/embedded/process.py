@@ -77,6 +77,8 @@ def forget_databases(folder: Path, but: Path | None = None) -> None:
 
 
 class EmbeddedTemporal:
+    """Runs Temporal as a child of the server, and starts it again when it ends."""
+
     def __init__(self, folder: Path, *, loopback_accepted: bool) -> None:
         self._folder = private_dir(folder)
         self._folder.chmod(0o700)
