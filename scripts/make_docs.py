@@ -21,6 +21,7 @@ from llmgw.config.server import ServerConfig
 from llmgw.proto import units
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.models import ModelSpec
+from llmgw.util import readable
 
 REFERENCE = Path(__file__).resolve().parents[1] / "docs" / "reference"
 NOTICE = "<!-- `make docs` writes this page from the source. Do not edit it. -->"
@@ -162,9 +163,9 @@ def constraint(metadata: Sequence[Any], name: str) -> Any:
 
 
 AMOUNTS = {
-    units.parse_duration: ("duration", units.format_duration),
-    units.parse_size: ("size", units.format_size),
-    units.parse_power: ("power", units.format_power),
+    units.parse_duration: ("duration", readable.format_duration),
+    units.parse_size: ("size", readable.format_size),
+    units.parse_power: ("power", readable.format_power),
 }
 TYPES = {bool: "boolean", int: "number", float: "number", str: "text", Path: "path", list: "list"}
 

@@ -86,13 +86,13 @@ def _released_wheel(
     try:
         assets = {each.name: each for each in github.assets(cache, release, on_transfer)}
     except NotFound as error:
-        raise Unsupported(f"{error}. {wanted.way_out}") from None
+        raise Unsupported(f"{error}. {wanted.fix}") from None
     names = [name for name in assets if re.fullmatch(wanted.pattern, name)]
     if (name := package_sets.best(names, target.platform, target.glibc)) is None:
         github.forget_assets(cache, release)  # Wheels are often uploaded some time after the release.
         raise Unsupported(
             f"{ENGINES[target.engine].title}'s release {release.tag} has no {wanted.described_as} for "
-            f"{target.platform} with glibc {target.glibc}. {wanted.way_out}"
+            f"{target.platform} with glibc {target.glibc}. {wanted.fix}"
         )
     file = ListedWheel(name=name, url=release.url(name), size=assets[name].size, sha256=assets[name].sha256)
     with web.new_client() as client:

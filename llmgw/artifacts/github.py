@@ -21,6 +21,7 @@ ANSWER_SECONDS = 6.0
 RETRY_AFTER = 300.0
 """How long a server that did not answer is left alone, so that each node does not wait for it again."""
 
+_SUMS = "sha256sums.txt"
 _SUMS_LIMIT = 2**20
 
 
@@ -113,11 +114,10 @@ def fetch(
     name: str,
     on_transfer: OnTransfer,
     *,
-    sums: str = "sha256sums.txt",
     sha256: str | None = None,
     retry_now: bool = False,
 ) -> Blob:
-    """The file, checked against `sha256` or else the release's list `sums`.
+    """The file, checked against `sha256` or else the release's list of checksums.
 
     `retry_now` asks even a server that has just been silent.
     """
@@ -140,7 +140,7 @@ def fetch(
         with web.new_client() as client:
             try:
                 blob = with_heartbeats(
-                    lambda: _describe(client, release, name, sums, sha256), _limit(release, beat)
+                    lambda: _describe(client, release, name, sha256), _limit(release, beat)
                 )
             except Unavailable as error:
                 cache.remember("silent", server, _Outage(since=time.time(), reason=str(error)))
@@ -167,7 +167,7 @@ def _limit(release: Release, beat: Callable[[], None]) -> Callable[[], None]:
     return limited
 
 
-def _describe(client: httpx.Client, release: Release, name: str, sums: str, sha256: str | None) -> Blob:
+def _describe(client: httpx.Client, release: Release, name: str, sha256: str | None) -> Blob:
     title = f"{release.repository} {release.tag}"
 
     def raise_for_status(response: httpx.Response) -> None:
@@ -181,13 +181,15 @@ def _describe(client: httpx.Client, release: Release, name: str, sums: str, sha2
         raise Unavailable(f"{host} answered {status} for {title}; check the firewall and HTTPS_PROXY")
 
     if sha256 is None:
-        listing = b"".join(web.read_range(client, release.url(sums), sums, raise_for_status, 0, _SUMS_LIMIT))
+        listing = b"".join(
+            web.read_range(client, release.url(_SUMS), _SUMS, raise_for_status, 0, _SUMS_LIMIT)
+        )
         line = re.search(
             rb"^([0-9a-f]{64}) [ *]" + re.escape(name.encode()) + rb"\r?$", listing, re.MULTILINE
         )
         if not line:
             raise Refused(
-                f"{sums} of {title} has no checksum for {name}; check the mirror or proxy that sent it"
+                f"{_SUMS} of {title} has no checksum for {name}; check the mirror or proxy that sent it"
             )
         sha256 = line[1].decode()
     with web.get(client, release.url(name), name, raise_for_status) as response:

@@ -10,7 +10,7 @@ INDEX = "consolidated.safetensors.index.json"
 TENSORS = re.compile(r"consolidated[^/]*\.safetensors")
 TOKENIZER = re.compile(r"tekken\.json|tokenizer\.model\.v[0-9]+(m[0-9]+)?")
 
-_DEFAULT_CONTEXT = 128_000
+DEFAULT_CONTEXT = 128_000
 """What vLLM assumes when no file gives one."""
 
 
@@ -30,7 +30,7 @@ def settings_of(tree: Tree) -> dict[str, Any]:
     context = (
         params.get("max_position_embeddings")
         or (_section(config, "text_config") or config).get("max_position_embeddings")
-        or _DEFAULT_CONTEXT
+        or DEFAULT_CONTEXT
     )
     added = {"architectures": [_class_of(params)], "max_position_embeddings": context}
     return {"model_type": "mistral"} | params | added

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from llmgw.artifacts import mistral
 from llmgw.artifacts.shape_layers import Figures, Kind, layer_kinds, recurrent_layer
 from llmgw.artifacts.tree import Tree
 from llmgw.proto.weights import Shape
@@ -19,8 +20,6 @@ _GEMMA_3 = {
     "head_dim": 256,
 }
 """Its checkpoints leave out whatever equals Transformers' default."""
-_MISTRAL_LENGTH = 128_000
-"""What vLLM assumes of a params.json that gives none."""
 
 
 def shape_of(config: dict[str, Any], input_limit: int = 0) -> Shape | None:
@@ -83,7 +82,7 @@ def _from_mistral(params: dict[str, Any]) -> dict[str, Any]:
     """Its experts are in a table of their own, and its window may be a list that repeats over the layers."""
     experts = params.get("moe")
     settings = params | (experts if isinstance(experts, dict) else {})
-    settings["max_position_embeddings"] = params.get("max_position_embeddings") or _MISTRAL_LENGTH
+    settings["max_position_embeddings"] = params.get("max_position_embeddings") or mistral.DEFAULT_CONTEXT
     windows, layers = params.get("sliding_window"), min(Figures(params).first("n_layers"), 4096)
     if isinstance(windows, list) and windows:
         kinds = ["sliding_attention" if window else "full_attention" for window in windows]

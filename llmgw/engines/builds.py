@@ -89,7 +89,8 @@ def wanted(engine: str, settings: EngineSettings, machine: Machine, choice: str 
         elif asked(name)[1] != CPU:
             remarks.append(f"not for {name}: {result}" if len(classes) > 1 else str(result))
     if chosen:
-        remarks += [chosen.caveat] if chosen.caveat else []
+        if chosen.caveat:
+            remarks.append(chosen.caveat)
         made = target(asked(served[0])[0], chosen.name)
         return Wanted(made, sorted(served), "; ".join(remarks), classes_off=frozenset(off))
     version, build = asked(candidates[0] if candidates else "")

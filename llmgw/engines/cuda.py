@@ -18,7 +18,7 @@ class Build:
 
     name: str
     caveat: str | None = None
-    way_out: str | None = None
+    fix: str | None = None
     """Of the caveat."""
 
 
@@ -27,10 +27,10 @@ class NoBuild:
     """Says why no build of an engine runs on a machine, and what to do about it."""
 
     reason: str
-    way_out: str
+    fix: str
 
     def __str__(self) -> str:
-        return f"{self.reason}. {self.way_out}"
+        return f"{self.reason}. {self.fix}"
 
 
 UNKNOWN_DRIVER = NoBuild("the NVIDIA driver's version is unknown", "Check that `nvidia-smi -q` shows it")

@@ -27,7 +27,7 @@ class ReleasedWheel:
     described_as: str
     torch_build: str
     """The folder of PyTorch's index that has torch for the same CUDA."""
-    way_out: str
+    fix: str
     """For when the release has none."""
 
 

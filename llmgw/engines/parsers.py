@@ -29,10 +29,10 @@ class Parsers:
     """Why the model cannot call tools, and what would change that. None if it can, or if that is not known."""
 
 
-def check_name(setting: str, name: str | None, known: Collection[str], engine: str, way_out: str) -> None:
+def check_name(setting: str, name: str | None, known: Collection[str], engine: str, fix: str) -> None:
     if name not in (None, OFF, *known):
         near = did_you_mean(str(name), [*known, OFF])
-        raise BadInput(f"`{setting}` is {name}, and {engine} has no parser of that name{near}; {way_out}")
+        raise BadInput(f"`{setting}` is {name}, and {engine} has no parser of that name{near}; {fix}")
 
 
 def is_described(weights: Weights) -> bool:
@@ -111,10 +111,8 @@ class Catalog:
             ("tool_parser", spec.tool_parser, self.tool_parsers, TOOL_FLAG),
             ("reasoning_parser", spec.reasoning_parser, self.reasoning_parsers, REASONING_FLAG),
         ):
-            way_out = (
-                f"for a plugin or another version of {self.title}, put `{flag} {name}` in `args` instead"
-            )
-            check_name(setting, name, known, self.title, way_out)
+            fix = f"for a plugin or another version of {self.title}, put `{flag} {name}` in `args` instead"
+            check_name(setting, name, known, self.title, fix)
 
     def _derive(self, weights: Weights, profile: Profile) -> Parsers:
         if not is_described(weights):

@@ -70,15 +70,6 @@ class Certificate:
                 log.warning("keeping the old certificate: %s", error)
         return self._context
 
-    def following(self) -> ssl.SSLContext:
-        """For a server that takes one context for good. Each handshake moves on to the current one."""
-
-        def use_current(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-            connection.context = self()
-
-        self._context.sni_callback = use_current
-        return self._context
-
     def _load(self) -> None:
         certificate, key = self._files.certificate, self._files.key
         try:

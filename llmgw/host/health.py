@@ -14,6 +14,7 @@ from llmgw.proto.base import Message
 from llmgw.proto.reports import Gpu, Version
 from llmgw.util.errors import Refused
 from llmgw.util.files import locked, private_dir, write_atomic
+from llmgw.util.readable import counted
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def _fault_of(known: KnownGpu, card: Card | None) -> Fault | None:
         )
     if new := max((count - known.ecc[span] for span, count in card.ecc.items()), default=0):
         return Fault(
-            f"{which} has {new} new uncorrectable ECC error{'s' * (new > 1)}",
+            f"{which} has {counted(new, 'new uncorrectable ECC error')}",
             f"Reset it or reboot, so that the bad memory is retired, or replace it. Then run {ACCEPT}",
         )
     return None
@@ -140,7 +141,8 @@ class BaselineFile:
         """Changes nothing."""
         unreadable = self._load()
         verdict = judge(self._baseline, reading)
-        verdict.faults.extend([unreadable] if unreadable else [])
+        if unreadable:
+            verdict.faults.append(unreadable)
         return verdict
 
     def update(self, reading: Reading | Fault) -> Verdict:

@@ -57,7 +57,8 @@ def state_of(verdict: Verdict, engines: Collection[int]) -> GpuState:
     loads, unified = [], 0
     for index, card in verdict.cards.items():
         ours, foreign = ours_and_foreign(card, engines)
-        unified += ours if card.gpu.unified_memory else 0
+        if card.gpu.unified_memory:
+            unified += ours
         foreign = foreign and machine.coarse(foreign)
         loads.append(GpuLoad(index=index, power_draw=_rounded(card.power_draw), foreign_memory=foreign))
     problems = [str(fault)[-2000:] for fault in verdict.faults]

@@ -79,7 +79,10 @@ class CapacityIndex:
             change, blind = host.draw - before, host.blind
             for domain in host.caps:
                 self.draw[domain] += change
-                (self.blind[domain].add if blind else self.blind[domain].discard)(host.id)
+                if blind:
+                    self.blind[domain].add(host.id)
+                else:
+                    self.blind[domain].discard(host.id)
 
     def take(self, replica: Replica) -> None:
         for shard in replica.shards:
@@ -131,8 +134,10 @@ class CapacityIndex:
                     del keys[bisect_left(keys, old)]
                 key = self._indexed[host] = host.emptiness
                 insort(keys, key)
-                in_part = host.sharers or len(host.clear) < len(host.limits)
-                (self._sharing.add if in_part else self._sharing.discard)(host)
+                if host.sharers or len(host.clear) < len(host.limits):
+                    self._sharing.add(host)
+                else:
+                    self._sharing.discard(host)
         self._changed.clear()
 
     def refused(self, profile: Profile) -> set[Host]:

@@ -7,14 +7,12 @@ from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Host
 from llmgw.placement.model_replicas import ModelReplicas
 from llmgw.placement.planner import decide, unplaced_in
-from llmgw.placement.rejections import as_reasons, in_words, numbered, tally, verdicts
+from llmgw.placement.rejections import as_reasons, numbered, tally, verdicts
 from llmgw.placement.spread import Spread
 from llmgw.proto.fleet import Fleet, Replica, Shard
 from llmgw.proto.insight import Explanation, NotPlaced, Place, Placed
 from llmgw.proto.models import Profile
 from llmgw.util.errors import NotFound, did_you_mean
-
-__all__ = ["as_places", "explain", "in_words"]
 
 
 def as_places(shards: Iterable[Shard]) -> list[Place]:

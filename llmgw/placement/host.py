@@ -79,7 +79,8 @@ class Host:
             _tally(users, index, sign)
             if share:
                 _tally(self.shared, index, sign * share)
-            if power is None and _tally(self._at_limit, index, sign) == (sign > 0):
+            # A GPU's limit counts once: from its first user's coming to its last one's going.
+            if power is None and _tally(self._at_limit, index, sign) == (1 if sign > 0 else 0):
                 if (limit := self.limit(index)) is None:
                     self._unrated += sign
                 else:

@@ -61,7 +61,9 @@ def _attempt(fleet: Fleet, now: float, boosts: Counter[str]) -> PlanInProgress:
     in_turn = sorted(plan.by_model.values(), key=lambda replicas: _turn(replicas, boosts))
     for replicas in in_turn:
         if replicas.model.made_room and replicas.missing > 0:
-            any(plan.place(replicas, version) for version in drains.versions_for(replicas))
+            for version in drains.versions_for(replicas):
+                if plan.place(replicas, version):
+                    break
     for _, group in groupby(in_turn, key=lambda replicas: replicas.model.priority):
         peers = list(group)
         # A replica that is missing comes before one that would only run beside another.
@@ -136,8 +138,8 @@ def unplaced_in(plan: PlanInProgress) -> list[Unplaced]:
     found = []
     for name, replicas in plan.by_model.items():
         # A drain's replacement is not one of the model's replicas yet; `Plan.leaving` speaks for it.
-        beside = bool(replicas.draining) and replicas.missing < 0
-        for replica in replicas.waiting[: len(replicas.waiting) - beside]:
+        replacing = replicas.draining and replicas.missing < 0
+        for replica in replicas.waiting[:-1] if replacing else replicas.waiting:
             found.append(Unplaced(name, survey.of([replica.profile]), waits=True))
         short = replicas.unplaced
         if replicas.update_stuck:

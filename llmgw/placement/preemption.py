@@ -148,8 +148,12 @@ class Preemption:
         if shape not in self._alike:
             # The small are spared first, since a few large victims free more than many small ones.
             by_size = sorted(pool, key=lambda r: (-r.profile.gpu_count, -(r.profile.memory or 0)))
-            found = [] if enough([]) else _smallest(pool, by_size, enough) if enough(pool) else None
-            self._alike[shape] = None if found is None else [pool.index(victim) for victim in found]
+            if enough([]):
+                self._alike[shape] = []
+            elif enough(pool):
+                self._alike[shape] = [pool.index(victim) for victim in _smallest(pool, by_size, enough)]
+            else:
+                self._alike[shape] = None
         positions = self._alike[shape]
         return None if positions is None else [pool[position] for position in positions]
 
@@ -162,10 +166,10 @@ class Preemption:
             for victim in gone:
                 capacity.release(victim)
             while isinstance(chosen := fit(capacity, host, profile, name), Objection):
-                if not chosen.domain or not (hungriest := self._hungriest(chosen.domain)):
+                if not chosen.domain or not (largest := self._largest_draw_in(chosen.domain)):
                     break
-                capacity.release(hungriest)
-                gone.append(hungriest)
+                capacity.release(largest)
+                gone.append(largest)
             if isinstance(chosen, Objection):
                 for victim in gone:
                     capacity.take(victim)
@@ -181,7 +185,7 @@ class Preemption:
         shards = tuple(each.shards[0] for each in taken)
         return Eviction(victims, profile, shards) if len(taken) == profile.nodes else None
 
-    def _hungriest(self, domain: str) -> Replica | None:
+    def _largest_draw_in(self, domain: str) -> Replica | None:
         hosts = self._capacity.members[domain]
         watts: dict[str, float] = {}
         for host in hosts:

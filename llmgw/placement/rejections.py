@@ -15,6 +15,7 @@ from llmgw.placement.spread import Spread
 from llmgw.proto.fleet import Fleet, Rejection
 from llmgw.proto.insight import Reason
 from llmgw.proto.models import Profile
+from llmgw.util.readable import counted
 
 _DOMAINS_NAMED = 3
 
@@ -30,9 +31,8 @@ def verdicts(
 def _as_teams(capacity: CapacityIndex, profile: Profile, able: list[Host]) -> list[Objection]:
     """An objection for each node that fits, but in no whole replica."""
     if len(able) < profile.nodes:
-        return [
-            Objection("nodes", f"{profile.nodes} nodes are needed, and only {len(able)} can take a shard")
-        ] * len(able)
+        detail = f"{profile.nodes} nodes are needed, and only {len(able)} can take a shard"
+        return [Objection("nodes", detail) for _ in able]
     anywhere = teams.by_team(able, profile.model_copy(update={"keep_within": None}))
     linked = {host for hosts in anywhere.values() if len(hosts) >= profile.nodes for host in hosts}
     rule = keep_within if profile.keep_within else fabric
@@ -118,14 +118,11 @@ def in_words(rejections: Iterable[Rejection | Reason]) -> str:
     named: dict[str, int] = defaultdict(int)
     rest: dict[str, int] = defaultdict(int)
     for each in rejections:
-        named[each.rule] += each.domain is not None
+        if each.domain is not None:
+            named[each.rule] += 1
         if each.domain and named[each.rule] > _DOMAINS_NAMED:
             rest[each.rule] += each.count
         else:
-            parts.append(f"{_nodes(each.count)}: {each.detail}")
-    parts += [f"{_nodes(count)} in other domains: {rule}" for rule, count in rest.items()]
+            parts.append(f"{counted(each.count, 'node')}: {each.detail}")
+    parts += [f"{counted(count, 'node')} in other domains: {rule}" for rule, count in rest.items()]
     return "; ".join(parts) or "the cluster has no nodes yet"
-
-
-def _nodes(count: int) -> str:
-    return f"{count} node{'s' * (count != 1)}"

@@ -57,7 +57,7 @@ def decide(seen: Situation, trend: Trend | None, now: float) -> Decision:
     if trend is None or trend.rising != rising or not earliest <= trend.since <= now:
         trend = Trend(rising=rising, since=now, load=seen.load)
     # It moves only as far as the whole wait bears out.
-    load = (min if rising else max)(trend.load, seen.load)
+    load = min(trend.load, seen.load) if rising else max(trend.load, seen.load)
     if now - trend.since < wait:
         return Decision(have, trend.model_copy(update={"load": load}))
     had = (

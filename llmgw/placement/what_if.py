@@ -23,7 +23,8 @@ def emptied(fleet: Fleet, nodes: Sequence[str], domains: Sequence[str], grace_en
 
     def claimed(node: Node) -> Node:
         owners = [f"hold:{domain}" for domain in domains_of(node.labels) if domain in held]
-        owners += ["operator"] * (node.id in nodes)
+        if node.id in nodes:
+            owners.append("operator")
         return replace(node, claims=node.claims + tuple(Claim(each, "drain", grace_ends) for each in owners))
 
     return replace(fleet, nodes=tuple(map(claimed, fleet.nodes)), holds=fleet.holds | held)

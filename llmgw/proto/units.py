@@ -11,20 +11,6 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BeforeValidator, PlainSerializer
 
-from llmgw.util.readable import format_duration, format_power, format_size
-
-__all__ = [
-    "Duration",
-    "Power",
-    "Size",
-    "format_duration",
-    "format_power",
-    "format_size",
-    "parse_duration",
-    "parse_power",
-    "parse_size",
-]
-
 _TERM = r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([A-Za-z]+)"
 _LONGEST_TEXT = 400
 

@@ -11,6 +11,7 @@ from llmgw.relay.bounds import Bounds, Share
 from llmgw.relay.caller import Caller
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
+from llmgw.relay.tls import following
 
 
 class Server(ABC):
@@ -46,15 +47,7 @@ class Server(ABC):
     async def listen(self, sock: socket.socket, tls: Callable[[], ssl.SSLContext] | None) -> None:
         """`tls` is asked in each handshake, so a renewed certificate needs no restart."""
         loop = asyncio.get_running_loop()
-        first = None
-        if tls is not None:
-
-            def use_current(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-                connection.context = tls()
-
-            first = tls()
-            # OpenSSL calls this in every handshake, whether or not the caller sent a name.
-            first.sni_callback = use_current
+        first = following(tls) if tls else None
         timeout = self.bounds.silence if tls else None
         self._listening.append(
             await loop.create_server(

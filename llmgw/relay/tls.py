@@ -43,3 +43,15 @@ class CurrentContext:
             self._failing = True
         else:
             self._failing = False
+
+
+def following(current: Callable[[], ssl.SSLContext]) -> ssl.SSLContext:
+    """For a server that takes one context for good. Each handshake moves on to the current one."""
+
+    def use_current(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        connection.context = current()
+
+    first = current()
+    # OpenSSL calls this in every handshake, whether or not the caller sent a name.
+    first.sni_callback = use_current
+    return first

@@ -70,7 +70,8 @@ class Supervisor:
             try:
                 await off_loop(lambda: weights.verify(self._folder))
                 async with gpus.turn_to_load(self._spec.gpus, self._note_wait):
-                    engine = await self._start(restarts=self._status.current.restarts + bool(crashes))
+                    restarts = self._status.current.restarts
+                    engine = await self._start(restarts=restarts + 1 if crashes else restarts)
                     in_time = bool(self._spec.rank) or await self._load(engine)
             except CannotClose as error:
                 self._report("failed", str(error), failure="node")

@@ -133,17 +133,7 @@ class Authority:
     ) -> str:
         """For a port that clients call. It has no role and no client use, so it is nobody inside the cluster."""
         subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "llmgw listener")])
-        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
-        return _pem(
-            _builder(subject, key, life)
-            .issuer_name(self._certificate.subject)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(_usage(signs_certificates=False), critical=True)
-            .add_extension(issuer, critical=False)
-            .add_extension(x509.SubjectAlternativeName(names), critical=False)
-            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-            .sign(self._key, hashes.SHA256())
-        )
+        return self._sign_leaf(_builder(subject, key, life), names, [ExtendedKeyUsageOID.SERVER_AUTH])
 
     def _sign(
         self, identity: Identity, key: CertificatePublicKeyTypes, life: float, valid_from: float = 0.0
@@ -154,20 +144,28 @@ class Authority:
                 x509.NameAttribute(NameOID.COMMON_NAME, identity.name),
             ]
         )
+        names, purposes = [], [ExtendedKeyUsageOID.CLIENT_AUTH]
+        if identity.role in (Role.SERVER, Role.NODE):
+            names = [
+                x509.DNSName(SERVER_NAME if identity.role == Role.SERVER else node_tls_name(identity.name))
+            ]
+            purposes.append(ExtendedKeyUsageOID.SERVER_AUTH)
+        return self._sign_leaf(_builder(subject, key, life, valid_from), names, purposes)
+
+    def _sign_leaf(
+        self,
+        builder: x509.CertificateBuilder,
+        names: Sequence[x509.GeneralName],
+        purposes: list[x509.ObjectIdentifier],
+    ) -> str:
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         builder = (
-            _builder(subject, key, life, valid_from)
-            .issuer_name(self._certificate.subject)
+            builder.issuer_name(self._certificate.subject)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(_usage(signs_certificates=False), critical=True)
-            .add_extension(
-                x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False
-            )
+            .add_extension(issuer, critical=False)
         )
-        purposes = [ExtendedKeyUsageOID.CLIENT_AUTH]
-        if listens_as := {Role.SERVER: SERVER_NAME, Role.NODE: node_tls_name(identity.name)}.get(
-            identity.role
-        ):
-            purposes.append(ExtendedKeyUsageOID.SERVER_AUTH)
-            builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(listens_as)]), False)
+        if names:
+            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
         builder = builder.add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
         return _pem(builder.sign(self._key, hashes.SHA256()))

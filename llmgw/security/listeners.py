@@ -17,7 +17,8 @@ def as_names(hosts: Iterable[str]) -> list[x509.GeneralName]:
     names: list[x509.GeneralName] = []
     for host in hosts:
         if ip := ip_of(host.partition("%")[0]):
-            names += [] if ip.is_unspecified else [x509.IPAddress(ip)]
+            if not ip.is_unspecified:
+                names.append(x509.IPAddress(ip))
         else:
             with suppress(ValueError):
                 names.append(x509.DNSName(check_public_host(host)))

@@ -17,10 +17,10 @@ def digest(token: str | bytes) -> str:
     return hashlib.sha256(token.encode() if isinstance(token, str) else token).hexdigest()
 
 
-def kept_secret(path: Path, prefix: str = "") -> str:
+def kept_secret(path: Path) -> str:
     """The secret in `path`, which is made on first use."""
     if not path.exists():
-        write_atomic(path, new_token(prefix) + "\n")
+        write_atomic(path, new_token() + "\n")
     path.chmod(0o600)
     secret = path.read_text(encoding="utf-8-sig").strip()
     if len(secret) < 16:

@@ -30,7 +30,7 @@ NAMED_FILES = {
     "admin_tls": ("certificate", "key"),
 }
 """The keys under each section's `tls`, and under `admin_tls`, that name a file."""
-_FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 # A changed byte can pass for another method of compression, for a password, or for a place outside the file.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, RuntimeError)
 
@@ -50,11 +50,12 @@ class Manifest(Origin):
     settings: dict[str, Any]
     environment: str | None
     admin_token: str
-    authority: dict[_FileName, str]
-    tls: dict[_FileName, str]
+    authority: dict[FileName, str]
+    tls: dict[FileName, str]
 
 
-def _settings(config: ServerConfig) -> dict[str, Any]:
+def settings_of(config: ServerConfig) -> dict[str, Any]:
+    """What server.yaml says, with its secrets and without this machine's folders."""
     settings = config.model_dump(mode="json", exclude_unset=True, exclude={"state_dir", "cache_dir"})
     # Dumped, these have lost their secrets.
     if config.store:
@@ -62,6 +63,11 @@ def _settings(config: ServerConfig) -> dict[str, Any]:
     if config.temporal and config.temporal.api_key:
         settings["temporal"]["api_key"] = config.temporal.api_key
     return settings
+
+
+def authority_files(config: ServerConfig) -> dict[str, str]:
+    folder = state.authority_file(config).parent
+    return {each.name: each.read_text() for each in folder.glob("[!.]*") if each.is_file()}
 
 
 def tls_files(config: ServerConfig) -> dict[str, Path]:
@@ -106,7 +112,7 @@ def write(
 ) -> Origin:
     """An earlier backup at `file` is replaced only by a whole one. `safety_copy` stands in for the store."""
     _check_target(file := file.resolve())
-    place, folder = _place_of_store(config), state.authority_file(config).parent
+    place = _place_of_store(config)
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name[:100]}.") as scratch:
         taken_at, packed = time.time(), Path(scratch, "backup")
         if safety_copy:
@@ -120,10 +126,10 @@ def write(
             release=__version__,
             store_format=store_format,
             taken_at=taken_at,
-            settings=_settings(config),
+            settings=settings_of(config),
             environment=environment.read_text() if environment and environment.exists() else None,
             admin_token=config.admin_token_file.read_text(),
-            authority={each.name: each.read_text() for each in folder.glob("[!.]*") if each.is_file()},
+            authority=authority_files(config),
             tls={name: path.read_text() for name, path in tls_files(config).items()},
         )
         try:

@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from cryptography.fernet import Fernet, InvalidToken
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
@@ -18,6 +18,7 @@ from llmgw.proto.address import Address
 from llmgw.proto.base import Message
 from llmgw.security import tokens
 from llmgw.server import state
+from llmgw.server.backup import FileName, authority_files, settings_of
 from llmgw.server.listeners import fixed_listeners
 from llmgw.store import events, schema, servers, sign_ins
 from llmgw.store.database import Store
@@ -26,7 +27,6 @@ from llmgw.util.errors import BadInput, Refused, Unavailable
 from llmgw.util.files import private_dir, write_atomic
 
 LIFE = 3600.0
-_FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
 _TLS_FILES = ("ca", "cert", "key")
 _NOT_WHOLE = "{} is not a whole invitation; `llmgw server invite FILE` writes one"
 
@@ -36,8 +36,8 @@ class Contents(Message):
 
     settings: dict[str, Any]
     admin_token: str
-    authority: dict[_FileName, str]
-    temporal_tls: dict[_FileName, str]
+    authority: dict[FileName, str]
+    temporal_tls: dict[FileName, str]
     widened: list[str]
     """The listeners that had one of the inviting machine's addresses, and so get every address here."""
 
@@ -78,9 +78,8 @@ def invite(config: ServerConfig) -> Invitation:
 
 
 def _contents(config: ServerConfig) -> Contents:
-    settings = config.model_dump(
-        mode="json", exclude_unset=True, exclude={"state_dir", "cache_dir", "advertise"}
-    )
+    settings = settings_of(config)
+    settings.pop("advertise", None)
     widened = fixed_listeners(config)
     for key in widened:
         address = Address.parse(getattr(config, key))
@@ -89,15 +88,12 @@ def _contents(config: ServerConfig) -> Contents:
         # Opening the admin API to the network is a choice for each machine.
         for key in ("admin_listen", "admin_remote", "admin_tls"):
             settings.pop(key, None)
-    settings["store"] = config.store
-    if config.temporal and config.temporal.api_key:
-        settings["temporal"]["api_key"] = config.temporal.api_key
-    tls, folder = config.temporal and config.temporal.secured_by, state.authority_file(config).parent
+    tls = config.temporal and config.temporal.secured_by
     return Contents(
         settings=settings,
         widened=[key for key in widened if key in settings],
         admin_token=config.admin_token_file.read_text(),
-        authority={file.name: file.read_text() for file in folder.glob("[!.]*") if file.is_file()},
+        authority=authority_files(config),
         temporal_tls={name: path.read_text() for name in _TLS_FILES if (path := getattr(tls, name, None))},
     )
 

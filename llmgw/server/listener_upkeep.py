@@ -6,6 +6,7 @@ import ssl
 
 from llmgw.control.cluster import Cluster
 from llmgw.gateway.certificate import LOOK_EVERY, Certificate, admin_files
+from llmgw.relay.tls import following
 from llmgw.server import gateway_view, listener_tls
 from llmgw.util.errors import LlmgwError
 
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 def admin_context(cluster: Cluster) -> ssl.SSLContext | None:
     listener_tls.renew(cluster.config, cluster.authority)
     files = admin_files(cluster.config)
-    return Certificate(files, "admin_tls").following() if files else None
+    return following(Certificate(files, "admin_tls")) if files else None
 
 
 async def keep_certificates(cluster: Cluster) -> None:

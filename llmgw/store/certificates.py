@@ -15,15 +15,8 @@ def record(db: Connection, fingerprint: str, identity: Identity, expires_at: flo
         # Later than the holder's other keys whatever the clock says, since a new key revokes the older ones.
         holder = {"role": identity.role.value, "name": identity.name}
         newest = db.scalar(select(func.max(certified_keys.c.created_at)).filter_by(**holder)) or 0.0
-        db.execute(
-            insert(certified_keys).values(
-                fingerprint=fingerprint,
-                role=identity.role.value,
-                name=identity.name,
-                created_at=max(time.time(), newest + 0.001),
-                expires_at=expires_at,
-            )
-        )
+        times = {"created_at": max(time.time(), newest + 0.001), "expires_at": expires_at}
+        db.execute(insert(certified_keys).values(fingerprint=fingerprint, **holder, **times))
 
 
 def owner(db: Connection, fingerprint: str) -> Identity | None:

@@ -11,7 +11,7 @@ from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
 from llmgw.proto.slurm import handover_ref
 from llmgw.store import operations
-from llmgw.store.database import upsert
+from llmgw.store.database import find, upsert
 from llmgw.store.tables import claims, shards
 
 HEALTH = "health"
@@ -32,8 +32,7 @@ class Claim(Message):
 
 
 def _find(db: Connection, *conditions: Any) -> list[Claim]:
-    rows = db.execute(select(claims).where(*conditions).order_by(claims.c.since, claims.c.owner))
-    return [Claim.model_validate(dict(row)) for row in rows.mappings()]
+    return find(db, Claim, select(claims).where(*conditions).order_by(claims.c.since, claims.c.owner))
 
 
 def by_node(db: Connection) -> defaultdict[str, list[Claim]]:

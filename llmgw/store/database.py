@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import Connection, Table, insert, inspect, update
+from pydantic import BaseModel
+from sqlalchemy import Connection, Select, Table, insert, inspect, update
 from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 
 from llmgw.store import schema
@@ -23,12 +24,22 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
 
 
 def upsert(db: Connection, table: Table, key: dict[str, Any], /, **values: Any) -> None:
     """Writers take turns, so nothing can come between the two statements."""
     if not db.execute(update(table).filter_by(**key).values(**values)).rowcount:
         db.execute(insert(table).values(**key, **values))
+
+
+def find(db: Connection, model: type[M], query: Select[Any]) -> list[M]:
+    """The query's rows, each as a `model`."""
+    return [model.model_validate(dict(row)) for row in db.execute(query).mappings()]
+
+
+def find_one(db: Connection, model: type[M], query: Select[Any]) -> M | None:
+    return next(iter(find(db, model, query)), None)
 
 
 def _database(place: Path | str, one_file: bool) -> "Sqlite | Postgres":

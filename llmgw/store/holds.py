@@ -1,13 +1,11 @@
 """Held domains."""
 
-from typing import Any
-
 from sqlalchemy import Connection, delete, select
 
 from llmgw.proto.base import Message
 from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import HOLD
-from llmgw.store.database import upsert
+from llmgw.store.database import find, find_one, upsert
 from llmgw.store.tables import holds
 
 
@@ -34,17 +32,12 @@ class Hold(Message):
         return HOLD + self.domain
 
 
-def _find(db: Connection, *conditions: Any) -> list[Hold]:
-    rows = db.execute(select(holds).where(*conditions).order_by(holds.c.domain))
-    return [Hold.model_validate(dict(row)) for row in rows.mappings()]
-
-
 def every(db: Connection) -> list[Hold]:
-    return _find(db)
+    return find(db, Hold, select(holds).order_by(holds.c.domain))
 
 
 def get(db: Connection, domain: str) -> Hold | None:
-    return next(iter(_find(db, holds.c.domain == domain)), None)
+    return find_one(db, Hold, select(holds).filter_by(domain=domain))
 
 
 def put(db: Connection, hold: Hold) -> None:

@@ -10,7 +10,7 @@ from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView
 from llmgw.proto.routes import KeyEntry
 from llmgw.security import tokens
 from llmgw.store import clock, revocations, routes
-from llmgw.store.database import upsert
+from llmgw.store.database import find, upsert
 from llmgw.store.tables.traffic import api_keys, key_allowances
 
 Origin = Literal["admin", "owner", "playground"]
@@ -31,8 +31,7 @@ class Key(KeyView):
 
 
 def _find(db: Connection, *conditions: Any) -> list[Key]:
-    rows = db.execute(select(api_keys).where(*conditions).order_by(api_keys.c.created_at))
-    return [Key.model_validate(dict(row)) for row in rows.mappings()]
+    return find(db, Key, select(api_keys).where(*conditions).order_by(api_keys.c.created_at))
 
 
 def every(db: Connection, account: str | None = None) -> list[KeyView]:
@@ -82,8 +81,7 @@ def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:
     ends, now = api_keys.c.expires_at, time.time()
     wanted = ends.is_(None) | (ends > now) | (_LISTED & (ends > clock.before(db, EXPIRED_ROUTED)))
     query = select(api_keys).filter_by(revoked_at=None).where(wanted, api_keys.c.created_at >= made_since)
-    rows = db.execute(query.order_by(api_keys.c.created_at, api_keys.c.sha256))
-    return [KeyEntry.model_validate(dict(row)) for row in rows.mappings()]
+    return find(db, KeyEntry, query.order_by(api_keys.c.created_at, api_keys.c.sha256))
 
 
 def changed_after(db: Connection, revision: int, made_since: float = 0) -> dict[str, KeyEntry | None]:

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, delete, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.onboarding import Login
-from llmgw.store.database import upsert
+from llmgw.store.database import find, upsert
 from llmgw.store.tables import fabric_names, machines
 
 
@@ -20,8 +20,7 @@ class Machine(Message):
 
 
 def _find(db: Connection, *conditions: Any) -> list[Machine]:
-    rows = db.execute(select(machines).where(*conditions).order_by(machines.c.address))
-    return [Machine.model_validate(dict(row)) for row in rows.mappings()]
+    return find(db, Machine, select(machines).where(*conditions).order_by(machines.c.address))
 
 
 def get(db: Connection, address: str) -> Machine | None:

@@ -10,7 +10,7 @@ from llmgw.proto.base import Message
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Weights
 from llmgw.store import operations, routes
-from llmgw.store.database import upsert
+from llmgw.store.database import find, upsert
 from llmgw.store.tables import model_versions, models, replicas
 from llmgw.store.tables.traffic import scaling
 from llmgw.util.errors import NotFound, did_you_mean
@@ -69,8 +69,7 @@ class Version(Message):
 def _find(db: Connection, *conditions: Any) -> list[Model]:
     query = select(models, scaling.c.replicas.label("scaled_to"))
     query = query.outerjoin(scaling, scaling.c.model == models.c.name)
-    rows = db.execute(query.where(*conditions).order_by(models.c.name))
-    return [Model.model_validate(dict(row)) for row in rows.mappings()]
+    return find(db, Model, query.where(*conditions).order_by(models.c.name))
 
 
 def every(db: Connection) -> list[Model]:

@@ -5,6 +5,7 @@ import time
 from sqlalchemy import Connection, delete, insert, select, update
 
 from llmgw.proto.accounts import TokenView
+from llmgw.store.database import find, find_one
 from llmgw.store.tables.access import personal_tokens
 
 
@@ -15,19 +16,17 @@ def add(db: Connection, sha256: str, view: TokenView) -> None:
 def listing(db: Connection, login: str | None = None) -> list[TokenView]:
     """Expired ones too, so that their owner can see why a script has stopped working."""
     query = select(personal_tokens).order_by(personal_tokens.c.login, personal_tokens.c.name)
-    rows = db.execute(query if login is None else query.filter_by(login=login)).mappings()
-    return [TokenView.model_validate(dict(row)) for row in rows]
+    return find(db, TokenView, query if login is None else query.filter_by(login=login))
 
 
 def matching(db: Connection, sha256: str | None, prefix: str | None) -> list[TokenView]:
     query = select(personal_tokens).filter_by(**{"sha256": sha256} if sha256 else {"prefix": prefix})
-    return [TokenView.model_validate(dict(row)) for row in db.execute(query).mappings()]
+    return find(db, TokenView, query)
 
 
 def valid(db: Connection, sha256: str) -> TokenView | None:
     query = select(personal_tokens).filter_by(sha256=sha256).where(personal_tokens.c.expires_at > time.time())
-    row = db.execute(query).mappings().first()
-    return TokenView.model_validate(dict(row)) if row else None
+    return find_one(db, TokenView, query)
 
 
 def touch(db: Connection, sha256: str) -> None:

@@ -218,10 +218,8 @@ def stop(db: Connection, id: str, reason: str, author: str = SYSTEM, *, vanished
     if replica and replica.phase in ACTIVE:
         change(db, id, phase="stopping", detail=reason)
         operations.request(db, replica_ref(id))
-        what, incident = (
-            f"stopping replica {id}: {reason}",
-            Incident("replica_vanished", id) if vanished else None,
-        )
+        what = f"stopping replica {id}: {reason}"
+        incident = Incident("replica_vanished", id) if vanished else None
         events.record(db, author, what, nodes=replica.nodes, model=replica.model, incident=incident)
 
 

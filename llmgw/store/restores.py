@@ -10,7 +10,7 @@ from llmgw.proto.base import Message
 from llmgw.proto.reports import NodeReport
 from llmgw.store import nodes as node_rows
 from llmgw.store import revocations
-from llmgw.store.database import upsert
+from llmgw.store.database import find, find_one, upsert
 from llmgw.store.tables import certified_keys
 from llmgw.store.tables.restore import restore_nodes, restores
 
@@ -58,8 +58,7 @@ class Held(NamedTuple):
 
 
 def get(db: Connection) -> Restore | None:
-    row = db.execute(select(restores)).mappings().first()
-    return Restore.model_validate(dict(row)) if row else None
+    return find_one(db, Restore, select(restores))
 
 
 def begin(db: Connection, taken_at: float, nodes: Iterable[str]) -> None:
@@ -84,8 +83,7 @@ def held(db: Connection) -> Held:
 
 def held_reports(db: Connection, node: str | None = None) -> list[HeldReport]:
     query = select(restore_nodes).order_by(restore_nodes.c.node)
-    rows = db.execute(query.filter_by(node=node) if node else query).mappings()
-    return [HeldReport.model_validate(dict(row)) for row in rows]
+    return find(db, HeldReport, query.filter_by(node=node) if node else query)
 
 
 def hold_report(db: Connection, node: str, report: NodeReport, key: str, *, confirmed: bool) -> None:

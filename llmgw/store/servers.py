@@ -5,7 +5,7 @@ import time
 from sqlalchemy import Connection, delete, insert, select, update
 
 from llmgw.proto.base import Message
-from llmgw.store.database import upsert
+from llmgw.store.database import find, upsert
 from llmgw.store.tables import grants
 from llmgw.store.tables.servers import authority, report_streams, servers
 
@@ -39,8 +39,7 @@ class Server(Message):
 
 
 def every(db: Connection) -> list[Server]:
-    rows = db.execute(select(servers).order_by(servers.c.started_at, servers.c.id))
-    return [Server.model_validate(dict(row)) for row in rows.mappings()]
+    return find(db, Server, select(servers).order_by(servers.c.started_at, servers.c.id))
 
 
 def up(db: Connection) -> list[Server]:

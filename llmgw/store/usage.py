@@ -86,7 +86,8 @@ def roll_up(db: Connection, now: float) -> bool:
     for span, wider in pairwise(KEPT):
         due = [usage.c.span == span, usage.c.at < buckets.floor(clock.before(db, KEPT[span], now), wider)]
         last = db.scalar(select(usage.c.at).where(*due).order_by(usage.c.at).offset(ROLLED_AT_ONCE).limit(1))
-        due += [] if last is None else [usage.c.at <= last]
+        if last is not None:
+            due.append(usage.c.at <= last)
         if rows := db.execute(select(*_PLACE, *usage.c[_COUNTS]).where(*due)).all():
             _add(db, wider, ((_Place(buckets.floor(row[0], wider), *row[1:4]), row[4:]) for row in rows))
             db.execute(delete(usage).where(*due))
@@ -99,8 +100,11 @@ def _matching(since: float | None, until: float | None, **equal: str | None) -> 
     """A bucket belongs to the period in which it starts, so periods that meet count nothing twice."""
     # Naming the spans lets the primary key serve as the index.
     found = [usage.c.span.in_(KEPT), *(usage.c[name] == v for name, v in equal.items() if v is not None)]
-    found += [] if since is None else [usage.c.at >= int(since)]
-    return found + ([] if until is None else [usage.c.at < int(until)])
+    if since is not None:
+        found.append(usage.c.at >= int(since))
+    if until is not None:
+        found.append(usage.c.at < int(until))
+    return found
 
 
 def totals(

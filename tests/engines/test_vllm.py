@@ -19,7 +19,7 @@ def test_the_build_is_the_newest_that_the_driver_runs(version, driver, capabilit
 
 
 @pytest.mark.parametrize(
-    ("version", "driver", "capabilities", "reason", "way_out"),
+    ("version", "driver", "capabilities", "reason", "fix"),
     [
         ("0.33.0", "575.57.08", ["9.0"], "only for CUDA 13", "0.32.0"),
         ("0.32.0", "580.65.06", ["9.0", "7.0"], "7.0", "llama.cpp"),
@@ -29,6 +29,6 @@ def test_the_build_is_the_newest_that_the_driver_runs(version, driver, capabilit
         ("0.32.0", "580.65.06", [], "no usable", "llama.cpp"),
     ],
 )
-def test_where_no_build_runs_it_says_why_and_what_to_do(version, driver, capabilities, reason, way_out):
+def test_where_no_build_runs_it_says_why_and_what_to_do(version, driver, capabilities, reason, fix):
     refusal = choose(version, driver, capabilities)
-    assert reason in refusal.reason and way_out in refusal.way_out
+    assert reason in refusal.reason and fix in refusal.fix

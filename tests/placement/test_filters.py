@@ -2,10 +2,11 @@ from dataclasses import replace
 
 import pytest
 
-from llmgw.placement.explain import explain, in_words
+from llmgw.placement.explain import explain
 from llmgw.placement.headroom import headroom
 from llmgw.placement.planner import plan
 from llmgw.placement.power import draws
+from llmgw.placement.rejections import in_words
 from llmgw.proto.fleet import Claim, Fleet, Gpu, Model, Node
 from llmgw.proto.models import Profile
 from llmgw.util.errors import NotFound

@@ -5,6 +5,7 @@ from pydantic import TypeAdapter
 
 from llmgw.proto import units
 from llmgw.proto.units import parse_duration, parse_power, parse_size
+from llmgw.util import readable
 
 
 @pytest.mark.parametrize(
@@ -70,11 +71,11 @@ def test_json_gives_back_the_same_amounts(seconds, size, watts):
 
 def test_amounts_are_rounded_for_people():
     durations = [0, 0.25, 0.9999, 1.54, 59.7, 90, 5400, 30 * 86400]
-    assert " ".join(map(units.format_duration, durations)) == "0s 250ms 1s 1.5s 1m 1m30s 1h30m 30d"
-    assert list(map(units.format_size, [0, 1536, 2**20 - 1, 80 * 2**30])) == [
+    assert " ".join(map(readable.format_duration, durations)) == "0s 250ms 1s 1.5s 1m 1m30s 1h30m 30d"
+    assert list(map(readable.format_size, [0, 1536, 2**20 - 1, 80 * 2**30])) == [
         "0 B",
         "1.5 KiB",
         "1 MiB",
         "80 GiB",
     ]
-    assert list(map(units.format_power, [700, 17300])) == ["700 W", "17.3 kW"]
+    assert list(map(readable.format_power, [700, 17300])) == ["700 W", "17.3 kW"]

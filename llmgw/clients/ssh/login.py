@@ -89,9 +89,11 @@ class _Dialler:
         if via is None and (jumps := config.get("ProxyJump")):
             via = await self._through(str(jumps), depth)
         user = str(login.user or config.get("User") or fallback or getpass.getuser())
-        given = [self._options.login.known_hosts] if self._options.login.known_hosts else []
-        files = given or _paths(config.get("UserKnownHostsFile")) or [Path.home() / ".ssh" / "known_hosts"]
-        files += [] if given else _paths(config.get("GlobalKnownHostsFile")) or [SYSTEM_FILE]
+        if self._options.login.known_hosts:
+            files = [self._options.login.known_hosts]
+        else:
+            files = _paths(config.get("UserKnownHostsFile")) or [Path.home() / ".ssh" / "known_hosts"]
+            files += _paths(config.get("GlobalKnownHostsFile")) or [SYSTEM_FILE]
         host, port = str(config.get("Hostname", target.host)), int(str(config.get("Port", 22)))
         host_keys = HostKeys(files, str(config.get("HostKeyAlias", host)), port)
         agent = (
@@ -127,7 +129,8 @@ class _Dialler:
         except (asyncssh.Error, OSError, ValueError) as error:
             raise Refused(host_keys.refusal or _unreachable(where, error)) from None
         finally:
-            self.notes += [host_keys.recorded] if host_keys.recorded else []
+            if host_keys.recorded:
+                self.notes.append(host_keys.recorded)
         self._stack.callback(connection.abort)
         if via is None and not config.get("ProxyCommand"):
             self.local_address = connection.get_extra_info("sockname")[0]
@@ -170,7 +173,8 @@ class _Dialler:
 def _denied(user: str, where: str, login: Login, keys: list[str], agent: Path | None) -> str:
     """sshd gives one answer for an unknown user and for a wrong key, so the likelier cause comes first."""
     tried = ", ".join(keys) or f"the default keys in {Path.home() / '.ssh'}"
-    tried += " and your ssh-agent" if agent else ""
+    if agent:
+        tried += " and your ssh-agent"
     key_fix = f"put the public key into {shlex.quote(user)}'s ~/.ssh/authorized_keys, or name another with --identity"
     user_fix = "write USER@ADDRESS or use --ssh-user"
     if login.user is None:

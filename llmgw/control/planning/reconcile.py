@@ -14,7 +14,7 @@ from llmgw.config.server import ServerConfig
 from llmgw.control.nodes import installs
 from llmgw.control.planning import fleet
 from llmgw.placement import planner
-from llmgw.placement.explain import in_words
+from llmgw.placement.rejections import in_words
 from llmgw.proto import slurm
 from llmgw.proto.fleet import Fleet, Node, Plan, Replica, Stop, Unplaced
 from llmgw.store import claims, models, operations, replicas, routes

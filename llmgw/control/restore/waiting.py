@@ -86,7 +86,8 @@ def view(db: Connection) -> RestoreView:
         return RestoreView(taken_at=restore.taken_at, unheard=silent)
     differing = len({each.node for each in found})
     causes = [f"{_nodes(differing)} from the backup"] if found else []
-    causes += [f"{len(silent)} not heard from yet"] if silent else []
+    if silent:
+        causes.append(f"{len(silent)} not heard from yet")
     withheld = keys_made_since(db) > 0
     if withheld:
         causes.append("new gateways refuse the backup's API keys, since some may have been revoked")

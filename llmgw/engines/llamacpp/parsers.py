@@ -26,9 +26,9 @@ _TEMPLATE = "--chat-template-file"
 def choose(spec: ModelSpec, weights: Weights, profile: Profile | None = None) -> Parsers:
     """Unless the model runs only on llama.cpp, a name that it does not know is meant for another engine."""
     if spec.engine == "llamacpp":
-        way_out = "remove the line, since it builds its parser from the chat template"
-        check_name("tool_parser", spec.tool_parser, TOOL_PARSERS, "llama.cpp", way_out)
-        check_name("reasoning_parser", spec.reasoning_parser, REASONING_PARSERS, "llama.cpp", way_out)
+        fix = "remove the line, since it builds its parser from the chat template"
+        check_name("tool_parser", spec.tool_parser, TOOL_PARSERS, "llama.cpp", fix)
+        check_name("reasoning_parser", spec.reasoning_parser, REASONING_PARSERS, "llama.cpp", fix)
     if weights.task != "generate":
         return Parsers()
     given = _given(spec, profile)

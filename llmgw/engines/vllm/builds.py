@@ -38,7 +38,7 @@ def packages(version: str, build: str) -> Wheels:
         pattern=r"vllm-[\w.]+\+cu129-[\w.-]+\.whl",
         described_as="CUDA 12.9 wheel",
         torch_build="cu129",
-        way_out=TO_GET_CUDA_12,
+        fix=TO_GET_CUDA_12,
     )
     return Wheels(f"vllm=={version}", released=released)
 
@@ -66,15 +66,13 @@ def choose(
         return Build("cu13")
     if build == "cu13":
         return NoBuild(f"driver {driver} cannot run the cu13 build", f"{UPGRADE}, or choose the build auto")
-    why_12, way_out = f"driver {driver} cannot run", None
+    why_12, fix = f"driver {driver} cannot run", None
     if runs_13:
-        why_12, way_out = "the cu129 build is not", "Choose the build auto"
+        why_12, fix = "the cu129 build is not", "Choose the build auto"
     if newer := sorted(known - _IN_BOTH):
-        return NoBuild(
-            f"compute capability {', '.join(newer)} needs CUDA 13, which {why_12}", way_out or UPGRADE
-        )
+        return NoBuild(f"compute capability {', '.join(newer)} needs CUDA 13, which {why_12}", fix or UPGRADE)
     if numbers(driver) < CUDA_12:
         return NoBuild(f"driver {driver} runs neither CUDA 13 nor CUDA 12.9", UPGRADE)
     if numbers(version)[:3] > numbers(LAST_WITH_CUDA_12):
-        return NoBuild(f"vLLM {version} is built only for CUDA 13, which {why_12}", way_out or TO_GET_CUDA_12)
+        return NoBuild(f"vLLM {version} is built only for CUDA 13, which {why_12}", fix or TO_GET_CUDA_12)
     return cuda_12_9("cu129", driver)

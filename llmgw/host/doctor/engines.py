@@ -43,8 +43,6 @@ def vllm_fits(settings: MachineSettings, version: str | None, survey: Survey) ->
     capabilities = [gpu.compute_capability for gpu in verdict.gpus if not gpu.unusable]
     build = vllm.choose(version, verdict.baseline.driver, capabilities)
     if isinstance(build, NoBuild):
-        return warning("vllm", build.reason, build.way_out)
+        return warning("vllm", build.reason, build.fix)
     detail = f"{version} can run, in its {build.name} build"
-    return (
-        warning("vllm", f"{detail}; {build.caveat}", build.way_out) if build.way_out else ok("vllm", detail)
-    )
+    return warning("vllm", f"{detail}; {build.caveat}", build.fix) if build.fix else ok("vllm", detail)

@@ -93,7 +93,9 @@ class Guard:
                 return self._roll_back(now, "interrupted", "the switch to the new release was cut short")
             if agent is None or not machine.is_alive(agent):
                 words = _last_log_line()
-                return self._roll_back(now, "crash", "the new agent stopped" + (words and f": {words}"))
+                return self._roll_back(
+                    now, "crash", f"the new agent stopped: {words}" if words else "the new agent stopped"
+                )
             if overdue(now):
                 why = f"the server did not confirm the new agent within {format_duration(now.patience)}"
                 return self._roll_back(now, "timeout", why)

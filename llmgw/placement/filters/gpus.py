@@ -79,7 +79,9 @@ def objection(host: Host, profile: Profile) -> Objection:
     few, kind = ("no", kind) if count == 1 else (f"fewer than {count}", f"{kind}s")
     names = classes(host, profile)
     if not names:
-        return Objection("gpus", f"{few} {kind}{' of one class' * (len(host.classes) > 1 and not wanted)}")
+        if len(host.classes) > 1 and not wanted:
+            kind += " of one class"
+        return Objection("gpus", f"{few} {kind}")
     taken = host.whole.keys() | (host.sharers if share is None else ())
     untaken = max(([gpu for gpu in host.classes[n] if gpu.index not in taken] for n in names), key=len)
     if len(untaken) < count:

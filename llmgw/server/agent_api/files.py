@@ -9,18 +9,16 @@ from io import RawIOBase
 from typing import TypeVar
 
 import grpc
-from pydantic import ValidationError
 
 from llmgw.artifacts import weights
 from llmgw.artifacts.transfer import WrongDigest
-from llmgw.config.yamlfile import explain
 from llmgw.control.cache import repair as cache_repair
 from llmgw.control.cluster import Cluster
 from llmgw.proto.agent_api import FetchRequest, NoteRequest, PrepareRequest
 from llmgw.proto.base import Message
 from llmgw.security.identity import Role
 from llmgw.server.agent_api.give_back import GiveBack
-from llmgw.server.agent_api.guard import Context, Guard
+from llmgw.server.agent_api.guard import Context, Guard, abort_if_invalid
 from llmgw.store import operations
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.files import CHUNK
@@ -34,10 +32,8 @@ M = TypeVar("M", bound=Message)
 
 
 async def _parsed(body: bytes, model: type[M], context: Context) -> M:
-    try:
+    async with abort_if_invalid(context):
         return model.model_validate_json(body)
-    except ValidationError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
 
 
 class Files:

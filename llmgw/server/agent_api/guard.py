@@ -1,12 +1,16 @@
 """Who is calling, and whether they still may. Asked on every call, and for every message of a stream."""
 
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 import grpc
+from pydantic import ValidationError
 from sqlalchemy import Connection
 
+from llmgw.config.yamlfile import explain
 from llmgw.proto import agent_api
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
@@ -26,12 +30,25 @@ STALE_AFTER = 8.0
 _holder = lru_cache(maxsize=8192)(Holder.of)
 
 
-async def abort(
-    context: Context, error: LlmgwError, if_refused: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION
-) -> NoReturn:
-    """Ends a call with the status that tells the caller whether to try again."""
-    code = grpc.StatusCode.UNAVAILABLE if isinstance(error, Unavailable) else if_refused
-    await context.abort(code, str(error))
+@asynccontextmanager
+async def abort_on_error(
+    context: Context, if_refused: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION
+) -> AsyncIterator[None]:
+    """Ends the call with the status that tells the caller whether to try again."""
+    try:
+        yield
+    except LlmgwError as error:
+        code = grpc.StatusCode.UNAVAILABLE if isinstance(error, Unavailable) else if_refused
+        await context.abort(code, str(error))
+
+
+@asynccontextmanager
+async def abort_if_invalid(context: Context) -> AsyncIterator[None]:
+    """For a block that reads the caller's message."""
+    try:
+        yield
+    except ValidationError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
 
 
 class Guard:

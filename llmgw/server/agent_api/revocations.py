@@ -3,17 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-import grpc
-from pydantic import ValidationError
 from sqlalchemy import Connection
 
 from llmgw.control.restore import waiting
 from llmgw.proto.agent_api import Revocations
 from llmgw.security.identity import Role
-from llmgw.server.agent_api.guard import Context, Guard, abort
+from llmgw.server.agent_api.guard import Context, Guard, abort_if_invalid, abort_on_error
 from llmgw.store import certificates, restores, revocations
 from llmgw.store.database import Store
-from llmgw.util.errors import LlmgwError
 from llmgw.util.tasks import Throttle
 
 
@@ -52,14 +49,10 @@ class RevocationFeed:
 
     async def follow(self, body: bytes, context: Context) -> AsyncIterator[bytes]:
         holder = await self._guard.admit(context, Role.NODE)
-        try:
+        async with abort_if_invalid(context), abort_on_error(context):
             kept = Revocations.model_validate_json(body)
             if self._current.mark is None and kept.mark is not None:
                 await self._store.write(waiting.hear_mark, holder.identity.name, kept.mark)
-        except ValidationError:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the request is not a list of revocations")
-        except LlmgwError as error:
-            await abort(context, error)
         while True:
             changed = self._changed
             yield self._current.model_dump_json().encode()

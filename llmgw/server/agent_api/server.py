@@ -56,33 +56,8 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
 class _Methods(grpc.GenericRpcHandler):
     """Maps each gRPC method of the agent API to its handler."""
 
-    def __init__(
-        self,
-        service: AgentService,
-        files: Files,
-        traffic: Traffic,
-        revocations: RevocationFeed,
-        proxy: temporal.TemporalProxy,
-        listeners: ListenerRenewal,
-    ) -> None:
-        self._proxy = proxy
-        self._own: dict[str, Any] = {
-            agent_api.REPORT: grpc.stream_stream_rpc_method_handler(service.report),
-            agent_api.ROUTES: grpc.unary_stream_rpc_method_handler(service.routes),
-            agent_api.REVOCATIONS: grpc.unary_stream_rpc_method_handler(revocations.follow),
-            agent_api.REVISION: grpc.unary_unary_rpc_method_handler(service.revision),
-            agent_api.TRAFFIC: grpc.unary_unary_rpc_method_handler(traffic.take),
-            agent_api.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
-            agent_api.GIVE_BACK: grpc.stream_unary_rpc_method_handler(files.give_back.take),
-            agent_api.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
-            agent_api.NOTE: grpc.unary_unary_rpc_method_handler(files.note),
-            agent_api.PREPARE: grpc.unary_unary_rpc_method_handler(files.prepare),
-            agent_api.ENV: grpc.unary_unary_rpc_method_handler(service.env),
-            agent_api.SLURM: grpc.unary_unary_rpc_method_handler(service.slurm),
-            agent_api.KEEP_LOG: grpc.unary_unary_rpc_method_handler(service.keep_log),
-            agent_api.RENEW: grpc.unary_unary_rpc_method_handler(service.renew),
-            agent_api.RENEW_LISTENER: grpc.unary_unary_rpc_method_handler(listeners.renew),
-        }
+    def __init__(self, own: dict[str, Any], proxy: temporal.TemporalProxy) -> None:
+        self._own, self._proxy = own, proxy
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         method = handler_call_details.method
@@ -123,19 +98,25 @@ class AgentApi:
         service = AgentService(cluster, self._guard, self._intake, self._publisher)
         self._traffic = Traffic(cluster.store, self._guard, self._publisher)
         self._revocations = RevocationFeed(cluster.store, self._guard)
-        self._server = grpc.aio.server(
-            handlers=[
-                _Methods(
-                    service,
-                    Files(cluster, self._guard),
-                    self._traffic,
-                    self._revocations,
-                    proxy,
-                    ListenerRenewal(cluster, self._guard),
-                )
-            ],
-            options=_OPTIONS,
-        )
+        files, listeners = Files(cluster, self._guard), ListenerRenewal(cluster, self._guard)
+        own: dict[str, Any] = {
+            agent_api.REPORT: grpc.stream_stream_rpc_method_handler(service.report),
+            agent_api.ROUTES: grpc.unary_stream_rpc_method_handler(service.routes),
+            agent_api.REVOCATIONS: grpc.unary_stream_rpc_method_handler(self._revocations.follow),
+            agent_api.REVISION: grpc.unary_unary_rpc_method_handler(service.revision),
+            agent_api.TRAFFIC: grpc.unary_unary_rpc_method_handler(self._traffic.take),
+            agent_api.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
+            agent_api.GIVE_BACK: grpc.stream_unary_rpc_method_handler(files.give_back.take),
+            agent_api.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
+            agent_api.NOTE: grpc.unary_unary_rpc_method_handler(files.note),
+            agent_api.PREPARE: grpc.unary_unary_rpc_method_handler(files.prepare),
+            agent_api.ENV: grpc.unary_unary_rpc_method_handler(service.env),
+            agent_api.SLURM: grpc.unary_unary_rpc_method_handler(service.slurm),
+            agent_api.KEEP_LOG: grpc.unary_unary_rpc_method_handler(service.keep_log),
+            agent_api.RENEW: grpc.unary_unary_rpc_method_handler(service.renew),
+            agent_api.RENEW_LISTENER: grpc.unary_unary_rpc_method_handler(listeners.renew),
+        }
+        self._server = grpc.aio.server(handlers=[_Methods(own, proxy)], options=_OPTIONS)
 
     async def open(self) -> None:
         # First, so that a server with the wrong Temporal has started nothing there.

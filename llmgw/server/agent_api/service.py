@@ -7,10 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 import grpc
-from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from llmgw.config.yamlfile import explain
 from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import munge_key
 from llmgw.control.slurm.snapshot import ClusterSnapshot
@@ -20,11 +18,11 @@ from llmgw.proto.routes import TablePiece
 from llmgw.security.identity import Role
 from llmgw.security.keys import UNDATED, Holder
 from llmgw.security.tokens import kept_secret
-from llmgw.server.agent_api.guard import Context, Guard, abort
+from llmgw.server.agent_api.guard import Context, Guard, abort_if_invalid, abort_on_error
 from llmgw.server.agent_api.intake import Intake
 from llmgw.server.agent_api.publisher import Publisher
 from llmgw.store import certificates, models, replicas, restores
-from llmgw.util.errors import LlmgwError, Refused
+from llmgw.util.errors import Refused
 
 SHORTEST_GAP = 0.02
 """Between one node's reports. It bounds the writes that a faulty node can cause."""
@@ -50,103 +48,79 @@ class AgentService:
 
     async def report(self, reports: AsyncIterator[bytes], context: Context) -> AsyncIterator[bytes]:
         holder = await self._guard.admit(context, Role.NODE)
-        try:
+        async with abort_on_error(context):
             stream = await self._intake.open_stream(holder)
-        except LlmgwError as error:
-            await abort(context, error)
         await context.send_initial_metadata(())
         sent, first, taken_at = None, True, 0.0
         async for body in reports:
             if (early := taken_at + SHORTEST_GAP - time.monotonic()) > 0:
                 await asyncio.sleep(early)
             await self._guard.admit_again(holder, context, Role.NODE)
-            try:
+            async with abort_if_invalid(context), abort_on_error(context):
                 await self._intake.take(
                     holder, NodeReport.model_validate_json(body), first=first, stream=stream
                 )
                 # The guard may not know yet that this report is held.
                 held = await self._cluster.store.read(restores.held) if first else self._guard.held
-            except ValidationError as error:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
-            except LlmgwError as error:
-                await abort(context, error)
             node = holder.identity.name
             # By the desired state of a restored store, a node would delete the weights of newer models.
             desired = None if held.covers(node) else self._publisher.desired_state(node)
-            yield (
-                b""
-                if desired is None or desired is sent or desired == sent
-                else desired.model_dump_json().encode()
-            )
+            if desired is None or desired is sent or desired == sent:
+                yield b""
+            else:
+                yield desired.model_dump_json().encode()
             sent, first, taken_at = desired, False, time.monotonic()
 
     async def routes(self, request: bytes, context: Context) -> AsyncIterator[bytes]:
         in_pieces = request == IN_PIECES
         holder = Holder.of(next(iter(context.auth_context()["x509_pem_cert"])))
-        try:
-            messages = self._publisher.follow() if in_pieces else self._publisher.follow_whole()
-            async with aclosing(messages):
-                message = None
-                while True:
-                    if self._guard.is_revoked(holder) and holder.identity.role == Role.GATEWAY:
-                        # To release 0.1.0 this reads as an empty table, which also ends its serving.
-                        yield _REVOKED
-                    await self._guard.admit_again(holder, context, Role.GATEWAY)
-                    if message is not None:
-                        yield message
+        messages = self._publisher.follow() if in_pieces else self._publisher.follow_whole()
+        async with aclosing(messages):
+            message = None
+            while True:
+                if self._guard.is_revoked(holder) and holder.identity.role == Role.GATEWAY:
+                    # To release 0.1.0 this reads as an empty table, which also ends its serving.
+                    yield _REVOKED
+                await self._guard.admit_again(holder, context, Role.GATEWAY)
+                if message is not None:
+                    yield message
+                async with abort_on_error(context):
                     message = await anext(messages)
-        except LlmgwError as error:
-            await abort(context, error)
 
     async def revision(self, _: bytes, context: Context) -> bytes:
         await self._guard.admit(context, Role.GATEWAY)
-        try:
+        async with abort_on_error(context):
             return b"%d" % await self._publisher.stored_revision()
-        except LlmgwError as error:
-            await abort(context, error)
 
     async def slurm(self, _: bytes, context: Context) -> bytes:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
         if self._guard.held.covers(node):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "a restore waits to be confirmed")
-        try:
+        async with abort_on_error(context):
             orders = await self._cluster.store.read(lambda db: ClusterSnapshot.read(db).desired_setup(node))
-        except LlmgwError as error:
-            await abort(context, error)
         if orders is None:
             return NO_ORDERS
         return munge_key.add_to(orders, self._secret).model_dump_json().encode()
 
     async def keep_log(self, body: bytes, context: Context) -> bytes:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
-        try:
+        async with abort_if_invalid(context), abort_on_error(context):
             await self._intake.take_log(node, FailedLog.model_validate_json(body))
-        except ValidationError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
-        except LlmgwError as error:
-            await abort(context, error)
         return b""
 
     async def env(self, replica: bytes, context: Context) -> bytes:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
-        try:
+        async with abort_on_error(context):
             env = await self._cluster.store.read(_env_of, replica, node)
-        except LlmgwError as error:
-            await abort(context, error)
         if env is None:
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"no such replica is placed on {node}")
         return json.dumps(env).encode()
 
     async def renew(self, body: bytes, context: Context) -> bytes:
         holder = await self._guard.admit(context, Role.RENEWAL)
-        try:
-            return (
-                (await self._cluster.store.write(self._renew, holder, body != UNDATED))
-                .model_dump_json()
-                .encode()
-            )
-        except LlmgwError as error:
-            await abort(context, error, grpc.StatusCode.PERMISSION_DENIED)
+        async with abort_on_error(context, grpc.StatusCode.PERMISSION_DENIED):
+            issued = await self._cluster.store.write(self._renew, holder, body != UNDATED)
+        return issued.model_dump_json().encode()
 
     def _renew(self, db: Connection, holder: Holder, dated: bool) -> Certificates:
         # The role comes from the store, since a renewal certificate does not carry it.

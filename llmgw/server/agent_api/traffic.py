@@ -3,20 +3,16 @@
 import asyncio
 import time
 
-import grpc
-from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from llmgw.config.yamlfile import explain
 from llmgw.control.usage import traffic
 from llmgw.proto.traffic import TableStatus, TrafficReport
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
-from llmgw.server.agent_api.guard import Context, Guard
+from llmgw.server.agent_api.guard import Context, Guard, abort_if_invalid, abort_on_error
 from llmgw.server.agent_api.publisher import Publisher
 from llmgw.store import certificates, gateways
 from llmgw.store.database import Store
-from llmgw.util.errors import Unavailable
 
 TIDY_EVERY = 60.0
 _TOO_LARGE = "its release takes only 16 MiB of routes and keys, so it lacks some until it is upgraded"
@@ -32,13 +28,9 @@ class Traffic:
 
     async def take(self, body: bytes, context: Context) -> bytes:
         gateway = await self._guard.admit(context, Role.GATEWAY)
-        try:
+        async with abort_if_invalid(context), abort_on_error(context):
             report = TrafficReport.model_validate_json(body)
             await self._store.write(self._record, gateway, report)
-        except ValidationError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
-        except Unavailable as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         return b""
 
     def _record(self, db: Connection, gateway: Holder, report: TrafficReport) -> None:
