@@ -17,64 +17,36 @@ const live = (() => {
     return why ?? `the server answers ${answer.status}`;
   }
 
-  function mend(old, fresh) {
-    if (old.nodeType !== Node.ELEMENT_NODE) {
-      if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
-      return;
-    }
-    if (old.hasAttribute("data-keep") || old.isEqualNode(fresh)) return;
-    const follows = old.matches("[data-tail]") && old.scrollHeight - old.scrollTop - old.clientHeight < 8;
-    for (const { name } of [...old.attributes])
-      if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
-    for (const { name, value } of fresh.attributes)
-      if (old.getAttribute(name) !== value && name !== "open") old.setAttribute(name, value);
-    mendChildren(old, fresh);
-    if (follows) old.scrollTop = old.scrollHeight;
-  }
+  const atItsEnd = (log) => log.scrollHeight - log.scrollTop - log.clientHeight < 8;
+  const callbacks = {
+    beforeNodeMorphed: (old, fresh) => !old.hasAttribute?.("data-keep") && !old.isEqualNode(fresh),
+    // What the reader has opened or typed is theirs.
+    beforeAttributeUpdated: (name, element) => name !== "open" && (name !== "value" || element.type === "hidden"),
+  };
 
-  // A link is known by where it leads, so that a focused "Hold" never turns into "Release" under a key press.
-  const keyOf = (node) =>
-    node.getAttribute?.("id") ?? (node.matches?.("[data-dialog]") ? node.getAttribute("href").split("&")[0] : "");
-
-  function mendChildren(old, fresh) {
-    const spare = new Map();
-    for (const node of [...old.childNodes].reverse()) {
-      const key = `${node.nodeName} ${keyOf(node)}`;
-      if (!spare.has(key)) spare.set(key, []);
-      spare.get(key).push(node);
-    }
-    const pairs = [...fresh.childNodes].map((node) => [spare.get(`${node.nodeName} ${keyOf(node)}`)?.pop(), node]);
-    for (const nodes of spare.values()) for (const node of nodes) node.remove();
-    let next = old.firstChild;
-    for (const [kept, node] of pairs) {
-      if (kept) mend(kept, node);
-      // Moving an element would take its focus and scroll position, so blanks give way to it.
-      while (kept?.nodeType === Node.ELEMENT_NODE && next?.nodeType === Node.TEXT_NODE) {
-        const text = next;
-        next = next.nextSibling;
-        text.remove();
-      }
-      if (kept && kept === next) next = next.nextSibling;
-      else old.insertBefore(kept ?? node, next);
-    }
+  function morph(fresh) {
+    const focused = document.activeElement, home = focused.parentNode, led = focused.href;
+    const following = [...main.querySelectorAll("[data-tail]")].filter(atItsEnd);
+    Idiomorph.morph(main, [...fresh.childNodes], { morphStyle: "innerHTML", callbacks });
+    for (const log of following) log.scrollTop = log.scrollHeight;
+    // A focused "Hold" must not turn into "Release" under a key press.
+    const turned = focused.matches("[data-dialog]") && focused.href.split("&")[0] !== led.split("&")[0];
+    const nearby = home?.isConnected && home.querySelector("a:not([data-dialog])");
+    const wanted = focused.isConnected && !turned ? focused : nearby || main;
+    if (wanted !== document.activeElement) wanted.focus({ preventScroll: true });
   }
 
   function show(text) {
     if (text === lastText) return;
     lastText = text;
-    const page = parse(text), focused = document.activeElement, home = focused.parentNode;
+    const page = parse(text);
     const edition = (each) => each.querySelector("meta[name=edition]").content;
     if (edition(page) !== edition(document)) return warn("llmgw was upgraded. Reload this page.");
     document.title = page.title;
     // A sign-in in another tab makes a new session, whose token the open forms need.
     const { value: token } = page.querySelector("[name=csrf]");
     for (const field of document.querySelectorAll("[name=csrf]")) field.value = token;
-    mendChildren(main, page.getElementById("main"));
-    if (focused !== document.activeElement) {
-      (focused.isConnected ? focused : (home?.isConnected && home.querySelector("a")) || main).focus({
-        preventScroll: true,
-      });
-    }
+    morph(page.getElementById("main"));
     document.dispatchEvent(new Event("refreshed"));
   }
 
