@@ -9,10 +9,13 @@ from fastapi.routing import iter_route_contexts
 from llmgw.api import dashboard
 from llmgw.api.dashboard import charts, wording
 from llmgw.api.dashboard.slurm import week_of
-from llmgw.control.maintenance import claims
+from llmgw.control.maintenance import claims, drains, facility
+from llmgw.control.restore import waiting
+from llmgw.proto.calls import Progress
+from llmgw.proto.maintenance import DrainRequest, HoldRequest, drain_ref
 from llmgw.proto.slurm import Window
 from llmgw.proto.traffic import Batch, ModelTraffic, UsagePoint
-from llmgw.store import demand, traffic
+from llmgw.store import demand, operations, traffic
 from tests.dashboard import seed
 from tests.dashboard.reading import MARKUP, Page, get
 from tests.support import stored
@@ -175,6 +178,48 @@ async def test_the_status_lists_what_the_cluster_page_does(room):
     assert all(each["subject"] in page.text and each["fix"] for each in listed)
     (unplaced,) = [each for each in listed if each["subject"] == "deepseek-v3"]
     assert "llmgw ctl explain-placement deepseek-v3" in unplaced["fix"]
+
+
+async def test_no_page_names_a_command_or_a_flag_for_which_it_has_a_control(room):
+    config = room.cluster.config
+    with room.cluster.store.writing() as db:
+        facility.hold(db, config, "otto", HoldRequest(domain="rack:r3"))
+        facility.hold(db, config, "otto", HoldRequest(domain="pdu:p1", drain=True))
+        stored.reconcile(db, room.cluster)
+        steps = [drains.status(db, node, "hold:pdu:p1", 0).words for node in ("gpu001", "gpu004", "gpu017")]
+        for node, step in zip(("gpu001", "gpu004", "gpu017"), steps, strict=True):
+            operations.note_progress(db, Progress(id=drain_ref(node, "hold:pdu:p1").id, step=step))
+        waiting.begin(db, 1000.0)
+    assert "--deadline" in " ".join(steps) and "llmgw ctl models" in " ".join(steps)
+    browser = await room.browser("ada")
+    pages = await crawl(browser)
+    for id in ("hold/rack:r3", "hold/pdu:p1", "model/deepseek-v3"):
+        pages[id] = await get(browser, "/operation", id=id)
+    for address, page in pages.items():
+        if not any(tag == "form" and "data-sheet" in given for tag, given in page.elements):
+            assert not re.findall(r".{0,40}(?:llmgw (?:ctl|node|server) | --[a-z]).{0,40}", page.text), (
+                address
+            )
+    assert "only “Drain” has the nodes confirm" in pages["hold/rack:r3"].text
+
+
+@pytest.mark.parametrize(
+    "text", ["raise --max-model-len", "try --deadline-ms", "run `llmgw node remove n1 --uninstall`"]
+)
+def test_an_engines_flag_and_a_command_with_no_control_are_left_alone(text):
+    assert wording.message(text) == text
+
+
+async def test_a_countdown_to_a_last_replica_has_the_button_that_ends_it(state):
+    with state.store.writing() as db:
+        stored.add_node(db, "n1", labels={"llmgw.io/rack": "r1"})
+        stored.add_model(db)
+        stored.reconcile(db, state)
+        stored.serve_all(db)
+        drains.drain(db, state.config, "otto", "n1", DrainRequest(deadline=3600))
+    page = await get(await Listener(state).browser(), "")
+    assert "loses its last replica m the drain of n1 stops it at" in page.text
+    assert "/admin/uncordon?nodes=n1" in page.links(dialogs=True) and "all well" not in page.text
 
 
 async def test_each_node_is_marked_with_who_has_it_and_can_be_filtered(room):

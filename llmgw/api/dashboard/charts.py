@@ -1,4 +1,7 @@
-"""Line charts over time, laid out on a 100 by 100 square that the page stretches."""
+"""Line charts over time, laid out on a 100 by 100 square that the page stretches.
+
+They are SVG from the server, so they need no script, follow the theme, and have a text for screen readers.
+"""
 
 import math
 import time
@@ -18,12 +21,16 @@ _TICKS = (300, 900, 3600, 7200, 21600, 86400, 2 * 86400, 7 * 86400)
 
 
 class Line(NamedTuple):
+    """One series of a chart, as an SVG path."""
+
     name: str
     path: str
 
 
 @dataclass(frozen=True)
 class Chart:
+    """All that the template needs to draw one chart. Positions are percentages."""
+
     title: str
     has_data: bool
     summary: str

@@ -73,6 +73,8 @@ def sign_in_page(
 
 
 class _Page(APIRoute):
+    """A route that answers an error with a page, where the API would give JSON."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 

@@ -22,6 +22,29 @@ _TONES = {
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 # Colours and cursor moves in engines' logs, and the marks that would reverse the text around them.
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_IN_THE_DASHBOARD = {
+    r"`llmgw ctl (models|replicas)`": "the Models page",
+    r"`llmgw ctl nodes`": "the Cluster page",
+    r"`llmgw ctl slurm status`": "the Slurm page",
+    r"`llmgw ctl keys`": "the Keys page",
+    r"`llmgw ctl accounts list`": "the Accounts page",
+    r"`llmgw ctl explain-placement[^`]*`": "the model's page",
+    r"`llmgw ctl logs [^`]*`": "its log",
+    r"`llmgw server confirm-restore --dry-run`": "The Restore page",
+    r"`llmgw ctl rollback [^`]*`": "“Roll back”",
+    r"`llmgw ctl drain [^`]*`": "“Drain”",
+    r"`llmgw ctl slurm reclaim[^`]*`": "“Reclaim”",
+    r"`llmgw ctl engine-build [^`]*`": "choosing a build on the node's page",
+    r"`llmgw node remove [^` ]*`": "“Remove” on its page",
+    r"apply it again with --yes": "edit it again, and tick the box that allows this",
+    r"(; use|; set the schedule with) --force": "; tick the box in its form",
+    r"add --drain": "choose “Drain”",
+    r"only --drain": "only “Drain”",
+    r"repeat the command": "drain it again",
+    r"--grace\b(?!-)": "“Grace”",
+    r"--deadline\b(?!-)": "“Deadline”",
+}
+"""Steps, details and events are stored as sentences for a terminal, some of them by older agents."""
 
 
 def tone(state: str) -> str:
@@ -30,6 +53,14 @@ def tone(state: str) -> str:
 
 def plain(text: str) -> str:
     return _CONTROLS.sub("", text)
+
+
+def message(text: str) -> str:
+    """One of llmgw's own sentences, naming the dashboard's control in place of a command or flag that has one."""
+    if "`llmgw " in text or "--" in text:
+        for command, control in _IN_THE_DASHBOARD.items():
+            text = re.sub(command, control, text)
+    return plain(text)
 
 
 def url(path: str = "", /, **query: object) -> str:
@@ -80,5 +111,18 @@ def short_source(source: str) -> str:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     each.__name__: each
-    for each in (tone, plain, count, few, amount, relative, iso, ranges, where, harm_first, short_source)
+    for each in (
+        tone,
+        plain,
+        message,
+        count,
+        few,
+        amount,
+        relative,
+        iso,
+        ranges,
+        where,
+        harm_first,
+        short_source,
+    )
 } | {"size": format_size, "power": format_power, "duration": format_duration, "moment": format_moment}
