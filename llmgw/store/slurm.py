@@ -12,14 +12,16 @@ from llmgw.proto.slurm_node import DesiredState, SlurmReport
 from llmgw.proto.slurm_node import Member as Line
 from llmgw.store import operations
 from llmgw.store.database import upsert
-from llmgw.store.tables import slurm_members, slurm_reports, slurm_schedules, slurm_settings
+from llmgw.store.tables import nodes, slurm_members, slurm_reports, slurm_schedules, slurm_settings
 
 
 class Member(Message):
+    """One of Slurm's nodes, and how far its handover has got."""
+
     node: str
     phase: Phase = "llmgw"
     posture: DesiredState | None = None
-    """The last that the node was asked for. None means that Slurm has never been given it."""
+    """The node's desired state. None means that Slurm has never been given it."""
     confirmed: bool = True
     force: bool = False
     deadline: float | None = None
@@ -44,6 +46,8 @@ class Member(Message):
 
 
 class Schedule(Message):
+    """A weekly window in which some nodes are lent, and what has been done in it."""
+
     name: str
     nodes: list[str]
     window: Window
@@ -77,6 +81,12 @@ def members(db: Connection) -> dict[str, Member]:
 
 def member_ids(db: Connection) -> list[str]:
     return list(db.scalars(select(slurm_members.c.node).order_by(slurm_members.c.node)))
+
+
+def other_node_ids(db: Connection) -> list[str]:
+    """The nodes that are no members."""
+    others = select(nodes.c.id).where(nodes.c.id.not_in(select(slurm_members.c.node)))
+    return list(db.scalars(others.order_by(nodes.c.id)))
 
 
 def member(db: Connection, node: str) -> Member | None:

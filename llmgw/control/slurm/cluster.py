@@ -1,13 +1,11 @@
 """Turning Slurm on and off, its membership, and its settings."""
 
-from collections import Counter
-
 from sqlalchemy import Connection
 
 from llmgw.artifacts import containers as container_files
-from llmgw.control.jobs import observed_state
+from llmgw.control.jobs import count_jobs, observed_state
 from llmgw.control.slurm import handover, lines, munge_key
-from llmgw.control.slurm.snapshot import ClusterSnapshot
+from llmgw.control.slurm.snapshot import machines_of
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import (
     OWNER,
@@ -56,18 +54,19 @@ def enable(db: Connection, author: str, request: EnableRequest) -> Started:
         db, author, **fixed, **unused, all_nodes=request.all_nodes or earlier.all_nodes, excluded=[]
     )
     _add(db, author, request.nodes, request.names)
-    for node in nodes.every(db):
-        follow_node(db, node)
-    what = f"enabled {'the existing ' * request.existing}Slurm, with the controller on {request.controller}"
-    events.record(db, author, what, node=request.controller, nodes=slurm.members(db))
+    if request.all_nodes or earlier.all_nodes:
+        _enrol(db, [nodes.require(db, id) for id in slurm.other_node_ids(db)])
+    what = "the existing Slurm" if request.existing else "Slurm"
+    what = f"enabled {what}, with the controller on {request.controller}"
+    events.record(db, author, what, node=request.controller, nodes=slurm.member_ids(db))
     return _CLUSTER
 
 
-def _check_names(db: Connection, joining: list[str], names: dict[str, str]) -> None:
-    for name, count in Counter(names.get(id, id) for id in {*slurm.members(db), *joining}).items():
-        conf.check_node_name(name)
-        if count > 1:
-            raise BadInput(f"two nodes would be {name} in Slurm; check --name")
+def _claim_name(taken: set[str], name: str) -> None:
+    conf.check_node_name(name)
+    if name in taken:
+        raise BadInput(f"two nodes would be {name} in Slurm; check --name")
+    taken.add(name)
 
 
 def _add(db: Connection, author: str, ids: list[str], names: dict[str, str]) -> None:
@@ -81,31 +80,45 @@ def _add(db: Connection, author: str, ids: list[str], names: dict[str, str]) -> 
             and names[id] != settings.names.get(id, id)
         ):
             raise Refused(f"{id} may have jobs under its present name; reclaim it first")
-    _check_names(db, ids, settings.names | names)
-    slurm.configure(
-        db, author, names=settings.names | names, excluded=sorted(set(settings.excluded) - set(ids))
-    )
+    all_names, taken = settings.names | names, set[str]()
+    for id in {*slurm.member_ids(db), *ids}:
+        _claim_name(taken, all_names.get(id, id))
+    slurm.configure(db, author, names=all_names, excluded=sorted(set(settings.excluded) - set(ids)))
     for id in ids:
         if known := slurm.member(db, id):
             slurm.save(db, known, author, leaving=False)
         else:
-            member = slurm.save(db, slurm.Member(node=id), author)
-            # The site's Slurm may be running jobs there now, so the node starts as Slurm's.
-            if settings.existing:
-                handover.take_from_slurm(db, author, member)
+            _join(db, author, id, settings)
+
+
+def _join(db: Connection, author: str, id: str, settings: SlurmSettings) -> None:
+    member = slurm.save(db, slurm.Member(node=id), author)
+    # The site's Slurm may be running jobs there now, so the node starts as Slurm's.
+    if settings.existing:
+        handover.take_from_slurm(db, author, member)
+
+
+def _enrol(db: Connection, newcomers: list[nodes.Node]) -> None:
+    """Adds those that --all-nodes covers."""
+    settings = slurm.settings(db)
+    ids = [node.id for node in newcomers if node.machine.serve and node.id not in settings.excluded]
+    taken = {settings.names.get(id, id) for id in slurm.member_ids(db)} if ids else set()
+    for id in ids:
+        try:
+            _claim_name(taken, settings.names.get(id, id))
+        except BadInput as error:
+            # Raising would refuse the node's report, and so keep it out of llmgw as well.
+            events.record(db, SYSTEM, f"{id} is left out of Slurm: {error}", node=id)
+        else:
+            _join(db, SYSTEM, id, settings)
 
 
 def follow_node(db: Connection, node: nodes.Node) -> None:
     """Call it when a node has joined or changed."""
     settings = slurm.settings(db)
     if settings.controller and not settings.disabling:
-        wanted = settings.all_nodes and node.machine.serve and node.id not in settings.excluded
-        if wanted and slurm.member(db, node.id) is None:
-            try:
-                _add(db, SYSTEM, [node.id], {})
-            except BadInput as error:
-                # Raising would refuse the node's report, and so keep it out of llmgw as well.
-                events.record(db, SYSTEM, f"{node.id} is left out of Slurm: {error}", node=node.id)
+        if settings.all_nodes and slurm.member(db, node.id) is None:
+            _enrol(db, [node])
         operations.wake(db, SLURM_CLUSTER)
         if slurm.member(db, node.id):
             operations.wake(db, handover_ref(node.id))
@@ -151,7 +164,7 @@ def _jobs_on(db: Connection, member: slurm.Member) -> str | None:
     id, jobs = member.node, observed_state(db, member.node).jobs
     if not member.may_have_jobs or jobs == 0 or slurm.report(db, id) is None:
         return None
-    count = "may have jobs" if jobs is None else f"has {jobs} job{'s' * (jobs > 1)}"
+    count = "may have jobs" if jobs is None else f"has {count_jobs(jobs)}"
     return f"{id} {count}; take it back first with `llmgw ctl slurm reclaim {id}`"
 
 
@@ -244,10 +257,8 @@ def set_containers(db: Connection, author: str, request: ContainersRequest) -> S
     settings = _managed(db, "containers")
     digests = settings.digests | request.digests
     if request.on:
-        snapshot = ClusterSnapshot.read(db)
-        concerned = [
-            node for id, node in snapshot.nodes.items() if id in snapshot.machines or not settings.controller
-        ]
+        machines = set(machines_of(settings, slurm.member_ids(db)))
+        concerned = [node for node in nodes.every(db) if node.id in machines or not settings.controller]
         container_files.check_digests(digests, {node.machine.platform for node in concerned})
     loaded = settings.pyxis_loaded and request.on
     files = settings.container_files if digests == settings.digests else {}
@@ -260,7 +271,7 @@ def set_containers(db: Connection, author: str, request: ContainersRequest) -> S
         containers_error="",
         pyxis_loaded=loaded,
     )
-    for id in slurm.members(db):
+    for id in slurm.member_ids(db):
         operations.wake(db, handover_ref(id))
     events.record(db, author, f"turned Slurm's containers {'on' if request.on else 'off'}")
     return _CLUSTER
