@@ -12,10 +12,11 @@ Text = Annotated[str, StringConstraints(max_length=2000)]
 Token = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.+-]{1,64}$")]
 Amount = Annotated[int, Field(ge=1, lt=2**31)]
 KeyNumber = Annotated[int, Field(ge=0, lt=2**62)]
+Want = Literal["open", "closed", "ours"]
 
 
 class Hardware(Message):
-    """From `slurmd -C`. It goes into slurm.conf, so each field is typed."""
+    """A machine's CPUs and memory, from `slurmd -C`. It goes into slurm.conf, so each field is typed."""
 
     hostname: NodeId
     cpus: Amount
@@ -31,6 +32,8 @@ class Hardware(Message):
 
 
 class Gres(Message):
+    """One GPU in gres.conf."""
+
     minor: int
     gpu_class: str | None = None
 
@@ -59,6 +62,8 @@ class Layout(Message):
 
 
 class UnixLogin(Message):
+    """An account's login and uid on Slurm's machines."""
+
     login: Annotated[str, StringConstraints(pattern=r"^[a-z_][a-z0-9_.-]{0,31}$")]
     uid: int
     locked: bool = False
@@ -66,11 +71,15 @@ class UnixLogin(Message):
 
 
 class UnixUser(UnixLogin):
+    """All that a machine needs to make an account's user."""
+
     name: str = ""
     ssh_keys: list[str] = Field(default_factory=list)
 
 
 class DesiredUsers(Message):
+    """The users that a machine is to have."""
+
     users: list[UnixUser]
     homes: str
     """The folder that holds each login's home."""
@@ -78,6 +87,8 @@ class DesiredUsers(Message):
 
 
 class DesiredShare(Message):
+    """What a machine is to do about the shared path."""
+
     path: str
     role: Literal["export", "mount", "present"]
     source: str | None = None
@@ -87,6 +98,8 @@ class DesiredShare(Message):
 
 
 class ContainerFiles(Message):
+    """What a machine needs to run container jobs."""
+
     enroot: Blob
     pyxis: Blob
     """Its source."""
@@ -133,7 +146,7 @@ class DesiredState(Message):
     job has gone.
     """
 
-    want: Literal["open", "closed", "ours"]
+    want: Want
     number: int
     """Rises with each change. The ledger refuses a lower one than it has seen, so a late one undoes nothing."""
     requeue: bool = False
@@ -169,6 +182,8 @@ class ObservedState(Message):
 
 
 class SlurmReport(Message):
+    """Slurm's part of a machine's report: how far it has met its setup, and who has the node."""
+
     applied: Annotated[str, StringConstraints(max_length=64)] | None = None
     """The digest of the setup that it last met in full. Empty once it has left; None while it is half way."""
     tried: Annotated[str, StringConstraints(max_length=64)] | None = None

@@ -35,8 +35,8 @@ KINDS = {
     "HoldDomain": Kind("Hold {domain}", revision=1),
     "DrainNode": Kind("Drain {nodes}", revision=1),
     "StageWeights": Kind("Copy the weights of {model} to the nodes"),
-    "SlurmCluster": Kind("Keep Slurm set up on its machines"),
-    "SlurmHandover": Kind("Lend {nodes} to Slurm, and take it back"),
+    "SlurmCluster": Kind("Keep Slurm set up on its machines", revision=1),
+    "SlurmHandover": Kind("Lend {nodes} to Slurm, and take it back", revision=1),
     "SlurmSchedule": Kind("Lend nodes to Slurm in the window {name}"),
     "UpgradeNodes": Kind("Upgrade the nodes, rack by rack", revision=1),
 }

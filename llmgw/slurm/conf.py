@@ -22,6 +22,8 @@ NEW_REASON = "llmgw: not lent"
 
 @dataclass(frozen=True)
 class Hooks:
+    """The paths on a machine that Slurm's files refer to."""
+
     prolog: str
     epilog: str
     pyxis: str

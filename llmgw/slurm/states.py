@@ -14,6 +14,8 @@ Cause = Literal["llmgw", "outage", "prolog", "other"]
 
 @dataclass(frozen=True)
 class Node:
+    """A node as `scontrol show node` describes it."""
+
     base: str
     flags: frozenset[str] = frozenset()
     reason: str = ""
@@ -56,6 +58,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Job:
+    """A job as `squeue` lists it."""
+
     number: int
     """As in a step's socket and the prolog's environment."""
     name: str

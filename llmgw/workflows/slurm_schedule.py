@@ -10,6 +10,8 @@ from llmgw.workflows.operation import cancellable
 
 @workflow.defn
 class SlurmSchedule(Commanded):
+    """Lends a schedule's nodes when its window opens. Each node's handover ends its own lend."""
+
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)

@@ -254,10 +254,12 @@ async def test_schedules_signals_and_upkeep_plan_outside_their_writes(store, sta
         Slurm(state),
     )
     await run(activities.run_schedule, schedule_ref("n"))
-    said = await run(activities.obey_handover_signal, Signalled(to=handover_ref("b"), name="lend", number=0))
+    said = await run(
+        activities.handle_handover_signal, Signalled(to=handover_ref("b"), name="lend", number=0)
+    )
     await run(activities.read_slurm, SLURM_CLUSTER)
     await store.write(await store.read(Upkeep(state)._prepare_tidy, True))
-    assert ((await store.read(slurm.member, "a")).phase, said) == ("lending", "obeyed the signal lend for b")
+    assert ((await store.read(slurm.member, "a")).phase, said) == ("lending", "handled the signal lend for b")
     assert "decide" in called
 
 

@@ -14,7 +14,6 @@ from llmgw.control.maintenance import drains
 from llmgw.control.nodes import membership
 from llmgw.control.restore import found, waiting
 from llmgw.control.slurm import cluster as slurm
-from llmgw.control.slurm import handover
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.accounts import NewAccount, TokenRequest
 from llmgw.proto.agent_config import AgentConfig
@@ -33,6 +32,7 @@ from llmgw.store import slurm as members
 from llmgw.store.nodes import set_presence
 from llmgw.util.errors import Refused
 from tests.support.admin import ROOT, Listener
+from tests.support.slurm_steps import advance_handover
 from tests.support.stored import READY, add_model, reconcile, serve_all
 
 MACHINE = Machine(release="0", address="127.0.0.1", platform="linux-64", glibc="2.36", cpus=1, memory=2**36)
@@ -303,7 +303,7 @@ def test_a_newer_lend_is_not_promised_its_jobs_when_confirming_would_end_them(si
     (difference,) = site.differences()
     assert re.search("its jobs are requeued from .* for the drain by operator", difference)
     site.confirm()
-    assert handover.advance(db, "n2").posture.requeue
+    assert advance_handover(db, "n2").desired.requeue
 
 
 @pytest.mark.parametrize(
@@ -330,7 +330,7 @@ def test_a_lend_is_left_until_confirmed_and_then_outnumbers_the_ledger(
     assert words in difference
     assert members.member(db, "n2") == before
     site.confirm()
-    posture = handover.advance(db, "n2").posture
+    posture = advance_handover(db, "n2").desired
     assert (posture.want, posture.requeue, posture.number > ahead) == (want, False, True)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.nodes import membership
-from llmgw.control.slurm import cluster, handover, lending, schedules, status
+from llmgw.control.slurm import cluster, handover, handover_steps, lending, schedules, status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.facility import FacilitySettings
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
@@ -28,7 +28,8 @@ from llmgw.slurm import windows
 from llmgw.store import nodes as stored_nodes
 from llmgw.store import replicas, slurm
 from llmgw.util.errors import BadInput, Refused
-from tests.support.stored import add_model, add_node, advance_slurm, at_once, reconcile, serve_all
+from tests.support.slurm_steps import advance_handover, advance_slurm
+from tests.support.stored import add_model, add_node, at_once, reconcile, serve_all
 
 GPU = Gpu(index=0, minor=3, uuid="GPU-a", gpu_class="h100", memory=2**36, power_limit=700)
 
@@ -55,11 +56,12 @@ def lend(db, state, *ids, config=None, **more):
 
 def comply(db, node):
     """Confirms what the node is asked for, and gives that."""
-    desired = handover.advance(db, node).posture
-    if desired:
-        handover.confirm(db, Confirmation(node=node, number=desired.number))
-        handover.advance(db, node)
-    return desired
+    found = advance_handover(db, node)
+    if found.confirmed:
+        return None
+    handover_steps.record_confirmation(db, Confirmation(node=node, number=found.desired.number))
+    advance_handover(db, node)
+    return found.desired
 
 
 def phase(db, node):
@@ -96,13 +98,13 @@ def test_a_lend_that_is_reversed_before_slurm_was_asked_needs_nothing_of_the_nod
 
 def test_an_unconfirmed_lend_is_taken_back_in_full_and_its_late_confirmation_changes_nothing(db, state):
     lend(db, state, "a")
-    opening = handover.advance(db, "a").posture
+    opening = advance_handover(db, "a").desired
     handover.reclaim(db, "test", ReclaimRequest(nodes=["a"]))
-    handover.confirm(db, Confirmation(node="a", number=opening.number))
-    closing = handover.advance(db, "a").posture
+    handover_steps.record_confirmation(db, Confirmation(node="a", number=opening.number))
+    closing = advance_handover(db, "a").desired
     assert (phase(db, "a"), closing.want, closing.number > opening.number) == ("reclaiming", "ours", True)
     lend(db, state, "a")
-    handover.confirm(db, Confirmation(node="a", number=closing.number))
+    handover_steps.record_confirmation(db, Confirmation(node="a", number=closing.number))
     assert (comply(db, "a").want, phase(db, "a")) == ("open", "lent")
 
 
@@ -157,7 +159,7 @@ def test_a_lend_is_called_off_when_the_room_that_it_counted_on_vanishes(db, stat
     lend(db, state, node)
     claims.cordon(db, "test", "b" if node == "a" else "a", "")
     reconcile(db, state)
-    handover.advance(db, node)
+    advance_handover(db, node)
     assert status.of_handover(db, node)[0] == "failed"
     assert reconcile(db, state, time.time() + 3600).stop == ()
 
@@ -316,6 +318,6 @@ def test_a_lend_with_no_grace_given_waits_for_a_last_replica_and_says_so(db, sta
     node = serving(db, state).nodes[0]
     lend(db, state, "a", "b")
     assert reconcile(db, state, time.time() + 3600).stop == ()
-    assert "the last replica of m" in handover.advance(db, node).words
+    assert "the last replica of m" in advance_handover(db, node).words
     lend(db, state, node, grace=0)
     assert len(reconcile(db, state, time.time() + 1).stop) == 1

@@ -12,14 +12,14 @@ from llmgw.activities.control.slurm import FETCH_ATTEMPTS, Slurm
 from llmgw.artifacts import conda, containers
 from llmgw.control.slurm import cluster, convergence, status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
-from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import ContainersRequest, EnableRequest
 from llmgw.store import operations
 from llmgw.util.errors import BadInput
 from tests.control.test_slurm import report
 from tests.support.github import StandInGitHub
 from tests.support.slurm_site import publish_containers
-from tests.support.stored import add_node, advance_slurm
+from tests.support.slurm_steps import advance_slurm
+from tests.support.stored import add_node
 
 
 class Site:
@@ -38,9 +38,10 @@ class Site:
     def round(self):
         """One of `SlurmCluster`. Gives what a follower and the status say after it."""
         run = ActivityEnvironment().run
-        intent = asyncio.run(run(self.activities.read_slurm, SLURM_CLUSTER))
+        intent = self.do(advance_slurm, self.state.cache)
         if intent.needs_files:
             asyncio.run(run(self.activities.fetch_containers, intent))
+        self.do(convergence.grant_files)
         for node in intent.behind:
             self.do(self.converge, node)
         return self.do(status.of_cluster)[0], self.do(status.status).containers

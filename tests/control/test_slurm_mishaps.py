@@ -20,7 +20,8 @@ from llmgw.proto.slurm_node import ObservedState
 from llmgw.store import claims, nodes, slurm
 from llmgw.util.errors import BadInput
 from tests.control.test_slurm import comply, lend, moment, phase, report, room  # noqa: F401
-from tests.support.stored import add_node, advance_slurm, at_once
+from tests.support.slurm_steps import advance_slurm
+from tests.support.stored import add_node, at_once
 
 
 @pytest.fixture
@@ -88,7 +89,7 @@ def test_the_status_passes_on_what_a_node_waits_for_and_counts_its_jobs_once(db,
     report(db, "a", tenancy=ObservedState(jobs=2, waiting="2 jobs still running, and no controller"))
     report(db, "b", tenancy=ObservedState(jobs=0, waiting="Slurm has no node named b"))
     assert [node.detail for node in status.status(db).nodes] == [
-        "being taken back: 2 jobs still running; no controller",
+        "being taken back: 2 jobs still running, and no controller",
         "llmgw has it; Slurm has no node named b",
     ]
 

@@ -22,7 +22,8 @@ from llmgw.slurm import conf
 from llmgw.store import nodes, slurm
 from llmgw.util.errors import Refused
 from tests.control.test_slurm import GPU, comply, lend, report, room  # noqa: F401
-from tests.support.stored import add_node, advance_slurm
+from tests.support.slurm_steps import advance_slurm
+from tests.support.stored import add_node
 
 SECOND = GPU.model_copy(update={"index": 1, "minor": 4, "uuid": "GPU-b"})
 SICK = SECOND.model_copy(update={"unusable": "it has 1 new uncorrectable ECC error"})
@@ -173,10 +174,10 @@ def test_the_key_stays_if_a_node_was_lent_since_the_change_was_decided(db):
     converge(db, "head")
     slurm.configure(db, key_due=True)
     report(db, "head", applied=told(db, "head").digest, key_number=0)
-    before, advance = slurm.settings(db).key_number, convergence.prepare_advance(db)
+    before, advance = slurm.settings(db).key_number, convergence.prepare_key_change(db)
     assert ClusterSnapshot.read(db).key_can_change
     slurm.save(db, slurm.member(db, "a"), phase="lent")
-    assert advance(db) is None
+    advance(db)
     assert slurm.settings(db).key_number == before
 
 

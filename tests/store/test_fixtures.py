@@ -14,7 +14,6 @@ from sqlalchemy import func, insert, select
 
 from llmgw.control.models import routes
 from llmgw.control.planning import fleet
-from llmgw.control.slurm import handover
 from llmgw.placement.planner import plan
 from llmgw.store import events, keys, machines, models, operations, schema, servers, usage
 from llmgw.store.database import Store
@@ -23,7 +22,7 @@ from llmgw.store.tables import metadata
 from llmgw.util.errors import Refused
 from tests.fixtures import STATES
 from tests.support.admin import Listener
-from tests.support.stored import advance_slurm
+from tests.support.slurm_steps import advance_handover, advance_slurm
 
 FILES = sorted(STATES.glob("*.sql"))
 LISTS = (
@@ -89,7 +88,7 @@ async def test_a_stored_state_is_migrated_and_everything_in_it_can_be_read_and_c
         (route,) = [route for route in routes.table(db).routes if route.replicas]
         assert (route.model, route.replicas[0].node) == ("chat", "gpu-serving")
         assert plan(fleet.snapshot(db, state.config), time.time()).stop == ()
-        assert "lent" in handover.advance(db, "gpu-lent").words
+        assert "lent" in advance_handover(db, "gpu-lent").words
         assert advance_slurm(db).behind
         assert machines.get(db, "127.0.0.9").login.user == "ops"
         assert [server.name for server in servers.every(db)] == ["head"]

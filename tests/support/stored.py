@@ -4,7 +4,6 @@ import time
 
 from llmgw.control.models import changes
 from llmgw.control.planning.reconcile import commit, propose
-from llmgw.control.slurm import convergence
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.reports import InstalledEngine, Load, Machine
 from llmgw.proto.runner import RunnerStatus
@@ -44,12 +43,6 @@ def reconcile(db, state, now=None):
     proposal = propose(db, state.config, now or time.time())
     assert commit(db, proposal)
     return proposal.plan
-
-
-def advance_slurm(db):
-    while not (intent := at_once(db, convergence.prepare_advance)):
-        pass
-    return intent
 
 
 def serve_all(db):

@@ -158,6 +158,7 @@ async def test_lends_and_reclaims_arrive_as_signals_and_are_not_run_twice(world)
     )
     await world.step("slurm/n1", "lent, running")
     assert "thesis" in await details(world, "slurm/n1")
+    assert "**Waiting for:** a reclaim" in await details(world, "slurm/n1")
     await world.write(handover.reclaim, "bob", ReclaimRequest(nodes=["n1"], reason="demo"))
     await world.step("slurm/n1", "llmgw has it")
     assert await commands_to(world, "slurm/n1") == [("lend", "ann", "thesis"), ("reclaim", "bob", "demo")]

@@ -6,16 +6,32 @@ from functools import partial
 from sqlalchemy import Connection
 from temporalio import activity
 
+from llmgw.activities.control.operations import read_intent
 from llmgw.activities.control.signals import AUTHOR, fresh, run_command
 from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import containers
 from llmgw.artifacts.transfer import WrongDigest
 from llmgw.control.cluster import Cluster
-from llmgw.control.slurm import convergence, handover, lending, schedules
+from llmgw.control.slurm import (
+    convergence,
+    handover,
+    handover_status,
+    handover_steps,
+    lending,
+    lines,
+    schedules,
+)
 from llmgw.proto import slurm as calls
 from llmgw.proto.calls import Ref
+from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import Signalled, Status
-from llmgw.proto.slurm import ClusterIntent, Confirmation, HandoverIntent, LendRequest, ReclaimRequest
+from llmgw.proto.slurm import (
+    ClusterStatus,
+    Confirmation,
+    HandoverStatus,
+    LendRequest,
+    ReclaimRequest,
+)
 from llmgw.store import decisions, slurm
 from llmgw.store.decisions import Change
 from llmgw.util.errors import LlmgwError, Unavailable
@@ -25,32 +41,56 @@ FETCH_ATTEMPTS = 6
 
 
 class Slurm:
+    """The activities of `SlurmCluster`, `SlurmHandover` and `SlurmSchedule` that run on a server."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._store = cluster.store
 
+    def _is_cached(self, blob: Blob) -> bool:
+        return self._cluster.cache.path(blob.sha256).is_file()
+
+    async def _container_files(self) -> list[Blob]:
+        return convergence.blobs_of((await self._store.read(slurm.settings)).container_files.values())
+
     @implements(calls.READ_SLURM)
-    async def read_slurm(self, _: Ref) -> ClusterIntent:
-        cache = self._cluster.cache
-        if known := (await self._store.read(slurm.settings)).container_files.values():
-            if self._store.shared:
-                # Another server may have downloaded them, and here they would count as lost.
-                blobs = [
-                    blob for files in known for blob in (files.enroot, files.pyxis, files.enroot_caps) if blob
-                ]
-                await in_thread(partial(cache.gather, blobs))
-            await self._store.write(
-                convergence.forget_lost_files, lambda digest: cache.path(digest).is_file()
-            )
-        while True:
-            if intent := await self._store.write(await self._store.read(convergence.prepare_advance)):
-                return intent
+    async def read_slurm(self, ref: Ref) -> ClusterStatus:
+        status = await read_intent(self._store, ref, convergence.read)
+        lost = not all(map(self._is_cached, await self._container_files()))
+        return status.model_copy(update={"files_lost": lost})
+
+    @implements(calls.RECOVER_FILES)
+    async def recover_files(self, _: Ref) -> None:
+        if self._store.shared:
+            # Another server may have downloaded them.
+            await in_thread(partial(self._cluster.cache.gather, await self._container_files()))
+        await self._store.write(convergence.forget_lost_files, self._is_cached)
+
+    @implements(calls.TURN_SLURM_OFF)
+    async def turn_slurm_off(self, _: Ref) -> None:
+        await self._store.write(convergence.turn_off)
+
+    @implements(calls.CHANGE_MUNGE_KEY)
+    async def change_munge_key(self, _: Ref) -> None:
+        await self._store.write(await self._store.read(convergence.prepare_key_change))
+
+    @implements(calls.LOAD_PYXIS)
+    async def load_pyxis(self, _: Ref) -> None:
+        await self._store.write(await self._store.read(convergence.prepare_pyxis))
+
+    @implements(calls.CONFIRM_HARDWARE)
+    async def confirm_hardware(self, _: Ref) -> None:
+        await self._store.write(await self._store.read(convergence.prepare_hardware))
+
+    @implements(calls.GRANT_FILES)
+    async def grant_files(self, _: Ref) -> None:
+        await self._store.write(convergence.grant_files)
 
     @implements(calls.FETCH_CONTAINERS)
-    async def fetch_containers(self, intent: ClusterIntent) -> None:
+    async def fetch_containers(self, status: ClusterStatus) -> None:
         cache, github = self._cluster.cache, self._cluster.config.github
         digests = (await self._store.read(slurm.settings)).digests
-        for kind in intent.needs_files:
+        for kind in status.needs_files:
             platform = kind.partition("/")[0]
             family: containers.Family = "deb" if kind.endswith("/deb") else "rpm"
             try:
@@ -64,13 +104,46 @@ class Slurm:
                 await self._store.write(convergence.keep_files, kind, digests, files)
 
     @implements(calls.READ_HANDOVER)
-    async def read_handover(self, ref: Ref) -> HandoverIntent:
-        intent = await self._store.write(handover.advance, ref.subject)
-        return intent.model_copy(update={"read_at": time.time()})
+    async def read_handover(self, ref: Ref) -> HandoverStatus:
+        return await read_intent(
+            self._store, ref, lambda db, generation: handover_status.read(db, ref.subject, generation)
+        )
+
+    @implements(calls.CALL_OFF_LEND)
+    async def call_off_lend(self, ref: Ref) -> None:
+        await self._store.write(handover_steps.call_off_lend, ref.subject)
+
+    @implements(calls.OPEN_NODE)
+    async def open_node(self, ref: Ref) -> None:
+        await self._store.write(handover_steps.ask_for, ref.subject, "open")
+
+    @implements(calls.MARK_LENT)
+    async def mark_lent(self, ref: Ref) -> None:
+        await self._store.write(handover_steps.mark_lent, ref.subject)
+
+    @implements(calls.CLOSE_NODE)
+    async def close_node(self, ref: Ref) -> None:
+        await self._store.write(handover_steps.ask_for, ref.subject, "closed")
+
+    @implements(calls.END_WINDOW)
+    async def end_window(self, ref: Ref) -> None:
+        await self._store.write(handover_steps.end_window, ref.subject)
+
+    @implements(calls.APPLY_DEADLINE)
+    async def apply_deadline(self, ref: Ref) -> None:
+        await self._store.write(handover_steps.ask_for, ref.subject, "ours")
+
+    @implements(calls.MARK_RETURNED)
+    async def mark_returned(self, ref: Ref) -> None:
+        await self._store.write(handover_steps.mark_returned, ref.subject)
+
+    @implements(calls.TAKE_UP_HARDWARE)
+    async def take_up_hardware(self, ref: Ref) -> None:
+        await self._store.write(lines.take_up, ref.subject)
 
     @implements(calls.RECORD_CONFIRMATION)
     async def record_confirmation(self, confirmation: Confirmation) -> None:
-        await self._store.write(handover.confirm, confirmation)
+        await self._store.write(handover_steps.record_confirmation, confirmation)
 
     @implements(calls.RUN_SCHEDULE)
     async def run_schedule(self, ref: Ref) -> Status:
@@ -79,8 +152,8 @@ class Slurm:
         )
         return standing.model_copy(update={"read_at": time.time()})
 
-    @implements(calls.OBEY_HANDOVER_SIGNAL)
-    async def obey_handover_signal(self, signal: Signalled) -> str:
+    @implements(calls.HANDLE_HANDOVER_SIGNAL)
+    async def handle_handover_signal(self, signal: Signalled) -> str:
         return await run_command(
             self._store, signal, lambda sent: decisions.commit(self._store, self._prepare, signal, sent)
         )
@@ -98,9 +171,14 @@ class Slurm:
             if not (fresh(db, signal.to.id, sent) and fresh(db, lending.window_of(node), sent)):
                 return f"left {node} alone: the signal {signal.name} is older than the last command for it"
             if lend is None:
-                handover.reclaim(db, AUTHOR, ReclaimRequest(nodes=[node], reason=reason), sent)
-            elif refused := lend(db).refused:
-                return f"refused the signal lend: {refused[node]}"
-            return f"obeyed the signal {signal.name} for {node}"
+                if not handover.reclaim(
+                    db, AUTHOR, ReclaimRequest(nodes=[node], reason=reason), sent
+                ).operations:
+                    return f"left {node} alone: Slurm does not have it"
+            elif (outcome := lend(db)).refused:
+                return f"refused the signal lend: {outcome.refused[node]}"
+            elif not outcome.lent:
+                return f"left {node} alone: it is lent already"
+            return f"handled the signal {signal.name} for {node}"
 
         return follow

@@ -23,6 +23,8 @@ _JOBS_GROUP = re.compile(r":/(system\.slice/[^/]*slurmstepd\.scope|slurm[^/]*/ui
 
 
 class Access:
+    """Lets accounts log in to this machine only while Slurm has it, and ends what they leave running."""
+
     def __init__(self, data_dir: Path, setup_of: Callable[[], DesiredSetup | None]) -> None:
         self._ledger = Ledger(data_dir)
         self._setup_of = setup_of

@@ -14,6 +14,8 @@ READ_EVERY = 30.0
 
 
 class Awake:
+    """Keeps a site's power saving from switching off a node that Slurm takes for idle."""
+
     def __init__(self) -> None:
         self._suspend_time: int | None = None
         self._read_due = self._due = 0.0

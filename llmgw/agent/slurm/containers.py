@@ -23,6 +23,8 @@ PLUGIN = enroot.FOLDER / "spank_pyxis.so"
 
 
 class _Record(Message):
+    """What has been installed and built for containers, so that it is not done again."""
+
     enroot: tuple[str, ...] = ()
     """The digests of the packages that were installed."""
     pyxis: str = ""

@@ -23,7 +23,10 @@ _GONE = ("Invalid job id", "already finished", "already complet", "pending execu
 
 
 class Controller:
-    """Raises `Unavailable` when there is no answer within `patience` seconds, and `Refused` for a no."""
+    """Asks Slurm's controller about this one node, through `scontrol`, `squeue` and `scancel`.
+
+    Raises `Unavailable` when there is no answer within `patience` seconds, and `Refused` for a no.
+    """
 
     def __init__(self, name: str, address: str | None, patience: float) -> None:
         self._name = name

@@ -13,6 +13,8 @@ FSTAB = Path("/etc/fstab")
 
 @dataclass(frozen=True)
 class Mount:
+    """One of the machine's mounts."""
+
     source: str
     point: Path
     kind: str

@@ -17,6 +17,8 @@ LOOK_SECONDS = 2.0
 
 
 class _Record(Message):
+    """The last desired share, kept on disk so that nothing is written under a path whose mount is missing."""
+
     orders: DesiredShare | None = None
 
 

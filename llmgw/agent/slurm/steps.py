@@ -20,6 +20,8 @@ _SOCKET = re.compile(r".+_(\d+)\.(\d+)(\.\d+)?")
 
 @dataclass(frozen=True)
 class Step:
+    """One step of a job on this machine, found by its slurmstepd's socket."""
+
     job: int
     number: int
     pid: int | None

@@ -21,7 +21,7 @@ _TURN = threading.Lock()
 
 
 class Table:
-    """Lines that nobody changes are written back byte for byte."""
+    """One file such as /etc/passwd. Lines that nobody changes are written back byte for byte."""
 
     def __init__(self, name: str) -> None:
         self._path = ETC / name
@@ -66,6 +66,8 @@ class Table:
 
 
 class Tables:
+    """The four files of users and groups, which are edited together."""
+
     def __init__(self) -> None:
         self.passwd, self.shadow = Table("passwd"), Table("shadow")
         self.group, self.gshadow = Table("group"), Table("gshadow")

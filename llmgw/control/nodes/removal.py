@@ -12,7 +12,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.control.maintenance import drains
 from llmgw.control.nodes import membership
 from llmgw.control.slurm import cluster as slurm_cluster
-from llmgw.control.slurm import handover
+from llmgw.control.slurm import handover_status
 from llmgw.proto.calls import Outcome
 from llmgw.proto.maintenance import OPERATOR, DrainRequest
 from llmgw.proto.removal import FEATURE, Removal, removal_ref
@@ -128,7 +128,7 @@ def status(db: Connection, id: str) -> Removal:
         return Removal(generation=generation, state="in use", words=words)
     member, report = slurm.member(db, id), slurm.report(db, id)
     if member:
-        words = f"leaving Slurm: {handover.in_words(db, member)}"
+        words = f"leaving Slurm: {handover_status.describe(db, member)}"
         return Removal(generation=generation, state="in Slurm", words=words)
     if report and report.applied != "":
         words = f"removing Slurm: {report.error}" if report.error else "removing Slurm"

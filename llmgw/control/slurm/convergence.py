@@ -1,4 +1,7 @@
-"""The steps that the server itself takes to bring Slurm to its settings."""
+"""The steps that the server itself takes to bring Slurm to its settings. `SlurmCluster` chooses their order.
+
+Those that are prepared on a snapshot do nothing if that has been overtaken, and the workflow then reads again.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -7,22 +10,21 @@ from sqlalchemy import Connection
 from llmgw.control.slurm import munge_key
 from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
 from llmgw.proto.calls import SLURM_CLUSTER
-from llmgw.proto.slurm import ClusterIntent
-from llmgw.proto.slurm_node import (
-    ContainerFiles,
-)
+from llmgw.proto.files import Blob
+from llmgw.proto.slurm import ClusterStatus
+from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.store import events, operations, slurm
 from llmgw.store.decisions import Change
 
 
-def _digests(files: Iterable[ContainerFiles]) -> set[str]:
-    return {blob.sha256 for each in files for blob in (each.enroot, each.enroot_caps, each.pyxis) if blob}
+def blobs_of(files: Iterable[ContainerFiles]) -> list[Blob]:
+    return [blob for each in files for blob in (each.enroot, each.enroot_caps, each.pyxis) if blob]
 
 
-def _grant(db: Connection) -> None:
+def grant_files(db: Connection) -> None:
     settings = slurm.settings(db)
-    machines = machines_of(settings, slurm.member_ids(db))
-    operations.grant(db, SLURM_CLUSTER.id, machines, _digests(settings.container_files.values()))
+    digests = {blob.sha256 for blob in blobs_of(settings.container_files.values())}
+    operations.grant(db, SLURM_CLUSTER.id, machines_of(settings, slurm.member_ids(db)), digests)
 
 
 def keep_files(
@@ -40,20 +42,19 @@ def keep_files(
     else:
         slurm.configure(db, container_files=settings.container_files | {kind: outcome})
         # With the setups that name them: a machine that is converging may ask at any moment.
-        _grant(db)
+        grant_files(db)
 
 
-def forget_lost_files(db: Connection, cached: Callable[[str], bool]) -> None:
+def forget_lost_files(db: Connection, cached: Callable[[Blob], bool]) -> None:
     """So that they are fetched again, after the cache was emptied or the store restored elsewhere."""
     known = slurm.settings(db).container_files
-    if (
-        kept := {kind: files for kind, files in known.items() if all(map(cached, _digests([files])))}
-    ) != known:
+    kept = {kind: files for kind, files in known.items() if all(map(cached, blobs_of([files])))}
+    if kept != known:
         slurm.configure(db, container_files=kept, containers_error="")
 
 
-def _disable(db: Connection) -> None:
-    if slurm.member_ids(db):
+def turn_off(db: Connection) -> None:
+    if not slurm.settings(db).disabling or slurm.member_ids(db):
         return
     settings = slurm.configure(
         db, controller=None, disabling=False, all_nodes=False, names={}, pyxis_loaded=False
@@ -64,52 +65,49 @@ def _disable(db: Connection) -> None:
         slurm.configure(db, key_from=0)
 
 
-def _confirm_lines(db: Connection, members: list[slurm.Member]) -> None:
-    for seen in members:
-        if (member := slurm.member(db, seen.node)) and member.line == seen.line:
+def _if_current(snapshot: ClusterSnapshot, due: bool, step: Change[object]) -> Change[None]:
+    def change(db: Connection) -> None:
+        if due and slurm.settings(db) == snapshot.settings and slurm.members(db) == snapshot.members:
+            step(db)
+
+    return change
+
+
+def prepare_key_change(db: Connection) -> Change[None]:
+    snapshot = ClusterSnapshot.read(db)
+    return _if_current(
+        snapshot, snapshot.key_can_change, lambda db: munge_key.change(db, len(snapshot.machines))
+    )
+
+
+def prepare_pyxis(db: Connection) -> Change[None]:
+    snapshot = ClusterSnapshot.read(db)
+    return _if_current(snapshot, snapshot.can_load_pyxis, lambda db: slurm.configure(db, pyxis_loaded=True))
+
+
+def prepare_hardware(db: Connection) -> Change[None]:
+    snapshot = ClusterSnapshot.read(db)
+
+    def confirm(db: Connection) -> None:
+        for member in snapshot.hardware_applied:
             slurm.save(db, member, line_pending=False)
 
-
-def _next_step(snapshot: ClusterSnapshot) -> Change[object] | None:
-    """The next of the steps that need no machine."""
-    settings = snapshot.settings
-    if settings.disabling and not snapshot.members:
-        return _disable
-    if snapshot.key_can_change:
-        return lambda db: munge_key.change(db, len(snapshot.machines))
-    # A plugin that is `required` fails every job on a machine that lacks it.
-    if settings.containers and not settings.pyxis_loaded and snapshot.all_have_containers:
-        return lambda db: slurm.configure(db, pyxis_loaded=True)
-    if settings.controller and snapshot.has_applied(settings.controller):
-        applied = [
-            each for id, each in snapshot.members.items() if each.line_pending and snapshot.has_applied(id)
-        ]
-        if applied:
-            return lambda db: _confirm_lines(db, applied)
-    return None
+    return _if_current(snapshot, bool(snapshot.hardware_applied), confirm)
 
 
-def prepare_advance(db: Connection) -> Change[ClusterIntent | None]:
-    """The change takes a step and gives None. Once no step is left, it says which machines have one to take."""
+def read(db: Connection, generation: int) -> ClusterStatus:
     snapshot = ClusterSnapshot.read(db)
-    settings, step = snapshot.settings, _next_step(snapshot)
-    intent = ClusterIntent(
-        generation=operations.generation(db, SLURM_CLUSTER.id),
-        words=snapshot.in_words(),
+    settings = snapshot.settings
+    return ClusterStatus(
+        generation=generation,
+        words=snapshot.describe(),
+        facts={"Controller": settings.controller or "", "To see each machine": "`llmgw ctl slurm status`"},
+        ended=settings.controller is None and not snapshot.behind,
         behind=snapshot.due,
         needs_files=snapshot.needs_files,
         files_failed=bool(settings.containers_error) and not settings.containers_error_passes,
-        ended=settings.controller is None and not snapshot.behind,
+        can_turn_off=settings.disabling and not snapshot.members,
+        can_change_key=snapshot.key_can_change,
+        can_load_pyxis=snapshot.can_load_pyxis,
+        hardware_applied=bool(snapshot.hardware_applied),
     )
-
-    def advance(db: Connection) -> ClusterIntent | None:
-        if step:
-            if slurm.settings(db) == settings and slurm.members(db) == snapshot.members:
-                step(db)
-            return None
-        if snapshot.behind:
-            _grant(db)
-        operations.acknowledge_up_to(db, SLURM_CLUSTER.id, intent.generation)
-        return intent
-
-    return advance

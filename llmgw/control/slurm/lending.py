@@ -18,6 +18,7 @@ from llmgw.proto.slurm import OWNER, Lending, LendRequest, handover_ref
 from llmgw.slurm import lending
 from llmgw.store import claims, events, intent_times, replicas, slurm
 from llmgw.store.decisions import Change, Overtaken
+from llmgw.util.readable import format_moment
 
 
 def window_of(id: str) -> str:
@@ -145,6 +146,16 @@ def prepare(
     return lend
 
 
+def _note_refusal(db: Connection, author: str, member: slurm.Member, why: str, *, scheduled: bool) -> None:
+    # On a node that is being taken back, it would fail the reclaim for whoever follows that.
+    if member.phase != "llmgw":
+        return
+    slurm.save(db, member, author, refusal=why)
+    # A schedule asks again and again, and gets the same answer.
+    if not scheduled or member.refusal != why:
+        events.record(db, author, f"could not lend {member.node} to Slurm: {why}", node=member.node)
+
+
 def _claim(
     db: Connection,
     config: ServerConfig,
@@ -155,39 +166,45 @@ def _claim(
     until: float | None,
     at: float | None,
 ) -> Lending:
-    """In one transaction, so that the planner sees all the claims at once and moves no replica twice."""
-    now, fresh = time.time(), {id for id, member in members.items() if _is_new(member)}
+    """In one transaction, so that the planner sees all the claims at once and moves no replica twice.
+
+    A node that is lent already, and keeps its end, is neither in `lent` nor in `refused`.
+    """
+    now = time.time()
     deadline = None if request.deadline is None else now + request.deadline
+    lent = []
     for id, member in members.items():
         intent_times.stamp(db, handover_ref(id).id if until is None else window_of(id), at or now)
         if id in refused:
-            # On a node that is being taken back, it would fail the reclaim for whoever follows that.
-            if member.phase == "llmgw":
-                slurm.save(db, member, author, refusal=refused[id])
-                # A schedule asks again and again, and gets the same answer.
-                if until is None or member.refusal != refused[id]:
-                    events.record(db, author, f"could not lend {id} to Slurm: {refused[id]}", node=id)
+            _note_refusal(db, author, member, refused[id], scheduled=until is not None)
             continue
         # A node that an operator has lent stays lent past a window's end, and of two windows the later end counts.
-        ends = until if id in fresh else member.until and until and max(member.until, until)
-        phase = "lending" if id in fresh else member.phase
+        ends = until if _is_new(member) else member.until and until and max(member.until, until)
+        if member.phase == "lent" and ends == member.until:
+            continue
+        lent.append(id)
+        member = handover.note_command(db, member, "lend", author, request.reason)
+        if member.phase == "lent":
+            slurm.save(db, member, author, until=ends)
+            end = format_moment(ends) if ends else "it is reclaimed"
+            events.record(
+                db, author, f"{id} stays lent to Slurm until {end}{because(request.reason)}", node=id
+            )
+            continue
+        earlier = None if _is_new(member) else claims.get(db, id, OWNER)
         # A schedule that is set again without --force takes back its own.
         scheduled = ends is not None
-        force = request.force or (member.force and id not in fresh and not scheduled)
-        member = handover.note_command(db, member, "lend", author, request.reason)
-        slurm.save(db, member, author, phase=phase, force=force, until=ends, deadline=None, refusal="")
-        if phase == "lending":
-            earlier = None if id in fresh else claims.get(db, id, OWNER)
-            kept = earlier.grace_ends if earlier and request.grace is None else None
-            grace_ends = kept or now + (config.drain_grace if request.grace is None else request.grace)
-            # A schedule's grace is no consent, not even on a node that an operator is lending.
-            written = request.grace if until is None else None
-            keeps = _keeps(config, written, earlier.keeps if earlier else None, force, scheduled)
-            last_moment = deadline or (earlier.deadline if earlier else None)
-            claims.put(db, handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
+        force = request.force or (member.force and not _is_new(member) and not scheduled)
+        handover.enter(db, author, member, "lending", force=force, until=ends, deadline=None, refusal="")
+        kept = earlier.grace_ends if earlier and request.grace is None else None
+        grace_ends = kept or now + (config.drain_grace if request.grace is None else request.grace)
+        # A schedule's grace is no consent, not even on a node that an operator is lending.
+        written = request.grace if until is None else None
+        keeps = _keeps(config, written, earlier.keeps if earlier else None, force, scheduled)
+        last_moment = deadline or (earlier.deadline if earlier else None)
+        claims.put(db, handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
         given = terms(force=request.force, grace=request.grace, deadline=request.deadline)
         events.record(db, author, f"lending {id} to Slurm{given}{because(request.reason)}", node=id)
-    lent = [id for id in members if id not in refused]
     return Lending(
         operations=[handover_ref(id).id for id in lent], lent=lent, refused=refused, deadline=deadline
     )

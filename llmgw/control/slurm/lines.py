@@ -81,14 +81,21 @@ def remember(db: Connection, id: str) -> None:
         slurm.save(db, member, line=line)
 
 
-def follow(db: Connection, id: str) -> None:
-    """Takes up the node's newest hardware, if the node is empty."""
-    member, line = slurm.member(db, id), _reported(db, id)
-    if member is None or line is None or line == member.line:
+def to_take_up(db: Connection, member: Member) -> Line | None:
+    """The node's newest line, if that is not the stored one and the change would cost no job."""
+    line = _reported(db, member.node)
+    if line is None or line == member.line:
+        return None
+    return line if member.line is None or _is_empty(db, member) else None
+
+
+def take_up(db: Connection, id: str) -> None:
+    member = slurm.member(db, id)
+    if member is None or (line := to_take_up(db, member)) is None:
         return
     if member.line is None:
         slurm.save(db, member, line=line)
-    elif _is_empty(db, member):
+    else:
         slurm.save(db, member, line=line, line_pending=member.line_pending or _differ(member.line, line))
         operations.request(db, SLURM_CLUSTER)
 

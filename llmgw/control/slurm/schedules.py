@@ -19,7 +19,7 @@ from llmgw.store import clock, events, intent_times, operations, slurm
 from llmgw.store.decisions import Change, Overtaken
 from llmgw.store.slurm import Schedule
 from llmgw.util.errors import NotFound, did_you_mean
-from llmgw.util.readable import format_moment
+from llmgw.util.readable import few, format_moment
 
 RETRY_EVERY = 60.0
 
@@ -180,6 +180,12 @@ def prepare_run(db: Connection, config: ServerConfig, name: str) -> Change[Statu
             schedule = schedule.model_copy(update={"opened": start, "pending": refused})
             slurm.save_schedule(db, schedule)
             due = min(end, now + RETRY_EVERY) if refused else end
-        return Status(generation=generation, words=view(schedule, now).detail, due=due)
+        shown = view(schedule, now)
+        facts = {
+            "Nodes": few(schedule.nodes, 20),
+            "Window": f"{shown.days} from {shown.opens} to {shown.closes} {shown.zone}",
+            "To delete it": f"`llmgw ctl slurm schedule delete {name}`",
+        }
+        return Status(generation=generation, words=shown.detail, facts=facts, due=due)
 
     return run

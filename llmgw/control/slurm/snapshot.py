@@ -17,6 +17,7 @@ from llmgw.proto.slurm_node import (
     UnixUser,
 )
 from llmgw.store import accounts, nodes, slurm
+from llmgw.util.readable import few
 
 GONE = ""
 """The digest of having no part in Slurm."""
@@ -227,9 +228,18 @@ class ClusterSnapshot:
             for id in self._needed_for_key
         )
 
-    def has_applied(self, id: str) -> bool:
+    def _has_applied(self, id: str) -> bool:
         setup, report = self.desired_setup(id), self.reports.get(id)
         return setup is not None and report is not None and report.applied == setup.digest
+
+    @cached_property
+    def hardware_applied(self) -> list[slurm.Member]:
+        """The members whose changed hardware both they and the controller have taken up."""
+        if self.settings.controller is None or not self._has_applied(self.settings.controller):
+            return []
+        return [
+            member for id, member in self.members.items() if member.line_pending and self._has_applied(id)
+        ]
 
     @property
     def needs_files(self) -> list[str]:
@@ -242,6 +252,11 @@ class ClusterSnapshot:
         return bool(known) and all(id in self.reports and self.reports[id].containers for id in known)
 
     @property
+    def can_load_pyxis(self) -> bool:
+        """A plugin that is `required` fails every job on a machine that lacks it."""
+        return self.settings.containers and not self.settings.pyxis_loaded and self.all_have_containers
+
+    @property
     def errors(self) -> list[str]:
         """Only those of the setups that are in force."""
         failed = [(id, self.reports[id]) for id in self.behind if id in self.reports]
@@ -250,30 +265,31 @@ class ClusterSnapshot:
             for id, report in failed
             if report.error and report.tried == self.behind[id]
         ]
-        return found + [self.settings.containers_error] * bool(
-            self.settings.containers_error and self.needs_files
-        )
+        if self.settings.containers_error and self.needs_files:
+            found.append(self.settings.containers_error)
+        return found
+
+    @property
+    def leaving(self) -> list[str]:
+        return [id for id, member in self.members.items() if member.leaving]
 
     @property
     def busy(self) -> bool:
-        leaving = any(member.leaving for member in self.members.values())
-        loading = self.settings.containers and not self.settings.pyxis_loaded and self.all_have_containers
-        if self.settings.disabling or self.key_can_change:
+        if self.settings.disabling or self.key_can_change or self.can_load_pyxis:
             return True
-        return bool(self.behind or self.needs_files or leaving or loading)
+        return bool(self.behind or self.needs_files or self.leaving)
 
-    def in_words(self) -> str:
-        leaving = [id for id, member in self.members.items() if member.leaving]
-        if leaving:
-            return f"taking back {_some(leaving)}"
+    def describe(self) -> str:
+        if self.leaving:
+            return f"taking back {few(self.leaving, 5)}"
         if self.busy:
             doing = "setting up" if self.settings.controller and not self.settings.disabling else "removing"
             return "\n".join(
-                [f"{doing} Slurm on {_some(list(self.behind)) or 'its machines'}", *self.errors[:10]]
+                [f"{doing} Slurm on {few(list(self.behind), 5) or 'its machines'}", *self.errors[:10]]
             )
         if self.settings.controller is None:
             return "Slurm is off"
-        waiting = f"; waiting to hear from {_some(self.waiting)}" if self.waiting else ""
+        waiting = f"; waiting to hear from {few(self.waiting, 5)}" if self.waiting else ""
         if self.settings.containers and not self.settings.pyxis_loaded:
             waiting += "; containers are off until every machine has reported pyxis"
         if self.settings.users == "llmgw" and self._controller_is_closed:
@@ -283,12 +299,9 @@ class ClusterSnapshot:
             )
         for id, why in list(self.key_waits_for.items())[:5]:
             waiting += f"\na machine has left with the munge key, whose change waits for {id}: {why}"
-        return f"Slurm is on, with {len(self.members)} node{'s' * (len(self.members) != 1)}{waiting}"
+        size = "1 node" if len(self.members) == 1 else f"{len(self.members)} nodes"
+        return f"Slurm is on, with {size}{waiting}"
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _some(ids: list[str]) -> str:
-    return ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")

@@ -5,7 +5,7 @@ from typing import Literal
 from sqlalchemy import Connection
 
 from llmgw.control.jobs import observed_state
-from llmgw.control.slurm import handover
+from llmgw.control.slurm import handover_status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import MachineStatus, NodeStatus, Phase, SlurmStatus
 from llmgw.proto.slurm_node import SlurmReport
@@ -24,11 +24,11 @@ def phase_of(snapshot: ClusterSnapshot, member: slurm.Member) -> Phase | Literal
 
 def _node(db: Connection, snapshot: ClusterSnapshot, member: slurm.Member) -> NodeStatus:
     seen, phase = observed_state(db, member.node), phase_of(snapshot, member)
-    detail = "waiting for its first report" if phase == "unknown" else handover.in_words(db, member)
+    detail = "waiting for its first report" if phase == "unknown" else handover_status.describe(db, member)
     return NodeStatus(
         **dict(_machine(snapshot, member.node, detail)),
         phase=phase,
-        stops_by=handover.stops_by(db, member),
+        stops_by=handover_status.stops_by(db, member),
         connected=seen.connected,
         replicas=len(replicas.on_node(db, member.node)),
         jobs=seen.jobs,
@@ -53,7 +53,7 @@ def status(db: Connection) -> SlurmStatus:
         users=settings.users,
         waiting=snapshot.waiting,
         containers="off" if not settings.containers else "ready" if ready else "installing",
-        detail=snapshot.in_words(),
+        detail=snapshot.describe(),
         key_waits_for=snapshot.key_waits_for,
         nodes=[_node(db, snapshot, member) for member in snapshot.members.values()],
         machines=[
@@ -75,12 +75,12 @@ def errors(db: Connection) -> dict[str, str]:
 def of_cluster(db: Connection) -> tuple[OperationState, str]:
     snapshot = ClusterSnapshot.read(db)
     # A machine's trouble with its setup stops no take-back.
-    if snapshot.errors and not any(member.leaving for member in snapshot.members.values()):
+    if snapshot.errors and not snapshot.leaving:
         return (
             "failed",
-            f"{snapshot.in_words()}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",
+            f"{snapshot.describe()}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",
         )
-    return "running" if snapshot.busy else "done", snapshot.in_words()
+    return "running" if snapshot.busy else "done", snapshot.describe()
 
 
 def of_handover(db: Connection, id: str) -> tuple[OperationState, str]:
@@ -89,4 +89,4 @@ def of_handover(db: Connection, id: str) -> tuple[OperationState, str]:
     if member is None:
         return "done", f"{id} is not one of Slurm's nodes"
     settled: OperationState = "failed" if member.refusal else "done"
-    return settled if member.phase in ("llmgw", "lent") else "running", handover.in_words(db, member)
+    return settled if member.phase in ("llmgw", "lent") else "running", handover_status.describe(db, member)
