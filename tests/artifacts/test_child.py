@@ -29,11 +29,11 @@ def test_mozillas_list_is_only_for_a_machine_with_no_ca_store(monkeypatch, tmp_p
 
 
 FAILS = """
-from llmgw.artifacts import cache, child
+from llmgw.artifacts import child, transfer
 from llmgw.util import errors
 
 def fail(request, _):
-    raise (vars(cache) | vars(errors))[request["kind"]]("why")
+    raise (vars(transfer) | vars(errors))[request["kind"]]("why")
 
 child.serve(fail)
 """

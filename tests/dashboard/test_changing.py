@@ -163,6 +163,6 @@ async def test_a_restore_shows_what_differs_and_an_admin_confirms_only_what_they
     assert "new-gpu020 of late is newer than the backup" in (await get(operator, "/restore")).text
     assert "llmgw_restore_waiting 1.0" in (await admin.get("/metrics")).text
     assert "new-gpu021" in (await changes_under(room, "/confirm-restore", {}, hear, "gpu021")).text
-    assert not any(each.confirmed for each in read(room, restores.aside))
+    assert not any(each.confirmed for each in read(room, restores.held_reports))
     assert "Confirmed the restore" in (await confirm(admin, "/confirm-restore")).text
-    assert {each.node for each in read(room, restores.aside) if each.confirmed} == {"gpu020", "gpu021"}
+    assert {each.node for each in read(room, restores.held_reports) if each.confirmed} == {"gpu020", "gpu021"}

@@ -224,7 +224,7 @@ async def test_health_says_when_no_server_vouches_for_the_table(site, monkeypatc
             with monkeypatch.context() as broken:
                 broken.setattr(publisher, "CURRENT_FOR", 0.1)
                 broken.setattr(
-                    served._publisher._pace, "turn", AsyncMock(side_effect=Unavailable("no store"))
+                    served._publisher._throttle, "turn", AsyncMock(side_effect=Unavailable("no store"))
                 )
                 await eventually(lambda: status() == "out_of_date")
             await eventually(lambda: status() == "ok")

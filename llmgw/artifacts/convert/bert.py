@@ -78,7 +78,7 @@ def describe(writer: GGUFWriter, tree: Tree, config: dict[str, Any]) -> Recipe:
     for part, wanted in with_bias.items():
         tensors[f"{part}.weight"] = WantedTensor(f"{wanted.name}.weight", wanted.shape)
         tensors[f"{part}.bias"] = WantedTensor(f"{wanted.name}.bias", wanted.shape[:1])
-    return Recipe(shape, "embed", tensors, r"pooler\..*|embeddings\.position_ids")
+    return Recipe(shape, tensors, r"pooler\..*|embeddings\.position_ids")
 
 
 def _pooling(tree: Tree) -> PoolingType:

@@ -67,7 +67,7 @@ def describe(writer: GGUFWriter, tree: Tree, config: dict[str, Any]) -> Recipe:
         for part, wanted in block.items():
             name = f"blk.{layer}.{wanted.name}.weight"
             tensors[f"model.layers.{layer}.{part}.weight"] = wanted._replace(name=name)
-    return Recipe(shape, "generate", tensors, r"lm_head\.weight|.*\.rotary_emb\.inv_freq", computed)
+    return Recipe(shape, tensors, r"lm_head\.weight|.*\.rotary_emb\.inv_freq", computed)
 
 
 def _add_rope(writer: GGUFWriter, config: dict[str, Any], head_size: int) -> dict[str, list[float]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from llmgw.artifacts.tree import quoted
-from llmgw.proto.weights import Shape, Task
+from llmgw.proto.weights import Shape
 from llmgw.util.errors import BadInput, Refused
 
 
@@ -22,10 +22,9 @@ class WantedTensor(NamedTuple):
 
 @dataclass
 class Recipe:
-    """Tells the converter a model's shape and task, and which tensors to write."""
+    """Tells the converter a model's shape, and which tensors to write."""
 
     shape: Shape
-    task: Task
     tensors: dict[str, WantedTensor]
     unused: str
     """A pattern for the stored tensors that play no part in serving."""

@@ -139,6 +139,13 @@ def _add_chat_template(writer: GGUFWriter, tree: Tree, settings: dict[str, Any])
         writer.add_chat_template(template)
 
 
+def _respelled(text: str, kind: TokenType) -> str:
+    """WordPiece marks the pieces that continue a word, and llama.cpp those that start one."""
+    if kind != TokenType.NORMAL:
+        return text
+    return text[2:] if text.startswith("##") else "\u2581" + text
+
+
 def add_word_piece(writer: GGUFWriter, tree: Tree, size: int) -> None:
     tokenizer, checked = tree.json("tokenizer.json"), "uncased WordPiece for BERT"
     model = tokenizer["model"]
@@ -160,13 +167,7 @@ def add_word_piece(writer: GGUFWriter, tree: Tree, size: int) -> None:
         raise UnsupportedSetting("the tokenizer's frame", [*before, "text", *after], "one token on each side")
     tokens, kinds = _vocabulary(tokenizer, size)
     writer.add_tokenizer_model("bert")
-    # WordPiece marks the pieces that continue a word, and llama.cpp those that start one.
-    writer.add_token_list(
-        [
-            text if kind != TokenType.NORMAL else text[2:] if text.startswith("##") else "\u2581" + text
-            for text, kind in zip(tokens, kinds, strict=True)
-        ]
-    )
+    writer.add_token_list(list(map(_respelled, tokens, kinds)))
     writer.add_token_types(kinds)
     writer.add_bos_token_id(before[0])
     writer.add_eos_token_id(after[0])

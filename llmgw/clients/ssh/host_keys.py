@@ -18,7 +18,6 @@ class HostKeys(asyncssh.SSHClient):
     def __init__(self, files: list[Path], name: str, port: int) -> None:
         """New keys go into the first of `files`."""
         self._files = files
-        self._name, self._port = name, port
         self._entry = name if port == 22 else f"[{name}]:{port}"
         self.recorded: str | None = None
         self.refusal: str | None = None
