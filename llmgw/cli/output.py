@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from llmgw.util.readable import format_duration
@@ -61,7 +62,10 @@ def _aligned(lines: list[list[str]]) -> list[str]:
 
 
 def _columns_that_fit(lines: list[list[str]], room: int) -> list[int]:
-    """Empty columns go first, and then the widest. The first two say what a row is, so they go last."""
+    """Empty columns go first. Then go very wide ones, those that tell no rows apart, and the widest of the rest.
+
+    The first two say what a row is, so they go last.
+    """
     widths = _widths(lines)
     kept = list(range(len(widths)))
 
@@ -70,9 +74,16 @@ def _columns_that_fit(lines: list[list[str]], room: int) -> list[int]:
 
     if too_wide():
         kept = [column for column in kept if column == 0 or any(line[column] != _NONE for line in lines[1:])]
+    alike = [len(lines) > 2 and len(set(column)) == 1 for column in zip(*lines[1:], strict=True)]
     while too_wide() and len(kept) > 1:
-        kept.remove(max(kept[2:] or kept[1:], key=lambda column: widths[column]))
+        kept.remove(max(kept[2:] or kept[1:], key=lambda n: (widths[n] > room / 3, alike[n], widths[n])))
     return kept
+
+
+def _usual(cells: list[str]) -> str:
+    """What most rows have in a column, if it is worth saying only once."""
+    [(cell, times)] = Counter(cells).most_common(1)
+    return cell if times > max(1, len(cells) / 2) else _NONE
 
 
 def _wrapped(text: str, room: int) -> list[str]:
@@ -83,21 +94,24 @@ def _wrapped(text: str, room: int) -> list[str]:
     return [_INDENT + line.plain.rstrip() for line in Text(text).wrap(Console(), max(1, room - len(_INDENT)))]
 
 
+def _below(headers: list[str], cells: dict[int, str], room: int) -> list[str]:
+    """Cells with their headers. The last column, which is often prose, gets lines of its own."""
+    told = {column: f"{headers[column].lower()}: {cell}" for column, cell in cells.items()}
+    prose = told.pop(len(headers) - 1, "")
+    return [line for text in ("; ".join(told.values()), prose) if text for line in _wrapped(text, room)]
+
+
 def _fitted(lines: list[list[str]], room: int) -> list[str]:
-    """Cells that do not fit go under their row. The last column, which is often prose, gets lines of its own."""
-    kept, headers = _columns_that_fit(lines, room), lines[0]
-    header, *rows = _aligned([[line[column] for column in kept] for line in lines])
-    found, last = [header], len(headers) - 1
-    for row, cells in zip(rows, lines[1:], strict=True):
-        below = {
-            column: f"{headers[column].lower()}: {cell}"
-            for column, cell in enumerate(cells)
-            if column not in kept and cell != _NONE
-        }
-        prose = below.pop(last, "")
-        found.append(row)
-        for text in filter(None, ("; ".join(below.values()), prose)):
-            found += _wrapped(text, room)
+    """Cells that do not fit go under their row, or under the table where most rows have the same."""
+    headers, *rows = lines
+    kept = _columns_that_fit(lines, room)
+    usual = {n: _usual([row[n] for row in rows]) for n in range(len(headers)) if n not in kept}
+    first, *aligned = _aligned([[line[column] for column in kept] for line in lines])
+    found = [first]
+    for line, row in zip(aligned, rows, strict=True):
+        found += [line, *_below(headers, {n: row[n] for n in usual if row[n] != usual[n]}, room)]
+    if common := {column: cell for column, cell in usual.items() if cell != _NONE}:
+        found += ["", "Unless a row says otherwise:", *_below(headers, common, room)]
     return found
 
 
@@ -111,7 +125,8 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, empt
         say(empty)
         return
     lines = [list(headers), *cells]
-    shown = _fitted(lines, shutil.get_terminal_size().columns) if sys.stdout.isatty() else _aligned(lines)
+    fits_terminal = cells and sys.stdout.isatty()
+    shown = _fitted(lines, shutil.get_terminal_size().columns) if fits_terminal else _aligned(lines)
     print("\n".join(shown), flush=True)
 
 

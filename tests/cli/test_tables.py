@@ -9,6 +9,7 @@ import sys
 import termios
 from collections import Counter
 from contextlib import suppress
+from itertools import takewhile
 
 import pytest
 from rich.cells import cell_len
@@ -20,6 +21,7 @@ from tests.dashboard.browser import served
 from tests.support.admin import Listener, app_for
 
 LONG = " and then a long story of what went wrong" * 5 + " 故障" * 30 + " /var/" + "x" * 130
+COMMON = "Unless a row says otherwise:"
 COMMANDS = ["nodes", "models", "replicas", "operations", "slurm status", "facility", "headroom", "keys list"]
 
 
@@ -81,11 +83,22 @@ def test_a_table_fits_its_terminal_and_loses_nothing(ctl, command):
     piped = table_in(ctl(command))[1:]
     assert piped and not any(line.startswith(" ") for line in piped)
     for columns in (80, 120):
-        table = table_in(ctl(command, columns))
-        assert max(map(cell_len, table)) <= columns
+        shown = ctl(command, columns)
+        table = table_in(shown)
+        common = shown[shown.index(COMMON) + 1 :] if COMMON in shown else []
+        common = list(takewhile(lambda line: line.startswith(" "), common))
+        assert max(map(cell_len, table + common)) <= columns
         for row, whole in zip(rows_of(table), piped, strict=True):
             assert row.split()[0] == whole.split()[0]
-            assert not letters(whole) - letters(row)
+            assert not letters(whole) - letters(row + "".join(common))
+
+
+def test_what_most_rows_share_is_said_once_and_a_row_that_differs_says_so(ctl):
+    shown = ctl("nodes", 80)
+    rows = {row.split()[0]: row for row in rows_of(table_in(shown))}
+    assert rows["gpu001"] in shown and "rack:r1" in rows["gpu001"]
+    assert "engines: llamacpp (installing)" in rows["gpu002"]
+    assert "engines: llamacpp, vllm" in " ".join(" ".join(shown[shown.index(COMMON) :]).split())
 
 
 def test_a_terminal_that_is_wide_enough_gets_what_a_pipe_does(ctl):
@@ -93,7 +106,7 @@ def test_a_terminal_that_is_wide_enough_gets_what_a_pipe_does(ctl):
 
 
 def test_the_nodes_table_tells_a_lent_node_from_a_sick_or_a_held_one(ctl):
-    states = dict(row.split()[:2] for row in rows_of(ctl("nodes", 80)))
+    states = dict(row.split()[:2] for row in rows_of(table_in(ctl("nodes", 80))))
     assert [states[id] for id in ("gpu001", "gpu004", "gpu007", "gpu009", "gpu014", "gpu032")] == [
         *("ready", "lost", "draining", "held", "unhealthy", "lent")
     ]
