@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from llmgw.proto.base import Message
-from llmgw.proto.calls import Call, Outcome, Ref, Seen
+from llmgw.proto.calls import Call, Ref, Seen
 from llmgw.proto.files import Blob, CondaLock
 from llmgw.proto.names import EngineName
 from llmgw.proto.views import Body, EngineView
@@ -91,7 +91,6 @@ FETCH_ENGINE: Call[InstallIntent, EnginePackages] = Call(
 INSTALL_ENGINE: Call[EnginePackages, Unpacked] = Call("install_engine", "Unpack the engine", Unpacked)
 PROVE_ENGINE: Call[Trial, None] = Call("prove_engine", "Prove that the engine runs")
 """Puts the install to use once it has computed."""
-FINISH_INSTALL: Call[Outcome, bool] = Call("finish_install", "Record the outcome", bool)
 
 
 class BuildRequest(Body):

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from llmgw.host import clock
 from llmgw.host.clock import Reading, Timeline
 from llmgw.store import clock as stored
-from llmgw.store import clock_shift, events, operations, routes, servers
+from llmgw.store import clock_shift, events, operations, routes, servers, wakeups
 from llmgw.store.database import Store
 from llmgw.util.errors import Unavailable
 from llmgw.util.readable import format_duration
@@ -112,9 +112,7 @@ class ClockWatch:
         if known.is_undone_by(jump):
             clock_shift.redate(db, jump, reading.wall)
         # A plan that was made by the new time and the old deadlines can no longer commit.
-        operations.replan(db)
-        for operation in operations.running(db):
-            operations.wake(db, operation.ref)
+        wakeups.anything_may_have_changed(db)
         routes.changed(db)
         what = f"the server's clock moved {_in_words(jump)}"
         if jump > 0 and reading.boot != known.last.boot:

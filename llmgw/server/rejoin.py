@@ -17,7 +17,7 @@ from llmgw.proto.calls import CONTROL_QUEUE
 from llmgw.proto.restore import LOOK, OWNER
 from llmgw.security.identity import Identity, Role
 from llmgw.server.agent_api.intake import Intake
-from llmgw.store import certificates, claims, events, operations, restores, routes
+from llmgw.store import certificates, claims, events, operations, restores, routes, wakeups
 from llmgw.store.operations import SYSTEM
 from llmgw.store.restores import HeldReport
 from llmgw.util.errors import Unavailable
@@ -64,8 +64,7 @@ async def _end_workflows(client: Client, wanted: list[operations.Operation]) -> 
 
 def _note_cleared(db: Connection) -> None:
     restores.change(db, cleared=True)
-    for operation in operations.running(db):
-        operations.wake(db, operation.ref)
+    wakeups.anything_may_have_changed(db)
 
 
 def _due(db: Connection) -> list[HeldReport] | None:

@@ -13,7 +13,6 @@ from llmgw.security.keys import CLOCK_SKEW
 from llmgw.server.silence import SilenceTracker
 from llmgw.server.state import renew_own
 from llmgw.store import (
-    claims,
     clock,
     events,
     models,
@@ -23,6 +22,7 @@ from llmgw.store import (
     schema,
     servers,
     sign_ins,
+    wakeups,
 )
 from llmgw.store.decisions import Change
 from llmgw.store.nodes import Presence
@@ -109,8 +109,6 @@ class Upkeep:
         for id, presence in self._gone_quiet(db).items():
             nodes.set_presence(db, id, presence)
             events.record(db, operations.SYSTEM, f"node {id} is {presence}", node=id)
-            claims.replicas_changed(db, id)
-            operations.replan(db)
 
     def _prepare_tidy(self, db: Connection, first: bool) -> Change[None]:
         # A restart may have mended what made an install fail, such as the proxy's variables.
@@ -142,8 +140,8 @@ async def send_heartbeats(cluster: Cluster, own: Server) -> None:
         schema.refuse_newer(db)
         check_company(db, own)
         servers.beat(db, own)
-        for operation in operations.running(db) if wake_all else ():
-            operations.wake(db, operation.ref)
+        if wake_all:
+            wakeups.anything_may_have_changed(db)
 
     while True:
         await asyncio.sleep(servers.BEAT_EVERY)

@@ -4,8 +4,10 @@ from sqlalchemy import Connection, RowMapping, func, select, update
 
 from llmgw.proto.accounts import UIDS, Account
 from llmgw.proto.slurm_node import UnixUser
+from llmgw.store import wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
+from llmgw.store.wakeups import Changed
 
 
 def _account(row: RowMapping) -> Account:
@@ -34,6 +36,7 @@ def next_uid(db: Connection) -> int:
 
 def put(db: Connection, account: Account) -> None:
     upsert(db, accounts, {"login": account.login}, **account.model_dump(exclude={"login", "has_password"}))
+    wakeups.notify(db, Changed.ACCOUNTS)
 
 
 def name_former_holder(db: Connection, login: str) -> str:

@@ -6,13 +6,12 @@ from typing import Any, Literal
 from sqlalchemy import Connection, delete, select
 
 from llmgw.proto.base import Message
-from llmgw.proto.calls import replica_ref
 from llmgw.proto.fleet import Keeps
-from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
-from llmgw.proto.slurm import handover_ref
-from llmgw.store import operations
+from llmgw.proto.maintenance import drain_ref
+from llmgw.store import operations, wakeups
 from llmgw.store.database import find, upsert
-from llmgw.store.tables import claims, shards
+from llmgw.store.tables import claims
+from llmgw.store.wakeups import Changed
 
 HEALTH = "health"
 
@@ -59,40 +58,16 @@ def put(db: Connection, claim: Claim) -> None:
     upsert(db, claims, key, **claim.model_dump(exclude=set(key)))
     if claim.effect == "drain":
         operations.request(db, drain_ref(claim.node, claim.owner), claim.author)
-    _changed(db, claim.node, claim.owner)
+    wakeups.notify(db, Changed.CLAIM, f"{claim.node}/{claim.owner}")
 
 
 def lift(db: Connection, node: str, owner: str) -> bool:
     lifted = bool(db.execute(delete(claims).filter_by(node=node, owner=owner)).rowcount)
     if lifted:
-        _changed(db, node, owner)
+        wakeups.notify(db, Changed.CLAIM, f"{node}/{owner}")
     return lifted
 
 
 def forget(db: Connection, node: str) -> None:
     for claim in on_node(db, node):
         lift(db, node, claim.owner)
-
-
-def replicas_changed(db: Connection, node: str) -> None:
-    """Tells the drains and holds on a node to look again."""
-    for claim in on_node(db, node):
-        if claim.effect == "drain":
-            # Not only a wake: a drain that has ended must take up a replica that the node brings back.
-            operations.request(db, drain_ref(node, claim.owner), claim.author)
-        _wake(db, node, claim.owner)
-
-
-def _changed(db: Connection, node: str, owner: str) -> None:
-    _wake(db, node, owner)
-    # A replica that is already stopping must learn of a deadline.
-    for replica in db.scalars(select(shards.c.replica).filter_by(node=node)).all():
-        operations.wake(db, replica_ref(replica))
-    operations.replan(db)
-
-
-def _wake(db: Connection, node: str, owner: str) -> None:
-    operations.wake(db, drain_ref(node, owner))
-    operations.wake(db, handover_ref(node))
-    if owner.startswith(HOLD):
-        operations.wake(db, hold_ref(owner.removeprefix(HOLD)))

@@ -5,8 +5,10 @@ import time
 from sqlalchemy import Connection, delete, select
 
 from llmgw.proto.base import Message
+from llmgw.store import wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables import engine_builds
+from llmgw.store.wakeups import Changed
 
 
 class Choice(Message):
@@ -29,7 +31,9 @@ def put(db: Connection, node: str, engine: str, build: str, author: str) -> None
     else:
         key = {"node": node, "engine": engine}
         upsert(db, engine_builds, key, build=build, author=author, since=time.time())
+    wakeups.notify(db, Changed.BUILD_CHOICE, node)
 
 
 def forget(db: Connection, node: str) -> None:
     db.execute(delete(engine_builds).filter_by(node=node))
+    wakeups.notify(db, Changed.BUILD_CHOICE, node)

@@ -5,8 +5,10 @@ from sqlalchemy import Connection, delete, select
 from llmgw.proto.base import Message
 from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import HOLD
+from llmgw.store import wakeups
 from llmgw.store.database import find, find_one, upsert
 from llmgw.store.tables import holds
+from llmgw.store.wakeups import Changed
 
 
 class Hold(Message):
@@ -42,7 +44,9 @@ def get(db: Connection, domain: str) -> Hold | None:
 
 def put(db: Connection, hold: Hold) -> None:
     upsert(db, holds, {"domain": hold.domain}, **hold.model_dump(exclude={"domain"}))
+    wakeups.notify(db, Changed.HOLD, hold.domain)
 
 
 def remove(db: Connection, domain: str) -> None:
     db.execute(delete(holds).filter_by(domain=domain))
+    wakeups.notify(db, Changed.HOLD, domain)

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection, delete, select
 
+from llmgw.store import wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables import labels, nodes
+from llmgw.store.wakeups import Changed
 
 Overrides = dict[str, str | None]
 """None hides the label that the node gives itself."""
@@ -36,11 +38,14 @@ def in_force(db: Connection) -> dict[str, dict[str, str]]:
 
 def put(db: Connection, node: str, key: str, value: str | None) -> None:
     upsert(db, labels, {"node": node, "key": key}, value=value)
+    wakeups.notify(db, Changed.LABELS, node)
 
 
 def drop(db: Connection, node: str, key: str) -> None:
     db.execute(delete(labels).filter_by(node=node, key=key))
+    wakeups.notify(db, Changed.LABELS, node)
 
 
 def forget(db: Connection, node: str) -> None:
     db.execute(delete(labels).filter_by(node=node))
+    wakeups.notify(db, Changed.LABELS, node)

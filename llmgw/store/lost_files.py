@@ -6,7 +6,8 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection
 
 from llmgw.proto.files import Blob
-from llmgw.store import cache_notes, events, operations
+from llmgw.store import cache_notes, events, operations, wakeups
+from llmgw.store.wakeups import Changed
 
 _NOTE = ("lost", "files")
 _BY_SOURCE = TypeAdapter(dict[str, list[Blob]])
@@ -38,5 +39,4 @@ def drop(db: Connection, settled: list[Blob]) -> None:
 
 def _save(db: Connection, lost: dict[str, list[Blob]]) -> None:
     cache_notes.put(db, *_NOTE, _BY_SOURCE.dump_json(lost))
-    # Nodes get the list with their desired state, which is read again when the fleet's revision changes.
-    operations.replan(db)
+    wakeups.notify(db, Changed.LOST_FILES)

@@ -9,10 +9,11 @@ from sqlalchemy import Connection, delete, func, insert, select, update
 from llmgw.proto.base import Message
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Weights
-from llmgw.store import operations, routes
+from llmgw.store import routes, wakeups
 from llmgw.store.database import find, upsert
 from llmgw.store.tables import model_versions, models, replicas
 from llmgw.store.tables.traffic import scaling
+from llmgw.store.wakeups import Changed
 from llmgw.util.errors import NotFound, did_you_mean
 
 
@@ -169,7 +170,7 @@ def save(
         upsert(db, scaling, {"model": spec.name}, replicas=earlier.wanted if earlier else 0, trend=None)
     else:
         db.execute(delete(scaling).filter_by(model=spec.name))
-    operations.replan(db)
+    wakeups.notify(db, Changed.MODEL_DELETED if deleted else Changed.MODEL, spec.name)
     routes.changed(db)
 
 

@@ -9,9 +9,11 @@ from sqlalchemy import Connection, Row, bindparam, delete, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.reports import InstalledEngine, Load, Machine
+from llmgw.store import wakeups
 from llmgw.store.database import upsert
 from llmgw.store.parsed import ParseCache, unparsed
 from llmgw.store.tables import nodes
+from llmgw.store.wakeups import Changed
 from llmgw.util.errors import NotFound, did_you_mean
 
 Presence = Literal["here", "unreachable", "lost"]
@@ -76,16 +78,21 @@ def require(db: Connection, id: str) -> Node:
     raise NotFound(f"there is no node {id!r}{near}; `llmgw ctl nodes` lists them")
 
 
-def save(db: Connection, node: Node) -> None:
+def save(db: Connection, node: Node, earlier: Node | None = None) -> None:
+    """With `earlier`, a report that repeats the machine and its engines wakes nobody."""
     upsert(db, nodes, {"id": node.id}, **node.model_dump(mode="json", exclude={"id"}))
+    if earlier is None or (earlier.machine, earlier.engines) != (node.machine, node.engines):
+        wakeups.notify(db, Changed.MACHINE, node.id)
 
 
 def forget(db: Connection, id: str) -> None:
     db.execute(delete(nodes).filter_by(id=id))
+    wakeups.notify(db, Changed.MACHINE, id)
 
 
 def set_presence(db: Connection, id: str, presence: Presence) -> None:
     db.execute(update(nodes).filter_by(id=id).values(presence=presence))
+    wakeups.notify(db, Changed.PRESENCE, id)
 
 
 def last_seen(db: Connection) -> list[tuple[str, Presence, float]]:

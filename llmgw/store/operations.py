@@ -15,12 +15,13 @@ from llmgw.proto.calls import RECONCILE, Outcome, Progress, Ref
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.events import SYSTEM as SYSTEM
 from llmgw.proto.views import OperationState
-from llmgw.store import events, failures
-from llmgw.store.database import upsert
+from llmgw.store import events, failures, generations, wakeups
+from llmgw.store.generations import QUEUED as QUEUED
 from llmgw.store.tables import grants, machines, operations, signals
+from llmgw.store.wakeups import Changed
 
-QUEUED = "queued"
-"""The step of an operation whose workflow has yet to say anything."""
+_AWAITED = {"DrainNode": Changed.DRAIN_ENDED, "InstallEngine": Changed.INSTALL_ENDED}
+"""The kinds of operation whose end others wait for."""
 
 
 class Operation(Ref):
@@ -46,7 +47,6 @@ class Operation(Ref):
 # Built once, since every change runs them, and building a query costs several times what running it does.
 _ID, _RUNNING = operations.c.id == bindparam("which"), operations.c.state == "running"
 _ONE = select(operations).where(_ID)
-_RAISE = update(operations).where(_ID, _RUNNING).values(generation=operations.c.generation + 1)
 _SEE = update(operations).where(_ID).values(seen=operations.c.generation).returning(operations.c.generation)
 _SEE_UP_TO = (
     update(operations).where(_ID, operations.c.seen < bindparam("read")).values(seen=bindparam("read"))
@@ -99,23 +99,9 @@ def recent(db: Connection, ended_since: float, but: tuple[str, ...] = ()) -> lis
 
 def request(db: Connection, ref: Ref, author: str = SYSTEM, intent: Message | None = None) -> None:
     """Starts the operation, or tells it to read the store again."""
-    if intent is None and db.execute(_RAISE, {"which": ref.id}).rowcount:
-        return
-    earlier = get(db, ref.id)
-    values: dict[str, Any] = {"generation": earlier.generation + 1 if earlier else 1}
-    if earlier is None or earlier.state != "running":
-        now = time.time()
-        values |= {"kind": ref.kind, "subject": ref.subject, "author": author, "started_at": now}
-        values |= {"seen": values["generation"] - 1, "state": "running", "step": QUEUED, "updated_at": now}
-        values |= {"notes": [], "question": [], "cancelled": None}
-    if intent is not None:
-        values["intent"] = intent.model_dump(mode="json")
-    upsert(db, operations, {"id": ref.id}, **values)
-
-
-def wake(db: Connection, ref: Ref) -> None:
-    """Like `request`, but leaves an operation that has ended alone."""
-    db.execute(_RAISE, {"which": ref.id})
+    generations.start(db, ref, author, intent)
+    if ref.kind == "InstallEngine":
+        wakeups.notify(db, Changed.INSTALL_TARGET, ref.subject)
 
 
 def acknowledge(db: Connection, id: str) -> int:
@@ -128,7 +114,7 @@ def acknowledge_up_to(db: Connection, id: str, generation: int) -> None:
     db.execute(_SEE_UP_TO, {"which": id, "read": generation})
 
 
-def generations(db: Connection, id: str) -> tuple[int, int]:
+def generation_and_seen(db: Connection, id: str) -> tuple[int, int]:
     """The present one, and the last that the workflow has acknowledged."""
     row = db.execute(_GENERATION, {"which": id}).first()
     return (row.generation, row.seen) if row else (0, 0)
@@ -156,6 +142,8 @@ def finish(db: Connection, outcome: Outcome, leaves: Message | None = None) -> b
         values["intent"] = leaves.model_dump(mode="json")
     db.execute(update(operations).filter_by(id=outcome.id).values(values))
     db.execute(delete(grants).filter_by(operation=outcome.id))
+    if operation.kind in _AWAITED:
+        wakeups.notify(db, _AWAITED[operation.kind], operation.subject)
     # A replica's failure is counted and recorded when it happens, which is long before its workflow ends.
     if operation.kind != "Replica":
         _note_end(db, operation, outcome)
@@ -186,7 +174,10 @@ def forget(db: Connection, ended_before: float) -> None:
 
 
 def replan(db: Connection) -> None:
-    """Raises the fleet's revision, which is `Reconcile`'s generation, so that it plans again."""
+    """Raises the fleet's revision, which is `Reconcile`'s generation, so that it plans again.
+
+    For what is not in the store, such as the time or server.yaml. `wakeups` covers the rest.
+    """
     request(db, RECONCILE)
 
 

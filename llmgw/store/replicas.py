@@ -19,11 +19,12 @@ from llmgw.proto.base import Message
 from llmgw.proto.calls import replica_ref
 from llmgw.proto.models import Profile
 from llmgw.proto.runner import RunnerStatus
-from llmgw.store import claims, events, models, operations, routes
+from llmgw.store import events, models, operations, routes, wakeups
 from llmgw.store.events import Incident
 from llmgw.store.operations import SYSTEM
 from llmgw.store.parsed import ParseCache, unparsed
 from llmgw.store.tables import replicas, shards
+from llmgw.store.wakeups import Changed
 
 ACTIVE = ("pending", "starting", "serving")
 STRAY = 0
@@ -138,19 +139,12 @@ def reserved_ids(db: Connection) -> set[str]:
 def change(db: Connection, id: str, **values: Any) -> None:
     """Sets columns that the planner, the gateways and the drains depend on."""
     db.execute(update(replicas).filter_by(id=id).values(**values))
-    operations.replan(db)
     routes.changed(db)
-    _tell_drains(db, id)
-
-
-def _tell_drains(db: Connection, id: str) -> None:
-    for node in db.scalars(select(shards.c.node).filter_by(replica=id)).all():
-        claims.replicas_changed(db, node)
+    wakeups.notify(db, Changed.REPLICA, id)
 
 
 def set_answers(db: Connection, id: str, answers: bool) -> None:
     change(db, id, answers=answers)
-    operations.wake(db, replica_ref(id))
 
 
 def set_leaving(db: Connection, leaving: Sequence[fleet.Leaving], but: frozenset[str] = frozenset()) -> None:
@@ -163,7 +157,7 @@ def set_leaving(db: Connection, leaving: Sequence[fleet.Leaving], but: frozenset
             why, stops_at, waits = wanted.get(id, (None, None, False))
             values = {"leaving": why, "stops_at": stops_at, "blocked": waits}
             db.execute(update(replicas).filter_by(id=id).values(**values))
-            _tell_drains(db, id)
+            wakeups.notify(db, Changed.LEAVING, id)
             if waits and not (id in stored and stored[id][2]) and (replica := get(db, id)):
                 what = f"the drain waits for replica {id}, which keeps serving: {why}"
                 events.record(db, SYSTEM, what, nodes=replica.nodes, model=replica.model)
@@ -196,6 +190,7 @@ def reserve(db: Connection, start: fleet.Start, id: str | None = None) -> str:
     ]
     db.execute(insert(shards), rows)
     operations.request(db, replica_ref(id))
+    wakeups.notify(db, Changed.RESERVATION, id)
     return id
 
 
@@ -208,7 +203,6 @@ def route(db: Connection, id: str) -> None:
     if replica is None or replica.phase not in ("pending", "starting"):
         return
     change(db, id, phase="serving")
-    operations.wake(db, replica_ref(id))
     models.note_served(db, replica.model, replica.version)
     events.record(db, SYSTEM, f"replica {id} serves", nodes=replica.nodes, model=replica.model)
 
@@ -229,7 +223,6 @@ def release(db: Connection, id: str) -> None:
     if replica is None or not replica.reserved:
         return
     change(db, id, reserved=False)
-    operations.wake(db, replica_ref(id))
     if replica.phase != "failed" or replica.retry_at is None:
         forget(db, [id])
 
@@ -239,9 +232,8 @@ def release_shard(db: Connection, id: str, node: str) -> None:
     replica = get(db, id)
     if replica and replica.phase not in ACTIVE and len(replica.shards) > 1:
         db.execute(delete(shards).filter_by(replica=id, node=node))
-        claims.replicas_changed(db, node)
-        operations.replan(db)
-        operations.wake(db, replica_ref(id))
+        wakeups.notify(db, Changed.GPUS_FREED, node)
+        wakeups.notify(db, Changed.REPLICA, id)
 
 
 def lose_node(db: Connection, node: str) -> None:
@@ -251,8 +243,7 @@ def lose_node(db: Connection, node: str) -> None:
         if len(replica.shards) == 1:
             release(db, replica.id)
         else:
-            db.execute(delete(shards).filter_by(replica=replica.id, node=node))
-            operations.wake(db, replica_ref(replica.id))
+            release_shard(db, replica.id, node)
 
 
 def forget(db: Connection, ids: Sequence[str]) -> None:
@@ -270,7 +261,7 @@ def set_status(db: Connection, id: str, node: str, status: RunnerStatus | None) 
         and db.execute(statement.where(shards.c.status.is_(None))).rowcount
     ):
         db.execute(statement)
-        operations.wake(db, replica_ref(id))
+        wakeups.notify(db, Changed.ENGINE_STATE, id)
     if before and before.phase == "serving" and (after := get(db, id)) and after.loaded != before.loaded:
-        operations.replan(db)
+        wakeups.notify(db, Changed.READINESS, id)
     routes.changed(db)

@@ -3,10 +3,11 @@
 from sqlalchemy import Connection, select, update
 
 from llmgw.proto.traffic import Trend
-from llmgw.store import operations, routes
+from llmgw.store import routes, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables import models
 from llmgw.store.tables.traffic import scaling
+from llmgw.store.wakeups import Changed
 
 
 def trends(db: Connection) -> dict[str, Trend | None]:
@@ -22,5 +23,5 @@ def set_trend(db: Connection, model: str, trend: Trend | None) -> None:
 def resize(db: Connection, model: str, replicas: int) -> None:
     upsert(db, scaling, {"model": model}, replicas=replicas, trend=None)
     db.execute(update(models).filter_by(name=model).values(placement=None))
-    operations.replan(db)
+    wakeups.notify(db, Changed.MODEL, model)
     routes.changed(db)

@@ -10,9 +10,10 @@ from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import Phase, SlurmSettings, Window, handover_ref
 from llmgw.proto.slurm_node import DesiredState, SlurmReport
 from llmgw.proto.slurm_node import Member as Line
-from llmgw.store import operations
+from llmgw.store import operations, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables import nodes, slurm_members, slurm_reports, slurm_schedules, slurm_settings
+from llmgw.store.wakeups import Changed
 
 
 class Member(Message):
@@ -71,6 +72,8 @@ def configure(db: Connection, /, author: str = operations.SYSTEM, **changes: Any
     changed = earlier.model_copy(update=changes | {"made_users": made_users})
     upsert(db, slurm_settings, {"id": 1}, settings=changed.model_dump(mode="json"))
     operations.request(db, SLURM_CLUSTER, author)
+    if "containers" in changes:
+        wakeups.notify(db, Changed.CONTAINERS)
     return changed
 
 
@@ -98,12 +101,14 @@ def save(db: Connection, earlier: Member, author: str = operations.SYSTEM, **cha
     changed = earlier.model_copy(update=changes)
     upsert(db, slurm_members, {"node": changed.node}, state=changed.model_dump(mode="json"))
     operations.request(db, handover_ref(changed.node), author)
+    if (changed.posture, changed.confirmed) != (earlier.posture, earlier.confirmed):
+        wakeups.notify(db, Changed.SLURM_ACCESS, changed.node)
     return changed
 
 
 def drop(db: Connection, node: str) -> None:
     if db.execute(delete(slurm_members).filter_by(node=node)).rowcount:
-        operations.wake(db, handover_ref(node))
+        wakeups.notify(db, Changed.SLURM_LEFT, node)
         operations.request(db, SLURM_CLUSTER)
 
 
@@ -118,10 +123,12 @@ def report(db: Connection, node: str) -> SlurmReport | None:
 
 def save_report(db: Connection, node: str, new: SlurmReport) -> None:
     upsert(db, slurm_reports, {"node": node}, report=new.model_dump(mode="json"))
+    wakeups.notify(db, Changed.SLURM_REPORT, node)
 
 
 def forget_report(db: Connection, node: str) -> None:
     db.execute(delete(slurm_reports).filter_by(node=node))
+    wakeups.notify(db, Changed.SLURM_REPORT, node)
 
 
 def schedules(db: Connection) -> dict[str, Schedule]:
@@ -135,3 +142,4 @@ def save_schedule(db: Connection, schedule: Schedule) -> None:
 
 def drop_schedule(db: Connection, name: str) -> None:
     db.execute(delete(slurm_schedules).filter_by(name=name))
+    wakeups.notify(db, Changed.SCHEDULE_DELETED, name)

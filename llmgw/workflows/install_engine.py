@@ -43,13 +43,7 @@ class InstallEngine(Operation):
             outcome, failed = intent.outcome, intent.failed
             if target:
                 outcome, failed = f"installing {target} on {intent.node} failed: {self._failure}", True
-            if await self.finish(
-                intent.generation,
-                outcome,
-                failed=failed,
-                cancelled=intent.cancelled,
-                call=calls.FINISH_INSTALL,
-            ):
+            if await self.finish(intent.generation, outcome, failed=failed, cancelled=intent.cancelled):
                 return
 
     async def _install(self, intent: InstallIntent, target: Target) -> None:

@@ -1,5 +1,5 @@
 from llmgw.proto.calls import Outcome, replica_ref
-from llmgw.store import operations
+from llmgw.store import generations, operations
 
 REF = replica_ref("r1")
 
@@ -27,7 +27,7 @@ def test_only_a_request_opens_an_ended_operation_again_and_its_grants_end_with_i
         db, Outcome(id=REF.id, generation=operations.acknowledge(db, REF.id), step="done")
     )
     assert not operations.granted(db, "n1", "abc")
-    operations.wake(db, REF)
+    generations.wake(db, [REF.id])
     assert operations.unseen(db) == []
     operations.request(db, REF)
     assert [each.id for each in operations.unseen(db)] == [REF.id]

@@ -13,7 +13,7 @@ from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.proto.slurm import EnableRequest, ScheduleRequest
 from llmgw.proto.staging import stage_ref
-from llmgw.store import claims, events, holds, machines, operations, replicas
+from llmgw.store import claims, events, generations, holds, machines, operations, replicas
 from llmgw.workflows import operation
 from tests.support.stored import add_model, at_once
 from tests.support.waiting import eventually
@@ -43,7 +43,7 @@ async def renew(world, id):
     run = await world.run_of(id)
 
     async def renewed():
-        await world.write(operations.wake, stored.ref)
+        await world.write(generations.wake, [stored.id])
         await world.until(lambda db: (each := operations.get(db, id)).seen == each.generation)
         return await world.run_of(id) != run
 

@@ -7,10 +7,10 @@ from llmgw.artifacts import contents, engine_packages
 from llmgw.control.cluster import Cluster
 from llmgw.control.nodes import installs
 from llmgw.proto import installs as calls
-from llmgw.proto.calls import Outcome, Ref, install_ref, replica_ref
+from llmgw.proto.calls import Ref, install_ref
 from llmgw.proto.installs import EnginePackages, InstallIntent, Target, Unsupported
 from llmgw.proto.names import engine_named
-from llmgw.store import nodes, operations, replicas
+from llmgw.store import nodes, operations
 from llmgw.util.tasks import off_loop
 
 DOWNLOAD_ATTEMPTS = 8
@@ -78,16 +78,3 @@ class Engines:
 
         await cluster.store.write(grant)
         return packages
-
-    @implements(calls.FINISH_INSTALL)
-    async def finish_install(self, outcome: Outcome) -> bool:
-        def finish(db: Connection) -> bool:
-            if not operations.finish(db, outcome):
-                return False
-            node = outcome.id.split("/")[1]
-            operations.replan(db)
-            for replica in replicas.on_node(db, node):
-                operations.wake(db, replica_ref(replica.id))
-            return True
-
-        return await self._cluster.store.write(finish)

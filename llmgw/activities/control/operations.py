@@ -30,7 +30,7 @@ async def read_intent(store: Store, ref: Ref, query: Callable[[Connection, int],
     """Runs `query` on a snapshot, with the operation's generation in that snapshot."""
 
     def read(db: Connection) -> S:
-        generation, seen = operations.generations(db, ref.id)
+        generation, seen = operations.generation_and_seen(db, ref.id)
         return query(db, generation).model_copy(update={"unacknowledged": seen < generation})
 
     return await store.read(read)

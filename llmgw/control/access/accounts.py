@@ -6,9 +6,8 @@ from sqlalchemy import Connection
 
 from llmgw.control.access import keys
 from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount
-from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.security import ssh_keys
-from llmgw.store import accounts, events, operations, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import accounts, events, personal_tokens, sign_ins, slurm, usage
 from llmgw.store import keys as stored_keys
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
 
@@ -90,5 +89,4 @@ def existing(db: Connection, login: str) -> Account:
 def _save(db: Connection, author: str, account: Account, what: str) -> Account:
     accounts.put(db, account)
     events.record(db, author, what)
-    operations.wake(db, SLURM_CLUSTER)
     return account

@@ -20,9 +20,7 @@ from llmgw.proto.maintenance import (
     DrainStatus,
     Moving,
     drain_ref,
-    hold_ref,
 )
-from llmgw.proto.workflows import subject_of
 from llmgw.store import claims, events, holds, intent_times, nodes, operations, replicas
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
@@ -140,9 +138,4 @@ def _cannot_confirm(node: nodes.Node) -> str:
 
 
 def finish(db: Connection, outcome: DrainOutcome) -> bool:
-    if not operations.finish(db, outcome, DrainEnd(unconfirmed=outcome.unconfirmed)):
-        return False
-    drain = operations.get(db, outcome.id)
-    if drain and (domain := subject_of(drain).domain):
-        operations.wake(db, hold_ref(domain))
-    return True
+    return operations.finish(db, outcome, DrainEnd(unconfirmed=outcome.unconfirmed))

@@ -131,7 +131,6 @@ def _signal(
     operations.request(db, FACILITY)
     for workflow in (hold_ref(domain), FACILITY):
         signals.send(db, workflow, name, author, reason, domain=domain, **more)
-    operations.replan(db)
 
 
 def _claim(

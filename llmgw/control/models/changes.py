@@ -303,6 +303,5 @@ def delete(db: Connection, author: str, name: str) -> ModelChange:
     model = models.require(db, name)
     models.save(db, model.spec, model.version, author, deleted=True)
     replica_failures.dismiss_failures(db, name)
-    operations.wake(db, stage_ref(name))
     events.record(db, author, f"deleted model {name}", model=name)
     return ModelChange(model=name, action="deleted", operation=operation_id(name))

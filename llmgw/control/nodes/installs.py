@@ -9,11 +9,11 @@ from llmgw.config.server import EngineSettings, ServerConfig
 from llmgw.engines import builds
 from llmgw.engines.builds import Wanted
 from llmgw.engines.packages import CPU
-from llmgw.proto.calls import install_ref, replica_ref
+from llmgw.proto.calls import install_ref
 from llmgw.proto.installs import Attempt, BuildChosen, BuildRequest, Target
 from llmgw.proto.names import BUILDS, ENGINES, EngineName, engine_named
 from llmgw.proto.views import EngineView
-from llmgw.store import engine_builds, events, nodes, operations, replicas
+from llmgw.store import engine_builds, events, nodes, operations
 from llmgw.store.decisions import Change
 from llmgw.store.engine_builds import Choice
 from llmgw.store.nodes import Node
@@ -87,7 +87,7 @@ def ensure(db: Connection, config: ServerConfig, node: Node, retry_after: float 
     records = _of_node(db, node.id)
     for engine in ENGINES:
         if attempt := _next_attempt(config, node, engine, records, retry_after):
-            _begin(db, node, engine, attempt, SYSTEM)
+            operations.request(db, install_ref(node.id, engine), SYSTEM, attempt)
 
 
 def _next_attempt(
@@ -119,11 +119,6 @@ def _next_attempt(
                 return None
             return attempt.model_copy(update={"number": last.number + 1})
     return attempt
-
-
-def _begin(db: Connection, node: Node, engine: EngineName, attempt: Attempt, author: str) -> None:
-    operations.request(db, install_ref(node.id, engine), author, attempt)
-    operations.replan(db)
 
 
 def prepare_retry(db: Connection, config: ServerConfig, after: float = 0.0) -> Change[None]:
@@ -159,10 +154,7 @@ def choose(db: Connection, config: ServerConfig, author: str, id: str, request: 
     engine_builds.put(db, id, engine, build, author)
     events.record(db, author, f"chose the build {build} of {engine} for {id}", node=id)
     if attempt := _next_attempt(config, node, engine, _of_node(db, id), 0.0, chosen=True):
-        _begin(db, node, engine, attempt, author)
-    operations.replan(db)
-    for replica in replicas.on_node(db, id):
-        operations.wake(db, replica_ref(replica.id))
+        operations.request(db, install_ref(id, engine), author, attempt)
     view = view_of(db, config, node, engine)
     installing = view is not None and view.state == "installing"
     operation = install_ref(id, engine).id if installing else None

@@ -5,7 +5,7 @@ from sqlalchemy import Connection
 from llmgw.control.maintenance import facility, locations
 from llmgw.proto.maintenance import Labelled, LabelRequest
 from llmgw.proto.names import LOCATION_PREFIX, check_node_id
-from llmgw.store import events, labels, nodes, operations
+from llmgw.store import events, labels, nodes
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, NotFound, did_you_mean
 
@@ -55,7 +55,6 @@ def _label(db: Connection, author: str, id: str, request: LabelRequest) -> Label
             labels.drop(db, id, key)
     if nodes.get(db, id):
         facility.follow_labels(db, id, labelled.labels)
-        operations.replan(db)
     changes = [
         *(f"{key}={value}" for key, value in request.set.items()),
         *(f"{key}-" for key in request.remove),

@@ -11,10 +11,8 @@ from llmgw.control.maintenance import facility
 from llmgw.control.nodes import installs
 from llmgw.control.servers import api_addresses
 from llmgw.control.slurm import cluster as slurm
-from llmgw.proto.calls import install_ref
 from llmgw.proto.facility import domains_of
 from llmgw.proto.maintenance import HOLD
-from llmgw.proto.names import ENGINES
 from llmgw.proto.onboarding import onboard_ref
 from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.slurm import Phase
@@ -162,7 +160,4 @@ def forget(db: Connection, author: str, id: str) -> None:
     machines.forget(db, id)
     nodes.forget(db, id)
     restores.forget_node(db, id)
-    for engine in ENGINES:
-        operations.wake(db, install_ref(id, engine))
-    operations.replan(db)
     events.record(db, author, f"removed node {id} and revoked its certificate", node=id)

@@ -82,8 +82,6 @@ def _write(db: Connection, proposal: Proposal) -> None:
     for start in plan.start:
         replicas.reserve(db, start)
         models.set_made_room(db, start.model, False)
-    if plan.start:
-        operations.replan(db)
     replicas.set_leaving(db, plan.leaving, proposal.undecided)
     for name, placement in proposal.placements.items():
         models.set_placement(db, name, placement)

@@ -16,8 +16,6 @@ from llmgw.proto.slurm import (
     SlurmSettings,
     Started,
     UsersRequest,
-    handover_ref,
-    schedule_ref,
 )
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.slurm import conf
@@ -116,12 +114,9 @@ def _enrol(db: Connection, newcomers: list[nodes.Node]) -> None:
 def follow_node(db: Connection, node: nodes.Node) -> None:
     """Call it when a node has joined or changed."""
     settings = slurm.settings(db)
-    if settings.controller and not settings.disabling:
-        if settings.all_nodes and slurm.member(db, node.id) is None:
-            _enrol(db, [node])
-        operations.wake(db, SLURM_CLUSTER)
-        if slurm.member(db, node.id):
-            operations.wake(db, handover_ref(node.id))
+    enabled = settings.controller and not settings.disabling
+    if enabled and settings.all_nodes and slurm.member(db, node.id) is None:
+        _enrol(db, [node])
 
 
 def follow_report(db: Connection, node: str, report: SlurmReport | None, *, first: bool) -> None:
@@ -139,9 +134,6 @@ def follow_report(db: Connection, node: str, report: SlurmReport | None, *, firs
         operations.request(db, SLURM_CLUSTER)
     if report.tenancy:
         handover.follow_ledger(db, node, report.tenancy, None if first else earlier.tenancy)
-    if slurm.member(db, node):
-        operations.wake(db, handover_ref(node))
-        claims.replicas_changed(db, node)
 
 
 def forget_node(db: Connection, id: str) -> None:
@@ -156,7 +148,6 @@ def forget_node(db: Connection, id: str) -> None:
         munge_key.must_change(db)
     slurm.drop(db, id)
     slurm.forget_report(db, id)
-    operations.wake(db, SLURM_CLUSTER)
 
 
 def _jobs_on(db: Connection, member: slurm.Member) -> str | None:
@@ -213,7 +204,6 @@ def disable(db: Connection, author: str) -> Started:
     slurm.configure(db, author, disabling=True)
     for name in slurm.schedules(db):
         slurm.drop_schedule(db, name)
-        operations.wake(db, schedule_ref(name))
     members = slurm.members(db)
     for member in members.values():
         _leave(db, author, member)
@@ -271,7 +261,5 @@ def set_containers(db: Connection, author: str, request: ContainersRequest) -> S
         containers_error="",
         pyxis_loaded=loaded,
     )
-    for id in slurm.member_ids(db):
-        operations.wake(db, handover_ref(id))
     events.record(db, author, f"turned Slurm's containers {'on' if request.on else 'off'}")
     return _CLUSTER

@@ -112,7 +112,6 @@ def set_desired_state(db: Connection, member: Member, want: Want, requeue: bool 
     number = max(int(time.time() * 1000), member.posture.number + 1 if member.posture else 0)
     until = member.until if want == "open" else None
     desired = DesiredState(want=want, number=number, requeue=requeue, until=until)
-    claims.replicas_changed(db, member.node)
     return slurm.save(db, member, posture=desired, confirmed=False)
 
 

@@ -30,7 +30,6 @@ def record_confirmation(db: Connection, confirmation: Confirmation) -> None:
     member = slurm.member(db, confirmation.node)
     if member and member.posture and member.posture.number == confirmation.number:
         slurm.save(db, member, confirmed=True)
-        claims.replicas_changed(db, member.node)
 
 
 def mark_lent(db: Connection, id: str) -> None:

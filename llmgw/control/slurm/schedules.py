@@ -127,7 +127,6 @@ def delete(db: Connection, author: str, name: str) -> ScheduleView:
             f"there is no schedule {name!r}{did_you_mean(name, known)}; `llmgw ctl slurm schedule list` lists them"
         )
     slurm.drop_schedule(db, name)
-    operations.wake(db, schedule_ref(name))
     events.record(db, author, f"deleted the schedule {name}", nodes=known[name].nodes)
     return view(known[name], time.time())
 

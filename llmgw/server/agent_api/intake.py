@@ -14,19 +14,15 @@ from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import lines as slurm_lines
 from llmgw.proto import fleet
 from llmgw.proto.agent_api import FailedLog
-from llmgw.proto.calls import SLURM_CLUSTER, install_ref, replica_ref
 from llmgw.proto.models import Profile
-from llmgw.proto.names import ENGINES
 from llmgw.proto.reports import Load, NodeReport, ShardReport
 from llmgw.security.identity import Identity
 from llmgw.security.keys import Holder
 from llmgw.store import (
     certificates,
-    claims,
     events,
     labels,
     nodes,
-    operations,
     replica_failures,
     replica_logs,
     replicas,
@@ -116,7 +112,7 @@ class Intake:
         node = nodes.Node(**known | {"id": id, "presence": "here", "key": key, "seen_at": time.time()})
         if earlier and earlier.machine != node.machine:
             slurm_lines.remember(db, id)
-        nodes.save(db, node)
+        nodes.save(db, node, earlier)
         if earlier is None:
             events.record(db, SYSTEM, f"node {id} joined", node=id)
         elif earlier.presence != "here":
@@ -136,13 +132,8 @@ class Intake:
     @staticmethod
     def _machine_changed(db: Connection, node: nodes.Node) -> None:
         facility.follow_labels(db, node.id, labels.merged(node.machine.labels, labels.of_node(db, node.id)))
-        operations.replan(db)
         routes.changed(db)
         slurm.follow_node(db, node)
-        for engine in ENGINES:
-            operations.wake(db, install_ref(node.id, engine))
-        for replica in replicas.on_node(db, node.id):
-            operations.wake(db, replica_ref(replica.id))
 
     def _store_shards(self, db: Connection, node: str, shards: dict[str, ShardReport], first: bool) -> None:
         retry = self._cluster.config.timings.replica_retry
@@ -172,6 +163,3 @@ def _mark_present(db: Connection, node: str) -> None:
     for replica in replicas.on_node(db, node):
         if not replica.answers and silent.isdisjoint(replica.nodes):
             replicas.set_answers(db, replica.id, True)
-    claims.replicas_changed(db, node)
-    operations.wake(db, SLURM_CLUSTER)
-    operations.replan(db)

@@ -1,0 +1,190 @@
+"""Which change wakes which operation.
+
+The store's functions say what they have changed, and `WAKES` says who must hear of it. So a command only
+writes, and a workflow that comes to read something new needs one more entry here. The wake-up is in the
+change's own transaction, and is rolled back with it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from sqlalchemy import Connection, bindparam, select
+
+from llmgw.proto.calls import RECONCILE, SLURM_CLUSTER, Ref, install_ref, replica_ref
+from llmgw.proto.events import SYSTEM
+from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
+from llmgw.proto.names import ENGINES
+from llmgw.proto.slurm import handover_ref, schedule_ref
+from llmgw.proto.staging import stage_ref
+from llmgw.store import generations
+from llmgw.store.tables import claims, replicas, shards, slurm_members
+
+
+class Changed(Enum):
+    """What has changed. The comments say what the subject given with it is."""
+
+    # A node.
+    MACHINE = auto()
+    PRESENCE = auto()
+    LABELS = auto()
+    BUILD_CHOICE = auto()
+    GPUS_FREED = auto()
+    SLURM_REPORT = auto()
+    SLURM_ACCESS = auto()
+    SLURM_LEFT = auto()
+    # NODE/OWNER.
+    CLAIM = auto()
+    DRAIN_ENDED = auto()
+    # NODE/ENGINE.
+    INSTALL_TARGET = auto()
+    INSTALL_ENDED = auto()
+    # A replica.
+    RESERVATION = auto()
+    REPLICA = auto()
+    ENGINE_STATE = auto()
+    READINESS = auto()
+    LEAVING = auto()
+    # A model.
+    MODEL = auto()
+    MODEL_DELETED = auto()
+    # A domain.
+    HOLD = auto()
+    # A schedule.
+    SCHEDULE_DELETED = auto()
+    # None.
+    ACCOUNTS = auto()
+    CONTAINERS = auto()
+    LOST_FILES = auto()
+
+
+class _Start(NamedTuple):
+    """An operation to wake even if it has ended."""
+
+    ref: Ref
+    author: str
+
+
+Audience = Callable[[Connection, str], Iterable[Ref | _Start]]
+"""Finds, from a change's subject, the operations that read what has changed."""
+
+# Built once: building a query costs several times what running it does.
+_CLAIMS_ON = select(claims.c.owner, claims.c.effect, claims.c.author).filter_by(node=bindparam("node"))
+_NODES_OF = select(shards.c.node).filter_by(replica=bindparam("replica"))
+_RESERVED_ON = (
+    select(shards.c.replica)
+    .join_from(shards, replicas, shards.c.replica == replicas.c.id)
+    .where(shards.c.node == bindparam("node"), replicas.c.reserved)
+)
+_MEMBERS = select(slurm_members.c.node)
+_MEMBER = _MEMBERS.filter_by(node=bindparam("node"))
+
+
+def _node(subject: str) -> str:
+    return subject.partition("/")[0]
+
+
+def _planner(_: Connection, __: str) -> list[_Start]:
+    """Its generation is the fleet's revision, so a plan from before the change no longer commits whole."""
+    return [_Start(RECONCILE, SYSTEM)]
+
+
+def _slurm_cluster(_: Connection, __: str) -> list[Ref]:
+    return [SLURM_CLUSTER]
+
+
+def _its(ref_of: Callable[[str], Ref]) -> Audience:
+    return lambda _, subject: [ref_of(subject)]
+
+
+def _handover(_: Connection, subject: str) -> list[Ref]:
+    return [handover_ref(_node(subject))]
+
+
+def _every_handover(db: Connection, _: str) -> list[Ref]:
+    return [handover_ref(node) for node in db.scalars(_MEMBERS)]
+
+
+def _installs(_: Connection, node: str) -> list[Ref]:
+    return [install_ref(node, engine) for engine in ENGINES]
+
+
+def _replicas_on_node(db: Connection, subject: str) -> list[Ref]:
+    return [replica_ref(id) for id in db.scalars(_RESERVED_ON, {"node": _node(subject)})]
+
+
+def _owners_drain(_: Connection, subject: str) -> list[Ref]:
+    node, _slash, owner = subject.partition("/")
+    return [drain_ref(node, owner)]
+
+
+def _owners_hold(_: Connection, subject: str) -> list[Ref]:
+    owner = subject.partition("/")[2]
+    return [hold_ref(owner.removeprefix(HOLD))] if owner.startswith(HOLD) else []
+
+
+def _claimants(db: Connection, node: str) -> Iterator[Ref | _Start]:
+    """The drains, holds and handover that go by what runs on a node which is out of service."""
+    for owner, effect, author in db.execute(_CLAIMS_ON, {"node": node}).all():
+        # A drain that has ended must take up a replica that the node brings back.
+        yield _Start(drain_ref(node, owner), author) if effect == "drain" else drain_ref(node, owner)
+        yield handover_ref(node)
+        yield from _owners_hold(db, f"{node}/{owner}")
+
+
+def _claimants_of_its_nodes(db: Connection, replica: str) -> Iterator[Ref | _Start]:
+    for node in db.scalars(_NODES_OF, {"replica": replica}).all():
+        yield from _claimants(db, node)
+
+
+def _claimants_of_a_member(db: Connection, node: str) -> Iterable[Ref | _Start]:
+    """No other node has Slurm's jobs."""
+    return _claimants(db, node) if db.scalar(_MEMBER, {"node": node}) else ()
+
+
+WAKES: dict[Changed, tuple[Audience, ...]] = {
+    Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover),
+    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster),
+    Changed.LABELS: (_planner,),
+    Changed.BUILD_CHOICE: (_planner, _replicas_on_node),
+    Changed.GPUS_FREED: (_claimants,),
+    Changed.SLURM_REPORT: (_handover, _claimants_of_a_member),
+    Changed.SLURM_ACCESS: (_claimants,),
+    Changed.SLURM_LEFT: (_handover,),
+    # A replica that is already stopping must learn of a deadline.
+    Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node),
+    Changed.DRAIN_ENDED: (_owners_hold,),
+    Changed.INSTALL_TARGET: (_planner,),
+    Changed.INSTALL_ENDED: (_planner, _replicas_on_node),
+    Changed.RESERVATION: (_planner,),
+    Changed.REPLICA: (_planner, _its(replica_ref), _claimants_of_its_nodes),
+    Changed.ENGINE_STATE: (_its(replica_ref),),
+    Changed.READINESS: (_planner,),
+    Changed.LEAVING: (_claimants_of_its_nodes,),
+    Changed.MODEL: (_planner,),
+    Changed.MODEL_DELETED: (_planner, _its(stage_ref)),
+    Changed.HOLD: (_planner, _its(hold_ref)),
+    Changed.SCHEDULE_DELETED: (_its(schedule_ref),),
+    Changed.ACCOUNTS: (_slurm_cluster,),
+    Changed.CONTAINERS: (_every_handover,),
+    # Nodes get the list with their orders, which are read again when the fleet's revision changes.
+    Changed.LOST_FILES: (_planner,),
+}
+
+
+def notify(db: Connection, change: Changed, subject: str = "") -> None:
+    """Only the store's own functions call this, once they have written the change."""
+    woken = set()
+    for audience in WAKES[change]:
+        for each in audience(db, subject):
+            if isinstance(each, _Start):
+                generations.start(db, each.ref, each.author)
+            else:
+                woken.add(each.id)
+    generations.wake(db, woken)
+
+
+def anything_may_have_changed(db: Connection) -> None:
+    """After a restore, a jump of the clock, or a server's freeze."""
+    generations.start(db, RECONCILE, SYSTEM)
+    generations.wake_all(db)
