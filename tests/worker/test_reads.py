@@ -6,10 +6,12 @@ from temporalio.testing import ActivityEnvironment
 
 from llmgw.control.maintenance import drains, facility
 from llmgw.control.nodes import onboarding
+from llmgw.control.slurm import cluster as slurm
 from llmgw.control.upgrades import requests
 from llmgw.proto.calls import Seen
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
+from llmgw.proto.slurm import EnableRequest
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import operations
@@ -19,10 +21,12 @@ from tests.support.stored import add_model, add_node, at_once, reconcile
 READERS = {
     "read_drain": "DrainNode",
     "read_facility": "Facility",
+    "read_handover": "SlurmHandover",
     "read_hold": "HoldDomain",
     "read_onboarding": "OnboardNode",
     "read_racks": "UpgradeNodes",
     "read_replica": "Replica",
+    "read_slurm": "SlurmCluster",
     "read_stage": "StageWeights",
     "read_upgrade": "UpgradeNodes",
 }
@@ -36,6 +40,7 @@ def begin_one_of_each(db, state):
     operations.request(db, stage_ref("m"))
     drains.drain(db, state.config, "ann", "n1", DrainRequest())
     facility.hold(db, state.config, "ann", HoldRequest(domain="rack:r1", drain=True))
+    slurm.enable(db, "ann", EnableRequest(controller="n1", nodes=["n1"]))
     onboarding.add(db, "ann", AddRequest(addresses=["127.0.0.9"]))
     at_once(db, requests.prepare_start, "ann", UpgradeRequest(all=True))
 
@@ -47,7 +52,7 @@ def reads(state):
 
 
 def test_every_read_is_tried(reads):
-    assert reads.keys() - {"read_handover", "read_slurm"} == READERS.keys()
+    assert reads.keys() == READERS.keys()
 
 
 @pytest.mark.parametrize(("name", "kind"), READERS.items())
