@@ -10,11 +10,11 @@ from fastapi import APIRouter
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.service import RPCError
 
-from llmgw.api.backend import Backend, TheBackend, TheCluster
+from llmgw.api.backend import Backend, TheBackend
 from llmgw.api.roles import TheCaller, needs
-from llmgw.control import cancelling, operations
+from llmgw.control import operations
 from llmgw.proto.files import Transfer
-from llmgw.proto.views import Cancelled, CancelRequest, OperationView
+from llmgw.proto.views import OperationView
 
 router = APIRouter(tags=["operations"])
 
@@ -33,16 +33,6 @@ async def get_operation(id: str, backend: TheBackend, caller: TheCaller) -> Oper
     """
     view = await backend.cluster.store.read(operations.one, id, logs=caller.may("operator"))
     return await with_activity(backend, view)
-
-
-@router.post("/operations/cancel", dependencies=needs("operator"))
-async def cancel_operation(request: CancelRequest, cluster: TheCluster, caller: TheCaller) -> Cancelled:
-    """Cancel an operation.
-
-    An upgrade and the adding of a node need an admin.
-    """
-    caller.require(await cluster.store.read(cancelling.least_role, request.id))
-    return await cluster.store.write(cancelling.cancel, caller.login, request.id)
 
 
 def _last_error(pending: PendingActivityInfo) -> str:

@@ -2,10 +2,10 @@
 
 from fastapi import APIRouter
 
-from llmgw.api.backend import Author, TheCluster
+from llmgw.api.backend import TheCluster
 from llmgw.api.roles import needs
 from llmgw.control.restore import waiting
-from llmgw.proto.restore import ConfirmRequest, RestoreView
+from llmgw.proto.restore import RestoreView
 
 router = APIRouter(tags=["restore"])
 
@@ -14,9 +14,3 @@ router = APIRouter(tags=["restore"])
 async def show_restore(cluster: TheCluster) -> RestoreView:
     """Say whether a restore waits, and how the nodes differ from its backup."""
     return await cluster.store.read(waiting.view)
-
-
-@router.post("/restore/confirm", dependencies=needs("admin"))
-async def confirm_restore(request: ConfirmRequest, cluster: TheCluster, author: Author) -> RestoreView:
-    """Let a restored store take over the nodes that differ from it."""
-    return await cluster.store.write(waiting.confirm, author, request)

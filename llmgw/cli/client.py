@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urlencode
 
 from llmgw.cli.config import find_config, load_config, read_bytes
@@ -17,6 +17,13 @@ from llmgw.util.text import decode
 if TYPE_CHECKING:
     import ssl
     from http.client import HTTPConnection
+
+    from pydantic import BaseModel
+
+    from llmgw.proto.actions.action import Action, Answer
+
+R = TypeVar("R", bound="BaseModel")
+T = TypeVar("T")
 
 CONNECT_TIMEOUT = 5.0
 READ_TIMEOUT = 30.0
@@ -118,6 +125,23 @@ class Admin:
 
     def delete(self, path: str) -> Any:
         return self._call("DELETE", path)
+
+    def perform(self, action: "Action[R, T]", request: R, *, dry: bool = False) -> "Answer[T]":
+        fields = request.model_dump(mode="json", exclude_unset=True)
+        path = re.sub(r"\{(\w+)[^}]*\}", lambda part: segment(fields.pop(part[1])), action.path)
+        path, query = (f"/dry-run{path}", {}) if dry else (path, {"explain": "true"})
+        body = None
+        if action.method == "DELETE":
+            query |= {name: value for name, value in fields.items() if value is not None}
+        else:
+            body = json.dumps(fields).encode()
+        answer = self._call(action.method, f"{path}?{urlencode(query)}" if query else path, body)
+        if not (isinstance(answer, dict) and "summary" in answer and "result" in answer):
+            raise Refused(
+                f"{self.base_url} took the request, but runs an older release, whose answer this command "
+                "cannot read; check the outcome with the server's own `llmgw`"
+            )
+        return action.answer.model_validate(answer)
 
     def _blame_config(self) -> None:
         """A misspelt key sends the CLI to the wrong place, and is then the error worth showing."""

@@ -16,7 +16,6 @@ from llmgw.util.errors import LlmgwError
 app = typer.Typer(
     help="One OpenAI-compatible endpoint over a room of GPU machines.",
     no_args_is_help=True,
-    add_completion=False,
     # Markup would swallow the brackets of `[user@]address`, and a pretty traceback can show secrets.
     rich_markup_mode=None,
     pretty_exceptions_enable=False,

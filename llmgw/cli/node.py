@@ -1,24 +1,22 @@
 """`llmgw node`."""
 
+import json
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from llmgw.cli.client import Admin
 from llmgw.cli.config import (
-    AdminOption,
-    ConfigOption,
-    JsonOption,
-    NoWaitOption,
-    PlainOption,
-    TokenFileOption,
     pass_down,
 )
+from llmgw.cli.follow import wait_for
 from llmgw.cli.node_add import ServerOption, add, split_commas
 from llmgw.cli.node_upgrade import upgrade
-
-if TYPE_CHECKING:
-    from llmgw.cli.client import Admin
+from llmgw.cli.output import one_line, show, show_json
+from llmgw.cli.session import Session, command
+from llmgw.util.errors import BadInput
 
 app = typer.Typer(
     help="Bring machines into the cluster, upgrade them, and remove them.",
@@ -30,16 +28,15 @@ app.command()(add)
 app.command()(upgrade)
 
 
-def issue_into(admin: "Admin", name: str, folder: Path, servers: list[str], **extra: Any) -> Path:
+def issue_into(admin: Admin, name: str, folder: Path, servers: list[str], **extra: Any) -> Path:
     """Writes a node's certificate and `agent.yaml` into `folder`, keeping the settings that it has."""
     from llmgw.cli.config import read_file
     from llmgw.config import yamlfile
+    from llmgw.proto.actions.nodes import ISSUE_CERTIFICATE
     from llmgw.proto.agent_config import AgentConfig
     from llmgw.proto.names import check_node_id
-    from llmgw.proto.views import IssuedNode
     from llmgw.security import keys
     from llmgw.security.credentials import Credentials
-    from llmgw.util.errors import BadInput
     from llmgw.util.files import private_dir, write_atomic
 
     try:
@@ -53,7 +50,7 @@ def issue_into(admin: "Admin", name: str, folder: Path, servers: list[str], **ex
     credentials = Credentials(earlier.pki_dir if earlier else folder / "pki")
     key = keys.new_key()
     request = {"node": name, "csr": keys.signing_request(key, name), "servers": servers}
-    issued = IssuedNode.model_validate(admin.post("/nodes/issue", request))
+    issued = admin.perform(ISSUE_CERTIFICATE, ISSUE_CERTIFICATE.parse(request)).result
     private_dir(folder)
     credentials.save(issued.certificates, key)
     if not earlier:
@@ -64,23 +61,16 @@ def issue_into(admin: "Admin", name: str, folder: Path, servers: list[str], **ex
 
 
 @app.command()
+@command()
 def issue(
+    session: Session,
     name: Annotated[str, typer.Argument(help="The node's id.")],
     out: Annotated[Path, typer.Option(help="The folder to write; the agent keeps its state there too.")],
     server: ServerOption = None,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-    as_json: JsonOption = False,
 ) -> None:
     """Write a node's agent.yaml and certificate, for Ansible or an image."""
-    import json
-    import shlex
-
-    from llmgw.cli.client import connect
-
-    file = issue_into(connect(config, admin, token_file), name, out.absolute(), split_commas(server))
-    if as_json:
+    file = issue_into(session.client, name, out.absolute(), split_commas(server))
+    if session.as_json:
         typer.echo(json.dumps({"node": name, "config": str(file)}))
     else:
         typer.echo(
@@ -89,34 +79,31 @@ def issue(
 
 
 @app.command()
+@command(dry_run=True, follows=True)
 def remove(
-    name: Annotated[str, typer.Argument(help="The node's id.")],
+    session: Session,
+    names: Annotated[list[str], typer.Argument(metavar="NODE...", help="Names, or a host list.")],
     uninstall: Annotated[
-        bool, typer.Option("--uninstall", help="Drain it first, and take llmgw off its machine.")
+        bool, typer.Option("--uninstall", help="Drain them first, and take llmgw off their machines.")
     ] = False,
-    no_wait: NoWaitOption = False,
-    plain: PlainOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-    as_json: JsonOption = False,
 ) -> None:
-    """Forget a node, and revoke its certificate. Without --uninstall, it must be lost."""
-    from llmgw.cli.client import connect, segment
-    from llmgw.cli.follow import wait_for
-    from llmgw.cli.output import show, show_json
+    """Forget nodes, and revoke their certificates. Without --uninstall, they must be lost."""
+    from llmgw.proto.actions.nodes import REMOVE_NODE, UNINSTALL_NODE, OneNode
 
-    server, path = connect(config, admin, token_file), f"/nodes/{segment(name)}"
+    request = UNINSTALL_NODE.parse({"nodes": names}, as_flags=True)
+    if session.dry_run and not uninstall:
+        raise BadInput("--dry-run shows the moves of --uninstall; a lost node has nothing to move")
     if uninstall:
-        started = server.post(f"{path}/uninstall")
-        wait_for(server, started["operations"], plain=plain, no_wait=no_wait)
-        if no_wait:
-            if as_json:
-                show_json(started)
+        answer = session.send(UNINSTALL_NODE, request)
+        wait_for(session.client, answer.operations, plain=session.plain, no_wait=session.no_wait)
+        if session.dry_run or session.no_wait:
+            session.report(UNINSTALL_NODE, answer)
             return
-    else:
-        server.delete(path)
-    if as_json:
-        show_json({"removed": name})
-    else:
-        show(f"{name} is removed, and its certificate is revoked")
+    for name in request.nodes:
+        if not uninstall:
+            session.send(REMOVE_NODE, OneNode(id=name))
+        if not session.as_json:
+            show(one_line(f"{name} is removed, and its certificate is revoked"))
+    if session.as_json:
+        removed = [{"removed": name} for name in request.nodes]
+        show_json(removed if len(removed) > 1 else removed[0])

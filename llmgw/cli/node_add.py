@@ -2,18 +2,23 @@
 
 import getpass
 import os
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llmgw.cli.client import Admin, connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
+from llmgw.cli.client import Admin
 from llmgw.cli.follow import View, follow, how_to_attach, refuse_failed
 from llmgw.cli.output import one_line, say, show, show_json, show_table
+from llmgw.cli.session import Session, command
+from llmgw.util import host_lists
 from llmgw.util.errors import BadInput, LlmgwError, Refused
+
+if TYPE_CHECKING:
+    from llmgw.proto.onboarding import AddRequest
 
 ServerOption = Annotated[
     list[str] | None,
@@ -33,7 +38,9 @@ def _on_node(help: str) -> Any:
     return typer.Option(metavar="PATH", help=f"{help}, as an absolute path on the node.")
 
 
+@command(follows=True)
 def add(
+    session: Session,
     addresses: Annotated[list[str], typer.Argument(metavar="[user@]address[:port]...")],
     node: Annotated[str | None, typer.Option(metavar="NAME", help="Its id. Default: its hostname.")] = None,
     ssh_user: Annotated[str | None, typer.Option(metavar="USER", help="Default: whoever ran sudo.")] = None,
@@ -70,15 +77,11 @@ def add(
         bool, typer.Option("--ignore-checks", help="Go on despite doctor's problems.")
     ] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for every engine, not only llama.cpp.")] = False,
-    no_wait: NoWaitOption = False,
-    plain: PlainOption = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Turn machines into nodes, over ssh. Running it again is safe, and keeps earlier flags' values."""
-    if wait and no_wait:
+    from llmgw.proto.actions.nodes import ADD_NODES
+
+    if wait and session.no_wait:
         raise BadInput("give --wait or --no-wait, not both")
     paths = {"llamacpp_bin": llamacpp_bin, "vllm_bin": vllm_bin, "sglang_python": sglang_python}
     paths |= {"nvidia_smi": nvidia_smi, "ib_root": ib_root, "pki": pki}
@@ -89,9 +92,9 @@ def add(
     settings |= {"node_exporter": node_exporter, "labels": label and dict(map(parse_label, label))}
     settings |= {"fabrics": fabric and [each for each in fabric if each]}
     settings |= {"disable_engines": disable_engine and split_commas(disable_engine)}
-    interactive = sys.stdin.isatty() and sys.stderr.isatty() and not (no_wait or as_json)
+    interactive = sys.stdin.isatty() and sys.stderr.isatty() and not (session.no_wait or session.as_json)
     request = {
-        "addresses": addresses,
+        "addresses": [each for given in addresses for each in _expanded(given)],
         "node": node,
         "login": {"user": ssh_user, "identity": _here(identity), "known_hosts": _here(known_hosts)},
         "caller": _caller(),
@@ -106,16 +109,18 @@ def add(
         "wait_for_all": wait,
         "interactive": interactive,
     }
-    _check(request)
-    client = connect(config, admin, token_file)
-    started = client.post("/nodes/add", request)
+    checked = _checked(request)
+    client = session.client
+    started = [each.model_dump() for each in client.perform(ADD_NODES, checked).result]
     ids = [each["operation"] for each in started]
-    if no_wait:
+    if session.no_wait:
         say(f"Follow it with {how_to_attach(client, ids)}")
-        if as_json:
+        if session.as_json:
             show_json(started)
     else:
-        _conclude(started, _follow(client, started, plain=plain, interactive=interactive), as_json)
+        _conclude(
+            started, _follow(client, started, plain=session.plain, interactive=interactive), session.as_json
+        )
 
 
 def parse_label(text: str) -> tuple[str, str]:
@@ -127,14 +132,21 @@ def parse_label(text: str) -> tuple[str, str]:
     return key, value
 
 
-def _check(request: dict[str, Any]) -> None:
+def _expanded(address: str) -> list[str]:
+    """Brackets hold either the numbers of a host list, or an IPv6 address."""
+    return (
+        host_lists.expand(address) if "[" in address and not re.search(r"\[[^\]]*:", address) else [address]
+    )
+
+
+def _checked(request: dict[str, Any]) -> "AddRequest":
     from pydantic import ValidationError
 
     from llmgw.config.yamlfile import explain
     from llmgw.proto.onboarding import AddRequest
 
     try:
-        AddRequest.model_validate(request)
+        return AddRequest.model_validate(request)
     except ValidationError as error:
         raise BadInput(explain(error, AddRequest).removeprefix("settings.")) from None
 
@@ -144,8 +156,6 @@ def _here(path: Path | None) -> str | None:
 
 
 def _caller() -> str | None:
-    import re
-
     with suppress(KeyError, OSError):
         name = os.environ.get("SUDO_USER") or getpass.getuser()
         return name if re.fullmatch(r"\w[\w.@-]*", name, re.ASCII) else None
@@ -170,6 +180,8 @@ def _callers_agent() -> str | None:
 
 
 def _follow(client: Admin, started: list[View], *, plain: bool, interactive: bool) -> list[View]:
+    from llmgw.proto.actions.nodes import NAME_FABRICS
+
     ids = [each["operation"] for each in started]
     answered: set[tuple[str, str]] = set()
     by_identity: dict[str, str | None] = {}
@@ -201,14 +213,14 @@ def _follow(client: Admin, started: list[View], *, plain: bool, interactive: boo
                 answered.add((view["id"], suggestion["name"]))
             try:
                 if names:
-                    client.post("/nodes/fabrics", {"address": each["address"], "names": names})
+                    client.perform(
+                        NAME_FABRICS, NAME_FABRICS.parse({"address": each["address"], "names": names})
+                    )
             except LlmgwError as error:
                 say(error)
 
 
 def _ask(address: str, suggestion: View) -> str | None:
-    import re
-
     from llmgw.proto.names import FABRIC_NAME
 
     say(one_line(f"{address}: {suggestion['description']}"))

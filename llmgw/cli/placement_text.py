@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from llmgw.cli.output import ago, one_line, show, show_table
-from llmgw.util.readable import format_duration, format_power
+from llmgw.cli.output import ago, one_line, say, show, show_table
+from llmgw.util.readable import count, format_duration, format_moment, format_power
 
 Row = Mapping[str, Any]
 _NAMED = 4
@@ -14,10 +14,6 @@ _NAMED = 4
 def where(shards: Iterable[Row]) -> str:
     """`gpu01[0,1] gpu02[0,1]`"""
     return " ".join(s["node"] + (f"[{','.join(map(str, s['gpus']))}]" if s["gpus"] else "") for s in shards)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _few(names: Sequence[str], joint: str = ", ") -> str:
@@ -51,9 +47,26 @@ def show_moves(moves: Iterable[Row]) -> None:
         show("Nothing would move.")
 
 
+def announce(moves: Iterable[Row]) -> None:
+    """Warns of each replica that is stopped before anything serves in its place, and of each that cannot move."""
+    for move in moves:
+        who, reason = f"{move['replica']} ({move['model']})", move["reason"]
+        if move["at"] and move["action"] == "stop":
+            say(
+                one_line(
+                    f"{who} has nowhere to go, and is stopped at {format_moment(move['at'])}, when {reason}"
+                )
+            )
+        elif move["at"]:
+            later = f"before its replacement on {where(move['goes_to'])} serves"
+            say(one_line(f"{who} is stopped at {format_moment(move['at'])}, {later}, when {reason}"))
+        elif move["action"] == "unplaced" and move["replica"]:
+            say(one_line(f"{who} stays, and the drain waits: {reason}"))
+
+
 def _show_rejections(rejections: Iterable[Row]) -> None:
     for each in rejections:
-        show("  " + one_line(f"{each['rule']} rejects {_count(each['count'], 'node')}: {each['detail']}"))
+        show("  " + one_line(f"{each['rule']} rejects {count(each['count'], 'node')}: {each['detail']}"))
 
 
 def show_unplaced(unplaced: Sequence[Row]) -> None:
@@ -63,7 +76,7 @@ def show_unplaced(unplaced: Sequence[Row]) -> None:
         run += 1
         if position + 1 < len(unplaced) and unplaced[position + 1] == entry:
             continue
-        what = f"{_count(run, 'replica')} of {entry['model']}"
+        what = f"{count(run, 'replica')} of {entry['model']}"
         if entry.get("waits"):
             show(one_line(f"Room for {what} comes once others have stopped. Until then:"))
         else:
@@ -81,7 +94,7 @@ def show_explanation(explanation: Row) -> None:
         profile = f" with profile {each['profile']}" if each.get("profile") else ""
         name = each.get("replica") or "A new replica"
         show("\n" + one_line(f"{name} on {where(each['shards'])}{profile}: {each['why']}"))
-        show(f"  {_count(each['candidates'], 'node')} could take it")
+        show(f"  {count(each['candidates'], 'node')} could take it")
         _show_rejections(each["rejections"])
     if explanation["unplaced"]:
         show("")
@@ -97,7 +110,7 @@ def show_headroom(rows: Iterable[Row]) -> None:
                 row["replicas"],
                 "no limit" if row.get("more") is None else row["more"],
                 ", ".join(row["would_not_survive"]),
-                _few([f"{_count(r['count'], 'node')}: {r['detail']}" for r in row["limited_by"]], "; "),
+                _few([f"{count(r['count'], 'node')}: {r['detail']}" for r in row["limited_by"]], "; "),
             )
             for row in rows
         ),

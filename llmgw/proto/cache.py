@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from llmgw.proto.base import Message, Settings
+from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
+from llmgw.proto.views import Body
 
 Kind = Literal["weights", "packages", "unfinished", "unknown"]
 
@@ -38,13 +39,13 @@ class CacheView(Message):
     entries: list[CacheEntry]
 
 
-class PruneRequest(Settings):
+class PruneRequest(Body):
     """Asks to remove all that the cache holds and nothing needs."""
 
     dry_run: bool = False
 
 
-class RemoveRequest(Settings):
+class RemoveRequest(Body):
     """Asks to remove these entries of the cache, even if they are only copies."""
 
     ids: list[str]

@@ -16,6 +16,7 @@ _COPIED = (
     tables.holds,
     tables.intent_times,
     tables.labels,
+    tables.machines,
     tables.model_versions,
     tables.models,
     tables.nodes,

@@ -18,6 +18,7 @@ from tests.support.stored import at_once
 
 NAMED = {"name": "x", "model": "x", "login": "uma"}
 """Pages take their subject from the query."""
+DRY_RUNS = [route for route in iter_route_contexts(with_routes().routes) if "/dry-run/" in route.path]
 ORDER = ["user", "viewer", "operator", "admin"]
 
 
@@ -29,6 +30,10 @@ def expected():
                 role, methods, path = words
                 for method in methods.split(","):
                     assert table.setdefault((method, path.replace(":path}", "}")), role) == role, line
+    # A dry run needs what its command needs.
+    for route in DRY_RUNS:
+        for method in route.methods:
+            table[method, route.path_format] = table[method, route.path_format.replace("/dry-run", "")]
     return table
 
 

@@ -2,13 +2,18 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import uvicorn
 from pydantic_core import to_json
+
+from llmgw.proto.actions.action import Answer
+from tests.support.admin import Listener
 
 TOKEN = "the-admin-token-of-the-stand-in"
 
@@ -25,6 +30,10 @@ class StandIn(HTTPServer):
 
     def on(self, request, *answers):
         self.answers[request] = list(answers)
+
+    def on_action(self, request, result, summary="done", **more):
+        path = request if "/dry-run/" in request else f"{request}?explain=true"
+        self.on(path, Answer(result=result, summary=summary, **more))
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -62,6 +71,26 @@ def config(api, tmp_path):
     path = tmp_path / "server.yaml"
     path.write_text(f"state_dir: state\nadmin_listen: {api.address}\n")
     return path
+
+
+@pytest.fixture
+def listener(state):
+    return Listener(state).with_accounts()
+
+
+@pytest.fixture
+def served(listener):
+    """The variables that point the CLI at a real admin listener."""
+    server = uvicorn.Server(uvicorn.Config(listener.app, log_config=None, lifespan="off"))
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        thread = threading.Thread(target=server.run, args=([bound],))
+        thread.start()
+        yield {
+            "LLMGW_ADMIN": f"127.0.0.1:{bound.getsockname()[1]}",
+            "LLMGW_ADMIN_TOKEN": listener.tokens["admin"],
+        }
+        server.should_exit = True
+        thread.join()
 
 
 @pytest.fixture

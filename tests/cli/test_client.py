@@ -118,7 +118,7 @@ def test_a_misspelt_config_is_blamed_when_the_server_is_not_found(llmgw, config,
     ],
 )
 def test_a_failed_request_is_one_line_and_an_exit_status(api, llmgw, answer, status, words):
-    api.on("POST /scale", answer)
+    api.on("POST /scale?explain=true", answer)
     result = llmgw("ctl", "scale", "chat", "2")
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (status, "", 1)
     assert words in result.stderr

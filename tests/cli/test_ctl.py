@@ -1,12 +1,12 @@
 import json
 import os
+import re
 import signal
 import time
 from pathlib import Path
 
 from llmgw import __version__
 from llmgw.proto import views
-from llmgw.proto.keys import KeyView, NewKey
 from tests.cli.views import change, node, operation
 
 MODELS = "models:\n- name: chat\n  source: hf:a/b\n  profiles: [{memory: 1GiB, args: [--temp, 0.70]}]\n"
@@ -93,7 +93,7 @@ def test_models_show_how_many_serve(api, llmgw):
 
 
 def test_apply_sends_what_the_server_reads_and_keeps_progress_off_stdout(api, llmgw):
-    api.on("POST /apply", [change("created")])
+    api.on_action("POST /apply", [change("created")], operations=["model/chat"])
     api.on("GET /operations/model%2Fchat", operation("running", "loading"), operation("done", "serving"))
     result = llmgw("ctl", "apply", "-f", "-", "--json", stdin=MODELS)
     [profile] = views.ApplyRequest.model_validate(api.bodies[0]).models[0].profiles
@@ -103,13 +103,9 @@ def test_apply_sends_what_the_server_reads_and_keeps_progress_off_stdout(api, ll
 
 
 def test_a_dry_run_follows_nothing(api, llmgw):
-    api.on("POST /apply", [change("updated")])
+    api.on_action("POST /dry-run/apply", [change("updated")], "chat: would be updated", moves=[])
     result = llmgw("ctl", "apply", "-f", "-", "--dry-run", stdin=MODELS)
-    assert (result.returncode, result.stdout, api.bodies[0]["dry_run"]) == (
-        0,
-        "chat: would be updated\nNothing would move.\n",
-        True,
-    )
+    assert (result.returncode, result.stdout) == (0, "chat: would be updated\nNothing would move.\n")
 
 
 def test_a_bad_file_is_never_sent(api, llmgw, tmp_path):
@@ -125,7 +121,7 @@ def test_a_bad_file_is_never_sent(api, llmgw, tmp_path):
 
 
 def test_a_failed_operation_is_exit_1_with_its_step_said_once(api, llmgw):
-    api.on("POST /scale", change("scaled"))
+    api.on_action("POST /scale", change("scaled"), operations=["model/chat"])
     api.on("GET /operations/model%2Fchat", operation("failed", "no node has room"))
     result = llmgw("ctl", "scale", "chat", "9")
     assert (result.returncode, result.stderr.count("no node has room")) == (1, 1)
@@ -133,9 +129,11 @@ def test_a_failed_operation_is_exit_1_with_its_step_said_once(api, llmgw):
 
 
 def test_a_name_stays_one_word_in_a_path_and_in_a_command(api, llmgw):
-    api.on("DELETE /models/a%2Fb%20%3F%24x", change("deleted", "a/b ?$x"))
+    api.on_action(
+        "DELETE /models/a%2Fb%20%3F%24x", change("deleted", "a/b ?$x"), operations=["model/a/b ?$x"]
+    )
     result = llmgw("ctl", "delete", "a/b ?$x", "--no-wait")
-    assert (result.returncode, result.stdout) == (0, "a/b ?$x: deleted\n")
+    assert (result.returncode, result.stdout) == (0, "done\n")
     assert "`llmgw ctl operations 'model/a/b ?$x'`" in result.stderr
 
 
@@ -149,18 +147,14 @@ def test_an_operation_can_be_listed_or_shown_once(api, llmgw):
     )
 
 
-def test_a_new_key_is_alone_on_stdout_and_can_be_revoked(api, llmgw):
-    revoked = KeyView(name="app", prefix="sk-1", created_at=0, revoked_at=0)
-    api.on("POST /keys", NewKey(name="app", key="sk-123"))
-    api.on("POST /keys/revoke", revoked)
-    api.on("GET /keys", [revoked])
-    assert llmgw("ctl", "keys", "create", "app").stdout == "sk-123\n"
-    assert llmgw("ctl", "keys", "revoke", "app").stdout == "app: revoked\n"
-    assert "revoked" in llmgw("ctl", "keys", "list").stdout
+def test_a_new_key_is_alone_on_stdout_and_can_be_revoked(llmgw, served):
+    assert re.fullmatch(r"sk-llmgw-\S+\n", llmgw("ctl", "keys", "create", "app", env=served).stdout)
+    assert llmgw("ctl", "keys", "revoke", "app", env=served).stdout == "The key app is revoked.\n"
+    assert "revoked" in llmgw("ctl", "keys", "list", env=served).stdout
 
 
 def test_the_sign_in_link_is_alone_on_stdout(api, llmgw):
-    api.on("POST /sign-in-links", views.SignInLink(path="/sign-in/abc", expires_at=time.time() + 600))
+    api.on_action("POST /sign-in-links", views.SignInLink(path="/sign-in/abc", expires_at=time.time() + 600))
     assert llmgw("ctl", "dashboard").stdout == f"http://{api.address}/sign-in/abc\n"
 
 

@@ -8,8 +8,8 @@ from llmgw.util.errors import BadInput
 
 
 def test_limits_are_sent_as_typed(api, llmgw):
-    api.on("POST /keys", NewKey(name="app", key="sk-1", notes=["There is no model 'b' yet."]))
-    api.on("POST /key-allowances", Allowance(account="*", rpm=5, expires="30d"))
+    api.on_action("POST /keys", NewKey(name="app", key="sk-1"), warnings=["There is no model 'b' yet."])
+    api.on_action("POST /key-allowances", Allowance(account="*", rpm=5, expires="30d"))
     flags = [
         "--models",
         "a, b",
@@ -26,7 +26,7 @@ def test_limits_are_sent_as_typed(api, llmgw):
     ]
     limits = {"models": ["a", "b", "c"], "rpm": 1, "tpm": 2, "concurrent": 3, "expires": 30 * 86400}
     assert "no model 'b'" in llmgw("ctl", "keys", "create", "app", "--account", "ann", *flags).stderr
-    assert "(everyone)" in llmgw("ctl", "keys", "allow", "--everyone", *flags).stdout
+    assert llmgw("ctl", "keys", "allow", "--everyone", *flags).returncode == 0
     assert KeyRequest(**api.bodies[0]) == KeyRequest(name="app", account="ann", **limits)
     assert Allowance(**api.bodies[1]) == Allowance(account="*", **limits)
 

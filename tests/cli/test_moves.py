@@ -16,9 +16,8 @@ def move(replica, action, at=None):
 
 def test_a_drain_names_each_replica_that_stops_before_another_serves_in_its_place(api, llmgw):
     soon = time.time() + 600
-    api.on(
-        "POST /nodes/n1/drain", moving(move("a", "stop", soon), move("b", "move", soon), move("c", "move"))
-    )
+    moves = [move("a", "stop", soon), move("b", "move", soon), move("c", "move")]
+    api.on_action("POST /nodes/drain", [moving(*moves)], moves=moves, operations=["drain/n1"])
     first, second, rest = llmgw("ctl", "drain", "n1", "--no-wait").stderr.splitlines()
     assert first.startswith("a (chat) has nowhere to go, and is stopped at")
     assert second.startswith("b (chat) is stopped at")
@@ -27,6 +26,6 @@ def test_a_drain_names_each_replica_that_stops_before_another_serves_in_its_plac
 
 
 def test_json_may_stand_before_the_facilitys_subcommand(api, llmgw):
-    api.on("POST /facility/release", released := {"domain": "rack:r1", "still_out": {}})
+    api.on_action("POST /facility/release", released := {"domain": "rack:r1", "still_out": {}})
     assert json.loads(llmgw("ctl", "facility", "--json", "release", "rack:r1").stdout) == released
-    assert llmgw("ctl", "facility", "release", "rack:r1").stdout == "rack:r1 is released\n"
+    assert llmgw("ctl", "facility", "release", "rack:r1").stdout == "done\n"

@@ -16,7 +16,7 @@ def test_bad_usage_starts_nothing(api, llmgw, arguments):
 
 
 def test_a_folder_of_releases_reaches_the_server_as_an_absolute_path(api, llmgw, tmp_path):
-    api.on("POST /upgrade", roll("waiting"))
+    api.on_action("POST /upgrade", roll("waiting"))
     done = llmgw("node", "upgrade", "n1", "--releases", "bundles", "--no-wait", cwd=tmp_path)
     assert "llmgw ctl operations upgrade" in done.stderr
     assert api.bodies[0]["releases"] == str(tmp_path / "bundles")
@@ -24,7 +24,7 @@ def test_a_folder_of_releases_reaches_the_server_as_an_absolute_path(api, llmgw,
 
 @pytest.mark.parametrize(("state", "status"), [("waiting", 0), ("failed", 1)])
 def test_cancelling_succeeds_unless_the_node_in_hand_fails(api, llmgw, state, status):
-    api.on("POST /upgrade/cancel", roll("trying"))
+    api.on_action("POST /upgrade/cancel", roll("trying"))
     api.on("GET /operations/upgrade", operation("failed", "cancelled by ann", id="upgrade"))
     api.on("GET /upgrade", roll(state))
     done = llmgw("node", "upgrade", "--cancel")

@@ -5,14 +5,8 @@ import pytest
 from llmgw.control.access import keys
 from llmgw.security.tokens import new_token
 from llmgw.store import keys as stored
-from tests.support.admin import Listener
 
 KEY = new_token(keys.PREFIX)
-
-
-@pytest.fixture
-def listener(state):
-    return Listener(state).with_accounts()
 
 
 async def make(listener, kind="keys", name="app"):
@@ -80,7 +74,7 @@ async def test_a_shared_prefix_revokes_neither_key(listener, state, monkeypatch)
 
 
 def test_the_command_sends_it_in_the_body_and_prints_it_nowhere(api, llmgw):
-    api.on("POST /keys/revoke", {"name": "app"})
+    api.on_action("POST /keys/revoke", {"name": "app", "prefix": "sk", "created_at": 0})
     done = [
         llmgw("ctl", "keys", "revoke", "-", stdin=KEY + "\n"),
         llmgw("ctl", "keys", "revoke", KEY, "--account", "ann"),

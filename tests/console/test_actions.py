@@ -15,7 +15,7 @@ from tests.support.stored import at_once
 async def test_a_rack_is_held_and_released_only_after_each_dry_run(server, room):
     async with server.console() as user:
         await user.press("3", "h", "tab", *"fan", "tab", "space", "enter")
-        await user.sees("Covers 2 nodes: gpu1, gpu2", f"move {room.id} from gpu1[0] to gpu3[0]")
+        await user.sees("would be held, with 2 nodes: gpu1, gpu2", f"move {room.id} from gpu1[0] to gpu3[0]")
         assert server.node("gpu1")["claims"] == []
         await user.confirms()
         await user.sees("draining: fan")
@@ -24,7 +24,7 @@ async def test_a_rack_is_held_and_released_only_after_each_dry_run(server, room)
         ]
 
         server.admin().post("/nodes/gpu2/cordon")
-        await user.press("x")
+        await user.press("x", "enter")
         await user.sees("gpu2 would stay out of service, for operator")
         assert server.node("gpu1")["state"] == "draining"
         await user.confirms()
@@ -72,7 +72,7 @@ async def test_setting_a_location_warns_of_the_hold_that_it_moves_into(server, r
         await user.sees("change a field first")
         await user.fills(site="oslo", rack="r2", pdu="")
         await user.press("enter")
-        await user.sees("gpu1 would lie in site:oslo, rack:r2", "would be cordoned, for hold:rack:r2")
+        await user.sees("llmgw.io/site=oslo", "gpu1 comes under hold:rack:r2")
         await user.confirms()
     assert server.node("gpu1")["labels"] == {"llmgw.io/site": "oslo", "llmgw.io/rack": "r2"}
 
@@ -90,7 +90,7 @@ async def test_nodes_are_lent_and_reclaimed_and_a_refusal_says_why(server, room,
         await user.sees("gpu2 is not lent", without="y confirm")
         await user.fills(nodes="gpu1, gpu2")
         await user.press("enter")
-        await user.sees("gpu2 is not lent", "Covers 1 node: gpu1", f"move {room.id}")
+        await user.sees("gpu2 is not lent", "Would lend gpu1.", f"move {room.id}")
         assert phases() == ["llmgw", "llmgw"]
         await user.confirms()
         await user.sees("lending")
@@ -104,7 +104,7 @@ async def test_nodes_are_lent_and_reclaimed_and_a_refusal_says_why(server, room,
 async def test_scaling_shows_what_would_not_fit(server, room):
     async with server.console() as user:
         await user.press("2", "s", *"-1", "enter")
-        await user.sees("replicas must be a whole number")
+        await user.sees("replicas: Input should be greater than or equal to 0")
         await user.fills(replicas="5")
         await user.press("enter")
         await user.sees("unplaced chat", "start chat on gpu")

@@ -8,8 +8,8 @@ from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
 from llmgw.activities.control.replicas import Replicas
-from llmgw.cli.ctl.estimate import show_estimate
 from llmgw.control.models import changes, routes
+from llmgw.control.models.previews import estimate_lines
 from llmgw.proto.calls import replica_ref
 from llmgw.proto.reports import FEATURES, Gpu, InstalledEngine
 from llmgw.proto.views import ApplyRequest, RollbackRequest
@@ -60,13 +60,12 @@ def serve(state):
         serve_all(db)
 
 
-def test_the_dry_run_shows_the_parsers_and_the_whole_command_line(apply, folder, capsys):
+def test_the_dry_run_shows_the_parsers_and_the_whole_command_line(apply, folder):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     settings = {"engine": "vllm", "args": "--dtype half", "slots": 8, "env": {"TOKEN": "hunter2"}}
     change = apply(dry_run=True, **settings)
     assert change.estimate.derived
-    show_estimate(change.model_dump(mode="json")["estimate"])
-    shown = capsys.readouterr().out
+    shown = "".join(f"{line}\n" for line in estimate_lines("m", change.estimate))
     context = change.estimate.profiles[0].context
     assert f"context {context}, 8 slots" in shown
     assert "tool parser hermes" in shown

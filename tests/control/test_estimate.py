@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from llmgw.cli.ctl.estimate import show_estimate
 from llmgw.control.models import changes
+from llmgw.control.models.previews import estimate_lines
 from llmgw.control.planning import fleet
 from llmgw.proto.reports import Gpu, InstalledEngine
 from llmgw.proto.views import ApplyRequest
@@ -15,7 +15,7 @@ from tests.artifacts.models import save_llama
 from tests.support.stored import add_node
 
 
-def test_a_model_that_only_vllm_loads_is_refused_until_a_node_has_a_gpu(state, tmp_path, capsys):
+def test_a_model_that_only_vllm_loads_is_refused_until_a_node_has_a_gpu(state, tmp_path):
     spec = {"name": "m", "source": f"file:{save_llama(tmp_path / 'model', model_type='qwen3')}"}
 
     def apply(dry_run):
@@ -28,8 +28,7 @@ def test_a_model_that_only_vllm_loads_is_refused_until_a_node_has_a_gpu(state, t
         engines = {"vllm": InstalledEngine(version="0.32.0")}
         nodes.save(db, nodes.get(db, "g1").model_copy(update={"engines": engines}))
     change = apply(True)
-    show_estimate(change.model_dump(mode="json")["estimate"])
-    shown = capsys.readouterr().out
+    shown = "".join(f"{line}\n" for line in estimate_lines("m", change.estimate))
     assert all(words in shown for words in ("1. vllm on ", " of 1 l4 GPU", "KV cache", "overhead"))
     apply(False)
     with state.store.writing() as db:

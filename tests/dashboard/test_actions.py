@@ -30,12 +30,12 @@ REHEARSED = [
     (
         "/hold",
         {"domain": "rack:r1", "drain": "on", "reason": MARKUP},
-        "Takes 8 nodes out of service",
+        "rack:r1 would be held, with 8 nodes",
         "held rack:r1",
     ),
-    ("/release", {"domain": "rack:r2"}, "gpu014 stays out of service, for health", "released rack:r2"),
-    ("/drain", {"nodes": "gpu001, gpu002", "deadline": "1h"}, "Whatever is left at", "draining gpu002"),
-    ("/uncordon", {"nodes": "gpu007"}, "Uncordons gpu007", "uncordoned gpu007"),
+    ("/release", {"domain": "rack:r2"}, "gpu014 would stay out of service, for health", "released rack:r2"),
+    ("/drain", {"nodes": "gpu[001-002]", "deadline": "1h"}, "Whatever is left at", "draining gpu002"),
+    ("/uncordon", {"nodes": "gpu007"}, "gpu007 would be ready", "uncordoned gpu007"),
     (
         "/label",
         {"nodes": "gpu001", "labels": "llmgw.io/rack=r2"},
@@ -43,7 +43,8 @@ REHEARSED = [
         "labelled gpu001",
     ),
     ("/scale", {"model": "coder", "replicas": "1"}, "stop coder", "scaled model coder"),
-    ("/lend", {"nodes": "gpu025"}, "Lends gpu025", "lending gpu025"),
+    ("/lend", {"nodes": "gpu025"}, "Would lend gpu025", "lending gpu025"),
+    ("/reclaim", {"nodes": "gpu032"}, "Would reclaim gpu032", "reclaiming gpu032"),
     (
         "/schedule",
         {"name": "w", "nodes": "gpu025", "days": "sat", "opens": "1:00", "closes": "2:00", "zone": "UTC"},
@@ -82,7 +83,7 @@ async def test_only_the_values_that_were_rehearsed_can_be_confirmed(room):
     [
         ("/drain", {"nodes": "gpu001", "grace": "10"}, "grace: '10' needs a unit"),
         ("/cordon", {"nodes": "gpu001 gpu0002"}, "there is no node 'gpu0002'"),
-        ("/hold", {"domain": "rack:r1", "grace": "1m"}, "tick that box"),
+        ("/hold", {"domain": "rack:r1", "grace": "1m"}, "add “Also move its replicas and jobs away”"),
         ("/label", {"nodes": "gpu001", "labels": "team='nlp"}, "a quote is not closed"),
         ("/label", {"nodes": "gpu001", "labels": "team"}, "'team' is neither"),
         ("/deploy", {"name": "coder", "source": "hf:a/b"}, "use Edit"),
@@ -110,7 +111,7 @@ async def test_nodes_are_labelled_reclaimed_and_removed(room):
     await confirm(browser, "/label", nodes="gpu001", labels="team='speech lab' llmgw.io/pdu-")
     in_force = read(room, labels.in_force)["gpu001"]
     assert in_force["team"] == "speech lab" and "llmgw.io/pdu" not in in_force
-    await post(browser, "/reclaim", nodes="gpu032")
+    await confirm(browser, "/reclaim", nodes="gpu032")
     assert read(room, slurm.member, "gpu032").phase != "lent"
     with room.cluster.store.writing() as db:
         for replica in replicas.on_node(db, "gpu004"):

@@ -70,7 +70,7 @@ def test_a_rack_is_held_and_released_each_after_its_dry_run(page, cluster):
     assert (claim["owner"], claim["author"], claim["effect"]) == ("hold:rack:r1", "otto", "cordon")
 
     page.get_by_role("link", name="Release rack:r1").press("Enter")
-    expect(dialog).to_contain_text("Ends the hold on rack:r1")
+    expect(dialog).to_contain_text("rack:r1 would be released")
     dialog.get_by_role("button", name="Release").press("Enter")
     expect(node).to_have_class("node llmgw")
     assert cluster.node("n1")["state"] == "ready"

@@ -40,7 +40,7 @@ async def test_a_hold_does_not_take_a_node_that_its_dry_run_did_not_show(room):
     again = await changes_under(
         room, "/hold", {"domain": "rack:r1"}, at_once, labels.prepare, "ada", ["gpu020"], moved
     )
-    assert "Takes 9 nodes" in again.text and read(room, holds.get, "rack:r1") is None
+    assert "held, with 9 nodes" in again.text and read(room, holds.get, "rack:r1") is None
 
 
 async def test_a_label_does_not_enter_a_hold_that_its_dry_run_did_not_show(room):
@@ -52,7 +52,7 @@ async def test_a_label_does_not_enter_a_hold_that_its_dry_run_did_not_show(room)
 async def test_a_lend_does_not_take_a_node_that_its_dry_run_refused(room):
     await confirm(await room.browser("ada"), "/label", nodes="gpu026", labels="llmgw.io/rack=r2")
     again = await changes_under(room, "/lend", {"nodes": "gpu025 gpu026"}, facility.release, "ada", "rack:r2")
-    assert "Lends gpu025, gpu026" in again.text and read(room, slurm.member, "gpu026").phase == "llmgw"
+    assert "Would lend gpu025, gpu026" in again.text and read(room, slurm.member, "gpu026").phase == "llmgw"
 
 
 async def test_an_edit_shows_what_it_would_undo_of_a_change_made_meanwhile(room):
@@ -79,7 +79,7 @@ async def test_a_rollback_that_is_sent_twice_does_not_go_forward_again(room):
     assert "/admin/rollback?model=m" in (await get(browser, "/model", name="m")).links(dialogs=True)
     rehearsal = await post(browser, "/rollback", model="m")
     assert "back from version 2 to 1" in rehearsal.text
-    for answer in ("Rolled m back", "Nothing was done"):
+    for answer in ("m: rolled back", "Nothing was done"):
         page = await post(browser, "/rollback", model="m", confirm=rehearsal.by_id("confirm")["value"])
         assert answer in page.text and read(room, models.require, "m").spec.context == 512
 
@@ -110,7 +110,7 @@ async def test_an_admin_sets_a_password_and_ends_sessions(room):
     assert (await get(first, "/account")).status == 303
     assert await sign_in.with_password(room.cluster.store, "vera", PASSWORD, "127.0.0.1")
     second = await room.browser("vera")
-    assert "Ended 2 sessions of vera" in (await post(admin, "/end-sessions", login="vera")).text
+    assert "2 sessions of vera are ended" in (await post(admin, "/end-sessions", login="vera")).text
     assert [(await get(each, "/account")).status for each in (second, admin)] == [303, 200]
 
 
@@ -164,5 +164,5 @@ async def test_a_restore_shows_what_differs_and_an_admin_confirms_only_what_they
     assert "llmgw_restore_waiting 1.0" in (await admin.get("/metrics")).text
     assert "new-gpu021" in (await changes_under(room, "/confirm-restore", {}, hear, "gpu021")).text
     assert not any(each.confirmed for each in read(room, restores.held_reports))
-    assert "Confirmed the restore" in (await confirm(admin, "/confirm-restore")).text
+    assert "The restore is confirmed" in (await confirm(admin, "/confirm-restore")).text
     assert {each.node for each in read(room, restores.held_reports) if each.confirmed} == {"gpu020", "gpu021"}

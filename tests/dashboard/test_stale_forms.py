@@ -27,7 +27,7 @@ async def test_an_old_edit_form_gives_no_role_back(room):
     assert STALE in (await post(browser, "/edit-account", **old)).text
     assert (await store.read(accounts.get, "otto")).role == "user"
     new = (await get(browser, "/edit-account", login="otto")).fields | {"role": "user", "name": "Otto"}
-    assert "Saved otto" in (await post(browser, "/edit-account", **new)).text
+    assert "otto: changed" in (await post(browser, "/edit-account", **new)).text
 
 
 async def test_an_old_revoke_dialog_reaches_no_other_key_of_that_name(room):
@@ -39,7 +39,7 @@ async def test_an_old_revoke_dialog_reaches_no_other_key_of_that_name(room):
     await create()
     await create("otto")
     old = (await get(browser, "/revoke-key", name="twin")).fields
-    assert "Revoked the key twin" in (await post(browser, "/revoke-key", **old)).text
+    assert "The key twin is revoked" in (await post(browser, "/revoke-key", **old)).text
     assert "revoked meanwhile" in (await post(browser, "/revoke-key", **old)).text
     await create()
     assert STALE in (await post(browser, "/revoke-key", **old)).text
@@ -137,7 +137,7 @@ async def test_a_scale_that_changed_nothing_leaves_a_form_fresh(room):
     await store.write(changes.scale, "ann", "coder", 2)
     scale = (await get(browser, "/scale", model="coder", replicas="1")).fields
     await store.write(changes.scale, "ann", "coder", 2)
-    assert "Scaled coder to 1 replica" in (await confirm(browser, "/scale", **scale)).text
+    assert "coder: scaled to 1 replica" in (await confirm(browser, "/scale", **scale)).text
 
 
 async def test_an_old_edit_of_an_allowance_raises_no_limit_again(room):

@@ -43,15 +43,9 @@ NIGHT = {
 CSR = keys.signing_request(keys.new_key(), "new")
 STRAY = b"a file in the cache"
 STRAY_ID = key_of("unknown", "unknown", [hashlib.sha256(STRAY).hexdigest()])[:12]
+BOTH = {"nodes": ["gpu-sick", "gpu-held"]}
 READS = [
     ("POST /logs", None, {"target": busy.ODD}),
-    ("POST /dry-run/nodes/{id}/cordon", "gpu-serving", {}),
-    ("POST /dry-run/nodes/{id}/uncordon", "gpu-serving", None),
-    ("POST /dry-run/nodes/{id}/labels", "gpu-serving", {"set": {"team": "cv"}}),
-    ("POST /dry-run/key-allowances", None, {"account": "*"}),
-    ("POST /dry-run/facility/release", None, {"domain": "rack:r2"}),
-    ("POST /dry-run/slurm/reclaim", None, {"nodes": ["gpu-lent"]}),
-    ("POST /dry-run/scale", None, {"model": "chat", "replicas": 2}),
     ("POST /facility/hold", None, {"domain": "rack:r1", "drain": True, "dry_run": True}),
     ("POST /nodes/{id}/drain", "gpu-serving", {"dry_run": True}),
     ("POST /slurm/lend", None, {"nodes": ["gpu-held"], "dry_run": True}),
@@ -76,6 +70,12 @@ CHANGES = [
     ("POST /nodes/{id}/uncordon", "gpu-sick", None, "uncordoned gpu-sick"),
     ("POST /nodes/{id}/labels", "gpu-sick", {"set": {"team": "cv"}}, "team=cv"),
     ("POST /nodes/{id}/engine-build", "gpu-sick", {"engine": "llamacpp", "build": "cpu"}, "build cpu"),
+    ("POST /nodes/cordon", None, BOTH, "cordoned gpu-held"),
+    ("POST /nodes/drain", None, BOTH, "draining gpu-held"),
+    ("POST /nodes/uninstall", None, {"nodes": ["gpu-sick"]}, "uninstalling node gpu-sick"),
+    ("POST /nodes/uncordon", None, BOTH, "uncordoned gpu-held"),
+    ("POST /nodes/labels", None, BOTH | {"set": {"team": "nlp"}}, "labelled gpu-held"),
+    ("POST /nodes/engine-build", None, BOTH | {"engine": "llamacpp", "build": "auto"}, "for gpu-held"),
     ("POST /facility/hold", None, {"domain": "rack:r3", "reason": "PDU"}, "held rack:r3: PDU"),
     ("POST /facility/release", None, {"domain": "rack:r3"}, "released rack:r3"),
     ("POST /apply", None, {"models": [REMOTE]}, "created model remote"),
@@ -84,7 +84,7 @@ CHANGES = [
     ("POST /apply", None, {"models": [CHAT], "may_interrupt": True, "stage": True}, "staging"),
     ("POST /rollback", None, {"model": "chat", "may_interrupt": True}, "rolled model chat back"),
     ("POST /scale", None, {"model": "chat", "replicas": 2}, "from 1 to 2"),
-    ("DELETE /models/{name}", "remote", None, "deleted model remote"),
+    ("DELETE /models/{model}", "remote", None, "deleted model remote"),
     ("POST /cache/prune", None, {}, "pruned the cache"),
     ("POST /cache/remove", None, {"ids": [STRAY_ID]}, "removed from the cache"),
     ("POST /slurm/lend", None, {"nodes": ["gpu-held"]}, "could not lend gpu-held"),
@@ -192,13 +192,17 @@ def trail(store, after=0):
         return events.find(db, EventQuery(after=after, limit=1000))
 
 
-def test_every_route_that_is_not_a_get_is_tried_here(state):
-    routes = {
+def changing_routes(app):
+    return {
         f"{method} {route.path.removeprefix('/api/v1').replace(':path', '')}"
-        for route in iter_route_contexts(Listener(state).app.routes)
+        for route in iter_route_contexts(app.routes)
         for method in (route.methods or set()) - {"GET", "HEAD"}
         if not route.path.startswith("/temporal/") and route.path != INFERENCE
     }
+
+
+def test_every_route_that_is_not_a_get_is_tried_here(state):
+    routes = {route.replace("/dry-run", "") for route in changing_routes(Listener(state).app)}
     assert routes == {each[0] for each in READS + CHANGES} | {f"POST /admin/{form}" for form in FORMS}
 
 
@@ -224,7 +228,12 @@ async def test_each_change_is_recorded_under_its_callers_name_or_does_not_happen
     async with listener.api("ada") as api:
         for route, parameter, body, words in CHANGES:
             method, path = route.split()
-            path = path.format(id=parameter, name=parameter, login=parameter)
+            has_dry_run = f"{method} /dry-run{path}" in changing_routes(listener.app)
+            path = path.format(id=parameter, name=parameter, login=parameter, model=parameter)
+            if has_dry_run:
+                before, tried = contents(store), await api.request(method, f"/dry-run{path}", json=body)
+                assert tried.is_success and contents(store) == before, f"the dry run of {route}: {tried.text}"
+                assert tried.json()["summary"] and not tried.json()["operations"], route
             answer, what = await recorded(store, route, partial(api.request, method, path, json=body))
             assert words in what, route
             made = answer.json() if isinstance(answer.json(), dict) else {}

@@ -113,7 +113,7 @@ async def test_overlapping_holds_and_a_cordon_survive_each_others_release_and_a_
     await facility.signal("release", {"domain": "pdu:p1"})
     await eventually(lambda: not owners(cluster)["local-1"], timeout=90)
     assert owners(cluster)["local-2"] == ["hold:pdu:p2", "operator"]
-    assert "local-2 stays out of service" in cluster.run("ctl", "facility", "release", "pdu:p2").stdout
+    assert "local-2 stays out of service" in cluster.run("ctl", "facility", "release", "pdu:p2").stderr
     assert owners(cluster) == {"local-1": [], "local-2": ["operator"], "local-3": []}
     assert "is not held" in cluster.run("ctl", "facility", "release", "pdu:p2", status=1).stderr
     cluster.run("ctl", "uncordon", "local-2")

@@ -244,7 +244,7 @@ def test_dry_runs_say_what_would_happen_and_change_nothing(cluster):
     for command, words in {
         "cordon n1": "n1 would be cordoned",
         "uncordon n2": "for hold:rack:r2",
-        "label n1 llmgw.io/rack=r2": "n1 would lie in rack:r2",
+        "label n1 llmgw.io/rack=r2": "n1 comes under hold:rack:r2",
         "scale chat 0": "stop",
         "facility release rack:r2": "Nothing",
         "keys allow --everyone --models caht": "did you mean",

@@ -1,4 +1,4 @@
-"""The Cluster and Node pages, and the choice of an engine's build."""
+"""The Cluster and Node pages."""
 
 import asyncio
 from typing import Any
@@ -9,22 +9,18 @@ from starlette.responses import RedirectResponse, Response
 
 from llmgw.api.backend import TheBackend, TheCluster
 from llmgw.api.dashboard import attention, overview
-from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action
 from llmgw.api.dashboard.history import latest
-from llmgw.api.dashboard.maintenance import NODES, chosen_nodes
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.dashboard.wording import url
 from llmgw.api.operations import with_activity
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control import operations
 from llmgw.control.attention.maintenance import is_over
-from llmgw.control.nodes import installs, membership
+from llmgw.control.nodes import membership
 from llmgw.proto.calls import install_ref
-from llmgw.proto.installs import BuildChosen, BuildRequest
 from llmgw.proto.names import BUILDS, ENGINES
 from llmgw.store import nodes as stored_nodes
 from llmgw.store import operations as stored_operations
-from llmgw.util.readable import few
 
 router = page_router()
 
@@ -78,28 +74,3 @@ async def node_page(id: str, request: Request, backend: TheBackend) -> Response:
     found = await cluster.store.read(read)
     found["installs"] = {name: await with_activity(backend, each) for name, each in found["installs"].items()}
     return render(request, "node.html", all_builds=BUILDS, **found)
-
-
-_BUILD = Dialog(
-    "Give {engine} the build {build}",
-    "Choose this build",
-    [NODES, Field("engine", kind="hidden"), Field("build", kind="hidden")],
-    about="A new build is installed beside the old one, and used once it has proved itself. "
-    "A failed install is tried again. `none` takes the engine out of use.",
-)
-
-
-@action(router, "/engine-build", "operator", _BUILD)
-async def choose_build(form: Form) -> Result:
-    ids, request = chosen_nodes(form), form.body(BuildRequest, "engine", "build")
-
-    def together(db: Connection) -> list[BuildChosen]:
-        return [installs.choose(db, form.cluster.config, form.caller.login, id, request) for id in ids]
-
-    warnings = []
-    for each in await form.cluster.store.write(together):
-        if each.view and each.view.state == "unsupported" and request.build not in ("auto", "none"):
-            warnings.append(f"The choice is stored, but {each.node} cannot have it: {each.view.detail}")
-        elif not each.connected:
-            warnings.append(f"{each.node} is not connected; it gets the build when it next connects.")
-    return Result(f"Chose the build {request.build} of {request.engine} for {few(ids)}.", (), warnings)

@@ -8,18 +8,18 @@ from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheBackend, TheCluster
-from llmgw.api.dashboard.forms import Dialog, Field, Form, Result, action, checked
 from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.operations import cancel_operation, get_operation, with_activity
+from llmgw.api.operations import get_operation, with_activity
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control import cancelling, events, operations
 from llmgw.control.models import model_status
 from llmgw.control.upgrades import requests as upgrades
+from llmgw.proto.actions.inputs import checked
 from llmgw.proto.calls import RECONCILE, replica_ref
 from llmgw.proto.events import EventQuery, EventView
 from llmgw.proto.maintenance import FACILITY
 from llmgw.proto.upgrades import UPGRADE
-from llmgw.proto.views import CancelRequest, OperationView
+from llmgw.proto.views import OperationView
 from llmgw.store import replicas
 
 router = page_router()
@@ -104,20 +104,6 @@ async def operation_page(id: str, request: Request, backend: TheBackend, caller:
         parts=[(part.shown_state, part) for part in operation.parts],
         temporal=backend.cluster.config.temporal_link,
     )
-
-
-_CANCEL = Dialog(
-    "Cancel {id}",
-    "Cancel the operation",
-    [Field("id", kind="hidden")],
-    about="A hold is released, a drain is uncordoned, a lend is taken back, and a replica stops.",
-)
-
-
-@action(router, "/cancel", "operator", _CANCEL)
-async def cancel(form: Form) -> Result:
-    cancelled = await cancel_operation(form.body(CancelRequest, "id"), form.cluster, form.caller)
-    return Result(f"{cancelled.outcome}.")
 
 
 @router.get("/events", dependencies=needs("viewer"))

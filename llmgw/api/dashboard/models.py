@@ -10,13 +10,13 @@ from starlette.responses import Response
 from llmgw.api.backend import TheBackend, TheCluster
 from llmgw.api.dashboard import charts
 from llmgw.api.dashboard.charts import PERIODS, POINTS, Period
-from llmgw.api.dashboard.forms import checked
 from llmgw.api.dashboard.history import latest
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.operations import get_operation
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.models import logs, model_status
 from llmgw.control.planning import insight
+from llmgw.proto.actions.inputs import checked
 from llmgw.proto.traffic import ModelTraffic
 from llmgw.proto.views import LogsRequest, ReplicaView
 from llmgw.store import demand, models, replica_logs, replicas, traffic

@@ -5,21 +5,20 @@ from starlette.responses import Response
 
 from llmgw.api.dashboard import (
     accounts,
-    deploy,
     fleet,
     history,
     keys,
-    maintenance,
     models,
     playground,
     restore,
     slurm,
 )
+from llmgw.api.dashboard.dialogs import catalog
 from llmgw.api.dashboard.pages import EDITION, STATIC
 from llmgw.util.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
-for part in (fleet, maintenance, models, deploy, playground, slurm, history, keys, accounts, restore):
+for part in (fleet, models, playground, slurm, history, keys, accounts, restore, catalog):
     router.include_router(part.router)
 
 

@@ -1,170 +1,115 @@
-"""What an operator can change: each action's fields, its request, and its dry run in words."""
+"""The actions that the console has keys for, filled in from the row under the cursor."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from llmgw.cli.client import segment
+from pydantic import BaseModel
+
 from llmgw.cli.console.fleet import Row, Tone
-from llmgw.cli.console.link import Json, Link
 from llmgw.cli.placement_text import where
+from llmgw.proto.actions import maintenance, models, slurm
+from llmgw.proto.actions.action import Action, Answer
+from llmgw.proto.actions.inputs import Input
+from llmgw.proto.insight import Move
 from llmgw.proto.names import LOCATION_PREFIX, LOCATIONS
 from llmgw.util.errors import BadInput
-from llmgw.util.readable import count, few, format_moment
+from llmgw.util.readable import format_moment
 
 Values = Mapping[str, str | bool]
 
 
 @dataclass(frozen=True)
-class Field:
-    name: str
-    value: str | bool = ""
-    hint: str = ""
+class Form:
+    """What a dialog asks for, and how that becomes its action's request."""
 
-
-def _given(values: Values) -> Json:
-    return {name: value for name, value in values.items() if value != ""}
-
-
-@dataclass(frozen=True)
-class Action:
+    action: Action[Any, Any]
     title: str
-    about: str
-    path: str
-    fields: tuple[Field, ...] = ()
-    body: Callable[[Values], Json] = _given
-    takes_dry_run: bool = False
-    """Otherwise its dry run has a route of its own."""
-
-    async def send(self, link: Link, values: Values, *, dry: bool) -> Json:
-        path, body = self.path, self.body(values)
-        if dry:
-            path, body = (path, body | {"dry_run": True}) if self.takes_dry_run else (f"/dry-run{path}", body)
-        answer: Json = await link.post(path, body)
-        return answer
+    fields: Sequence[Input]
+    values: Mapping[str, str]
+    """What the fields hold at first."""
+    request: Callable[[Values], BaseModel]
 
 
-_REASON = Field("reason", hint="shown to whoever wonders why")
-_GRACE = Field("grace", hint="such as 10m: then stop what has nowhere to go")
-_DEADLINE = Field("deadline", hint="such as 1h: then stop everything")
+def _form(action: Action[Any, Any], title: str, fixed: Mapping[str, str] = {}, **values: str) -> Form:
+    """It asks for each of the action's fields that is not `fixed`."""
+
+    def request(typed: Values) -> BaseModel:
+        parsed: BaseModel = action.parse({name: value or None for name, value in typed.items()} | dict(fixed))
+        return parsed
+
+    return Form(action, title, [each for each in action.fields if each.name not in fixed], values, request)
 
 
-def _of_node(row: Row, verb: str) -> str:
-    return f"/nodes/{segment(row.name)}/{verb}"
+def _of_node(action: Action[Any, Any]) -> Callable[[Row], Form]:
+    return lambda row: _form(action, f"{action.name.capitalize()} {row.name}", {"nodes": row.name})
 
 
-def _cordon(row: Row) -> Action:
-    about = "Nothing new is placed there. What runs there stays."
-    return Action(f"Cordon {row.name}", about, _of_node(row, "cordon"), (_REASON,))
-
-
-def _uncordon(row: Row) -> Action:
-    about = "Ends a cordon or a drain. Holds and other owners' claims stay."
-    return Action(f"Uncordon {row.name}", about, _of_node(row, "uncordon"))
-
-
-def _drain(row: Row) -> Action:
-    about, fields = (
-        "Moves its replicas away, and keeps it empty until it is uncordoned.",
-        (_REASON, _GRACE, _DEADLINE),
-    )
-    return Action(f"Drain {row.name}", about, _of_node(row, "drain"), fields, takes_dry_run=True)
-
-
-def _locate(row: Row) -> Action:
+def _locate(row: Row) -> Form:
     now = {kind: row.item["labels"].get(LOCATION_PREFIX + kind, "") for kind in LOCATIONS}
 
-    def body(values: Values) -> Json:
-        changed = {LOCATION_PREFIX + kind: value for kind, value in values.items() if value != now[kind]}
-        if not changed:
+    def request(typed: Values) -> BaseModel:
+        changes = [
+            f"{LOCATION_PREFIX}{kind}={value}" if value else f"{LOCATION_PREFIX}{kind}-"
+            for kind, value in typed.items()
+            if value != now[kind]
+        ]
+        if not changes:
             raise BadInput("change a field first")
-        return {"set": _given(changed), "remove": [key for key, value in changed.items() if not value]}
+        return maintenance.LABEL.parse({"nodes": row.name, **maintenance.label_changes(changes)})
 
-    fields = tuple(Field(kind, value, "two feeds are p1,p2" * (kind == "pdu")) for kind, value in now.items())
-    about = "An emptied field removes its label."
-    return Action(f"Set the location of {row.name}", about, _of_node(row, "labels"), fields, body)
+    fields = [Input(kind, hint="two feeds are p1,p2" if kind == "pdu" else "") for kind in LOCATIONS]
+    action = replace(maintenance.LABEL, about="An emptied field removes its label.")
+    return Form(action, f"Set the location of {row.name}", fields, now, request)
 
 
-def _hold(row: Row) -> Action:
+def _hold(row: Row) -> Form:
     racks = (each for each in row.item.get("domains", ()) if each.startswith("rack:"))
-    domain = Field(
-        "domain", row.name if row.kind == "domain" else next(racks, ""), "such as rack:r1 or pdu:p2"
+    return _form(
+        maintenance.HOLD, "Hold a domain", domain=row.name if row.kind == "domain" else next(racks, "")
     )
-    fields = (domain, _REASON, Field("drain", False, "also move its replicas away"), _GRACE, _DEADLINE)
-    about = "Nothing new is placed there until it is released."
-    return Action("Hold a domain", about, "/facility/hold", fields, takes_dry_run=True)
 
 
-def _release(row: Row) -> Action:
-    about = "Ends the hold. Other claims on its nodes stay."
-    return Action(f"Release {row.name}", about, "/facility/release", body=lambda _: {"domain": row.name})
+def _nodes(row: Row) -> str:
+    return " ".join(row.item["nodes"]) if row.kind == "schedule" else row.name
 
 
-def _nodes_of(row: Row) -> Field:
-    return Field("nodes", " ".join(row.item["nodes"]) if row.kind == "schedule" else row.name, "one or more")
-
-
-def _with_nodes(values: Values) -> Json:
-    return _given(values) | {"nodes": str(values["nodes"]).replace(",", " ").split()}
-
-
-def _lend(row: Row) -> Action:
-    fields = (_nodes_of(row), Field("force", False, "even below a model's keep_serving"), _GRACE, _DEADLINE)
-    about = "Moves their replicas away, and then lets Slurm use them."
-    return Action("Lend to Slurm", about, "/slurm/lend", fields, _with_nodes, takes_dry_run=True)
-
-
-def _reclaim(row: Row) -> Action:
-    fields = (_nodes_of(row), Field("deadline", hint="such as 1h: then requeue the jobs that are left"))
-    about = "Slurm starts nothing more there. Each comes back after its last job."
-    return Action("Reclaim from Slurm", about, "/slurm/reclaim", fields, _with_nodes)
-
-
-def _scale(row: Row) -> Action:
+def _scale(row: Row) -> Form:
     model = row.item.get("model", row.name)
-
-    def body(values: Values) -> Json:
-        if not ((number := str(values["replicas"])).isascii() and number.isdigit()):
-            raise BadInput("replicas must be a whole number, 0 or more")
-        return {"model": model, "replicas": int(number)}
-
-    fields = (Field("replicas", str(row.item.get("replicas", ""))),)
-    return Action(f"Scale {model}", "Sets a fixed number of replicas.", "/scale", fields, body)
+    return _form(models.SCALE, f"Scale {model}", {"model": model}, replicas=str(row.item.get("replicas", "")))
 
 
-ACTIONS: dict[str, tuple[str, Callable[[Row], Action]]] = {
-    "c": ("cordon", _cordon),
-    "u": ("uncordon", _uncordon),
-    "d": ("drain", _drain),
+ACTIONS: dict[str, tuple[str, Callable[[Row], Form]]] = {
+    "c": ("cordon", _of_node(maintenance.CORDON)),
+    "u": ("uncordon", _of_node(maintenance.UNCORDON)),
+    "d": ("drain", _of_node(maintenance.DRAIN)),
     "e": ("location", _locate),
     "h": ("hold", _hold),
-    "x": ("release", _release),
-    "l": ("lend", _lend),
-    "r": ("reclaim", _reclaim),
+    "x": ("release", lambda row: _form(maintenance.RELEASE, f"Release {row.name}", {"domain": row.name})),
+    "l": ("lend", lambda row: _form(slurm.LEND, "Lend to Slurm", nodes=_nodes(row))),
+    "r": ("reclaim", lambda row: _form(slurm.RECLAIM, "Reclaim from Slurm", nodes=_nodes(row))),
     "s": ("scale", _scale),
 }
 
 
-def _move(move: Json) -> tuple[Tone, str]:
-    words = f"{move['action']} {move['replica'] or move['model']}"
-    words += f" from {where(move['leaves'])}" * bool(move["leaves"])
-    words += f" {'to' if move['leaves'] else 'on'} {where(move['goes_to'])}" * bool(move["goes_to"])
-    words += f", stopped at {format_moment(move['at'])}" if move["at"] else ""
-    harms = move["at"] or move["action"] in ("stop", "unplaced", "blocked")
-    return "warn" if harms else "", f"{words}: {move['reason']}"
+def _move(move: Move) -> tuple[Tone, str]:
+    words = f"{move.action} {move.replica or move.model}"
+    if move.leaves:
+        words += f" from {where(map(dict, move.leaves))}"
+    if move.goes_to:
+        words += f" {'to' if move.leaves else 'on'} {where(map(dict, move.goes_to))}"
+    if move.at:
+        words += f", stopped at {format_moment(move.at)}"
+    harms = move.at or move.action in ("stop", "unplaced", "blocked")
+    return "warn" if harms else "", f"{words}: {move.reason}"
 
 
-def refusals(answer: Json) -> list[str]:
-    return [f"{node} is not lent: {why}" for node, why in answer.get("refused", {}).items()]
-
-
-def forecast(answer: Json) -> Iterator[tuple[Tone, str]]:
+def forecast(answer: Answer[Any]) -> Iterator[tuple[Tone, str]]:
     """Harm comes first, since a long list scrolls."""
-    yield from (("bad", each) for each in refusals(answer))
-    if nodes := answer.get("nodes") or answer.get("lent"):
-        yield "", f"Covers {count(len(nodes), 'node')}: {few(nodes, 6)}"
-    yield from (("", note) for note in answer.get("notes", ()))
-    if answer.get("deadline"):
-        yield "warn", f"Whatever is left at {format_moment(answer['deadline'])} is stopped."
-    yield from sorted(map(_move, answer["moves"]), key=lambda each: not each[0])
-    if not answer["moves"]:
+    yield from (("bad", each) for each in answer.refusals)
+    yield "", answer.summary
+    yield from (("warn", each) for each in answer.warnings)
+    yield from (("", each) for each in answer.notes)
+    yield from sorted(map(_move, answer.moves or ()), key=lambda each: not each[0])
+    if not answer.moves:
         yield "", "No replica would move."

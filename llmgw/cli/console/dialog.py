@@ -11,13 +11,15 @@ from textual.screen import ModalScreen
 from textual.widgets import Checkbox, Input, Static
 
 from llmgw.cli.console import text
-from llmgw.cli.console.actions import Action, Values, forecast, refusals
+from llmgw.cli.console.actions import Form, Values, forecast
 from llmgw.cli.console.link import Link
 from llmgw.cli.output import one_line, sanitize
 from llmgw.util.errors import LlmgwError
 
 
 class Dialog(ModalScreen[None]):
+    """Asks for an action's fields, shows its dry run, and sends it once that is confirmed."""
+
     DEFAULT_CSS = """
     Dialog { align: center middle; }
     Dialog > Vertical { width: 100; max-width: 100%; height: 22; max-height: 100%; padding: 0 1;
@@ -39,30 +41,33 @@ class Dialog(ModalScreen[None]):
         Binding("up", "app.focus_previous"),
     ]
 
-    def __init__(self, link: Link, action: Action) -> None:
+    def __init__(self, link: Link, form: Form) -> None:
         super().__init__()
-        self._link, self._action = link, action
+        self._link, self._form = link, form
         self._shown: Values | None = None
         self._sending = False
 
     def compose(self) -> ComposeResult:
         with Vertical():
-            yield Static(Text(one_line(self._action.title), "bold"))
-            yield Static(text.line(self._action.about, "quiet"), id="about")
-            for each in self._action.fields:
+            yield Static(Text(one_line(self._form.title), "bold"))
+            yield Static(
+                text.prose([f"{self._form.action.summary} {self._form.action.about}"], "quiet"), id="about"
+            )
+            for each in self._form.fields:
                 with Horizontal():
                     yield Static(each.name.capitalize(), classes="name")
-                    if isinstance(each.value, bool):
-                        yield Checkbox(f"{each.hint} (space)", each.value, id=each.name, compact=True)
+                    if each.kind == "check":
+                        yield Checkbox(f"{each.label} (space)", id=each.name, compact=True)
                     else:
-                        yield Input(one_line(each.value), each.hint, id=each.name, compact=True)
+                        value = one_line(self._form.values.get(each.name, ""))
+                        yield Input(value, each.hint, id=each.name, compact=True)
             with VerticalScroll():
                 yield Static(id="result")
             yield Static(id="keys")
 
     def on_mount(self) -> None:
         self._say(Text())
-        if not self._action.fields:
+        if not self._form.fields:
             self.action_try()
 
     def _values(self) -> Values:
@@ -89,7 +94,7 @@ class Dialog(ModalScreen[None]):
 
     async def _try(self, values: Values) -> None:
         try:
-            answer = await self._action.send(self._link, values, dry=True)
+            answer = await self._link.perform(self._form.action, self._form.request(values), dry=True)
         except LlmgwError as error:
             self._say(text.prose([error], "bad"))
             return
@@ -97,10 +102,9 @@ class Dialog(ModalScreen[None]):
             self._say(Text())
             return
         lines = [text.prose([words], tone) for tone, words in forecast(answer)]
-        possible = answer.get("lent") != []
         heading = Text("Dry run; nothing has changed yet.", "bold")
-        self._say(Text("\n").join([heading, *lines]), values if possible else None)
-        if possible:
+        self._say(Text("\n").join([heading, *lines]), values if answer.changes else None)
+        if answer.changes:
             self.query_one(VerticalScroll).focus()
 
     def action_confirm(self) -> None:
@@ -111,9 +115,9 @@ class Dialog(ModalScreen[None]):
             self.app.run_worker(self._confirm(values))
 
     async def _confirm(self, values: Values) -> None:
-        app, title = self.app, one_line(self._action.title)
+        app, title = self.app, one_line(self._form.title)
         try:
-            answer = await self._action.send(self._link, values, dry=False)
+            answer = await self._link.perform(self._form.action, self._form.request(values), dry=False)
         except LlmgwError as error:
             self._sending = False
             if self.is_active:
@@ -121,9 +125,9 @@ class Dialog(ModalScreen[None]):
             else:
                 app.notify(sanitize(f"{title}: {error}"), severity="error", timeout=60, markup=False)
             return
-        if refused := refusals(answer):
-            app.notify(sanitize("\n".join(refused)), severity="error", timeout=60, markup=False)
-        if answer.get("lent") != []:
+        if answer.refusals:
+            app.notify(sanitize("\n".join(answer.refusals)), severity="error", timeout=60, markup=False)
+        if answer.changes:
             app.notify(f"{title}: accepted", timeout=3, markup=False)
         await app.run_action("look")
         if self.is_active:

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from llmgw.cli.client import Admin
+from llmgw.proto.actions.action import Action, Answer
 from llmgw.util.errors import LlmgwError
 from llmgw.util.tasks import off_loop
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 
@@ -28,7 +32,10 @@ class Link:
     async def post(self, path: str, body: Json) -> Any:
         return await off_loop(lambda: self._call(lambda admin: admin.post(path, body)))
 
-    def _call(self, call: Callable[[Admin], Any]) -> Any:
+    async def perform(self, action: Action[Any, T], request: BaseModel, *, dry: bool) -> Answer[T]:
+        return await off_loop(lambda: self._call(lambda admin: admin.perform(action, request, dry=dry)))
+
+    def _call(self, call: Callable[[Admin], T]) -> T:
         try:
             return call(self._admin)
         except LlmgwError:

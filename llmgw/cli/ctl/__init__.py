@@ -12,8 +12,8 @@ from llmgw.cli.ctl import (
     events,
     facility,
     keys,
+    labels,
     logs,
-    maintenance,
     models,
     nodes,
     operations,
@@ -24,28 +24,24 @@ from llmgw.cli.ctl import (
     tokens,
     usage,
 )
+from llmgw.cli.ctl.declared import group
 
-app = typer.Typer(help="See and change a running cluster.", no_args_is_help=True, callback=pass_down)
+app = typer.Typer(
+    cls=group(), help="See and change a running cluster.", no_args_is_help=True, callback=pass_down
+)
 app.command()(status.status)
 app.command()(nodes.nodes)
-app.command()(maintenance.cordon)
-app.command()(maintenance.uncordon)
-app.command()(maintenance.drain)
-app.command()(maintenance.label)
+app.command()(labels.label)
 app.command()(engines.engine_build)
 app.add_typer(facility.app, name="facility")
 app.command()(models.models)
 app.command()(replicas.replicas)
 app.command()(models.apply)
-app.command()(models.scale)
-app.command()(models.rollback)
-app.command()(models.delete)
 app.command()(placement.explain_placement)
 app.command()(placement.headroom)
 app.command()(placement.export)
 app.command()(logs.logs)
 app.command()(operations.operations)
-app.command()(operations.cancel)
 app.command()(events.events)
 app.command()(usage.usage)
 app.command()(dashboard.dashboard)

@@ -2,17 +2,23 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from llmgw.cli.client import connect, segment
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
+from llmgw.cli.config import pass_down
+from llmgw.cli.ctl.declared import group
 from llmgw.cli.output import one_line, show, show_json, show_table
 from llmgw.cli.passwords import ask_secret
+from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 
-app = typer.Typer(help="Accounts, their passwords and ssh keys.", no_args_is_help=True, callback=pass_down)
+app = typer.Typer(
+    cls=group("accounts"),
+    help="Accounts, their passwords and ssh keys.",
+    no_args_is_help=True,
+    callback=pass_down,
+)
 
 LoginArgument = Annotated[str, typer.Argument(metavar="LOGIN", help="Also the name of the Linux user.")]
 NameOption = Annotated[str | None, typer.Option("--name", help="The person's full name.")]
@@ -53,17 +59,10 @@ def _read_keys(files: list[Path] | None) -> list[str] | None:
     return ssh_keys.distinct(keys)
 
 
-def _show(account: dict[str, Any], what: str, as_json: bool) -> None:
-    if as_json:
-        show_json(account)
-        return
-    count = len(account["ssh_keys"])
-    keys = f"{count or 'no'} ssh key{'' if count == 1 else 's'}"
-    show(f"{account['login']}: {what} (role {account['role']}, uid {account['uid']}, {keys})")
-
-
 @app.command()
+@command(dry_run=True)
 def add(
+    session: Session,
     login: LoginArgument,
     name: NameOption = None,
     email: EmailOption = None,
@@ -73,117 +72,81 @@ def add(
         bool,
         typer.Option("--same-person", help="Give a removed login back to its holder, with files and usage."),
     ] = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Add an account."""
-    body: dict[str, object] = {"login": login, "name": name, "email": email, "role": role}
-    body |= {"ssh_keys": _read_keys(ssh_key), "same_person": same_person}
-    _show(connect(config, admin, token_file).post("/accounts", body), "added", as_json)
+    from llmgw.proto.actions.access import ADD_ACCOUNT
+
+    profile = {"name": name, "email": email, "role": role}
+    session.run(ADD_ACCOUNT, login=login, ssh_keys=_read_keys(ssh_key), same_person=same_person, **profile)
 
 
 @app.command("set")
+@command(dry_run=True)
 def change(
+    session: Session,
     login: LoginArgument,
     name: NameOption = None,
     email: EmailOption = None,
     role: RoleOption = None,
     ssh_key: KeysOption = None,
     no_ssh_keys: Annotated[bool, typer.Option("--no-ssh-keys", help="Take away every key.")] = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Change what is given, and keep the rest. Anyone may change their own ssh keys."""
+    from llmgw.proto.actions.access import CHANGE_ACCOUNT, SET_OWN_SSH_KEYS
+
     if ssh_key and no_ssh_keys:
         raise BadInput("give either --ssh-key or --no-ssh-keys")
-    body = {
-        "name": name,
-        "email": email,
-        "role": role,
-        "ssh_keys": [] if no_ssh_keys else _read_keys(ssh_key),
-    }
-    client = connect(config, admin, token_file)
-    only_keys = body["ssh_keys"] is not None and (name, email, role) == (None, None, None)
-    if only_keys and client.get("/me")["login"] == login:
-        account = client.post("/me/ssh-keys", {"ssh_keys": body["ssh_keys"]})
+    ssh_keys = [] if no_ssh_keys else _read_keys(ssh_key)
+    only_keys = ssh_keys is not None and (name, email, role) == (None, None, None)
+    if only_keys and session.client.get("/me")["login"] == login:
+        session.run(SET_OWN_SSH_KEYS, ssh_keys=ssh_keys)
     else:
-        account = client.post(f"/accounts/{segment(login)}", body)
-    _show(account, "changed", as_json)
+        session.run(CHANGE_ACCOUNT, login=login, name=name, email=email, role=role, ssh_keys=ssh_keys)
 
 
 @app.command()
+@command()
 def password(
+    session: Session,
     login: Annotated[str | None, typer.Argument(metavar="[LOGIN]", help="Default: your own account.")] = None,
     remove: Annotated[bool, typer.Option("--remove", help="Take the password away.")] = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Set a password, and end the account's sessions. It is asked for, or read from standard input."""
-    client = connect(config, admin, token_file)
-    me = client.get("/me")
+    from llmgw.proto.actions.access import CHANGE_OWN_PASSWORD, REMOVE_PASSWORD, SET_PASSWORD
+
+    me = session.client.get("/me")
     if login is None and me["account"] is None:
         raise BadInput(
             "the admin token has no password; name an account: `llmgw ctl accounts password LOGIN`"
         )
     login = login or me["login"]
     if remove:
-        account = client.delete(f"/passwords/{segment(login)}")
+        session.run(REMOVE_PASSWORD, login=login)
     elif me["account"] and login == me["login"]:
         current = ask_secret("Current password") if me["account"]["has_password"] else ""
         new = ask_secret("New password", twice=True)
-        account = client.post("/me/password", {"current": current, "password": new})
+        session.run(CHANGE_OWN_PASSWORD, current=current, password=new)
     else:
         new = ask_secret(f"New password for {one_line(login)}", twice=True)
-        account = client.post(f"/passwords/{segment(login)}", {"password": new})
-    _show(account, "password removed" if remove else "password set", as_json)
+        session.run(SET_PASSWORD, login=login, password=new)
 
 
-@app.command("sign-out")
-def sign_out(
-    login: Annotated[str, typer.Argument(metavar="LOGIN", help="An account, or admin for the admin token.")],
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
-    """End an account's browser sessions and unused links."""
-    ended = connect(config, admin, token_file).delete(f"/sessions/{segment(login)}")
-    if as_json:
-        show_json(ended)
-    else:
-        show(f"{ended['login']}: ended {ended['sessions']} session{'' if ended['sessions'] == 1 else 's'}")
-
-
-def whoami(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def whoami(session: Session) -> None:
     """Show the name and role under which commands run."""
-    me = connect(config, admin, token_file).get("/me")
-    if as_json:
+    me = session.client.get("/me")
+    if session.as_json:
         show_json(me)
     else:
         show(f"{me['login']} (role {me['role']}{'' if me['account'] else ', by the admin token'})")
 
 
 @app.command("list")
-def list_accounts(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def list_accounts(session: Session) -> None:
     """List the accounts."""
-    found = connect(config, admin, token_file).get("/accounts")
-    if as_json:
+    found = session.client.get("/accounts")
+    if session.as_json:
         show_json(found)
         return
     show_table(
@@ -202,19 +165,3 @@ def list_accounts(
         ),
         empty="No accounts; add one with `llmgw ctl accounts add LOGIN`.",
     )
-
-
-@app.command()
-def remove(
-    login: LoginArgument,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
-    """Remove an account. Its tokens and keys are revoked, its Linux user is locked, and its files stay."""
-    account = connect(config, admin, token_file).delete(f"/accounts/{segment(login)}")
-    if as_json:
-        show_json(account)
-    else:
-        show(one_line(f"{account['login']}: removed; its files stay"))

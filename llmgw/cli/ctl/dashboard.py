@@ -1,17 +1,16 @@
 """Signing a browser in."""
 
-import time
 from typing import Annotated
 
 import typer
 
-from llmgw.cli.client import connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.output import say, show, show_json
-from llmgw.util.readable import format_duration
+from llmgw.cli.session import Session, command
 
 
+@command()
 def dashboard(
+    session: Session,
     account: Annotated[
         str | None,
         typer.Option(
@@ -20,17 +19,14 @@ def dashboard(
             help="Sign in this account instead, for an admin who invites someone.",
         ),
     ] = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Print a link that signs a browser in, once, under your name and role."""
-    client = connect(config, admin, token_file)
-    link = client.post("/sign-in-links", {"account": account} if account else {})
-    url = client.base_url + link["path"]
-    if as_json:
-        show_json({"url": url, **link})
-        return
-    show(url)
-    say(f"The link works once, within {format_duration(max(0, round(link['expires_at'] - time.time())))}.")
+    from llmgw.proto.actions.access import CREATE_SIGN_IN_LINK
+
+    answer = session.send(CREATE_SIGN_IN_LINK, CREATE_SIGN_IN_LINK.parse({"account": account or None}))
+    url = session.client.base_url + answer.result.path
+    if session.as_json:
+        show_json({"url": url, **answer.result.model_dump()})
+    else:
+        show(url)
+        say(answer.summary)

@@ -4,16 +4,16 @@ from typing import Annotated
 
 import typer
 
-from llmgw.cli.client import connect, segment
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
-from llmgw.cli.ctl.maintenance import NodeArgument
 from llmgw.cli.follow import wait_for
 from llmgw.cli.output import one_line, say, show, show_json
+from llmgw.cli.session import Session, command
 from llmgw.util.errors import Refused
 
 
+@command(dry_run=True, follows=True)
 def engine_build(
-    node: NodeArgument,
+    session: Session,
+    nodes: Annotated[list[str], typer.Argument(metavar="NODE...", help="Names, or a host list.")],
     engine: Annotated[str, typer.Argument(metavar="ENGINE", help="llamacpp, vllm or sglang.")],
     build: Annotated[
         str,
@@ -22,30 +22,39 @@ def engine_build(
             help="auto or none; for vllm also cu13 or cu129; for llamacpp also cuda130, cuda129 or cpu.",
         ),
     ],
-    as_json: JsonOption = False,
-    plain: PlainOption = False,
-    no_wait: NoWaitOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
-    """Choose which build of an engine a node has. It also tries a failed install again."""
-    client = connect(config, admin, token_file)
-    chosen = client.post(f"/nodes/{segment(node)}/engine-build", {"engine": engine, "build": build})
-    if chosen["operation"]:
-        if not chosen["connected"]:
-            say(f"{node} is not connected; it gets the build when it next connects.")
-        wait_for(client, [chosen["operation"]], plain=plain, no_wait=no_wait or not chosen["connected"])
-        for each in client.get("/nodes"):
-            if each["id"] == node:
-                chosen["view"] = each["engines"].get(chosen["engine"])
-    view = chosen["view"] or {"state": "not wanted", "detail": "", "version": None, "choice": "auto"}
-    words = f"{chosen['engine']} on {node} is {view['state']}"
-    words += f": {view['detail']}" if view["detail"] else ""
-    words += f" ({view['version']} {view['build'] or 'build'} is in use)" if view["version"] else ""
-    if as_json:
-        show_json(chosen)
-    if view["state"] == "unsupported" and view["choice"] not in ("auto", "none"):
-        raise Refused(f"the choice is stored, but {words}")
-    if not as_json:
-        show(one_line(words))
+    """Choose which build of an engine nodes have. It also tries a failed install again."""
+    from llmgw.proto.actions.nodes import CHOOSE_BUILD
+    from llmgw.proto.views import EngineView
+
+    request = CHOOSE_BUILD.parse({"nodes": nodes, "engine": engine, "build": build}, as_flags=True)
+    answer = session.send(CHOOSE_BUILD, request)
+    if session.dry_run:
+        session.report(CHOOSE_BUILD, answer)
+        return
+    for warning in answer.warnings:
+        say(one_line(warning))
+    wait_for(session.client, answer.operations, plain=session.plain, no_wait=session.no_wait)
+    chosen = list(answer.result)
+    if answer.operations:
+        now = {node["id"]: node["engines"].get(chosen[0].engine) for node in session.client.get("/nodes")}
+        views = {id: EngineView.model_validate(view) for id, view in now.items() if view}
+        chosen = [each.model_copy(update={"view": views.get(each.node)}) for each in chosen]
+    if session.as_json:
+        show_json(session.json_of(CHOOSE_BUILD, answer.model_copy(update={"result": chosen})))
+    unusable = []
+    for each in chosen:
+        view, words = (
+            each.view,
+            f"{each.engine} on {each.node} is {each.view.state if each.view else 'not wanted'}",
+        )
+        if view and view.detail:
+            words += f": {view.detail}"
+        if view and view.version:
+            words += f" ({view.version} {view.build or 'build'} is in use)"
+        if view and view.state == "unsupported" and view.choice not in ("auto", "none"):
+            unusable.append(one_line(f"the choice is stored, but {words}"))
+        elif not session.as_json:
+            show(one_line(words))
+    if unusable:
+        raise Refused("\n".join(unusable))

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
-from llmgw.cli.client import Admin, connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
+from llmgw.cli.client import Admin
 from llmgw.cli.moments import moment
 from llmgw.cli.output import one_line, say, show, show_json
+from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput, Unavailable
 
 POLL = 1.0
@@ -67,7 +67,9 @@ def _show(event: Event, as_json: bool) -> None:
     show(_line(event["id"], when, event["author"], event["what"]))
 
 
+@command()
 def events(
+    session: Session,
     node: Annotated[str | None, typer.Option(help="Only what concerns this node.")] = None,
     model: Annotated[str | None, typer.Option(help="Only what concerns this model.")] = None,
     actor: Annotated[str | None, typer.Option(metavar="LOGIN", help="Only what this account did.")] = None,
@@ -83,10 +85,6 @@ def events(
         int | None, typer.Option(metavar="ID", min=0, help="Only older than this event.")
     ] = None,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until Ctrl-C.")] = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Show who changed what, and what happened by itself. Oldest first."""
     if follow and (until is not None or before is not None):
@@ -95,20 +93,20 @@ def events(
         )
     query: dict[str, Any] = {"node": node, "model": model, "author": actor, "kind": kind, "before": before}
     query |= {"since": moment("--since", since), "until": moment("--until", until)}
-    client = connect(config, admin, token_file)
+    client = session.client
     found = _newest(client, query, limit + 1)
     more, found = len(found) > limit, found[-limit:]
-    if as_json and not follow:
+    if session.as_json and not follow:
         show_json(found)
     elif found or follow:
-        if not as_json:
+        if not session.as_json:
             show(_line("ID", f"TIME ({time.strftime('%Z')})", "ACTOR", "WHAT"))
         for event in found:
-            _show(event, as_json)
+            _show(event, session.as_json)
     else:
         say("No events match." if any(value is not None for value in query.values()) else "No events yet.")
     if follow:
         for event in _later(client, query, found[-1]["id"] if found else 0):
-            _show(event, as_json)
+            _show(event, session.as_json)
     elif more:
         say(f"There are older events; add --before {found[0]['id']} for the next page.")

@@ -8,10 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli import revoking
-from llmgw.cli.client import connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
-from llmgw.cli.ctl.moves import DryRunOption, try_out
-from llmgw.cli.output import ago, one_line, say, show, show_json, show_table
+from llmgw.cli.config import pass_down
+from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_duration
 
@@ -30,13 +29,10 @@ _LIMITS = ["MODELS", "RPM", "TPM", "CONCURRENT"]
 
 
 def _names(given: list[str] | None) -> list[str] | None:
-    names = list(
-        dict.fromkeys(name.strip() for each in given or () for name in each.split(",") if name.strip())
-    )
     # An unset variable in a script must not make a key for everything.
-    if given and not names:
+    if given and not "".join(given).replace(",", "").strip():
         raise BadInput("--models names no model; write --models A,B, or leave it out to allow all")
-    return names or None
+    return given or None
 
 
 def _life(text: str | None, *, dates: bool) -> float | None:
@@ -51,7 +47,8 @@ def _life(text: str | None, *, dates: bool) -> float | None:
         with suppress(ValueError, OverflowError, OSError):
             life = datetime.fromisoformat(text).timestamp() - time.time() if dates else None
         if life is None:
-            raise BadInput(f"--expires: {error}" + ", or a date such as 2030-03-01" * dates) from None
+            or_date = ", or a date such as 2030-03-01" if dates else ""
+            raise BadInput(f"--expires: {error}{or_date}") from None
     if life is None or life <= 0:
         raise BadInput(f"--expires: {text!r} is not in the future")
     return life
@@ -63,7 +60,9 @@ def _limits(item: dict[str, Any]) -> list[object]:
 
 
 @app.command()
+@command()
 def create(
+    session: Session,
     name: KeyArgument,
     account: AccountOption = None,
     models: ModelsOption = None,
@@ -71,24 +70,19 @@ def create(
     tpm: TpmOption = None,
     concurrent: ConcurrentOption = None,
     expires: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 90d, or 2030-03-01.")] = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Make a key and print it, this once."""
-    request = {"name": name, "account": account, "models": _names(models), "rpm": rpm, "tpm": tpm}
-    request |= {"concurrent": concurrent}
-    made = connect(config, admin, token_file).post(
-        "/keys", {**request, "expires": _life(expires, dates=True)}
+    from llmgw.proto.actions.access import CREATE_KEY
+
+    rates = {"rpm": rpm, "tpm": tpm, "concurrent": concurrent}
+    session.run(
+        CREATE_KEY,
+        name=name,
+        account=account,
+        models=_names(models),
+        expires=_life(expires, dates=True),
+        **rates,
     )
-    for note in made["notes"]:
-        say(one_line(note))
-    if as_json:
-        show_json(made)
-        return
-    show(made["key"])
-    say("Keep this key: only its hash is stored, so it cannot be shown again.")
 
 
 def _state(key: dict[str, Any]) -> str:
@@ -100,16 +94,14 @@ def _state(key: dict[str, Any]) -> str:
 
 
 @app.command("list")
+@command()
 def list_keys(
+    session: Session,
     account: AccountOption = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """List the keys."""
-    found = connect(config, admin, token_file).get("/keys", account=account)
-    if as_json:
+    found = session.client.get("/keys", account=account)
+    if session.as_json:
         show_json(found)
         return
     show_table(
@@ -120,24 +112,19 @@ def list_keys(
 
 
 @app.command(context_settings=revoking.SETTINGS)
+@command(dry_run=True)
 def revoke(
+    session: Session,
     which: Annotated[
         list[str],
         typer.Argument(metavar="NAME|PREFIX|KEY", help="One key. `-` reads it from standard input."),
     ],
     account: AccountOption = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Make the gateway refuse a key from now on."""
-    request = {"which": revoking.one_of(which), "account": account}
-    key = connect(config, admin, token_file).post("/keys/revoke", request)
-    if as_json:
-        show_json(key)
-    else:
-        show(one_line(f"{key['name']}: revoked"))
+    from llmgw.proto.actions.access import REVOKE_ANY_KEY
+
+    session.run(REVOKE_ANY_KEY, which=revoking.one_of(which), account=account)
 
 
 def _show_allowances(found: list[dict[str, Any]]) -> None:
@@ -157,7 +144,9 @@ def _show_allowances(found: list[dict[str, Any]]) -> None:
 
 
 @app.command()
+@command(dry_run=True)
 def allow(
+    session: Session,
     login: Annotated[str | None, typer.Argument(metavar="[LOGIN]", help="The account.")] = None,
     everyone: Annotated[
         bool, typer.Option("--everyone", help="Each account that has no allowance of its own.")
@@ -168,41 +157,19 @@ def allow(
     tpm: TpmOption = None,
     concurrent: ConcurrentOption = None,
     expires: Annotated[str | None, typer.Option(metavar="D", help="A key's longest life, as 90d.")] = None,
-    dry_run: DryRunOption = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Let an account make keys of its own, each up to these limits. Replaces its earlier allowance."""
+    from llmgw.proto.actions.access import SET_ALLOWANCE
+
     if everyone == (login is not None):
         raise BadInput("give either a LOGIN or --everyone")
-    request = {
-        "account": "*" if everyone else login,
-        "keys": keys,
-        "models": _names(models),
-        "rpm": rpm,
-        "tpm": tpm,
-        "concurrent": concurrent,
-        "expires": _life(expires, dates=False),
-    }
-    client = connect(config, admin, token_file)
-    if dry_run:
-        try_out(client, "/key-allowances", request, as_json=as_json)
-        return
-    allowance = client.post("/key-allowances", request)
-    if as_json:
-        show_json(allowance)
-    else:
-        _show_allowances([allowance])
+    rates = {"rpm": rpm, "tpm": tpm, "concurrent": concurrent}
+    account, life = "*" if everyone else login, _life(expires, dates=False)
+    session.run(SET_ALLOWANCE, account=account, keys=keys, models=_names(models), expires=life, **rates)
 
 
 @app.command()
-def allowances(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def allowances(session: Session) -> None:
     """List what accounts may give the keys that they make."""
-    (show_json if as_json else _show_allowances)(connect(config, admin, token_file).get("/key-allowances"))
+    session.show(session.client.get("/key-allowances"), _show_allowances)

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from llmgw.cli.client import Admin, connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
+from llmgw.cli.client import Admin
 from llmgw.cli.output import one_line, sanitize, say, show, show_json
+from llmgw.cli.session import Session, command
 from llmgw.util.errors import Unavailable
 
 POLL = 0.5
@@ -70,29 +70,27 @@ def _next(client: Admin, target: str, offsets: dict[str, int]) -> Any:
             told = True
 
 
+@command()
 def logs(
+    session: Session,
     target: Annotated[
         str, typer.Argument(metavar="MODEL|REPLICA", help="A model stands for all its replicas.")
     ],
     keep_reading: Annotated[bool, typer.Option("-f", "--follow", help="Go on until Ctrl-C.")] = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Show the end of the engines' logs, and all that is kept of a failed replica's."""
-    client = connect(config, admin, token_file)
+    client = session.client
     chunks = client.post("/logs", {"target": target, "offsets": {}})
     lines = _Lines(target)
     if not chunks:
         say(f"{target} has no replica, so there is no log yet.")
     if keep_reading:
         try:
-            _keep_reading(client, target, chunks, None if as_json else lines)
+            _keep_reading(client, target, chunks, None if session.as_json else lines)
         finally:
             lines.finish()
         return
-    if as_json:
+    if session.as_json:
         show_json(chunks)
     else:
         for chunk in chunks:

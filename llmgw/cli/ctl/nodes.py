@@ -6,9 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli.backup import mention_restore
-from llmgw.cli.client import connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.session import Session, command
 from llmgw.util.readable import format_size
 
 
@@ -45,20 +44,18 @@ def _row(node: dict[str, Any]) -> list[object]:
     ]
 
 
+@command()
 def nodes(
+    session: Session,
     domain: Annotated[
         str | None, typer.Option(metavar="KIND:NAME", help="Only those in, say, rack:r1.")
     ] = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """List the nodes."""
-    server = connect(config, admin, token_file)
+    server = session.client
     found = server.get("/nodes", domain=domain)
     mention_restore(server)
-    if as_json:
+    if session.as_json:
         show_json(found)
         return
     show_table(

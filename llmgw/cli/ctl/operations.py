@@ -4,10 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from llmgw.cli.client import connect, segment
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
+from llmgw.cli.client import segment
 from llmgw.cli.follow import amount, flatten, follow, refuse_failed, shown_state
-from llmgw.cli.output import ago, one_line, show, show_json, show_table
+from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.session import Session, command
 
 
 def _row(depth: int, view: dict[str, Any]) -> list[object]:
@@ -17,46 +17,27 @@ def _row(depth: int, view: dict[str, Any]) -> list[object]:
     return ["> " * depth + view["id"], shown_state(view), ago(view["started_at"]), view["author"], step]
 
 
+@command(follows=True)
 def operations(
-    operation: Annotated[str | None, typer.Argument(metavar="[ID]", help="Follow this one.")] = None,
-    as_json: JsonOption = False,
-    plain: PlainOption = False,
-    no_wait: NoWaitOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
+    session: Session,
+    operation: Annotated[str | None, typer.Argument(metavar="[OPERATION]", help="Follow this one.")] = None,
 ) -> None:
     """List the operations, or follow one until it ends."""
-    client = connect(config, admin, token_file)
+    client = session.client
     headers = ["OPERATION", "STATE", "STARTED", "BY", "STEP"]
     if operation is None:
         found = client.get("/operations")
-        if as_json:
+        if session.as_json:
             show_json(found)
         else:
             show_table(headers, (_row(0, view) for view in found), empty="No operations.")
         return
     # Asked once first, so that a server that was never there is an error and not a wait.
     view = client.get(f"/operations/{segment(operation)}")
-    if not no_wait:
-        [view] = follow(client, [operation], plain=plain)
-    if as_json:
+    if not session.no_wait:
+        [view] = follow(client, [operation], plain=session.plain)
+    if session.as_json:
         show_json(view)
-    elif no_wait:
+    elif session.no_wait:
         show_table(headers, (_row(depth, part) for depth, part in flatten([view])))
     refuse_failed([view])
-
-
-def cancel(
-    operation: Annotated[str, typer.Argument(metavar="ID", help="As `llmgw ctl operations` lists it.")],
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
-    """Cancel an operation."""
-    cancelled = connect(config, admin, token_file).post("/operations/cancel", {"id": operation})
-    if as_json:
-        show_json(cancelled)
-    else:
-        show(one_line(cancelled["outcome"]))

@@ -1,45 +1,35 @@
 """Questions for the planner."""
 
-from llmgw.cli.client import connect, segment
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
+from llmgw.cli.client import segment
 from llmgw.cli.ctl.models import ModelArgument
 from llmgw.cli.output import show_json
 from llmgw.cli.placement_text import show_explanation, show_headroom
+from llmgw.cli.session import Session, command
 
 
+@command()
 def explain_placement(
+    session: Session,
     model: ModelArgument,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Say why a model's replicas are where they are, or have no place."""
-    found = connect(config, admin, token_file).get(f"/placement/{segment(model)}")
-    (show_json if as_json else show_explanation)(found)
+    found = session.client.get(f"/placement/{segment(model)}")
+    session.show(found, show_explanation)
 
 
-def headroom(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def headroom(session: Session) -> None:
     """Say how many more replicas of each model fit, and which rack or PDU each depends on."""
-    (show_json if as_json else show_headroom)(connect(config, admin, token_file).get("/headroom"))
+    session.show(session.client.get("/headroom"), show_headroom)
 
 
-def export(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def export(session: Session) -> None:
     """Print the cluster as a fleet file, for `llmgw plan`."""
     from llmgw.config.yamlfile import dump
 
-    fleet = connect(config, admin, token_file).get("/export")
-    if as_json:
+    fleet = session.client.get("/export")
+    if session.as_json:
         show_json(fleet)
     else:
         print(dump(fleet), end="")

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from llmgw.cli.client import connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.output import ago, one_line, sanitize, show, show_json, show_table
+from llmgw.cli.session import Session, command
 
 
 def _place(shard: dict[str, Any]) -> str:
@@ -23,15 +22,11 @@ def _row(replica: dict[str, Any]) -> list[object]:
     ]
 
 
-def replicas(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def replicas(session: Session) -> None:
     """List the replicas. For one that failed, show why, the fix, and that part of its log."""
-    found = connect(config, admin, token_file).get("/replicas")
-    if as_json:
+    found = session.client.get("/replicas")
+    if session.as_json:
         show_json(found)
         return
     show_table(

@@ -2,20 +2,15 @@
 
 import typer
 
-from llmgw.cli.client import connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.output import one_line, show, show_json
+from llmgw.cli.session import Session, command
 
 
-def status(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def status(session: Session) -> None:
     """Show what needs attention, worst first. Exits with 1 if anything does."""
-    problems = connect(config, admin, token_file).get("/status")
-    if as_json:
+    problems = session.client.get("/status")
+    if session.as_json:
         show_json([{key: each[key] for key in ("severity", "subject", "what", "fix")} for each in problems])
     elif not problems:
         show("Nothing needs attention.")

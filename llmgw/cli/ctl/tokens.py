@@ -6,18 +6,19 @@ from typing import Annotated
 import typer
 
 from llmgw.cli import revoking
-from llmgw.cli.client import connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption, pass_down
-from llmgw.cli.output import ago, say, show, show_json, show_table
+from llmgw.cli.config import pass_down
+from llmgw.cli.ctl.declared import group
+from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.session import Session, command
 from llmgw.util.readable import format_duration
 
 app = typer.Typer(
+    cls=group("tokens"),
     help="Personal tokens, with which commands run under an account's name and role.",
     no_args_is_help=True,
     callback=pass_down,
 )
 
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="What the token is for, such as laptop.")]
 AccountOption = Annotated[
     str | None, typer.Option("--account", metavar="LOGIN", help="Another account than yours, for admins.")
 ]
@@ -28,40 +29,15 @@ def _expiry(moment: float) -> str:
     return f"in {format_duration(left)}" if left > 0 else "expired"
 
 
-@app.command()
-def create(
-    name: NameArgument,
-    account: AccountOption = None,
-    expires: Annotated[str, typer.Option("--expires", help="How long it lasts, up to 3650d.")] = "90d",
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
-    """Make a token. It is shown this once."""
-    body = {"name": name, "account": account, "expires": expires}
-    made = connect(config, admin, token_file).post("/tokens", body)
-    if as_json:
-        show_json(made)
-        return
-    show(made["token"])
-    say(
-        f"It acts as {made['login']}, expires {_expiry(made['expires_at'])}, and is not shown again. "
-        "Give it with --token-file FILE or LLMGW_ADMIN_TOKEN."
-    )
-
-
 @app.command("list")
+@command()
 def list_tokens(
+    session: Session,
     account: AccountOption = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """List your tokens. An admin sees everyone's."""
-    found = connect(config, admin, token_file).get("/tokens", account=account)
-    if as_json:
+    found = session.client.get("/tokens", account=account)
+    if session.as_json:
         show_json(found)
         return
     show_table(
@@ -82,21 +58,16 @@ def list_tokens(
 
 
 @app.command(context_settings=revoking.SETTINGS)
+@command(dry_run=True)
 def revoke(
+    session: Session,
     which: Annotated[
         list[str],
         typer.Argument(metavar="NAME|PREFIX|TOKEN", help="One token. `-` reads it from standard input."),
     ],
     account: AccountOption = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
 ) -> None:
     """Revoke a token, at once."""
-    request = {"which": revoking.one_of(which), "account": account}
-    token = connect(config, admin, token_file).post("/tokens/revoke", request)
-    if as_json:
-        show_json(token)
-    else:
-        show(f"{token['login']}: token {token['name']} revoked")
+    from llmgw.proto.actions.access import REVOKE_ANY_TOKEN
+
+    session.run(REVOKE_ANY_TOKEN, which=revoking.one_of(which), account=account)

@@ -38,8 +38,8 @@ def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> 
         keys.change(db, earlier, revoked_at=time.time())
     key = new_token(PREFIX)
     keys.add(db, request, key, "admin" if admin else "owner")
-    events.record(db, author, f"created key {_title(request.name, owner)}: {_in_words(request)}")
-    notes = _unknown_models(db, request) if admin else [f"Its limits: {_in_words(request)}."]
+    events.record(db, author, f"created key {_title(request.name, owner)}: {in_words(request)}")
+    notes = _unknown_models(db, request) if admin else [f"Its limits: {in_words(request)}."]
     return NewKey(name=request.name, key=key, notes=notes)
 
 
@@ -106,7 +106,7 @@ def allow(db: Connection, author: str, allowance: Allowance) -> Allowance:
     cut = _to_cut(db, allowance)
     keys.set_allowance(db, allowance)
     who = "every account" if allowance.account == EVERYONE else allowance.account
-    events.record(db, author, f"allowed {who} {allowance.keys} keys: {_in_words(allowance)}")
+    events.record(db, author, f"allowed {who} {allowance.keys} keys: {in_words(allowance)}")
     for key, cuts in cut:
         keys.change(db, key, **cuts)
         events.record(db, author, f"cut key {_title(key.name, key.account)} down to the allowance")
@@ -222,7 +222,7 @@ def _title(name: str, account: str | None) -> str:
     return f"{name} of {account}" if account else name
 
 
-def _in_words(limits: KeyLimits) -> str:
+def in_words(limits: KeyLimits) -> str:
     parts = [f"models {', '.join(limits.models)}"] if limits.models else []
     parts += [f"{rate} {value}" for rate in RATES if (value := getattr(limits, rate))]
     parts += [f"expires after {format_duration(limits.expires)}"] if limits.expires else []

@@ -14,7 +14,7 @@ from llmgw.control.planning import fleet
 from llmgw.placement import dry_run, explain, files, headroom, power
 from llmgw.proto.fleet import Fleet
 from llmgw.proto.insight import Explanation, Headroom, Move
-from llmgw.proto.maintenance import DomainView, Moving
+from llmgw.proto.maintenance import DomainView
 from llmgw.proto.views import NodeView
 from llmgw.store import decisions, holds, models
 from llmgw.store.decisions import Change
@@ -50,11 +50,6 @@ async def prepared_with_moves(
     else:
         result, after = await decisions.commit(cluster.store, rehearsed)
     return result, await asyncio.to_thread(dry_run.moves, after, time.time())
-
-
-async def moving(cluster: Cluster, change: Change[Moving], *, dry: bool) -> Moving:
-    started, moves = await with_moves(cluster, change, dry=dry)
-    return started.model_copy(update={"moves": moves, "operation": None if dry else started.operation})
 
 
 async def explanation(cluster: Cluster, name: str) -> Explanation:

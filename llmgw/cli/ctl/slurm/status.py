@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from llmgw.cli.client import connect
-from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, TokenFileOption
 from llmgw.cli.output import show, show_json, show_table
+from llmgw.cli.session import Session, command
 
 
 def _row(machine: dict[str, Any]) -> list[object]:
@@ -26,15 +25,11 @@ def _row(machine: dict[str, Any]) -> list[object]:
     ]
 
 
-def status(
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-    admin: AdminOption = None,
-    token_file: TokenFileOption = None,
-) -> None:
+@command()
+def status(session: Session) -> None:
     """Show each node's phase, and the state of Slurm on it."""
-    found = connect(config, admin, token_file).get("/slurm")
-    if as_json:
+    found = session.client.get("/slurm")
+    if session.as_json:
         show_json(found)
         return
     show(found["detail"])

@@ -7,15 +7,12 @@ with those parts as they are.
 
 from sqlalchemy import Connection
 
-from llmgw.control.cluster import Cluster
-from llmgw.control.models import changes
 from llmgw.engines import checks
 from llmgw.proto.accounts import Caller
 from llmgw.proto.models import ModelSpec, Profile
-from llmgw.proto.views import ApplyRequest, ModelChange
+from llmgw.proto.views import ApplyRequest
 from llmgw.proto.weights import Source
 from llmgw.store import models as stored
-from llmgw.store.decisions import Change
 
 
 def _arguments(spec: ModelSpec) -> set[tuple[str, ...]]:
@@ -50,24 +47,10 @@ def _reserved(spec: ModelSpec, earlier: ModelSpec | None) -> str | None:
     return None
 
 
-def _check(db: Connection, caller: Caller, request: ApplyRequest) -> None:
+def check(db: Connection, caller: Caller, request: ApplyRequest) -> None:
     for spec in request.models:
         earlier = stored.get(db, spec.name)
         if what := _reserved(
             checks.tidied(spec), checks.tidied(earlier.spec) if earlier and not earlier.deleted else None
         ):
             caller.require("admin", f"model {spec.name}: {what}")
-
-
-async def apply_as(
-    cluster: Cluster, caller: Caller, request: ApplyRequest, precondition: Change[None] = lambda _: None
-) -> list[ModelChange]:
-    caller.require("operator")
-    await cluster.store.read(_check, caller, request)
-
-    def may_run_new_code(model: str) -> None:
-        caller.require(
-            "admin", f"model {model}: its code has changed since an admin trusted it, so applying it"
-        )
-
-    return await changes.apply(cluster, caller.login, request, may_run_new_code, precondition)

@@ -1,0 +1,1 @@
+"""The dialogs that need more than the declaration of their action."""

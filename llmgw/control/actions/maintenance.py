@@ -1,0 +1,153 @@
+"""Cordons, drains, labels and holds."""
+
+from collections import defaultdict
+
+from sqlalchemy import Connection
+
+from llmgw.control.actions.invocation import Invocation, decides, implements, writes
+from llmgw.control.maintenance import claims, drains, facility, slurm_impact
+from llmgw.control.nodes import labels, membership
+from llmgw.proto.actions.action import Answer
+from llmgw.proto.actions.maintenance import (
+    CORDON,
+    DRAIN,
+    HOLD,
+    LABEL,
+    RELEASE,
+    UNCORDON,
+    CordonNodes,
+    DrainNodes,
+    LabelNodes,
+    SomeNodes,
+)
+from llmgw.proto.insight import Move
+from llmgw.proto.maintenance import HoldRequest, Labelled, Moving, Released, ReleaseRequest
+from llmgw.proto.views import NodeView
+from llmgw.store import claims as stored_claims
+from llmgw.store.decisions import Change
+from llmgw.util.readable import count, few, format_moment
+
+
+async def _write_and_describe(
+    call: Invocation, ids: list[str], change: Change[Answer[list[NodeView]]]
+) -> Answer[list[NodeView]]:
+    """Adds the state that each node is left in, which others' claims may decide. That is read after the write."""
+
+    def described(db: Connection, answer: Answer[list[NodeView]]) -> Answer[list[NodeView]]:
+        views = {node.id: node for node in membership.views(db, call.config)}
+        nodes, alike = [views[id] for id in ids if id in views], defaultdict(list)
+        for node in nodes:
+            owners = ", ".join(claim.owner for claim in node.claims)
+            alike[f"{node.state}, for {owners}" if owners else node.state].append(node.id)
+        sentences = [f"{few(some, 12)} {call.be(len(some))} {state}." for state, some in alike.items()]
+        return answer.model_copy(update={"result": nodes, "summary": " ".join(sentences)})
+
+    if call.dry:
+        return await call.write(lambda db: described(db, change(db)), with_moves=True)
+    return await call.cluster.store.read(described, await call.write(change))
+
+
+@implements(CORDON)
+async def cordon(call: Invocation, request: CordonNodes) -> Answer[list[NodeView]]:
+    def change(db: Connection) -> Answer[list[NodeView]]:
+        for id in request.nodes:
+            claims.cordon(db, call.author, id, request.reason)
+        return Answer(result=[], summary="")
+
+    return await _write_and_describe(call, request.nodes, change)
+
+
+@implements(UNCORDON)
+async def uncordon(call: Invocation, request: SomeNodes) -> Answer[list[NodeView]]:
+    def change(db: Connection) -> Answer[list[NodeView]]:
+        untouched = [id for id in request.nodes if not claims.uncordon(db, call.author, id)]
+        warnings = [f"No operator had cordoned {few(untouched, 12)}."] if untouched else []
+        return Answer(result=[], summary="", warnings=warnings, changes=untouched != request.nodes)
+
+    return await _write_and_describe(call, request.nodes, change)
+
+
+@decides(LABEL)
+def label(db: Connection, call: Invocation, request: LabelNodes) -> Change[Answer[list[Labelled]]]:
+    label_all = labels.prepare(db, call.author, request.nodes, request)
+
+    def owners(db: Connection) -> set[tuple[str, str]]:
+        return {(id, claim.owner) for id in request.nodes for claim in stored_claims.on_node(db, id)}
+
+    def change(db: Connection) -> Answer[list[Labelled]]:
+        before, labelled, after = owners(db), label_all(db), owners(db)
+        holds = [f"{id} comes under {owner}." for id, owner in sorted(after - before)]
+        holds += [f"{id} leaves {owner}." for id, owner in sorted(before - after)]
+        return Answer(
+            result=labelled,
+            summary=f"{few(request.nodes, 12)} {call.be(len(labelled))} labelled.",
+            notes=[
+                f"{each.node}: {' '.join(map('='.join, each.labels.items())) or 'no labels'}"
+                for each in labelled
+            ],
+            warnings=holds + [note for each in labelled for note in each.notes],
+            scope=" ".join(["holds:", *holds]),
+        )
+
+    return change
+
+
+async def _warnings(call: Invocation, started: list[Moving]) -> list[str]:
+    deadlines = sorted({format_moment(each.deadline) for each in started if each.deadline})
+    stops = [f"Whatever is left at {deadline} is stopped." for deadline in deadlines]
+    return stops + await call.cluster.store.read(slurm_impact.warnings, started)
+
+
+def _with_moves(call: Invocation, started: Moving, moves: list[Move]) -> Moving:
+    return started.model_copy(update={"moves": moves, "operation": None if call.dry else started.operation})
+
+
+@implements(DRAIN)
+async def drain(call: Invocation, request: DrainNodes) -> Answer[list[Moving]]:
+    def change(db: Connection) -> Answer[list[Moving]]:
+        started = [drains.drain(db, call.config, call.author, id, request) for id in request.nodes]
+        return Answer(
+            result=started,
+            summary=f"{'Would drain' if call.dry else 'Draining'} {few(request.nodes, 12)}.",
+            operations=[each.operation for each in started if each.operation],
+        )
+
+    answer = await call.write(change, with_moves=True)
+    # Each move is listed once: with the node that it leaves, or else with the first.
+    by_node, drained = defaultdict(list), set(request.nodes)
+    for move in answer.moves or ():
+        left = [place.node for place in move.leaves if place.node in drained]
+        by_node[(left or request.nodes)[0]].append(move)
+    result = [_with_moves(call, each, by_node[each.nodes[0]]) for each in answer.result]
+    return answer.model_copy(update={"result": result, "warnings": await _warnings(call, result)})
+
+
+@implements(HOLD)
+async def hold(call: Invocation, request: HoldRequest) -> Answer[Moving]:
+    def change(db: Connection) -> Answer[Moving]:
+        held = facility.hold(db, call.config, call.author, request)
+        inside = f"{count(len(held.nodes), 'node')}: {few(held.nodes, 12)}"
+        return Answer(
+            result=held,
+            summary=f"{request.domain} {call.be()} held, with {inside}.",
+            operations=[held.operation] if held.operation else [],
+            scope=" ".join(held.nodes),
+        )
+
+    answer = await call.write(change, with_moves=True)
+    result = _with_moves(call, answer.result, answer.moves or [])
+    return answer.model_copy(update={"result": result, "warnings": await _warnings(call, [result])})
+
+
+@writes(RELEASE, moves_replicas=True)
+def release(db: Connection, call: Invocation, request: ReleaseRequest) -> Answer[Released]:
+    released = facility.release(db, call.author, request.domain, request.reason)
+    stays = "would stay" if call.dry else "stays"
+    return Answer(
+        result=released,
+        summary=f"{released.domain} {call.be()} released.",
+        warnings=[
+            f"{node} {stays} out of service, for {', '.join(owners)}."
+            for node, owners in released.still_out.items()
+        ],
+    )

@@ -1,0 +1,255 @@
+"""API keys, accounts, passwords, personal tokens and sign-in links."""
+
+from dataclasses import replace
+from typing import get_args
+
+from llmgw.proto.accounts import (
+    Account,
+    AccountChange,
+    LinkRequest,
+    NewAccount,
+    NewPassword,
+    NewToken,
+    OwnSshKeys,
+    PasswordChange,
+    Role,
+    SignedOut,
+    TokenRequest,
+    TokenView,
+)
+from llmgw.proto.actions.action import Action, Dialog
+from llmgw.proto.actions.inputs import Input
+from llmgw.proto.keys import Allowance, KeyRequest, KeyView, NewKey, RevokeRequest
+from llmgw.proto.names import Name
+from llmgw.proto.views import Body, SignInLink
+
+LOGIN = Input("login", hint="Also the name of the Linux user.", fixed=True, argument=True, metavar="LOGIN")
+_LIMITS = [
+    Input("models", "Models", "With commas between them.", "all", half=True),
+    Input("expires", "Expires after", "Such as 90d.", "never", half=True),
+    Input("rpm", "Requests a minute", half=True),
+    Input("tpm", "Tokens a minute", half=True),
+    Input("concurrent", "Requests at once", half=True),
+]
+_PROFILE = [
+    Input("name", "Name", half=True),
+    Input("email", "Email", half=True),
+    Input(
+        "role",
+        "Role",
+        "A user has only their own keys and usage. A viewer also sees the fleet, an operator runs it, "
+        "and an admin is root on every node.",
+        options=get_args(Role)[::-1],
+    ),
+]
+_ACCOUNT = Input("account", hint="Another account than yours, for admins.", fixed=True, metavar="LOGIN")
+_BY_NAME = [Input("name", fixed=True), _ACCOUNT]
+
+
+class OneAccount(Body):
+    """A request that only names an account."""
+
+    login: str
+
+
+class ChangeAccount(AccountChange, OneAccount):
+    """An account, and what changes about it."""
+
+
+class SetPassword(NewPassword, OneAccount):
+    """An account, and its new password."""
+
+
+class Owner(Body):
+    """Whose key or token is meant, where that is not the caller."""
+
+    account: Name | None = None
+
+
+class RevokeByName(Owner):
+    """The key or the token to revoke."""
+
+    name: str
+
+
+CREATE_KEY = Action(
+    "create_key",
+    "POST /keys",
+    "user",
+    KeyRequest,
+    NewKey,
+    "Make an API key.",
+    about="All but admins need an allowance. A limit that is left out is as high as you may set it.",
+    inputs=[
+        Input("name", "Name"),
+        *_LIMITS,
+        Input("account", "Account", "", "your own", half=True, role="admin"),
+    ],
+    has_dry_run=False,
+    dialog=Dialog("/create-key", "Create an API key", "Create"),
+)
+REVOKE_ANY_KEY = Action(
+    "revoke_any_key",
+    "POST /keys/revoke",
+    "user",
+    RevokeRequest,
+    KeyView,
+    "Revoke an API key by its name, prefix or value.",
+    about="Only an admin can revoke another account's.",
+)
+REVOKE_KEY = Action(
+    "revoke_key",
+    "DELETE /keys/{name:path}",
+    "user",
+    RevokeByName,
+    KeyView,
+    "Revoke an API key by its name.",
+    about="Whatever uses it stops working. This cannot be undone.",
+    inputs=_BY_NAME,
+    body=Owner,
+    dialog=Dialog("/revoke-key", "Revoke the key {name}", "Revoke", harmful=True),
+)
+SET_ALLOWANCE = Action(
+    "set_allowance",
+    "POST /key-allowances",
+    "admin",
+    Allowance,
+    Allowance,
+    "Let an account make keys of its own, each up to these limits.",
+    about="It replaces the earlier allowance, and keys that the account has made are cut down to it.",
+    inputs=[
+        Input("account", "Account", "A login, or * for all who have no allowance."),
+        *_LIMITS,
+        Input("keys", "Keys at a time", example="5", half=True),
+    ],
+    dialog=Dialog("/allow-keys", "Allow an account its own keys", "Allow", rehearsed=True),
+)
+ADD_ACCOUNT = Action(
+    "add_account",
+    "POST /accounts",
+    "admin",
+    NewAccount,
+    Account,
+    "Add an account.",
+    inputs=[
+        replace(LOGIN, label="Login", fixed=False),
+        *_PROFILE,
+        Input("same_person", "This login was removed, and its holder gets their files and usage back"),
+    ],
+    dialog=Dialog("/add-account", "Add an account", "Add"),
+)
+CHANGE_ACCOUNT = Action(
+    "change_account",
+    "POST /accounts/{login:path}",
+    "admin",
+    ChangeAccount,
+    Account,
+    "Change an account.",
+    about="A new role ends its sessions.",
+    inputs=[LOGIN, *_PROFILE],
+    body=AccountChange,
+    dialog=Dialog("/edit-account", "Edit {login}", "Save"),
+)
+SET_OWN_SSH_KEYS = Action(
+    "set_own_ssh_keys", "POST /me/ssh-keys", "user", OwnSshKeys, Account, "Replace the caller's ssh keys."
+)
+REMOVE_ACCOUNT = Action(
+    "remove_account",
+    "DELETE /accounts/{login:path}",
+    "admin",
+    OneAccount,
+    Account,
+    "Remove an account.",
+    about="Its sessions, tokens, API keys and ssh keys stop working, and its Linux user is locked. Its files stay.",
+    inputs=[LOGIN],
+    command="accounts remove",
+    dialog=Dialog("/remove-account", "Remove {login}", "Remove", harmful=True),
+)
+SET_PASSWORD = Action(
+    "set_password",
+    "POST /passwords/{login:path}",
+    "admin",
+    SetPassword,
+    Account,
+    "Set an account's password, and end its sessions.",
+    body=NewPassword,
+    has_dry_run=False,
+    dialog=Dialog("/set-password", "Set the password of {login}", "Set"),
+)
+REMOVE_PASSWORD = Action(
+    "remove_password",
+    "DELETE /passwords/{login:path}",
+    "admin",
+    OneAccount,
+    Account,
+    "Take an account's password away, and end its sessions.",
+    has_dry_run=False,
+)
+CHANGE_OWN_PASSWORD = Action(
+    "change_own_password",
+    "POST /me/password",
+    "user",
+    PasswordChange,
+    Account,
+    "Change your own password, and end your other sessions.",
+    has_dry_run=False,
+    dialog=Dialog("/password", "Change your password", "Change"),
+    errors={429: "Too many wrong passwords. `Retry-After` says for how many seconds."},
+)
+END_SESSIONS = Action(
+    "end_sessions",
+    "DELETE /sessions/{login:path}",
+    "admin",
+    OneAccount,
+    SignedOut,
+    "End an account's browser sessions and unused links.",
+    inputs=[replace(LOGIN, hint="An account, or admin for the admin token.")],
+    command="accounts sign-out",
+    dialog=Dialog("/end-sessions", "Sign {login} out everywhere", "Sign out", harmful=True),
+)
+CREATE_TOKEN = Action(
+    "create_token",
+    "POST /tokens",
+    "user",
+    TokenRequest,
+    NewToken,
+    "Make a personal token, with which the CLI and the console act under an account's name and role.",
+    about="A personal token cannot make one for its own account.",
+    inputs=[
+        Input("name", "Name", "What the token is for.", "laptop", half=True, argument=True, metavar="NAME"),
+        Input("expires", "Expires after", "Up to 3650d. Default: 90d.", half=True, metavar="DURATION"),
+        _ACCOUNT,
+    ],
+    has_dry_run=False,
+    command="tokens create",
+    dialog=Dialog("/create-token", "Create a personal token for {account}", "Create"),
+)
+REVOKE_ANY_TOKEN = Action(
+    "revoke_any_token",
+    "POST /tokens/revoke",
+    "user",
+    RevokeRequest,
+    TokenView,
+    "Revoke a personal token by its name, prefix or value, and end the sessions that its links opened.",
+)
+REVOKE_TOKEN = Action(
+    "revoke_token",
+    "DELETE /tokens/{name:path}",
+    "user",
+    RevokeByName,
+    TokenView,
+    "Revoke a personal token, and end the sessions that its links opened.",
+    inputs=_BY_NAME,
+    body=Owner,
+    dialog=Dialog("/revoke-token", "Revoke the token {name}", "Revoke", harmful=True),
+)
+CREATE_SIGN_IN_LINK = Action(
+    "create_sign_in_link",
+    "POST /sign-in-links",
+    "user",
+    LinkRequest,
+    SignInLink,
+    "Make a link that signs a browser in once.",
+    about="Whoever opens it acts under that account's name and role.",
+    has_dry_run=False,
+)

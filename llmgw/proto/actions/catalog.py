@@ -1,0 +1,13 @@
+"""Every action."""
+
+from typing import Any
+
+from llmgw.proto.actions import access, cluster, maintenance, models, nodes, slurm
+from llmgw.proto.actions.action import Action
+
+ACTIONS: list[Action[Any, Any]] = [
+    declared
+    for module in (maintenance, nodes, models, slurm, access, cluster)
+    for declared in vars(module).values()
+    if isinstance(declared, Action)
+]
