@@ -7,7 +7,7 @@ import pytest
 
 # grimp counts imports inside functions and under TYPE_CHECKING too.
 GRAPH = grimp.build_graph("llmgw", cache_dir=None)
-PACKAGES = sorted(GRAPH.find_children("llmgw") - {"llmgw.cli"})
+PACKAGES = sorted(GRAPH.find_children("llmgw"))
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -1,6 +1,6 @@
 """What the admin routes are given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -17,7 +17,6 @@ class Backend:
     temporal_ui_socket: str
     temporal: Client | None = None
     """None until Temporal has started. Commands need only the store."""
-    temporal_is_away: Callable[[], bool] = lambda: False
     described: dict[tuple[str, str], Sequence[PendingActivityInfo]] = field(default_factory=dict)
     """What Temporal said of each operation's step in the second `described_in`."""
     described_in: int = 0

@@ -61,7 +61,7 @@ async def with_activity(backend: Backend, view: OperationView) -> OperationView:
 
 def _with_outage(backend: Backend, view: OperationView) -> OperationView:
     """No workflow can say this itself, and its last step would have the operator look in the wrong place."""
-    if view.state != "running" or not backend.temporal_is_away():
+    if view.state != "running" or not backend.cluster.temporal_is_away():
         return view
     return view.model_copy(update={"step": f"{view.step} (waiting for Temporal, which does not answer)"})
 

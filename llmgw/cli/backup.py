@@ -19,6 +19,7 @@ from llmgw.cli.config import (
     TokenFileOption,
     find_config,
     load_config,
+    settings_at,
 )
 from llmgw.cli.output import ago, say, show_json, show_table
 from llmgw.util.errors import LlmgwError, Refused
@@ -54,7 +55,6 @@ def restore(
     as_json: JsonOption = False,
 ) -> None:
     """Make this machine the cluster's server, from a backup. Keeps the settings it has, and starts nothing."""
-    from llmgw.cli.server import settings_at
     from llmgw.proto.restore import VALID_AGAIN
     from llmgw.server.listeners import fixed_listeners
     from llmgw.server.restore import restore
@@ -109,6 +109,7 @@ def confirm_restore(
 
     It asks first. With no terminal to ask on, it confirms only with --yes.
     """
+    from llmgw.proto.actions.cluster import CONFIRM_RESTORE
     from llmgw.proto.restore import VALID_AGAIN
 
     server = connect(config, admin, token_file)
@@ -132,7 +133,7 @@ def confirm_restore(
         )
     if not yes and not typer.confirm("Confirm the restore?", err=True):
         raise Refused("not confirmed; the engines keep serving, and the restore keeps waiting")
-    server.post("/restore/confirm", {"digest": seen["digest"]})
+    server.perform(CONFIRM_RESTORE, CONFIRM_RESTORE.parse({"digest": seen["digest"]}))
     deadline = time.monotonic() + TAKEN_UP_WITHIN
     while (now := server.get("/restore"))["waiting"] and (now["paused"] or now["digest"] == seen["digest"]):
         if time.monotonic() > deadline:

@@ -11,8 +11,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from llmgw.cli.follow import Draw, View, amount, flatten, status
 from llmgw.cli.output import one_line, sanitize
+from llmgw.cli.progress import Draw, View, amount, flatten, status
 
 _ENDED = {"done": ("✓", "+", "green"), "failed": ("✗", "x", "red")}
 

@@ -140,6 +140,16 @@ def load_config(given: Path | None) -> "ServerConfig":
     return read_file(path, ServerConfig) if path else ServerConfig()
 
 
+def settings_at(config: Path | None) -> tuple[Path, "ServerConfig"]:
+    """Where `server.yaml` is or will be, and what it says or will say."""
+    from llmgw.config.server import ServerConfig
+
+    path = (config or Path(os.environ.get("LLMGW_CONFIG") or SYSTEM_CONFIG)).absolute()
+    if path.exists():
+        return path, load_config(path)
+    return path, ServerConfig() if path == SYSTEM_CONFIG else ServerConfig(state_dir=path.parent / "state")
+
+
 def warn_if_exposed(settings: "ServerConfig", path: Path | None) -> None:
     from llmgw.cli.output import say
 

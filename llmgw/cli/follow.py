@@ -6,48 +6,21 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from llmgw.cli.backup import mention_restore
 from llmgw.cli.client import Admin, segment
 from llmgw.cli.output import one_line, sanitize, say
+from llmgw.cli.progress import Draw, View, amount, flatten, shown_state, status
 from llmgw.util.errors import Refused, Unavailable
-from llmgw.util.readable import format_duration, format_size
+from llmgw.util.readable import format_duration
 
 if TYPE_CHECKING:
     from llmgw.proto.files import OnTransfer, Transfer
 
-View = dict[str, Any]
-Draw = Callable[[list[View]], None]
-
 POLL = 0.25
 PATIENCE = 300.0
 """How long the server may stay away. Without a limit, a script would wait for ever on one that is gone."""
-
-
-def flatten(views: Iterable[View], depth: int = 0) -> Iterator[tuple[int, View]]:
-    for view in views:
-        yield depth, view
-        yield from flatten(view.get("parts", []), depth + 1)
-
-
-def amount(transfer: View) -> str:
-    done, total = transfer["done"], transfer.get("total")
-    if total:
-        return f"{format_size(done)} of {format_size(total)} ({min(100, done * 100 // total)}%)"
-    return format_size(done) if done else ""
-
-
-def shown_state(view: View) -> str:
-    return "cancelled" if view.get("cancelled") else str(view["state"])
-
-
-def status(view: View, depth: int) -> str:
-    """Why an operation that was asked for has failed is left to the caller, who raises it."""
-    if view["state"] == "running":
-        return str(view["step"]) or "running"
-    told = view["step"] not in ("", view["state"]) and (depth or view["state"] != "failed")
-    return f"{shown_state(view)}: {view['step']}" if told else shown_state(view)
 
 
 class _Lines:

@@ -24,6 +24,8 @@ from llmgw.cli.supervisor import Supervisor
 from llmgw.config import yamlfile
 from llmgw.config.server import ServerConfig
 from llmgw.host.network import listen_on, own_listener
+from llmgw.proto.actions.access import CREATE_KEY, CREATE_SIGN_IN_LINK, REVOKE_KEY
+from llmgw.proto.actions.models import APPLY, SCALE
 from llmgw.proto.address import Address
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.server.embedded import process as temporal
@@ -175,8 +177,8 @@ class _Local:
             if (listed["name"], listed["account"], listed["revoked_at"]) == (KEY_NAME, None, None):
                 if key.startswith(listed["prefix"]):
                     return key
-                admin.delete(f"/keys/{KEY_NAME}")
-        key = str(admin.post("/keys", {"name": KEY_NAME})["key"])
+                admin.perform(REVOKE_KEY, REVOKE_KEY.parse({"name": KEY_NAME}))
+        key = admin.perform(CREATE_KEY, CREATE_KEY.parse({"name": KEY_NAME})).result.key
         write_atomic(file, key + "\n")
         return key
 
@@ -197,9 +199,9 @@ class _Local:
             (m for m in admin.get("/models") if m["name"] == name and m["state"] != "deleting"), None
         )
         if earlier is None:
-            admin.post("/apply", {"models": [MODEL]})
+            admin.perform(APPLY, APPLY.parse({"models": [MODEL]}))
         elif earlier["state"] == "failed":
-            admin.post("/scale", {"model": name, "replicas": earlier["replicas"]})
+            admin.perform(SCALE, SCALE.parse({"model": name, "replicas": earlier["replicas"]}))
         views = follow(
             admin, [f"model/{name}"], plain=self._plain, check=self.supervisor.check, goes_on=False
         )
@@ -210,7 +212,7 @@ class _Local:
         return any(m["name"] == name and (m["serving"] or m["endpoints"]) for m in admin.get("/models"))
 
     def _greet(self, admin: Admin, key: str, serves: bool) -> None:
-        link = admin.base_url + admin.post("/sign-in-links")["path"]
+        link = admin.base_url + admin.perform(CREATE_SIGN_IN_LINK, CREATE_SIGN_IN_LINK.parse({})).result.path
         url = f"http{'s' * self._tls}://{self._gateway}/v1/{'chat/completions' if serves else 'models'}"
         curl = ["curl", "-N", url, "-H", f"Authorization: Bearer {key}"]
         if self._config.gateway.tls == "cluster":

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from llmgw.cli.client import Admin
-from llmgw.cli.follow import View, follow, how_to_attach, refuse_failed
+from llmgw.cli.follow import follow, how_to_attach, refuse_failed
 from llmgw.cli.output import one_line, say, show, show_json, show_table
+from llmgw.cli.progress import View
 from llmgw.cli.session import Session, command
 from llmgw.util import host_lists
 from llmgw.util.errors import BadInput, LlmgwError, Refused

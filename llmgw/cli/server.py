@@ -15,6 +15,7 @@ from llmgw.cli.config import (
     load_config,
     pass_down,
     read_bytes,
+    settings_at,
     warn_if_exposed,
 )
 from llmgw.cli.output import say
@@ -42,16 +43,6 @@ agent_listen: 0.0.0.0:7443    # the agent API, for nodes and gateways
 
 
 NoSystemdOption = Annotated[bool, typer.Option("--no-systemd", help="Set up no systemd units.")]
-
-
-def settings_at(config: Path | None) -> tuple[Path, "ServerConfig"]:
-    """Where `server.yaml` is or will be, and what it says or will say."""
-    from llmgw.config.server import ServerConfig
-
-    path = (config or Path(os.environ.get("LLMGW_CONFIG") or SYSTEM_CONFIG)).absolute()
-    if path.exists():
-        return path, load_config(path)
-    return path, ServerConfig() if path == SYSTEM_CONFIG else ServerConfig(state_dir=path.parent / "state")
 
 
 def _check_tls(settings: "ServerConfig") -> None:

@@ -1,6 +1,7 @@
 """What commands, activities and the agent API work with."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
@@ -25,6 +26,7 @@ class Cluster:
     cache: Cache
     credentials: Credentials
     """This server's own."""
+    temporal_is_away: Callable[[], bool] = lambda: False
 
     def certify(
         self, db: Connection, identity: Identity, key: CertificatePublicKeyTypes, *, dated: bool = False

@@ -228,7 +228,9 @@ class IssueRequest(Body):
 
 
 Severity = Literal["critical", "warning"]
-SubjectType = Literal["restore", "gateway", "model", "weights", "node", "domain", "slurm", "operation"]
+SubjectType = Literal[
+    "restore", "gateway", "model", "weights", "node", "domain", "slurm", "operation", "server"
+]
 ProblemKind = Literal[
     "restore_waiting",
     "gateway_out_of_date",
@@ -252,6 +254,9 @@ ProblemKind = Literal[
     "over_power",
     "operation_failed",
     "operation_asks",
+    "temporal_away",
+    "certificate_not_renewed",
+    "authority_ending",
 ]
 
 

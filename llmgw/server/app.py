@@ -6,6 +6,7 @@ import socket
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import uvicorn
 import uvloop
@@ -73,7 +74,7 @@ async def _serve(
 ) -> None:
     config = cluster.config
     sweep = Sweep(cluster.store)
-    backend = Backend(cluster, ui_socket, temporal_is_away=lambda: sweep.temporal_is_away)
+    backend = Backend(replace(cluster, temporal_is_away=lambda: sweep.temporal_is_away), ui_socket)
     agent_api = AgentApi(cluster, temporal)
     clock = ClockWatch(cluster.store, servers.server_id(config))
     await clock.start()

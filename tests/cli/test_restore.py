@@ -12,7 +12,7 @@ WAITING = RestoreView(waiting=True, paused=True, taken_at=0, differences=[NEWER]
 @pytest.mark.parametrize(("answer", "status", "sent"), [("\n", 1, []), ("y\n", 0, [{"digest": "d"}])])
 def test_on_a_terminal_the_differences_are_shown_and_only_a_yes_confirms(api, start, answer, status, sent):
     api.on("GET /restore", WAITING, RestoreView())
-    api.on("POST /restore/confirm", WAITING)
+    api.on_action("POST /restore/confirm", WAITING)
     keyboard, terminal = pty.openpty()
     os.write(keyboard, answer.encode())
     process = start("server", "confirm-restore", stdin=terminal)
@@ -30,7 +30,7 @@ def test_on_a_terminal_the_differences_are_shown_and_only_a_yes_confirms(api, st
 )
 def test_with_no_terminal_only_the_flag_confirms(api, llmgw, flags, status, sent):
     api.on("GET /restore", WAITING, RestoreView())
-    api.on("POST /restore/confirm", WAITING)
+    api.on_action("POST /restore/confirm", WAITING)
     done = llmgw("server", "confirm-restore", *flags, stdin="y\n")
     assert (done.returncode, api.bodies) == (status, sent), done.stderr
     assert ("--yes" in done.stderr) == bool(status)

@@ -1,6 +1,7 @@
 """What needs attention, and how a node's state is told."""
 
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -13,7 +14,8 @@ from llmgw.control.slurm import lending
 from llmgw.proto.maintenance import DrainRequest
 from llmgw.proto.reports import Health
 from llmgw.proto.slurm import LendRequest
-from llmgw.store import demand, nodes, replicas, slurm
+from llmgw.security.identity import Identity, Role
+from llmgw.store import certificates, demand, nodes, replicas, slurm
 from tests.console.harness import enable_slurm
 from tests.control.test_drains import HOUR, rack_with
 from tests.control.test_facility import RACK, hold, label, settle
@@ -177,3 +179,14 @@ def test_a_lent_node_is_told_from_a_sick_a_cordoned_and_a_held_one(db, state):
         "held": ("held", "held"),
         "lost": ("lost", "unhealthy"),
     }
+
+
+def test_a_silent_temporal_and_certificates_that_end_are_listed(db, state, monkeypatch):
+    for id, days in (("late", 6), ("renewed", 14)):
+        add_node(db, id)
+        certificates.record(db, id, Identity(Role.NODE, id), time.time() + days * 86400)
+    found = listed(db, state)
+    assert (set(found), found["certificate_not_renewed"].names) == ({"certificate_not_renewed"}, ["late"])
+    assert listed(db, replace(state, temporal_is_away=lambda: True))["temporal_away"].severity == "critical"
+    monkeypatch.setattr(type(state.authority), "expires_at", time.time() + 89 * 86400)
+    assert "authority_ending" in listed(db, state)

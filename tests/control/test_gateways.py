@@ -16,7 +16,7 @@ EDGE = Identity(Role.GATEWAY, "edge")
 
 @pytest.fixture(autouse=True)
 def edge(db):
-    certificates.record(db, "key", EDGE, time.time() + 86400)
+    certificates.record(db, "key", EDGE, time.time() + 30 * 86400)
 
 
 def hear(db, worker, ago=0, key="key", **status):

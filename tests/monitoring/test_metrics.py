@@ -75,6 +75,7 @@ def test_the_figures_are_those_of_the_store(filled):
             "model_unplaced critical": 1,
             "node_silent critical": 1,
             "node_unhealthy critical": 1,
+            "certificate_not_renewed warning": 1,
         },
     }
     assert {name: above_zero(found[name]) for name in expected} == expected

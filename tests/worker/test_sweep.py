@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsResponse
@@ -67,8 +68,8 @@ class FlakyTemporal:
 async def test_while_temporal_is_away_a_running_operation_says_that_it_waits_for_it(state, monkeypatch):
     monkeypatch.setattr(sweep, "POLL_EVERY", 0.01)
     await state.store.write(operations.request, Ref(id="drain/n1", kind="DrainNode", subject="n1/operator"))
-    carrier, temporal, listener = sweep.Sweep(state.store), FlakyTemporal(), Listener(state)
-    listener.app.state.backend.temporal_is_away = lambda: carrier.temporal_is_away
+    carrier, temporal = sweep.Sweep(state.store), FlakyTemporal()
+    listener = Listener(replace(state, temporal_is_away=lambda: carrier.temporal_is_away))
     carrier.use(temporal)
     running = asyncio.create_task(carrier.run())
 

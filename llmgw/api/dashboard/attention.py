@@ -50,5 +50,7 @@ def page(problem: Problem) -> str:
             return url("/operation", id=first)
         case "slurm" | "restore":
             return url(f"/{problem.about}")
+        case "server":
+            return url("/events")
         case "gateway" | "weights":
             return url("/models", period="15m")

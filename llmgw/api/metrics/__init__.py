@@ -36,5 +36,5 @@ def measure(db: Connection, cluster: Cluster) -> list[Metric]:
     return [
         *traffic.measure(db, seen),
         *fleet.measure(db, cluster.config, seen),
-        *control.measure(db, cluster, seen),
+        *control.measure(db, seen),
     ]

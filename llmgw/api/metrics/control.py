@@ -9,13 +9,11 @@ from sqlalchemy import Connection
 from llmgw.api.metrics.families import counter, gauge, single, tally
 from llmgw.control.attention import checks
 from llmgw.control.attention.snapshot import Snapshot
-from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import Phase
 from llmgw.proto.views import ProblemKind, Severity
-from llmgw.security.identity import Role
-from llmgw.store import certificates, failures, nodes, operations, servers, slurm
+from llmgw.store import failures, operations, slurm
 
 ENDING_KINDS = (
     "Replica",
@@ -28,11 +26,9 @@ ENDING_KINDS = (
     "UpgradeNodes",
 )
 """Counted from zero, or `increase` would miss the first failure."""
-RETIRED_AFTER = 7 * 86400.0
-"""Servers and gateways are never removed, so one whose certificate ended this long ago is taken to be gone."""
 
 
-def measure(db: Connection, cluster: Cluster, seen: Snapshot) -> Iterator[Metric]:
+def measure(db: Connection, seen: Snapshot) -> Iterator[Metric]:
     yield _problems(seen)
     yield from _slurm(db)
     failed = dict.fromkeys(ENDING_KINDS, 0) | failures.by_kind(db)
@@ -44,7 +40,8 @@ def measure(db: Connection, cluster: Cluster, seen: Snapshot) -> Iterator[Metric
         "certificate_expiry_timestamp_seconds",
         "When the first certificate of each role ends.",
         "role",
-        {"authority": cluster.authority.expires_at} | _expiries(db, seen.now, cluster.store.shared),
+        {"authority": seen.authority_ends}
+        | {role: min(ends.values()) for role, ends in seen.certificates.items()},
     )
 
 
@@ -60,16 +57,3 @@ def _slurm(db: Connection) -> Iterator[Metric]:
     yield gauge("slurm_nodes", "Slurm's nodes.", "phase", tally(phases, (*get_args(Phase), "unknown")))
     errors = len(snapshot.errors) + len(snapshot.key_waits_for) if snapshot else 0
     yield single("slurm_errors", "What keeps Slurm from being set up, or its key from changing.", errors)
-
-
-def _expiries(db: Connection, now: float, shared: bool) -> dict[str, float]:
-    joined = {id for id, _, _ in nodes.last_seen(db)}
-    # A retired server leaves the list a day before its certificate would raise the alert.
-    listed = {server.name[:63] for server in servers.every(db)}
-    first: dict[str, float] = {}
-    for role, name, ends in certificates.expiries(db):
-        if role == Role.SERVER and shared and name not in listed:
-            continue
-        if name in joined if role == Role.NODE else ends > now - RETIRED_AFTER:
-            first[role] = min(ends, first.get(role, ends))
-    return first

@@ -16,8 +16,8 @@ from llmgw.cli.client import segment
 from llmgw.cli.console import text
 from llmgw.cli.console.fleet import Row
 from llmgw.cli.console.link import Json, Link
-from llmgw.cli.follow import amount, flatten, status
 from llmgw.cli.output import one_line, sanitize
+from llmgw.cli.progress import amount, flatten, status
 from llmgw.util.errors import LlmgwError, NotFound
 from llmgw.util.readable import count, format_moment
 

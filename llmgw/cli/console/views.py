@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from llmgw.cli.console.fleet import Fleet, Row, Tone
 from llmgw.cli.console.link import Json
-from llmgw.cli.follow import shown_state
 from llmgw.cli.output import ago
 from llmgw.cli.placement_text import where
+from llmgw.cli.progress import shown_state
 from llmgw.util.readable import count, few, format_moment, format_power, format_size, naturally
 
 SEVERITY_TONES: dict[str, Tone] = {"critical": "bad", "warning": "warn"}

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli.client import segment
-from llmgw.cli.follow import amount, flatten, follow, refuse_failed, shown_state
+from llmgw.cli.follow import follow, refuse_failed
 from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.progress import amount, flatten, shown_state
 from llmgw.cli.session import Session, command
 
 

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from sqlalchemy import Connection
 
+from llmgw.control.actions import slurm_impact
 from llmgw.control.actions.invocation import Invocation, decides, implements, writes
-from llmgw.control.maintenance import claims, drains, facility, slurm_impact
+from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.nodes import labels, membership
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.maintenance import (

@@ -5,7 +5,7 @@ from shlex import quote
 
 from sqlalchemy import Connection
 
-from llmgw.control.attention import machines, maintenance, serving, snapshot
+from llmgw.control.attention import control_plane, machines, maintenance, serving, snapshot
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.cluster import Cluster
@@ -42,6 +42,7 @@ def _operations(seen: Snapshot) -> Iterator[Problem]:
 
 _CHECKS: tuple[Callable[[Snapshot], Iterator[Problem]], ...] = (
     _restore,
+    control_plane.temporal,
     serving.gateways,
     serving.requests,
     serving.models,
@@ -54,6 +55,7 @@ _CHECKS: tuple[Callable[[Snapshot], Iterator[Problem]], ...] = (
     maintenance.power,
     machines.engines,
     machines.slurm,
+    control_plane.certificates,
     _operations,
 )
 

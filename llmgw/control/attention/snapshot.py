@@ -19,13 +19,27 @@ from llmgw.proto.maintenance import DomainView
 from llmgw.proto.restore import RestoreView
 from llmgw.proto.traffic import Load, ModelTraffic, OutdatedGateway
 from llmgw.proto.views import ModelView, NodeView, OperationView
-from llmgw.store import claims, demand, gateways, holds, lost_files, models, replicas, traffic
+from llmgw.security.identity import Role
+from llmgw.store import (
+    certificates,
+    claims,
+    demand,
+    gateways,
+    holds,
+    lost_files,
+    models,
+    replicas,
+    servers,
+    traffic,
+)
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
 from llmgw.util.readable import naturally
 
 RECENT = 300.0
 """How far back failed requests count."""
+RETIRED_AFTER = 7 * 86400.0
+"""Servers and gateways are never removed, so one whose certificate ended this long ago is taken to be gone."""
 _TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain")
 """Their nodes, models and domains say whether anything is still wrong."""
 
@@ -56,6 +70,11 @@ class Snapshot:
     slurm_errors: dict[str, str]
     operations: list[OperationView]
     restore: RestoreView
+    temporal_is_away: bool
+    certificates: dict[str, dict[str, float]]
+    """When each ends that someone depends on, by role and holder."""
+    certificate_life: float
+    authority_ends: float
 
 
 def read(db: Connection, cluster: Cluster) -> Snapshot:
@@ -79,4 +98,22 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         slurm_errors=slurm_status.errors(db),
         operations=operations.listing(db, but=_TOLD_ELSEWHERE),
         restore=waiting.view(db),
+        temporal_is_away=cluster.temporal_is_away(),
+        certificates=_certificates(db, cluster, {node.id for node in nodes}, now),
+        certificate_life=cluster.config.timings.certificate_life,
+        authority_ends=cluster.authority.expires_at,
     )
+
+
+def _certificates(
+    db: Connection, cluster: Cluster, joined: set[str], now: float
+) -> dict[str, dict[str, float]]:
+    # A retired server leaves the list a day before its certificate would be called late.
+    listed = {server.name[:63] for server in servers.every(db)}
+    found: dict[str, dict[str, float]] = {}
+    for role, name, ends in certificates.expiries(db):
+        if role == Role.SERVER and cluster.store.shared and name not in listed:
+            continue
+        if name in joined if role == Role.NODE else ends > now - RETIRED_AFTER:
+            found.setdefault(role, {})[name] = ends
+    return found
