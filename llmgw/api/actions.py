@@ -36,7 +36,7 @@ def _add_route(router: APIRouter, action: Action[Any, Any], *, dry: bool, for_on
         caller: TheCaller,
         explain: bool = dry,
         body: BaseModel | None = None,
-        **parts: str,
+        **parts: str | None,
     ) -> JSONResponse:
         request = body
         if in_path or body is None:
@@ -79,11 +79,11 @@ def _add_route(router: APIRouter, action: Action[Any, Any], *, dry: bool, for_on
 
 
 def _body(action: Action[Any, Any], model: type[BaseModel] | None) -> dict[str, tuple[Any, Any]]:
-    """The parameter for the fields that are not in the path, if there are any."""
+    """The parameters for the fields that are not in the path, if there are any."""
     if model is None or not model.model_fields:
         return {}
     if action.method == "DELETE":
-        return {"body": (Annotated[model, Query()], Parameter.empty)}
+        return {name: (field.annotation, field.default) for name, field in model.model_fields.items()}
     if any(field.is_required() for field in model.model_fields.values()):
         return {"body": (model, Parameter.empty)}
     return {"body": (model | None, None)}

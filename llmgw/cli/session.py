@@ -83,7 +83,7 @@ class Session:
             show(answer.secret)
             say(answer.summary)
         else:
-            show("\n".join([answer.summary, *answer.notes]))
+            show("\n".join([answer.summary, *answer.details]))
         is_preview = self.dry_run and not self.as_json
         for warning in answer.warnings:
             (show if is_preview else say)(one_line(warning))

@@ -19,7 +19,7 @@ _WHY_NOT = {
     "Reconcile": "it runs for as long as the cluster does",
     "Facility": "it only takes commands; `llmgw ctl facility release DOMAIN` ends a hold",
     "SlurmCluster": "it keeps Slurm set up; `llmgw ctl slurm disable` turns Slurm off",
-    "SlurmSchedule": "it waits for its window; `llmgw ctl slurm schedule remove NAME` removes that",
+    "SlurmSchedule": "it waits for its window; `llmgw ctl slurm schedule delete NAME` deletes that",
     "Model": "a model's change is undone with `llmgw ctl rollback`, `scale` or `delete`",
 }
 

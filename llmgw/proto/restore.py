@@ -46,4 +46,6 @@ class RestoreView(Message):
 class ConfirmRequest(Body):
     """Confirms a restore, provided that its differences are still those that were shown."""
 
-    digest: str = Field(max_length=64, description="Of the differences that were looked at.")
+    digest: str = Field(
+        "", max_length=64, description="Of the differences, as the dry run's `scope` gives it."
+    )

@@ -174,6 +174,10 @@ def save(
     routes.changed(db)
 
 
+def that_have_served(db: Connection) -> set[str]:
+    return set(db.scalars(select(model_versions.c.model).filter_by(served=True)))
+
+
 def note_served(db: Connection, name: str, number: int) -> None:
     db.execute(update(model_versions).filter_by(model=name, version=number).values(served=True))
     db.execute(update(models).filter_by(name=name, version=number).values(failures=0))

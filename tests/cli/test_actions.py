@@ -13,9 +13,11 @@ from llmgw.api import actions as routes
 from llmgw.api.app import with_routes
 from llmgw.api.dashboard import forms
 from llmgw.api.dashboard.pages import page_router
+from llmgw.cli.client import Admin
 from llmgw.cli.ctl.declared import command_of
 from llmgw.control.actions.invocation import FUNCTIONS, writes
 from llmgw.control.slurm import lending
+from llmgw.proto.actions.access import CREATE_KEY, REVOKE_KEY
 from llmgw.proto.actions.action import Action, Answer, Dialog
 from llmgw.proto.actions.catalog import ACTIONS
 from llmgw.proto.actions.inputs import NODES, Input
@@ -137,6 +139,27 @@ def test_bash_completes_commands_flags_and_the_servers_names(ctl, served, state,
     assert offered("ctl drain --gr") == ["--grace"]
     assert offered("ctl drain gpu") == ["gpu1", "gpu2", "gpu3", "gpu4"]
     assert offered("ctl scale c") == ["chat"]
+
+
+def test_a_schedules_dry_run_does_not_say_that_nothing_moves(ctl, state):
+    with state.store.writing() as db:
+        enable_slurm(db, "gpu1")
+    window = ["--days", "mon-sun", "--from", "00:00", "--to", "23:59", "--tz", "UTC"]
+    said = ctl("slurm", "schedule", "set", "always", "--nodes", "gpu1", *window, "--dry-run").stdout
+    assert said.startswith("always, of 1 node") and "Nothing would move" not in said
+
+
+async def test_a_dry_runs_notes_hold_all_that_it_says(ctl, listener):
+    tried = (await listener.api().post("/dry-run/nodes/gpu2/uncordon")).json()
+    assert tried["notes"] == ["gpu2 would be ready.", "No operator had cordoned gpu2."]
+
+
+def test_the_typed_client_puts_a_deletes_other_fields_in_the_query(served):
+    client = Admin(served["LLMGW_ADMIN"], served["LLMGW_ADMIN_TOKEN"])
+    for account in ("uma", "vera"):
+        client.perform(CREATE_KEY, CREATE_KEY.parse({"name": "a/b", "account": account}))
+    revoked = client.perform(REVOKE_KEY, REVOKE_KEY.parse({"name": "a/b", "account": "vera"})).result
+    assert (revoked.account, revoked.state) == ("vera", "revoked")
 
 
 class Tag(SomeNodes):

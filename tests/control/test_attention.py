@@ -190,3 +190,26 @@ def test_a_silent_temporal_and_certificates_that_end_are_listed(db, state, monke
     assert listed(db, replace(state, temporal_is_away=lambda: True))["temporal_away"].severity == "critical"
     monkeypatch.setattr(type(state.authority), "expires_at", time.time() + 89 * 86400)
     assert "authority_ending" in listed(db, state)
+
+
+def test_a_model_is_down_until_its_next_replica_serves_but_not_at_its_first_start(db, state):
+    add_node(db, "n1")
+    add_model(db, "chat", profiles=[{"memory": "1GiB"}])
+    reconcile(db, state)
+    assert listed(db, state) == {}
+    serve_all(db)
+    (replica,) = replicas.every(db)
+    replicas.stop(db, replica.id, "its deadline has passed")
+    reconcile(db, state)
+    assert listed(db, state)["model_down"].severity == "critical"
+    serve_all(db)
+    assert listed(db, state) == {}
+
+
+def test_a_held_node_that_is_switched_off_is_not_offered_for_draining_or_removal(db, state):
+    add_node(db, "n1", labels={RACK: "r1"})
+    hold_rack(db, state)
+    lose(db, "n1")
+    found = listed(db, state)["node_silent"]
+    assert (found.severity, found.remedy) == ("warning", None)
+    assert "rack:r1 is held" in found.detail and "remove" not in found.advice

@@ -109,7 +109,7 @@ def forecast(answer: Answer[Any]) -> Iterator[tuple[Tone, str]]:
     yield from (("bad", each) for each in answer.refusals)
     yield "", answer.summary
     yield from (("warn", each) for each in answer.warnings)
-    yield from (("", each) for each in answer.notes)
+    yield from (("", each) for each in answer.details)
     yield from sorted(map(_move, answer.moves or ()), key=lambda each: not each[0])
     if not answer.moves:
         yield "", "No replica would move."

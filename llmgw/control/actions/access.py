@@ -58,7 +58,7 @@ async def set_allowance(call: Invocation, request: Allowance) -> Answer[Allowanc
     answer = Answer[Allowance](
         result=request,
         summary=f"{who} {call.be()} allowed {count(request.keys, 'key')}: {keys.in_words(request)}.",
-        notes=cuts or ["No key is cut down."],
+        details=cuts or ["No key is cut down."],
         scope="\n".join(["cuts:", *cuts]),
     )
 

@@ -30,7 +30,9 @@ def _pruned(pruned: Pruned) -> Answer[Pruned]:
         summary=f"{freed} {format_size(pruned.freed)}"
         if pruned.removed
         else "nothing in the cache is unused",
-        notes=[f"{removed} {each.source} ({each.kind}, {format_size(each.size)})" for each in pruned.removed],
+        details=[
+            f"{removed} {each.source} ({each.kind}, {format_size(each.size)})" for each in pruned.removed
+        ],
         warnings=[
             f"Kept {each.source} ({format_size(each.size)}), which is an only copy. "
             f"`llmgw ctl cache remove {each.id}` deletes it for good."
@@ -64,7 +66,7 @@ async def confirm(call: Invocation, request: ConfirmRequest) -> Answer[RestoreVi
     return Answer(
         result=seen,
         summary=f"Accepts {count(len(seen.differences), 'difference')} from the backup.",
-        notes=[f"{each.node}: {each.what}; {each.then}." for each in seen.differences],
+        details=[f"{each.node}: {each.what}; {each.then}." for each in seen.differences],
         warnings=[unheard] if seen.unheard else [],
         scope=seen.digest,
     )

@@ -82,7 +82,7 @@ def label(db: Connection, call: Invocation, request: LabelNodes) -> Change[Answe
         return Answer(
             result=labelled,
             summary=f"{few(request.nodes, 12)} {call.be(len(labelled))} labelled.",
-            notes=[
+            details=[
                 f"{each.node}: {' '.join(map('='.join, each.labels.items())) or 'no labels'}"
                 for each in labelled
             ],

@@ -49,7 +49,7 @@ async def apply(call: Invocation, request: ApplyRequest) -> Answer[list[ModelCha
     ]
     moves = [move for each in applied for move in each.moves]
     scope = " ".join([answer.summary, *edits])
-    return answer.model_copy(update={"notes": edits + estimates, "moves": moves, "scope": scope})
+    return answer.model_copy(update={"details": edits + estimates, "moves": moves, "scope": scope})
 
 
 @writes(SCALE, moves_replicas=True)

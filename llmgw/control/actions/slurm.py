@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection
 
-from llmgw.control.actions.invocation import Invocation, decides, implements, writes
+from llmgw.control.actions.invocation import Invocation, implements, writes
 from llmgw.control.jobs import observed_state
 from llmgw.control.slurm import cluster, handover, lending, schedules
 from llmgw.proto.actions import slurm as declared
@@ -99,7 +99,7 @@ def reclaim(db: Connection, call: Invocation, request: ReclaimRequest) -> Answer
     members = [handover.require(db, id) for id in dict.fromkeys(request.nodes)]
     lent = [member for member in members if member.phase != "llmgw"]
     ours = [member.node for member in members if member.phase == "llmgw"]
-    notes = [_outlook(db, member) for member in lent]
+    details = [_outlook(db, member) for member in lent]
     started = handover.reclaim(db, call.author, request)
     sentences = []
     if lent:
@@ -108,11 +108,11 @@ def reclaim(db: Connection, call: Invocation, request: ReclaimRequest) -> Answer
     if ours:
         sentences.append(f"Slurm does not have {few(ours, 12)}.")
     if lent and request.deadline is not None:
-        notes.append(f"Jobs that are left after {format_duration(request.deadline)} are requeued.")
+        details.append(f"Jobs that are left after {format_duration(request.deadline)} are requeued.")
     return Answer(
         result=started,
         summary=" ".join(sentences),
-        notes=notes,
+        details=details,
         operations=started.operations,
         changes=bool(lent),
     )
@@ -126,8 +126,14 @@ def _outlook(db: Connection, member: slurm.Member) -> str:
     return f"{member.node} runs {running}, and comes back after the last."
 
 
-@decides(declared.SET_SCHEDULE)
-def set_schedule(db: Connection, call: Invocation, request: SetSchedule) -> Change[Answer[ScheduleView]]:
+@implements(declared.SET_SCHEDULE)
+async def set_schedule(call: Invocation, request: SetSchedule) -> Answer[ScheduleView]:
+    answer = await call.decide(lambda db: _prepare_schedule(db, call, request))
+    # Replicas move when the window's lend comes, which storing the schedule does not show.
+    return answer.model_copy(update={"moves": None})
+
+
+def _prepare_schedule(db: Connection, call: Invocation, request: SetSchedule) -> Change[Answer[ScheduleView]]:
     put = schedules.prepare_put(db, call.config, call.author, request, request.replaces or "")
 
     def change(db: Connection) -> Answer[ScheduleView]:
@@ -141,7 +147,7 @@ def set_schedule(db: Connection, call: Invocation, request: SetSchedule) -> Chan
         return Answer(
             result=view,
             summary=f"{view.name}, of {count(len(view.nodes), 'node')}: {view.detail}",
-            notes=[] if view.stops else ["As things are, it would stop no model."],
+            details=[] if view.stops else ["As things are, it would stop no model."],
             warnings=warnings,
         )
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.serving import outages
 from llmgw.control.attention.snapshot import Snapshot
-from llmgw.proto.maintenance import OPERATOR
+from llmgw.proto.maintenance import HOLD
+from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.views import NodeView
 from llmgw.store.claims import HEALTH
 from llmgw.util.readable import count, few, format_duration
@@ -19,15 +20,21 @@ def _fault(node: NodeView) -> str:
 
 
 def _is_drained(node: NodeView) -> bool:
-    return any(claim.owner == OPERATOR and claim.effect == "drain" for claim in node.claims)
+    return any(claim.effect == "drain" and claim.owner != SLURM for claim in node.claims)
+
+
+def _emptied_by(node: NodeView) -> str:
+    """The held domain that the node was emptied for, and in which it may well be switched off."""
+    holds = (claim.owner for claim in node.claims if claim.effect == "drain" and claim.owner.startswith(HOLD))
+    return "" if node.replicas else next(holds, "").removeprefix(HOLD)
 
 
 def nodes(seen: Snapshot) -> Iterator[Problem]:
     alike, down = defaultdict(list), outages(seen)
     for node in seen.nodes:
         if node.holder == "unhealthy":
-            alike[node.status, _fault(node)].append(node)
-    for (status, fault), found in sorted(alike.items()):
+            alike[node.status, _fault(node), _emptied_by(node)].append(node)
+    for (status, fault, held), found in sorted(alike.items()):
         ids = [node.id for node in found]
         if status == "unhealthy":
             details, advice = [fault], "run `sudo llmgw doctor` on the machine"
@@ -38,6 +45,10 @@ def nodes(seen: Snapshot) -> Iterator[Problem]:
                 "check the machine, and its agent with `systemctl status llmgw-agent`; "
                 "if it is gone for good, `llmgw node remove` it"
             )
+        is_off = bool(held) and status != "unhealthy"
+        if is_off:
+            details.append(f"{held} is held")
+            advice = f"if it is off for that work, switch it on again before you release {held}"
         if hosted := {replica for node in found for replica in node.replicas}:
             details.append(f"{count(len(hosted), 'replica')} there")
         if models := [model for model, hosts in down.items() if set(hosts).intersection(ids)]:
@@ -46,7 +57,7 @@ def nodes(seen: Snapshot) -> Iterator[Problem]:
         undrained = [node.id for node in found if not _is_drained(node)]
         yield Problem(
             kind="node_unhealthy" if status == "unhealthy" else "node_silent",
-            severity="critical",
+            severity="warning" if is_off else "critical",
             about="node",
             names=ids,
             title=status,

@@ -122,6 +122,11 @@ def _of_model(seen: Snapshot, model: ModelView, broken_nodes: list[str]) -> Prob
             detail=f"{model.detail}; {crashed[-1].id} is {replica_state(crashed[-1])}",
             advice=f"llmgw is trying again; `llmgw ctl logs {name}` says why the engine ended",
         )
+    # Neither a model's first start nor its return from zero on load is an outage.
+    expected = model.name in seen.have_served and not (model.range and model.range[0] == 0)
+    if expected and model.replicas and not model.serving and not model.endpoints:
+        advice = "wait for its next replica, which `llmgw ctl replicas` shows"
+        return problem(kind="model_down", title="down", advice=advice)
     return None
 
 

@@ -57,6 +57,7 @@ class Snapshot:
     """By held domain, the nodes that have left it by their labels alone."""
     clashes: list[Clash]
     models: list[ModelView]
+    have_served: set[str]
     keep_serving: dict[str, int]
     replicas: dict[str, list[Replica]]
     """By model."""
@@ -88,6 +89,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         relabelled={hold.domain: hold.relabelled or [] for hold in holds.every(db)},
         clashes=locations.stored_clashes(db),
         models=model_views,
+        have_served=models.that_have_served(db),
         keep_serving={model.name: model.spec.keep_serving for model in models.every(db)},
         replicas={model.name: by_model[model.name] for model in model_views},
         blocked=replicas.blocked(db),

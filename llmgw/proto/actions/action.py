@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field, computed_field
 
 from llmgw.proto.accounts import Role
 from llmgw.proto.actions.inputs import Input, checked
@@ -28,7 +28,7 @@ class Answer(Message, Generic[T]):
 
     result: T
     summary: str
-    notes: list[str] = Field(default_factory=list)
+    details: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
     refusals: list[str] = Field(default_factory=list)
     """The parts of the request that are not carried out, although the rest is."""
@@ -43,6 +43,12 @@ class Answer(Message, Generic[T]):
     scope: str = ""
     """What it acts on, where the request alone does not settle that. A dialog's confirmation holds only while
     this is what its dry run showed."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def notes(self) -> list[str]:
+        """All of its sentences, for a program that only prints them."""
+        return [self.summary, *self.refusals, *self.warnings, *self.details]
 
 
 @dataclass(frozen=True)
