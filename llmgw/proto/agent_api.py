@@ -38,16 +38,16 @@ RENEW = f"/{SERVICE}/Renew"
 RENEW_LISTENER = f"/{SERVICE}/RenewListener"
 """Gateways: the certificate that they show clients, as PEM, then a new one with the same names."""
 SLURM = f"/{SERVICE}/Slurm"
-"""Nodes: an empty request, then their own `DesiredSetup`, or `NO_ORDERS`."""
-NO_ORDERS = b"null"
+"""Nodes: an empty request, then their own `DesiredSetup`, or `NOT_IN_SLURM`."""
+NOT_IN_SLURM = b"null"
 ENV = f"/{SERVICE}/Env"
 """Nodes: the id of a replica that is placed on them, then its model's `env` as a JSON object."""
 KEEP_LOG = f"/{SERVICE}/KeepLog"
 """Nodes: a `FailedLog`, then an empty reply once it is stored."""
 LONGEST_LOG = 2**20
 
-REVOKED = "this certificate is revoked"
-"""The details of the refusal that such a holder gets."""
+REVOKED = "llmgw-revoked"
+"""A key in the trailing metadata that a revoked certificate is refused with. An expired one gets the same code."""
 MAX_MESSAGE = 16 * 2**20
 """The most that a server takes in one message, and that nodes and gateways of release 0.1.0 take."""
 

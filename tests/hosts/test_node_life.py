@@ -111,7 +111,9 @@ def test_a_removed_nodes_certificate_is_refused_and_the_rebuilt_machine_comes_ba
         ask = channel.unary_unary("/temporal.api.workflowservice.v1.WorkflowService/GetSystemInfo")
         assert ask(b"")
         room.run("node", "remove", host.name)
-        assert ask.future(b"").exception().details() == "this certificate is revoked"
+        refusal = ask.future(b"").exception()
+        assert refusal.details() == "this certificate is revoked"
+        assert agent_api.REVOKED in dict(refusal.trailing_metadata())
     copy.certificate.write_bytes(copy.renewal.read_bytes())
     with dial_blocking(room.agent_api.replace("0.0.0.0", "127.0.0.1"), copy) as channel:
         assert (

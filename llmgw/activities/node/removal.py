@@ -70,7 +70,7 @@ def _wait_until_revoked(config: AgentConfig) -> None:
                 ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SLURM)
                 ask(b"", timeout=5)
         except grpc.RpcError as error:
-            if error.details() == agent_api.REVOKED:
+            if any(each.key == agent_api.REVOKED for each in error.trailing_metadata() or ()):
                 return
         time.sleep(ASK_EVERY)
 

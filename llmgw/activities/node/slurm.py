@@ -63,7 +63,7 @@ class Slurm:
             except grpc.RpcError as error:
                 # Not "not in Slurm": that would stop the daemons and lock the users.
                 raise Unavailable(f"cannot get Slurm's settings from the server: {error.details()}") from None
-        return None if reply == agent_api.NO_ORDERS else DesiredSetup.model_validate_json(reply)
+        return None if reply == agent_api.NOT_IN_SLURM else DesiredSetup.model_validate_json(reply)
 
     @implements(calls.CONVERGE_SLURM, give_up_after=ATTEMPTS)
     async def converge_slurm(self, _: Ref) -> None:

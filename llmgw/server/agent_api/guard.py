@@ -85,7 +85,9 @@ class Guard:
         if self._store.shared and time.monotonic() - self._read_at > STALE_AFTER:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this server cannot reach the store")
         if holder.fingerprint in self._revoked:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, agent_api.REVOKED)
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, "this certificate is revoked", ((agent_api.REVOKED, "1"),)
+            )
         if holder.not_after < time.time():
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "this certificate has expired")
         if holder.identity.role not in roles:

@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import munge_key
 from llmgw.control.slurm.snapshot import ClusterSnapshot
-from llmgw.proto.agent_api import IN_PIECES, NO_ORDERS, Certificates, FailedLog
+from llmgw.proto.agent_api import IN_PIECES, NOT_IN_SLURM, Certificates, FailedLog
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.routes import TablePiece
 from llmgw.security.identity import Role
@@ -99,7 +99,7 @@ class AgentService:
         async with abort_on_error(context):
             orders = await self._cluster.store.read(lambda db: ClusterSnapshot.read(db).desired_setup(node))
         if orders is None:
-            return NO_ORDERS
+            return NOT_IN_SLURM
         return munge_key.add_to(orders, self._secret).model_dump_json().encode()
 
     async def keep_log(self, body: bytes, context: Context) -> bytes:
