@@ -8,9 +8,9 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from llmgw.proto import slurm as calls
+from llmgw.proto import slurm_calls as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.slurm import ClusterStatus
+from llmgw.proto.slurm_calls import ClusterStatus
 from llmgw.workflows.operation import Operation, cancellable
 
 AGAIN_AFTER = 15.0

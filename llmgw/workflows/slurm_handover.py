@@ -6,9 +6,9 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ActivityError
 
-from llmgw.proto import slurm as calls
+from llmgw.proto import slurm_calls as calls
 from llmgw.proto.calls import Call, Ref
-from llmgw.proto.slurm import Confirmation, HandoverStatus
+from llmgw.proto.slurm_calls import Confirmation, HandoverStatus
 from llmgw.proto.slurm_node import DesiredState
 from llmgw.workflows.commanded import Commanded
 from llmgw.workflows.operation import cancellable, history_is_long, reason

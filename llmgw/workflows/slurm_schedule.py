@@ -3,7 +3,7 @@
 from temporalio import workflow
 
 from llmgw.proto.calls import Ref
-from llmgw.proto.slurm import RUN_SCHEDULE
+from llmgw.proto.slurm_calls import RUN_SCHEDULE
 from llmgw.workflows.commanded import Commanded
 from llmgw.workflows.operation import cancellable
 

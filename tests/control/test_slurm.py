@@ -13,7 +13,6 @@ from llmgw.proto.facility import FacilitySettings
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.reports import Gpu
 from llmgw.proto.slurm import (
-    Confirmation,
     EnableRequest,
     LendRequest,
     MembersRequest,
@@ -23,6 +22,7 @@ from llmgw.proto.slurm import (
     SharedRequest,
     UsersRequest,
 )
+from llmgw.proto.slurm_calls import Confirmation
 from llmgw.proto.slurm_node import Hardware, ObservedState, SlurmReport
 from llmgw.slurm import windows
 from llmgw.store import nodes as stored_nodes

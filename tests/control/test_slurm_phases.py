@@ -12,7 +12,8 @@ from llmgw.control.maintenance import claims as operator_claims
 from llmgw.control.maintenance import drains
 from llmgw.control.slurm import cluster, convergence, handover, handover_status, handover_steps, lending
 from llmgw.proto.maintenance import DrainRequest
-from llmgw.proto.slurm import Confirmation, LendRequest, Phase, ReclaimRequest
+from llmgw.proto.slurm import LendRequest, Phase, ReclaimRequest
+from llmgw.proto.slurm_calls import Confirmation
 from llmgw.proto.slurm_node import ObservedState
 from llmgw.slurm.phases import TRANSITIONS
 from llmgw.store import claims, events, slurm

@@ -21,17 +21,12 @@ from llmgw.control.slurm import (
     lines,
     schedules,
 )
-from llmgw.proto import slurm as calls
+from llmgw.proto import slurm_calls as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import Signalled, Status
-from llmgw.proto.slurm import (
-    ClusterStatus,
-    Confirmation,
-    HandoverStatus,
-    LendRequest,
-    ReclaimRequest,
-)
+from llmgw.proto.slurm import LendRequest, ReclaimRequest
+from llmgw.proto.slurm_calls import ClusterStatus, Confirmation, HandoverStatus
 from llmgw.store import decisions, slurm
 from llmgw.store.decisions import Change
 from llmgw.util.errors import LlmgwError, Unavailable

@@ -14,7 +14,7 @@ from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.clients.channel import dial_blocking
 from llmgw.proto import agent_api
-from llmgw.proto import slurm as calls
+from llmgw.proto import slurm_calls as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.files import OnTransfer, Transfer
 from llmgw.proto.slurm_node import DesiredSetup, DesiredState, SlurmReport

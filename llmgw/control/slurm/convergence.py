@@ -11,7 +11,7 @@ from llmgw.control.slurm import munge_key
 from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.files import Blob
-from llmgw.proto.slurm import ClusterStatus
+from llmgw.proto.slurm_calls import ClusterStatus
 from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.store import events, operations, slurm
 from llmgw.store.decisions import Change

@@ -7,7 +7,8 @@ from sqlalchemy import Connection
 from llmgw.control.jobs import count_jobs, observed_state
 from llmgw.control.slurm import lines
 from llmgw.proto import fleet
-from llmgw.proto.slurm import OWNER, HandoverStatus
+from llmgw.proto.slurm import OWNER
+from llmgw.proto.slurm_calls import HandoverStatus
 from llmgw.slurm.lending import claim_in_the_way
 from llmgw.store import claims, models, nodes, replicas, slurm
 from llmgw.store.slurm import Member

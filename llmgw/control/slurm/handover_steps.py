@@ -7,7 +7,7 @@ step looks again in its own transaction, and does nothing unless it is still due
 from sqlalchemy import Connection
 
 from llmgw.control.slurm import handover, handover_status
-from llmgw.proto.slurm import Confirmation
+from llmgw.proto.slurm_calls import Confirmation
 from llmgw.proto.slurm_node import Want
 from llmgw.store import claims, events, slurm
 from llmgw.store.operations import SYSTEM
