@@ -63,6 +63,8 @@ def _is_temporals(request: Request) -> bool:
 
 
 class Access:
+    """Finds out who is calling, and turns away strangers, before any route is reached."""
+
     def __init__(self, app: ASGIApp, cluster: Cluster) -> None:
         self._app = app
         self._store = cluster.store

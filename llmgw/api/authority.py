@@ -10,6 +10,8 @@ router = APIRouter(tags=["authority"])
 
 
 class AuthorityView(Message):
+    """The certificate of the cluster's authority, as PEM."""
+
     certificate: str
 
 

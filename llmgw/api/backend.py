@@ -13,6 +13,8 @@ from llmgw.control.cluster import Cluster
 
 @dataclass
 class Backend:
+    """The parts of the server that the admin routes use."""
+
     cluster: Cluster
     temporal_ui_socket: str
     temporal: Client | None = None

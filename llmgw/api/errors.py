@@ -17,10 +17,14 @@ HANDLED = (LlmgwError, OSError, RequestValidationError, HTTPException)
 
 
 class Unauthenticated(Refused):
+    """The caller has given no valid token or session."""
+
     http_status = 401
 
 
 class TooLarge(BadInput):
+    """A request's body is over the limit."""
+
     http_status = 413
 
 

@@ -30,6 +30,8 @@ TheCaller = Annotated[Caller, Depends(_caller)]
 
 @dataclass(frozen=True)
 class Needs:
+    """A route's dependency that refuses a caller below a role."""
+
     role: Role
 
     async def __call__(self, caller: TheCaller) -> None:

@@ -24,6 +24,8 @@ Points = Annotated[int, Query(ge=1, le=MOST_POINTS, description="About how many 
 
 
 class CsvResponse(Response):
+    """An answer that a browser saves as a CSV file."""
+
     media_type = "text/csv"
 
 

@@ -89,6 +89,8 @@ def _trust(own: OwnTls | None, address: Address) -> "ssl.SSLContext":
 
 
 class Admin:
+    """Calls the admin API. `perform` carries out an action, with a typed request and answer."""
+
     def __init__(
         self,
         base_url: str,

@@ -53,7 +53,7 @@ def doctor(
             )
         reading = Smi(settings.nvidia_smi).read(60)
         count = len(BaselineFile(node.data_dir).accept(reading, Ledger(node.data_dir).read().held_gpus()))
-        say(f"Accepted {count} GPU{'s' * (count != 1)}. A running agent notices at its next poll.")
+        say(f"Accepted {count} {'GPU' if count == 1 else 'GPUs'}. A running agent notices at its next poll.")
     findings = examine(Expectations(config=node, needs_systemd=False), settings)
     if as_json:
         show_json(findings.model_dump(mode="json"))

@@ -78,6 +78,8 @@ def run(folder: Path, nodes: int, flags: dict[str, str], *, with_model: bool, pl
 
 
 class _Local:
+    """Starts and stops the server, gateway and agents of a cluster on this machine."""
+
     def __init__(self, folder: Path, config: ServerConfig, plain: bool) -> None:
         self._folder = folder
         self._file = folder / "server.yaml"
@@ -213,7 +215,8 @@ class _Local:
 
     def _greet(self, admin: Admin, key: str, serves: bool) -> None:
         link = admin.base_url + admin.perform(CREATE_SIGN_IN_LINK, CREATE_SIGN_IN_LINK.parse({})).result.path
-        url = f"http{'s' * self._tls}://{self._gateway}/v1/{'chat/completions' if serves else 'models'}"
+        scheme = "https" if self._tls else "http"
+        url = f"{scheme}://{self._gateway}/v1/{'chat/completions' if serves else 'models'}"
         curl = ["curl", "-N", url, "-H", f"Authorization: Bearer {key}"]
         if self._config.gateway.tls == "cluster":
             curl += ["--cacert", str(self._config.authority_certificate)]

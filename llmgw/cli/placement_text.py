@@ -131,7 +131,8 @@ def _hold(hold: Row | None) -> str | None:
 
 def _draw(row: Row) -> str:
     over = row.get("usable") is not None and round(row["draw"] - row["usable"], 3) > 0
-    return format_power(row["draw"]) + "+" * bool(row.get("unknown")) + " OVER" * over
+    draw = format_power(row["draw"]) + ("+" if row.get("unknown") else "")
+    return f"{draw} OVER" if over else draw
 
 
 def show_draws(rows: Sequence[Row]) -> None:

@@ -175,7 +175,7 @@ def prefetch(
         with transfers(f"{target} for {target.platform}", plain=plain) as tell:
             version = engine_packages.fetch(cache, settings, target, tell).version
         name = ENGINES[target.engine].title
-        build = f" ({target.build})" * (target.build != "cpu")
+        build = "" if target.build == "cpu" else f" ({target.build})"
         fetched.append(f"{name} {version}{build} for {target.platform}")
     for model, engines in wanted:
         fetched.append(model.source)

@@ -20,6 +20,8 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass
 class _Child:
+    """One process that the supervisor keeps running."""
+
     name: str
     arguments: list[str]
     log: Path
@@ -28,6 +30,8 @@ class _Child:
 
 
 class Supervisor:
+    """Keeps the processes of `llmgw up` running, and stops them together."""
+
     def __init__(self, logs: Path) -> None:
         self._logs = private_dir(logs)
         self._children: list[_Child] = []

@@ -47,6 +47,8 @@ class GpuGroup(Settings):
 
 
 class ClaimEntry(Settings):
+    """A cordon or a drain on a node of a fleet file."""
+
     owner: Name = "operator"
     """Who put the claim."""
     effect: Literal["cordon", "drain"] = "cordon"
@@ -60,6 +62,8 @@ class ClaimEntry(Settings):
 
 
 class NodeEntry(Settings):
+    """A node of a fleet file."""
+
     id: NodeId
     """The node's id."""
     labels: Labels = Field(default_factory=dict)
@@ -103,6 +107,8 @@ class NodeEntry(Settings):
 
 
 class FailureEntry(Settings):
+    """Where a model of a fleet file has lately failed to start."""
+
     nodes: list[NodeId]
     """Where the replica failed."""
     retry_in: Duration = 0.0
@@ -110,6 +116,8 @@ class FailureEntry(Settings):
 
 
 class FallbackEntry(Settings):
+    """The earlier version that a model of a fleet file falls back to."""
+
     version: int = Field(ge=1)
     """Its number."""
     profiles: list[Profile] = Field(min_length=1)
@@ -119,6 +127,8 @@ class FallbackEntry(Settings):
 
 
 class ModelEntry(ModelSpec):
+    """A model of a fleet file, with the state of its rollout."""
+
     version: int = Field(1, ge=1)
     """The number of the model's present version."""
     failures: list[FailureEntry] = Field(default_factory=list)
@@ -146,6 +156,8 @@ class ModelEntry(ModelSpec):
 
 
 class ShardEntry(Settings):
+    """The part of a replica that is on one node."""
+
     node: NodeId
     """The node's id."""
     gpus: list[int] = Field(default_factory=list)
@@ -153,6 +165,8 @@ class ShardEntry(Settings):
 
 
 class ReplicaEntry(Settings):
+    """A replica that a fleet file gives as running already."""
+
     id: Name
     """The replica's id."""
     model: Name
@@ -181,6 +195,8 @@ class ReplicaEntry(Settings):
 
 
 class FleetFile(Settings):
+    """A fleet on paper, which `llmgw plan` places replicas on."""
+
     nodes: list[NodeEntry] = Field(default_factory=list)
     """The machines."""
     facility: FacilitySettings = Field(default_factory=FacilitySettings)

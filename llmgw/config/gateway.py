@@ -13,6 +13,8 @@ from llmgw.proto.units import Duration, Size
 
 
 class GatewayTls(Settings):
+    """A certificate and key that the operator supplies for a listener."""
+
     certificate: FilePath
     """A PEM file with the certificate and its chain."""
     key: FilePath
@@ -49,6 +51,8 @@ def check_public_host(host: str) -> str:
 
 
 class GatewaySettings(Settings):
+    """The `gateway` section of server.yaml."""
+
     workers: int = Field(1, ge=1, le=64)
     """How many processes share the port. Each uses one core, and one that dies is replaced."""
     servers: list[ServerAddress] = Field(default_factory=list)

@@ -36,6 +36,8 @@ _SECRET = re.compile(r"(?i)(api[_-]?key\s*[:=]\s*+)(?!VALUE`)[^\s'\"]+|(://)[^/\
 
 
 class Problem(NamedTuple):
+    """One mistake in a file, and where it is."""
+
     place: Place
     text: str
 

@@ -27,6 +27,8 @@ Period = Annotated[Duration, Field(gt=0)]
 
 
 class EngineSettings(Settings):
+    """Which version and build of an engine the nodes install."""
+
     version: str | None = Field(None, pattern=r"^[0-9A-Za-z][0-9A-Za-z.+]{0,39}$")
     """The version for the whole cluster. Default: the one that this release of llmgw is tested with."""
     build: str = "auto"
@@ -55,6 +57,8 @@ def _check_advertised(text: str) -> str:
 
 
 class Timings(Settings):
+    """How long the server waits for things, where a site needs other times than the defaults."""
+
     unreachable_after: Period = 10.0
     """How long a node may be silent before it gets no new replica."""
     lost_after: Period = 60.0
@@ -89,6 +93,8 @@ class Timings(Settings):
 
 
 class ServerConfig(Settings):
+    """The contents of server.yaml."""
+
     state_dir: FilePath = Path("/var/lib/llmgw")
     """The folder for the store, the certificate authority and the admin token."""
     cache_dir: FilePath | None = None

@@ -63,6 +63,8 @@ StoreUrl = Annotated[str, AfterValidator(_check_url), PlainSerializer(without_se
 
 
 class TemporalTls(Settings):
+    """The files with which the server reaches a site's own Temporal over TLS."""
+
     ca: FilePath | None = None
     """The authority that signed Temporal's certificate. Default: this machine's trusted authorities."""
     cert: FilePath | None = None
@@ -87,6 +89,8 @@ def _address(text: str) -> str:
 
 
 class TemporalSettings(Settings):
+    """How to reach a site's own Temporal."""
+
     address: Annotated[str, AfterValidator(_address)]
     """The `host[:port]` of Temporal's frontend."""
     namespace: str = Field("llmgw", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}$")

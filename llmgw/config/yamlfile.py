@@ -74,6 +74,8 @@ def parse(content: bytes, model: type[M], *, name: str, folder: Path | None = No
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML that reads back as the same text."""
+
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # Only double quotes carry every kind of line break and control character unchanged.
         return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')

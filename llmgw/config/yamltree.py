@@ -36,6 +36,8 @@ _HINTS = (
 
 
 class Node:
+    """One value of a YAML file, with its line."""
+
     __slots__ = ("anchored", "depth", "key_lines", "line", "plain", "size", "value")
 
     def __init__(self, value: "str | list[Node] | dict[str, Node]", line: int, plain: bool = False) -> None:

@@ -20,6 +20,8 @@ from llmgw.store.database import Store
 
 @dataclass(frozen=True)
 class Cluster:
+    """The settings, store, authority and cache that commands and activities work with."""
+
     config: ServerConfig
     store: Store
     authority: Authority

@@ -67,6 +67,8 @@ def highest(roles: list[Role]) -> Role:
 
 @dataclass(frozen=True)
 class Caller:
+    """Who has made a request to the admin API, and with which role."""
+
     login: str
     role: Role
     session: str | None = None
@@ -106,12 +108,16 @@ class AccountChange(Body):
 
 
 class NewAccount(AccountChange):
+    """An account to add."""
+
     login: Annotated[str, AfterValidator(check_login)]
     same_person: bool = False
     """The login was removed, and its holder is back. They get their files and their past usage."""
 
 
 class Account(Message):
+    """A person who may sign in, and who may have a Linux user on Slurm's machines."""
+
     login: str
     uid: int
     name: str = ""
@@ -124,6 +130,8 @@ class Account(Message):
 
 
 class Me(Message):
+    """The caller's name, role and account."""
+
     login: str
     role: Role
     account: Account | None
@@ -131,25 +139,35 @@ class Me(Message):
 
 
 class OwnSshKeys(Body):
+    """The ssh keys that the caller sets for their own account."""
+
     ssh_keys: list[str] = Field(max_length=100)
     """Each is a public key or the text of a file of them. They replace the account's keys."""
 
 
 class NewPassword(Body):
+    """A password that an admin sets for an account."""
+
     password: str = Field(repr=False)
 
 
 class PasswordChange(NewPassword):
+    """The caller's new password, with the present one as proof."""
+
     current: str = Field("", repr=False)
     """Left out where the account has no password yet."""
 
 
 class LinkRequest(Body):
+    """Asks for a sign-in link."""
+
     account: str | None = Field(None, max_length=32)
     """Whom the link signs in. Only an admin may name another."""
 
 
 class SignedOut(Message):
+    """How many of an account's sessions were ended."""
+
     login: str
     sessions: int
 
@@ -161,6 +179,8 @@ def _check_life(seconds: float) -> float:
 
 
 class TokenRequest(Body):
+    """A personal token to make."""
+
     name: Name
     expires: Annotated[Duration, AfterValidator(_check_life)] = 90 * 86400.0
     """From now, with a unit: `12h`, `90d`. At most `3650d`."""
@@ -169,6 +189,8 @@ class TokenRequest(Body):
 
 
 class TokenView(Message):
+    """A personal token, without its secret."""
+
     login: str
     name: str
     prefix: str
@@ -180,5 +202,7 @@ class TokenView(Message):
 
 
 class NewToken(TokenView):
+    """A personal token that has just been made, with its secret."""
+
     token: str = Field(repr=False)
     """Shown this once."""

@@ -78,6 +78,8 @@ class MachineSettings(Settings):
 
 
 class AgentConfig(MachineSettings):
+    """The contents of a node's agent.yaml."""
+
     node: NodeId
     """The node's id, as in its certificate: up to 63 letters, digits, dots, dashes and underscores."""
     servers: list[ServerAddress] = Field(min_length=1)

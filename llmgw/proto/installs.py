@@ -94,11 +94,15 @@ PROVE_ENGINE: Call[Trial, None] = Call("prove_engine", "Prove that the engine ru
 
 
 class BuildRequest(Body):
+    """The build of an engine that an operator chooses."""
+
     engine: str = Field(max_length=64)
     build: str = Field(max_length=64)
 
 
 class BuildChosen(Message):
+    """The state of a node's engine once its build has been chosen."""
+
     node: str
     engine: EngineName
     view: EngineView | None

@@ -30,12 +30,16 @@ class KeyLimits(Body):
 
 
 class KeyRequest(KeyLimits):
+    """An API key to make."""
+
     name: Name
     account: Name | None = None
     """Default: the caller's. The admin token has none."""
 
 
 class RevokeRequest(Body):
+    """Names the key or the token to revoke."""
+
     which: str = Field(
         pattern=r"^[^\x00]+$", max_length=1000, repr=False, description="Its name, listed prefix or value."
     )
@@ -51,6 +55,8 @@ class Allowance(KeyLimits):
 
 
 class KeyView(Message):
+    """An API key, without its secret."""
+
     name: str
     prefix: str
     account: str | None = None
@@ -71,6 +77,8 @@ class KeyView(Message):
 
 
 class NewKey(Message):
+    """An API key that has just been made, with its secret."""
+
     name: str
     key: str
     notes: list[str] = Field(default_factory=list)

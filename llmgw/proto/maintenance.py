@@ -28,6 +28,8 @@ def hold_ref(domain: str) -> Ref:
 
 
 class LabelRequest(Body):
+    """The labels to set, and the keys to remove."""
+
     set: Labels = Field(default_factory=dict, max_length=256)
     remove: list[Annotated[str, AfterValidator(check_label_key)]] = Field(
         default_factory=list, max_length=256
@@ -35,12 +37,16 @@ class LabelRequest(Body):
 
 
 class Labelled(Message):
+    """A node's labels after a change."""
+
     node: str
     labels: dict[str, str]
     notes: list[str]
 
 
 class DrainRequest(Body):
+    """Why nodes are drained, and how long their replicas may take to move."""
+
     reason: str = Field("", max_length=500)
     grace: Duration | None = None
     deadline: Duration | None = None
@@ -48,11 +54,15 @@ class DrainRequest(Body):
 
 
 class HoldRequest(DrainRequest):
+    """A domain to hold, and whether to empty it."""
+
     domain: Domain
     drain: bool = False
 
 
 class ReleaseRequest(Body):
+    """The held domain to release, and why."""
+
     domain: Domain
     reason: str = Field("", max_length=500)
 
@@ -69,6 +79,8 @@ class Moving(Message):
 
 
 class Released(Message):
+    """A domain whose hold has ended."""
+
     domain: str
     still_out: dict[str, list[str]]
     """The nodes that other owners keep out of service, with those owners."""
@@ -99,6 +111,8 @@ class Leftovers(Message):
 
 
 class HoldView(Message):
+    """A hold, and how far its domain is from being empty."""
+
     reason: str
     author: str
     since: float
@@ -108,6 +122,8 @@ class HoldView(Message):
 
 
 class DomainView(DomainDraw):
+    """A rack, feed or other domain, with its power and its hold."""
+
     hold: HoldView | None
 
 

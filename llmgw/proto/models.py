@@ -110,6 +110,8 @@ class Profile(Settings):
 
 
 class ReplicaRange(Settings):
+    """The least and most replicas of a model that scales on its load."""
+
     min: Count = 1
     """The model starts with this many replicas, or with `keep_serving` if that is more."""
     max: Count
@@ -142,6 +144,8 @@ _OF_AN_ENGINE = (
 
 
 class ModelSpec(Settings):
+    """A model, as an operator writes it in a models file."""
+
     name: Name
     """What clients ask for, in up to 200 printable characters."""
     aliases: list[Name] = Field(default_factory=list, max_length=100)
@@ -286,4 +290,6 @@ ModelList = Annotated[list[ModelSpec], AfterValidator(check_unique)]
 
 
 class ModelsFile(Settings):
+    """The contents of a models file."""
+
     models: ModelList

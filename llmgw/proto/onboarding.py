@@ -69,6 +69,8 @@ class Login(Message):
 
 
 class AddOptions(Body):
+    """The flags of `node add`, which hold for each of its machines."""
+
     node: NodeId | None = None
     login: Login = Field(default_factory=Login)
     caller: User | None = None
@@ -84,17 +86,23 @@ class AddOptions(Body):
 
 
 class AddRequest(AddOptions):
+    """The machines to make nodes of."""
+
     addresses: list[Annotated[str, AfterValidator(_check_target)]] = Field(
         min_length=1, max_length=MOST_ADDRESSES
     )
 
 
 class Adding(Message):
+    """The operation that makes one machine a node."""
+
     address: str
     operation: str
 
 
 class FabricAnswer(Body):
+    """The names that an operator gives the fabrics of a new node."""
+
     address: str
     names: dict[FabricName, FabricName | None]
     """By the suggested name. None leaves those adapters out."""

@@ -114,6 +114,8 @@ class SlurmSettings(Message):
 
 
 class EnableRequest(Body):
+    """How Slurm is to be set up, or which existing one to join."""
+
     controller: NodeId
     nodes: Nodes = Field(default_factory=list)
     all_nodes: bool = False
@@ -124,42 +126,58 @@ class EnableRequest(Body):
 
 
 class MembersRequest(Body):
+    """The nodes to add to Slurm, and those to take out."""
+
     add: Nodes = Field(default_factory=list)
     remove: Nodes = Field(default_factory=list)
     names: dict[NodeId, NodeId] = Field(default_factory=dict)
 
 
 class SharedRequest(Body):
+    """The path that Slurm's machines are to share, or none."""
+
     shared: Shared | None
 
 
 class UsersRequest(Body):
+    """Who is to keep the Linux users of Slurm's machines."""
+
     users: Literal["llmgw", "site"]
     controller_logins: bool = False
 
 
 class ContainersRequest(Body):
+    """Whether jobs may run in containers."""
+
     on: bool
     digests: dict[str, str] = Field(default_factory=dict, max_length=16)
 
 
 class ReclaimRequest(Body):
+    """The nodes to take back from Slurm."""
+
     nodes: Nodes = Field(min_length=1)
     deadline: Duration | None = None
     reason: str = Field("", max_length=500)
 
 
 class LendRequest(ReclaimRequest):
+    """The nodes to lend to Slurm, and what that may cost the models."""
+
     force: bool = False
     grace: Duration | None = None
     dry_run: bool = False
 
 
 class Started(Message):
+    """The operations that a command has set going."""
+
     operations: list[str]
 
 
 class Lending(Started):
+    """Which nodes a lend takes, and what moves for it."""
+
     lent: list[str]
     refused: dict[str, str]
     """Why each of the others is not."""
@@ -179,6 +197,8 @@ class Window(Message):
 
 
 class ScheduleRequest(Body):
+    """A weekly window in which nodes are lent."""
+
     name: ScheduleName
     nodes: Nodes = Field(min_length=1)
     days: str = Field(max_length=200)

@@ -19,6 +19,8 @@ TrialStage = Literal["restarting", "watching", "sound"]
 
 
 class UpgradeRequest(Body):
+    """The nodes to give the server's release."""
+
     nodes: list[NodeId] = Field(default_factory=list, max_length=10_000)
     all: bool = False
     releases: str | None = Field(None, min_length=1, max_length=4096)
@@ -107,11 +109,15 @@ class Roll(Message):
 
 
 class NodeUpgrade(Stop):
+    """One node of an upgrade, with the release that it gets."""
+
     to: str | None = None
     """None until the bundle for its platform is built."""
 
 
 class UpgradeView(Message):
+    """An upgrade, node by node."""
+
     operation: str | None
     """The id to follow. None in a dry run, as is `state`."""
     state: OperationState | None

@@ -24,6 +24,8 @@ OperationState = Literal["running", "done", "failed"]
 
 
 class ClaimView(Message):
+    """One owner's reason for keeping a node out of service."""
+
     owner: str
     effect: Literal["cordon", "drain"]
     reason: str
@@ -34,6 +36,8 @@ class ClaimView(Message):
 
 
 class EngineView(Message):
+    """The state of one engine on a node."""
+
     state: Literal["installing", "ready", "failed", "unsupported"]
     version: str | None = None
     """The one in use."""
@@ -46,6 +50,8 @@ class EngineView(Message):
 
 
 class GpuView(Message):
+    """One GPU of a node."""
+
     index: int
     uuid: str | None
     name: str | None
@@ -78,12 +84,16 @@ class NodeView(Message):
 
 
 class ShardView(Message):
+    """The part of a replica that runs on one node."""
+
     node: str
     gpus: list[int]
     pid: int | None
 
 
 class ReplicaView(Message):
+    """One running copy of a model."""
+
     id: str
     model: str
     version: int
@@ -97,6 +107,8 @@ class ReplicaView(Message):
 
 
 class ModelView(Message):
+    """A model, and how many of its replicas serve."""
+
     name: str
     aliases: list[str] = Field(default_factory=list)
     source: str | None
@@ -115,6 +127,8 @@ class ModelView(Message):
 
 
 class OperationView(Message):
+    """A piece of long work, and how far it has got."""
+
     id: str
     kind: str
     state: OperationState
@@ -144,11 +158,15 @@ class OperationView(Message):
 
 
 class Cancelled(Message):
+    """What cancelling an operation has done."""
+
     id: str
     outcome: str
 
 
 class ModelChange(Message):
+    """What a command has done to one model."""
+
     model: str
     action: Literal["created", "updated", "scaled", "unchanged", "deleted", "rolled back"]
     source: str | None = None
@@ -164,6 +182,8 @@ class ModelChange(Message):
 
 
 class ReplicaLog(Message):
+    """A piece of an engine's log."""
+
     replica: str
     text: str
     offset: int
@@ -172,26 +192,36 @@ class ReplicaLog(Message):
 
 
 class SignInLink(Message):
+    """A link that signs a browser in once."""
+
     path: str
     """To append to the admin address."""
     expires_at: float
 
 
 class IssuedNode(Message):
+    """A node's certificate, and the servers that it is to call."""
+
     certificates: Certificates
     servers: list[str]
 
 
 class Body(Settings):
+    """A request to the admin API. A field that it does not know is refused."""
+
     # FastAPI warns of a lost alias for each body whose model is built late.
     model_config = ConfigDict(defer_build=False)
 
 
 class CancelRequest(Body):
+    """Names the operation to cancel."""
+
     id: str = Field(max_length=1000)
 
 
 class ApplyRequest(Body):
+    """The models to create or change."""
+
     models: ModelList
     dry_run: bool = False
     stage: bool = False
@@ -201,16 +231,22 @@ class ApplyRequest(Body):
 
 
 class RollbackRequest(Body):
+    """Names the model to roll back."""
+
     model: Name
     may_interrupt: bool = False
 
 
 class ScaleRequest(Body):
+    """A model, and how many replicas it is to have."""
+
     model: Name
     replicas: Count
 
 
 class LogsRequest(Body):
+    """Whose logs to read, and from where."""
+
     target: Name
     """A model or a replica."""
     offsets: dict[str, int] = Field(default_factory=dict)
@@ -218,10 +254,14 @@ class LogsRequest(Body):
 
 
 class CordonRequest(Body):
+    """Why nodes are cordoned."""
+
     reason: str = Field("", max_length=500)
 
 
 class IssueRequest(Body):
+    """A node's request for a certificate."""
+
     node: NodeId
     csr: str = Field(max_length=8192)
     servers: list[ServerAddress] = Field(default_factory=list)

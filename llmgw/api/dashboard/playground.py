@@ -38,11 +38,15 @@ _keys: dict[tuple[str, str, str], tuple[str, float]] = {}
 
 
 class Turn(Settings):
+    """One message of a chat in the playground."""
+
     role: Literal["user", "assistant"]
     content: str
 
 
 class Chat(Settings):
+    """What the playground's page sends to ask a model."""
+
     model: Name
     messages: Json[list[Turn]]
     max_tokens: int = Field(256, ge=1, le=8192)
@@ -59,7 +63,7 @@ def _client(config: ServerConfig) -> httpx.AsyncClient:
         trust.load_verify_locations(tls.certificate)
     patience = config.gateway.wake_timeout + config.gateway.first_token_timeout
     return httpx.AsyncClient(
-        base_url=f"http{'s' * config.gateway_is_https}://{Address.parse(config.listen).dialable()}",
+        base_url=f"{'https' if config.gateway_is_https else 'http'}://{Address.parse(config.listen).dialable()}",
         verify=trust,
         trust_env=False,
         timeout=httpx.Timeout(patience, connect=5),

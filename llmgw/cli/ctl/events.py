@@ -21,6 +21,8 @@ Event = dict[str, Any]
 
 
 class Kind(StrEnum):
+    """The two kinds of event that `--kind` chooses between."""
+
     AUDIT = "audit"
     SYSTEM = "system"
 

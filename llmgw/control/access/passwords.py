@@ -20,6 +20,8 @@ PER_ADDRESS = 30
 
 
 class TooManyAttempts(Refused):
+    """A login or an address has had too many wrong passwords."""
+
     http_status = 429
 
     def __init__(self, wait: float) -> None:

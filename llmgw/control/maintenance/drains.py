@@ -24,7 +24,7 @@ from llmgw.proto.maintenance import (
 from llmgw.store import claims, events, holds, intent_times, nodes, operations, replicas
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
-from llmgw.util.readable import format_moment
+from llmgw.util.readable import count, format_moment
 
 MOST_LISTED = 8
 UNBLOCK = (
@@ -122,7 +122,7 @@ def _what_is_left(db: Connection, node: nodes.Node, owner: str) -> str:
     if not left:
         jobs = None if owner == slurm.OWNER else jobs_in_the_way(db, node.id)
         return f"{node.id}: {jobs}" if jobs else ""
-    lines = [f"{len(left)} replica{'s' * (len(left) > 1)} left on {node.id}"]
+    lines = [f"{count(len(left), 'replica')} left on {node.id}"]
     lines += [_waits_for(replica, node) for replica in left[:MOST_LISTED]]
     if any(replica.blocked for replica in left):
         lines.append(f"the drain waits; {UNBLOCK}")

@@ -1,7 +1,7 @@
 """Holds on racks, feeds and other domains."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
@@ -29,7 +29,7 @@ from llmgw.store import claims, events, holds, intent_times, labels, nodes, oper
 from llmgw.store.claims import Claim
 from llmgw.store.holds import Hold
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
-from llmgw.util.readable import few
+from llmgw.util.readable import count, few
 
 
 def members(db: Connection, domain: str) -> list[str]:
@@ -175,11 +175,6 @@ def follow_labels(db: Connection, node: str, in_force: Mapping[str, str]) -> Non
             holds.put(db, held.model_copy(update={"relabelled": sorted(relabelled)}))
 
 
-def _count(things: Iterable[object], noun: str) -> str:
-    number = len(list(things))
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def _in_use(db: Connection, node: str) -> bool:
     return bool(replicas.on_node(db, node) or jobs_in_the_way(db, node))
 
@@ -220,10 +215,11 @@ def _state(db: Connection, held: Hold) -> tuple[str, str]:
     left = {node: found for node in inside if (found := replicas.on_node(db, node))}
     with_jobs = [node for node in inside if jobs_in_the_way(db, node)]
     left = {node: [] for node in with_jobs} | left
-    running = _count({replica.id for found in left.values() for replica in found}, "replica")
-    running += " and Slurm's jobs" * bool(with_jobs)
+    running = count(len({replica.id for found in left.values() for replica in found}), "replica")
+    if with_jobs:
+        running += " and Slurm's jobs"
     if left and held.drain:
-        words = f"draining {held.domain}: {running} left on {_count(left, 'node')}"
+        words = f"draining {held.domain}: {running} left on {count(len(left), 'node')}"
         if blocked := [each for found in left.values() for each in found if each.blocked]:
             words += f"; it waits for {blocked[0].id}: {blocked[0].leaving}"
         return "draining", words
@@ -241,7 +237,9 @@ def _state(db: Connection, held: Hold) -> tuple[str, str]:
     drains = drains_of(db, held)
     if unfinished := [node for node, drain in drains.items() if drain.state == "running"]:
         return "draining", f"draining {held.domain}: {few(unfinished)} must yet confirm that nothing is left"
-    words = f"{held.domain} is safe to power off: no engine or job is left on its {_count(inside, 'node')}"
+    words = (
+        f"{held.domain} is safe to power off: no engine or job is left on its {count(len(inside), 'node')}"
+    )
     if relabelled:
         words += f"; the hold does not cover {few(relabelled)}, whose labels have changed"
     if not held.drain:

@@ -65,6 +65,8 @@ def sleeps(model: Model) -> bool:
 
 
 class Condition(NamedTuple):
+    """A model's state, and the words that explain it."""
+
     state: ModelState
     detail: str
     settled: bool
@@ -104,11 +106,15 @@ def model_state(model: Model, own: list[Replica]) -> Condition:
             return Condition("updating", count, False)
         if not model.wanted:
             return (
-                Condition("stopped", "scaled to zero" + "; a request wakes it" * sleeps(model), True)
+                Condition(
+                    "stopped",
+                    "scaled to zero; a request wakes it" if sleeps(model) else "scaled to zero",
+                    True,
+                )
                 if settled
                 else Condition("stopping", count, False)
             )
-        return Condition("serving", count + f"; {len(leaving)} stopping" * bool(leaving), settled)
+        return Condition("serving", f"{count}; {len(leaving)} stopping" if leaving else count, settled)
     if coming or placement is None:
         return Condition(under_way, count, False)
     if failed and failed[-1].retry_at and failed[-1].retry_at > time.time():
