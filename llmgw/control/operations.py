@@ -69,7 +69,7 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
 
 def _of_hold(db: Connection, view: OperationView, held: holds.Hold) -> OperationView:
     """The workflow waits for the release. Whoever follows it waits only for the domain to be empty."""
-    hold, words = facility.standing(db, held)
+    hold, words = facility.describe(db, held)
     drains = facility.drains_of(db, held).values() if hold.state == "draining" else ()
     parts = [_view(drain) for drain in drains if drain.state == "running"]
     state = "running" if hold.state == "draining" else "done"

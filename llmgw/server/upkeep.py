@@ -6,8 +6,8 @@ import time
 
 from sqlalchemy import Connection
 
+from llmgw.control import installs
 from llmgw.control.cluster import Cluster
-from llmgw.control.nodes import installs
 from llmgw.control.servers import check_company
 from llmgw.security.keys import CLOCK_SKEW
 from llmgw.server.silence import SilenceTracker

@@ -104,7 +104,7 @@ def test_a_rack_whose_node_was_relabelled_while_it_serves_is_not_safe(db, state,
     label(db, "n1", **{RACK: "r9"})
     operation = operations.one(db, "hold/rack:r1")
     assert (operation.state, "safe" in operation.step, "n1" in operation.step) == ("failed", False, True)
-    assert facility.standing(db, holds.get(db, "rack:r1"))[0].state == "relabelled"
+    assert facility.describe(db, holds.get(db, "rack:r1"))[0].state == "relabelled"
     label(db, "n1", RACK)
     assert operations.one(db, "hold/rack:r1").state == "running"
     label(db, "n1", **{RACK: "r9"})

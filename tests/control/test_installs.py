@@ -2,8 +2,7 @@ import time
 
 import pytest
 
-from llmgw.control import cancelling
-from llmgw.control.nodes import installs
+from llmgw.control import cancelling, installs
 from llmgw.proto.calls import Outcome
 from llmgw.proto.installs import BuildRequest
 from llmgw.proto.reports import Gpu, InstalledEngine

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 from sqlalchemy import event
 
+from llmgw.control import installs
 from llmgw.control.models import routes
-from llmgw.control.nodes import installs
 from llmgw.control.planning import fleet
 from llmgw.proto.calls import replica_ref
 from llmgw.store import nodes, operations, replicas

@@ -4,10 +4,10 @@ import math
 import random
 import time
 
+from llmgw.control import installs
 from llmgw.control.access import keys
 from llmgw.control.maintenance import claims, drains, facility
 from llmgw.control.models import changes
-from llmgw.control.nodes import installs
 from llmgw.control.slurm import cluster as slurm_settings
 from llmgw.control.slurm import handover, lending, schedules
 from llmgw.proto.calls import Outcome, Progress, install_ref

@@ -6,10 +6,10 @@ import pytest
 from temporalio.api.sdk.v1 import WorkflowMetadata
 from temporalio.client import WorkflowExecutionStatus
 
-from llmgw.control import cancelling
+from llmgw.control import cancelling, installs
 from llmgw.control import operations as views
 from llmgw.control.maintenance import claims, drains, facility
-from llmgw.control.nodes import installs, onboarding, removal
+from llmgw.control.nodes import onboarding, removal
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import handover, lending
 from llmgw.proto.calls import CONTROL_QUEUE

@@ -1,9 +1,8 @@
 import pytest
 
 from llmgw.activities.support import final
-from llmgw.control import cancelling
+from llmgw.control import cancelling, installs
 from llmgw.control.models import changes
-from llmgw.control.nodes import installs
 from llmgw.proto.installs import BuildRequest
 from llmgw.proto.reports import Load, NodeReport
 from llmgw.security.identity import Identity, Role

@@ -4,8 +4,8 @@ from sqlalchemy import Connection
 
 from llmgw.activities.support import implements, in_thread
 from llmgw.artifacts import contents, engine_packages
+from llmgw.control import installs
 from llmgw.control.cluster import Cluster
-from llmgw.control.nodes import installs
 from llmgw.proto import installs as calls
 from llmgw.proto.calls import Ref, install_ref
 from llmgw.proto.installs import EnginePackages, InstallIntent, Target, Unsupported

@@ -7,8 +7,9 @@ from sqlalchemy import Connection
 
 from llmgw.activities.control.operations import read_intent
 from llmgw.activities.support import implements
+from llmgw.control import installs
 from llmgw.control.cluster import Cluster
-from llmgw.control.nodes import installs, onboarding
+from llmgw.control.nodes import onboarding
 from llmgw.control.nodes.membership import state_of
 from llmgw.engines.builds import runs_on_cpu
 from llmgw.proto import onboarding as calls

@@ -47,7 +47,7 @@ def _refuse_if_restored(db: Connection, made_at: float) -> None:
         )
 
 
-def _standing(db: Connection, kind: sign_ins.Kind, secret: str) -> tuple[sign_ins.SignIn, Role] | None:
+def _still_valid(db: Connection, kind: sign_ins.Kind, secret: str) -> tuple[sign_ins.SignIn, Role] | None:
     found = sign_ins.find(db, kind, secret)
     if found is None or found.used_at < time.time() - SESSION_IDLE:
         return None
@@ -61,7 +61,7 @@ async def with_link(store: Store, secret: str) -> str | None:
     """Trades a link for a session's secret."""
 
     def redeem(db: Connection) -> str | None:
-        if (standing := _standing(db, "link", secret)) is None:
+        if (standing := _still_valid(db, "link", secret)) is None:
             return None
         link = standing[0]
         sign_ins.remove(db, link.sha256)
@@ -69,7 +69,7 @@ async def with_link(store: Store, secret: str) -> str | None:
         return sign_ins.add(db, "session", link.login, time.time() + SESSION_LIFE, link.token)
 
     # Anyone can send a made-up link, which must not take the writers' turn.
-    return await store.write(redeem) if await store.read(_standing, "link", secret) else None
+    return await store.write(redeem) if await store.read(_still_valid, "link", secret) else None
 
 
 async def with_password(store: Store, login: str, password: str, address: str) -> str | None:
@@ -90,7 +90,7 @@ async def with_password(store: Store, login: str, password: str, address: str) -
 
 async def session_holder(store: Store, secret: str, *, active: bool) -> Caller | None:
     """`active` is false for a page that refreshes itself, which does not keep a session from going idle."""
-    standing = await store.read(_standing, "session", secret) if secret else None
+    standing = await store.read(_still_valid, "session", secret) if secret else None
     if standing is None:
         return None
     session, role = standing

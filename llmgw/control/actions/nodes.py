@@ -6,9 +6,10 @@ from functools import partial
 
 from sqlalchemy import Connection
 
+from llmgw.control import installs
 from llmgw.control.actions.invocation import Invocation, implements, writes
 from llmgw.control.cluster import Cluster
-from llmgw.control.nodes import installs, membership, onboarding, removal
+from llmgw.control.nodes import membership, onboarding, removal
 from llmgw.control.servers import server_id
 from llmgw.control.upgrades import requests
 from llmgw.proto.actions import nodes as declared

@@ -103,7 +103,7 @@ def release(db: Connection, author: str, domain: str, reason: str = "", now: flo
     if held is None:
         near = did_you_mean(domain, (each.domain for each in holds.every(db)))
         raise Refused(f"{domain} is not held{near}; `llmgw ctl facility` lists what is")
-    end = HoldEnd(cut_short=held.drain and standing(db, held)[0].state in ("draining", "relabelled"))
+    end = HoldEnd(cut_short=held.drain and describe(db, held)[0].state in ("draining", "relabelled"))
     operations.request(db, hold_ref(domain), author, end)
     holds.remove(db, domain)
     inside = claims.nodes_of(db, held.owner)
@@ -205,7 +205,7 @@ def status(db: Connection, domain: str, generation: int) -> HoldStatus:
     )
 
 
-def standing(db: Connection, held: Hold) -> tuple[HoldView, str]:
+def describe(db: Connection, held: Hold) -> tuple[HoldView, str]:
     state, words = _state(db, held)
     return HoldView.model_validate(held.model_dump() | {"state": state}), words
 

@@ -8,10 +8,10 @@ from sqlalchemy import Connection
 
 from llmgw.artifacts import weights as sources
 from llmgw.config.server import ServerConfig
+from llmgw.control import installs
 from llmgw.control.cache import needs
 from llmgw.control.cluster import Cluster
 from llmgw.control.models.model_status import BELOW_KEEP_SERVING, NEEDS_CONSENT, operation_id, serving
-from llmgw.control.nodes import installs
 from llmgw.control.planning import fleet, insight
 from llmgw.engines import checks
 from llmgw.engines.estimate import as_launched, estimate

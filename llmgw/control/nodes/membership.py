@@ -5,10 +5,10 @@ from collections import defaultdict
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
+from llmgw.control import installs
 from llmgw.control.cluster import Cluster
 from llmgw.control.jobs import jobs_in_the_way
 from llmgw.control.maintenance import facility
-from llmgw.control.nodes import installs
 from llmgw.control.servers import api_addresses
 from llmgw.control.slurm import cluster as slurm
 from llmgw.proto.facility import domains_of

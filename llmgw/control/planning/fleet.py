@@ -7,7 +7,7 @@ from typing import TypeVar
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
-from llmgw.control.nodes import installs
+from llmgw.control import installs
 from llmgw.engines.node_kinds import Hardware, hardware_of
 from llmgw.engines.profiles import profiles_of
 from llmgw.proto import fleet, slurm

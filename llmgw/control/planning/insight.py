@@ -67,6 +67,6 @@ async def export(cluster: Cluster) -> FleetFile:
 
 
 def domains(db: Connection, cluster: Cluster, views: Sequence[NodeView] = ()) -> list[DomainView]:
-    held = {hold.domain: facility.standing(db, hold)[0] for hold in holds.every(db)}
+    held = {hold.domain: facility.describe(db, hold)[0] for hold in holds.every(db)}
     draws = power.draws(fleet.snapshot(db, cluster.config, views))
     return [DomainView(**dict(draw), hold=held.get(draw.domain)) for draw in draws]

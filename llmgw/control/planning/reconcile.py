@@ -11,7 +11,7 @@ from functools import cache
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
-from llmgw.control.nodes import installs
+from llmgw.control import installs
 from llmgw.control.planning import fleet
 from llmgw.placement import planner
 from llmgw.placement.rejections import in_words

@@ -5,10 +5,10 @@ import time
 
 from sqlalchemy import Connection
 
+from llmgw.control import installs
 from llmgw.control.cluster import Cluster
 from llmgw.control.maintenance import claims as claim_commands
 from llmgw.control.maintenance import facility
-from llmgw.control.nodes import installs
 from llmgw.control.restore import waiting
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import lines as slurm_lines
