@@ -14,13 +14,13 @@ class ClusterStatus(Status):
     """The digest of the setup that each of these machines has yet to meet."""
     needs_files: list[str]
     """The kinds of machine for which enroot and pyxis have yet to be downloaded."""
-    files_failed: bool
+    files_failed: bool = False
     files_lost: bool = False
     """Some that were downloaded are not in this server's cache."""
-    can_turn_off: bool
-    can_change_key: bool
-    can_load_pyxis: bool
-    hardware_applied: bool
+    can_turn_off: bool = False
+    can_change_key: bool = False
+    can_load_pyxis: bool = False
+    hardware_applied: bool = False
     """The controller and a node have both taken up that node's changed hardware."""
 
 

@@ -114,7 +114,7 @@ class SlurmHandover(Commanded):
             await self._write(calls.MARK_RETURNED)
 
     async def _has_left_slurm(self) -> bool:
-        while self._node.ended:
+        while self._node.phase is None:
             await self.run_task(None)
             if await self.end_or_wait(self._node):
                 return True

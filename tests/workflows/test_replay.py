@@ -72,3 +72,11 @@ def test_no_history_holds_a_secret_or_a_local_path():
         text = gzip.decompress(file.read_bytes())
         text += b"".join(base64.b64decode(data) for data in re.findall(rb'"data": "([^"]*)"', text))
         assert re.findall(rb"PRIVATE KEY|llmgw-[\w-]{30,}|/(?:tmp|home|root|work)/", text) == [], file.name
+
+
+@pytest.mark.parametrize("kind", ["SlurmCluster", "SlurmHandover"])
+async def test_an_outdated_run_that_gets_a_task_before_it_is_started_again_neither_spins_nor_raises(kind):
+    """Its recorded reads lack the fields that this release has added."""
+    history = history_in(HISTORIES / "0.1.0" / f"{kind}.json.gz")
+    result = await replayer(workflow_runner()).replay_workflow(history, raise_on_replay_failure=False)
+    assert isinstance(result.replay_failure, NondeterminismError | None)
