@@ -1,4 +1,8 @@
-"""What the engines' memory estimates have in common."""
+"""What the engines' memory estimates have in common.
+
+An estimate has four terms for each GPU: the weights, the KV cache, working space for one batch, and the runtime.
+The KV cache is counted in 16 bits unless `args` say otherwise. A context that is fitted to the memory leaves 2% free.
+"""
 
 import math
 from typing import NamedTuple

@@ -79,6 +79,7 @@ class Estimates(Settings):
     """Gives the power to assume where a node neither declares nor reports its own."""
 
     base_power: Power | None = None
+    """What a node draws with its GPUs idle."""
     gpu_power: dict[str, Power] = Field(default_factory=dict)
     """By GPU class."""
 
@@ -89,4 +90,6 @@ class FacilitySettings(Settings):
     margin: float = Field(0.1, ge=0, lt=1)
     """A domain is full at cap x (1 - margin)."""
     budgets: dict[Domain, Power] = Field(default_factory=dict)
+    """Each domain's power cap, such as `{"rack:r1": 20kW}`."""
     estimates: Estimates = Field(default_factory=Estimates)
+    """The draw to assume where a node neither declares nor reports one."""

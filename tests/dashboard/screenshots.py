@@ -1,6 +1,8 @@
 """Pictures of every page, empty and at 200 nodes, light and dark, and what each page costs the server.
 
 python -m tests.dashboard.screenshots FOLDER [WORD...]     only the pictures whose names hold a WORD
+
+Its readme.png, made smaller with pngquant, is docs/images/dashboard.png.
 """
 
 import os

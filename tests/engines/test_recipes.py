@@ -1,4 +1,9 @@
-"""Derived profiles against vLLM's recipes, and against what vLLM itself computes. See docs/benchmarks.md."""
+"""Derived profiles against vLLM's recipes, and against what vLLM itself computes. See docs/benchmarks.md.
+
+A checkpoint's size is that of the parameters which vLLM builds for one GPU. vLLM could not build MiniMax M3 and
+Step 3.7, so their sizes are the recipes' counts of parameters times the bytes of each. Where a recipe names several
+numbers of GPUs, the lowest counts.
+"""
 
 from typing import NamedTuple
 

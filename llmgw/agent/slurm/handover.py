@@ -1,4 +1,9 @@
-"""One round of bringing the ledger, Slurm and slurmd into line with the desired state."""
+"""One round of bringing the ledger, Slurm and slurmd into line with the desired state.
+
+Slurm has no conditional update, so an operator's drain that lands between the agent's look and its own update is
+overwritten. Without cgroup v2, a process that has left its job's process tree is not killed. If it holds GPU memory,
+the reclaim waits for it.
+"""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""How much memory a model takes in llama.cpp."""
+"""How much memory a model takes in llama.cpp.
+
+The program's own size and the allocator's slack are set from the runs of `benchmarks/run.py memory`.
+"""
 
 import math
 
