@@ -63,6 +63,7 @@ class Sweep:
         self._starter = Starter()
         self._pace = Throttle(SHARE)
         self._audited_at = -AUDIT_EVERY
+        self._has_audited = False
         self.temporal_is_away = False
 
     def use(self, client: Client) -> None:
@@ -99,6 +100,10 @@ class Sweep:
         audit_is_due = now - self._audited_at > AUDIT_EVERY
         if audit_is_due:
             await self._starter.register_attributes(self._client)
+        if not self._has_audited:
+            # Before any signal, which would have an earlier release's run replayed by this one's code.
+            await self._audit(only_outdated=True)
+            self._has_audited = True
         unseen, commands = await self._store.read(self._unseen)
         # A workflow reads the latest generation, so a signal that it has yet to act on covers all later ones.
         self._sent = {
@@ -135,7 +140,7 @@ class Sweep:
             sent = [signal for signal in waiting if signal.operation not in self._refused]
             await self._store.write(signals.delivered, sent)
 
-    async def _audit(self) -> None:
+    async def _audit(self, *, only_outdated: bool = False) -> None:
         """Starts again what Temporal does not have: its database was lost, or someone terminated a workflow."""
         assert self._client is not None
         wanted, present, outdated = await self._store.read(operations.running_ids), set[str](), set[str]()
@@ -155,7 +160,7 @@ class Sweep:
             if not page.next_page_token:
                 break
             request.next_page_token = page.next_page_token
-        if missing := (wanted - present - self._lately()) | outdated:
+        if missing := outdated if only_outdated else (wanted - present - self._lately()) | outdated:
             lost = [op for op in await self._store.read(operations.running) if op.id in missing]
             await self._signal([op for op in lost if not self._is_new_replica(op)])
 

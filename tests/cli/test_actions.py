@@ -141,6 +141,16 @@ def test_bash_completes_commands_flags_and_the_servers_names(ctl, served, state,
     assert offered("ctl scale c") == ["chat"]
 
 
+def test_a_lend_or_a_reclaim_that_changes_nothing_says_so(ctl, state):
+    with state.store.writing() as db:
+        enable_slurm(db, "gpu3", "gpu4")
+        at_once(db, lending.prepare, state.config, "ada", LendRequest(nodes=["gpu4"]))
+        slurm.save(db, slurm.member(db, "gpu4"), phase="lent")
+    assert ctl("slurm", "lend", "gpu4").stdout == "Slurm already has gpu4.\n"
+    assert json.loads(ctl("slurm", "lend", "gpu4", "--json").stdout)["lent"] == ["gpu4"]
+    assert ctl("slurm", "reclaim", "gpu3").stdout == "Slurm does not have gpu3.\n"
+
+
 def test_a_schedules_dry_run_does_not_say_that_nothing_moves(ctl, state):
     with state.store.writing() as db:
         enable_slurm(db, "gpu1")

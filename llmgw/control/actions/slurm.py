@@ -70,10 +70,15 @@ def set_containers(db: Connection, call: Invocation, request: ContainersRequest)
 @implements(declared.LEND)
 async def lend(call: Invocation, request: LendRequest) -> Answer[Lending]:
     def answer_of(started: Lending) -> Answer[Lending]:
-        lent = f"{'Would lend' if call.dry else 'Lending'} {few(started.lent, 12)}."
+        accepted = [id for id in dict.fromkeys(request.nodes) if id not in started.refused]
+        sentences = []
+        if started.lent:
+            sentences.append(f"{'Would lend' if call.dry else 'Lending'} {few(started.lent, 12)}.")
+        if already := sorted(set(accepted) - set(started.lent)):
+            sentences.append(f"Slurm already has {few(already, 12)}.")
         return Answer(
-            result=started,
-            summary=lent if started.lent else f"No node {call.be()} lent.",
+            result=started.model_copy(update={"lent": accepted}),
+            summary=" ".join(sentences) or f"No node {call.be()} lent.",
             refusals=[f"{node} is not lent: {why}" for node, why in started.refused.items()],
             operations=started.operations,
             changes=bool(started.lent),
