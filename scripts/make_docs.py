@@ -12,9 +12,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from typer.core import TyperGroup
 
 from llmgw.api import openapi
-from llmgw.api.app import with_routes
+from llmgw.api.app import PREFIX, with_routes
 from llmgw.cli.main import app
 from llmgw.config.fleet_file import FleetFile
 from llmgw.config.server import ServerConfig
@@ -26,6 +27,7 @@ from llmgw.util import readable
 REFERENCE = Path(__file__).resolve().parents[1] / "docs" / "reference"
 NOTICE = "<!-- `make docs` writes this page from the source. Do not edit it. -->"
 CONNECTION = ("--config", "--admin", "--token-file")
+DRY_RUN = f"{PREFIX}/dry-run/"
 SHARED_FROM = 6
 """An option that this many commands have, with the same help, is described once."""
 
@@ -47,7 +49,11 @@ def commands(command: Any = None, path: str = "llmgw") -> Iterator[tuple[str, An
     """Each command and group that `--help` shows, by the words that call it."""
     command = command or typer.main.get_command(app)
     yield path, command
-    for name, child in getattr(command, "commands", {}).items():
+    if not isinstance(command, TyperGroup):
+        return
+    context = typer.Context(command)
+    for name in sorted(command.list_commands(context)):
+        child = command.get_command(context, name)
         if not child.hidden:
             yield from commands(child, f"{path} {name}")
 
@@ -91,7 +97,7 @@ def cli_page() -> str:
         synopsis, described = [path], []
         for parameter in own_parameters(command):
             if parameter.required or parameter.param_type_name == "argument":
-                synopsis.append(spelling(parameter))
+                synopsis.append(spelling(parameter).rpartition(", ")[2])
             elif explanation(parameter) in shared or not parameter.help:
                 synopsis.append(f"[{spelling(parameter)}]")
             if parameter.help and explanation(parameter) not in shared:
@@ -113,7 +119,11 @@ def body_fields(schema: dict[str, Any], schemas: dict[str, Any]) -> list[tuple[s
 
 def inputs(operation: dict[str, Any], schemas: dict[str, Any]) -> str:
     parameters = operation.get("parameters", ())
-    query = [(f"?{each['name']}", each["required"]) for each in parameters if each["in"] == "query"]
+    query = [
+        (f"?{each['name']}", each["required"])
+        for each in parameters
+        if each["in"] == "query" and each["name"] != "explain"
+    ]
     body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
     fields = query + body_fields(body, schemas)
     return ", ".join(f"**`{name}`**" if required else f"`{name}`" for name, required in fields)
@@ -121,28 +131,26 @@ def inputs(operation: dict[str, Any], schemas: dict[str, Any]) -> str:
 
 def admin_api_page() -> str:
     document = openapi.document(with_routes())
-    sections: dict[str, list[list[str]]] = {}
-    for path, operations in document["paths"].items():
+    rows = []
+    for path, operations in sorted(document["paths"].items()):
+        if path.startswith(DRY_RUN):
+            continue
+        dry_runs = document["paths"].get(path.replace(f"{PREFIX}/", DRY_RUN), {})
         for method, operation in operations.items():
             # The description's last paragraph names the role, which has a column of its own.
             remarks = operation["description"].rpartition("\n\n")[0]
-            sections.setdefault(operation.get("tags", ["other"])[0], []).append(
-                [
-                    f"`{method.upper()} {path}`",
-                    operation["x-role"],
-                    one_line(f"{operation['summary']}. {remarks}"),
-                    inputs(operation, document["components"]["schemas"]),
-                ]
-            )
-    blocks = [
+            does = one_line(f"{operation['summary']}. {remarks}")
+            fields = inputs(operation, document["components"]["schemas"])
+            dry_run = "yes" if path.startswith(PREFIX) and method in dry_runs else ""
+            rows.append([f"`{method.upper()} {path}`", operation["x-role"], does, fields, dry_run])
+    return page(
+        "Admin API",
         "[Conventions](conventions.md#the-admin-api) says how to call these routes. Each needs at least the "
         "[role](../guides/accounts.md#roles) that is shown, and an `open` one needs no token. Fields go in a JSON "
         "body, or in the query if they start with `?`. Bold ones are required. `/api/v1/openapi.json` has their "
-        "types, and the answers."
-    ]
-    for tag, rows in sections.items():
-        blocks += [f"## {tag.capitalize()}", table(["Route", "Role", "Does", "Fields"], rows)]
-    return page("Admin API", *blocks)
+        "types, and the answers. A route with a dry run takes the same request under `/api/v1/dry-run/`.",
+        table(["Route", "Role", "Does", "Fields", "Dry run"], rows),
+    )
 
 
 def docstrings(model: type[BaseModel]) -> dict[str, str]:
