@@ -101,8 +101,10 @@ class Sweep:
         if audit_is_due:
             await self._starter.register_attributes(self._client)
         if not self._has_audited:
-            # Before any signal, which would have an earlier release's run replayed by this one's code.
-            await self._audit(only_outdated=True)
+            # Before any signal, which would have an earlier release's run replayed by this one's code. A Temporal
+            # that cannot list its runs must still get the signals.
+            with suppress(RPCError):
+                await self._audit(only_outdated=True)
             self._has_audited = True
         unseen, commands = await self._store.read(self._unseen)
         # A workflow reads the latest generation, so a signal that it has yet to act on covers all later ones.

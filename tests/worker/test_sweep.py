@@ -107,3 +107,19 @@ async def test_a_command_that_temporal_refuses_is_kept_and_sent_again(state, mon
     await eventually(delivered)
     running.cancel()
     assert tried == ["changed"] * 3
+
+
+async def test_a_temporal_that_cannot_list_its_runs_still_gets_its_signals(state):
+    class Unlisted(FlakyTemporal):
+        async def start_workflow(self, *_, id, **__):
+            started.set_result(id)
+
+        async def list_workflow_executions(self, *_, **__):
+            raise RPCError("the visibility store is down", RPCStatusCode.UNAVAILABLE, b"")
+
+    started, carrier = asyncio.Future(), sweep.Sweep(state.store)
+    await state.store.write(operations.request, Ref(id="stage/chat", kind="StageWeights", subject="chat"))
+    carrier.use(Unlisted())
+    running = asyncio.create_task(carrier.run())
+    assert await asyncio.wait_for(started, 60) == "stage/chat"
+    running.cancel()
