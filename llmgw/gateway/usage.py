@@ -15,6 +15,13 @@ FLAT_OBJECT = rb"\{(?:[^{}]++|\{[^{}]*+\})*+\}"
 _USAGE = re.compile(rb'"usage"\s*:\s*(%b)' % FLAT_OBJECT)
 
 
+class _Details(msgspec.Struct, gc=False):
+    """The parts of a prompt's or an answer's tokens."""
+
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
 class Usage(msgspec.Struct, gc=False):
     """Reads an answer's token counts, under any API's names for them."""
 
@@ -25,6 +32,9 @@ class Usage(msgspec.Struct, gc=False):
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
 
     @property
     def prompt(self) -> int:
@@ -38,6 +48,17 @@ class Usage(msgspec.Struct, gc=False):
     @property
     def completion(self) -> int:
         return self.completion_tokens or self.output_tokens or 0
+
+    @property
+    def cached(self) -> int:
+        """The part of `prompt` that the engine did not have to compute."""
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return (details.cached_tokens if details else self.cache_read_input_tokens) or 0
+
+    @property
+    def reasoning(self) -> int:
+        details = self.completion_tokens_details
+        return (details and details.reasoning_tokens) or 0
 
 
 def is_json(text: bytes) -> bool:

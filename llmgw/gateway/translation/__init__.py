@@ -1,0 +1,1 @@
+"""Serves the Responses and Messages APIs with the chat completions of a backend."""
