@@ -12,7 +12,7 @@ from llmgw.gateway.balancer import Balancer, Loads
 from llmgw.gateway.body import Body
 from llmgw.gateway.estimate import held_tokens
 from llmgw.gateway.meter import Meter
-from llmgw.gateway.prefixes import Chain, chain_of
+from llmgw.gateway.prefixes import Chain, chain_with_key
 from llmgw.gateway.queue import Queue, Reason, Waiter
 from llmgw.gateway.quotas import Quotas
 from llmgw.gateway.shared import Shared
@@ -120,6 +120,7 @@ class Ticket:
         "_row",
         "_waiter",
         "continued",
+        "headers",
         "retries",
     )
 
@@ -130,6 +131,8 @@ class Ticket:
         self._began = now = time.monotonic()
         self.retries = self._estimate = self._row = 0
         self.continued = False
+        self.headers = b""
+        """The lines that tell the client of its key's limits."""
         self._backend: Backend | None = None
         self._waiter: Waiter | None = None
         self._first_token: float | None = None
@@ -139,11 +142,11 @@ class Ticket:
         if key.tpm is not None:
             self._prompt_estimate, answers = held_tokens(body)
             self._estimate = min(self._prompt_estimate + answers, MOST_TOKENS)
-            self._row = admission.quotas.enter(key, self._estimate, now)
+            self._row, self.headers = admission.quotas.enter(key, self._estimate, now)
         elif key.rpm is not None or key.concurrent is not None:
-            self._row = admission.quotas.enter(key, 0, now)
+            self._row, self.headers = admission.quotas.enter(key, 0, now)
         by_prefix = admission.by_prefix and len(model.backends) > 1
-        self._chain: Chain = chain_of(body, queue.hash) if by_prefix else []
+        self._chain: Chain = chain_with_key(body, queue.hash, key.hash) if by_prefix else []
 
     def take(self, avoid: Container[Backend] = ()) -> Backend | None:
         """A backend with a free slot, unless others wait for one. After None, call `wait`."""
@@ -225,7 +228,12 @@ class Ticket:
                 queue.serve()
 
     def close(
-        self, outcome: Outcome, prompt_tokens: int, completion_tokens: int, estimated: bool = False
+        self,
+        outcome: Outcome,
+        prompt_tokens: int,
+        completion_tokens: int,
+        cached_tokens: int = 0,
+        estimated: bool = False,
     ) -> None:
         """Call it exactly once. `estimated`: no backend has said how long the prompt is."""
         admission, now = self._admission, time.monotonic()
@@ -233,13 +241,15 @@ class Ticket:
             prompt_tokens = min(max(prompt_tokens, 0), MOST_TOKENS)
             completion_tokens = min(max(completion_tokens, 0), MOST_TOKENS)
         tokens = prompt_tokens + completion_tokens
+        if cached_tokens:
+            cached_tokens = min(max(cached_tokens, 0), prompt_tokens)
         if self._waiter:
             self._stop_waiting()
         if self._backend and outcome == "ok":
             self._backend.unanswered_since = now
         self.free_slot()
         if self._row:
-            counted = 0 if self._key.tpm is None else tokens
+            counted = 0 if self._key.tpm is None else tokens - cached_tokens
             if counted and estimated:
                 counted = max(tokens, min(self._prompt_estimate, MOST_TOKENS) + completion_tokens)
             admission.quotas.leave(self._row, self._began, self._estimate, counted, now)
@@ -256,3 +266,4 @@ class Ticket:
             use[0] += 1
             use[1] += prompt_tokens
             use[2] += completion_tokens
+            use[3] += cached_tokens

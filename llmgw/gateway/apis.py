@@ -5,6 +5,9 @@ from typing import Any
 
 from llmgw.gateway.chunks import ChunkStream
 from llmgw.gateway.streams import MessagesStream, ResponsesStream, Stream
+from llmgw.gateway.translation.base import Translation
+from llmgw.gateway.translation.messages import MessagesTranslation
+from llmgw.gateway.translation.responses import ResponsesTranslation
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
 
@@ -20,6 +23,9 @@ class Api:
     """Its smallest request, but for the model."""
     answer_holds: bytes
     """Text that is in each of its answers."""
+    generates: bool = True
+    translation: type[Translation] | None = None
+    """Serves it with the chat completions of a backend that lacks it."""
 
 
 _HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
@@ -27,14 +33,21 @@ _HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 CHAT = Api(b"/chat/completions", ChunkStream, _HI, b'"choices"')
 COMPLETIONS = Api(b"/completions", ChunkStream, {"prompt": "Hi", "max_tokens": 1}, b'"choices"')
 # Servers name the list of vectors, or of scores, in many ways.
-EMBEDDINGS = Api(b"/embeddings", None, {"input": "Hi"}, b"[")
-RERANK = Api(b"/rerank", None, {"query": "Hi", "documents": ["Hello"]}, b"[")
+EMBEDDINGS = Api(b"/embeddings", None, {"input": "Hi"}, b"[", generates=False)
+RERANK = Api(b"/rerank", None, {"query": "Hi", "documents": ["Hello"]}, b"[", generates=False)
 RESPONSES = Api(
-    b"/responses", ResponsesStream, {"input": "Hi", "max_output_tokens": 16, "store": False}, b'"output"'
+    b"/responses",
+    ResponsesStream,
+    {"input": "Hi", "max_output_tokens": 16, "store": False},
+    b'"output"',
+    translation=ResponsesTranslation,
 )
-MESSAGES = Api(b"/messages", MessagesStream, _HI, b'"content"')
+MESSAGES = Api(b"/messages", MessagesStream, _HI, b'"content"', translation=MessagesTranslation)
+COUNT_TOKENS = Api(b"/messages/count_tokens", None, _HI, b'"input_tokens"')
+TOKENIZE = Api(b"/tokenize", None, {"prompt": "Hi"}, b'"tokens"', generates=False)
 
 APIS = {b"/v1" + api.path: api for api in (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES)}
+COUNTERS = {b"/v1/messages/count_tokens": COUNT_TOKENS, b"/tokenize": TOKENIZE, b"/v1/tokenize": TOKENIZE}
 
 
 def speaks_anthropic(exchange: Exchange) -> bool:

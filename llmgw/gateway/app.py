@@ -1,14 +1,16 @@
 """The gateway's routes."""
 
+from random import getrandbits
 from urllib.parse import unquote
 
 import msgspec
 
 from llmgw.gateway import catalog
 from llmgw.gateway.admission import Admission
-from llmgw.gateway.apis import APIS, refuse, speaks_anthropic
+from llmgw.gateway.apis import APIS, COUNTERS, refuse, speaks_anthropic
 from llmgw.gateway.auth import await_key
 from llmgw.gateway.cors import Cors
+from llmgw.gateway.counting import Counting
 from llmgw.gateway.health import health
 from llmgw.gateway.job import BaseJob
 from llmgw.gateway.limits import Limits
@@ -33,16 +35,17 @@ class App:
     def on_head(self, exchange: Exchange) -> None:
         path, _, query = exchange.target.partition(b"?")
         method, api = exchange.method, APIS.get(path)
-        if self._cors.origins:
-            self._cors.add_headers(exchange)
+        self._add_headers(exchange, path)
         if api is not None and method == b"POST":
             Request(exchange, self._context, api).start()
+        elif path in COUNTERS and method == b"POST":
+            Counting(exchange, self._context, COUNTERS[path]).start()
         elif method == b"OPTIONS" and b"access-control-request-method" in exchange.headers:
             self._cors.preflight(exchange)
-        elif api is not None:
+        elif api is not None or path in COUNTERS:
             raise _wrong_method(b"POST")
         elif path != b"/health" and path != MODELS and not path.startswith(MODELS + b"/"):
-            known = b", ".join(sorted([MODELS, *APIS])).decode()
+            known = b", ".join(sorted([MODELS, *APIS, *COUNTERS])).decode()
             shown = path[:200].decode(errors="replace")
             raise ApiError(404, "unknown_url", f"there is no {shown!r}; the routes are {known}")
         elif method not in (b"GET", b"HEAD"):
@@ -55,13 +58,23 @@ class App:
 
     def refuse(self, exchange: Exchange, error: ApiError) -> None:
         """Answers an exchange that has no job, such as one whose head is over the limit."""
-        if self._cors.origins:
-            self._cors.add_headers(exchange)
-        api = APIS.get(exchange.target.partition(b"?")[0])
+        path = exchange.target.partition(b"?")[0]
+        if not exchange.extra_fields:
+            self._add_headers(exchange, path)
+        api = APIS.get(path)
         if api is not None and exchange.method == b"POST":
             Request(exchange, self._context, api).fail(error)
         else:
             refuse(exchange, error)
+
+    def _add_headers(self, exchange: Exchange, path: bytes) -> None:
+        """Those that go with any answer. Anthropic's clients know the request's id by another name."""
+        id = getrandbits(96)
+        exchange.extra_fields = b"x-request-id: req_%024x\r\n" % id
+        if path.startswith(b"/v1/messages"):
+            exchange.extra_fields += b"request-id: req_%024x\r\n" % id
+        if self._cors.origins:
+            self._cors.add_headers(exchange)
 
     def close(self) -> None:
         self._context.prober.close()

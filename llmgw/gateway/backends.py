@@ -39,6 +39,8 @@ class Backend:
         url: str = "",
         checks: Pool | None = None,
         version: str = "",
+        context: int | None = None,
+        no_tools: str = "",
     ) -> None:
         self.name = quote(name, safe=":/@[]#")
         self.header = (REPLICA_HEADER.encode(), self.name.encode())
@@ -54,6 +56,8 @@ class Backend:
         self.adapters = adapters
         self.url = url
         self.version = version
+        self.context = context
+        self.no_tools = no_tools
         self.hash = hash_of(f"{name} {url}")
         self.tag = tag_of(self.hash)
         self.down = False
@@ -106,6 +110,8 @@ def for_replica(entry: ReplicaBackend, context: Callable[[], ssl.SSLContext], ti
         slots=entry.slots,
         adapters=entry.adapters,
         version=entry.version,
+        context=entry.context,
+        no_tools=entry.no_tools,
     )
 
 

@@ -1,6 +1,7 @@
 """A request's JSON. Only its model, its prompt and how it streams are read; it reaches the backend as it came."""
 
 import codecs
+import re
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate, count
@@ -17,8 +18,14 @@ SLICE = 256 * 1024
 MAX_FIELDS = 65_536
 """Of a body and its `stream_options` together. Rewriting millions would stop every stream for seconds."""
 
+MAX_VALUES = 1_000_000
+"""Of a body that has to be decoded whole, as for a translation."""
+
 _NOTHING = msgspec.Raw(b"")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_MARKS = rb'"cache_control"\s*:\s*\{[^{}]*\}'
+_NOT_IN_THE_PROMPT = re.compile(rb',\s*%b|%b\s*,\s*|x-anthropic-billing-header:[^"\\]*' % (_MARKS, _MARKS))
+"""Claude Code changes the billing block on each request, and moves its marks for Anthropic's cache."""
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 
 
@@ -38,6 +45,9 @@ class _Envelope(msgspec.Struct, gc=False):
     prompt: msgspec.Raw = _NOTHING
     input: msgspec.Raw = _NOTHING
     tools: msgspec.Raw = _NOTHING
+    tool_choice: msgspec.Raw = _NOTHING
+    prompt_cache_key: msgspec.Raw = _NOTHING
+    previous_response_id: msgspec.Raw = _NOTHING
     system: msgspec.Raw = _NOTHING
     instructions: msgspec.Raw = _NOTHING
     query: msgspec.Raw = _NOTHING
@@ -97,6 +107,9 @@ class Body:
         asked = self.asked
         said = asked.messages or asked.prompt or asked.input
         parts: Sequence[Any] = (asked.tools, asked.system, asked.instructions, said)
+        if b"cache_control" in self.content or (asked.system and b"x-anthropic-billing" in self.content):
+            parts = [_NOT_IN_THE_PROMPT.sub(b"", memoryview(part)[: 2 * most]) for part in parts]
+            said = parts[-1]
         if len(self.content) <= most:
             text = b"".join(parts)
             return text, len(text) - len(said)
@@ -105,8 +118,24 @@ class Body:
     def fields(self) -> dict[str, msgspec.Raw]:
         return _fields.decode(self.content)
 
+    def refuse_if_too_complex(self) -> None:
+        """Decoding millions of values would stop every stream for seconds."""
+        if len(self.content) > MAX_VALUES and self.content.count(b",") > MAX_VALUES:
+            raise ApiError(400, "invalid_request", f"the request body has more than {MAX_VALUES:,} commas")
+
+    def messages(self) -> list[dict[str, Any]]:
+        """Empty unless they are a list of objects. The engine then says what is wrong."""
+        self.refuse_if_too_complex()
+        try:
+            return msgspec.json.decode(self.asked.messages, type=list[dict[str, Any]])
+        except msgspec.DecodeError:
+            return []
+
     def with_fields(self, more: dict[str, Any]) -> "Body":
         return Body(msgspec.json.encode({**self.fields(), **more})) if more else self
+
+    def without(self, name: str) -> "Body":
+        return Body(msgspec.json.encode({key: value for key, value in self.fields().items() if key != name}))
 
     def for_model(self, model: str) -> bytes:
         return self.content if model == self.model else msgspec.json.encode({**self.fields(), "model": model})

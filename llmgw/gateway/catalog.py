@@ -29,10 +29,19 @@ def not_allowed(name: str) -> ApiError:
 
 def describe(name: str, model: Model, anthropic: bool) -> dict[str, object]:
     created = model.route.created
+    known = {"task": model.route.task, "max_model_len": model.route.context}
     if not anthropic:
-        return {"id": name, "object": "model", "created": created, "owned_by": "llmgw"}
+        return {"id": name, "object": "model", "created": created, "owned_by": "llmgw", **known}
     at = datetime.fromtimestamp(created, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-    return {"id": name, "type": "model", "display_name": name, "created_at": at, "lifecycle": "active"}
+    known["max_input_tokens"] = model.route.context
+    return {
+        "id": name,
+        "type": "model",
+        "display_name": name,
+        "created_at": at,
+        "lifecycle": "active",
+        **known,
+    }
 
 
 def listing(models: dict[str, Model], anthropic: bool, query: str) -> dict[str, object]:

@@ -164,8 +164,11 @@ class ChunkStream(Stream):
         usage, timings = chunk.usage, chunk.timings
         if usage is not None:
             prompt, completion = usage.prompt, usage.completion
+            if last:
+                self.cached = usage.cached or self.cached
         elif timings is not None:
             prompt, completion = timings.cache_n + timings.prompt_n, timings.predicted_n
+            self.cached = timings.cache_n
         if prompt and not (self._before and self.prompt):
             # A later backend's prompt holds the earlier ones' answer.
             self.prompt = max(prompt - self._before, 1)

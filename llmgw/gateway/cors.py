@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
 
-_EXPOSED = b"access-control-expose-headers: retry-after, x-llmgw-replica\r\n"
+_EXPOSED = b"access-control-expose-headers: *\r\n"
 
 
 class Cors:
@@ -14,23 +14,24 @@ class Cors:
     def __init__(self, origins: Iterable[str]) -> None:
         self.origins = frozenset(origin.lower().rstrip("/").encode() for origin in origins)
 
-    def add_headers(self, exchange: Exchange) -> bool:
-        """Returns whether its origin is allowed. Errors get them too, or a page could not read them."""
+    def _allows(self, origin: bytes) -> bool:
+        return b"*" in self.origins or origin.lower() in self.origins
+
+    def add_headers(self, exchange: Exchange) -> None:
+        """Errors get them too, or a page could not read them."""
         origin = exchange.headers.get(b"origin", b"")
         if b"*" in self.origins:
-            exchange.extra_fields = b"access-control-allow-origin: *\r\n" + _EXPOSED
-        elif origin.lower() in self.origins:
-            exchange.extra_fields = b"access-control-allow-origin: %b\r\nvary: origin\r\n%b" % (
+            exchange.extra_fields += b"access-control-allow-origin: *\r\n" + _EXPOSED
+        elif self._allows(origin):
+            exchange.extra_fields += b"access-control-allow-origin: %b\r\nvary: origin\r\n%b" % (
                 origin,
                 _EXPOSED,
             )
         else:
-            exchange.extra_fields = b"vary: origin\r\n"
-            return False
-        return True
+            exchange.extra_fields += b"vary: origin\r\n"
 
     def preflight(self, exchange: Exchange) -> None:
-        if not self.add_headers(exchange):
+        if not self._allows(exchange.headers.get(b"origin", b"")):
             message = "this origin may not call the gateway; add it to `gateway.cors_origins` in server.yaml"
             raise ApiError(403, "origin_not_allowed", message)
         # The official clients send many headers of their own. None reaches a backend.

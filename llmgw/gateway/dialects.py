@@ -17,7 +17,8 @@ class Dialect:
         "counting",
         "counting_tail",
         "fetches_media",
-        "ignores_adapters_on",
+        "tokenizes_chats",
+        "translated",
         "trims_prefill",
         "usage_per_chunk",
     )
@@ -28,8 +29,9 @@ class Dialect:
         self.trims_prefill = declared.trims_prefill
         self.completion_tokens = declared.completion_tokens
         self.fetches_media = declared.fetches_media
+        self.tokenizes_chats = declared.tokenizes_chats
+        self.translated = declared.translated
         self.adapter_by = declared.adapter_by
-        self.ignores_adapters_on = {path.encode() for path in declared.ignores_adapters_on}
         self.counting: dict[str, Any] = {"stream_options": {"include_usage": True}}
         """The fields that make a stream give its counts, in every chunk if it can: a cut stream has no last one."""
         if declared.usage_per_chunk:

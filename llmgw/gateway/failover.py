@@ -2,7 +2,6 @@
 
 from collections.abc import Container
 
-from llmgw.gateway.adapters import applies_adapter
 from llmgw.gateway.admission import Ticket
 from llmgw.gateway.apis import Api
 from llmgw.gateway.attempt import Attempt
@@ -42,7 +41,7 @@ class Failover:
         """Whether the request must avoid a backend, which may be one that appears while it waits."""
         if not isinstance(backend, Backend) or backend in self._excluded:
             return True
-        if self.adapter is not None and not applies_adapter(self._table, backend, self.adapter, self._api):
+        if self.adapter is not None and self.adapter not in backend.adapters:
             return True
         return self._first is not None and not self._serves_the_same(self._first, backend)
 

@@ -21,6 +21,10 @@ def refusal(body: Body) -> ApiError | None:
     return error
 
 
+def holds_any(body: Body) -> bool:
+    return any(key in body.content for key in _QUOTED)
+
+
 def _search(content: bytes) -> ApiError | None:
     may_have_one = b"http" in content and any(key in content for key in _QUOTED)
     if not may_have_one and not _ESCAPED_LETTER.search(content):

@@ -28,8 +28,8 @@ class ModelCounts:
 
     def __init__(self) -> None:
         self.requests: defaultdict[Outcome, int] = defaultdict(int)
-        self.keys: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0])
-        """Requests, prompt tokens and completion tokens, by digest."""
+        self.keys: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
+        """Requests, and prompt, completion and cached tokens, by digest."""
         self.retries = self.continued = 0
         self.first_token = Histogram()
         self.duration = Histogram()
@@ -61,9 +61,16 @@ class Meter:
         models, self.models = self.models, defaultdict(ModelCounts)
         self._number += 1
         usage = [
-            KeyUse(key=key, model=name, requests=requests, prompt_tokens=prompt, completion_tokens=completion)
+            KeyUse(
+                key=key,
+                model=name,
+                requests=requests,
+                prompt_tokens=prompt,
+                completion_tokens=completion,
+                cached_tokens=cached,
+            )
             for name, counts in models.items()
-            for key, (requests, prompt, completion) in counts.keys.items()
+            for key, (requests, prompt, completion, cached) in counts.keys.items()
         ]
         traffic = {name: counts.traffic() for name, counts in models.items()}
         return Batch(sender=self.sender, number=self._number, at=time.time(), usage=usage, models=traffic)

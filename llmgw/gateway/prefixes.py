@@ -11,6 +11,7 @@ LONGEST = 256 * 1024
 _BLOCK = 256
 _EXACT_CUTS = 32
 _BRACE = ord("}")
+_QUOTE = ord('"')
 _TAG = (1 << 29) - 1
 _PLACE = 2 * PREFIXES - 2
 """An entry is two cells: a checksum, and then a tag with a bit for the end of a prompt."""
@@ -41,6 +42,14 @@ def chain_of(body: Body, seed: int) -> Chain:
         checksum = crc32(text[at:stop], checksum)
         chain.append((checksum, stop))
         at = stop
+
+
+def chain_with_key(body: Body, seed: int, owner: int) -> Chain:
+    """Requests of one `owner` with the same `prompt_cache_key` count as one conversation, however they begin."""
+    chain, named = chain_of(body, seed), body.asked.prompt_cache_key
+    if len(named) > 2 and memoryview(named)[0] == _QUOTE:
+        chain.insert(0, (crc32(named, (seed ^ owner) & 0xFFFFFFFF), LONGEST))
+    return chain
 
 
 def tag_of(backend_hash: int) -> int:

@@ -4,6 +4,18 @@ from llmgw.gateway.shared import RING, WINDOW, Shared
 from llmgw.gateway.table import Key
 from llmgw.relay.errors import ApiError
 
+_HEADERS = b"x-ratelimit-limit-%b: %%d\r\nx-ratelimit-remaining-%b: %%d\r\nx-ratelimit-reset-%b: %%ds\r\n"
+_OF_REQUESTS, _OF_TOKENS = (_HEADERS % (what, what, what) for what in (b"requests", b"tokens"))
+
+
+def _headers(key: Key, requests: int, tokens: int, reset: int) -> bytes:
+    lines = b""
+    if key.rpm is not None:
+        lines = _OF_REQUESTS % (key.rpm, max(key.rpm - requests, 0), reset)
+    if key.tpm is not None:
+        lines += _OF_TOKENS % (key.tpm, max(key.tpm - tokens, 0), reset)
+    return lines
+
 
 class Quotas:
     """Holds each key to its limits, over all workers.
@@ -18,8 +30,8 @@ class Quotas:
         self._shared = shared
         self._words = shared.keys.words
 
-    def enter(self, key: Key, tokens: int, now: float) -> int:
-        """Counts a request, or refuses it and counts nothing. Returns the row, for `leave`."""
+    def enter(self, key: Key, tokens: int, now: float) -> tuple[int, bytes]:
+        """Counts a request, or refuses it and counts nothing. Gives the row, for `leave`, and header lines."""
         shared, words, second = self._shared, self._words, int(now)
         with shared.lock:
             row = shared.keys.find(key.hash)
@@ -44,9 +56,11 @@ class Quotas:
                 words[requests + WINDOW] = asked + 1
                 words[spent + second % WINDOW] += tokens
                 words[spent + WINDOW] = used + tokens
-                return row
+                return row, _headers(key, asked + 1, used + tokens, WINDOW)
         message = f"key {key.name!r} is at its limit of {limit}; try again in {wait} s"
-        raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait)
+        lines = _headers(key, asked, used, wait).splitlines()
+        headers = [(name, value) for name, _, value in (line.partition(b": ") for line in lines)]
+        raise ApiError(429, "rate_limit_exceeded", message, headers=headers, retry_after=wait)
 
     def leave(self, row: int, entered: float, estimated: int, tokens: int, now: float) -> None:
         """Replaces the estimate with the true count."""

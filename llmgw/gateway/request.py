@@ -4,15 +4,14 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from llmgw.gateway import auth, catalog, failures, media
-from llmgw.gateway.adapters import check_adapter
+from llmgw.gateway import auth, catalog, checks, failures, media, rewrites, system_messages
 from llmgw.gateway.admission import Admission, Ticket
-from llmgw.gateway.apis import Api, refuse
+from llmgw.gateway.apis import CHAT, Api, refuse
 from llmgw.gateway.attempt import Attempt
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import SLICE, Body, parse_body
 from llmgw.gateway.chunks import ChunkStream
-from llmgw.gateway.continuation import Continuation, cannot_continue
+from llmgw.gateway.continuation import Continuation, cannot_continue, engine_of
 from llmgw.gateway.dialects import Dialect
 from llmgw.gateway.estimate import estimated_prompt
 from llmgw.gateway.failover import Failover
@@ -22,6 +21,7 @@ from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
 from llmgw.gateway.states import TRANSITIONS, Event, State
 from llmgw.gateway.table import Key, Model, Table
+from llmgw.gateway.translating import Translating, as_chat
 from llmgw.gateway.uploads import Uploads
 from llmgw.proto.traffic import NO_MODEL, Outcome
 from llmgw.relay.errors import ApiError
@@ -57,6 +57,8 @@ class Request(BaseJob):
     _failover: Failover
     _asks_for_usage: bool
     """Whether fields are added that make a stream give its usage."""
+    _translating: Translating | None = None
+    _rewrites = 0
 
     def __init__(self, exchange: Exchange, context: Context, api: Api) -> None:
         BaseJob.__init__(self, exchange)
@@ -105,19 +107,31 @@ class Request(BaseJob):
             self.after(catalog.find_model(table, self._key, body.model), partial(self._admit, body))
 
     def _admit(self, body: Body, model: Model) -> None:
-        context, table, api = self._context, self._context.table, self._api
-        self._body, self._model = body, model.name
+        context, table = self._context, self._context.table
+        self._model = model.name
         # Again: a slow body must not carry a request past its key's revocation.
         key = auth.require_valid(table.keys.get(self._key.sha256))
         if key.models is not None and not table.allows(key, model):
             raise catalog.not_allowed(body.model)
-        if model.adapter is not None:
-            check_adapter(table, model, api)
+        checks.check_request(model, self._api, body)
+        self._body = body = self._prepare(body, model)
+        api = self._api
         self._ticket = context.admission.admit(key, model, body)
+        self._exchange.extra_fields += self._ticket.headers
         self._move("admitted")
         self._failover = Failover(table, context.prober, self._ticket, model, api)
         self._asks_for_usage = body.stream and api.stream is ChunkStream
         self._find_backend()
+
+    def _prepare(self, body: Body, model: Model) -> Body:
+        """What the model's backends are asked."""
+        if self._api is CHAT:
+            if b'"developer"' in body.content and not model.route.endpoints:
+                return system_messages.with_one_opening(body)
+        elif self._api in model.translates:
+            translation, body = as_chat(self._api, body, model)
+            self._api, self._translating = CHAT, Translating(self, translation, body)
+        return body
 
     # QUEUED and RESUMING
 
@@ -136,9 +150,15 @@ class Request(BaseJob):
 
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         context, failover = self._context, self._failover
+        if self._translating and self._translating.prefilled and dialect is None:
+            self.after(engine_of(backend, context.limits.connect), partial(self._ask_to_go_on, backend))
+            return
         body, model = body or self._body, backend.model or self._model
         dialect = dialect or context.table.dialect(backend.engine)
         if dialect.fetches_media and (refusal := media.refusal(self._body)):
+            self.fail(refusal)
+            return
+        if backend.no_tools and (refusal := checks.refuse_tools(backend, self._body)):
             self.fail(refusal)
             return
         if backend.adapters:
@@ -153,10 +173,26 @@ class Request(BaseJob):
         self._move("backend asked")
         stream = self._attempt.stream if self._attempt else None
         self._attempt = Attempt(
-            self, context.limits, self._api, self._body, backend, content, usage_per_chunk, stream
+            self._translating or self,
+            context.limits,
+            self._api,
+            self._body,
+            backend,
+            content,
+            usage_per_chunk,
+            stream,
         )
         if self._exchange.caller.blocked_since:
             self.on_blocked(True)
+
+    def _ask_to_go_on(self, backend: Backend, engine: str) -> None:
+        """For a translated request that ends with the start of its answer."""
+        dialect = self._context.table.dialect(engine)
+        if dialect.continues_with is None:
+            message = "this model cannot go on from a last message of the assistant's; end with the user's"
+            raise ApiError(400, "invalid_request", message, param="messages")
+        self._body = self._body.with_fields(dialect.continues_with)
+        self._ask(backend, None, dialect)
 
     # SENT, STREAMING and FORWARDING: what an attempt reports
 
@@ -190,12 +226,31 @@ class Request(BaseJob):
             # An endpoint that knows no such field. Its chunks are counted instead.
             attempt.close()
             self._asks_for_usage = False
+            if self._translating:
+                self._body = self._body.without("stream_options")
+            self._ask(backend)
+        elif rewritten := self._rewritten(attempt, text):
+            attempt.close()
+            self._body = rewritten
+            self._rewrites += 1
             self._ask(backend)
         else:
             self.on_failure(attempt, failures.of_status(backend, attempt.call, text))
 
+    def _rewritten(self, attempt: Attempt, refusal: bytes) -> Body | None:
+        # llama.cpp answers 500 when a template refuses the messages.
+        if (
+            self._state is State.SENT
+            and attempt.call.status in (400, 422, 500)
+            and self._rewrites < rewrites.MOST
+        ):
+            return rewrites.after_refusal(self._api, self._body, refusal)
+        return None
+
     def on_failure(self, attempt: Attempt, failure: Failure) -> None:
         attempt.close()
+        if self._state is _DONE:
+            return
         if failure.cause is Cause.BAD_REQUEST:
             self.fail(failure.error)
         elif self._state is State.STREAMING and isinstance(attempt.stream, ChunkStream):
@@ -217,7 +272,7 @@ class Request(BaseJob):
             # Some servers hang up with no [DONE], and one that has given the whole answer is not to be blamed.
             if failure.cause is not Cause.DIED:
                 failover.record(attempt.backend, failure)
-            self.on_end(attempt, ending, "ok")
+            (self._translating or self).on_end(attempt, ending, "ok")
             return
         error = failover.record(attempt.backend, failure)
         failover.record_cut(attempt)
@@ -269,7 +324,7 @@ class Request(BaseJob):
         exchange = self._exchange
         if exchange.finished:
             return
-        stream = self._attempt.stream if self._attempt else None
+        stream = self._translating or (self._attempt.stream if self._attempt else None)
         if exchange.started or error.status >= 500:
             self._settle("failed")
         else:
@@ -290,21 +345,27 @@ class Request(BaseJob):
         if state is _DONE:
             return
         self._move("ended")
-        # The two refer to each other, which would keep the body in memory until a collection.
-        self._attempt = None
+        # They refer to this, which would keep the body in memory until a collection.
+        self._attempt = self._translating = None
         if self._task is not None:
             self._stop_waiting()
         if state is _RECEIVING:
             if outcome != "aborted":
                 self._context.admission.count_refusal(self._model, outcome)
             return
-        prompt = completion = 0
-        estimated = False
+        used = self._used(attempt, outcome)
         if attempt is not None:
-            if counts := attempt.stream or attempt.usage:
-                prompt, completion = counts.prompt, counts.completion
-            # An engine that has been sent a prompt works on it, whether or not the client stays for a token.
-            if not prompt and (completion or outcome == "ok" or (outcome == "aborted" and attempt.under_way)):
-                prompt, estimated = estimated_prompt(self._body), True
             attempt.close()
-        self._ticket.close(outcome, prompt, completion, estimated)
+        self._ticket.close(outcome, *used)
+
+    def _used(self, attempt: Attempt | None, outcome: Outcome) -> tuple[int, int, int, bool]:
+        """The prompt's, the answer's and the cached tokens, and whether the first is an estimate."""
+        if attempt is None:
+            return 0, 0, 0, False
+        prompt = completion = cached = 0
+        if counts := attempt.stream or attempt.usage:
+            prompt, completion, cached = counts.prompt, counts.completion, counts.cached
+        # An engine that has been sent a prompt works on it, whether or not the client stays for a token.
+        if not prompt and (completion or outcome == "ok" or (outcome == "aborted" and attempt.under_way)):
+            return estimated_prompt(self._body), completion, 0, True
+        return prompt, completion, cached, False

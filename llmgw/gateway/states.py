@@ -46,7 +46,7 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
         "stream began": State.STREAMING,
         "large answer began": State.FORWARDING,
         "backend failed": State.QUEUED,
-        # The same backend again, without a field of ours that it refused.
+        # The same backend again, with the request in a form that it may not refuse.
         "backend asked": State.SENT,
         "ended": State.DONE,
     },

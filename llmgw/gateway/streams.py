@@ -16,11 +16,11 @@ from llmgw.relay.errors import ApiError
 class Stream(ABC):
     """Turns a backend's bytes into the client's events, and counts their tokens. Each API has a subclass."""
 
-    __slots__ = ("_events", "completion", "error", "event_count", "flowing", "outcome", "prompt")
+    __slots__ = ("_events", "cached", "completion", "error", "event_count", "flowing", "outcome", "prompt")
 
     def __init__(self, body: Body) -> None:
         self._events = Events()
-        self.prompt = self.completion = 0
+        self.prompt = self.completion = self.cached = 0
         self.event_count = 0
         """Leaves out those that only keep the connection alive: a hung engine sends them too."""
         self.flowing = False
@@ -140,6 +140,7 @@ class _TypedStream(Stream):
         usage = holder.usage if isinstance(holder, _WithUsage) else fields.usage
         if usage:
             self.prompt = max(usage.prompt, self.prompt)
+            self.cached = max(usage.cached, self.cached)
             if kind != "message_start":
                 self.completion = usage.completion or self.completion
         if kind in self.LAST:

@@ -6,9 +6,10 @@ import ssl
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from llmgw.gateway.apis import MESSAGES, RESPONSES, Api
 from llmgw.gateway.backends import Backend, for_endpoint, for_replica
 from llmgw.gateway.dialects import UNKNOWN, Dialect
 from llmgw.gateway.limits import Limits
@@ -30,6 +31,8 @@ class Model:
     name: str
     route: Route
     backends: list[Backend]
+    translates: frozenset[Api] = frozenset()
+    """The APIs that are served as chats, since some backend lacks them, or the next one may."""
     adapter: str | None = None
     """Set where the name is that of a LoRA adapter. It shares the queue and the replicas of the model `name`."""
 
@@ -142,17 +145,25 @@ class Table:
             for entry in entries:
                 if backend := backends.get(entry) or self._backends.get(entry) or self._open(entry):
                     backends[entry] = backend
-            models[route.model] = Model(
-                route.model, route, [backends[each] for each in entries if each in backends]
-            )
+            own = [backends[each] for each in entries if each in backends]
+            models[route.model] = Model(route.model, route, own, self._translated(route))
         for model in list(models.values()):
             for alias in model.route.aliases:
                 models.setdefault(alias, model)
             for adapter in model.route.adapters:
-                models.setdefault(adapter, Model(model.name, model.route, model.backends, adapter))
+                models.setdefault(adapter, replace(model, adapter=adapter))
         for entry in self._backends.keys() - backends.keys():
             self._backends[entry].pool.close()
         self._backends, self.models = backends, models
+
+    def _translated(self, route: Route) -> frozenset[Api]:
+        by_name = {"responses": RESPONSES, "messages": MESSAGES}
+        if route.endpoints:
+            return frozenset(api for name, api in by_name.items() if route.apis and name not in route.apis)
+        if not route.replicas:
+            return frozenset(by_name.values())
+        lacking = {name for replica in route.replicas for name in self.dialect(replica.engine).translated}
+        return frozenset(api for name, api in by_name.items() if name in lacking)
 
     @property
     def backends(self) -> Collection[Backend]:

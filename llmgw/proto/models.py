@@ -203,6 +203,11 @@ class ModelSpec(Settings):
     """The key that the endpoints want."""
     upstream_model: Name | None = None
     """What the endpoints call this model. Default: its `name`."""
+    apis: list[Literal["chat", "responses", "messages"]] | None = None
+    """What the endpoints speak. The gateway serves the others with their chat completions. Default: all three."""
+    token_ids: bool = False
+    """Lets embeddings be asked for by token ids. Ids from another tokenizer, which LangChain sends by default, give
+    wrong vectors."""
 
     @model_validator(mode="after")
     def _run_or_routed(self) -> Self:
@@ -212,8 +217,12 @@ class ModelSpec(Settings):
             )
         if self.endpoints and (given := [key for key in _OF_AN_ENGINE if getattr(self, key)]):
             raise ValueError(f"`endpoints` are servers that llmgw does not run; remove `{given[0]}`")
-        if not self.endpoints and (self.api_key or self.upstream_model):
-            raise ValueError("`api_key` and `upstream_model` belong with `endpoints`")
+        if not self.endpoints and (self.api_key or self.upstream_model or self.apis):
+            raise ValueError("`api_key`, `upstream_model` and `apis` belong with `endpoints`")
+        if self.apis is not None and "chat" not in self.apis:
+            raise ValueError(
+                "`apis` must have `chat`, with which the others are served; write `apis: [chat]`"
+            )
         if not (self.endpoints or self.source or self.profiles):
             raise ValueError("a model needs a `source`, such as hf:ORG/REPO, or `endpoints`")
         return self

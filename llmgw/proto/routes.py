@@ -22,8 +22,10 @@ class Dialect(Message):
     """The `max_tokens` of a completion that gives none."""
     adapter_by: Literal["name", "suffix", "number"] = "name"
     """How a request chooses the Nth adapter: its name as `model`, `:adapterN` after the model, or N in `lora`."""
-    ignores_adapters_on: tuple[str, ...] = ()
-    """The APIs, such as /messages, that would answer from the base model whatever adapter was chosen."""
+    translated: tuple[str, ...] = ()
+    """Of `responses` and `messages`, those that it lacks or gets wrong. A gateway serves them as chats."""
+    tokenizes_chats: Literal["", "directly", "rendered"] = ""
+    """Whether /tokenize takes messages directly, or once /apply-template has rendered them."""
     fetches_media: bool = False
     """It downloads any URL that a prompt gives for an image, and cannot be told not to."""
 
@@ -42,6 +44,9 @@ class ReplicaBackend(Message):
     """The LoRA adapters that it has loaded, in the engine's order."""
     version: str = ""
     """Equal for replicas of one version of the model. Only such a one may continue another's answer."""
+    context: int | None = None
+    no_tools: str = ""
+    """Why it cannot call tools, if it cannot."""
 
 
 class EndpointBackend(Message):
@@ -69,6 +74,13 @@ class Route(Message):
     doubted: list[str] = Field(default_factory=list)
     """The replicas that the server cannot reach. A gateway may still, so it finds out for itself."""
     endpoints: list[EndpointBackend] = Field(default_factory=list)
+    apis: list[str] | None = None
+    """What the endpoints speak, if not every API."""
+    task: str | None = None
+    context: int | None = None
+    """The least of its replicas'."""
+    token_ids: bool = False
+    """Its embeddings may be asked for by token ids."""
     why_empty: str = ""
     """What a client is told while there is no backend."""
 

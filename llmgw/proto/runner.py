@@ -44,7 +44,9 @@ INFERENCE_PATHS = frozenset(
         "/v1/messages",
     }
 )
-"""All that a runner relays, and only as POST. An engine's other routes can pause it or swap its weights."""
+"""With `TOKENIZER_PATHS`, all that a runner relays, and only as POST. An engine's other routes can pause it or swap
+its weights."""
+TOKENIZER_PATHS = frozenset({"/tokenize", "/apply-template"})
 
 MAX_BODY = 32 * 2**20
 RUNNER_BODY = 2**30

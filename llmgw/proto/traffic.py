@@ -79,6 +79,7 @@ class KeyUse(Message):
     requests: Tally
     prompt_tokens: Tally
     completion_tokens: Tally
+    cached_tokens: Tally = 0
 
 
 class Batch(Message):
@@ -164,6 +165,8 @@ class UsageView(Message):
     requests: int
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
+    """Those of `prompt_tokens` that an engine had in its cache."""
 
 
 class UsagePoint(Message):
@@ -175,6 +178,7 @@ class UsagePoint(Message):
     requests: int
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
 
 
 class TrafficPoint(ModelTraffic):

@@ -12,6 +12,7 @@ from llmgw.proto.runner import (
     RERANK_PATH,
     RETRY_HEADER,
     STATUS_PATH,
+    TOKENIZER_PATHS,
     RunnerSpec,
 )
 from llmgw.relay.client import Pool
@@ -64,6 +65,10 @@ class Service:
         path, _, query = exchange.target.decode("latin-1").partition("?")
         if method == b"POST" and path in INFERENCE_PATHS:
             exchange.job = _EngineRequest(self, exchange, path, self._traffic)
+            exchange.accept()
+        elif method == b"POST" and path in TOKENIZER_PATHS:
+            # With counts of its own, as a health check has: a hung engine still tokenises.
+            exchange.job = _EngineRequest(self, exchange, path, Traffic())
             exchange.accept()
         elif method == b"GET" and path == HEALTH_PATH:
             # With counts of its own: a healthy answer is no sign of work, and must not calm the watchdog.

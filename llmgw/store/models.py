@@ -1,16 +1,18 @@
 """Models, and the versions of each that replicas run."""
 
+import json
 import time
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import JSON, Connection, Row, delete, func, insert, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Weights
 from llmgw.store import routes, wakeups
 from llmgw.store.database import find, upsert
+from llmgw.store.parsed import ParseCache, unparsed
 from llmgw.store.tables import model_versions, models, replicas
 from llmgw.store.tables.traffic import scaling
 from llmgw.store.wakeups import Changed
@@ -108,6 +110,26 @@ def current_versions(db: Connection) -> dict[str, Version]:
     current = (models.c.name == model_versions.c.model) & (models.c.version == model_versions.c.version)
     rows = db.execute(select(model_versions).join(models, current)).mappings()
     return {row["model"]: Version.model_validate(dict(row)) for row in rows}
+
+
+def _parse_version(row: Row[Any]) -> Version:
+    texts = {name for name in row._fields if isinstance(model_versions.c[name].type, JSON)}
+    return Version.model_validate(
+        {
+            name: json.loads(value) if name in texts and value else value
+            for name, value in row._asdict().items()
+        }
+    )
+
+
+_versions = ParseCache(_parse_version)
+
+
+def all_versions(db: Connection) -> dict[tuple[str, int], Version]:
+    """By model and number. One that has not changed is the same object as last time."""
+    rows = {f"{row.version}/{row.model}": row for row in db.execute(select(*unparsed(model_versions)))}
+    _versions.keep_only(rows)
+    return {(row.model, row.version): _versions.of(id, row) for id, row in rows.items()}
 
 
 def _stored(spec: ModelSpec, *, without: set[str] | None = None) -> dict[str, Any]:

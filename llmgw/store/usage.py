@@ -19,7 +19,8 @@ UNKNOWN_KEY = "(unknown)"
 """A key that the store does not have, as after a restore from an older backup."""
 ROLLED_AT_ONCE = 20_000
 
-_COUNTS = ("requests", "prompt_tokens", "completion_tokens")
+_COUNTS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
+_NOTHING = (0,) * len(_COUNTS)
 # As doubles, which are exact up to 2**53. A sum of integers can overflow, and then no query would work.
 _SUMS = [func.sum(cast(usage.c[name], Double)) for name in _COUNTS]
 
@@ -45,7 +46,7 @@ def _named(counts: Iterable[float]) -> dict[str, int]:
 
 
 def _add(db: Connection, span: int, entries: Iterable[tuple[_Place, Sequence[int]]]) -> None:
-    sums: dict[_Place, list[int]] = defaultdict(lambda: [0, 0, 0])
+    sums: dict[_Place, Sequence[int]] = defaultdict(lambda: _NOTHING)
     for place, counts in entries:
         sums[place] = _plus(sums[place], counts)
     if not sums:
@@ -53,7 +54,7 @@ def _add(db: Connection, span: int, entries: Iterable[tuple[_Place, Sequence[int
     query = select(*_PLACE, *usage.c[_COUNTS]).filter_by(span=span)
     rows = db.execute(query.where(usage.c.at.between(min(sums).at, max(sums).at)))
     stored = {(span, *row[:4]): row[4:] for row in rows}
-    totalled = {(span, *p): _named(_plus(stored.get((span, *p), (0, 0, 0)), c)) for p, c in sums.items()}
+    totalled = {(span, *p): _named(_plus(stored.get((span, *p), _NOTHING), c)) for p, c in sums.items()}
     buckets.write(db, usage, totalled, stored)
 
 
@@ -64,7 +65,9 @@ def add(db: Connection, batches: Sequence[Batch]) -> None:
         for use in batch.usage:
             account, name = owners.get(use.key, (None, UNKNOWN_KEY))
             place = _Place(int(batch.at), account or "", name, use.model)
-            entries.append((place, (use.requests, use.prompt_tokens, use.completion_tokens)))
+            entries.append(
+                (place, (use.requests, use.prompt_tokens, use.completion_tokens, use.cached_tokens))
+            )
     _add(db, 1, entries)
 
 
@@ -130,7 +133,7 @@ def series(
     now = time.time()
     span = next(span for span, kept in KEPT.items() if now - since <= kept)
     grid = buckets.grid(since, now if until is None else until, points, span)
-    sums = {at: [0, 0, 0] for at in grid}
+    sums: dict[int, Sequence[int]] = dict.fromkeys(grid, _NOTHING)
     wanted = _matching(grid.start, grid.stop, account=account, key=key, model=model)
     for at, *counts in db.execute(select(usage.c.at, *_SUMS).where(*wanted).group_by(usage.c.at)):
         start = buckets.floor(at, grid.step)

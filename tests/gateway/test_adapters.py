@@ -53,11 +53,11 @@ def test_an_adapter_that_no_replica_has_yet_is_named(gateway, script):
         ask(gateway, "sql")
 
 
-def test_an_api_that_would_ignore_the_adapter_is_refused(gateway, script):
+def test_an_api_whose_own_route_ignores_adapters_gets_them_as_a_chat(gateway, script):
     gateway.serve(route("chat", script.backend("llamacpp", adapters=BOTH), adapters=BOTH))
-    with pytest.raises(openai.BadRequestError, match="does not apply on /v1/messages"):
-        gateway.client.post("/messages", body={"model": "sql", "messages": HELLO}, cast_to=object)
-    assert script.seen == []
+    script.answers.append(ANSWER)
+    list(gateway.anthropic.messages.create(model="sql", messages=HELLO, max_tokens=9, stream=True))
+    assert (script.seen[0].path, script.seen[0].body["lora"]) == ("/v1/chat/completions", scales(0, 1))
 
 
 @pytest.mark.parametrize(("allowed", "listed"), [("chat", ["chat", *BOTH]), ("sql", ["sql"])])

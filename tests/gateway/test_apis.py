@@ -51,7 +51,7 @@ def test_every_api_passes_unknown_fields_under_an_alias_and_is_counted(gateway, 
         assert gateway.counted(path) == ({"ok": 1}, prompt, completion)
 
 
-@pytest.mark.parametrize("path", ["messages/count_tokens", "responses/1", "chat/completions/../../slots"])
+@pytest.mark.parametrize("path", ["messages/batches", "responses/1", "chat/completions/../../slots"])
 def test_no_other_route_reaches_a_backend(gateway, script, path):
     gateway.serve(route("chat", script.backend()))
     head = f'POST /v1/{path} HTTP/1.1\r\nx-api-key: {KEY}\r\ncontent-length: 16\r\n\r\n{{"model":"chat"}}'

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from llmgw.control.models.model_status import model_state, sleeps
-from llmgw.engines.registry import DIALECTS
+from llmgw.engines.registry import DIALECTS, ENGINES
 from llmgw.engines.slots import engine_slots
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.routes import EndpointBackend, ReplicaBackend, Route, RouteTable
@@ -27,13 +27,17 @@ def find_backend(db: Connection, replica: replicas.Replica) -> ReplicaBackend | 
 
 
 def _routed(
-    slots: int | None, adapters: tuple[str, ...], version: str, replica: replicas.Replica, address: str
+    slots: int | None, version: models.Version, name: str, replica: replicas.Replica, address: str
 ) -> ReplicaBackend | None:
+    profile, weights = replica.profile, version.weights
+    parsers = ENGINES[profile.engine].parsers.choose(version.spec, weights, profile) if weights else None
     details = {
-        "engine": replica.profile.engine,
-        "slots": engine_slots(replica.profile) if slots is None else slots,
-        "adapters": adapters,
-        "version": version,
+        "engine": profile.engine,
+        "slots": engine_slots(profile) if slots is None else slots,
+        "adapters": tuple(sorted(version.spec.adapters)),
+        "version": name,
+        "context": profile.context or version.spec.context,
+        "no_tools": (parsers and parsers.no_tools) or "",
     }
     backend = backend_of(replica, address)
     return backend and backend.model_copy(update=details)
@@ -52,18 +56,18 @@ _backends = ParseCache(_routed)
 
 
 def _replicas(
-    db: Connection, model: models.Model, routed: list[replicas.Replica], addresses: Mapping[str, str]
+    model: models.Model,
+    routed: list[replicas.Replica],
+    versions: Mapping[tuple[str, int], models.Version],
+    addresses: Mapping[str, str],
 ) -> list[ReplicaBackend]:
-    # During an update, replicas of an earlier version may have other adapters.
-    specs = {model.version: model.spec}
-    for number in {replica.version for replica in routed} - {model.version}:
-        specs[number] = models.version(db, model.name, number).spec
     backends = []
     for replica in routed:
-        adapters, address = tuple(sorted(specs[replica.version].adapters)), addresses[replica.nodes[0]]
+        # During an update, replicas of an earlier version may have other adapters.
+        version, address = versions[model.name, replica.version], addresses[replica.nodes[0]]
         # A model that is deleted and applied again counts its versions from 1.
-        version = f"{replica.version}@{model.created_at}"
-        if backend := _backends.of(replica.id, model.spec.slots, adapters, version, replica, address):
+        name = f"{replica.version}@{model.created_at}"
+        if backend := _backends.of(replica.id, model.spec.slots, version, name, replica, address):
             backends.append(backend)
     return backends
 
@@ -72,7 +76,7 @@ def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
     addresses = nodes.addresses(db)
     by_model = replicas.by_model(db)
     _backends.keep_only({replica.id for own in by_model.values() for replica in own})
-    routes = []
+    routes, versions = [], models.all_versions(db)
     for model in models.every(db):
         if model.deleted:
             continue
@@ -80,6 +84,8 @@ def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
         # A replica that is restarting stays in the table: it may be back while no server is up to say so.
         routed = [replica for replica in own if replica.phase == "serving"]
         state = model_state(model, own).state
+        backends = [] if spec.endpoints else _replicas(model, routed, versions, addresses)
+        weights = versions[model.name, model.version].weights
         routes.append(
             Route(
                 model=model.name,
@@ -88,9 +94,13 @@ def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
                 adapters=sorted(spec.adapters),
                 # Nobody should wait for a replica that is not coming.
                 wakes=sleeps(model) and state not in ("failed", "unplaced"),
-                replicas=[] if spec.endpoints else _replicas(db, model, routed, addresses),
+                replicas=backends,
                 doubted=[replica.id for replica in routed if not replica.answers],
                 endpoints=_endpoints(spec),
+                apis=spec.apis,
+                task=weights.task if weights else None,
+                context=min((each.context for each in backends if each.context), default=spec.context),
+                token_ids=spec.token_ids,
                 # Only the state: the details name nodes and paths, which are not for clients.
                 why_empty="" if routed or spec.endpoints else f"its state is {state}",
             )

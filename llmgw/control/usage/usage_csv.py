@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Mapping
 
-COLUMNS = ("key", "account", "model", "requests", "prompt_tokens", "completion_tokens")
+COLUMNS = ("key", "account", "model", "requests", "prompt_tokens", "completion_tokens", "cached_tokens")
 
 # Also after a separator: where spreadsheets split on `;`, they cut a quoted cell there.
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@\uff0b\uff0d\uff1d\uff20])""")

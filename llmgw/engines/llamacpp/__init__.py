@@ -22,6 +22,8 @@ ENGINE = Engine(
         continues_with=(),
         fetches_media=True,
         adapter_by="number",
-        ignores_adapters_on=("/messages",),
+        # Its own routes ignore structured output and adapters, and the official client cannot read its Responses.
+        translated=("responses", "messages"),
+        tokenizes_chats="rendered",
     ),
 )

@@ -22,6 +22,7 @@ ENGINE = Engine(
         continues_with=(("continue_final_message", True),),
         completion_tokens=16,
         adapter_by="suffix",
-        ignores_adapters_on=("/responses",),
+        # Its own Responses ignore the adapter that is asked for.
+        translated=("responses", "messages"),
     ),
 )

@@ -147,6 +147,9 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
     line += ["--port", "1", "--skip-server-warmup", "--enable-metrics"]
     if shard.task != "generate":
         line += ["--is-embedding"]
+    else:
+        # Or no answer says how much of its prompt was cached.
+        line += ["--enable-cache-report"]
     own = {"SGLANG_HOST_IP": meeting.own_address if meeting else "127.0.0.1"}
     if shard.context_checked:
         # Its own limit is lower for a model that YaRN lengthens.

@@ -21,5 +21,6 @@ ENGINE = Engine(
         continues_with=(("continue_final_message", True), ("add_generation_prompt", False)),
         trims_prefill=True,
         completion_tokens=16,
+        tokenizes_chats="directly",
     ),
 )

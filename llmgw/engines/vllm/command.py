@@ -121,6 +121,9 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
     line += ["--tensor-parallel-size", str(sizes.tensor), "--pipeline-parallel-size", str(sizes.pipeline)]
     if shard.task != "generate":
         line += ["--runner", "pooling"]
+    else:
+        # Or no answer says how much of its prompt was cached.
+        line += ["--enable-prompt-tokens-details"]
     if profile.gpu_memory:
         if not setting.gpu_size:
             raise Refused(f"nvidia-smi on {shard.node} gives no size for the GPU; remove `gpu_memory`")

@@ -35,6 +35,10 @@ class Translation(ABC):
         """Raises `ApiError` for what a chat cannot express. `request` is a JSON object with a `model`."""
         self.chat: dict[str, Any] = {}
         """The chat's request, with the client's `model` and `stream`, and no `stream_options`."""
+        self.prefilled = False
+        """The chat ends with the start of the assistant's answer, from which the engine is to go on."""
+        self.engine_fields: dict[str, Any] = {}
+        """To add to `chat` for an engine that llmgw runs. Another server may refuse them."""
         self._events: list[bytes] = []
 
     @abstractmethod

@@ -93,7 +93,7 @@ class Reader:
             if payload == b"[DONE]":
                 self._end(prompt, completion)
             elif payload:
-                self._read(payload)
+                self._read(payload, prompt)
         return self._translation.take_events()
 
     def error_event(self, error: ApiError) -> bytes:
@@ -106,13 +106,13 @@ class Reader:
             self._begun = True
             self._translation.begin(prompt_tokens)
 
-    def _read(self, payload: bytes) -> None:
+    def _read(self, payload: bytes, prompt: int = 0) -> None:
         try:
             chunk = _decode(payload)
         except UNREADABLE:
             raise ApiError(502, "backend_failed", "the backend's answer is no chat completion") from None
         self._usage = chunk.usage or self._usage
-        self._begin(self._usage.prompt)
+        self._begin(self._usage.prompt or prompt)
         for choice in chunk.choices or ():
             if message := choice.delta or choice.message:
                 self._read_message(message, is_whole=choice.delta is None)

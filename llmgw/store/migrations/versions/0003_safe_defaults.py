@@ -115,6 +115,7 @@ def upgrade() -> None:
     _say_what_a_grace_keeps()
     _track_changes_to_keys()
     _set_former_holders_apart()
+    op.add_column("usage", sa.Column("cached_tokens", sa.BigInteger(), nullable=False, server_default="0"))
     op.add_column("demand", sa.Column("endpoints_down", sa.JSON(none_as_null=True)))
     op.create_table(
         "clock",
