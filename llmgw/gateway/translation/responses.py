@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from llmgw.gateway.translation.base import Ending, Translation
+from llmgw.gateway.translation.responses_choice import read_choice
 from llmgw.gateway.translation.responses_fields import Json, read_request
 from llmgw.gateway.translation.responses_items import (
     CallItem,
@@ -14,12 +15,18 @@ from llmgw.gateway.translation.responses_items import (
     Item,
     ReasoningItem,
     RefusalItem,
+    SearchCallItem,
     TextItem,
 )
 from llmgw.gateway.translation.responses_request import chat_request, refuse_unsupported, settings
 from llmgw.gateway.translation.responses_tools import Tools
 from llmgw.relay.errors import ApiError
 
+_CALLS: dict[str, type[CallItem]] = {
+    "function": FunctionCallItem,
+    "custom": CustomCallItem,
+    "tool_search": SearchCallItem,
+}
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _GAVE_UP = ("abort", "error")
 """The `finish_reason` of an answer that vLLM or SGLang could not finish."""
@@ -33,7 +40,8 @@ class ResponsesTranslation(Translation):
         asked = read_request(request)
         refuse_unsupported(asked)
         self._tools = Tools(asked)
-        self.chat = chat_request(asked, self._tools)
+        self._choice = read_choice(asked, self._tools.names)
+        self.chat = chat_request(asked, self._tools, self._choice)
         self._response: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
@@ -43,7 +51,7 @@ class ResponsesTranslation(Translation):
             "incomplete_details": None,
             "error": None,
             "output": [],
-            **settings(asked, self._tools),
+            **settings(asked, self._tools, self._choice),
             "usage": None,
         }
         self._items: list[Item] = []
@@ -74,11 +82,10 @@ class ResponsesTranslation(Translation):
     def call(self, id: str, name: str) -> None:
         self._close("completed")
         # Not every engine obeys `parallel_tool_calls`.
-        if self._tools.parallel is False and self._has(CallItem):
+        if self._choice.parallel is False and self._has(CallItem):
             return
         tool = self._tools.called(name)
-        kind = CustomCallItem if tool.is_custom else FunctionCallItem
-        self._start(kind(self._send, len(self._items), id, tool))
+        self._start(_CALLS[tool.type](self._send, len(self._items), id, tool))
 
     def arguments(self, text: str) -> None:
         if self._open is not None:
@@ -89,7 +96,7 @@ class ResponsesTranslation(Translation):
             raise ApiError(502, "backend_failed", "the backend gave up before the end of its answer")
         cut_by = _CUT_BY.get(ending.reason)
         if cut_by is None and not self._has(CallItem, RefusalItem):
-            if self._tools.mode == "required":
+            if self._choice.mode == "required":
                 raise ApiError(
                     502, "backend_failed", "the model called no tool, though `tool_choice` requires it"
                 )
@@ -108,14 +115,14 @@ class ResponsesTranslation(Translation):
         if self._open is not None:
             self._open.status = "incomplete"
         details = msgspec.json.decode(error.openai_body())["error"]
-        # The official client raises for the nested form, though its types have the flat one. Codex reads neither.
+        # The official client raises for the nested form, though its types have the flat one.
         self._send({**details, "type": "error", "error": details})
         self._finish("failed", error={"code": error.code, "message": str(error)})
 
     def whole(self) -> bytes:
         return msgspec.json.encode(self._response)
 
-    def _has(self, *kinds: type[Item]) -> bool:
+    def _has(self, *kinds: type) -> bool:
         return any(isinstance(item, kinds) for item in self._items)
 
     def _item_of(self, kind: type[ReasoningItem | TextItem | RefusalItem]) -> Item:

@@ -15,6 +15,9 @@ from llmgw.gateway.translation.responses_fields import (
     without_nulls,
 )
 
+_CIPHERTEXT = "gAAAAA"
+"""How a Fernet token begins, which is what OpenAI encrypts to."""
+
 
 class _Text(msgspec.Struct):
     """A part that is text."""
@@ -26,6 +29,12 @@ class _Refusal(msgspec.Struct):
     """What the model said in place of an answer."""
 
     refusal: str
+
+
+class _Encrypted(msgspec.Struct):
+    """What Codex takes for OpenAI's ciphertext. From any other model, it is the text that the model wrote."""
+
+    encrypted_content: str
 
 
 class _Image(msgspec.Struct):
@@ -45,7 +54,8 @@ class _File(msgspec.Struct):
 class _Audio(msgspec.Struct):
     """A part that is sound."""
 
-    input_audio: dict[str, str]
+    input_audio: dict[str, str] | None = None
+    audio_url: str | None = None
 
 
 class _Video(msgspec.Struct):
@@ -78,12 +88,17 @@ def _part(part: Json, path: str) -> Json:
             return text_part(read(part, _Text, path).text)
         case "refusal":
             return text_part(read(part, _Refusal, path).refusal)
+        case "encrypted_content":
+            text = read(part, _Encrypted, path).encrypted_content
+            if text.startswith(_CIPHERTEXT):
+                raise unsupported(path, "only OpenAI can read this part; start a new conversation")
+            return text_part(text)
         case "input_image":
             return _image(read(part, _Image, path), path)
         case "input_file":
             return _file(read(part, _File, path), path)
         case "input_audio":
-            return {"type": "input_audio", "input_audio": read(part, _Audio, path).input_audio}
+            return _audio(read(part, _Audio, path), path)
         case "input_video":
             return {"type": "video_url", "video_url": {"url": read(part, _Video, path).video_url}}
         case kind:
@@ -97,6 +112,19 @@ def _image(image: _Image, path: str) -> Json:
     # A chat has no `original`.
     detail = "high" if image.detail == "original" else image.detail
     return {"type": "image_url", "image_url": without_nulls(url=image.image_url, detail=detail)}
+
+
+def _audio(audio: _Audio, path: str) -> Json:
+    if audio.input_audio:
+        return {"type": "input_audio", "input_audio": audio.input_audio}
+    header, _, data = (audio.audio_url or "").partition(";base64,")
+    if not header.startswith("data:audio/") or not data:
+        raise unsupported(f"{path}.audio_url", "send the sound itself, as a data: URL in base64")
+    subtype = header.removeprefix("data:audio/").removeprefix("x-")
+    return {
+        "type": "input_audio",
+        "input_audio": {"data": data, "format": "mp3" if subtype == "mpeg" else subtype},
+    }
 
 
 def _file(file: _File, path: str) -> Json:

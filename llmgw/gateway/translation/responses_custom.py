@@ -9,8 +9,10 @@ _WHOLE_CHARACTERS = re.compile(
     r"""(?:
         [^"\\]+
         | \\[^u]
-        | \\u[dD][89abAB][0-9a-fA-F]{2} (?: \\u[dD][c-fC-F][0-9a-fA-F]{2} | (?= [^\\] | \\[^u] | \\u.{4} ) )
-        | \\u(?![dD][89abAB]).{4}
+        | \\u[dD][89abAB][0-9a-fA-F]{2} \\u[dD][c-fC-F][0-9a-fA-F]{2}
+        | \\u[dD][89abAB][0-9a-fA-F]{2} (?= [^\\] | \\[^u] | \\u.{4} )  # half of a pair, alone
+        | \\u(?![dD][89abAB]) [0-9a-fA-F]{4}
+        | \\u(?= [0-9a-fA-F]{0,3} [^0-9a-fA-F] )  # no escape at all
     )*+""",
     re.VERBOSE | re.DOTALL,
 )

@@ -36,7 +36,15 @@ class Reasoning(msgspec.Struct):
     """What is asked of the model's reasoning."""
 
     effort: str | None = None
-    summary: str | None = None
+    mode: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    """Whose reasoning the model reads again."""
+
+
+class CacheOptions(msgspec.Struct):
+    """What is asked of the prompt cache."""
+
+    prewarm: bool | None = None
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
@@ -78,6 +86,7 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     background: bool | None = None
     context_management: list[Json] | None = None
     moderation: Json | None = None
+    prompt_cache_options: CacheOptions | None = None
     include: list[str] | None = None
     top_logprobs: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
@@ -93,7 +102,8 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     service_tier: str | None = None
     safety_identifier: str | None = None
     prompt_cache_retention: str | None = None
-    prompt_cache_options: Json | None = None
+    request_country: str | None = None
+    image: Json | None = None
     access_programs: Json | None = None
     background_options: Json | None = None
     storage_routing: Json | None = None

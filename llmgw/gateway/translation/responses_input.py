@@ -7,9 +7,12 @@ import msgspec
 
 from llmgw.gateway.translation.responses_content import chat_parts, is_text, text_of, text_part
 from llmgw.gateway.translation.responses_fields import Json, invalid, read, type_of, unsupported
-from llmgw.gateway.translation.responses_tools import Tools
+from llmgw.gateway.translation.responses_tools import SEARCH, Tools
 from llmgw.gateway.usage import UNREADABLE
 from llmgw.relay.errors import ApiError
+
+_REASONING = ("reasoning_content", "reasoning")
+"""llama.cpp and SGLang read the first name, and vLLM the second."""
 
 
 class _Message(msgspec.Struct):
@@ -45,10 +48,25 @@ class _CustomCall(msgspec.Struct):
 
 
 class _Output(msgspec.Struct):
-    """What a call of either kind gave."""
+    """What a function or a custom tool gave. One that no call asked for has only the tool's name."""
 
-    call_id: str
     output: str | list[Json]
+    call_id: str | None = None
+    name: str | None = None
+
+
+class _Search(msgspec.Struct):
+    """An earlier search for tools, or its result. A search that OpenAI ran has no `call_id`."""
+
+    call_id: str | None = None
+    arguments: Json | None = None
+    tools: list[Json] = []
+
+
+class _AgentMessage(msgspec.Struct):
+    """What one of Codex's agents tells another."""
+
+    content: list[Json]
 
 
 class _Reference(msgspec.Struct):
@@ -76,6 +94,8 @@ class Conversation:
         self._messages: list[Json] = []
         self._turn = _Turn()
         self._call_ids: set[str] = set()
+        self._turn_start = 0
+        """The index of the user's last message."""
         self._tool_media: list[Json] = []
         """A chat's tool messages hold only text, so their images follow them, as the user's."""
 
@@ -88,12 +108,24 @@ class Conversation:
                 self._add_reasoning(read(item, _Reasoning, path), path)
             case "function_call":
                 call = read(item, _FunctionCall, path)
-                self._add_call(call, _as_object(call.arguments))
+                self._add_call(call.call_id, call.namespace, call.name, _as_object(call.arguments))
             case "custom_tool_call":
                 custom = read(item, _CustomCall, path)
-                self._add_call(custom, msgspec.json.encode({"input": custom.input}).decode())
+                self._add_call(custom.call_id, custom.namespace, custom.name, _json({"input": custom.input}))
             case "function_call_output" | "custom_tool_call_output":
                 self._add_output(read(item, _Output, path), path)
+            case "tool_search_call":
+                search = read(item, _Search, path)
+                if search.call_id:
+                    self._add_call(search.call_id, None, SEARCH, _json(search.arguments or {}))
+            case "tool_search_output":
+                self._add_found(read(item, _Search, path), path)
+            case "agent_message":
+                self._add_message(_Message("user", read(item, _AgentMessage, path).content), path)
+            case "additional_tools":
+                pass  # `Tools` has read it.
+            case "web_search_call":
+                pass  # It holds no results. The message after it says what was found.
             case "item_reference":
                 self._add_reference(read(item, _Reference, path).id, path)
             case kind:
@@ -104,18 +136,30 @@ class Conversation:
         self._end_turn()
         return self._messages
 
+    def forget_earlier_reasoning(self) -> None:
+        for message in self._messages[: self._turn_start]:
+            for name in _REASONING:
+                message.pop(name, None)
+
     def _add_message(self, message: _Message, path: str) -> None:
         parts = chat_parts(message.content, f"{path}.content")
-        only_text = all(map(is_text, parts))
-        if message.role != "user" and not only_text:
+        if message.role != "user" and not all(map(is_text, parts)):
             raise unsupported(f"{path}.content", "only a `user` message can hold more than text")
         if message.role == "assistant":
             self._turn.texts.append(text_of(parts, ""))
             return
         self._end_tool_outputs()
         self._end_turn()
-        role = "user" if message.role == "user" else "system"
-        self._messages.append({"role": role, "content": text_of(parts) if only_text else parts})
+        if message.role == "user":
+            self._turn_start = len(self._messages)
+            self._add_user_parts(parts)
+        else:
+            self._messages.append({"role": "system", "content": text_of(parts)})
+
+    def _add_user_parts(self, parts: list[Json]) -> None:
+        self._messages.append(
+            {"role": "user", "content": text_of(parts) if all(map(is_text, parts)) else parts}
+        )
 
     def _add_reasoning(self, item: _Reasoning, path: str) -> None:
         if item.content:
@@ -124,23 +168,35 @@ class Conversation:
             parts = chat_parts(item.summary or [], f"{path}.summary")
         self._turn.reasoning.append(text_of(parts, "\n\n"))
 
-    def _add_call(self, call: _FunctionCall | _CustomCall, arguments: str) -> None:
-        function = {"name": self._tools.chat_name(call.namespace, call.name), "arguments": arguments}
-        self._turn.calls.append({"id": call.call_id, "type": "function", "function": function})
-        self._call_ids.add(call.call_id)
+    def _add_call(self, id: str, namespace: str | None, name: str, arguments: str) -> None:
+        function = {"name": self._tools.chat_name(namespace, name), "arguments": arguments}
+        self._turn.calls.append({"id": id, "type": "function", "function": function})
+        self._call_ids.add(id)
 
     def _add_output(self, item: _Output, path: str) -> None:
         self._end_turn()
+        parts = chat_parts(item.output, f"{path}.output")
+        if item.call_id is None:
+            if item.name is None:
+                raise invalid(f"{path}.call_id", "an output needs the id of its call")
+            self._end_tool_outputs()
+            self._add_user_parts([text_part(f"From the tool {item.name}:"), *parts])
+            return
         if item.call_id not in self._call_ids:
             problem = (
                 f"no call before it has the id `{item.call_id}`; send the call too, since none is stored"
             )
             raise invalid(f"{path}.call_id", problem)
-        parts = chat_parts(item.output, f"{path}.output")
         if media := [part for part in parts if not is_text(part)]:
             self._tool_media += [text_part(f"From the tool call {item.call_id}:"), *media]
             parts.append(text_part("The rest of this result is in the next user message."))
         self._messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text_of(parts)})
+
+    def _add_found(self, search: _Search, path: str) -> None:
+        if search.call_id:
+            names = ", ".join(self._tools.chat_names_in(search.tools, f"{path}.tools"))
+            text = f"You can now call these tools: {names}" if names else "No tool was found."
+            self._add_output(_Output(text, search.call_id), path)
 
     def _add_reference(self, id: str, path: str) -> None:
         """A model can go on without its earlier reasoning, and without what it said beside a call."""
@@ -158,15 +214,19 @@ class Conversation:
         self._end_tool_outputs()
         message: Json = {"role": "assistant", "content": "\n\n".join(filter(None, turn.texts))}
         if reasoning := "\n\n".join(filter(None, turn.reasoning)):
-            message["reasoning_content"] = reasoning
+            message.update(dict.fromkeys(_REASONING, reasoning))
         if turn.calls:
             message["tool_calls"] = turn.calls
         self._messages.append(message)
 
     def _end_tool_outputs(self) -> None:
         if self._tool_media:
-            self._messages.append({"role": "user", "content": self._tool_media})
+            self._add_user_parts(self._tool_media)
             self._tool_media = []
+
+
+def _json(value: Json) -> str:
+    return msgspec.json.encode(value).decode()
 
 
 def _as_object(arguments: str) -> str:
@@ -176,7 +236,7 @@ def _as_object(arguments: str) -> str:
     try:
         msgspec.json.decode(arguments, type=Json)
     except UNREADABLE:
-        return msgspec.json.encode({"invalid_arguments": arguments}).decode()
+        return _json({"invalid_arguments": arguments})
     return arguments
 
 

@@ -4,9 +4,12 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import msgspec
+
 from llmgw.gateway.translation.responses_custom import CustomInput
 from llmgw.gateway.translation.responses_fields import Json, without_nulls
 from llmgw.gateway.translation.responses_tools import Called
+from llmgw.gateway.usage import UNREADABLE
 
 Send = Callable[[Json], None]
 
@@ -64,7 +67,9 @@ class ReasoningItem(Item):
         super().close(status)
 
     def json(self) -> Json:
-        return {"type": "reasoning", "id": self._id, "summary": [self._part()] if self._pieces else []}
+        summary = [self._part()] if self._pieces else []
+        # The Vercel AI SDK sends back no reasoning that lacks `encrypted_content`.
+        return {"type": "reasoning", "id": self._id, "summary": summary, "encrypted_content": ""}
 
     def _part(self) -> Json:
         return {"type": "summary_text", "text": self._text}
@@ -180,3 +185,26 @@ class CustomCallItem(CallItem):
         if text:
             self._pieces.append(text)
             self._event("response.custom_tool_call_input.delta", delta=text)
+
+
+class SearchCallItem(CallItem):
+    """A search for more tools, which the client runs. Its arguments are an object, and have no events."""
+
+    PREFIX = "tsc"
+
+    def add(self, text: str) -> None:
+        self._pieces.append(text)
+
+    def json(self) -> Json:
+        try:
+            arguments = msgspec.json.decode(self._text, type=Json)
+        except UNREADABLE:
+            arguments = {}
+        return {
+            "type": "tool_search_call",
+            "id": self._id,
+            "call_id": self._call["call_id"],
+            "execution": "client",
+            "arguments": arguments,
+            "status": self.status,
+        }

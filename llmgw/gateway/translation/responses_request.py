@@ -1,5 +1,6 @@
 """Turns a Responses request into a chat's, and into the settings that its response repeats."""
 
+from llmgw.gateway.translation.responses_choice import Choice
 from llmgw.gateway.translation.responses_fields import (
     Format,
     Json,
@@ -50,17 +51,23 @@ def refuse_unsupported(request: Request) -> None:
     for name, problem in _REFUSED.items():
         if getattr(request, name):
             raise unsupported(name, problem)
+    if request.reasoning and request.reasoning.mode not in (None, "standard"):
+        raise unsupported("reasoning.mode", "this model has only `standard`; use `reasoning.effort`")
+    if request.prompt_cache_options and request.prompt_cache_options.prewarm:
+        raise unsupported(
+            "prompt_cache_options.prewarm", "send the prompt with `max_output_tokens: 1` instead"
+        )
     # Its other values add to the items of hosted tools, or hide reasoning that is given openly here.
     if "message.output_text.logprobs" in (request.include or ()):
         raise unsupported("include", _NO_LOGPROBS)
 
 
-def chat_request(request: Request, tools: Tools) -> Json:
+def chat_request(request: Request, tools: Tools, choice: Choice) -> Json:
     text = request.text or Text()
     return without_nulls(
         **{name: getattr(request, name) for name in _SAME_IN_A_CHAT},
         messages=_messages(request, tools),
-        **tools.chat_fields(),
+        **_tool_fields(tools, choice),
         max_tokens=request.max_output_tokens,
         response_format=_response_format(text.format),
         verbosity=text.verbosity,
@@ -68,7 +75,7 @@ def chat_request(request: Request, tools: Tools) -> Json:
     )
 
 
-def settings(request: Request, tools: Tools) -> Json:
+def settings(request: Request, tools: Tools, choice: Choice) -> Json:
     """The schema wants a number for each sampling setting, so one that was not sent shows the API's default."""
     text = request.text or Text()
     effort = (request.reasoning or Reasoning()).effort
@@ -76,8 +83,8 @@ def settings(request: Request, tools: Tools) -> Json:
         "model": request.model,
         "instructions": request.instructions,
         "tools": tools.listed(),
-        "tool_choice": tools.choice,
-        "parallel_tool_calls": tools.parallel is not False,
+        "tool_choice": choice.shown,
+        "parallel_tool_calls": choice.parallel is not False,
         "text": without_nulls(format=_shown_format(text.format), verbosity=text.verbosity),
         "reasoning": {"effort": effort if effort in _EFFORTS_IN_THE_SCHEMA else None, "summary": None},
         "max_output_tokens": request.max_output_tokens,
@@ -110,7 +117,20 @@ def _messages(request: Request, tools: Tools) -> list[Json]:
     messages = conversation.messages()
     if not messages:
         raise invalid("input", "expected a string, or at least one message")
+    if request.reasoning and request.reasoning.context == "current_turn":
+        conversation.forget_earlier_reasoning()
     return messages
+
+
+def _tool_fields(tools: Tools, choice: Choice) -> Json:
+    """Engines refuse the other two fields without a tool."""
+    if not choice.offered:
+        return {}
+    return {
+        "tools": tools.chat_tools(choice.offered),
+        "tool_choice": choice.mode,
+        "parallel_tool_calls": choice.parallel,
+    }
 
 
 def _response_format(format: Format | None) -> Json | None:

@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -17,21 +18,31 @@ from llmgw.gateway.translation.responses_fields import (
     without_nulls,
 )
 
+SEARCH = "tool_search"
+"""The type of the tool with which a model asks the client for more tools, and its name in a chat."""
+
 _HOSTED = (
     "web_search",
     "file_search",
     "code_interpreter",
     "image_generation",
     "mcp",
-    "tool_search",
+    SEARCH,
     "programmatic_tool_calling",
 )
 """How the types of the tools that OpenAI itself runs begin. The model is not told of them."""
 _LONGEST_NAME = 64
 _NOT_IN_A_NAME = re.compile(r"[^a-zA-Z0-9_-]")
+_CUSTOM_PARAMETERS = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 Name = tuple[str | None, str]
 """A tool's namespace and name, as the client knows them."""
+_Word = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 
 
 class _Format(msgspec.Struct):
@@ -43,36 +54,27 @@ class _Format(msgspec.Struct):
 
 
 class _Tool(msgspec.Struct):
-    """A function or a custom tool."""
+    """A tool that the client runs."""
 
-    type: Literal["function", "custom"]
-    name: str
+    type: Literal["function", "custom", "tool_search"]
+    name: _Word
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
     format: _Format | None = None
 
 
-class _Namespace(msgspec.Struct):
-    """A group of tools."""
+class _Group(msgspec.Struct):
+    """An item that adds tools."""
 
-    name: str
     tools: list[Json]
+
+
+class _Namespace(_Group):
+    """A named group of tools."""
+
+    name: _Word
     description: str | None = None
-
-
-class _Named(msgspec.Struct):
-    """A tool that `tool_choice` names."""
-
-    name: str
-    namespace: str | None = None
-
-
-class _Allowed(msgspec.Struct):
-    """A `tool_choice` that narrows the tools."""
-
-    tools: list[Json]
-    mode: Literal["none", "auto", "required"] = "auto"
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,34 +82,32 @@ class Called:
     """The client's tool that a chat's function stands for."""
 
     name: str
-    namespace: str | None = None
-    is_custom: bool = False
+    namespace: str | None
+    type: str
 
 
 class Tools:
     """Holds one request's tools, and maps their names to a chat's and back."""
 
     def __init__(self, request: Request) -> None:
-        self._tools: dict[Name, _Tool] = {}
         self._namespace_descriptions: dict[str | None, str | None] = {}
-        for index, tool in enumerate(request.tools or ()):
-            self._add(tool, f"tools[{index}]")
-        # A name outside any namespace stays as it is, so those are given out first.
+        self._tools = self._read_all(request.tools or [], "tools")
+        # An item may declare a tool again, as two searches that find it do.
+        if isinstance(request.input, list):
+            for index, item in enumerate(request.input):
+                if item.get("type") in ("additional_tools", "tool_search_output"):
+                    added = read(item, _Group, f"input[{index}]").tools
+                    self._tools.update(self._read_all(added, f"input[{index}].tools"))
+
         self._chat_names: dict[Name, str] = {}
         self._by_chat_name: dict[str, Name] = {}
+        # A name outside any namespace stays as it is, so those are given out first.
         for namespace, name in sorted(self._tools, key=lambda each: each[0] is not None):
             self.chat_name(namespace, name)
 
-        self._offered = list(self._tools)
-        self.mode = "auto"
-        self.parallel = request.parallel_tool_calls
-        self.choice: str | Json = "auto"
-        """`tool_choice`, as a response repeats it."""
-        self._choose(request.tool_choice or "auto")
-        if self.mode == "required" and not self._offered:
-            raise invalid(
-                "tool_choice", "it requires a call, but there is no function or custom tool to call"
-            )
+    @property
+    def names(self) -> list[Name]:
+        return list(self._tools)
 
     def chat_name(self, namespace: str | None, name: str) -> str:
         """Also for an earlier call of a tool that the request no longer has."""
@@ -121,17 +121,21 @@ class Tools:
             self._by_chat_name[candidate] = key
         return self._chat_names[key]
 
+    def chat_names_in(self, tools: list[Json], path: str) -> list[str]:
+        return [self.chat_name(*key) for key in self._read_all(tools, path)]
+
     def called(self, chat_name: str) -> Called:
         """A name that the model made up goes to the client, which can tell the model so."""
-        key = self._by_chat_name.get(chat_name, (None, chat_name))
+        namespace, name = key = self._by_chat_name.get(chat_name, (None, chat_name))
         tool = self._tools.get(key)
-        return Called(key[1], key[0], is_custom=tool is not None and tool.type == "custom")
+        return Called(name, namespace, tool.type if tool else "function")
 
-    def chat_fields(self) -> Json:
-        if not self._offered:
-            return {}
-        tools = [{"type": "function", "function": self._function(key)} for key in self._offered]
-        return without_nulls(tools=tools, tool_choice=self.mode, parallel_tool_calls=self.parallel)
+    def chat_tools(self, names: Iterable[Name]) -> list[Json]:
+        """The first tool of a namespace carries its description."""
+        unsaid = dict(self._namespace_descriptions)
+        return [
+            {"type": "function", "function": self._function(key, unsaid.pop(key[0], None))} for key in names
+        ]
 
     def listed(self) -> list[Json]:
         """`tools`, as a response repeats it. The schema has room only for plain functions."""
@@ -147,81 +151,38 @@ class Tools:
             if namespace is None and tool.type == "function"
         ]
 
-    def _add(self, tool: Json, path: str) -> None:
+    def _read_all(self, tools: list[Json], path: str) -> dict[Name, _Tool]:
+        added: dict[Name, _Tool] = {}
+        for index, fields in enumerate(tools):
+            for namespace, member, where in self._members(fields, f"{path}[{index}]"):
+                tool = read(member, _Tool, where)
+                if (namespace, tool.name) in added:
+                    raise invalid(f"{where}.name", f"two tools are named `{tool.name}`")
+                added[namespace, tool.name] = tool
+        return added
+
+    def _members(self, tool: Json, path: str) -> list[tuple[str | None, Json, str]]:
+        """The namespace, the fields and the path of each tool in one entry that the model can call."""
         kind = type_of(tool, path)
         if kind in ("function", "custom"):
-            self._add_callable(None, tool, path)
-        elif kind == "namespace":
-            namespace = read(tool, _Namespace, path)
-            self._namespace_descriptions[namespace.name] = namespace.description
-            for index, member in enumerate(namespace.tools):
-                self._add_callable(namespace.name or None, member, f"{path}.tools[{index}]")
-        elif not kind.startswith(_HOSTED):
-            raise unsupported(f"{path}.type", f"this model has no `{kind}` tool; declare it as a `function`")
-
-    def _add_callable(self, namespace: str | None, fields: Json, path: str) -> None:
-        tool = read(fields, _Tool, path)
-        if not tool.name:
-            raise invalid(f"{path}.name", "a tool needs a name")
-        if (namespace, tool.name) in self._tools:
-            raise invalid(f"{path}.name", f"two tools are named `{tool.name}`")
-        self._tools[namespace, tool.name] = tool
-
-    def _choose(self, choice: str | Json) -> None:
-        """llama.cpp reads only a string as `tool_choice`, so the other forms narrow the tools instead."""
-        if isinstance(choice, str):
-            self.mode = self.choice = choice
-        elif type_of(choice, "tool_choice") == "allowed_tools":
-            allowed = read(choice, _Allowed, "tool_choice")
-            keys: set[Name] = set()
-            for index, tool in enumerate(allowed.tools):
-                keys.update(self._meant_by(tool, f"tool_choice.tools[{index}]"))
-            self._offered = [key for key in self._tools if key in keys]
-            self.mode = allowed.mode
-            names = [{"type": "function", "name": name} for _, name in self._offered]
-            self.choice = {"type": "allowed_tools", "mode": allowed.mode, "tools": names}
-        else:
-            self._offered = self._meant_by(choice, "tool_choice")
-            if not self._offered:
-                problem = f"this model has no `{choice['type']}` tool; choose a function or a custom tool"
-                raise unsupported("tool_choice", problem)
-            self.mode = self.choice = "required"
-            self.parallel = False
-            if choice["type"] == "function":
-                self.choice = {"type": "function", "name": choice["name"]}
-
-    def _meant_by(self, choice: Json, path: str) -> list[Name]:
-        kind = type_of(choice, path)
-        if kind not in ("function", "custom", "namespace"):
-            return []
-        named = read(choice, _Named, path)
-        key = (named.namespace, named.name)
+            return [(None, tool, path)]
+        if kind == SEARCH and tool.get("execution") == "client":
+            return [(None, {**tool, "name": SEARCH}, path)]
         if kind == "namespace":
-            found = [each for each in self._tools if each[0] == named.name]
-        elif key in self._tools:
-            found = [key]
-        elif named.namespace is None:
-            found = [each for each in self._tools if named.name in (each[1], f"{each[0]}.{each[1]}")]
-        else:
-            found = []
-        if not found:
-            raise invalid(f"{path}.name", f"`tools` has no `{named.name}`")
-        if kind != "namespace" and len(found) > 1:
-            raise invalid(f"{path}.name", f"several namespaces have `{named.name}`; add `namespace`")
-        return found
+            group = read(tool, _Namespace, path)
+            self._namespace_descriptions[group.name] = group.description
+            return [(group.name, each, f"{path}.tools[{index}]") for index, each in enumerate(group.tools)]
+        if kind.startswith(_HOSTED):
+            return []
+        raise unsupported(f"{path}.type", f"this model has no `{kind}` tool; declare it as a `function`")
 
-    def _function(self, key: Name) -> Json:
+    def _function(self, key: Name, preface: str | None) -> Json:
         tool = self._tools[key]
-        paragraphs = [self._namespace_descriptions.get(key[0]), tool.description]
+        paragraphs = [preface, tool.description]
         parameters = tool.parameters or {"type": "object", "properties": {}}
         if tool.type == "custom":
             paragraphs.append(_how_to_call(tool.format))
-            parameters = {
-                "type": "object",
-                "properties": {"input": {"type": "string"}},
-                "required": ["input"],
-                "additionalProperties": False,
-            }
+            parameters = _CUSTOM_PARAMETERS
         return without_nulls(
             name=self._chat_names[key],
             description="\n\n".join(filter(None, paragraphs)),
