@@ -76,6 +76,19 @@ def test_settings_get_a_chats_names():
     }
 
 
+@pytest.mark.parametrize(
+    ("effort", "switches"),
+    [
+        ("none", {"enable_thinking": False, "thinking": False}),
+        ("high", {"enable_thinking": True, "thinking": True, "reasoning_effort": "high"}),
+    ],
+)
+def test_an_effort_reaches_the_template_of_an_engine(effort, switches):
+    asked = translation(reasoning={"effort": effort}, chat_template_kwargs={"own": 1})
+    assert asked.engine_fields == {"chat_template_kwargs": {**switches, "own": 1}}
+    assert translation(reasoning={"summary": "auto"}).engine_fields == {}
+
+
 def test_what_cannot_change_the_answer_is_dropped():
     asked = chat(
         store=True,

@@ -18,7 +18,12 @@ from llmgw.gateway.translation.responses_items import (
     SearchCallItem,
     TextItem,
 )
-from llmgw.gateway.translation.responses_request import chat_request, refuse_unsupported, settings
+from llmgw.gateway.translation.responses_request import (
+    chat_request,
+    engine_fields,
+    refuse_unsupported,
+    settings,
+)
 from llmgw.gateway.translation.responses_tools import Tools
 from llmgw.relay.errors import ApiError
 
@@ -42,6 +47,7 @@ class ResponsesTranslation(Translation):
         self._tools = Tools(asked)
         self._choice = read_choice(asked, self._tools.names)
         self.chat = chat_request(asked, self._tools, self._choice)
+        self.engine_fields = engine_fields(asked)
         self._response: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",

@@ -75,6 +75,19 @@ def chat_request(request: Request, tools: Tools, choice: Choice) -> Json:
     )
 
 
+def engine_fields(request: Request) -> Json:
+    """llama.cpp ignores `reasoning_effort`, so the chat template is told itself."""
+    effort = (request.reasoning or Reasoning()).effort
+    if effort is None:
+        return {}
+    thinks = effort != "none"
+    # DeepSeek's and Kimi's templates call the switch `thinking`.
+    switches: Json = {"enable_thinking": thinks, "thinking": thinks}
+    if thinks:
+        switches["reasoning_effort"] = effort
+    return {"chat_template_kwargs": switches | (request.chat_template_kwargs or {})}
+
+
 def settings(request: Request, tools: Tools, choice: Choice) -> Json:
     """The schema wants a number for each sampling setting, so one that was not sent shows the API's default."""
     text = request.text or Text()
