@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 import msgspec
 
+from llmgw.gateway import refusals
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.usage import UNREADABLE
 from llmgw.proto.runner import RETRY_HEADER
@@ -14,6 +15,13 @@ from llmgw.relay.errors import ApiError
 BACKENDS_OWN = frozenset({*range(300, 400), 401, 403, 407})
 """Statuses that tell of the backend's setup, and nothing of the client's request."""
 _TRY_ELSEWHERE = RETRY_HEADER.encode()
+_MAY_BE_THE_CALLERS = frozenset({400, 413, 422, 500, 501})
+_PROMPT_FIELD = {
+    b"/completions": "prompt",
+    b"/embeddings": "input",
+    b"/rerank": "documents",
+    b"/responses": "input",
+}
 
 
 class Cause(Enum):
@@ -28,8 +36,8 @@ class Cause(Enum):
     UNHEALTHY = auto()
     """It went silent, or said that it cannot serve. It is left out until it computes a token."""
     UNCLEAR = auto()
-    """Only this request avoids it. llama.cpp answers 500 to much bad input, with which a client could otherwise
-    take every replica out."""
+    """Only this request avoids it. A 500 may be for bad input that `refusals` does not know, with which a client
+    could otherwise take every replica out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,11 +72,14 @@ def of_error(backend: Backend, error: ApiError) -> Failure:
     return Failure(Cause.BAD_REQUEST, why, error)
 
 
-def of_status(backend: Backend, call: Call, body: bytes) -> Failure:
-    """For a status of 300 or more."""
+def of_status(backend: Backend, call: Call, body: bytes, path: bytes = b"") -> Failure:
+    """For a status of 300 or more. `path` is that of the client's API, after `/v1`."""
     status = call.status
     if status == 503 and _TRY_ELSEWHERE in call.headers:
         return unreachable(backend, "it is starting or stopping")
+    if mistake := _callers_mistake(backend, status, body, path):
+        mistake.headers.append(backend.header)
+        return Failure(Cause.BAD_REQUEST, f"it answered {status}", mistake)
     if status == 500 or status in BACKENDS_OWN:
         cause = Cause.UNCLEAR
     elif status == 502 and backend.is_replica:
@@ -79,6 +90,16 @@ def of_status(backend: Backend, call: Call, body: bytes) -> Failure:
     else:
         cause = Cause.BAD_REQUEST
     return Failure(cause, f"it answered {status}", _backend_error(backend, call, body))
+
+
+def _callers_mistake(backend: Backend, status: int, body: bytes, path: bytes) -> ApiError | None:
+    if status in _MAY_BE_THE_CALLERS:
+        return refusals.explain(refusals.fields_of(body), _PROMPT_FIELD.get(path, "messages"))
+    if status == 404 and backend.is_replica and refusals.fields_of(body).get("message") == "Not Found":
+        # vLLM has only the routes of its model's task. From an endpoint, this may mean a wrong URL.
+        message = "this model does not answer on this route; /v1/models gives each model's `task`"
+        return ApiError(400, "invalid_request", message, param="model")
+    return None
 
 
 def unavailable(model: str, why: str) -> ApiError:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from llmgw.gateway import refusals
 from llmgw.gateway.body import Body
 from llmgw.gateway.events import Events, data_of
 from llmgw.gateway.usage import UNREADABLE, Usage, is_json
@@ -74,6 +75,8 @@ class Stream(ABC):
 def reported(error: Any) -> ApiError:
     """From the `error` of an event. Engines give its status as the code."""
     fields = error if isinstance(error, dict) else {"message": error}
+    if mistake := refusals.explain(fields):
+        return mistake
     code, message = fields.get("code"), str(fields.get("message"))[:2000]
     if isinstance(code, int) and 400 <= code < 500 and code not in (401, 403, 407):
         return ApiError(code, "backend_error", message)
