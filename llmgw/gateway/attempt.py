@@ -117,8 +117,11 @@ class Attempt:
 
     def on_answer(self, call: Call, data: bytes, ended: bool) -> None:
         try:
-            if self._reading is not None:
-                self._read_events(self._reading, data, ended)
+            if (stream := self._reading) is not None:
+                if not ended and (passed := stream.pass_on(data)):
+                    self._owner.on_part(self, passed)
+                else:
+                    self._read_events(stream, data, ended)
             elif call.status >= 300:
                 self._read_refusal(data, ended)
             elif self._is_stream(data):

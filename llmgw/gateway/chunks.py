@@ -1,11 +1,13 @@
 """A stream of chat or completion chunks, which may come from one backend after another."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from llmgw.gateway.body import Body
+from llmgw.gateway.chunk_shape import Shape, shape_of
 from llmgw.gateway.events import Events, data_of
 from llmgw.gateway.streams import Stream, reported
 from llmgw.gateway.usage import FLAT_OBJECT, UNREADABLE, Usage
@@ -15,6 +17,7 @@ from llmgw.relay.errors import ApiError
 MAX_TEXT = 4 * 2**20
 """Of an answer, kept so that another replica can continue it."""
 
+_QUOTE = ord('"')
 _IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
 _USAGE = re.compile(rb', ?"usage": ?' + FLAT_OBJECT)
 _TIMINGS = re.compile(rb', ?"timings": ?' + FLAT_OBJECT)
@@ -70,12 +73,14 @@ class ChunkStream(Stream):
         "_first",
         "_overlap",
         "_resumed",
+        "_shape",
+        "_text",
         "_told_usage",
+        "_uncounted",
         "_wants_running",
         "_wants_timings",
         "_wants_usage",
         "finishes",
-        "text",
         "unsafe",
         "usage_per_chunk",
     )
@@ -85,7 +90,12 @@ class ChunkStream(Stream):
         self._wants_usage, self._wants_running, self._wants_timings = body.wants
         self.usage_per_chunk = False
         """Whether the present backend was asked for usage in every chunk."""
-        self.text = bytearray()
+        self._text = bytearray()
+        """As in a JSON string."""
+        self._shape: Shape | None = None
+        """Of the last chunk, if that added text and nothing else."""
+        self._uncounted = b""
+        """The last event that `pass_on` has cut the counts out of."""
         self.unsafe = ""
         """Why the text so far is not all that another replica would need."""
         self.finishes = 0
@@ -98,11 +108,56 @@ class ChunkStream(Stream):
 
     def resume(self, overlap: str) -> None:
         """What follows is another backend's. It may begin by repeating `overlap`."""
-        self._events = Events()
+        self._events, self._shape = Events(), None
         self._resumed, self._overlap, self._before = True, overlap, self.completion
         self.error, self.flowing, self._events_before = None, False, self.event_count
 
+    def pass_on(self, data: bytes) -> bytes:
+        """What the client gets, if `data` is one chunk of the known shape. Otherwise empty, and `feed` must read it."""
+        if self._shape is None:
+            return b""
+        head, tail, counts = self._shape
+        passed = data
+        if counts:
+            passed, _, rest = data.rpartition(counts)
+            passed += b"}\n\n"
+            if rest.count(b"\n") != 2 or not rest.endswith(b"}}\n\n"):
+                return b""
+        token = passed[len(head) : -len(tail)]
+        if not (token and passed.startswith(head) and passed.endswith(tail)) or _QUOTE in token:
+            return b""
+        if len(self._text) >= MAX_TEXT:
+            return b""
+        if counts:
+            self._uncounted = data
+        self._text += token
+        self.completion += 1
+        self.event_count += 1
+        return passed
+
+    def feed(self, data: bytes) -> bytes:
+        self._shape = None
+        passed = super().feed(data)
+        if self._events.is_within_one:
+            self._shape = None
+        return passed
+
+    def catch_up(self) -> None:
+        event, self._uncounted = self._uncounted.rstrip(), b""
+        with suppress(*UNREADABLE):
+            if payload := data_of(event):
+                self._count(event, payload, _decode(payload), last=False)
+
+    @property
+    def text(self) -> str | None:
+        """The answer so far. None if the backend's chunks did not hold valid text."""
+        try:
+            return msgspec.json.decode(b'"%b"' % self._text, type=str)
+        except UNREADABLE:
+            return None
+
     def _read(self, event: bytes, payload: bytes) -> bytes:
+        self._shape = None
         if payload == b"[DONE]":
             if self.event_count == self._events_before:
                 self.error = reported("its stream was empty")
@@ -125,7 +180,7 @@ class ChunkStream(Stream):
         if not self._first:
             self._first = payload
         last = not chunk.choices
-        repeated = 0
+        repeated, added = 0, None
         for choice in chunk.choices or ():
             if choice.finish_reason in GIVEN_UP:
                 self.error = reported("its engine gave the request up")
@@ -137,6 +192,7 @@ class ChunkStream(Stream):
                     self._more_than_text("a tool call is under way")
                 elif delta.reasoning_content or delta.reasoning or delta.refusal or delta.audio:
                     self._more_than_text("it holds reasoning, audio or a refusal")
+                    added = delta.reasoning_content or delta.reasoning
             if text:
                 self.completion += 1
                 self.flowing = True
@@ -144,16 +200,22 @@ class ChunkStream(Stream):
                     repeated = max(n for n in range(len(text) + 1) if self._overlap.startswith(text[:n]))
                     self._overlap = self._overlap[repeated:] if repeated == len(text) else ""
                     text = text[repeated:]
-                if len(self.text) < MAX_TEXT:
-                    self.text += text.encode()
+                added = text
+                if len(self._text) < MAX_TEXT:
+                    self._text += msgspec.json.encode(text)[1:-1]
                 else:
                     self.unsafe = f"it is longer than {MAX_TEXT >> 20} MiB"
             if choice.finish_reason:
                 self.finishes += 1
                 last = True
+        passed = event
         if chunk.usage is not None or chunk.timings is not None:
-            event = self._count(event, payload, chunk, last)
-        return self._as_first(event, repeated) if self._resumed and event else event
+            passed, self._uncounted = self._count(event, payload, chunk, last), b""
+        if self._resumed:
+            return passed and self._as_first(passed, repeated)
+        if isinstance(added, str) and not last:
+            self._shape = shape_of(event, passed, added)
+        return passed
 
     def _more_than_text(self, why: str) -> None:
         self.unsafe, self.flowing = why, True

@@ -29,6 +29,7 @@ class Continuation:
     def __init__(self, api: Api, body: Body, stream: ChunkStream) -> None:
         self._chat = api is CHAT
         self._body, self._stream = body, stream
+        stream.catch_up()
         self._fields = body.fields()
 
     def _get(self, name: str) -> Any:
@@ -80,6 +81,8 @@ class Continuation:
             return ""
         if self._stream.unsafe:
             return self._stream.unsafe
+        if self._stream.text is None:
+            return "it holds a chunk that is not plain text"
         if self._choices > 1 or get("best_of") not in (None, 1) or get("use_beam_search"):
             return "it has several choices"
         if get("response_format") not in (None, {}, {"type": "text"}) or any(map(get, _STRUCTURED)):
@@ -126,7 +129,7 @@ class Continuation:
         """The request, and the end of the text that it leaves out, which the engine may therefore repeat."""
         if self._from_the_start:
             return self._body, ""
-        text, made, overlap = self._stream.text.decode(), self._stream.completion, ""
+        text, made, overlap = self._stream.text or "", self._stream.completion, ""
         fields: dict[str, Any] = dict(self._fields)
         fields |= {name: max(most - made, 1) for name, most in self._maxima(dialect).items()}
         if isinstance(least := self._get("min_tokens"), int):

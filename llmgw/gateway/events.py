@@ -37,6 +37,11 @@ class Events:
             self._check_size()
         return events
 
+    @property
+    def is_within_one(self) -> bool:
+        """Whether the next bytes may belong to an event, or a line end, that has begun."""
+        return bool(self.held) or self._after_cr
+
     def _check_size(self) -> None:
         if len(self.held) > MAX_EVENT:
             raise Broken(f"it sent an event of more than {MAX_EVENT >> 20} MiB")

@@ -363,6 +363,8 @@ class Request(BaseJob):
         if attempt is None:
             return 0, 0, 0, False
         prompt = completion = cached = 0
+        if attempt.stream is not None:
+            attempt.stream.catch_up()
         if counts := attempt.stream or attempt.usage:
             prompt, completion, cached = counts.prompt, counts.completion, counts.cached
         # An engine that has been sent a prompt works on it, whether or not the client stays for a token.

@@ -48,6 +48,13 @@ class Stream(ABC):
             return b""
         return passed[0] + b"\n\n" if len(passed) == 1 else b"\n\n".join(passed) + b"\n\n"
 
+    def pass_on(self, data: bytes) -> bytes:
+        """A cheaper `feed`, for what a stream can pass on unparsed. Empty if `data` needs `feed`."""
+        return b""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Reads the counts that `pass_on` has skipped. Call it before they are used."""
+
     def rest(self) -> bytes:
         """At the body's tidy end: a last event that lacks only its blank line."""
         payload = data_of(bytes(self._events.held))

@@ -65,11 +65,13 @@ def test_another_backend_answers_and_the_bad_one_is_left_out(gateway, script, st
 
 
 def test_a_cut_event_in_mid_stream_is_continued_or_reported(gateway, script):
-    gateway.serve(route("chat", script.backend("llamacpp"), script.backend("llamacpp")))
+    gateway.serve(
+        route("chat", script.backend("llamacpp"), script.backend("llamacpp")), route("m", script.backend())
+    )
     script.answers += [[chunk("a") + b"data: %b\n\n" % CUT + DONE], GOOD]
     assert text_of(gateway.chat(stream=True)) == "ab"
     script.answers.append([typed("message_start"), b"data: %b\n\n" % CUT, typed("message_stop")])
-    text = gateway.http.post("/v1/messages", json={"model": "chat", "stream": True}).text
+    text = gateway.http.post("/v1/messages", json={"model": "m", "stream": True}).text
     assert "event: error" in text and "message_stop" not in text
 
 
