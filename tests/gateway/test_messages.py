@@ -157,6 +157,27 @@ def test_omitted_thinking_is_not_shown_but_reaches_the_next_turn(ask):
     assert backend.chats[1]["messages"][1]["reasoning_content"] == "Hm, é"
 
 
+PREFILLED = [QUESTION, {"role": "assistant", "content": "One,"}]
+
+
+@pytest.mark.parametrize("thought", ["", "Hm"])
+def test_a_whole_answer_does_not_repeat_the_prefill(thought):
+    blocks = [{"type": "thinking", "thinking": thought, "signature": "s"}, {"type": "text", "text": "One,"}]
+    backend = Backend(reasoning_content=f"{thought}\n", content="One, two")
+    message = backend.whole(messages=[QUESTION, {"role": "assistant", "content": blocks}])
+    assert [block.text for block in message.content] == [" two"]
+
+
+@pytest.mark.parametrize("field", ["content", "reasoning_content"])
+def test_what_follows_a_prefill_is_text(ask, field):
+    assert ask(Backend(**{field: " two"}), messages=PREFILLED).content[0].text == " two"
+
+
+def test_a_demanded_call_is_the_first_block(ask):
+    backend = Backend(content="Sure.", tool_calls=[call("{}")])
+    assert kinds(ask(backend, tools=TOOLS, tool_choice={"type": "tool", "name": "Read"})) == ["tool_use"]
+
+
 def test_white_space_is_a_block_only_when_it_is_the_answer(ask):
     backend = Backend(reasoning_content="\n", content="\n\n", tool_calls=[call("{}")])
     assert kinds(ask(backend, **THINKS, tools=TOOLS)) == ["tool_use"]

@@ -93,17 +93,20 @@ def test_a_format_becomes_a_strict_schema(fields):
 @pytest.mark.parametrize(
     ("fields", "thinks"),
     [
-        ({}, False),
+        ({"messages": [user(), assistant(text("A"))]}, False),
         ({"thinking": {"type": "disabled"}}, False),
         ({"thinking": {"type": "adaptive"}}, True),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, True),
-        ({"chat_template_kwargs": {"enable_thinking": True}}, True),
         ({"thinking": {"type": "adaptive"}, "messages": [user(), assistant(text("A"))]}, False),
     ],
 )
-def test_a_model_reasons_only_when_asked(fields, thinks):
+def test_thinking_sets_the_templates_switch(fields, thinks):
     switches = translate(**fields).engine_fields["chat_template_kwargs"]
     assert switches == {"enable_thinking": thinks, "thinking": thinks}
+
+
+def test_a_model_keeps_its_default_when_thinking_is_not_mentioned():
+    assert translate().engine_fields == {}
 
 
 def test_each_turn_of_claude_code_begins_with_the_bytes_of_the_last():

@@ -52,7 +52,9 @@ class MessagesTranslation(Translation):
         self.chat = messages_request.to_chat(asked)
         self.prefilled = messages_request.is_prefilled(self.chat)
         self.engine_fields = messages_request.thinking_fields(asked, prefilled=self.prefilled)
-        """To add to `chat` for a known engine. Another server may refuse them."""
+        self.may_repeat_prefill = self.prefilled and not asked.stream
+        """llama.cpp begins a whole answer with the prefill. Clear this for an engine that never does."""
+        self._must_call = self.chat.get("tool_choice") == "required"
         self._only_warms_cache = asked.max_tokens == 0
         self._shows_thinking = messages_request.wants_thinking(asked)
         self._omits_thought = asked.thinking is not None and asked.thinking.display == "omitted"
@@ -71,14 +73,27 @@ class MessagesTranslation(Translation):
         self._emit({"type": "message_start", "message": self._message()})
 
     def reasoning(self, text: str) -> None:
+        # After a prefill it is the answer: a parser that sees no end of reasoning takes all for that.
+        if self.prefilled:
+            repeated = text.strip() == self.chat["messages"][-1].get("reasoning", "").strip()
+            if not (repeated and self.may_repeat_prefill):
+                self.text(text)
         # A client that did not ask for thinking reads its text from the first block.
-        if self._shows_thinking:
+        elif self._shows_thinking:
             self._write("thinking", text)
         else:
             self._keep_alive()
 
     def text(self, text: str) -> None:
-        if self._calls:
+        if self.may_repeat_prefill:
+            self.may_repeat_prefill = False
+            text = _without_prefill(text, self.chat["messages"][-1]["content"])
+        if not text:
+            return
+        # Anthropic gives no text with a demanded call, so clients read that from the first block.
+        if self._must_call and not self._refused:
+            self._keep_alive()
+        elif self._calls:
             self._text_after_calls.append(text)
         else:
             self._write("text", text)
@@ -101,7 +116,7 @@ class MessagesTranslation(Translation):
         cut = ending.reason == "length" or self._only_warms_cache or (used_all and bool(self._calls))
         uses = self._tool_uses(last_is_cut=cut or ending.reason == "content_filter")
         reason = self._stop_reason(ending, cut=cut)
-        if reason == "end_turn" and self.chat.get("tool_choice") == "required":
+        if reason == "end_turn" and self._must_call:
             raise ApiError(
                 502, "backend_failed", "the model called no tool, though `tool_choice` demands one"
             )
@@ -217,6 +232,11 @@ class MessagesTranslation(Translation):
     def _stop_block(self, block: dict[str, Any]) -> None:
         self._emit({"type": "content_block_stop", "index": len(self._content)})
         self._content.append(block)
+
+
+def _without_prefill(text: str, prefill: str) -> str:
+    """An engine's parser may have trimmed the prefill's start."""
+    return text.removeprefix(prefill if text.startswith(prefill) else prefill.lstrip())
 
 
 def _input(call: _Call) -> dict[str, Any]:

@@ -51,7 +51,9 @@ def wants_thinking(request: schema.Request) -> bool:
 
 
 def thinking_fields(request: schema.Request, *, prefilled: bool) -> dict[str, Any]:
-    """As at Anthropic, a model reasons only when it is asked to, and not after its answer has begun."""
+    """Unasked, a model keeps its default. If one that always reasons is told not to, that ends up in its text."""
+    if request.thinking is None and not prefilled:
+        return {}
     thinks = wants_thinking(request) and not prefilled
     # DeepSeek's and Kimi's templates call the switch `thinking`.
     switches = {"enable_thinking": thinks, "thinking": thinks} | (request.chat_template_kwargs or {})
