@@ -48,6 +48,7 @@ class _Envelope(msgspec.Struct, gc=False):
     tool_choice: msgspec.Raw = _NOTHING
     prompt_cache_key: msgspec.Raw = _NOTHING
     previous_response_id: msgspec.Raw = _NOTHING
+    thread: msgspec.Raw = _NOTHING
     system: msgspec.Raw = _NOTHING
     instructions: msgspec.Raw = _NOTHING
     query: msgspec.Raw = _NOTHING

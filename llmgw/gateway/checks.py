@@ -4,9 +4,11 @@ import re
 
 import msgspec
 
+from llmgw.gateway import media, parameters
 from llmgw.gateway.apis import EMBEDDINGS, Api
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
+from llmgw.gateway.dialects import Dialect
 from llmgw.gateway.table import Model
 from llmgw.relay.errors import ApiError
 
@@ -15,7 +17,12 @@ _DOES = {"embed": "makes embeddings", "rerank": "ranks documents"}
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 # A list in which, after any texts, comes a number or another list.
 _TOKEN_IDS = re.compile(rb"\[\s*+(?:%b\s*+,\s*+)*+[-0-9\[]" % _STRING)
+_NULL = msgspec.Raw(b"null")
 _SOME = re.compile(rb"\[\s*+[^\]]")
+
+
+def _is_given(field: msgspec.Raw) -> bool:
+    return bool(field) and field != _NULL
 
 
 def check_request(model: Model, api: Api, body: Body) -> None:
@@ -23,12 +30,17 @@ def check_request(model: Model, api: Api, body: Body) -> None:
         if (task := model.route.task) in _ROUTE_OF:
             message = f"model {body.model!r} {_DOES[task]}, and writes no text; call it at {_ROUTE_OF[task]}"
             raise ApiError(400, "model_not_supported", message, param="model")
-        if (earlier := body.asked.previous_response_id) and earlier != msgspec.Raw(b"null"):
+        if _is_given(body.asked.previous_response_id):
             message = (
                 "this gateway stores no prompts or answers, so `previous_response_id` names nothing; "
                 "send the whole conversation as `input`"
             )
             raise ApiError(400, "unsupported_parameter", message, param="previous_response_id")
+        if _is_given(body.asked.thread) and (api in model.translates or not model.route.endpoints):
+            message = "this gateway stores no prompts or answers, so it keeps no `thread`; send the whole conversation"
+            # By this code, Anthropic's client knows to go on without one.
+            details = {"error_code": "thread_unsupported_request"}
+            raise ApiError(400, "unsupported_parameter", message, param="thread", details=details)
     elif api is EMBEDDINGS and not model.route.token_ids and _TOKEN_IDS.match(body.asked.input):
         message = (
             "`input` holds token ids, which give wrong vectors unless they come from this model's own tokenizer; "
@@ -38,10 +50,18 @@ def check_request(model: Model, api: Api, body: Body) -> None:
         raise ApiError(400, "invalid_request", message, param="input")
 
 
-def refuse_tools(backend: Backend, body: Body) -> ApiError | None:
-    """For a replica that cannot call tools. Its engine would leave them out of the prompt, or the calls in the text."""
+def for_replica(backend: Backend, dialect: Dialect, api: Api, body: Body) -> Body:
+    """The request in a form that the replica's engine obeys. Raises `ApiError` if there is none."""
     asked = body.asked
-    if not _SOME.match(asked.tools) or b'"none"' in bytes(asked.tool_choice)[:40]:
-        return None
-    message = f"model {body.model!r} cannot call tools: {backend.no_tools}"
-    return ApiError(400, "tools_not_supported", message, param="tools")
+    if dialect.fetches_media and (refusal := media.refusal(body)):
+        raise refusal
+    # The engine would leave the tools out of the prompt, or the calls in the text.
+    if backend.no_tools and _SOME.match(asked.tools) and b'"none"' not in bytes(asked.tool_choice)[:40]:
+        message = f"model {body.model!r} cannot call tools: {backend.no_tools}"
+        raise ApiError(400, "tools_not_supported", message, param="tools")
+    fields = body.fields()
+    if parameters.MARKS.get(backend.engine, frozenset()).isdisjoint(fields):
+        return body
+    body.refuse_if_too_complex()
+    adapted = parameters.adapt(backend.engine, api.path, fields)
+    return body if adapted is None else Body(msgspec.json.encode(adapted))

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from llmgw.gateway import auth, catalog, checks, failures, media, rewrites, system_messages
+from llmgw.gateway import auth, catalog, checks, failures, rewrites, system_messages
 from llmgw.gateway.admission import Admission, Ticket
 from llmgw.gateway.apis import CHAT, Api, refuse
 from llmgw.gateway.attempt import Attempt
@@ -155,12 +155,12 @@ class Request(BaseJob):
             return
         body, model = body or self._body, backend.model or self._model
         dialect = dialect or context.table.dialect(backend.engine)
-        if dialect.fetches_media and (refusal := media.refusal(self._body)):
-            self.fail(refusal)
-            return
-        if backend.no_tools and (refusal := checks.refuse_tools(backend, self._body)):
-            self.fail(refusal)
-            return
+        if backend.is_replica:
+            try:
+                body = checks.for_replica(backend, dialect, self._api, body)
+            except ApiError as refusal:
+                self.fail(refusal)
+                return
         if backend.adapters:
             model, fields = dialect.choose_adapter(model, failover.adapter, backend.adapters)
             body = body.with_fields(fields)

@@ -3,16 +3,28 @@
 import re
 
 from llmgw.gateway import system_messages
-from llmgw.gateway.apis import CHAT, Api
+from llmgw.gateway.apis import CHAT, COMPLETIONS, MESSAGES, Api
 from llmgw.gateway.body import Body
+from llmgw.gateway.refusals import lowered_limit
 
 MOST = 3
 """For one request."""
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _ABOUT_ROLES = re.compile(rb"system|developer|\brole", re.IGNORECASE)
 
 
 def after_refusal(api: Api, body: Body, refusal: bytes) -> Body | None:
+    if api.generates and (room := lowered_limit(refusal, api in (COMPLETIONS, MESSAGES))) is not None:
+        return _with_limit(body, room)
     if api is CHAT and _ABOUT_ROLES.search(refusal):
         fitted = system_messages.with_none_late(body)
         return None if fitted is body else fitted
     return None
+
+
+def _with_limit(body: Body, room: int) -> Body | None:
+    """A `room` of 0 is not known. With no limit, a chat or a response takes all that there is."""
+    given = [name for name in _LIMITS if getattr(body.asked, name)]
+    if not given:
+        return None
+    return body.with_fields(dict.fromkeys(given, room or None))

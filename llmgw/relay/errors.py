@@ -42,11 +42,14 @@ class ApiError(Exception):
         param: str | None = None,
         headers: Headers | None = None,
         retry_after: int | None = None,
+        details: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.details = details
+        """For Anthropic's clients."""
         self.headers = headers or []
         if retry_after is not None:
             self.headers.append((b"retry-after", b"%d" % retry_after))
@@ -58,7 +61,9 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> bytes:
         kind = _ANTHROPIC.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
-        error = {"type": kind, "message": str(self), "code": self.code}
+        error: dict[str, object] = {"type": kind, "message": str(self), "code": self.code}
+        if self.details:
+            error["details"] = self.details
         return json.dumps({"type": "error", "error": error}).encode()
 
     @property

@@ -27,6 +27,16 @@ def test_token_ids_are_refused_unless_the_model_opts_in(gateway, script, given):
     ("path", "body", "words"),
     [
         ("chat/completions", {"model": "embedder", "messages": HELLO}, "call it at /v1/embeddings"),
+        (
+            "messages",
+            {"model": "plain", "messages": HELLO, "thread": {"type": "create"}},
+            "thread_unsupported_request",
+        ),
+        (
+            "chat/completions",
+            {"model": "plain", "messages": HELLO, "functions": [{}]},
+            "send them as `tools`",
+        ),
         ("messages", {"model": "embedder", "messages": HELLO}, "call it at /v1/embeddings"),
         (
             "chat/completions",

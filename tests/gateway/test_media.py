@@ -12,6 +12,7 @@ from tests.gateway.scripted import DONE, chunk
 
 URL = "http://127.0.0.1/a.png"
 LINKED = {"type": "image", "source": {"type": "url", "url": URL}}
+CALL = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]}
 
 
 def said(*parts):
@@ -24,7 +25,10 @@ def said(*parts):
         ("/chat/completions", {"messages": said({"type": "image_url", "image_url": {"url": URL}})}),
         ("/responses", {"input": said({"type": "input_image", "image_url": URL})}),
         ("/messages", {"messages": said(LINKED)}),
-        ("/messages", {"messages": said({"type": "tool_result", "content": [LINKED]})}),
+        (
+            "/messages",
+            {"messages": [CALL, *said({"type": "tool_result", "tool_use_id": "c", "content": [LINKED]})]},
+        ),
     ],
 )
 def test_a_link_to_an_image_never_reaches_llamacpp(gateway, script, path, prompt):

@@ -112,6 +112,22 @@ def test_instructions_are_fitted_to_a_template_that_takes_only_a_first_one(gatew
     assert second == [("system", "a\n\nb"), ("user", "c\n\nd\n\ne")]
 
 
+def test_a_limit_above_the_room_is_lowered_and_a_backend_cannot_keep_that_going(gateway, script):
+    def too_large(prompt):
+        return refusal(
+            f"Requested token count exceeds the model's maximum context length of 4096 tokens. You requested a total "
+            f"of {prompt + 32000} tokens: {prompt} tokens from the input messages and 32000 tokens for the completion."
+        )
+
+    gateway.serve(route("chat", script.backend("sglang")))
+    script.answers += [[too_large(96)], [completion()]]
+    gateway.anthropic.messages.create(model="chat", messages=HELLO, max_tokens=32000, timeout=30)
+    assert 3990 < script.seen[-1].body["max_tokens"] <= 4000
+    script.answers += [[too_large(100 + number)] for number in range(9)]
+    body = {"model": "chat", "messages": HELLO, "max_tokens": 32000}
+    assert (gateway.http.post("/v1/chat/completions", json=body).status_code, len(script.seen)) == (400, 6)
+
+
 @pytest.mark.parametrize(
     ("engine", "answers", "paths", "used"),
     [
