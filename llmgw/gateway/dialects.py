@@ -17,6 +17,7 @@ class Dialect:
         "counting",
         "counting_tail",
         "fetches_media",
+        "repeats_prefill",
         "tokenizes_chats",
         "translated",
         "trims_prefill",
@@ -30,6 +31,7 @@ class Dialect:
         self.completion_tokens = declared.completion_tokens
         self.fetches_media = declared.fetches_media
         self.tokenizes_chats = declared.tokenizes_chats
+        self.repeats_prefill = declared.repeats_prefill
         self.translated = declared.translated
         self.adapter_by = declared.adapter_by
         self.counting: dict[str, Any] = {"stream_options": {"include_usage": True}}

@@ -150,7 +150,7 @@ class Request(BaseJob):
 
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         context, failover = self._context, self._failover
-        if self._translating and self._translating.prefilled and dialect is None:
+        if self._translating and self._translating.translation.prefilled and dialect is None:
             self.after(engine_of(backend, context.limits.connect), partial(self._ask_to_go_on, backend))
             return
         body, model = body or self._body, backend.model or self._model
@@ -191,6 +191,8 @@ class Request(BaseJob):
         if dialect.continues_with is None:
             message = "this model cannot go on from a last message of the assistant's; end with the user's"
             raise ApiError(400, "invalid_request", message, param="messages")
+        assert self._translating is not None
+        self._translating.translation.may_repeat_prefill = dialect.repeats_prefill and not self._body.stream
         self._body = self._body.with_fields(dialect.continues_with)
         self._ask(backend, None, dialect)
 

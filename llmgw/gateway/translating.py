@@ -32,7 +32,7 @@ class Translating:
     def __init__(self, request: Owner, translation: Translation, chat: Body) -> None:
         self._request, self._chat = request, chat
         self._reader = Reader(translation)
-        self.prefilled = translation.prefilled
+        self.translation = translation
         self._large: dict[Attempt, list[bytes]] = {}
         """The pieces of an answer that is no stream. It can be translated only as a whole."""
 

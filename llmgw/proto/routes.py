@@ -18,6 +18,8 @@ class Dialect(Message):
     """The fields that make it go on from a last message of the assistant's. None if it cannot."""
     trims_prefill: bool = False
     """It renders that message with the model's template, which may drop the spaces at its end."""
+    repeats_prefill: bool = False
+    """An answer that is no stream begins with that message again."""
     completion_tokens: int | None = None
     """The `max_tokens` of a completion that gives none."""
     adapter_by: Literal["name", "suffix", "number"] = "name"

@@ -100,6 +100,18 @@ def test_a_prefill_goes_only_to_an_engine_that_goes_on_from_it(gateway, script, 
     assert [seen.body["continue_final_message"] for seen in script.seen] == ([True] if status == 200 else [])
 
 
+@pytest.mark.parametrize(("engine", "written"), [("llamacpp", "[[1]]"), ("vllm", "[1]]")])
+def test_only_a_prefill_that_the_engine_repeats_is_taken_off(gateway, script, engine, written):
+    script.owner = engine
+    gateway.serve(route("chat", script.backend(), apis=["chat"]))
+    script.answers.append([completion(written)])
+    messages = [*HELLO, {"role": "assistant", "content": "["}]
+    assert (
+        gateway.anthropic.messages.create(model="chat", messages=messages, max_tokens=9).content[0].text
+        == "[1]]"
+    )
+
+
 def test_instructions_are_fitted_to_a_template_that_takes_only_a_first_one(gateway, script):
     gateway.serve(route("chat", script.backend("llamacpp")))
     said = [("system", "a"), ("developer", "b"), ("user", "c"), ("system", "d"), ("user", "e")]

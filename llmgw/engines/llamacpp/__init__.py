@@ -20,6 +20,7 @@ ENGINE = Engine(
         timings_per_chunk=True,
         # It goes on from a last message of the assistant's without being told to.
         continues_with=(),
+        repeats_prefill=True,
         fetches_media=True,
         adapter_by="number",
         # Its own routes ignore structured output and adapters, and the official client cannot read its Responses.

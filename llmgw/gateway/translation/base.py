@@ -37,6 +37,8 @@ class Translation(ABC):
         """The chat's request, with the client's `model` and `stream`, and no `stream_options`."""
         self.prefilled = False
         """The chat ends with the start of the assistant's answer, from which the engine is to go on."""
+        self.may_repeat_prefill = False
+        """The answer may begin with that start again. The gateway clears it for an engine that never does."""
         self.engine_fields: dict[str, Any] = {}
         """To add to `chat` for an engine that llmgw runs. Another server may refuse them."""
         self._events: list[bytes] = []

@@ -53,7 +53,6 @@ class MessagesTranslation(Translation):
         self.prefilled = messages_request.is_prefilled(self.chat)
         self.engine_fields = messages_request.thinking_fields(asked, prefilled=self.prefilled)
         self.may_repeat_prefill = self.prefilled and not asked.stream
-        """llama.cpp begins a whole answer with the prefill. Clear this for an engine that never does."""
         self._must_call = self.chat.get("tool_choice") == "required"
         self._only_warms_cache = asked.max_tokens == 0
         self._shows_thinking = messages_request.wants_thinking(asked)
