@@ -14,7 +14,7 @@ _TOKEN = re.compile(
     |(?P<newline>[\r\n])
     |(?P<rule>[A-Za-z0-9-]+)[ \t]*::=
     |(?P<name>[A-Za-z0-9-]+)
-    |(?P<terminal>"(?:[^"\\]|{_ESCAPE})*"|\[(?:[^\]\\]|{_ESCAPE})*\]|!?<[^>]*>|\.)
+    |(?P<terminal>"(?:[^"\\]|{_ESCAPE})*"|\[(?:[^\]\\]|{_ESCAPE})*\]|\.)
     |(?P<repeat>[*+?]|\{{\s*[0-9]{{1,9}}\s*(?:,\s*(?:[0-9]{{1,9}}\s*)?)?\}})
     |(?P<open>\()|(?P<close>\))|(?P<bar>\|)""",
     re.VERBOSE,
@@ -59,6 +59,9 @@ def _read(grammar: str) -> tuple[dict[str, set[str]], set[str]]:
     groups: list[_Group] = []
     position, previous = 0, ""
     while position < len(grammar):
+        if grammar.startswith(("<", "!<"), position):
+            # llama.cpp aborts when the model writes a token that ends the text before such a term and runs on.
+            raise BadGrammar("it names a token in angle brackets; give the token's text in quotes")
         token = _TOKEN.match(grammar, position)
         if token is None or not _may_follow(kind := str(token.lastgroup), previous, len(groups)):
             raise BadGrammar(f"it cannot be read from {grammar[position : position + 20]!r} on")

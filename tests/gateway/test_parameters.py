@@ -19,7 +19,7 @@ GOOD_GRAMMARS = [
     '# first\nroot ::=\n  "a" |\n  "b" # last\n\n',
     'root ::= ("a"\n | [b-c\\x41] .)+ my-rule?\r\nmy-rule ::= "\\"#" my-rule | ',
     'root ::= "a"{1,1999} "b"{ 2 } "c"{0,}',
-    'root ::= "a" !<[6]> <|im_end|>',
+    'root ::= "<" [!<]',
     'root ::= "a" "b"? root | "a"',
 ]
 BAD_GRAMMARS = {
@@ -178,6 +178,11 @@ def test_a_grammar_is_checked():
         assert adapted(grammar=grammar) is None
     for grammar, why in BAD_GRAMMARS.items():
         assert why in refusal(grammar=grammar)
+
+
+def test_a_grammar_that_could_crash_llamacpp_is_refused():
+    for grammar in ('root ::= "a" !<[6]>', "root ::= <think>"):
+        assert "angle brackets" in refusal(grammar=grammar)
 
 
 _WORDS = st.sampled_from(
