@@ -170,7 +170,8 @@ class Overflow(ApiError):
             # A prompt that fills the context exactly leaves no room for an answer.
             maximum = min(lengths.context, tokens - 1)
             self._for_anthropic = f"prompt is too long: {tokens} tokens > {maximum} maximum"
-        super().__init__(400, _OVERFLOW, message, param=subject)
+        # LangChain looks for the code in the message.
+        super().__init__(400, _OVERFLOW, f"{message} ({_OVERFLOW})", param=subject)
 
     def anthropic_body(self) -> bytes:
         return ApiError(self.status, self.code, self._for_anthropic).anthropic_body()

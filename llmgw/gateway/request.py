@@ -237,7 +237,8 @@ class Request(BaseJob):
             self._rewrites += 1
             self._ask(backend)
         else:
-            self.on_failure(attempt, failures.of_status(backend, attempt.call, text))
+            path = self._exchange.target.partition(b"?")[0].removeprefix(b"/v1")
+            self.on_failure(attempt, failures.of_status(backend, attempt.call, text, path))
 
     def _rewritten(self, attempt: Attempt, refusal: bytes) -> Body | None:
         # llama.cpp answers 500 when a template refuses the messages.

@@ -20,6 +20,7 @@ MAXIMUM = "This model's maximum context length is 256 tokens"
 LLAMA_OVERFLOW = "request (431 tokens) exceeds the available context size (256 tokens), try increasing it"
 OPENAI_OVERFLOW = (
     f"{MAXIMUM}. However, your messages resulted in 431 tokens. Please reduce the length of the messages."
+    " (context_length_exceeded)"
 )
 SGLANG_TOTAL = (
     "Requested token count exceeds the model's maximum context length of 256 tokens. You requested a total of "
