@@ -18,7 +18,7 @@ SLICE = 256 * 1024
 MAX_FIELDS = 65_536
 """Of a body and its `stream_options` together. Rewriting millions would stop every stream for seconds."""
 
-MAX_VALUES = 1_000_000
+MAX_VALUES = 200_000
 """Of a body that has to be decoded whole, as for a translation."""
 
 _NOTHING = msgspec.Raw(b"")
@@ -26,6 +26,7 @@ _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _MARKS = rb'"cache_control"\s*:\s*\{[^{}]*\}'
 _NOT_IN_THE_PROMPT = re.compile(rb',\s*%b|%b\s*,\s*|x-anthropic-billing-header:[^"\\]*' % (_MARKS, _MARKS))
 """Claude Code changes the billing block on each request, and moves its marks for Anthropic's cache."""
+_BEFORE_NO_VALUE = bytes(byte for byte in range(256) if byte not in b'[{,"')
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 
 
@@ -121,8 +122,8 @@ class Body:
 
     def refuse_if_too_complex(self) -> None:
         """Decoding millions of values would stop every stream for seconds."""
-        if len(self.content) > MAX_VALUES and self.content.count(b",") > MAX_VALUES:
-            raise ApiError(400, "invalid_request", f"the request body has more than {MAX_VALUES:,} commas")
+        if len(self.content) > MAX_VALUES and has_more_values(self.content, MAX_VALUES):
+            raise ApiError(400, "invalid_request", f"the request body has more than {MAX_VALUES:,} values")
 
     def messages(self) -> list[dict[str, Any]]:
         """Empty unless they are a list of objects. The engine then says what is wrong."""
@@ -197,6 +198,14 @@ class _OptionNames(msgspec.Struct):
     """Makes the decoder hand over the names inside `stream_options` too."""
 
     stream_options: dict[_Name, msgspec.Raw] | None = None
+
+
+def has_more_values(content: bytes, limit: int) -> bool:
+    """Counts the commas and the opening brackets outside strings."""
+    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _BEFORE_NO_VALUE)
+    # A field has at most two strings.
+    parts = marks.split(b'"', 4 * limit)
+    return len(parts) > 4 * limit or sum(map(len, parts[::2])) > limit
 
 
 def deeper_than(content: bytes, limit: int) -> bool:

@@ -1,6 +1,7 @@
 """`/tokenize` and `/v1/messages/count_tokens`. Both are admitted as any request is, and generate nothing."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,11 +11,13 @@ from llmgw.gateway.apis import CHAT, COUNT_TOKENS, MESSAGES
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.dialects import Dialect
+from llmgw.gateway.estimate import estimated_prompt
+from llmgw.gateway.failures import Cause, Failure
 from llmgw.gateway.request import Request
 from llmgw.gateway.table import Model
 from llmgw.gateway.translating import as_chat
 from llmgw.gateway.usage import UNREADABLE, usage_within
-from llmgw.relay.errors import JSON, ApiError, UpstreamError
+from llmgw.relay.errors import JSON, ApiError, Broken, Unreachable
 
 _LONGEST_ANSWER = 64 * 2**20
 _OF_THE_PROMPT = ("model", "messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")
@@ -23,8 +26,8 @@ _OF_THE_PROMPT = ("model", "messages", "tools", "tool_choice", "chat_template_kw
 class _Refusal(Exception):
     """A backend's status of 300 or more."""
 
-    def __init__(self, status: int, text: bytes, error: ApiError) -> None:
-        self.status, self.text, self.error = status, text, error
+    def __init__(self, status: int, text: bytes, failure: Failure) -> None:
+        self.status, self.text, self.failure = status, text, failure
 
 
 class _Text(msgspec.Struct):
@@ -52,16 +55,23 @@ class Counting(Request):
 
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         self._move("backend asked")
-        self.after(self._answer(backend), lambda answer: self._reply(backend, answer))
+        self.after(self._answer(backend), partial(self._on_answer, backend))
 
-    def _reply(self, backend: Backend, answer: dict[str, Any]) -> None:
-        self._settle("ok")
-        self._exchange.reply(200, JSON + backend.header_line, msgspec.json.encode(answer))
+    def _on_answer(self, backend: Backend, answer: dict[str, Any] | Failure) -> None:
+        if not isinstance(answer, Failure):
+            self._settle("ok")
+            self._exchange.reply(200, JSON + backend.header_line, msgspec.json.encode(answer))
+            return
+        self._computed = 0
+        if answer.cause is Cause.BAD_REQUEST:
+            self.fail(answer.error)
+        else:
+            self._try_another(backend, answer)
 
     def _used(self, *_: object) -> tuple[int, int, int, bool]:
         return self._computed, 0, 0, False
 
-    async def _answer(self, backend: Backend) -> dict[str, Any]:
+    async def _answer(self, backend: Backend) -> dict[str, Any] | Failure:
         try:
             async with asyncio.timeout(self._context.limits.first_token):
                 try:
@@ -71,13 +81,17 @@ class Counting(Request):
                         raise
                     return await self._count(backend, rewritten)
         except _Refusal as refusal:
-            raise refusal.error from None
-        except UpstreamError as error:
-            raise failures.unreachable(backend, str(error)).error from None
+            return refusal.failure
+        except Unreachable as error:
+            return failures.unreachable(backend, str(error))
+        except Broken as error:
+            return failures.died(backend, str(error))
         except TimeoutError:
-            raise failures.silent(backend, "it did not count in time").error from None
+            return failures.silent(backend, "it did not count in time")
         except (LookupError, TypeError, *UNREADABLE):
-            raise failures.died(backend, "it sent JSON that is no count").error from None
+            return failures.of_error(
+                backend, ApiError(502, "backend_failed", "it sent JSON that is no count")
+            )
 
     async def _count(self, backend: Backend, body: Body) -> dict[str, Any]:
         if self._api is COUNT_TOKENS:
@@ -101,6 +115,8 @@ class Counting(Request):
                 if refusal.status != 404:
                     raise
         fields = {name: value for name, value in chat.fields().items() if name in _OF_THE_PROMPT}
+        # Until the backend tells, since it works on the prompt whether or not the client stays.
+        self._computed = estimated_prompt(chat)
         answer = await self._post(backend, backend.base + CHAT.path, fields | {"max_tokens": 1})
         if (usage := usage_within(answer)) is None or not usage.prompt:
             raise ApiError(400, "model_not_supported", f"the server behind {self._model!r} counts no tokens")
@@ -137,5 +153,5 @@ class Counting(Request):
         with await backend.pool.request(b"POST", path, content) as response:
             answer = await response.read_up_to(_LONGEST_ANSWER)
         if response.status >= 300:
-            raise _Refusal(response.status, answer, failures.of_status(backend, response.call, answer).error)
+            raise _Refusal(response.status, answer, failures.of_status(backend, response.call, answer))
         return answer

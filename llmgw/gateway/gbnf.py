@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
 MOST_REPEATS = 1999
+DEEPEST = 100
 LONGEST = 256 * 1024
 """Checking more would hold up every stream."""
 
@@ -79,6 +80,8 @@ def _read(grammar: str) -> tuple[dict[str, set[str]], set[str]]:
         elif kind == "terminal":
             groups[-1].add(set())
         elif kind == "open":
+            if len(groups) > DEEPEST:
+                raise BadGrammar(f"its parentheses are nested more than {DEEPEST} deep")
             groups.append(_Group())
         elif kind == "close":
             inner = groups.pop()

@@ -21,8 +21,8 @@ def refusal(body: Body) -> ApiError | None:
     return error
 
 
-def holds_any(body: Body) -> bool:
-    return any(key in body.content for key in _QUOTED)
+def holds_any(chat: Body) -> bool:
+    return any(key in part for part in _parts(chat.messages()) for key in _MEDIA)
 
 
 def _search(content: bytes) -> ApiError | None:

@@ -11,6 +11,8 @@ from llmgw.gateway.usage import UNREADABLE
 from llmgw.relay.errors import ApiError
 
 _CHAT, _COMPLETIONS, _EMBEDDINGS = b"/chat/completions", b"/completions", b"/embeddings"
+LONGEST = 2**20
+"""Of a field that a rule reads. Rewriting more would stop every stream for seconds."""
 _ANY_OBJECT = {"type": "object"}
 
 Json = dict[str, Any]
@@ -273,5 +275,7 @@ def adapt(engine: str, path: bytes, fields: dict[str, msgspec.Raw]) -> Json | No
     request = _Request(fields)
     for name, rule in _RULES.get(engine, {}).get(path, {}).items():
         if name in fields:
+            if len(fields[name]) > LONGEST:
+                raise _invalid(name, f"is larger than {LONGEST >> 20} MiB")
             rule(request, name)
     return {**fields, **request.changes} if request.changes else None

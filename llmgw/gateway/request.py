@@ -259,14 +259,17 @@ class Request(BaseJob):
         elif self._state is State.STREAMING and isinstance(attempt.stream, ChunkStream):
             self._on_cut(attempt, Continuation(self._api, self._body, attempt.stream), failure)
         else:
-            error = self._failover.record(attempt.backend, failure)
-            if self._state is State.SENT and self._failover.may_try_again(failure):
-                self._leave_backend()
-                self._attempt = None
-                self._ticket.retries += 1
-                self._find_backend()
-            else:
-                self.fail(error)
+            self._try_another(attempt.backend, failure)
+
+    def _try_another(self, failed: Backend, failure: Failure) -> None:
+        error = self._failover.record(failed, failure)
+        if self._state is State.SENT and self._failover.may_try_again(failure):
+            self._leave_backend()
+            self._attempt = None
+            self._ticket.retries += 1
+            self._find_backend()
+        else:
+            self.fail(error)
 
     def _on_cut(self, attempt: Attempt, continuation: Continuation, failure: Failure) -> None:
         failover, context = self._failover, self._context

@@ -15,7 +15,9 @@ AT_RISK = re.compile("|".join(f'"{keyword}"' for keyword in ("pattern", *_COUNTS
 """JSON without a match needs no rewriting."""
 
 _PIECE = re.compile(r"\[(?:\\.|[^\]\\])*\]?|\\.|\(\?[^:]|\{[0-9,]+\}", re.DOTALL)
-_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+# A hyphen that touches a class such as \w stands for itself, and must not make a range once the class is spelt out.
+_ESCAPE_OR_HYPHEN = re.compile(r"(?P<before>-(?=\\[dws]))|\\(?P<escaped>.)(?P<after>(?<=[dws])-)?", re.DOTALL)
+_HYPHEN = r"\x2d"
 # A pattern is matched against the JSON text, in which a string cannot hold a bare tab, line break or quote.
 _CLASSES = {"d": "0-9", "w": "0-9A-Za-z_", "s": " "}
 _NOT_IN_STRINGS = r"\x00-\x1f\x22\x5c"
@@ -70,7 +72,7 @@ def _plain_pattern(pattern: str) -> str:
 def _plain_piece(found: re.Match[str]) -> str:
     piece = found[0]
     if piece[0] == "[":
-        return _ESCAPE.sub(_inside_class, piece)
+        return _ESCAPE_OR_HYPHEN.sub(_inside_class, piece)
     if piece[0] == "\\":
         return _outside_class(piece[1])
     if piece[0] == "{" and all(len(n) < 5 and int(n) <= MOST_REPEATS for n in re.findall("[0-9]+", piece)):
@@ -80,9 +82,11 @@ def _plain_piece(found: re.Match[str]) -> str:
 
 
 def _inside_class(found: re.Match[str]) -> str:
-    escaped = found[1]
+    if found["before"]:
+        return _HYPHEN
+    escaped = found["escaped"]
     if escaped in _CLASSES:
-        return _CLASSES[escaped]
+        return _CLASSES[escaped] + (_HYPHEN if found["after"] else "")
     if escaped in _KNOWN_LETTERS:
         return found[0]
     if escaped.isalnum() or not escaped.isascii():

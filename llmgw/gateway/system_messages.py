@@ -1,10 +1,9 @@
 """Makes a chat's instructions fit a template that knows one `system` message, at the start."""
 
+from itertools import takewhile
 from typing import Any
 
 from llmgw.gateway.body import Body
-
-_INSTRUCTS = ("system", "developer")
 
 
 def with_one_opening(body: Body) -> Body:
@@ -16,36 +15,35 @@ def with_one_opening(body: Body) -> Body:
 
 def with_none_late(body: Body) -> Body:
     """Also hands later instructions to the user's turn where they stand, so that the cached prompt stays valid."""
-    messages, fitted = body.messages(), list[dict[str, Any]]()
-    is_moved = False
+    messages, turns = body.messages(), list[list[dict[str, Any]]]()
+    follows_late = False
     for place, message in enumerate(_joined(messages)):
         is_late = place > 0 and message.get("role") == "system"
         # Some templates refuse two turns of the user's in a row.
-        if (is_late or (is_moved and message.get("role") == "user")) and fitted[-1].get("role") == "user":
-            fitted[-1] = _together(fitted[-1], message)
+        joins = is_late or (follows_late and message.get("role") == "user")
+        if joins and turns[-1][0].get("role") == "user":
+            turns[-1].append(message)
         else:
-            fitted.append(message | {"role": "user"} if is_late else message)
-        is_moved = is_late
+            turns.append([message | {"role": "user"} if is_late else message])
+        follows_late = is_late
+    fitted = list(map(_together, turns))
     return body if fitted == messages else body.with_fields({"messages": fitted})
 
 
 def _joined(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    joined: list[dict[str, Any]] = []
-    for message in messages:
-        if message.get("role") not in _INSTRUCTS:
-            joined.append(message)
-        elif len(joined) == 1 and joined[0].get("role") == "system":
-            joined[0] = _together(joined[0], message)
-        else:
-            joined.append(message | {"role": "system"})
-    return joined
+    named = [each | {"role": "system"} if each.get("role") == "developer" else each for each in messages]
+    opening = list(takewhile(lambda message: message.get("role") == "system", named))
+    return [_together(opening), *named[len(opening) :]] if opening else named
 
 
-def _together(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    one, other = first.get("content") or "", second.get("content") or ""
-    if isinstance(one, str) and isinstance(other, str):
-        return first | {"content": f"{one}\n\n{other}"}
-    return first | {"content": [*_parts(one), *_parts(other)]}
+def _together(messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first, with the content of all."""
+    if len(messages) == 1:
+        return messages[0]
+    contents = [message.get("content") or "" for message in messages]
+    if all(isinstance(content, str) for content in contents):
+        return messages[0] | {"content": "\n\n".join(contents)}
+    return messages[0] | {"content": [part for content in contents for part in _parts(content)]}
 
 
 def _parts(content: Any) -> list[Any]:

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmgw.engines.registry import DIALECTS
+from llmgw.gateway import parameters
 from llmgw.gateway.parameters import MARKS, adapt
+from llmgw.gateway.schemas import make_enforceable
 from llmgw.relay.errors import ApiError
 
 CHAT, COMPLETIONS, EMBEDDINGS = b"/chat/completions", b"/completions", b"/embeddings"
@@ -204,3 +206,25 @@ def test_no_value_gives_anything_but_a_request_or_a_400(path, name, value):
     with suppress(ApiError):
         result = adapted(path, **{name: value})
         assert result is None or name in result
+
+
+@pytest.mark.parametrize("pattern", [r"^[\w-.]+$", r"^[\w\s-.]+$", r"^[.-\d]+$", r"^[a-c\d]+$"])
+def test_a_hyphen_beside_a_class_makes_no_range(pattern):
+    schema = {"pattern": pattern}
+    make_enforceable(schema, strict=True)
+    meant = pattern.replace("-.", r"\-.").replace(".-", r".\-")
+    for character in "ab-._ 5!#,/":
+        assert bool(re.fullmatch(schema["pattern"], character)) == bool(re.fullmatch(meant, character)), (
+            character
+        )
+
+
+def test_a_grammar_or_a_schema_that_would_take_seconds_to_read_is_refused():
+    deep = {"grammar": "root ::= " + '("a"|' * 101 + '"b"' + ")" * 101}
+    for fields, words in (
+        (deep, "nested"),
+        ({"json_schema": {"pattern": "^" + "[]" * 2**19 + "$"}}, "1 MiB"),
+    ):
+        raw = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in fields.items()}
+        with pytest.raises(ApiError, match=words):
+            parameters.adapt("llamacpp", b"/chat/completions", raw)

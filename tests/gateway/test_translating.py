@@ -1,11 +1,14 @@
 """Responses and Messages on backends that are asked for chats."""
 
+import json
+
 import anthropic
 import openai
 import pytest
 
-from tests.gateway.harness import HELLO, route
-from tests.gateway.scripted import DONE, DROP, Whole, chunk, counts
+from tests.gateway.harness import HELLO, KEY, route
+from tests.gateway.scripted import DONE, DROP, HANG, Whole, chunk, counts
+from tests.support.waiting import until
 
 
 def completion(text="hello", **usage):
@@ -173,3 +176,40 @@ def test_tokenize_needs_a_key_and_one_of_a_prompt_and_messages(gateway, script):
         gateway.http.post("/tokenize", json=body, headers={"authorization": "Bearer no"}).status_code == 401
     )
     assert gateway.http.post("/tokenize", json={"model": "chat"}).status_code == 400
+
+
+def test_a_count_goes_to_another_replica_and_a_tool_named_like_media_costs_no_prefill(gateway, script):
+    gateway.serve(route("chat", script.backend("vllm"), script.backend("vllm")))
+    script.answers += [[DROP], [Whole({"tokens": [1, 2]})]]
+    tools = [
+        {"name": "copy", "input_schema": {"type": "object", "properties": {"source": {"type": "string"}}}}
+    ]
+    assert (
+        gateway.anthropic.messages.count_tokens(model="chat", messages=HELLO, tools=tools).input_tokens == 2
+    )
+    assert [seen.path for seen in script.seen] == ["/tokenize"] * 2
+    assert script.seen[0].backend != script.seen[1].backend
+
+
+def test_a_client_that_leaves_pays_for_the_prompt_that_was_computed_to_count_it(gateway, script):
+    gateway.serve(route("left", script.backend(), apis=["chat"]))
+    script.answers.append([HANG])
+    body = json.dumps({"model": "left", "messages": HELLO})
+    head = (
+        f"POST /v1/messages/count_tokens HTTP/1.1\r\nx-api-key: {KEY}\r\ncontent-length: {len(body)}\r\n\r\n"
+    )
+    with gateway.raw((head + body).encode()):
+        until(lambda: script.seen, "the request")
+    outcomes, prompt, _ = gateway.counted("left")
+    assert (outcomes, prompt > 0) == ({"aborted": 1}, True)
+
+
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [([[[]]] * 100_001, 400), (["a"] * 400_001, 400), (",[{" * 300_000, 200)],
+    ids=["lists", "texts", "one text"],
+)
+def test_only_values_count_towards_the_size_of_what_is_rewritten(gateway, script, content, status):
+    gateway.serve(route("chat", script.backend("vllm")))
+    body = {"model": "chat", "messages": [{"role": "developer", "content": content}]}
+    assert gateway.http.post("/v1/chat/completions", json=body).status_code == status
