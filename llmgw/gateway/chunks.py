@@ -152,7 +152,7 @@ class ChunkStream(Stream):
     def text(self) -> str | None:
         """The answer so far. None if the backend's chunks did not hold valid text."""
         try:
-            return msgspec.json.decode(b'"%b"' % self._text, type=str)
+            return msgspec.json.decode(b'"%b"' % bytes(self._text), type=str)
         except UNREADABLE:
             return None
 
