@@ -36,7 +36,7 @@ def check_request(model: Model, api: Api, body: Body) -> None:
                 "send the whole conversation as `input`"
             )
             raise ApiError(400, "unsupported_parameter", message, param="previous_response_id")
-        if _is_given(body.asked.thread) and (api in model.translates or not model.route.endpoints):
+        if _is_given(body.asked.thread) and api in model.translates:
             message = "this gateway stores no prompts or answers, so it keeps no `thread`; send the whole conversation"
             # By this code, Anthropic's client knows to go on without one.
             details = {"error_code": "thread_unsupported_request"}

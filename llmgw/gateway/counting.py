@@ -46,9 +46,7 @@ class Counting(Request):
     """The prompt's tokens, if the backend had to compute them in order to count them."""
 
     def _prepare(self, body: Body, model: Model) -> Body:
-        if self._api is not COUNT_TOKENS:
-            return body
-        if not model.route.replicas and model.backends and MESSAGES not in model.translates:
+        if self._api is not COUNT_TOKENS or MESSAGES not in model.translates:
             return body
         self._api, (_, chat) = CHAT, as_chat(MESSAGES, body, model)
         return chat

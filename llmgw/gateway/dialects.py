@@ -19,7 +19,6 @@ class Dialect:
         "fetches_media",
         "repeats_prefill",
         "tokenizes_chats",
-        "translated",
         "trims_prefill",
         "usage_per_chunk",
     )
@@ -32,7 +31,6 @@ class Dialect:
         self.fetches_media = declared.fetches_media
         self.tokenizes_chats = declared.tokenizes_chats
         self.repeats_prefill = declared.repeats_prefill
-        self.translated = declared.translated
         self.adapter_by = declared.adapter_by
         self.counting: dict[str, Any] = {"stream_options": {"include_usage": True}}
         """The fields that make a stream give its counts, in every chunk if it can: a cut stream has no last one."""

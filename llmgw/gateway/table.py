@@ -19,6 +19,7 @@ from llmgw.proto.routes import EndpointBackend, KeyEntry, ReplicaBackend, Route,
 log = logging.getLogger(__name__)
 
 OUT_OF_DATE_AFTER = 10.0
+_TRANSLATABLE = {"responses": RESPONSES, "messages": MESSAGES}
 
 T = TypeVar("T")
 Entry = ReplicaBackend | EndpointBackend
@@ -32,9 +33,19 @@ class Model:
     route: Route
     backends: list[Backend]
     translates: frozenset[Api] = frozenset()
-    """The APIs that are served as chats, since some backend lacks them, or the next one may."""
+    """The APIs that are served as chats, since its backends lack them."""
     adapter: str | None = None
     """Set where the name is that of a LoRA adapter. It shares the queue and the replicas of the model `name`."""
+
+
+def _translated(route: Route) -> frozenset[Api]:
+    """No engine's own routes are right for real clients.
+
+    llama.cpp's ignore structured output and adapters, and the official client cannot read its Responses. vLLM's
+    refuse Codex's tools and late system messages, and call a cut response completed. SGLang's ignore adapters.
+    """
+    spoken = (route.apis or _TRANSLATABLE) if route.endpoints else ()
+    return frozenset(api for name, api in _TRANSLATABLE.items() if name not in spoken)
 
 
 class Key:
@@ -146,7 +157,7 @@ class Table:
                 if backend := backends.get(entry) or self._backends.get(entry) or self._open(entry):
                     backends[entry] = backend
             own = [backends[each] for each in entries if each in backends]
-            models[route.model] = Model(route.model, route, own, self._translated(route))
+            models[route.model] = Model(route.model, route, own, _translated(route))
         for model in list(models.values()):
             for alias in model.route.aliases:
                 models.setdefault(alias, model)
@@ -155,15 +166,6 @@ class Table:
         for entry in self._backends.keys() - backends.keys():
             self._backends[entry].pool.close()
         self._backends, self.models = backends, models
-
-    def _translated(self, route: Route) -> frozenset[Api]:
-        by_name = {"responses": RESPONSES, "messages": MESSAGES}
-        if route.endpoints:
-            return frozenset(api for name, api in by_name.items() if route.apis and name not in route.apis)
-        if not route.replicas:
-            return frozenset(by_name.values())
-        lacking = {name for replica in route.replicas for name in self.dialect(replica.engine).translated}
-        return frozenset(api for name, api in by_name.items() if name in lacking)
 
     @property
     def backends(self) -> Collection[Backend]:

@@ -24,8 +24,6 @@ class Dialect(Message):
     """The `max_tokens` of a completion that gives none."""
     adapter_by: Literal["name", "suffix", "number"] = "name"
     """How a request chooses the Nth adapter: its name as `model`, `:adapterN` after the model, or N in `lora`."""
-    translated: tuple[str, ...] = ()
-    """Of `responses` and `messages`, those that it lacks or gets wrong. A gateway serves them as chats."""
     tokenizes_chats: Literal["", "directly", "rendered"] = ""
     """Whether /tokenize takes messages directly, or once /apply-template has rendered them."""
     fetches_media: bool = False

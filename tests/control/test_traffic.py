@@ -62,6 +62,7 @@ def test_a_batch_that_is_sent_again_counts_once(db):
             "requests": 4,
             "prompt_tokens": 28,
             "completion_tokens": 12,
+            "cached_tokens": 0,
         }
     ]
     total = traffic.totals(db)["m"]
@@ -180,4 +181,4 @@ def test_demand_is_the_sum_of_workers_and_unknown_while_any_gateway_is_silent(db
 def test_no_name_becomes_a_formula_in_a_spreadsheet(name, cell):
     used = UsageView(key=name, account=None, model=name, requests=1, prompt_tokens=7, completion_tokens=3)
     rows = list(csv.reader(io.StringIO(as_csv([dict(used)]))))
-    assert rows[1:] == [[cell, "", cell, "1", "7", "3"]]
+    assert rows[1:] == [[cell, "", cell, "1", "7", "3", "0"]]

@@ -38,7 +38,7 @@ def test_every_api_passes_unknown_fields_under_an_alias_and_is_counted(gateway, 
         ("responses", {"usage": TOKENS | {"input_tokens_details": {"cached_tokens": 4}}}, 5, 3),
         ("messages", MESSAGE, 5, 1),
     ]
-    backend = script.backend("vllm")
+    backend = script.backend()
     gateway.serve(*(route(path, backend, aliases=[f"my/{path}"]) for path, *_ in apis))
     more = {"tools": [{"a": None}], "messages": [{"content": [{"image_url": "data:,"}]}], "new": 1.5}
     for path, answer, *_ in apis:

@@ -14,12 +14,13 @@ from llmgw.gateway.apis import APIS
 from llmgw.gateway.backends import for_endpoint
 from llmgw.gateway.validity import Brackets
 from llmgw.proto.routes import EndpointBackend
-from tests.gateway.harness import free_port, route, text_of
+from tests.gateway.harness import HELLO, free_port, route, text_of
 from tests.gateway.scripted import DONE, DROP, Whole, chunk, typed
 from tests.gateway.test_faults import request
 
 PAGE, CUT = b"<!DOCTYPE html><h1>Sign in</h1>", b'{"choices": [{"message": {"content": "Hel'
 FLAT_ERROR = b'{"object": "error", "message": "[0] failed", "code": 500}'
+PROMPTS = {b"/v1/responses": {"input": "x"}, b"/v1/messages": {"messages": HELLO}}
 BODIES = [PAGE, b"", b"\n", CUT, b"OK", b"null", b"{}", b"[]", b'{"error": {"message": "overloaded"}}']
 BODIES += [b'{"detail": "Not Found"}', b'{"status": "ok"}', b'{"choices": []}', FLAT_ERROR]
 GOOD = [chunk("b", finish="stop"), DONE]
@@ -33,7 +34,9 @@ def test_no_api_passes_on_a_page_an_empty_body_or_cut_json(gateway, script, engi
     for path in APIS:
         for body in BODIES:
             script.answers[:] = [[Whole(body)]]
-            answer = gateway.http.post(path.decode(), json={"model": model, "stream": stream})
+            answer = gateway.http.post(
+                path.decode(), json={"model": model, "stream": stream, **PROMPTS.get(path, {})}
+            )
             assert answer.status_code == 502, (path, body)
             assert "Sign in" not in answer.text and answer.json()["error"]["message"]
     count = len(APIS) * len(BODIES)

@@ -25,10 +25,10 @@ def test_only_what_a_backend_lacks_is_translated(gateway, script):
         route("chat-only", script.backend(), apis=["chat"]),
         route("no-messages", script.backend(), apis=["chat", "responses"]),
         route("all", script.backend()),
-        route("llamacpp", script.backend("llamacpp")),
+        route("replica", script.backend("vllm")),
     )
     asked = {}
-    for model in ("chat-only", "no-messages", "all", "llamacpp"):
+    for model in ("chat-only", "no-messages", "all", "replica"):
         script.answers += [[completion()], [completion()]]
         gateway.http.post("/v1/responses", json={"model": model, "input": "x"}).raise_for_status()
         gateway.http.post(
@@ -39,7 +39,7 @@ def test_only_what_a_backend_lacks_is_translated(gateway, script):
         "chat-only": ["chat/completions", "chat/completions"],
         "no-messages": ["responses", "chat/completions"],
         "all": ["responses", "messages"],
-        "llamacpp": ["chat/completions", "chat/completions"],
+        "replica": ["chat/completions", "chat/completions"],
     }
 
 

@@ -2,12 +2,10 @@
 
 import json
 
-import httpx
 import openai
 import psutil
 import pytest
 
-from llmgw.proto.runner import ENGINE_SOCKET
 from tests.support.real_engines import tool_caller
 from tests.support.real_engines.node import assert_closed, serve
 from tests.support.real_engines.tool_caller import (
@@ -138,17 +136,8 @@ def test_an_adapter_answers_to_its_own_name_and_leaves_the_base_model_as_it_was(
     assert message.content[-1].text == ADAPTED
 
 
-def test_a_response_is_never_made_without_the_adapter_that_it_names(cluster, engine, caller, tuned):
-    if engine == "vllm":
-        assert caller.openai.responses.create(model=ADAPTER, input=[QUESTION]).output_text == ADAPTED
-        return
-    with pytest.raises(openai.BadRequestError, match="does not apply on /v1/responses"):
-        caller.openai.responses.create(model=ADAPTER, input=[QUESTION])
-    # The refusal can go once SGLang itself answers differently.
-    socket = f"/proc/{cluster.engine_pid(tuned)}/cwd/{ENGINE_SOCKET}"
-    with httpx.Client(transport=httpx.HTTPTransport(uds=socket), timeout=None) as direct:
-        answer = direct.post("http://engine/v1/responses", json={"model": f"{tuned}:adapter0", "input": "Hi"})
-    assert answer.json()["output"][-1]["content"][0]["text"] == GREETING
+def test_a_response_is_made_with_the_adapter_that_it_names(caller, tuned):
+    assert caller.openai.responses.create(model=ADAPTER, input=[QUESTION]).output_text == ADAPTED
 
 
 def test_env_reaches_the_engine(cluster, tuned):

@@ -66,7 +66,7 @@ def test_anthropics_client_asks_streams_and_is_counted(cluster, key):
     prompt = whole.usage.input_tokens + whole.usage.cache_read_input_tokens
     made = whole.usage.output_tokens + streamed.usage.output_tokens
     assert used(cluster, key, 2) == (MODEL, 2 * prompt, made)
-    with pytest.raises(anthropic.BadRequestError, match="context size") as caught:
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as caught:
         client.messages.create(**asked | {"messages": [{"role": "user", "content": "a b " * 600}]})
     assert caught.value.body["type"] == "error"
 

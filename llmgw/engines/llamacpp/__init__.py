@@ -23,8 +23,6 @@ ENGINE = Engine(
         repeats_prefill=True,
         fetches_media=True,
         adapter_by="number",
-        # Its own routes ignore structured output and adapters, and the official client cannot read its Responses.
-        translated=("responses", "messages"),
         tokenizes_chats="rendered",
     ),
 )

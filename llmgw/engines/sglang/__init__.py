@@ -22,7 +22,5 @@ ENGINE = Engine(
         continues_with=(("continue_final_message", True),),
         completion_tokens=16,
         adapter_by="suffix",
-        # Its own Responses ignore the adapter that is asked for.
-        translated=("responses", "messages"),
     ),
 )
