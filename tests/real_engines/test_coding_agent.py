@@ -6,6 +6,8 @@ import openai
 import psutil
 import pytest
 
+from tests.clients import suites
+from tests.clients.coder import write_checkpoint
 from tests.support.real_engines import tool_caller
 from tests.support.real_engines.node import assert_closed, serve
 from tests.support.real_engines.tool_caller import (
@@ -28,7 +30,7 @@ ADAPTER = "base:pirate"
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    return f"file:{tool_caller.write(tmp_path_factory.mktemp('checkpoint') / 'coder')}"
+    return f"file:{write_checkpoint(tmp_path_factory.mktemp('checkpoint') / 'coder')}"
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +110,11 @@ def test_the_context_is_the_models_own_limit(caller, coder):
     messages = [{"role": "user", "content": "x" * CONTEXT}]
     with pytest.raises(openai.BadRequestError, match=str(CONTEXT)):
         caller.openai.chat.completions.create(model=coder, messages=messages)
+
+
+@suites.on_vllm
+class TestClients(suites.WithCoder):
+    """Runs the real clients' tests of tools, streams and prompts."""
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Real clients against the real llama.cpp."""
+"""Real clients against the real llama.cpp. test_coding_agent.py and test_serving.py run the same on vLLM."""
 
 import pytest
 

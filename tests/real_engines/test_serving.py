@@ -14,6 +14,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.artifacts import reference
+from tests.clients import suites
 from tests.support.cluster import CHAT, EMBED, PLAIN_HTTP, alive
 from tests.support.real_engines import checkpoints
 from tests.support.real_engines.node import assert_closed, processes_of, serve
@@ -165,6 +166,11 @@ def test_an_engine_runs_without_root_and_no_other_process_reaches_a_port_of_it(c
     for replica in cluster.get("/replicas"):
         assert all(process.uids().real != 0 for process in processes_of(replica))
         assert_closed(replica)
+
+
+@suites.on_vllm
+class TestClients(suites.WithSmallModels):
+    """Runs the real clients' tests of schemas, limits and embeddings."""
 
 
 def both_replicas(cluster):
