@@ -9,7 +9,7 @@ from benchmarks.gateway.chats import chats
 from benchmarks.gateway.rivals import RIVALS
 from benchmarks.gateway.upstream import allow_many_files
 
-ON_THE_MOCK = {"compare": relaying.compare, "hop": relaying.hop, "streams": relaying.streams}
+ON_THE_MOCK = {"compare": relaying.compare, "streams": relaying.streams}
 PARTS = [*ON_THE_MOCK, "chats"]
 PROXIES = ["llmgw", *RIVALS]
 

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+from collections.abc import Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -18,6 +19,42 @@ _ANSWER = text(ANSWER_TOKENS)
 _numbers = itertools.count()
 
 
+@dataclass(frozen=True)
+class Api:
+    path: str
+    prompt: str
+    limit: str
+    last_event: bytes
+    text_of: Callable[[dict], str]
+    word_of: Callable[[dict], str | None]
+
+
+CHAT = Api(
+    "chat/completions",
+    "messages",
+    "max_tokens",
+    b"[DONE]",
+    lambda answer: answer["choices"][0]["message"]["content"],
+    lambda event: event["choices"] and event["choices"][0]["delta"].get("content"),
+)
+RESPONSES = Api(
+    "responses",
+    "input",
+    "max_output_tokens",
+    b'"type":"response.',
+    lambda answer: answer["output"][0]["content"][0]["text"],
+    lambda event: event.get("delta"),
+)
+MESSAGES = Api(
+    "messages",
+    "messages",
+    "max_tokens",
+    b"message_stop",
+    lambda answer: answer["content"][0]["text"],
+    lambda event: event.get("delta", {}).get("text"),
+)
+
+
 @dataclass
 class Target:
     name: str
@@ -26,6 +63,7 @@ class Target:
     processes: dict
     """Those whose cost is measured, in a list under the name to report it by."""
     model: str = "mock"
+    api: Api = CHAT
     share: float = 1.0
     """Of the usual load, for a proxy that could not keep pace with all of it."""
     served: dict = field(default_factory=lambda: {"requests": 0, "prompt_tokens": 0, "completion_tokens": 0})
@@ -33,9 +71,9 @@ class Target:
     def request(self, **fields):
         """About 2 KB. Each prompt is new from its first word, so nothing remembered about another helps."""
         messages = [{"role": "user", "content": f"{next(_numbers)} {_PROMPT}"}]
-        body = msgspec.json.encode({"model": self.model, "messages": messages, **fields})
+        body = msgspec.json.encode({"model": self.model, self.api.prompt: messages, **fields})
         return (
-            f"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1:{self.port}\r\n"
+            f"POST /v1/{self.api.path} HTTP/1.1\r\nhost: 127.0.0.1:{self.port}\r\n"
             f"authorization: Bearer {self.key}\r\ncontent-type: application/json\r\n"
             f"content-length: {len(body)}\r\n\r\n"
         ).encode() + body
@@ -99,7 +137,7 @@ class Client(asyncio.Protocol):
     async def ask(self, **fields):
         self.send(**fields)
         body = await self._body()
-        if msgspec.json.decode(body)["choices"][0]["message"]["content"] != _ANSWER:
+        if self.target.api.text_of(msgspec.json.decode(body)) != _ANSWER:
             raise WrongAnswer(f"{self.target.name} changed an answer: {body[:300]}")
         self.target.count(ANSWER_TOKENS)
 
@@ -109,10 +147,9 @@ class Client(asyncio.Protocol):
         *events, last = [
             line.removeprefix(b"data: ") for line in body.splitlines() if line.startswith(b"data")
         ]
-        if last != b"[DONE]" or b'"error"' in body:
+        if self.target.api.last_event not in last or b'"error":{' in body.replace(b" ", b""):
             raise WrongAnswer(f"{self.target.name} cut a stream: {body[-300:]}")
-        choices = [choice for event in events for choice in json.loads(event)["choices"]]
-        words = [word for choice in choices if (word := choice["delta"].get("content"))]
+        words = [word for event in events if (word := self.target.api.word_of(json.loads(event)))]
         if not words or "".join(words) != text(len(words)):
             raise WrongAnswer(f"{self.target.name} changed a stream: {''.join(words)[:300]}")
         self.target.count(len(words))
@@ -157,7 +194,7 @@ async def per_chunk(target, streams, tokens):
     async with _clients(target, streams) as clients:
         before = _spent(target)
         for client in clients:
-            client.send(stream=True, max_tokens=tokens)
+            client.send(stream=True, **{target.api.limit: tokens})
         # Checking takes a while, and would hold up the streams that have not ended.
         await asyncio.wait([client.done for client in clients])
         spent = _spent(target, before)

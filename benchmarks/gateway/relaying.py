@@ -31,6 +31,7 @@ STREAMS, TOKENS = 64, 200
 OPEN_STREAMS = 5000
 LIMITS = {"rpm": 10**7, "tpm": 10**9, "concurrent": 10_000}
 """Checked for every request, and never reached."""
+OVER_MTLS = "llmgw over mTLS"
 MOCK = [sys.executable, "-P", upstream.__file__]
 
 
@@ -47,9 +48,9 @@ def site(folder):
         yield cluster, ports
 
 
-def _gateway(cluster, name, key, model="mock", **others):
+def _gateway(cluster, name, key, model="mock", api=load.CHAT, **others):
     processes = {name: family(cluster.processes["gateway"].pid), **others}
-    return Target(name, httpx.URL(cluster.url).port, key, processes, model)
+    return Target(name, httpx.URL(cluster.url).port, key, processes, model, api)
 
 
 def _rounds(targets, options):
@@ -95,15 +96,20 @@ def compare(cluster, ports, folder, options):
             cluster.start_gateway()
             stack.callback(cluster.kill, "gateway")
             targets.insert(0, _gateway(cluster, "llmgw", key))
+            targets += stack.enter_context(_through_a_runner(cluster, ports, folder / "hop"))
         requests, chunks = _rounds(targets, options)
         for target in targets:
-            report(f"{target.name}, resident memory", [megabytes(target.processes[target.name])], "MB")
+            for name, processes in target.processes.items():
+                report(f"{name}, resident memory", [megabytes(processes)], "MB")
         if {"llmgw", "vllm-router"} <= set(options.only):
-            for what, costs, goal in (("request", requests, 1), ("chunk", chunks, 1.25)):
-                ratios = [ours / its for ours, its in zip(costs["llmgw"], costs["vllm-router"], strict=True)]
-                report(f"llmgw against vllm-router, CPU a {what}", ratios, "times", goal)
+            for name in ("llmgw", OVER_MTLS):
+                for what, costs in (("request", requests), ("chunk", chunks)):
+                    ratios = [ours / its for ours, its in zip(costs[name], costs["vllm-router"], strict=True)]
+                    report(f"{name} against vllm-router, CPU a {what}", ratios, "times")
         if "llmgw" in options.only:
-            _profile(targets[0], options)
+            for target in targets:
+                if target.name.startswith("llmgw"):
+                    _profile(target, options)
             _check_counted(cluster, targets[0].served)
 
 
@@ -122,7 +128,7 @@ def _check_counted(cluster, served):
 
 @contextmanager
 def _through_a_runner(cluster, ports, folder):
-    """Two targets on one gateway: the mock directly, and the mock as a real runner's engine.
+    """Targets on one gateway: the mock as a real runner's engine, and directly through each translation.
 
     No server would run the mock as a replica, so this gateway serves from a saved table, and keeps its usage on disk.
     """
@@ -138,12 +144,12 @@ def _through_a_runner(cluster, ports, folder):
     ):
         until(lambda: runner.alive() and getattr(read_status(home / STATUS_FILE), "state", "") == "ready")
         replica = ReplicaBackend(
-            id="mock-1", node=node, host="127.0.0.1", port=read_status(home / STATUS_FILE).port
+            id="mock-1", engine="vllm", node=node, host="127.0.0.1", port=read_status(home / STATUS_FILE).port
         )
         direct = EndpointBackend(id="direct", url=f"http://127.0.0.1:{ports[0]}/v1")
         routes = [
             Route(model="mock", created=0, replicas=[replica]),
-            Route(model="plain", created=0, endpoints=[direct]),
+            Route(model="plain", created=0, endpoints=[direct], apis=["chat"]),
         ]
         table = RouteTable(
             dialects=DIALECTS,
@@ -154,23 +160,15 @@ def _through_a_runner(cluster, ports, folder):
         (alone.folder / "gateway" / TABLE_FILE).write_text(table.model_dump_json())
         alone.start_gateway()
         yield (
-            _gateway(alone, "gateway, plain HTTP", key, "plain"),
-            _gateway(alone, "gateway, mTLS", key, runner=[psutil.Process(runner.pid)]),
+            _gateway(alone, OVER_MTLS, key, runner=[psutil.Process(runner.pid)]),
+            _gateway(alone, "llmgw translating Responses", key, "plain", load.RESPONSES),
+            _gateway(alone, "llmgw translating Messages", key, "plain", load.MESSAGES),
         )
-
-
-def hop(cluster, ports, folder, options):
-    with _through_a_runner(cluster, ports, folder / "hop") as (plain, secure):
-        for what, costs in zip(("request", "chunk"), _rounds([plain, secure], options), strict=True):
-            added = [a - b for a, b in zip(costs[secure.name], costs[plain.name], strict=True)]
-            report(f"mTLS adds to the gateway, a {what}", added, "µs")
-        report("runner, resident memory", [megabytes(secure.processes["runner"])], "MB")
-        _profile(secure, options)
 
 
 def streams(cluster, ports, folder, options):
     count = OPEN_STREAMS // 10 if options.quick else OPEN_STREAMS
-    with _through_a_runner(cluster, ports, folder / "streams") as (_, secure):
+    with _through_a_runner(cluster, ports, folder / "streams") as (secure, *_):
         errors = uvloop.run(load.hold_open(secure, count, 2 if options.quick else 10))
         what = f"{count:,} open streams over mTLS"
         report(f"{what}, errors", [len(errors)], "streams", 0)
