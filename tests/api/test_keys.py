@@ -31,7 +31,7 @@ async def test_a_user_sees_only_their_own_keys_and_usage_and_a_viewer_everyones(
         assert {row["account"] for row in (await viewer.get(path)).json()} == {"uma", "otto"}
     assert sum(point["requests"] for point in (await user.get("/usage/series")).json()) == 1
     assert (await user.get("/usage.csv")).content.decode("utf-8-sig").splitlines()[1:] == [
-        "'=uma/é,uma,m,1,2,3"
+        "'=uma/é,uma,m,1,2,3,0"
     ]
     for path in ("/keys", "/usage", "/usage.csv", "/usage/series"):
         assert (await user.get(path, params={"account": "otto"})).status_code == 403

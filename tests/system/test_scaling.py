@@ -63,13 +63,14 @@ def test_a_model_wakes_from_zero_grows_and_shrinks_and_every_request_is_counted(
 
     prompt, completion = sum(u.prompt_tokens for u in used), sum(u.completion_tokens for u in used)
     counts = {"requests": len(used), "prompt_tokens": prompt, "completion_tokens": completion}
+    counts["cached_tokens"] = cached = sum(u.prompt_tokens_details.cached_tokens for u in used)
     assert cluster.ctl("usage", "--since", "1h") == [
         {"key": "=app", "account": None, "model": "chat", **counts}
     ]
     assert cluster.ctl("usage", "--until", "1h") == []
     assert cluster.run("ctl", "usage", "--csv").stdout.splitlines() == [
-        "key,account,model,requests,prompt_tokens,completion_tokens",
-        f"'=app,,chat,{len(used)},{prompt},{completion}",
+        "key,account,model,requests,prompt_tokens,completion_tokens,cached_tokens",
+        f"'=app,,chat,{len(used)},{prompt},{completion},{cached}",
     ]
 
 
