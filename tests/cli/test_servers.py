@@ -14,6 +14,7 @@ from llmgw.cli.main import app
 from llmgw.config import yamlfile
 from llmgw.config.gateway import GatewaySettings
 from llmgw.control import servers
+from llmgw.control.attention import snapshot
 from llmgw.security.authority import Authority
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
@@ -303,7 +304,7 @@ def test_the_certificate_of_a_server_that_left_the_list_raises_no_alert(first):
     with closing(cluster.store) as store, store.writing() as db:
         servers.enter(db, config)
         certificates.record(db, "key", Identity(Role.SERVER, "retired-head"), (now := time.time()) + 86400)
-        *_, ends = control.measure(db, cluster, now)
+        *_, ends = control.measure(db, snapshot.read(db, cluster))
     days = {sample.labels["role"]: (sample.value - now) / 86400 for sample in ends.samples}
     assert days["server"] == pytest.approx(30, abs=0.1)
 
