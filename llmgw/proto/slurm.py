@@ -11,6 +11,7 @@ from llmgw.proto.base import Message
 from llmgw.proto.calls import Ref
 from llmgw.proto.insight import Move
 from llmgw.proto.names import NodeId
+from llmgw.proto.slurm_auto import AutoSettings, AutoStatus
 from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
@@ -111,6 +112,8 @@ class SlurmSettings(Message):
     """When the machines switch to that key."""
     key_due: bool = False
     """A machine that has the key has left."""
+    auto: AutoSettings | None = None
+    """None unless nodes are lent by demand."""
 
 
 class EnableRequest(Body):
@@ -269,6 +272,11 @@ class SlurmStatus(Message):
     detail: str
     key_waits_for: dict[str, str] = Field(default_factory=dict)
     """A machine has left with the munge key. These hold up its change, each for the reason given."""
+    pending_jobs: int | None = None
+    """None while the queue is unread."""
+    pending_gpus: int | None = None
+    """What those of them that wait only for nodes ask for."""
+    auto: AutoStatus | None = None
     nodes: list[NodeStatus]
     machines: list[MachineStatus]
     """The controller and the file server, where they run no jobs."""

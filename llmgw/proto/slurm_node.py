@@ -137,6 +137,8 @@ class DesiredSetup(Message):
     logins_follow_lend: bool = False
     """For a controller that serves models: accounts can log in only while it is lent, as on any node."""
     containers: ContainerFiles | None = None
+    reads_queue: bool = False
+    """It is the one machine that reports Slurm's queue."""
 
 
 class DesiredState(Message):
@@ -151,6 +153,8 @@ class DesiredState(Message):
     """Rises with each change. The ledger refuses a lower one than it has seen, so a late one undoes nothing."""
     requeue: bool = False
     """A deadline has passed: requeue the jobs that are left."""
+    cancels: bool = True
+    """With `requeue`: a job that cannot be requeued is cancelled, rather than left to end."""
     until: float | None = None
     """With `open`: keep out jobs that would run past this."""
 

@@ -102,6 +102,10 @@ class Demand(Message):
     peak: Tally = 0
     """The most, in flight and queued together, since the last report."""
 
+    @property
+    def requests(self) -> int:
+        return max(self.peak, self.in_flight + self.queued)
+
 
 class TableStatus(Message):
     """Tells the server whether a gateway's routes and keys are current."""

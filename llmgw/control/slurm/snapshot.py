@@ -140,13 +140,24 @@ class ClusterSnapshot:
         # An old agent would drop the field, and not be sent the same setup again after its upgrade.
         return self.nodes[id].machine.serve and not self._has_old_agent(id)
 
+    @cached_property
+    def queue_reader(self) -> str | None:
+        """The controller if it is one of the machines, and otherwise the first of them that can."""
+        for id in sorted(self.machines, key=lambda id: id != self.settings.controller):
+            heard = id in self.nodes and self.nodes[id].presence == "here"
+            if heard and id in self.reports and self.reports[id].key_number is not None:
+                return id
+        return None
+
     def desired_setup(self, id: str) -> DesiredSetup | None:
         """Without the key."""
         settings = self.settings
         if id not in self.machines:
             return None
         name = settings.names.get(id, id) if id in self.members else None
-        setup = DesiredSetup(digest="", existing=settings.existing, name=name)
+        setup = DesiredSetup(
+            digest="", existing=settings.existing, name=name, reads_queue=id == self.queue_reader
+        )
         if not settings.existing:
             files = settings.container_files.get(self.package_kind(id) or "") if settings.containers else None
             shared_path = settings.shared.path if settings.shared else None

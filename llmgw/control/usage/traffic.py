@@ -4,8 +4,20 @@ from sqlalchemy import Connection
 
 from llmgw.engines.slots import default_target
 from llmgw.placement.scaling import Situation, decide
-from llmgw.proto.traffic import Demand, TrafficReport
-from llmgw.store import clock, demand, endpoints, events, keys, models, replicas, scaling, traffic, usage
+from llmgw.proto.traffic import Demand, Load, TrafficReport
+from llmgw.store import (
+    clock,
+    demand,
+    endpoints,
+    events,
+    keys,
+    load_history,
+    models,
+    replicas,
+    scaling,
+    traffic,
+    usage,
+)
 from llmgw.store.operations import SYSTEM
 
 PLAYGROUND_KEYS_KEPT = 7 * 86400.0
@@ -24,14 +36,17 @@ def take(db: Connection, gateway: str, report: TrafficReport, now: float) -> Non
     traffic.add(db, fresh, now)
     demand.put(db, gateway, report.sender, report.demand, now)
     endpoints.put(db, report.sender, report.endpoints_down)
-    _scale(db, now)
+    load = demand.present(db, now)
+    if load.known:
+        load_history.note(db, {model: asked.requests for model, asked in load.models.items()}, now)
+    _scale(db, load, now)
 
 
-def _scale(db: Connection, now: float) -> None:
+def _scale(db: Connection, load: Load, now: float) -> None:
     """Reports are its only clock. So it sees every peak, and with no reports nothing changes."""
     if not (trends := scaling.trends(db)):
         return
-    load, idle = demand.present(db, now), Demand()
+    idle = Demand()
     for model in models.with_range(db):
         if not (limits := model.spec.range):
             continue
@@ -44,7 +59,7 @@ def _scale(db: Connection, now: float) -> None:
             least=model.spec.wanted,
             replicas=model.wanted,
             target=limits.target or default_target(model.spec, [each.profile for each in active]),
-            load=max(asked.peak, asked.in_flight + asked.queued),
+            load=asked.requests,
             known_since=load.known_since if load.known else None,
             unsettled=any(each.phase != "serving" and each.answers for each in active),
         )
@@ -61,5 +76,6 @@ def tidy(db: Connection, now: float) -> bool:
     """True if there may be more to do."""
     traffic.forget(db, now)
     demand.forget(db, now)
+    load_history.forget(db, now)
     keys.forget_playground(db, clock.before(db, PLAYGROUND_KEYS_KEPT, now))
     return usage.roll_up(db, now)

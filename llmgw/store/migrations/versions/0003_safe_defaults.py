@@ -1,4 +1,6 @@
-"""What drains keep, changes to keys, logins' former holders, dead endpoints, clock jumps, incidents and signals."""
+"""What drains keep, changes to keys, logins' former holders, dead endpoints, clock jumps, incidents, signals,
+and lending by demand.
+"""
 
 import re
 
@@ -109,7 +111,22 @@ def _add_signals() -> None:
     )
 
 
+def _add_lending_by_demand() -> None:
+    for table, key, key_type, value in (
+        ("slurm_queue", "node", sa.Text(), "queue"),
+        ("slurm_auto", "id", sa.Integer(), "state"),
+        ("load_history", "at", sa.BigInteger(), "peaks"),
+        ("gpu_history", "at", sa.BigInteger(), "sample"),
+    ):
+        op.create_table(
+            table,
+            sa.Column(key, key_type, primary_key=True),
+            sa.Column(value, sa.JSON(none_as_null=True), nullable=False),
+        )
+
+
 def upgrade() -> None:
+    _add_lending_by_demand()
     _add_signals()
     _mark_incidents()
     _say_what_a_grace_keeps()
