@@ -13,6 +13,8 @@ Token = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.+-]{1,64}$")]
 Amount = Annotated[int, Field(ge=1, lt=2**31)]
 KeyNumber = Annotated[int, Field(ge=0, lt=2**62)]
 Want = Literal["open", "closed", "ours"]
+LONGEST_KILL_WAIT = 65533
+"""Slurm keeps it in 16 bits, whose two highest values have other meanings."""
 
 
 class Hardware(Message):
@@ -58,7 +60,13 @@ class Layout(Message):
     pyxis: bool = False
     """Load it. Set only once every machine has it."""
     append_output: bool = False
-    """Set only once every agent knows this field, because all machines must write the same slurm.conf."""
+    """This and the rest are set only once every agent knows them, because all must write the same slurm.conf."""
+    srun_ports: bool = False
+    """srun listens only on the ports that a firewall is told to open."""
+    kill_wait: int | None = Field(None, ge=0, le=LONGEST_KILL_WAIT)
+    """Seconds between a job's SIGTERM and its SIGKILL. None leaves Slurm's 30."""
+    signal_children: bool = False
+    """Set only if every machine's Slurm has the setting, because slurmd exits at one that it does not know."""
 
 
 class UnixLogin(Message):

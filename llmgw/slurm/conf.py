@@ -14,6 +14,7 @@ USER = "slurm"
 CONTROLLER_PORT = 6817
 NODE_PORT = 6818
 ACCOUNTING_PORT = 6819
+SRUN_PORTS = (60001, 63000)
 DATABASE = "llmgwslurm"
 HOME = "/var/lib/llmgw-slurm"
 SPOOL = "/var/spool/slurmd"
@@ -144,6 +145,16 @@ def settings(layout: Layout, hooks: Hooks) -> list[str]:
     ]
 
 
+def _live_settings(layout: Layout) -> list[str]:
+    """What running daemons take up at a reconfigure."""
+    return [
+        # Otherwise a requeued job's second run would erase the output of its first.
+        *(["JobFileAppend=1"] if layout.append_output else []),
+        *([f"SrunPortRange={SRUN_PORTS[0]}-{SRUN_PORTS[1]}"] if layout.srun_ports else []),
+        *([f"KillWait={layout.kill_wait}"] if layout.kill_wait is not None else []),
+    ]
+
+
 def _partition_line(layout: Layout) -> str:
     # Without a default for memory, each job would take a whole node's. Without one for time, it would
     # last for ever, and so never start before a reservation.
@@ -163,6 +174,9 @@ def files(layout: Layout, hooks: Hooks, new: Collection[str] = ()) -> dict[str, 
     check(layout)
     members = sorted(layout.members, key=lambda member: member.name)
     limits = ["ConstrainCores=yes", "ConstrainRAMSpace=yes", "ConstrainDevices=yes"]
+    if layout.signal_children:
+        # Otherwise SIGTERM reaches a batch job's shell, and not the program that has state to save.
+        limits.append("SignalChildrenProcesses=yes")
     others = {
         "gres.conf": _text([line for member in members for line in gres_lines(member)]),
         "cgroup.conf": _text(limits if confined(layout) else []),
@@ -173,8 +187,7 @@ def files(layout: Layout, hooks: Hooks, new: Collection[str] = ()) -> dict[str, 
         # Slurm compares only slurm.conf between machines. This line makes that speak for every file.
         f"# The other files: {hashlib.sha256(repr(others).encode()).hexdigest()[:16]}",
         *settings(layout, hooks),
-        # Otherwise a requeued job's second run would erase the output of its first.
-        *(["JobFileAppend=1"] if layout.append_output else []),
+        *_live_settings(layout),
         *(node_line(member) + (drained if member.name in new else "") for member in members),
         _partition_line(layout),
     ]

@@ -1,6 +1,7 @@
 """What each machine is to do about Slurm, and which machines have yet to do it."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from sqlalchemy import Connection
 from llmgw.control.slurm import lines, munge_key
 from llmgw.proto.slurm import SlurmSettings
 from llmgw.proto.slurm_node import (
+    LONGEST_KILL_WAIT,
     DesiredSetup,
     DesiredShare,
     DesiredUsers,
@@ -16,6 +18,7 @@ from llmgw.proto.slurm_node import (
     SlurmReport,
     UnixUser,
 )
+from llmgw.slurm import versions
 from llmgw.store import accounts, nodes, slurm
 from llmgw.util.readable import few
 
@@ -85,15 +88,32 @@ class ClusterSnapshot:
             if (line := lines.in_force(member, self.nodes.get(id), self.reports.get(id)))
             and not lines.ends_confinement(member, line, self.members)
         ]
-        return Layout(
+        layout = Layout(
             cluster=settings.cluster,
             partition=settings.partition,
             controller_hostname=report.hardware.hostname,
             controller_address=address,
             members=members,
             pyxis=settings.pyxis_loaded,
-            append_output=not any(map(self._has_old_agent, self.machines)),
         )
+        if any(map(self._has_old_agent, self.machines)):
+            return layout
+        # A requeue's SIGTERM is a job's notice.
+        kill_wait = min(math.ceil(settings.auto.notice), LONGEST_KILL_WAIT) if settings.auto else None
+        return layout.model_copy(
+            update={
+                "append_output": True,
+                "srun_ports": True,
+                "kill_wait": kill_wait,
+                "signal_children": all(versions.at_least(each, (23, 11)) for each in self.versions.values()),
+            }
+        )
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """Slurm's, on each machine that has said."""
+        reports = {id: self.reports[id] for id in self.machines if id in self.reports}
+        return {id: report.hardware.version for id, report in reports.items() if report.hardware}
 
     def _has_old_agent(self, id: str) -> bool:
         report = self.reports.get(id)
