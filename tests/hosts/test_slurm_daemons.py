@@ -100,8 +100,9 @@ class Site:
         return self.head.run(f"scontrol -o show job {number}").stdout
 
 
-def pids(host, *units):
-    return host.run(f"systemctl show -p MainPID --value {' '.join(units)}").stdout.split()
+def starts(host, *units):
+    """Not their pids: from 23.11, Slurm's daemons fork a successor at each reconfigure."""
+    return host.run(f"systemctl show -p InvocationID --value {' '.join(units)}").stdout.split()
 
 
 def enabled(host):
@@ -136,11 +137,11 @@ def test_a_job_and_its_lent_node_outlast_a_new_member_which_enters_drained(site)
     waiting = "echo $SLURM_JOB_GPUS >seen; until [ -e go ]; do sleep 0.1; done"
     number = site.submit(waiting, "--gres gpu:h100_sxm:2")
     until(lambda: site.node.run("cat /tmp/seen", check=False).stdout.count(",") == 1, "the job to start")
-    before = pids(site.head, "munge", "slurmdbd", "mariadb") + pids(site.node, "munge", "slurmd")
+    before = starts(site.head, "munge", "slurmdbd", "mariadb") + starts(site.node, "munge", "slurmd")
 
     site.converge([site.node, site.head])
     until(lambda: site.state("first") == "drained llmgw: not lent", "the new node to enter drained")
-    assert pids(site.head, "munge", "slurmdbd", "mariadb") + pids(site.node, "munge", "slurmd") == before
+    assert starts(site.head, "munge", "slurmdbd", "mariadb") + starts(site.node, "munge", "slurmd") == before
     assert "NodeName=first " in site.node.read("/run/slurm/conf/slurm.conf")
 
     fewer = site.orders(site.head).layout.model_copy(deep=True)
@@ -150,9 +151,9 @@ def test_a_job_and_its_lent_node_outlast_a_new_member_which_enters_drained(site)
     assert "timed out" in site.call(site.head, "converge", layout=fewer)["error"]
     site.head.run("rm /usr/local/bin/squeue")
 
-    controller = pids(site.head, "slurmctld", "slurmd")
+    controller = starts(site.head, "slurmctld", "slurmd")
     site.converge([site.head, site.node])
-    assert pids(site.head, "slurmctld", "slurmd") == controller
+    assert starts(site.head, "slurmctld", "slurmd") == controller
 
     site.node.run("systemctl restart slurmd")
     site.head.run("systemctl restart slurmctld; scontrol reconfigure")
@@ -189,9 +190,10 @@ def test_a_job_that_the_prolog_turns_away_is_requeued_and_not_held(site):
 
 @pytest.mark.long
 def test_a_slurmd_that_a_take_back_switched_off_stays_off_and_commands_still_work(site):
-    site.node.run("touch /var/lib/agent/slurm/slurmd-off; systemctl disable --now slurmd; rm /run/slurm/conf")
+    site.node.run("touch /var/lib/agent/slurm/slurmd-off; systemctl disable --now slurmd")
+    site.node.run("rm -f /run/slurm/conf")
     assert site.converge([site.node])[1] == {"munge": "active"}
-    assert pids(site.node, "slurmd") == ["0"]
+    assert site.node.run("pgrep -x slurmd", check=False).stdout == ""
     assert site.node.run("runuser -u admin -- sinfo -h -o %P").stdout == "batch*\n"
     site.node.run("rm /var/lib/agent/slurm/slurmd-off")
     site.node.run("rm /dev/nvidia3")

@@ -45,7 +45,7 @@ while True:
 
 
 @pytest.fixture(scope="module")
-def exchange(tmp_path_factory):
+def exchange(hosts_root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exchange")
     subprocess.run(["mkfifo", folder / "in", folder / "out"], check=True)
     (folder / "serve.py").write_text(SERVE)

@@ -1,4 +1,4 @@
-"""The Debian system that every test host boots from. It is built once for each recipe."""
+"""The Debian systems that test hosts boot from. Each is built once for its recipe."""
 
 import hashlib
 import os
@@ -13,7 +13,6 @@ from llmgw.util.files import locked, private_dir
 from tests.support import debian
 from tests.support.places import cache_folder
 
-SUITE = "bookworm"
 PACKAGES = [
     "systemd",
     "systemd-sysv",
@@ -38,19 +37,19 @@ TOOLS = {
     "ssh": "openssh-client",
 }
 
-RECIPE = f"""
-debootstrap --variant=minbase {SUITE} root ${{LLMGW_TEST_MIRROR:-}}
+RECIPE = """
+debootstrap --variant=minbase {suite} root ${{LLMGW_TEST_MIRROR:-}}
 mount -t proc proc root/proc
 chroot root sh -eux <<'END'
 printf '#!/bin/sh\\nexit 101\\n' >/usr/sbin/policy-rc.d
 chmod 755 /usr/sbin/policy-rc.d
 apt-get update </dev/null
-apt-get install --yes --no-install-recommends {" ".join(PACKAGES + SLURM)} </dev/null
+apt-get install --yes --no-install-recommends {packages} </dev/null
 systemctl disable slurmd slurmctld slurmdbd munge mariadb mariadb.socket
 rm /etc/munge/munge.key
 mkdir /srv/packages
 cd /srv/packages
-apt-get download {" ".join(OFFERED)} </dev/null
+apt-get download {offered} </dev/null
 for deb in *.deb; do
     dpkg-deb --field "$deb"
     echo "Filename: ./$deb"
@@ -71,6 +70,22 @@ truncate --size 0 /etc/resolv.conf
 END
 mv root/tmp/prometheus-node-exporter_*.deb node-exporter.deb
 """
+
+
+@dataclass(frozen=True)
+class System:
+    suite: str
+    more_packages: tuple[str, ...] = ()
+
+    @property
+    def recipe(self):
+        packages = " ".join([*PACKAGES, *SLURM, *self.more_packages])
+        return RECIPE.format(suite=self.suite, packages=packages, offered=" ".join(OFFERED))
+
+
+# With Slurm 22.05 and 24.11.
+DEBIAN_12 = System("bookworm")
+DEBIAN_13 = System("trixie")
 
 
 @dataclass(frozen=True)
@@ -118,18 +133,18 @@ def _run(command, folder):
 
 
 @cache
-def prepare():
+def prepare(system):
     """Installs the tools and builds the root, unless an earlier run has."""
     # Private, because the tree holds setuid programs that get no updates.
     home = private_dir(cache_folder() / "test-hosts")
-    built = home / hashlib.sha256(f"{platform.machine()}{RECIPE}".encode()).hexdigest()[:16]
-    with locked(home / "lock"):
+    built = home / hashlib.sha256(f"{platform.machine()}{system.recipe}".encode()).hexdigest()[:16]
+    with locked(built.with_suffix(".lock")):
         debian.install(*_missing(), unless=lambda: not _missing())
         if not built.exists():
-            partial = home / "partial"
+            partial = built.with_suffix(".partial")
             _run(["rm", "-rf", "--one-file-system", partial], home)
             partial.mkdir()
             # In namespaces of its own, no mount and no process outlives the build.
-            _run(["unshare", "--mount-proc", "--pid", "--kill-child", "sh", "-euc", RECIPE], partial)
+            _run(["unshare", "--mount-proc", "--pid", "--kill-child", "sh", "-euc", system.recipe], partial)
             partial.rename(built)
     return Root(built / "root", built / "node-exporter.deb")

@@ -237,12 +237,14 @@ class Lab:
     address6 = "fd77::1"
     open: ClassVar[list["Lab"]] = []
     """For the report of a failed test, whichever fixture made them."""
+    system = host_root.DEBIAN_12
+    """What the hosts boot. The `hosts_root` fixture changes it for a test file's second run."""
 
     def __init__(self, folder, *, in_memory=True):
         self._in_memory = in_memory
         self.folder = Path(folder).absolute() / "lab"
         self.identity = self.folder / "identity"
-        self.root = host_root.prepare()
+        self.root = host_root.prepare(self.system)
         self.exporter_deb = self.root.exporter_deb
         self.hosts = []
 
