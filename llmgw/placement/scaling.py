@@ -38,6 +38,11 @@ class Decision:
     why: str = ""
 
 
+def in_use(seen: Situation, decision: Decision) -> int:
+    """How many of the model's replicas its load fills. The others are slack."""
+    return min(max(ceil(seen.load / seen.target), seen.least), decision.replicas)
+
+
 def decide(seen: Situation, trend: Trend | None, now: float) -> Decision:
     """`trend` is the last decision's."""
     limits, have = seen.limits, seen.replicas

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import combinations
 from typing import Annotated, NamedTuple
 
@@ -30,9 +31,17 @@ Domain = Annotated[str, AfterValidator(check_domain)]
 
 def domains_of(labels: Mapping[str, str]) -> tuple[str, ...]:
     """From the site down. A node on two feeds, `p1,p2`, is in both."""
+    return _domains(tuple(map(labels.get, _LOCATION_LABELS)))
+
+
+_LOCATION_LABELS = [LOCATION_PREFIX + kind for kind in LOCATIONS]
+
+
+@lru_cache(maxsize=4096)
+def _domains(values: tuple[str | None, ...]) -> tuple[str, ...]:
+    """Cached, since every plan asks this of every node."""
     found = []
-    for kind in LOCATIONS:
-        value = labels.get(LOCATION_PREFIX + kind, "")
+    for kind, value in zip(LOCATIONS, (value or "" for value in values), strict=True):
         names = value.split(",") if kind == "pdu" else [value]
         found += [f"{kind}:{name.strip()}" for name in names if name.strip()]
     return tuple(dict.fromkeys(found))

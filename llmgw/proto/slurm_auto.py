@@ -29,9 +29,33 @@ class Decision(Message):
     """One lend or take-back that demand has called for."""
 
     at: float
-    action: Literal["lend", "recall"]
+    action: Literal["lend", "recall", "return"]
+    """`recall` gives the jobs notice. `return` is for a node that has none, and lets one that has just come end."""
     nodes: list[str]
     reason: str
+
+
+class Pause(Message):
+    """A time for which something that has failed is not tried again."""
+
+    since: float
+    seconds: float
+
+
+class AutoMemory(Message):
+    """What the policy must remember from one decision to the next."""
+
+    recalled_at: dict[str, float] = Field(default_factory=dict)
+    """For each node that is on its way back."""
+    idle_since: dict[str, float] = Field(default_factory=dict)
+    lent_for: dict[str, str] = Field(default_factory=dict)
+    """The job that each node was lent for, until some job runs there."""
+    passed_over: dict[str, Pause] = Field(default_factory=dict)
+    """Jobs that did not start on the nodes that they got."""
+    stuck: dict[str, Pause] = Field(default_factory=dict)
+    """Nodes that could not be emptied."""
+    short_at: float | None = None
+    """When the models last lacked room."""
 
 
 class AutoStatus(Message):

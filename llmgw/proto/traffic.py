@@ -159,6 +159,13 @@ class Trend(Message):
     """The lowest since then if rising, else the highest."""
 
 
+class Peak(Message):
+    """How many replicas a model's load has filled, and until when room is kept for as many."""
+
+    replicas: int
+    until: float
+
+
 class UsageView(Message):
     """Sums up one key's use of one model over a period."""
 
