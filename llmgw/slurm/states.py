@@ -9,6 +9,14 @@ OWN = "llmgw:"
 
 JOB_FORMAT = "%A|%i|%T|%r"
 
+_OUTAGES = ("Not responding", "Node unexpectedly rebooted")
+_APPENDED = re.compile(
+    r" : (?:Not responding|Node unexpectedly rebooted|reboot issued|reboot timed out|ResumeTimeout reached"
+    r"|(?:Low |gres/)(?:(?! : ).)*)(?= : |$)"
+)
+"""What Slurm adds to the reason of a node that is out already. "reboot complete" is not among these, since it
+follows only a reboot after which an operator wants the node down."""
+
 Cause = Literal["llmgw", "outage", "prolog", "other"]
 
 
@@ -44,11 +52,12 @@ class Node:
         # A resume would call off the reboot that an operator asked for.
         if any(flag.startswith("REBOOT") for flag in self.flags):
             return "other"
-        if self.reason.startswith(OWN):
+        first = _APPENDED.sub("", self.reason)
+        if first.startswith(OWN) and " : " not in first:
             return "llmgw"
-        if not self.drained and self.reason in ("Not responding", "Node unexpectedly rebooted"):
+        if not self.drained and first in _OUTAGES:
             return "outage"
-        return "prolog" if self.reason == "Prolog error" else "other"
+        return "prolog" if first == "Prolog error" else "other"
 
     def shown(self, silent: bool) -> str:
         """Without the flags that come and go by the second."""

@@ -29,6 +29,17 @@ def shown(state, reason=None, cpus=0, started="2026-01-05T08:00:02"):
         ("IDLE+DRAIN", "Prolog error", "prolog"),
         ("IDLE+FAIL", "ask llmgw: [why] State=IDLE", "other"),
         ("DOWN", "bad fan", "other"),
+        ("DOWN+DRAIN", "Prolog error : Not responding", "prolog"),
+        ("IDLE+DRAIN", "Prolog error : Not responding : reboot issued", "prolog"),
+        ("DOWN", "Not responding : Not responding", "outage"),
+        ("DOWN", "Node unexpectedly rebooted : Not responding", "outage"),
+        ("IDLE+DRAIN", "llmgw: not lent : Not responding : reboot issued : reboot timed out", "llmgw"),
+        ("IDLE+DRAIN", "llmgw: not lent : Low RealMemory (reported:9 < 100.00% of configured:10)", "llmgw"),
+        ("IDLE+DRAIN", "llmgw: not lent : gres/gpu count reported lower than configured (1 < 2)", "llmgw"),
+        ("DOWN+DRAIN", "llmgw: not lent : reboot issued : reboot complete", "other"),
+        ("IDLE+DRAIN", "llmgw: not lent : Low CPUs : bad fan", "other"),
+        ("IDLE+DRAIN", "Prolog error : Not responding to pings, ask Ana", "other"),
+        ("DOWN", "bad fan : Not responding", "other"),
     ],
 )
 def test_who_took_a_node_out_of_service_is_told_from_its_state_and_reason(state, reason, cause):
