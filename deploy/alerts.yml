@@ -135,6 +135,13 @@ groups:
         annotations:
           summary: Slurm cannot be set up on every machine
           description: "`llmgw ctl slurm status` has the errors."
+      - alert: LlmgwSlurmJobsUnconfined
+        expr: max by (job) (llmgw_problems{kind="slurm_unconfined"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Slurm confines no job, because some of its nodes lack cgroups
+          description: "`llmgw ctl slurm status` names them."
 
   - name: llmgw-control
     rules:

@@ -112,6 +112,8 @@ class SlurmSettings(Message):
     """When the machines switch to that key."""
     key_due: bool = False
     """A machine that has the key has left."""
+    added: list[str] = Field(default_factory=list)
+    """The nodes that the operator's last command has added. It fails if one of them cannot join."""
     auto: AutoSettings | None = None
     """None unless nodes are lent by demand."""
 
@@ -272,6 +274,10 @@ class SlurmStatus(Message):
     detail: str
     key_waits_for: dict[str, str] = Field(default_factory=dict)
     """A machine has left with the munge key. These hold up its change, each for the reason given."""
+    incompatible: dict[str, str] = Field(default_factory=dict)
+    """The nodes that cannot work with the controller, and why."""
+    unconfined_by: list[str] = Field(default_factory=list)
+    """The nodes without cgroups. While there is one, no job on any node is confined."""
     pending_jobs: int | None = None
     """None while the queue is unread."""
     pending_gpus: int | None = None

@@ -59,6 +59,8 @@ class Layout(Message):
     members: list[Member]
     pyxis: bool = False
     """Load it. Set only once every machine has it."""
+    controller_version: Token | None = None
+    """Slurm's. It is in no file."""
     append_output: bool = False
     """This and the rest are set only once every agent knows them, because all must write the same slurm.conf."""
     srun_ports: bool = False

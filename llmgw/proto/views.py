@@ -288,6 +288,7 @@ ProblemKind = Literal[
     "node_unhealthy",
     "engine_failed",
     "slurm_failed",
+    "slurm_unconfined",
     "hold_draining",
     "hold_relabelled",
     "location_clash",

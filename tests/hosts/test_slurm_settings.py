@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.hosts.test_slurm_daemons import pids, site  # noqa: F401
+from tests.hosts.test_slurm_daemons import site, starts  # noqa: F401
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.long
@@ -12,11 +12,11 @@ def test_a_job_that_already_runs_gets_the_new_notice_and_no_daemon_restarts(site
     site.lend()
     number = site.submit("trap 'date +%s >warned' TERM; while :; do date +%s >>alive; sleep 0.2; done")
     until(lambda: site.node.run("cat /tmp/alive", check=False).stdout, "the job to start")
-    before = pids(site.head, "slurmctld") + pids(site.node, "slurmd")
+    before = starts(site.head, "slurmctld") + starts(site.node, "slurmd")
     layout = site.orders(site.head).layout.model_copy(update={"kill_wait": 4, "srun_ports": True})
     for host in site.names:
         assert site.call(host, "converge", layout=layout)["error"] is None
-    assert pids(site.head, "slurmctld") + pids(site.node, "slurmd") == before
+    assert starts(site.head, "slurmctld") + starts(site.node, "slurmd") == before
     assert "JobState=RUNNING" in site.job(number)
 
     port = site.head.run("srun --immediate=30 printenv SLURM_SRUN_COMM_PORT").stdout

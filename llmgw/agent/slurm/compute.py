@@ -13,7 +13,7 @@ from llmgw.agent.slurm import gate, units
 from llmgw.host import systemd
 from llmgw.host.programs import attempt, run
 from llmgw.proto.slurm_node import Hardware, Layout, Member
-from llmgw.slurm import conf
+from llmgw.slurm import conf, versions
 from llmgw.util.errors import Refused, Unavailable
 
 PROGRAM = Path("/usr/sbin/slurmd")
@@ -86,6 +86,9 @@ def is_off() -> bool:
 
 def _wait_for_controller(layout: Layout) -> None:
     """Until it has this machine's slurm.conf. A slurmd started sooner would fetch the old one."""
+    own = hardware()
+    if own and (why := versions.mismatch(own.version, layout.controller_version or "")):
+        raise Refused(why)
     deadline = time.monotonic() + _CONTROLLER_SECONDS
     while not re.search(r"^HASH_VAL\s*= Match", attempt("scontrol", "show", "config").stdout, re.MULTILINE):
         if time.monotonic() > deadline:

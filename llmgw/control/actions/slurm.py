@@ -5,6 +5,7 @@ from sqlalchemy import Connection
 from llmgw.control.actions.invocation import Invocation, implements, writes
 from llmgw.control.jobs import observed_state
 from llmgw.control.slurm import cluster, handover, lending, schedules
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.actions import slurm as declared
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.slurm import DeleteSchedule, SetSchedule
@@ -37,9 +38,22 @@ def _configured(call: Invocation, started: Started) -> Answer[Started]:
     return _started(call, started, "change Slurm's settings", "Changing Slurm's settings")
 
 
+def _with_mismatches(db: Connection, answer: Answer[Started]) -> Answer[Started]:
+    """Only a machine that has had Slurm before has said which. It may have been upgraded since."""
+    snapshot = ClusterSnapshot.read(db)
+    added = set(snapshot.settings.added)
+    warnings = [
+        f"By its last report, {id} cannot run jobs: {why}"
+        for id, why in snapshot.incompatible.items()
+        if id in added
+    ]
+    return answer.model_copy(update={"warnings": warnings})
+
+
 @writes(declared.ENABLE)
 def enable(db: Connection, call: Invocation, request: EnableRequest) -> Answer[Started]:
-    return _started(call, cluster.enable(db, call.author, request), "enable Slurm", "Enabling Slurm")
+    started = cluster.enable(db, call.author, request)
+    return _with_mismatches(db, _started(call, started, "enable Slurm", "Enabling Slurm"))
 
 
 @writes(declared.DISABLE)
@@ -49,7 +63,7 @@ def disable(db: Connection, call: Invocation, _: Body) -> Answer[Started]:
 
 @writes(declared.CHANGE_NODES)
 def change_nodes(db: Connection, call: Invocation, request: MembersRequest) -> Answer[Started]:
-    return _configured(call, cluster.change_members(db, call.author, request))
+    return _with_mismatches(db, _configured(call, cluster.change_members(db, call.author, request)))
 
 
 @writes(declared.SET_SHARED_PATH)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.serving import outages
 from llmgw.control.attention.snapshot import Snapshot
+from llmgw.control.slurm.snapshot import describe_unconfined
 from llmgw.proto.maintenance import HOLD
 from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.views import NodeView
@@ -97,4 +98,14 @@ def slurm(seen: Snapshot) -> Iterator[Problem]:
             title="Slurm failed",
             detail=next(iter(errors.values())),
             advice="see `llmgw ctl slurm status`",
+        )
+    if ids := seen.slurm_unconfined_by:
+        yield Problem(
+            kind="slurm_unconfined",
+            severity="warning",
+            about="slurm",
+            names=ids,
+            title="no cgroups",
+            detail=describe_unconfined(ids),
+            advice=f"`llmgw ctl slurm nodes remove {' '.join(ids[:5])}`, and the other nodes confine their jobs",
         )

@@ -69,6 +69,7 @@ class Snapshot:
     outdated_gateways: list[OutdatedGateway]
     recent_traffic: ModelTraffic
     slurm_errors: dict[str, str]
+    slurm_unconfined_by: list[str]
     operations: list[OperationView]
     restore: RestoreView
     temporal_is_away: bool
@@ -98,6 +99,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         outdated_gateways=gateways.outdated(db, now),
         recent_traffic=ModelTraffic().plus(*traffic.series(db, None, now - RECENT, points=5)),
         slurm_errors=slurm_status.errors(db),
+        slurm_unconfined_by=slurm_status.spoil_confinement(db),
         operations=operations.listing(db, but=_TOLD_ELSEWHERE),
         restore=waiting.view(db),
         temporal_is_away=cluster.temporal_is_away(),

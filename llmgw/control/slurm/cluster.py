@@ -54,6 +54,7 @@ def enable(db: Connection, author: str, request: EnableRequest) -> Started:
     _add(db, author, request.nodes, request.names)
     if request.all_nodes or earlier.all_nodes:
         _enrol(db, [nodes.require(db, id) for id in slurm.other_node_ids(db)])
+    slurm.configure(db, author, added=request.nodes or slurm.member_ids(db))
     what = "the existing Slurm" if request.existing else "Slurm"
     what = f"enabled {what}, with the controller on {request.controller}"
     events.record(db, author, what, node=request.controller, nodes=slurm.member_ids(db))
@@ -130,6 +131,8 @@ def follow_report(db: Connection, node: str, report: SlurmReport | None, *, firs
     lines.remember(db, node)
     slurm.save_report(db, node, report)
     munge_key.follow_report(db, node, report)
+    if report.hardware != earlier.hardware and node == slurm.settings(db).controller:
+        lines.follow_controller(db, first=earlier.hardware is None)
     if first or report.model_copy(update={"tenancy": earlier.tenancy}) != earlier:
         operations.request(db, SLURM_CLUSTER)
     if report.tenancy:
@@ -176,6 +179,7 @@ def change_members(db: Connection, author: str, request: MembersRequest) -> Star
         if jobs := _jobs_on(db, member):
             raise Refused(jobs)
         leave(db, author, member)
+    slurm.configure(db, author, added=request.add)
     changes = [*(f"+{id}" for id in request.add), *(f"-{id}" for id in request.remove)]
     events.record(
         db, author, f"changed Slurm's nodes: {' '.join(changes)}", nodes=[*request.add, *request.remove]

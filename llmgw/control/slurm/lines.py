@@ -9,11 +9,14 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from llmgw.proto.calls import SLURM_CLUSTER
+from llmgw.proto.slurm import handover_ref
 from llmgw.proto.slurm_node import Gres, SlurmReport
 from llmgw.proto.slurm_node import Member as Line
-from llmgw.slurm import conf
+from llmgw.slurm import conf, versions
 from llmgw.store import nodes, operations, slurm
 from llmgw.store.slurm import Member
+
+NO_CGROUPS = "Slurm's cgroup plugins do not work there, and with it Slurm would confine no job on any node"
 
 
 def reported(node: nodes.Node | None, report: SlurmReport | None) -> Line | None:
@@ -57,9 +60,33 @@ def _lacks_cgroups(db: Connection, id: str) -> bool:
     return ends_confinement(member, line, slurm.members(db))
 
 
+def mismatch(report: SlurmReport | None, controllers: SlurmReport | None) -> str | None:
+    if report and report.hardware and controllers and controllers.hardware:
+        return versions.mismatch(report.hardware.version, controllers.hardware.version)
+    return None
+
+
+def _mismatch(db: Connection, id: str) -> str | None:
+    return mismatch(slurm.report(db, id), slurm.report(db, slurm.settings(db).controller or ""))
+
+
+def is_in_files(member: Member) -> bool:
+    """It then stays there whatever its Slurm becomes, because Slurm fails the jobs that name a node that is gone."""
+    return member.line is not None or member.posture is not None
+
+
+def follow_controller(db: Connection, *, first: bool) -> None:
+    """Call it when the controller has another Slurm. Before its `first` report there were no files."""
+    for member in slurm.members(db).values():
+        if first and member.posture is None and _mismatch(db, member.node):
+            slurm.save(db, member, line=None)
+        else:
+            operations.request(db, handover_ref(member.node))
+
+
 def _reported(db: Connection, id: str) -> Line | None:
     """None also for a line that Slurm must not be given."""
-    if slurm.settings(db).existing or _lacks_cgroups(db, id):
+    if slurm.settings(db).existing or _mismatch(db, id) or _lacks_cgroups(db, id):
         return None
     return reported(nodes.get(db, id), slurm.report(db, id))
 
@@ -105,8 +132,10 @@ def why_unfit(db: Connection, id: str) -> str | None:
     node = nodes.get(db, id)
     if node is None or slurm.settings(db).existing:
         return None
+    if why := _mismatch(db, id):
+        return why
     if _lacks_cgroups(db, id):
-        return "Slurm's cgroup plugins do not work there, and with it Slurm would confine no job on any node"
+        return NO_CGROUPS
     # Slurm numbers a job's GPUs by their place in gres.conf, so it would point jobs at one that is left out.
     has_devices = any(gpu.minor is not None for gpu in node.machine.gpus)
     for gpu in node.machine.gpus:

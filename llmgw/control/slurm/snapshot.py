@@ -18,6 +18,7 @@ from llmgw.proto.slurm_node import (
     SlurmReport,
     UnixUser,
 )
+from llmgw.proto.slurm_node import Member as Line
 from llmgw.slurm import versions
 from llmgw.store import accounts, nodes, slurm
 from llmgw.util.readable import few
@@ -87,6 +88,7 @@ class ClusterSnapshot:
             for id, member in self.members.items()
             if (line := lines.in_force(member, self.nodes.get(id), self.reports.get(id)))
             and not lines.ends_confinement(member, line, self.members)
+            and (id not in self.incompatible or lines.is_in_files(member))
         ]
         layout = Layout(
             cluster=settings.cluster,
@@ -95,17 +97,19 @@ class ClusterSnapshot:
             controller_address=address,
             members=members,
             pyxis=settings.pyxis_loaded,
+            controller_version=report.hardware.version,
         )
         if any(map(self._has_old_agent, self.machines)):
             return layout
         # A requeue's SIGTERM is a job's notice.
         kill_wait = min(math.ceil(settings.auto.notice), LONGEST_KILL_WAIT) if settings.auto else None
+        usable = [version for id, version in self.versions.items() if id not in self.mismatches]
         return layout.model_copy(
             update={
                 "append_output": True,
                 "srun_ports": True,
                 "kill_wait": kill_wait,
-                "signal_children": all(versions.at_least(each, (23, 11)) for each in self.versions.values()),
+                "signal_children": all(versions.at_least(each, (23, 11)) for each in usable),
             }
         )
 
@@ -114,6 +118,26 @@ class ClusterSnapshot:
         """Slurm's, on each machine that has said."""
         reports = {id: self.reports[id] for id in self.machines if id in self.reports}
         return {id: report.hardware.version for id, report in reports.items() if report.hardware}
+
+    @cached_property
+    def mismatches(self) -> dict[str, str]:
+        """The machines whose Slurm cannot talk to the controller's, and why."""
+        controllers = None if self.settings.existing else self.reports.get(self.settings.controller or "")
+        return {id: why for id in self.machines if (why := lines.mismatch(self.reports.get(id), controllers))}
+
+    @cached_property
+    def incompatible(self) -> dict[str, str]:
+        """Those of them that were to run jobs."""
+        return {id: why for id, why in self.mismatches.items() if id in self.members}
+
+    @cached_property
+    def in_files(self) -> dict[str, Line]:
+        members = self._layout.members if self._layout and not self.settings.existing else []
+        return {line.name: line for line in members}
+
+    @property
+    def unconfined_by(self) -> list[str]:
+        return [id for id, line in self.in_files.items() if not line.hardware.cgroups]
 
     def _has_old_agent(self, id: str) -> bool:
         report = self.reports.get(id)
@@ -164,8 +188,8 @@ class ClusterSnapshot:
     def queue_reader(self) -> str | None:
         """The controller if it is one of the machines, and otherwise the first of them that can."""
         for id in sorted(self.machines, key=lambda id: id != self.settings.controller):
-            heard = id in self.nodes and self.nodes[id].presence == "here"
-            if heard and id in self.reports and self.reports[id].key_number is not None:
+            able = id in self.nodes and self.nodes[id].presence == "here" and id not in self.mismatches
+            if able and id in self.reports and self.reports[id].key_number is not None:
                 return id
         return None
 
@@ -216,6 +240,15 @@ class ClusterSnapshot:
                 if id not in self.reports or self.reports[id].applied != digest:
                     found[id] = digest
         return found
+
+    @cached_property
+    def _waited_for(self) -> list[str]:
+        """Those of `behind` but for the incompatible ones that have tried, and that only an operator can mend."""
+        return [
+            id
+            for id, digest in self.behind.items()
+            if id not in self.incompatible or self.reports[id].tried != digest
+        ]
 
     @property
     def due(self) -> dict[str, str]:
@@ -290,7 +323,7 @@ class ClusterSnapshot:
     @property
     def errors(self) -> list[str]:
         """Only those of the setups that are in force."""
-        failed = [(id, self.reports[id]) for id in self.behind if id in self.reports]
+        failed = [(id, self.reports[id]) for id in self._waited_for if id in self.reports]
         found = [
             f"{id}: {report.error}"
             for id, report in failed
@@ -308,15 +341,22 @@ class ClusterSnapshot:
     def busy(self) -> bool:
         if self.settings.disabling or self.key_can_change or self.can_load_pyxis:
             return True
-        return bool(self.behind or self.needs_files or self.leaving)
+        return bool(self._waited_for or self.needs_files or self.leaving)
 
     def describe(self) -> str:
         if self.leaving:
             return f"taking back {few(self.leaving, 5)}"
+        parts = [self._progress()]
+        parts += [f"{id} cannot run jobs: {why}" for id, why in list(self.incompatible.items())[:5]]
+        if self.unconfined_by:
+            parts.append(describe_unconfined(self.unconfined_by))
+        return "\n".join(parts)
+
+    def _progress(self) -> str:
         if self.busy:
             doing = "setting up" if self.settings.controller and not self.settings.disabling else "removing"
             return "\n".join(
-                [f"{doing} Slurm on {few(list(self.behind), 5) or 'its machines'}", *self.errors[:10]]
+                [f"{doing} Slurm on {few(self._waited_for, 5) or 'its machines'}", *self.errors[:10]]
             )
         if self.settings.controller is None:
             return "Slurm is off"
@@ -332,6 +372,13 @@ class ClusterSnapshot:
             waiting += f"\na machine has left with the munge key, whose change waits for {id}: {why}"
         size = "1 node" if len(self.members) == 1 else f"{len(self.members)} nodes"
         return f"Slurm is on, with {size}{waiting}"
+
+
+def describe_unconfined(ids: list[str]) -> str:
+    return (
+        "jobs are unconfined on every node, and can use each other's GPUs and memory, "
+        f"because Slurm's cgroup plugins do not work on {few(ids, 5)}"
+    )
 
 
 def _digest(text: str) -> str:

@@ -5,7 +5,7 @@ from typing import Literal
 from sqlalchemy import Connection
 
 from llmgw.control.jobs import observed_state
-from llmgw.control.slurm import handover_status
+from llmgw.control.slurm import handover_status, lines
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import MachineStatus, NodeStatus, Phase, SlurmStatus
 from llmgw.proto.slurm_node import SlurmReport
@@ -15,7 +15,14 @@ from llmgw.store import replicas, slurm
 
 def _machine(snapshot: ClusterSnapshot, id: str, detail: str) -> MachineStatus:
     report = snapshot.reports.get(id) or SlurmReport()
-    return MachineStatus.model_validate(report.model_dump() | {"node": id, "detail": detail})
+    error, notes = snapshot.incompatible.get(id, report.error), list(report.notes)
+    if id in snapshot.mismatches and id not in snapshot.members:
+        notes.append(f"Slurm's commands fail there: {snapshot.mismatches[id]}")
+    lacks_cgroups = id in snapshot.members and report.hardware and not report.hardware.cgroups
+    if lacks_cgroups and snapshot.in_files and not snapshot.unconfined_by and not error:
+        notes.append(f"it cannot be lent: {lines.NO_CGROUPS}")
+    own = {"node": id, "detail": detail, "error": error, "notes": notes}
+    return MachineStatus.model_validate(report.model_dump() | own)
 
 
 def phase_of(snapshot: ClusterSnapshot, member: slurm.Member) -> Phase | Literal["unknown"]:
@@ -55,6 +62,8 @@ def status(db: Connection) -> SlurmStatus:
         containers="off" if not settings.containers else "ready" if ready else "installing",
         detail=snapshot.describe(),
         key_waits_for=snapshot.key_waits_for,
+        incompatible=snapshot.incompatible,
+        unconfined_by=snapshot.unconfined_by,
         nodes=[_node(db, snapshot, member) for member in snapshot.members.values()],
         machines=[
             _machine(snapshot, id, "controller" if id == settings.controller else "file server")
@@ -65,11 +74,22 @@ def status(db: Connection) -> SlurmStatus:
 
 def errors(db: Connection) -> dict[str, str]:
     """What needs attention, by machine."""
-    found = {id: report.error for id, report in slurm.reports(db).items() if report.error}
-    if slurm.settings(db).key_due:
+    settings, reports = slurm.settings(db), slurm.reports(db)
+    found = {id: report.error for id, report in reports.items() if report.error}
+    for id in () if settings.existing else slurm.member_ids(db):
+        if why := lines.mismatch(reports.get(id), reports.get(settings.controller or "")):
+            found[id] = f"{id} cannot run jobs: {why}"
+    if settings.key_due:
         for id, why in ClusterSnapshot.read(db).key_waits_for.items():
             found[id] = f"a machine has left with the munge key, whose change waits for {id}: {why}"
     return found
+
+
+def spoil_confinement(db: Connection) -> list[str]:
+    """The nodes for whose sake jobs are unconfined on others, which could confine them."""
+    members = {} if slurm.settings(db).existing else slurm.members(db)
+    able = {id: member.line.hardware.cgroups for id, member in members.items() if member.line}
+    return [id for id in able if not able[id]] if any(able.values()) else []
 
 
 def of_cluster(db: Connection) -> tuple[OperationState, str]:
@@ -80,7 +100,13 @@ def of_cluster(db: Connection) -> tuple[OperationState, str]:
             "failed",
             f"{snapshot.describe()}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",
         )
-    return "running" if snapshot.busy else "done", snapshot.describe()
+    if snapshot.busy:
+        return "running", snapshot.describe()
+    left_out = [id for id in snapshot.settings.added if id in snapshot.incompatible]
+    if left_out:
+        remove = f"`llmgw ctl slurm nodes remove {' '.join(left_out[:5])}`"
+        return "failed", f"{snapshot.describe()}\nThe other nodes work. To do without, run {remove}."
+    return "done", snapshot.describe()
 
 
 def of_handover(db: Connection, id: str) -> tuple[OperationState, str]:
