@@ -23,6 +23,7 @@ from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.proto.onboarding import INSTALL_ROOT
 from llmgw.proto.reports import Gpu, ShardReport
 from llmgw.proto.slurm_node import SlurmReport
+from llmgw.proto.slurm_queue import Queue
 from llmgw.proto.weights import ServedWeights
 from llmgw.security.credentials import Credentials
 from llmgw.util.errors import LlmgwError
@@ -54,6 +55,8 @@ class AgentContext:
         self.upgradable = bool(bundle and self.setup)
         self.inventory = Inventory(config, self._engine_pids)
         self.slurm: SlurmReport | None = None
+        self.slurm_queue: Queue | None = None
+        self.slurm_requeues: int | None = None
         self.changed = asyncio.Event()
         """Set to have the next report sent at once."""
 

@@ -70,6 +70,8 @@ def observe(context: AgentContext) -> NodeReport:
             "engines": installed | inventory.supplied,
             "shards": shards,
             "slurm": context.slurm,
+            "slurm_queue": context.slurm_queue,
+            "slurm_requeues": context.slurm_requeues,
         }
     )
 

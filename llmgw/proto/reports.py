@@ -8,6 +8,7 @@ from llmgw.proto.base import Message
 from llmgw.proto.names import EngineName, FabricName, Host, ReplicaId, engine_named
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm_node import SlurmReport
+from llmgw.proto.slurm_queue import Count, Queue
 
 REPORT_EVERY = 2.0
 FEATURES = ("adapters", "confirm_empty", "data-parallel size", "env", "projector", "uninstall")
@@ -168,6 +169,10 @@ class NodeReport(Message):
     load: Load | None = None
     health: Health | None = None
     slurm: SlurmReport | None = None
+    slurm_queue: Queue | None = None
+    """From the machine that reads it, with Slurm's names for the nodes."""
+    slurm_requeues: Count | None = None
+    """How many jobs this node has requeued since it was installed."""
     engines: Annotated[dict[EngineName, InstalledEngine], KnownEngines] | None = None
     shards: Annotated[dict[ReplicaId, ShardReport], Field(max_length=1024)] | None = None
 

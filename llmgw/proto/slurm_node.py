@@ -149,6 +149,8 @@ class DesiredSetup(Message):
     containers: ContainerFiles | None = None
     reads_queue: bool = False
     """It is the one machine that reports Slurm's queue."""
+    own_nodes: list[NodeId] | None = None
+    """For that machine in a site's Slurm: which of the nodes there are llmgw's. None means all."""
 
 
 class DesiredState(Message):

@@ -68,6 +68,8 @@ class Request:
             return False
         if (job.exclusive and free.busy) or free.free_gpus(job.gpu_type) < self._least_gpus:
             return False
+        if node.foreign and job.passed_over and self.most_nodes == 1:
+            return False
         if free.name in self._excluded or (self._among is not None and free.name not in self._among):
             return False
         if job.partitions and not any(name in node.partitions for name in job.partitions):

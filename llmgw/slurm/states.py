@@ -77,6 +77,11 @@ class Job:
     reason: str = ""
 
     @property
+    def whole(self) -> str:
+        """Slurm requeues a heterogeneous job only as a whole, and calls 12+1 an invalid id."""
+        return self.name.partition("+")[0]
+
+    @property
     def held_by_failed_launch(self) -> bool:
         return self.state == "PENDING" and self.reason.replace("_", " ") == "launch failed requeued held"
 

@@ -16,6 +16,7 @@ from llmgw.proto.events import SYSTEM
 from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
 from llmgw.proto.names import ENGINES
 from llmgw.proto.slurm import handover_ref, schedule_ref
+from llmgw.proto.slurm_auto import AUTO
 from llmgw.proto.staging import stage_ref
 from llmgw.store import generations
 from llmgw.store.tables import claims, replicas, shards, slurm_members
@@ -56,6 +57,7 @@ class Changed(Enum):
     ACCOUNTS = auto()
     CONTAINERS = auto()
     LOST_FILES = auto()
+    SLURM_QUEUE = auto()
 
 
 class _Start(NamedTuple):
@@ -91,6 +93,10 @@ def _planner(_: Connection, __: str) -> list[_Start]:
 
 def _slurm_cluster(_: Connection, __: str) -> list[Ref]:
     return [SLURM_CLUSTER]
+
+
+def _slurm_auto(_: Connection, __: str) -> list[Ref]:
+    return [AUTO]
 
 
 def _its(ref_of: Callable[[str], Ref]) -> Audience:
@@ -151,6 +157,7 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.SLURM_REPORT: (_handover, _claimants_of_a_member),
     Changed.SLURM_ACCESS: (_claimants,),
     Changed.SLURM_LEFT: (_handover,),
+    Changed.SLURM_QUEUE: (_slurm_auto,),
     # A replica that is already stopping must learn of a deadline.
     Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node),
     Changed.DRAIN_ENDED: (_owners_hold,),

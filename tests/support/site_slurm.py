@@ -19,7 +19,7 @@ AuthInfo=cred_expire=5
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters={resources}
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,bf_interval=1
 {settings}
@@ -28,14 +28,19 @@ PartitionName=batch Nodes=ALL Default=YES DefaultTime=10 State=UP
 """
 
 
-def set_up(controller, nodes, settings=""):
-    """`nodes` maps names in Slurm to hosts, of four CPUs each. Returns once all take jobs."""
+def set_up(controller, nodes, settings="", hardware=None, resources="CR_CPU"):
+    """`nodes` maps names in Slurm to hosts, of four CPUs and `hardware[name]` each. Returns once all take jobs."""
     lines = [
-        f"NodeName={name} NodeHostname={host.hostname} NodeAddr={host.address} CPUs=4"
+        f"NodeName={name} NodeHostname={host.hostname} NodeAddr={host.address} CPUs=4 "
+        + (hardware or {}).get(name, "")
         for name, host in nodes.items()
     ]
     conf = CONF.format(
-        controller=controller, spool=SPOOL.format(name="%n"), settings=settings, nodes="\n".join(lines)
+        controller=controller,
+        spool=SPOOL.format(name="%n"),
+        settings=settings,
+        resources=resources,
+        nodes="\n".join(lines),
     )
     key = os.urandom(32).hex()
 

@@ -12,6 +12,7 @@ from temporalio import activity
 
 from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
+from llmgw.agent.slurm.requeues import Requeues
 from llmgw.clients.channel import dial_blocking
 from llmgw.proto import agent_api
 from llmgw.proto import slurm_calls as calls
@@ -87,9 +88,11 @@ class Slurm:
         # One at a time, or a slow look could put an older report over a newer one.
         async with self._looking:
             report = _sendable(await off_loop(self._machine().observe))
-            if report != self._context.slurm:
-                self._context.slurm = report
-                self._context.changed.set()
+            context, queue = self._context, self._machine().queue_reader.latest()
+            requeues = await off_loop(Requeues(context.config.data_dir).total)
+            if (report, queue, requeues) != (context.slurm, context.slurm_queue, context.slurm_requeues):
+                context.slurm, context.slurm_queue, context.slurm_requeues = report, queue, requeues
+                context.changed.set()
 
     async def first_look(self) -> None:
         """Before the first report, which must say whether Slurm has the node."""
@@ -103,6 +106,7 @@ class Slurm:
         await first_of(
             self._repeat(lambda: off_loop(self._machine().keep)),
             self._repeat(lambda: off_loop(self._machine().keep_access)),
+            self._repeat(lambda: off_loop(self._machine().queue_reader.keep)),
             self._repeat(self._look),
         )
 

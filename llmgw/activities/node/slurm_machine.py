@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from llmgw.agent.context import AgentContext
 from llmgw.agent.slurm import containers, daemons, munge, shared, users
 from llmgw.agent.slurm.access import Access
+from llmgw.agent.slurm.queue_reader import QueueReader
 from llmgw.agent.slurm.reconciler import Reconciler
 from llmgw.host.gpu_memory import SLACK
 from llmgw.host.nvidia import Fault, Smi
@@ -52,6 +53,7 @@ class SlurmMachine:
             self._kept = _Kept()
         self._seen, self._seen_at = self._kept.report, -DRIFT_EVERY
         self._reconciler = Reconciler(context.config.data_dir, lambda: self._kept.orders, self._clear_out)
+        self.queue_reader = QueueReader(lambda: self._kept.orders)
         self._access = Access(context.config.data_dir, lambda: self._kept.orders)
 
     def _keep(self, setup: DesiredSetup | None, **report: object) -> None:

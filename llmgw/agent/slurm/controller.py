@@ -1,84 +1,50 @@
 """What one node asks of Slurm's controller, and tells it, about itself."""
 
-import os
 import socket
-import subprocess
 import time
-from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal
 
+from llmgw.agent.slurm.commands import Commands, parsed
 from llmgw.agent.slurm.output import Run
-from llmgw.slurm import states
+from llmgw.slurm import listings, states
 from llmgw.slurm.states import Job, Node
-from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.errors import Refused
 
-T = TypeVar("T")
-
-SILENT = "Slurm's controller does not answer; look at slurmctld and munge there, and at munge here"
-_NO_CONTACT = ("Unable to contact", "timed out", "Zero Bytes", "onfiguration source", "uthentication", "unge")
 _CANNOT_BE_REQUEUED = ("Only batch jobs", "presently disabled")
 _GONE = ("Invalid job id", "already finished", "already complet", "pending execution")
 
 
 class Controller:
-    """Asks Slurm's controller about this one node, through `scontrol`, `squeue` and `scancel`.
-
-    Raises `Unavailable` when there is no answer within `patience` seconds, and `Refused` for a no.
-    """
+    """Asks Slurm's controller about this one node, and raises as `Commands` does."""
 
     def __init__(self, name: str, address: str | None, patience: float) -> None:
         self._name = name
-        self._patience = patience
-        # Nothing else is inherited: variables such as SQUEUE_USERS would hide jobs.
-        kept = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER")
-        self._env = {key: os.environ[key] for key in kept if key in os.environ} | {"TZ": "UTC0"}
-        if address:
-            # Used where slurmd, being off, has left no copy of the configuration.
-            self._env["SLURM_CONF_SERVER"] = f"[{address}]" if ":" in address else address
-
-    def _run(self, *command: str, ignoring: Iterable[str] = ()) -> str:
-        try:
-            done = subprocess.run(
-                command,
-                env=self._env,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=self._patience,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            raise Unavailable(SILENT) from None
-        except OSError as error:
-            raise Unavailable(
-                f"cannot run {command[0]} ({error.strerror}); Slurm's commands must be on the agent's PATH"
-            ) from None
-        if not done.returncode:
-            return done.stdout
-        said = " ".join(f"{done.stdout} {done.stderr}".split())
-        if any(words in said for words in ignoring):
-            return ""
-        if any(words in said for words in _NO_CONTACT):
-            raise Unavailable(SILENT)
-        raise Refused(f"`{' '.join(command)}` failed: {said[-500:]}")
+        self._run = Commands(address, patience).run
 
     def node(self) -> Node | None:
         """None when the controller has no node of this name."""
         text = self._run(
             "scontrol", "--all", "show", "node", self._name, ignoring=[f"{self._name} not found"]
         )
-        return _parsed(states.parse_node, text) if text else None
+        return parsed(states.parse_node, text) if text else None
+
+    @cached_property
+    def _config(self) -> str:
+        return self._run("scontrol", "show", "config")
+
+    def kill_wait(self) -> int:
+        return parsed(listings.config, self._config).kill_wait
 
     def spool(self) -> Path:
         hostname = socket.gethostname().partition(".")[0]
-        text = self._run("scontrol", "show", "config")
-        return Path(_parsed(lambda config: states.parse_spool(config, self._name, hostname), text))
+        return Path(parsed(lambda config: states.parse_spool(config, self._name, hostname), self._config))
 
     def _queue(self, *filters: str) -> list[Job]:
         command = ("squeue", "--all", "--noheader", f"--format={states.JOB_FORMAT}", *filters)
-        return _parsed(states.parse_jobs, self._run(*command, ignoring=_GONE))
+        return parsed(states.parse_jobs, self._run(*command, ignoring=_GONE))
 
     def jobs(self) -> list[Job]:
         return self._queue(f"--nodelist={self._name}")
@@ -93,10 +59,9 @@ class Controller:
 
     def suspend_time(self) -> int | None:
         """The seconds after which power saving may switch off an idle node, if the site uses it."""
-        config = self._run("scontrol", "show", "config")
-        if not states.saves_power(config):
+        if not states.saves_power(self._config):
             return None
-        return states.suspend_time(config, self._run("scontrol", "--all", "show", "partition"))
+        return states.suspend_time(self._config, self._run("scontrol", "--all", "show", "partition"))
 
     def restart_idle_time(self, node: Node) -> None:
         """Slurm counts it from the last job or resume. A node that is out of service is put back as it was."""
@@ -119,7 +84,7 @@ class Controller:
             self._run("scontrol", "delete", f"ReservationName={name}")
 
     def appends_output(self) -> bool:
-        return states.appends_output(self._run("scontrol", "show", "config"))
+        return states.appends_output(self._config)
 
     def run_of(self, job: Job) -> Run | None:
         """None for a job that a requeue would not start again."""
@@ -130,17 +95,24 @@ class Controller:
             if len(row) == 6 and row[0] == str(job.number) and "0" not in row[1:3]:
                 shown = self._run("scontrol", "--all", "show", "job", job.name, ignoring=_GONE)
                 files = frozenset(map(Path, states.output_files(shown)))
-                return Run(job.number, _parsed(int, row[3]), _parsed(int, row[4]), row[5], files)
+                return Run(job.number, parsed(int, row[3]), parsed(int, row[4]), row[5], files)
         return None
 
-    def evict(self, job: Job) -> None:
+    def requeue(self, job: Job) -> Literal["requeued", "impossible", "gone"]:
+        """Slurm sends the job SIGTERM, and SIGKILL after `KillWait`. An earlier signal would end it for good."""
         try:
             # Without `Incomplete`, a job that has ended since it was listed would run a second time.
-            self._run("scontrol", "requeue", "Incomplete", job.name, ignoring=_GONE)
+            self._run("scontrol", "requeue", "Incomplete", job.whole)
         except Refused as error:
-            if not any(words in str(error) for words in _CANNOT_BE_REQUEUED):
-                raise
-            self._run("scancel", job.name, ignoring=_GONE)
+            if any(words in str(error) for words in _GONE):
+                return "gone"
+            if any(words in str(error) for words in _CANNOT_BE_REQUEUED):
+                return "impossible"
+            raise
+        return "requeued"
+
+    def cancel(self, job: Job) -> None:
+        self._run("scancel", job.whole, ignoring=_GONE)
 
     def release(self, number: int) -> None:
         """Slurm holds a job whose prolog has failed, unless `nohold_on_prolog_fail` is set."""
@@ -163,10 +135,3 @@ class Controller:
             *("scontrol", "create", "reservation", f"ReservationName={name}", f"Nodes={self._name}"),
             *(f"StartTime={begins}", "Duration=UNLIMITED", "Users=root", "Flags=IGNORE_JOBS,OVERLAP"),
         )
-
-
-def _parsed(parse: Callable[[str], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError:
-        raise Unavailable(f"llmgw cannot read this answer of Slurm's: {text[:200]!r}") from None

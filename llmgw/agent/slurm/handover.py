@@ -8,14 +8,16 @@ the reclaim waits for it.
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmgw.agent.ledger import Lease, Ledger
 from llmgw.agent.slurm import gate, output, steps, switch
 from llmgw.agent.slurm.controller import Controller
+from llmgw.agent.slurm.requeues import Requeues
 from llmgw.slurm.states import Job, Node
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
+from llmgw.util.readable import few
 
 TURNED_AWAY_FOR = 15.0
 """Seconds in which Slurm has drained the node and held the job, after the gate has turned one away."""
@@ -53,12 +55,20 @@ class Round:
     name: str
     existing: bool
     spool: Path | None
+    kill_wait: float
     lease: Lease
     controller: Controller
     list_jobs: Callable[[Node], list[Job]]
     gpu_memory_free: Callable[[], str | None]
     node: Node | None = None
     jobs: int | None = None
+    left_to_end: list[str] = field(default_factory=list)
+    """The jobs that Slurm would not requeue."""
+
+    @property
+    def _cancels(self) -> bool:
+        """A job that has slipped onto a node of llmgw's cannot stay beside its engines."""
+        return self.lease.posture.cancels or self.lease.cleared
 
     @property
     def _ledger(self) -> Ledger:
@@ -94,6 +104,7 @@ class Round:
             outcome = self._empty(listed)
             if desired.want == "ours" and (refusal := _refusal(lambda: reserve(None))):
                 outcome = Outcome(outcome.holds, outcome.waiting or refusal)
+        steps.wake(self.working() or [])
         self._release_turned_away()
         return outcome
 
@@ -183,13 +194,27 @@ class Round:
         jobs = [job for job in listed if job.state != "COMPLETING" and job.number not in done]
         if jobs and not self.controller.appends_output():
             output.keep([run for job in jobs if (run := self.controller.run_of(job))], here)
+        requeues, self.left_to_end = Requeues(self.data_dir), []
+        for job in listed:
+            # Another of its nodes has requeued it.
+            if job.state == "COMPLETING" and job.number not in done | requeues.saving().keys():
+                requeues.note(job.number, self.kill_wait, requeued=False)
         for job in jobs:
-            self.controller.evict(job)
+            result = self.controller.requeue(job)
+            if result == "impossible" and not self._cancels:
+                self.left_to_end.append(job.name)
+                continue
+            if result == "impossible":
+                self.controller.cancel(job)
+            requeues.note(job.number, self.controller.kill_wait(), requeued=result == "requeued")
 
     def _running(self) -> str:
         if self.jobs is None:
             return "slurmstepd runs, and Slurm's spool directory cannot be read to tell for which job"
-        return f"{_count(self.jobs, 'job')} still running"
+        running = f"{_count(self.jobs, 'job')} still running"
+        if self.left_to_end:
+            return f"{running}; left to end, since Slurm cannot requeue it: job {few(self.left_to_end)}"
+        return running
 
     def _take(self, note: str) -> Outcome:
         if self.lease.has_node and (held := self.gpu_memory_free()):
@@ -219,17 +244,22 @@ class Round:
         ours = desired.want == "ours" and not lease.has_node and here == [] and not is_off
         if ours and (lease.cleared or not self.existing or self.never_started()):
             return Outcome(True, str(error))
-        ending = desired.requeue or lease.cleared
+        if here != [] and desired.requeue and not self._cancels:
+            left = "left to end, since only the controller can requeue a job"
+            return Outcome(False, f"{self._running()}, and {error}; {left}")
+        # slurmd must stay on to kill a job that is saving its state, when its time is up.
+        saving = any(step.job in Requeues(self.data_dir).saving() for step in here or [])
+        ending = (desired.requeue or lease.cleared) and not saving
         if not (given_up or is_off) or (here != [] and not ending):
             return Outcome(False, f"{self._running()}, and {error}" if here != [] else str(error))
         if not (is_off and lease.cleared) or switch.slurmd_runs():
             switch.off(self.data_dir)
         self._ledger.shut_gate(desired)
         # With slurmd gone no step can start, so this look is final.
-        if ending and (here := self.working()):
+        if ending and self._cancels and (here := self.working()):
             if self.existing:
                 output.keep(output.runs_here(here), here)
-            steps.end(here)
+            steps.end(here, self.kill_wait)
         here = self.working()
         self.jobs = None if here is None else len({step.job for step in here})
         if self.jobs != 0:

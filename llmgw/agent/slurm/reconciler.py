@@ -27,9 +27,10 @@ GIVE_UP_AFTER = 5.0
 """Seconds without the controller, after which a take-back goes on without it."""
 SILENT_AFTER = 15.0
 """Seconds for which Slurm must call a node unresponsive. It does so for a moment after each resume."""
+DEFAULT_KILL_WAIT = 30.0
 IDLE_PACE = (5.0, 10.0)
 RECHECK = 60.0
-"""For what costs the controller more than a look at the node: its jobs and its reservation."""
+"""For what costs the controller more than a look at the node: its jobs, its reservation and the settings."""
 
 
 class Overtaken(Refused):
@@ -43,6 +44,7 @@ class _Known(Message):
     existing: bool
     address: str | None = None
     spool: Path | None = None
+    kill_wait: float = DEFAULT_KILL_WAIT
 
 
 class Reconciler:
@@ -71,7 +73,7 @@ class Reconciler:
         self._changed_at = self._due = 0.0
         self._failing_since: float | None = None
         self._responded_at: float | None = None
-        self._spool_checked = False
+        self._config_read: tuple[DesiredState, float] | None = None
         self._listed: tuple[object, float, list[Job]] | None = None
         self._reserved: tuple[DesiredState, float] | None = None
 
@@ -186,8 +188,9 @@ class Reconciler:
             name=setup.name,
             existing=setup.existing,
             address=None if setup.existing else setup.controller_address,
-            spool=self._known.spool if self._known and same else None,
         )
+        if self._known and same:
+            known = self._known.model_copy(update={"address": known.address})
         self._remember(known)
         return known
 
@@ -202,7 +205,7 @@ class Reconciler:
         hurried = lease.posture.want != "open" and not lease.cleared
         controller = Controller(known.name, known.address, patience=3 if hurried else 8)
         return Round(
-            *(self._data_dir, known.name, known.existing, known.spool, lease, controller),
+            *(self._data_dir, known.name, known.existing, known.spool, known.kill_wait, lease, controller),
             list_jobs=lambda node: self._jobs(controller, node, lease),
             gpu_memory_free=self._gpu_memory_free,
         )
@@ -219,15 +222,12 @@ class Reconciler:
                 return Outcome(True)
         began = time.monotonic()
         try:
-            if not self._spool_checked or not known.spool:
-                play.spool = play.controller.spool()
-                self._remember(known.model_copy(update={"spool": play.spool}))
-                self._spool_checked = True
+            self._read_config(play, known)
             outcome = play.with_controller(lambda start: self._reserve(play, start))
             self._failing_since = None
         except LlmgwError as error:
             self._failing_since = self._failing_since or began
-            self._spool_checked, self._listed, self._reserved = False, None, None
+            self._config_read, self._listed, self._reserved = None, None, None
             given_up = time.monotonic() - self._failing_since >= GIVE_UP_AFTER
             outcome = play.without_controller(error, given_up)
             if not given_up and play.jobs is None:
@@ -236,6 +236,16 @@ class Reconciler:
         outcome = early or outcome
         self._show(play, outcome)
         return outcome
+
+    def _read_config(self, play: Round, known: _Known) -> None:
+        """Ahead of need, since a take-back may find the controller silent."""
+        desired, now = play.lease.posture, time.monotonic()
+        read_for, at = self._config_read or (None, 0.0)
+        if known.spool and read_for == desired and (not play.lease.has_node or now - at < RECHECK):
+            return
+        play.spool, play.kill_wait = play.controller.spool(), play.controller.kill_wait()
+        self._remember(known.model_copy(update={"spool": play.spool, "kill_wait": play.kill_wait}))
+        self._config_read = (desired, now)
 
     def _show(self, play: Round, outcome: Outcome) -> None:
         node, now = play.node, time.monotonic()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import struct
 import time
@@ -75,11 +76,15 @@ def _working(daemon: psutil.Process, spool: Path, job: int, number: int) -> bool
     return bool(children) or (number != BATCH and time.time() - daemon.create_time() < STARTING)
 
 
-def end(steps: list[Step]) -> None:
-    """Kills their slurmstepd too. It would report the job as failed; Slurm requeues one that is missing."""
+def end(steps: list[Step], notice: float) -> None:
+    """Sends SIGTERM, and SIGKILL once the jobs have exited or `notice` seconds have passed.
+
+    Their slurmstepd is killed too. It would report the job as ended; Slurm requeues one that is missing.
+    """
+    seen = _give_notice(steps, notice)
     doomed: set[psutil.Process] = set()
     # Each is stopped before its children are listed, so that none escapes by forking.
-    while fresh := _processes(steps) - doomed:
+    while fresh := (_processes(steps) | _with_children(seen)) - doomed:
         for process in fresh:
             with suppress(psutil.NoSuchProcess):
                 process.suspend()
@@ -87,6 +92,50 @@ def end(steps: list[Step]) -> None:
     for process in doomed:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def _give_notice(steps: list[Step], notice: float) -> set[psutil.Process]:
+    """Gives the jobs' processes, of which some may have lost their parents by then."""
+    # Stopped, it cannot take the exit of a job that has saved its state for the job's end.
+    _signal_daemons(steps, signal.SIGSTOP)
+    deadline, seen = time.monotonic() + notice, _processes(steps)
+    for process in filter(_is_work, seen):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    while any(map(_is_work, seen)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+        seen = _with_children(seen)
+    return seen
+
+
+def wake(steps: list[Step]) -> None:
+    """An agent that was itself ended during `end` has left their slurmstepd stopped."""
+    _signal_daemons(steps, signal.SIGCONT)
+
+
+def _signal_daemons(steps: list[Step], number: signal.Signals) -> None:
+    for step in steps:
+        if step.is_batch and step.pid:
+            with suppress(psutil.Error):
+                if (daemon := psutil.Process(step.pid)).name() == "slurmstepd":
+                    daemon.send_signal(number)
+
+
+def _is_work(process: psutil.Process) -> bool:
+    """Not so `srun`, which would answer a SIGTERM by killing its tasks."""
+    with suppress(psutil.NoSuchProcess):
+        alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return alive and process.name() not in ("slurmstepd", "srun")
+    return False
+
+
+def _with_children(processes: set[psutil.Process]) -> set[psutil.Process]:
+    found: set[psutil.Process] = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process not in found and process.is_running():
+                found |= {process, *process.children(recursive=True)}
+    return found
 
 
 def _processes(steps: list[Step]) -> set[psutil.Process]:

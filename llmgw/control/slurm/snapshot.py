@@ -202,6 +202,9 @@ class ClusterSnapshot:
         setup = DesiredSetup(
             digest="", existing=settings.existing, name=name, reads_queue=id == self.queue_reader
         )
+        if settings.existing and setup.reads_queue:
+            own_nodes = [settings.names.get(member, member) for member in self.members]
+            setup = setup.model_copy(update={"own_nodes": own_nodes})
         if not settings.existing:
             files = settings.container_files.get(self.package_kind(id) or "") if settings.containers else None
             shared_path = settings.shared.path if settings.shared else None

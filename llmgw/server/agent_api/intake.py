@@ -12,6 +12,7 @@ from llmgw.control.maintenance import facility
 from llmgw.control.restore import waiting
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import lines as slurm_lines
+from llmgw.control.slurm import queue as slurm_queue
 from llmgw.proto import fleet
 from llmgw.proto.agent_api import FailedLog
 from llmgw.proto.models import Profile
@@ -126,6 +127,7 @@ class Intake:
         if report.health is not None:
             claim_commands.follow_health(db, id, report.health)
         slurm.follow_report(db, id, report.slurm, first=first)
+        slurm_queue.follow_report(db, id, report, first=first)
         if report.shards is not None:
             self._store_shards(db, id, report.shards, first)
 

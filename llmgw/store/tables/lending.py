@@ -11,6 +11,14 @@ slurm_queue = Table(
     Column("queue", Json, nullable=False),
 )
 
+slurm_requeues = Table(
+    "slurm_requeues",
+    metadata,
+    Column("node", Text, primary_key=True),
+    Column("reported", BigInteger, nullable=False),
+    Column("total", BigInteger, nullable=False),
+)
+
 slurm_auto = Table(
     "slurm_auto",
     metadata,

@@ -123,6 +123,12 @@ def _add_lending_by_demand() -> None:
             sa.Column(key, key_type, primary_key=True),
             sa.Column(value, sa.JSON(none_as_null=True), nullable=False),
         )
+    op.create_table(
+        "slurm_requeues",
+        sa.Column("node", sa.Text(), primary_key=True),
+        sa.Column("reported", sa.BigInteger(), nullable=False),
+        sa.Column("total", sa.BigInteger(), nullable=False),
+    )
 
 
 def upgrade() -> None:

@@ -1,0 +1,90 @@
+"""Slurm's notations, and what a look at its queue sums up to. tests/hosts has the same against real Slurm."""
+
+import pytest
+
+from llmgw.proto.slurm_queue import MOST_KINDS
+from llmgw.slurm import listings, syntax
+from llmgw.slurm.demand import Demand
+from llmgw.slurm.listings import SEPARATOR, Asks, Config, JobRow, NodeRow
+from llmgw.slurm.queue import PASSED_OVER_AFTER, Look, may_wait_for_nodes
+
+ASKS = Asks(
+    *("1", "1", "1", "1", "100M", "*", "OK", "10:00", "cpu=1,mem=100M,node=1"),
+    *("gres:gpu:1", "N/A", "N/A", "N/A", "N/A", "batch", "", "(null)", "(null)"),
+)
+
+
+def job(number, asks=ASKS, **changes):
+    id = str(number)
+    fields = (id, "PENDING", id, id, "N/A", "N/A", "5", "N/A", "N/A", "1", "1", "", "(null)", "Priority")
+    return JobRow(*fields, SEPARATOR.join(asks))._replace(**changes)
+
+
+def node(name, state="idle+drain", reason="llmgw: not lent"):
+    return NodeRow(name, "batch", "up", state, "0/0/8/8", "8000", "0", "gpu:2", "gpu:0", "(null)", reason)
+
+
+def summed_up(jobs, nodes=None, waited=3.0, own=None):
+    seen = {each.number: waited for each in jobs if may_wait_for_nodes(each)}
+    return Look(0, jobs, nodes or [node("a")], Config(30, True, False), [], {}, seen, own).queue()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("gres:gpu:1", {"": 1}),
+        ("gres/gpu:a100:2", {"a100": 2}),
+        ("gres/gpu=3", {"": 3}),
+        ("gres/gpu", {"": 1}),
+        ("gres:gpu:a100", {"a100": 1}),
+        ("gres/gpu:1g.5gb=2,gres/shard:4", {"1g.5gb": 2}),
+        ("gpu:4090:2(IDX:0,2),gpu:t4:0(IDX:N/A)", {"4090": 2, "t4": 0}),
+        ("gpu:(null):1(IDX:0)", {"": 1}),
+        ("cpu=2,gres/gpumem=5,gres/gpu=2", {"": 2}),
+        ("(null)", {}),
+    ],
+)
+def test_gpus_are_read_in_every_spelling(text, expected):
+    assert syntax.gpus(text) == expected
+
+
+def test_the_other_notations():
+    assert syntax.hosts("a,r[1-2]n[09-10],b[3,5]") == ["a", "r1n09", "r1n10", "r2n09", "r2n10", "b3", "b5"]
+    assert [syntax.array(text) for text in ("N/A", "7", "1,5-20:3%2")] == [(1, None), (1, None), (7, 2)]
+    assert [syntax.seconds(text) for text in ("10:00", "1-02:00:01")] == [600, 93601]
+    assert syntax.features("a&(b|c)") == [["a", "b"], ["a", "c"]]
+    assert syntax.features("a|b&c") == [["a", "c"], ["b", "c"]]
+    assert syntax.features("[a*2&b*1]") == syntax.features("[a|b]") == [["a"], ["b"]]
+
+
+def test_a_jobs_own_text_spoils_no_other_row():
+    forged = "x\n" + SEPARATOR.join(job(9)) + f"{SEPARATOR}#guess\n"
+    rows = [
+        job(1, ASKS._replace(features=forged)),
+        job(2, ASKS._replace(required="n[1-99999999999]")),
+        job(3),
+    ]
+    text = "".join(f"{SEPARATOR.join(row)}{SEPARATOR}#end\n" for row in rows)
+    queue = summed_up(listings.jobs(text, "#end"))
+    assert (queue.pending, [(kind.first, kind.count) for kind in queue.waiting]) == (3, [("3", 1)])
+    with pytest.raises(ValueError, match="no end"):
+        listings.jobs(text[:-3], "#end")
+
+
+def test_alike_jobs_take_the_place_of_the_first_and_the_last_kinds_are_left_out():
+    jobs = [job(n, ASKS._replace(totals=f"cpu={n}"), priority=str(n)) for n in range(1, MOST_KINDS + 3)]
+    top = jobs[-1]
+    later = job(9999, listings.asks(top.asks)._replace(time_limit="20:00"), priority="1")
+    queue = summed_up([later, *jobs])
+    assert (queue.pending, len(queue.waiting), queue.waiting[-1].first) == (MOST_KINDS + 3, MOST_KINDS, "3")
+    assert (queue.waiting[0].first, queue.waiting[0].count) == (top.number, 2)
+
+
+def test_a_job_that_the_sites_free_node_has_not_taken_for_long_draws_one_of_llmgws():
+    nodes = [node("ours"), node("theirs", "mixed", "none")]
+
+    def drawn(waited):
+        queue = summed_up([job(1)], nodes, waited, own={"ours"})
+        return [match.nodes for match in Demand(queue, []).matches(["ours"])]
+
+    assert (drawn(3), drawn(PASSED_OVER_AFTER + 1)) == ([], [("ours",)])
