@@ -32,6 +32,7 @@ QUIET = {
         *("accounts.name_former_holder", "accounts.set_password_hash", "models.add_version"),
         *("models.set_weights", "models.forget_deleted", "models.forget_env", "scaling.set_trend"),
         *("replica_failures.correct_cause", "replicas.forget", "clock_shift.redate"),
+        "slurm_queue.note_requeues",
     },
     "the only workflow that reads it has written it": {
         *("models.set_placement", "models.set_made_room", "replicas.begin", "upgrades.save"),
