@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
 
-from llmgw.engines.arguments import Layout
+from llmgw.engines.arguments import Layout, has
 from llmgw.engines.cuda import Build, NoBuild
 from llmgw.engines.failures import Failures
 from llmgw.engines.flags import Flags
 from llmgw.engines.launch import Launch, Setting
 from llmgw.engines.memory import Workload
 from llmgw.engines.packages import CondaPackage, Wheels
-from llmgw.engines.parsers import Parsers
+from llmgw.engines.parsers import Parsers, with_model_args
 from llmgw.engines.proof import Proof
 from llmgw.proto.calls import ShardSpec
 from llmgw.proto.estimate import Need
@@ -134,3 +134,11 @@ class Engine:
     parsers: ParserChoice
     failures: Failures
     dialect: Dialect
+    seed_flags: tuple[str, ...] = ()
+    """If there are any, it reads a request's seed only with one of them."""
+
+    def no_seed(self, spec: ModelSpec, profile: Profile) -> str:
+        """Why a replica would ignore a request's seed, or nothing."""
+        if not self.seed_flags or has(with_model_args(spec, self.name, profile), *self.seed_flags):
+            return ""
+        return f"{self.title} reads it only if an operator puts {self.seed_flags[0]} in the model's `args`"

@@ -41,6 +41,7 @@ class Backend:
         version: str = "",
         context: int | None = None,
         no_tools: str = "",
+        no_seed: str = "",
     ) -> None:
         self.name = quote(name, safe=":/@[]#")
         self.header = (REPLICA_HEADER.encode(), self.name.encode())
@@ -58,6 +59,9 @@ class Backend:
         self.version = version
         self.context = context
         self.no_tools = no_tools
+        self.no_seed = no_seed
+        self.keeps_instructions: dict[str, bool] = {}
+        """By model, whether its template shows late instructions, once `template_probe` has found out."""
         self.hash = hash_of(f"{name} {url}")
         self.tag = tag_of(self.hash)
         self.down = False
@@ -112,6 +116,7 @@ def for_replica(entry: ReplicaBackend, context: Callable[[], ssl.SSLContext], ti
         version=entry.version,
         context=entry.context,
         no_tools=entry.no_tools,
+        no_seed=entry.no_seed,
     )
 
 

@@ -63,5 +63,5 @@ def for_replica(backend: Backend, dialect: Dialect, api: Api, body: Body) -> Bod
     if parameters.MARKS.get(backend.engine, frozenset()).isdisjoint(fields):
         return body
     body.refuse_if_too_complex()
-    adapted = parameters.adapt(backend.engine, api.path, fields)
+    adapted = parameters.adapt(backend.engine, api.path, fields, backend.no_seed)
     return body if adapted is None else Body(msgspec.json.encode(adapted))

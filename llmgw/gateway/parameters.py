@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from llmgw.gateway import gbnf, schemas
+from llmgw.gateway import gbnf, schemas, verbosity
 from llmgw.gateway.usage import UNREADABLE
 from llmgw.relay.errors import ApiError
 
@@ -21,10 +21,11 @@ Json = dict[str, Any]
 class _Request:
     """Gives the rules a request's fields, and collects their changes."""
 
-    __slots__ = ("changes", "fields")
+    __slots__ = ("changes", "fields", "no_seed")
 
-    def __init__(self, fields: dict[str, msgspec.Raw]) -> None:
+    def __init__(self, fields: dict[str, msgspec.Raw], no_seed: str) -> None:
         self.fields = fields
+        self.no_seed = no_seed
         self.changes: Json = {}
 
     def get(self, name: str, kind: Any = Any) -> Any:
@@ -68,6 +69,28 @@ def _best_of(request: _Request, name: str) -> None:
         raise _unsupported(name, "ask for several answers with `n`, and choose among them")
 
 
+def _called(own_name: str, kind: type = float) -> _Rule:
+    """For a number that the engine knows by another name."""
+
+    def rule(request: _Request, name: str) -> None:
+        if (value := request.get(name, kind)) is not None and request.get(own_name) is None:
+            request.changes[own_name] = value
+
+    return rule
+
+
+def _seed(request: _Request, name: str) -> None:
+    """Without sampling, a seed has nothing to do. -1 asks for a random one."""
+    samples = request.get("temperature") != 0 and request.get("top_k") != 1
+    if request.no_seed and samples and request.get(name) not in (None, -1):
+        raise _unsupported(name, f"leave it out, or set `temperature` to 0, since {request.no_seed}")
+
+
+def _verbosity(request: _Request, name: str) -> None:
+    if (level := request.get(name, verbosity.Level)) is not None:
+        request.changes["messages"] = verbosity.with_wish(request.get("messages", list[Json]) or [], level)
+
+
 def _token_limit(request: _Request, name: str) -> None:
     if request.get(name, float) == 0:
         raise _invalid(name, "must be at least 1")
@@ -95,8 +118,9 @@ def _enforce(schema: Any, name: str, strict: bool = True) -> None:
         schemas.make_enforceable(schema, strict)
     except schemas.Unenforceable as error:
         why = (
-            f"has a schema with `{error}`, which this model cannot enforce; remove that, or use counts up to "
-            f"{gbnf.MOST_REPEATS} and patterns from ^ to $ with no look-arounds or word boundaries"
+            f"has a schema with `{error}`, which this model cannot enforce there; say it in the prompt instead. It "
+            f"enforces bounds on an `integer`, and either a length up to {gbnf.MOST_REPEATS} or a pattern from ^ to $ "
+            "with no look-arounds or word boundaries"
         )
         raise _invalid(name, why) from None
 
@@ -130,6 +154,17 @@ def _response_format(request: _Request, name: str) -> None:
         # The format is for text, and llama.cpp would put it before the call.
         request.changes[name] = {"type": "text"}
         return
+    request.changes[name] = {"type": "json_schema", "json_schema": {"schema": _schema_of(asked, name)}}
+
+
+def _completion_format(request: _Request, name: str) -> None:
+    """llama.cpp reads a format only in a chat."""
+    asked = request.get(name, _Format)
+    if asked is not None and asked.type != "text":
+        request.changes["json_schema"] = _schema_of(asked, name)
+
+
+def _schema_of(asked: _Format, name: str) -> Json:
     if asked.type == "json_object":
         schema = asked.schema
     elif asked.json_schema is not None:
@@ -137,7 +172,7 @@ def _response_format(request: _Request, name: str) -> None:
     else:
         raise _invalid(name, "must have its schema in `json_schema.schema`")
     _enforce(schema, name)
-    request.changes[name] = {"type": "json_schema", "json_schema": {"schema": schema or _ANY_OBJECT}}
+    return schema or _ANY_OBJECT
 
 
 class _Name(msgspec.Struct):
@@ -220,7 +255,24 @@ _EVERY_CHAT = {
     "modalities": _refuse(_ONLY_TEXT, ["text"], []),
     "audio": _refuse(_ONLY_TEXT),
     "web_search_options": _refuse("offer a search function in `tools`"),
+    "moderation": _refuse("moderate the text with a model of your own"),
+    "verbosity": _verbosity,
+    "best_of": _best_of,
 }
+# A model may move to another engine, and a caller need not know which one has it. So each engine's own ways to
+# shape an answer are refused by the others.
+_FORMAT = _refuse("use `response_format`", "")
+_LEAVE_OUT = _refuse("leave it out", 0, [])
+_OF_OLDER_VLLM = dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _FORMAT)
+_OF_VLLM = {
+    "structured_outputs": _FORMAT,
+    **dict.fromkeys(("bad_words", "allowed_token_ids"), _refuse("use `logit_bias`", [])),
+    **dict.fromkeys(("use_beam_search", "truncate_prompt_tokens", "include_stop_str_in_output"), _LEAVE_OUT),
+}
+_OF_SGLANG = {"regex": _FORMAT, "ebnf": _FORMAT, "stop_regex": _refuse("use `stop`", [])}
+_OF_LLAMACPP = {"grammar": _FORMAT, "repeat_penalty": _called("repetition_penalty")}
+_VLLM = _OF_OLDER_VLLM | _OF_SGLANG | _OF_LLAMACPP | {"json_schema": _FORMAT}
+_SGLANG = _OF_OLDER_VLLM | _OF_VLLM | _OF_LLAMACPP | {"seed": _seed}
 _SUFFIX = _refuse("put the model's own fill-in-the-middle tokens in `prompt`", "")
 # llama.cpp uses its default in place of a value of the wrong type.
 _LLAMACPP_SAMPLING: dict[str, _Rule] = {
@@ -234,6 +286,12 @@ _LLAMACPP_SAMPLING: dict[str, _Rule] = {
     "max_completion_tokens": _token_limit,
     "grammar": _grammar,
     "json_schema": _json_schema,
+    **_OF_OLDER_VLLM,
+    **_OF_VLLM,
+    **_OF_SGLANG,
+    "min_tokens": _LEAVE_OUT,
+    "stop_token_ids": _refuse("use `stop`", []),
+    "repetition_penalty": _called("repeat_penalty"),
 }
 _RULES: dict[str, dict[bytes, dict[str, _Rule]]] = {
     "llamacpp": {
@@ -243,7 +301,6 @@ _RULES: dict[str, dict[bytes, dict[str, _Rule]]] = {
             "parallel_tool_calls": partial(_check_type, bool),
             "reasoning_effort": _reasoning_effort,
             "response_format": _response_format,
-            # In this order, since the choice picks from the rewritten tools.
             "tools": _tools,
             "tool_choice": _tool_choice,
         },
@@ -253,12 +310,19 @@ _RULES: dict[str, dict[bytes, dict[str, _Rule]]] = {
             "echo": _refuse("put the prompt before the answer yourself", False),
             # It would give them in the shape of a chat's, in which clients find none.
             "logprobs": _refuse("ask for them in a chat completion"),
+            "response_format": _completion_format,
             "suffix": _SUFFIX,
         },
         _EMBEDDINGS: {"dimensions": _refuse("leave it out, and you get the model's whole vectors")},
     },
-    "vllm": {_CHAT: _EVERY_CHAT, _COMPLETIONS: {"best_of": _best_of}},
-    "sglang": {_CHAT: _EVERY_CHAT, _COMPLETIONS: {"best_of": _best_of, "suffix": _SUFFIX}},
+    "vllm": {
+        _CHAT: _EVERY_CHAT | _VLLM | {"thinking_budget_tokens": _called("thinking_token_budget", int)},
+        _COMPLETIONS: _VLLM | {"best_of": _best_of},
+    },
+    "sglang": {
+        _CHAT: _EVERY_CHAT | _SGLANG | {"json_schema": _FORMAT},
+        _COMPLETIONS: _SGLANG | {"best_of": _best_of, "suffix": _SUFFIX},
+    },
 }
 
 MARKS: dict[str, frozenset[str]] = {
@@ -267,15 +331,19 @@ MARKS: dict[str, frozenset[str]] = {
 """By engine, the top-level fields without which `adapt` does nothing. Only llama.cpp's are in everyday requests."""
 
 
-def adapt(engine: str, path: bytes, fields: dict[str, msgspec.Raw]) -> Json | None:
+def adapt(engine: str, path: bytes, fields: dict[str, msgspec.Raw], no_seed: str = "") -> Json | None:
     """All the fields of the request that the engine obeys, or None if that is the one given. Raises `ApiError`.
 
-    `path` is after `/v1`.
+    `path` is after `/v1`. `no_seed` is why the replica would ignore a seed, if it would.
     """
-    request = _Request(fields)
-    for name, rule in _RULES.get(engine, {}).get(path, {}).items():
-        if name in fields:
-            if len(fields[name]) > LONGEST:
-                raise _invalid(name, f"is larger than {LONGEST >> 20} MiB")
-            rule(request, name)
+    request, rules = _Request(fields, no_seed), _RULES.get(engine, {}).get(path, {})
+    names = [name for name in fields if name in rules]
+    for name in names:
+        if len(fields[name]) > LONGEST:
+            raise _invalid(name, f"is larger than {LONGEST >> 20} MiB")
+    if "tool_choice" in names:
+        # Last, since it picks from the rewritten tools.
+        names.sort(key=lambda name: name == "tool_choice")
+    for name in names:
+        rules[name](request, name)
     return {**fields, **request.changes} if request.changes else None

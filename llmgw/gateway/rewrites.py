@@ -1,7 +1,5 @@
 """Changes a request that a backend has refused, where the client's wish can be met in another form."""
 
-import re
-
 from llmgw.gateway import system_messages
 from llmgw.gateway.apis import CHAT, COMPLETIONS, MESSAGES, Api
 from llmgw.gateway.body import Body
@@ -10,13 +8,16 @@ from llmgw.gateway.refusals import lowered_limit
 MOST = 3
 """For one request."""
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_ABOUT_ROLES = re.compile(rb"system|developer|\brole", re.IGNORECASE)
+_BUDGET = "thinking_budget_tokens"
 
 
 def after_refusal(api: Api, body: Body, refusal: bytes) -> Body | None:
     if api.generates and (room := lowered_limit(refusal, api in (COMPLETIONS, MESSAGES))) is not None:
         return _with_limit(body, room)
-    if api is CHAT and _ABOUT_ROLES.search(refusal):
+    if b"thinking_token_budget" in refusal and _BUDGET in body.fields():
+        # vLLM takes none for a model that does not reason.
+        return body.without(_BUDGET)
+    if api is CHAT and system_messages.is_about_roles(refusal):
         fitted = system_messages.with_none_late(body)
         return None if fitted is body else fitted
     return None

@@ -8,11 +8,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from llmgw.gateway import schema_keywords
 from llmgw.gateway.gbnf import MOST_REPEATS
 
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
-AT_RISK = re.compile("|".join(f'"{keyword}"' for keyword in ("pattern", *_COUNTS)).encode())
-"""JSON without a match needs no rewriting."""
+AT_RISK = re.compile(rb'"(?:pattern"|(?:min|max)(?:Length|Items)"|strict"\s*:\s*true)')
+"""Tools without a match need no rewriting."""
 
 _PIECE = re.compile(r"\[(?:\\.|[^\]\\])*\]?|\\.|\(\?[^:]|\{[0-9,]+\}", re.DOTALL)
 # A hyphen that touches a class such as \w stands for itself, and must not make a range once the class is spelt out.
@@ -32,6 +33,11 @@ class Unenforceable(Exception):
 def make_enforceable(schema: Any, strict: bool) -> None:
     """Changes it in place. What cannot be enforced raises `Unenforceable`, or, unless `strict`, is only described."""
     for part in _parts(schema):
+        # The model reads a loose tool's schema, and that is all that the API promises.
+        if strict:
+            schema_keywords.restate(part)
+            if skipped := schema_keywords.skipped(part):
+                raise Unenforceable(f"{skipped[0]} {part[skipped[0]]}"[:200])
         for keyword in _rewrite(part):
             rule = f"{keyword} {part.pop(keyword)}"
             if strict:

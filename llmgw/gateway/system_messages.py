@@ -1,9 +1,22 @@
 """Makes a chat's instructions fit a template that knows one `system` message, at the start."""
 
+import re
 from itertools import takewhile
 from typing import Any
 
 from llmgw.gateway.body import Body
+
+_ABOUT_ROLES = re.compile(rb"system|developer|\brole", re.IGNORECASE)
+_PAST_A_ROLE = len(b'"role": "s')
+
+
+def may_have_a_late_one(content: bytes) -> bool:
+    """Looks for a `system` after the first message's role, without decoding the request."""
+    return content.find(b'"system"', content.find(b'"role"') + _PAST_A_ROLE) >= 0
+
+
+def is_about_roles(refusal: bytes) -> bool:
+    return _ABOUT_ROLES.search(refusal) is not None
 
 
 def with_one_opening(body: Body) -> Body:

@@ -47,6 +47,8 @@ class ReplicaBackend(Message):
     context: int | None = None
     no_tools: str = ""
     """Why it cannot call tools, if it cannot."""
+    no_seed: str = ""
+    """Why it would ignore a request's seed, if it would."""
 
 
 class EndpointBackend(Message):

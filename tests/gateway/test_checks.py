@@ -60,6 +60,16 @@ def test_what_a_model_cannot_do_is_a_400_that_says_so(gateway, script, path, bod
     assert (refused.status_code, words in refused.text, script.seen) == (400, True, [])
 
 
+@pytest.mark.parametrize(
+    ("no_seed", "more", "status"),
+    [("why", {}, 400), ("why", {"temperature": 0}, 200), ("why", {"seed": None}, 200), ("", {}, 200)],
+)
+def test_a_seed_that_would_be_ignored_is_refused(gateway, script, no_seed, more, status):
+    gateway.serve(route("plain", script.backend("sglang", no_seed=no_seed)))
+    body = {"model": "plain", "messages": HELLO, "seed": 7, **more}
+    assert gateway.http.post("/v1/chat/completions", json=body).status_code == status
+
+
 @pytest.mark.parametrize("more", [{"tools": []}, {"tools": None}, {"tools": [TOOL], "tool_choice": "none"}])
 def test_a_model_with_no_tools_takes_a_request_that_asks_for_no_call(gateway, script, more):
     gateway.serve(route("plain", script.backend("vllm", no_tools="why")))

@@ -48,7 +48,8 @@ def test_each_engine_is_asked_in_its_own_way_and_the_client_reads_one_answer(
         chunk(usage=counts(16, 4), of="second"),
     ]
     script.answers += [[*first, chunk("lost")[:-9], DROP], [*second, DONE]]
-    chunks = list(ask(gateway, engine, max_tokens=9, min_tokens=7, top_k=3, **USAGE))
+    least = 0 if engine == "llamacpp" else 7  # It has no `min_tokens`.
+    chunks = list(ask(gateway, engine, max_tokens=9, min_tokens=least, top_k=3, **USAGE))
     assert text_of(chunks) == "Né two\nthree"
     assert {(each.id, each.created) for each in chunks} == {("first", 5)}
     assert [each.choices[0].delta.role for each in chunks[:-1]] == ["assistant", None, None, None, None]
@@ -57,7 +58,7 @@ def test_each_engine_is_asked_in_its_own_way_and_the_client_reads_one_answer(
     one, two = script.seen
     assert one.backend != two.backend
     messages = [*HELLO, {"role": "assistant", "content": given}]
-    assert two.body == one.body | {"messages": messages, "max_tokens": 4, "min_tokens": 2} | flags
+    assert two.body == one.body | {"messages": messages, "max_tokens": 4, "min_tokens": least and 2} | flags
     assert gateway.counted(engine) == ({"ok": 1}, 10, 9)
 
 

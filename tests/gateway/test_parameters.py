@@ -9,10 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmgw.engines.registry import DIALECTS
+from llmgw.engines.registry import DIALECTS, ENGINES
 from llmgw.gateway import parameters
 from llmgw.gateway.parameters import MARKS, adapt
 from llmgw.gateway.schemas import make_enforceable
+from llmgw.proto.models import ModelSpec, Profile
 from llmgw.relay.errors import ApiError
 
 CHAT, COMPLETIONS, EMBEDDINGS = b"/chat/completions", b"/completions", b"/embeddings"
@@ -123,6 +124,60 @@ def test_what_an_engine_obeys_or_refuses_itself_is_left_to_it():
 )
 def test_what_llamacpp_would_ignore_is_refused(path, name, value):
     assert name in refusal(path, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "readers"),
+    [
+        ("guided_json", {}, []),
+        ("structured_outputs", {"choice": ["a"]}, ["vllm"]),
+        ("bad_words", ["a"], ["vllm"]),
+        ("use_beam_search", True, ["vllm"]),
+        ("regex", "a+", ["sglang"]),
+        ("grammar", 'root ::= "a"', ["llamacpp"]),
+        ("min_tokens", 5, ["vllm", "sglang"]),
+        ("stop_token_ids", [5], ["vllm", "sglang"]),
+    ],
+)
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_one_engines_parameter_is_refused_by_the_others(path, name, value, readers):
+    for engine in MARKS:
+        if engine in readers:
+            assert adapted(path, engine, **{name: value}) is None
+        else:
+            assert "does not support" in refusal(path, engine, **{name: value})
+
+
+@pytest.mark.parametrize("engine", MARKS)
+def test_the_penalty_for_repeats_has_both_its_names(engine):
+    other, own = "repeat_penalty", "repetition_penalty"
+    if engine == "llamacpp":
+        other, own = own, other
+    assert adapted(CHAT, engine, **{other: 1.2})[own] == 1.2
+    assert adapted(CHAT, engine, **{other: 1.2, own: 1.1}) is None
+
+
+@pytest.mark.parametrize("engine", MARKS)
+def test_verbosity_is_asked_for_in_the_first_message(engine):
+    def first(content, level, role="user"):
+        return adapted(CHAT, engine, messages=[{"role": role, "content": content}], verbosity=level)[
+            "messages"
+        ][0]
+
+    assert first("Hi", "medium")["content"] == "Hi"
+    assert first("Hi", "low")["content"].startswith("Hi\n\nKeep your answers short")
+    assert first([{"type": "text", "text": "Hi"}], "high")["content"][1]["text"].startswith("Give thorough")
+    assert first("Hi", "low", "assistant")["role"] == "system"
+    assert "not valid" in refusal(CHAT, engine, verbosity="loud")
+
+
+def test_only_sglang_needs_a_flag_to_read_a_seed():
+    def reason(engine, *args):
+        spec = ModelSpec(name="m", source="hf:any/name", engine=engine, args=list(args))
+        return ENGINES[engine].no_seed(spec, Profile(engine=engine))
+
+    assert "--enable-deterministic-inference" in reason("sglang")
+    assert reason("sglang", "--enable-deterministic-inference") == reason("vllm") == reason("llamacpp") == ""
 
 
 def test_llamacpp_is_shown_only_the_chosen_tools():

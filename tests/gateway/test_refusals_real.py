@@ -105,6 +105,28 @@ def test_a_pattern_with_escapes_is_enforced(chat, pattern):
     assert re.match(pattern, json.loads(message["content"]), re.ASCII)
 
 
+@pytest.mark.parametrize(
+    ("schema", "form"),
+    [
+        ({"type": "integer", "minimum": 0, "exclusiveMinimum": 76.5, "maximum": 77.5}, "77$"),
+        ({"allOf": [{"type": "boolean"}]}, "true|false"),
+        ({"type": "array", "maxItems": 0}, r"\[\s*\]"),
+        ({"type": "object", "required": ["zebra"]}, r'\{\s*"zebra"'),
+        ({"type": "string", "format": "ipv4"}, r'"\d+\.\d+\.\d+\.\d+"'),
+        ({"type": "string", "format": "ipv6"}, r'"[0-9a-f]{1,4}:'),
+        ({"type": "string", "format": "duration"}, r'"PT?\d'),
+        ({"type": "string", "format": "hostname"}, r'"[\w.-]+("|$)'),
+        ({"type": "string", "format": "email"}, r'"[\w.+-]+(@|$)'),
+    ],
+)
+def test_a_restated_schema_is_enforced(chat, schema, form):
+    """As a completion, which takes its format in another way than a chat."""
+    asked = adapted(
+        b"/completions", prompt="Hi", max_tokens=25, temperature=0, response_format=format_of(schema)
+    )
+    assert re.match(form, chat("/v1/completions", **asked)["choices"][0]["text"].strip())
+
+
 def test_the_chosen_tool_is_called(caller):
     tools = [tool("a"), tool("b", {"code": {"type": "string", "pattern": r"^\d{2}$"}})]
     # So small a model calls a tool only by copying its earlier turns, and would never end its thoughts.

@@ -65,15 +65,20 @@ def test_a_string_and_instructions_are_two_messages_and_nothing_is_added():
 
 def test_settings_get_a_chats_names():
     same = {"stream": True, "temperature": 0, "top_p": 0.5, "seed": 0, "top_k": 3, "prompt_cache_key": "k"}
-    asked = chat(**same, max_output_tokens=7, reasoning={"effort": "low"}, text={"verbosity": "low"})
+    asked = chat(**same, max_output_tokens=7, reasoning={"effort": "low"}, text={"verbosity": "medium"})
     assert asked == {
         "model": "m",
         "messages": [HI],
         **same,
         "max_tokens": 7,
         "reasoning_effort": "low",
-        "verbosity": "low",
     }
+
+
+def test_verbosity_is_asked_for_in_words():
+    asked = chat(instructions="Help.", text={"verbosity": "low"})
+    assert asked["messages"][0]["content"].startswith("Help.\n\nKeep your answers short")
+    assert "verbosity" not in asked
 
 
 @pytest.mark.parametrize(

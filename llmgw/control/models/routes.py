@@ -38,6 +38,7 @@ def _routed(
         "version": name,
         "context": profile.context or version.spec.context,
         "no_tools": (parsers and parsers.no_tools) or "",
+        "no_seed": ENGINES[profile.engine].no_seed(version.spec, profile),
     }
     backend = backend_of(replica, address)
     return backend and backend.model_copy(update=details)

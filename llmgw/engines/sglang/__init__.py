@@ -23,4 +23,6 @@ ENGINE = Engine(
         completion_tokens=16,
         adapter_by="suffix",
     ),
+    # Not the default: it is slower, and gives every request without a seed the same one.
+    seed_flags=("--enable-deterministic-inference", "--rl-on-policy-target"),
 )

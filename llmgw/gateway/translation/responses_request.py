@@ -1,5 +1,6 @@
 """Turns a Responses request into a chat's, and into the settings that its response repeats."""
 
+from llmgw.gateway import verbosity
 from llmgw.gateway.translation.responses_choice import Choice
 from llmgw.gateway.translation.responses_fields import (
     Format,
@@ -66,11 +67,10 @@ def chat_request(request: Request, tools: Tools, choice: Choice) -> Json:
     text = request.text or Text()
     return without_nulls(
         **{name: getattr(request, name) for name in _SAME_IN_A_CHAT},
-        messages=_messages(request, tools),
+        messages=verbosity.with_wish(_messages(request, tools), text.verbosity),
         **_tool_fields(tools, choice),
         max_tokens=request.max_output_tokens,
         response_format=_response_format(text.format),
-        verbosity=text.verbosity,
         reasoning_effort=(request.reasoning or Reasoning()).effort,
     )
 
