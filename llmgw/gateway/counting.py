@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from llmgw.gateway import failures, media, rewrites, system_messages
+from llmgw.gateway import failures, media, rewrites, system_messages, template_probe
 from llmgw.gateway.apis import CHAT, COUNT_TOKENS, MESSAGES
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
@@ -48,7 +48,7 @@ class Counting(Request):
     def _prepare(self, body: Body, model: Model) -> Body:
         if self._api is not COUNT_TOKENS or MESSAGES not in model.translates:
             return body
-        self._api, (_, chat) = CHAT, as_chat(MESSAGES, body, model)
+        self._api, (_, chat) = CHAT, as_chat(MESSAGES, body, model, self._exchange.headers)
         return chat
 
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
@@ -72,10 +72,11 @@ class Counting(Request):
     async def _answer(self, backend: Backend) -> dict[str, Any] | Failure:
         try:
             async with asyncio.timeout(self._context.limits.first_token):
+                body = await self._fitted(backend)
                 try:
-                    return await self._count(backend, self._body)
+                    return await self._count(backend, body)
                 except _Refusal as refusal:
-                    if (rewritten := rewrites.after_refusal(CHAT, self._body, refusal.text)) is None:
+                    if (rewritten := rewrites.after_refusal(CHAT, body, refusal.text)) is None:
                         raise
                     return await self._count(backend, rewritten)
         except _Refusal as refusal:
@@ -90,6 +91,15 @@ class Counting(Request):
             return failures.of_error(
                 backend, ApiError(502, "backend_failed", "it sent JSON that is no count")
             )
+
+    async def _fitted(self, backend: Backend) -> Body:
+        """As the same chat would be sent."""
+        if self._api is COUNT_TOKENS or not self._body.asked.messages:
+            return self._body
+        body = system_messages.with_one_opening(self._body)
+        if not system_messages.may_have_a_late_one(body.content):
+            return body
+        return await template_probe.fitted(backend, self._model, body, self._context.limits.connect)
 
     async def _count(self, backend: Backend, body: Body) -> dict[str, Any]:
         if self._api is COUNT_TOKENS:
@@ -133,7 +143,7 @@ class Counting(Request):
         if text is None:
             if refusal := media.refusal(body):
                 raise refusal
-            fields: dict[str, Any] = system_messages.with_one_opening(body).fields()
+            fields: dict[str, Any] = body.fields()
             if dialect.tokenizes_chats == "rendered":
                 text = msgspec.json.decode(await self._post(backend, root + b"/apply-template", fields))[
                     "prompt"

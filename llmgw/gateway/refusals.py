@@ -156,7 +156,11 @@ class Overflow(ApiError):
 
     def __init__(self, lengths: _Lengths, subject: str) -> None:
         if lengths.context is None:
-            message = "Your input exceeds the context window of this model."
+            # LiteLLM looks for the start of the second sentence.
+            message = (
+                "Your input exceeds the context window of this model. "
+                "This model's maximum context length is less than that."
+            )
             self._for_anthropic = "prompt is too long for this model's context window"
         else:
             if lengths.prompt is None:

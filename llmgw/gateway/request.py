@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from llmgw.gateway import auth, catalog, checks, failures, rewrites, system_messages
+from llmgw.gateway import auth, catalog, checks, failures, rewrites, system_messages, template_probe
 from llmgw.gateway.admission import Admission, Ticket
 from llmgw.gateway.apis import CHAT, Api, refuse
 from llmgw.gateway.attempt import Attempt
@@ -59,6 +59,8 @@ class Request(BaseJob):
     """Whether fields are added that make a stream give its usage."""
     _translating: Translating | None = None
     _rewrites = 0
+    _instructs_late = False
+    """Whether the chat may have an instruction that a template would drop."""
 
     def __init__(self, exchange: Exchange, context: Context, api: Api) -> None:
         BaseJob.__init__(self, exchange)
@@ -126,11 +128,17 @@ class Request(BaseJob):
     def _prepare(self, body: Body, model: Model) -> Body:
         """What the model's backends are asked."""
         if self._api is CHAT:
-            if b'"developer"' in body.content and not model.route.endpoints:
-                return system_messages.with_one_opening(body)
+            if b'"developer"' in body.content:
+                if model.route.endpoints:
+                    self._instructs_late = True
+                    return body
+                body = system_messages.with_one_opening(body)
         elif self._api in model.translates:
-            translation, body = as_chat(self._api, body, model)
+            translation, body = as_chat(self._api, body, model, self._exchange.headers)
             self._api, self._translating = CHAT, Translating(self, translation, body)
+        else:
+            return body
+        self._instructs_late = system_messages.may_have_a_late_one(body.content)
         return body
 
     # QUEUED and RESUMING
@@ -150,6 +158,10 @@ class Request(BaseJob):
 
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
         context, failover = self._context, self._failover
+        if self._instructs_late and body is None and not backend.keeps_instructions.get(self._model):
+            fitting = template_probe.fitted(backend, self._model, self._body, context.limits.connect)
+            self.after(fitting, partial(self._ask_fitted, backend))
+            return
         if self._translating and self._translating.translation.prefilled and dialect is None:
             self.after(engine_of(backend, context.limits.connect), partial(self._ask_to_go_on, backend))
             return
@@ -184,6 +196,11 @@ class Request(BaseJob):
         )
         if self._exchange.caller.blocked_since:
             self.on_blocked(True)
+
+    def _ask_fitted(self, backend: Backend, body: Body) -> None:
+        # Another backend may have another template, so a chat that this one takes as it is stays in doubt.
+        self._body, self._instructs_late = body, backend.keeps_instructions.get(self._model, False)
+        self._ask(backend)
 
     def _ask_to_go_on(self, backend: Backend, engine: str) -> None:
         """For a translated request that ends with the start of its answer."""
@@ -335,7 +352,9 @@ class Request(BaseJob):
             self._settle("failed")
         else:
             self._settle("limited" if error.status == 429 else "rejected")
-        if not exchange.started:
+        if not exchange.started and isinstance(stream, Translating) and stream.must_stream(error):
+            exchange.reply(200, b"content-type: text/event-stream\r\n", stream.error_event(error))
+        elif not exchange.started:
             refuse(exchange, error)
         elif stream is not None:
             exchange.end(stream.error_event(error))

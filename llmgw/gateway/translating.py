@@ -8,6 +8,7 @@ from llmgw.gateway.attempt import Attempt, Owner
 from llmgw.gateway.body import Body
 from llmgw.gateway.estimate import estimated_prompt
 from llmgw.gateway.failures import Failure
+from llmgw.gateway.refusals import Overflow
 from llmgw.gateway.table import Model
 from llmgw.gateway.translation.base import Translation
 from llmgw.gateway.translation.reader import Reader
@@ -15,10 +16,10 @@ from llmgw.proto.traffic import Outcome
 from llmgw.relay.errors import ApiError
 
 
-def as_chat(api: Api, body: Body, model: Model) -> tuple[Translation, Body]:
+def as_chat(api: Api, body: Body, model: Model, headers: dict[bytes, bytes]) -> tuple[Translation, Body]:
     assert api.translation is not None
     body.refuse_if_too_complex()
-    translation = api.translation(body.content)
+    translation = api.translation(body.content, headers)
     # Its last event has the usage, whether or not the client asks for that.
     more = {"stream_options": {"include_usage": True}} if body.stream else {}
     if not model.route.endpoints:
@@ -59,6 +60,10 @@ class Translating:
             self._request.fail(error)
         else:
             self._request.on_end(attempt, answer, outcome)
+
+    def must_stream(self, error: ApiError) -> bool:
+        """Whether the client needs this refusal as a stream that fails."""
+        return self.translation.streams_overflow and isinstance(error, Overflow)
 
     def error_event(self, error: ApiError) -> bytes:
         return self._reader.error_event(error)

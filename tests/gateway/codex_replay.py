@@ -4,6 +4,7 @@ import base64
 import struct
 import zlib
 
+HEADERS = {"originator": "codex_cli_rs"}
 SESSION = "0199c0de-0000-7000-8000-000000000001"
 PATCH = '*** Begin Patch\n*** Add File: hello.txt\n+héllo "world"\n*** End Patch\n'
 PATCH_GRAMMAR = 'start: "*** Begin Patch\\n" line+ "*** End Patch\\n"\nline: /.+/ "\\n"'

@@ -90,6 +90,9 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers["content-length"]))
         if b'"Hi"' in raw:
             script.probed.append(self.server.name)
+            if script.template and len(messages := json.loads(raw).get("messages", ())) > 1:
+                self.whole(script.template(messages))
+                return
             self.whole(Whole({"usage": counts(1, 1)}, script.probe_status if script.recovered else 503))
             return
         seen = Seen(self.server.name, self.path, dict(self.headers), json.loads(raw))
@@ -129,6 +132,8 @@ class Script:
         self.recovered = False
         """Whether a probe that asks for a token is answered."""
         self.probe_status = 200
+        self.template = None
+        """Gives the answer to the messages of a probe of the chat template."""
 
     def backend(self, engine=None, **fields):
         """With an engine it stands for a replica's runner, and without one for an endpoint."""

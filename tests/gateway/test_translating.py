@@ -6,6 +6,8 @@ import anthropic
 import openai
 import pytest
 
+from tests.clients.schema import events_of
+from tests.gateway import codex_replay
 from tests.gateway.harness import HELLO, KEY, route
 from tests.gateway.scripted import DONE, DROP, HANG, Whole, chunk, counts
 from tests.support.waiting import until
@@ -73,6 +75,33 @@ def test_a_stream_that_cannot_be_continued_raises_in_each_client(gateway, script
         list(gateway.anthropic.messages.create(model="m2", messages=HELLO, max_tokens=9, stream=True))
 
 
+@pytest.mark.parametrize(
+    ("headers", "stream", "status"),
+    [(codex_replay.HEADERS, True, 200), (codex_replay.HEADERS, False, 400), ({}, True, 400)],
+)
+def test_only_codex_gets_an_overflow_as_a_stream_that_fails(gateway, script, headers, stream, status):
+    name = f"full-{stream}-{status}"
+    gateway.serve(route(name, script.backend("llamacpp")))
+    script.answers.append([refusal("request (600 tokens) exceeds the available context size (512 tokens)")])
+    answer = gateway.http.post(
+        "/v1/responses", json={"model": name, "input": "x", "stream": stream}, headers=headers
+    )
+    failed = events_of(answer.text)[-1]["response"] if status == 200 else answer.json()
+    assert (answer.status_code, failed["error"]["code"]) == (status, "context_length_exceeded")
+    assert gateway.counted(name) == ({"rejected": 1}, 0, 0)
+
+
+def test_vllm_is_told_a_thinking_budget_unless_its_model_does_not_reason(gateway, script):
+    gateway.serve(route("chat", script.backend("vllm")))
+    script.answers += [
+        [refusal("thinking_token_budget is set but reasoning_config is not configured.")],
+        [completion()],
+    ]
+    thinking = {"type": "enabled", "budget_tokens": 1024}
+    gateway.anthropic.messages.create(model="chat", messages=HELLO, max_tokens=2000, thinking=thinking)
+    assert [seen.body.get("thinking_token_budget") for seen in script.seen] == [1024, None]
+
+
 def test_an_answer_too_large_to_hold_is_translated_whole(gateway, script):
     gateway.serve(route("chat", script.backend(), apis=["chat"]))
     script.answers.append([completion("x" * 3 * 2**20)])
@@ -115,7 +144,8 @@ def test_only_a_prefill_that_the_engine_repeats_is_taken_off(gateway, script, en
     )
 
 
-def test_instructions_are_fitted_to_a_template_that_takes_only_a_first_one(gateway, script):
+def test_instructions_are_fitted_when_a_template_refuses_them_only_in_this_chat(gateway, script):
+    script.template = lambda messages: Whole({"usage": counts(len(str(messages)), 1)})
     gateway.serve(route("chat", script.backend("llamacpp")))
     said = [("system", "a"), ("developer", "b"), ("user", "c"), ("system", "d"), ("user", "e")]
     script.answers += [[refusal("System message must be at the beginning.", 500)], [completion()]]

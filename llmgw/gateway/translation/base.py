@@ -1,6 +1,7 @@
 """What the translation of each API does."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Translation(ABC):
     `arguments` follow it with nothing between. Parts of one kind that follow each other belong together.
     """
 
-    def __init__(self, request: bytes) -> None:
+    def __init__(self, request: bytes, headers: Mapping[bytes, bytes] | None = None) -> None:
         """Raises `ApiError` for what a chat cannot express. `request` is a JSON object with a `model`."""
         self.chat: dict[str, Any] = {}
         """The chat's request, with the client's `model` and `stream`, and no `stream_options`."""
@@ -41,6 +42,8 @@ class Translation(ABC):
         """The answer may begin with that start again. The gateway clears it for an engine that never does."""
         self.engine_fields: dict[str, Any] = {}
         """To add to `chat` for an engine that llmgw runs. Another server may refuse them."""
+        self.streams_overflow = False
+        """The client knows an overflow only as the end of a stream, and not as a status."""
         self._events: list[bytes] = []
 
     @abstractmethod

@@ -2,6 +2,7 @@
 
 import base64
 import secrets
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,7 +47,7 @@ class MessagesTranslation(Translation):
     given at the end, whole: a cut one is left out, and one that is no JSON object fails the request.
     """
 
-    def __init__(self, request: bytes) -> None:
+    def __init__(self, request: bytes, headers: Mapping[bytes, bytes] | None = None) -> None:
         super().__init__(request)
         asked = messages_schema.decode(request)
         self.chat = messages_request.to_chat(asked)

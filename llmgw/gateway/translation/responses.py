@@ -2,14 +2,17 @@
 
 import secrets
 import time
+from collections.abc import Mapping
 
 import msgspec
 
+from llmgw.gateway.translation import responses_references as references
 from llmgw.gateway.translation.base import Ending, Translation
 from llmgw.gateway.translation.responses_choice import read_choice
 from llmgw.gateway.translation.responses_fields import Json, read_request
 from llmgw.gateway.translation.responses_items import (
     CallItem,
+    CarrierItem,
     CustomCallItem,
     FunctionCallItem,
     Item,
@@ -40,10 +43,16 @@ _GAVE_UP = ("abort", "error")
 class ResponsesTranslation(Translation):
     """Turns a Responses request into a chat, and the chat's answer into a response or its events."""
 
-    def __init__(self, request: bytes) -> None:
+    def __init__(self, request: bytes, headers: Mapping[bytes, bytes] | None = None) -> None:
         super().__init__(request)
         asked = read_request(request)
         refuse_unsupported(asked)
+        if isinstance(asked.input, list):
+            asked.input = references.resolved(asked.input)
+        headers = headers or {}
+        self._is_referred_to = references.will_be_sent(asked, headers)
+        # Codex sends this header, with the name of whichever program it runs in.
+        self.streams_overflow = bool(asked.stream) and b"originator" in headers
         self._tools = Tools(asked)
         self._choice = read_choice(asked, self._tools.names)
         self.chat = chat_request(asked, self._tools, self._choice)
@@ -111,6 +120,8 @@ class ResponsesTranslation(Translation):
                 self._item_of(TextItem).add(self._blank)
         status = "incomplete" if cut_by else "completed"
         self._close(status)
+        if self._is_referred_to:
+            self._carry_items()
         if cut_by:
             self._finish(status, usage=_usage(ending), incomplete_details={"reason": cut_by})
         else:
@@ -127,6 +138,18 @@ class ResponsesTranslation(Translation):
 
     def whole(self) -> bytes:
         return msgspec.json.encode(self._response)
+
+    def _carry_items(self) -> None:
+        """A stream gives an item's id before its text, so there one more item, which is empty, carries them all."""
+        items = [item for item in self._items if references.needs_carrying(item.json())]
+        if not self.chat.get("stream"):
+            for item in items:
+                item.id = references.carrying(item.id, [item.json()])
+        elif items:
+            carrier = CarrierItem(self._send, len(self._items))
+            carrier.id = references.carrying(carrier.id, [item.json() for item in items])
+            self._start(carrier)
+            self._close("completed")
 
     def _has(self, *kinds: type) -> bool:
         return any(isinstance(item, kinds) for item in self._items)

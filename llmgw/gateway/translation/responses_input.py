@@ -7,6 +7,7 @@ import msgspec
 
 from llmgw.gateway.translation.responses_content import chat_parts, is_text, text_of, text_part
 from llmgw.gateway.translation.responses_fields import Json, invalid, read, type_of, unsupported
+from llmgw.gateway.translation.responses_references import is_reference
 from llmgw.gateway.translation.responses_tools import SEARCH, Tools
 from llmgw.gateway.usage import UNREADABLE
 from llmgw.relay.errors import ApiError
@@ -100,8 +101,7 @@ class Conversation:
         """A chat's tool messages hold only text, so their images follow them, as the user's."""
 
     def add(self, item: Json, path: str) -> None:
-        is_bare_id = "id" in item and "role" not in item
-        match type_of(item, path, "item_reference" if is_bare_id else "message"):
+        match type_of(item, path, "item_reference" if is_reference(item) else "message"):
             case "message":
                 self._add_message(read(item, _Message, path), path)
             case "reasoning":
@@ -199,7 +199,7 @@ class Conversation:
             self._add_output(_Output(text, search.call_id), path)
 
     def _add_reference(self, id: str, path: str) -> None:
-        """A model can go on without its earlier reasoning, and without what it said beside a call."""
+        """No id carries its item. A model can go on without its reasoning, and without what it said beside a call."""
         if id.startswith("msg_"):
             self._turn.reference = path
         elif not id.startswith("rs_"):

@@ -23,7 +23,7 @@ class Item(ABC):
     def __init__(self, send: Send, index: int) -> None:
         self._send = send
         self._index = index
-        self._id = f"{self.PREFIX}_{secrets.token_hex(16)}"
+        self.id = f"{self.PREFIX}_{secrets.token_hex(16)}"
         self._pieces: list[str] = []
         self.status = "in_progress"
 
@@ -45,7 +45,7 @@ class Item(ABC):
         return "".join(self._pieces)
 
     def _event(self, type: str, **fields: object) -> None:
-        self._send({"type": type, "item_id": self._id, "output_index": self._index, **fields})
+        self._send({"type": type, "item_id": self.id, "output_index": self._index, **fields})
 
 
 class ReasoningItem(Item):
@@ -69,10 +69,22 @@ class ReasoningItem(Item):
     def json(self) -> Json:
         summary = [self._part()] if self._pieces else []
         # The Vercel AI SDK sends back no reasoning that lacks `encrypted_content`.
-        return {"type": "reasoning", "id": self._id, "summary": summary, "encrypted_content": ""}
+        return {"type": "reasoning", "id": self.id, "summary": summary, "encrypted_content": ""}
 
     def _part(self) -> Json:
         return {"type": "summary_text", "text": self._text}
+
+
+class CarrierItem(Item):
+    """Reasoning with no text, of which only the id matters. Clients keep it and show nothing."""
+
+    PREFIX = "rs"
+
+    def add(self, text: str) -> None:
+        raise AssertionError("it holds no text")
+
+    def json(self) -> Json:
+        return {"type": "reasoning", "id": self.id, "summary": [], "encrypted_content": ""}
 
 
 class _Message(Item):
@@ -92,7 +104,7 @@ class _Message(Item):
         content = [self._part()] if self._pieces else []
         return {
             "type": "message",
-            "id": self._id,
+            "id": self.id,
             "status": self.status,
             "role": "assistant",
             "content": content,
@@ -137,7 +149,10 @@ class CallItem(Item):
 
     def __init__(self, send: Send, index: int, call_id: str, tool: Called) -> None:
         super().__init__(send, index)
-        self._call = without_nulls(id=self._id, call_id=call_id, name=tool.name, namespace=tool.namespace)
+        self._call = without_nulls(call_id=call_id, name=tool.name, namespace=tool.namespace)
+
+    def _shared(self) -> Json:
+        return {"id": self.id, **self._call, "status": self.status}
 
 
 class FunctionCallItem(CallItem):
@@ -157,7 +172,7 @@ class FunctionCallItem(CallItem):
         super().close(status)
 
     def json(self) -> Json:
-        return {"type": "function_call", **self._call, "arguments": self._text, "status": self.status}
+        return {"type": "function_call", **self._shared(), "arguments": self._text}
 
 
 class CustomCallItem(CallItem):
@@ -179,7 +194,7 @@ class CustomCallItem(CallItem):
         super().close(status)
 
     def json(self) -> Json:
-        return {"type": "custom_tool_call", **self._call, "input": self._text, "status": self.status}
+        return {"type": "custom_tool_call", **self._shared(), "input": self._text}
 
     def _add_input(self, text: str) -> None:
         if text:
@@ -202,7 +217,7 @@ class SearchCallItem(CallItem):
             arguments = {}
         return {
             "type": "tool_search_call",
-            "id": self._id,
+            "id": self.id,
             "call_id": self._call["call_id"],
             "execution": "client",
             "arguments": arguments,
