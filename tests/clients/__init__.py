@@ -6,5 +6,14 @@ the models that it serves anyway. `suites` has them by the models that they need
 
 import pytest
 
-_WITH_TESTS = ("coding_agents", "frameworks", "limits", "official", "prompts", "schema", "structured")
+_WITH_TESTS = (
+    "coding_agents",
+    "frameworks",
+    "limits",
+    "official",
+    "open_webui",
+    "prompts",
+    "schema",
+    "structured",
+)
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _WITH_TESTS))

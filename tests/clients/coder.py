@@ -33,7 +33,12 @@ _WITH_REASONING = """\
 {{- '<|im_start|>' ~ message.role ~ '\\n' }}
         {%- if message.reasoning_content %}{{ '<think>' ~ message.reasoning_content ~ '</think>' }}{% endif %}
         {{- message.content or '' }}"""
-TEMPLATE = _STRICT + tool_caller.TEMPLATE.replace(_CONTENT, _WITH_REASONING)
+_LENIENT = tool_caller.TEMPLATE.replace(_CONTENT, _WITH_REASONING)
+TEMPLATE = _STRICT + _LENIENT
+FORGETFUL = _LENIENT.replace(
+    "in messages", "in messages if message.role != 'system' or message == messages[0]"
+)
+"""A template that skips every `system` message but a first one, and raises no error."""
 
 
 def write_checkpoint(folder):

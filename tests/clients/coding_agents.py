@@ -3,14 +3,15 @@
 import json
 
 import httpx
+import pytest
 
 from tests.clients.coder import ANTHROPIC_TOOL, FUNCTION, NAME
 from tests.clients.official import prompt_tokens
 from tests.clients.schema import events_of
-from tests.clients.small_models import CHAT
+from tests.clients.small_models import CHAT, TOO_LONG
 from tests.gateway import claude_code_replay, codex_replay
 from tests.support.cluster import PLAIN_HTTP
-from tests.support.real_engines.tool_caller import ARGUMENTS, REPORT, TOOL
+from tests.support.real_engines.tool_caller import ARGUMENTS, CUSTOM, NAMESPACE, REPORT, TOOL
 
 CLAUDE_TOOLS = [*claude_code_replay.TOOLS, ANTHROPIC_TOOL]
 CODEX_TOOL = {"type": "function", "strict": False, **FUNCTION}
@@ -67,14 +68,29 @@ class ClaudeCodeTitle:
         assert 0 < len(answer["title"]) <= 20
 
 
-def _items(cluster, caller, request):
-    """Codex takes an answer's items from the events that end them, and fails without `response.completed`."""
-    headers = {"authorization": f"Bearer {caller.openai.api_key}"}
+def _events(cluster, caller, request):
+    headers = {"authorization": f"Bearer {caller.openai.api_key}", **codex_replay.HEADERS}
     answer = httpx.post(f"{cluster.url}/responses", json=request, headers=headers, timeout=300, **PLAIN_HTTP)
     assert answer.status_code == 200, answer.text
-    events = events_of(answer.text)
+    return events_of(answer.text)
+
+
+def _items(cluster, caller, request):
+    """Codex takes an answer's items from the events that end them, and fails without `response.completed`."""
+    events = _events(cluster, caller, request)
     assert events[-1]["type"] == "response.completed"
     return [event["item"] for event in events if event["type"] == "response.output_item.done"]
+
+
+class CodexOverflow:
+    """Tests the only form in which Codex knows an overflow. To it, a 400 is just a bad request."""
+
+    def test_codex_is_told_of_an_overflow_by_a_stream_that_fails(self, cluster, caller):
+        *_, last = _events(cluster, caller, {"model": CHAT, "input": TOO_LONG, "stream": True})
+        assert (last["type"], last["response"]["error"]["code"]) == (
+            "response.failed",
+            "context_length_exceeded",
+        )
 
 
 class Codex:
@@ -87,6 +103,26 @@ class Codex:
         assert (call["type"], call["name"]) == ("function_call", TOOL)
         assert json.loads(call["arguments"]) == ARGUMENTS
         result = {"type": "function_call_output", "call_id": call["call_id"], "output": "sunny"}
+        request["input"] += [*items, result]
+        assert _items(cluster, caller, request)[-1]["content"][0]["text"] == REPORT
+
+    @pytest.mark.parametrize(
+        ("kind", "namespace"), [("custom", None), ("function", NAMESPACE), ("custom", NAMESPACE)]
+    )
+    def test_codex_calls_a_custom_or_namespaced_tool_and_reads_its_result(
+        self, cluster, caller, kind, namespace
+    ):
+        tool = {"type": "custom", "name": TOOL, "description": CUSTOM} if kind == "custom" else CODEX_TOOL
+        request, *_ = codex_replay.requests(NAME)
+        group = {"type": "namespace", "name": namespace, "description": "The sky.", "tools": [tool]}
+        request["tools"] = [*request["tools"], group if namespace else tool]
+        *_, call = items = _items(cluster, caller, request)
+        assert (call["name"], call.get("namespace")) == (TOOL, namespace)
+        if kind == "custom":
+            assert (call["type"], call["input"]) == ("custom_tool_call", ARGUMENTS["city"])
+        else:
+            assert (call["type"], json.loads(call["arguments"])) == ("function_call", ARGUMENTS)
+        result = {"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "sunny"}
         request["input"] += [*items, result]
         assert _items(cluster, caller, request)[-1]["content"][0]["text"] == REPORT
 

@@ -10,7 +10,7 @@ from tests.clients import vercel
 from tests.clients.coder import NAME, QUESTION, weather_tool
 from tests.clients.official import whole_and_streamed
 from tests.clients.small_models import CHAT, EMBED, TOO_LONG
-from tests.support.real_engines.tool_caller import ARGUMENTS, GREETING, REPORT, TOOL
+from tests.support.real_engines.tool_caller import ARGUMENTS, GREETING, REPORT, THOUGHT, TOOL
 
 
 def connection(caller):
@@ -115,9 +115,11 @@ class VercelAiSdk:
         assert (report["text"], report["endings"]) == (REPORT, ["tool-calls", "stop"])
         assert caller.usage(2) == (report["usage"]["inputTokens"], report["usage"]["outputTokens"])
 
-    def test_the_ai_sdk_is_told_how_to_send_an_earlier_answer(self, caller):
-        """By default it sends only the answer's id, and the gateway stores no answers."""
-        report = vercel.run("conversation", model=NAME, streamed=True, **connection(caller))
-        assert report["refusal"]["status"] == 400
-        assert "providerOptions: { openai: { store: false } }" in report["refusal"]["message"]
-        assert (report["text"], report["endings"]) == (GREETING, ["stop"])
+    @pytest.mark.parametrize(
+        ("scenario", "streamed"), [("conversation", False), ("conversation", True), ("page", True)]
+    )
+    def test_the_ai_sdks_second_turn_has_the_first_answer_in_its_prompt(self, caller, scenario, streamed):
+        """By default it sends only the answer's ids, and the gateway stores no answers."""
+        report = vercel.run(scenario, model=NAME, streamed=streamed, **connection(caller))
+        assert report["first"] == {"text": GREETING, "reasoning": THOUGHT}
+        assert (report["text"], report["referred"]) == (GREETING, report["whole"])

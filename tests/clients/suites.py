@@ -2,17 +2,20 @@
 
 import pytest
 
-from tests.clients.coding_agents import ClaudeCode, ClaudeCodeTitle, Codex
+from tests.clients.coding_agents import ClaudeCode, ClaudeCodeTitle, Codex, CodexOverflow
 from tests.clients.frameworks import AgentsSdk, LangChainChat, LangChainEmbeddings, VercelAiSdk
 from tests.clients.limits import Overflows, Tasks
 from tests.clients.official import AnthropicClient, OpenAiChat, OpenAiResponses
+from tests.clients.open_webui import OpenWebUi, OpenWebUiDocuments
 from tests.clients.prompts import LateInstructions, TokenCounts
 from tests.clients.schema import ResponsesSchema
 from tests.clients.structured import StructuredOutput
 
-on_vllm = pytest.mark.parametrize(
-    "engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True, scope="module"
-)
+_ENGINES = [
+    pytest.param("vllm", marks=pytest.mark.vllm),
+    pytest.param("sglang", marks=[pytest.mark.sglang, pytest.mark.long]),
+]
+on_each_engine = pytest.mark.parametrize("engine", _ENGINES, indirect=True, scope="module")
 
 
 @pytest.mark.usefixtures("coder")
@@ -28,9 +31,18 @@ class WithCoder(
     VercelAiSdk,
     ClaudeCode,
     Codex,
+    OpenWebUi,
 ):
     """The tests that need the fixture `coder` to serve the model of that name."""
 
 
-class WithSmallModels(StructuredOutput, Overflows, Tasks, LangChainEmbeddings, ClaudeCodeTitle):
+class WithSmallModels(
+    StructuredOutput,
+    Overflows,
+    Tasks,
+    LangChainEmbeddings,
+    ClaudeCodeTitle,
+    CodexOverflow,
+    OpenWebUiDocuments,
+):
     """The tests that need the models in `small_models`."""

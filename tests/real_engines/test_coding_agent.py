@@ -112,7 +112,30 @@ def test_the_context_is_the_models_own_limit(caller, coder):
         caller.openai.chat.completions.create(model=coder, messages=messages)
 
 
-@suites.on_vllm
+def test_a_seed_is_refused_by_the_engine_that_would_ignore_it(caller, coder, engine):
+    def ask(**more):
+        return caller.openai.chat.completions.create(model=coder, messages=[QUESTION], seed=7, **more)
+
+    assert ask(temperature=0).choices[0].message.content == GREETING
+    if engine == "sglang":
+        with pytest.raises(openai.BadRequestError, match="--enable-deterministic-inference"):
+            ask()
+    else:
+        assert ask().choices[0].message.content == GREETING
+
+
+@pytest.mark.parametrize(
+    "engine", [pytest.param("vllm", marks=pytest.mark.vllm)], indirect=True, scope="module"
+)
+def test_thinking_keeps_to_its_budget(caller, coder):
+    thinking = {"type": "enabled", "budget_tokens": 1}
+    answer = caller.anthropic.messages.create(
+        model=coder, messages=[QUESTION], max_tokens=50, thinking=thinking
+    )
+    assert [answer.content[0].thinking, answer.content[1].text] == ["Let me", GREETING]
+
+
+@suites.on_each_engine
 class TestClients(suites.WithCoder):
     """Runs the real clients' tests of tools, streams and prompts."""
 

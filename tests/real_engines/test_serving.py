@@ -168,7 +168,7 @@ def test_an_engine_runs_without_root_and_no_other_process_reaches_a_port_of_it(c
         assert_closed(replica)
 
 
-@suites.on_vllm
+@suites.on_each_engine
 class TestClients(suites.WithSmallModels):
     """Runs the real clients' tests of schemas, limits and embeddings."""
 

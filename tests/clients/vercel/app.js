@@ -1,11 +1,12 @@
 // An application on the Vercel AI SDK. It takes a scenario and its settings, and prints a report as JSON.
 import { createOpenAI } from "@ai-sdk/openai";
-import { generateText, stepCountIs, streamText, tool } from "ai";
+import { convertToModelMessages, generateText, readUIMessageStream, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
 const scenario = process.argv[2];
 const settings = JSON.parse(process.argv[3]);
-const model = createOpenAI({ baseURL: settings.base_url, apiKey: settings.api_key })(settings.model);
+const provider = createOpenAI({ baseURL: settings.base_url, apiKey: settings.api_key });
+const model = provider(settings.model);
 const question = { role: "user", content: "What is the weather in Paris?" };
 
 async function ask(request) {
@@ -21,7 +22,17 @@ async function ask(request) {
   return result;
 }
 
-let refusal = null;
+const inputTokens = async (result) => (await result.steps).at(-1).usage.inputTokens;
+const details = {};
+
+// The size of a second turn's prompt, with the SDK's defaults and with the earlier answer sent whole.
+async function goOn(answer) {
+  const messages = [question, ...answer, question];
+  details.whole = await inputTokens(await ask({ messages, providerOptions: { openai: { store: false } } }));
+  const result = await ask({ messages });
+  details.referred = await inputTokens(result);
+  return result;
+}
 
 const scenarios = {
   tool() {
@@ -35,11 +46,18 @@ const scenarios = {
 
   async conversation() {
     const first = await ask({ messages: [question] });
-    const messages = [question, ...(await first.response).messages, question];
-    await ask({ messages }).catch((error) => {
-      refusal = { status: error.statusCode, message: error.message };
-    });
-    return ask({ messages, providerOptions: { openai: { store: false } } });
+    details.first = { text: await first.text, reasoning: await first.reasoningText };
+    return goOn((await first.response).messages);
+  },
+
+  // The answer goes to a browser and comes back, as with useChat.
+  async page() {
+    const stream = streamText({ model, messages: [question] }).toUIMessageStream();
+    let shown;
+    for await (shown of readUIMessageStream({ stream }));
+    const textOf = (type) => shown.parts.map((part) => (part.type === type ? part.text : "")).join("");
+    details.first = { text: textOf("text"), reasoning: textOf("reasoning") };
+    return goOn(await convertToModelMessages([shown]));
   },
 };
 
@@ -50,6 +68,6 @@ const report = {
   calls: steps.flatMap((step) => step.toolCalls).map((call) => ({ name: call.toolName, input: call.input })),
   endings: steps.map((step) => step.finishReason),
   usage: await result.totalUsage,
-  refusal,
+  ...details,
 };
 console.log(JSON.stringify(report));

@@ -9,6 +9,7 @@ the engine's own parsers have to take it apart:
 
 Each piece of these answers is a token with a dimension of its own, and the output layer maps it to the next piece.
 Two attention heads look through the prompt for `<tools>` and `<tool_response>`, and what they find picks the answer.
+With CUSTOM in the prompt, the call's argument is named `input`. With NAMESPACE and `__`, the tool's name begins so.
 """
 
 from itertools import pairwise
@@ -21,6 +22,7 @@ CONTEXT = 40960
 THOUGHT = "Let me see."
 GREETING, REPORT, ADAPTED = "Hello there.", "It is sunny.", "Ahoy, matey!"
 TOOL, ARGUMENTS = "get_weather", {"city": "Paris"}
+CUSTOM, NAMESPACE = "<custom>", "sky"
 
 END = "<|im_end|>"
 _THINKING = ["\n", "<think>", "Let me", " see.", "</think>"]
@@ -34,12 +36,15 @@ _ANSWERS = {
 }
 """By the dimension that picks each. A later one wins over an earlier."""
 _MARKERS = {"<tools>": "offered", "<tool_response>": "answered"}
-_PIECES = list(
-    dict.fromkeys([*_THINKING, *(piece for answer in _ANSWERS.values() for piece in answer), *_MARKERS])
-)
-_DIMENSION = {
-    name: n for n, name in enumerate(["constant", "other", "offered", "answered", "adapted", *_PIECES])
-}
+_TOOL_MARKERS = {f"{NAMESPACE}__": "namespaced", CUSTOM: "custom"}
+_DETOURS = {"namespaced": [_CALL[0], f"{NAMESPACE}__", TOOL], "custom": [_CALL[2], 'input": "Par', _CALL[4]]}
+"""Other ways from one piece of the call to a later one, by the dimension that picks each."""
+_TIGHT = [["<tool_call>", '\n{"name":"', TOOL], [TOOL, '", "arguments":{"', _CALL[3]]]
+"""Second choices, for SGLang, whose grammar for a strict tool leaves spaces out."""
+_WAYS = [_THINKING, *_ANSWERS.values(), *_DETOURS.values(), *_TIGHT]
+_PIECES = list(dict.fromkeys([*(piece for way in _WAYS for piece in way), *_MARKERS, *_TOOL_MARKERS]))
+_FINDINGS = ["offered", "answered", "adapted", *_DETOURS]
+_DIMENSION = {name: n for n, name in enumerate(["constant", "other", *_FINDINGS, *_PIECES])}
 _WIDTH, _HEAD, _VOCABULARY, _RANK = 128, 64, 320, 8
 
 TEMPLATE = """\
@@ -96,19 +101,29 @@ def _attention():
         query[channel, _DIMENSION["constant"]] = key[channel, _DIMENSION[marker]] = 1
         value[channel, _DIMENSION[marker]] = 1 / normalized
         out[_DIMENSION[found], channel] = 1
+    # The first head shares its attention between these and `<tools>`, so each also says that tools are offered.
+    channel = _HEAD // 2 - 1
+    for own, (marker, found) in enumerate(_TOOL_MARKERS.items(), channel + 1):
+        key[channel, _DIMENSION[marker]] = 1
+        value[[channel, own], _DIMENSION[marker]] = 1 / normalized
+        out[_DIMENSION[found], own] = 1
     sharp = np.full(_HEAD, 2.0)
     return {"q_proj": query, "k_proj": key, "v_proj": value, "o_proj": out, "q_norm": sharp, "k_norm": sharp}
 
 
 def _output(token_of):
     scores = np.zeros((_VOCABULARY, _WIDTH))
-    for pieces in (_THINKING, *_ANSWERS.values()):
+    for pieces in _WAYS:
         for piece, following in pairwise(pieces):
             scores[token_of[following], _DIMENSION[piece]] = 10
     for rank, (picked_by, (first, *_)) in enumerate(_ANSWERS.items()):
         scores[token_of[first], _DIMENSION["</think>"]] = 10 - rank
         if picked_by:
             scores[token_of[first], _DIMENSION[picked_by]] = 2 * rank
+    for picked_by, (fork, detour, _) in _DETOURS.items():
+        scores[token_of[detour], [_DIMENSION[fork], _DIMENSION[picked_by]]] = 9, 5
+    for fork, second, _ in _TIGHT:
+        scores[token_of[second], _DIMENSION[fork]] = 8
     scores[token_of[END], _DIMENSION["other"]] = 10
     # So far apart that sampling always takes the best.
     return scores * 10
