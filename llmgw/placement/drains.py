@@ -1,4 +1,4 @@
-"""Moving replicas off draining nodes, and deciding what becomes of those that cannot move.
+"""Moving replicas that must leave, mostly off draining nodes, and deciding what becomes of those that cannot move.
 
 A replica whose replacement fails is stopped only by a deadline. One with nowhere to go is also stopped when a
 grace ends, if its model then keeps as many replicas as that claim promises.
@@ -187,12 +187,16 @@ def _stuck(plan: PlanInProgress, replicas: ModelReplicas, queue: list[Replica]) 
         serving = left + 1 if replica.restarting else left
         ends = _grace_end(replicas, drain, serving)
         if ends == inf:
-            yield _waiting(plan, replicas, replica, f"{why}, and {_kept_by(replicas, serving)}", blocked=True)
+            if drain.grace_ends < inf or not drain.own_reason:
+                why += f", and {_kept_by(replicas, serving)}"
+            yield _waiting(plan, replicas, replica, why, blocked=True)
             continue
         # Of those that come back, stopping all together would be an outage, where one after the other is not.
         stop_now = ends <= plan.now and (quiet or not fits)
         if stop_now:
-            plan.stop(replica, f"the grace for draining {drain.node} has ended, and {why}", "drain")
+            own = replica.must_leave and replica.must_leave.keeps != "all" and replica.must_leave.reason
+            cause = own or f"the grace for draining {drain.node} has ended"
+            plan.stop(replica, f"{cause}, and {why}", "drain")
         else:
             yield Leaving(replica.id, why, _moment(plan, min(ends, drain.deadline)))
         if fits:

@@ -63,6 +63,8 @@ def _why(capacity: CapacityIndex, replicas: ModelReplicas, replica: Replica, spr
     if not replica.answers:
         return "it does not answer, and stays until another serves in its place"
     if drain := replicas.drains.get(replica.id):
+        if drain.own_reason:
+            return f"it is to be replaced, because {drain.own_reason}"
         return f"it has to leave {drain.node}, which is draining"
     if replica.version != replicas.model.version:
         return f"it runs version {replica.version} until version {replicas.model.version} takes its place"

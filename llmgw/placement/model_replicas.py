@@ -12,6 +12,12 @@ class Drain(NamedTuple):
 
     claims: tuple[Claim, ...]
     node: str
+    own_reason: str = ""
+    """Set if no node of its is draining, and the replica alone must leave."""
+
+    @property
+    def reason(self) -> str:
+        return self.own_reason or f"{self.node} is draining"
 
     @property
     def grace_ends(self) -> float:
@@ -106,7 +112,7 @@ class ModelReplicas:
 
     @property
     def draining(self) -> list[Replica]:
-        """Those that serve on a draining node, in the order in which they move."""
+        """Those that serve and must leave, in the order in which they move."""
         found = [each for each in self.serving if each.id in self.drains]
         return sorted(found, key=lambda each: (self.drains[each.id].due, each.id))
 

@@ -7,12 +7,22 @@ from typing import NamedTuple
 from llmgw.placement.model_replicas import Drain, ModelReplicas
 from llmgw.placement.plan_in_progress import PlanInProgress
 from llmgw.placement.spread import most_crowded
-from llmgw.proto.fleet import Node, Replica
+from llmgw.proto.fleet import Claim, Node, Replica
 
 
 def _drain_of(node: Node) -> Drain | None:
     claims = tuple(claim for claim in node.claims if claim.effect == "drain")
     return Drain(claims, node.id) if claims else None
+
+
+def _with_own_reason(drain: Drain | None, replica: Replica) -> Drain | None:
+    """`must_leave` acts as one more claim, on this replica alone, with no deadline and no time to wait."""
+    if (order := replica.must_leave) is None:
+        return drain
+    claim = Claim("replica", "drain", grace_ends=None if order.keeps == "all" else 0.0, keeps=order.keeps)
+    if drain:
+        return drain._replace(claims=(*drain.claims, claim))
+    return Drain((claim,), replica.shards[0].node, order.reason)
 
 
 def settle(plan: PlanInProgress) -> None:
@@ -26,9 +36,11 @@ def settle(plan: PlanInProgress) -> None:
         elif len(plan.capacity.hosts_of(replica.shards)) < len(replica.shards):
             plan.stop(replica, "its node is gone")
         else:
+            drain = None
             if found := drains and [drains[shard.node] for shard in replica.shards if shard.node in drains]:
-                claims = tuple(claim for drain in found for claim in drain.claims)
-                replicas.drains[replica.id] = Drain(claims, found[0].node)
+                drain = Drain(tuple(claim for each in found for claim in each.claims), found[0].node)
+            if drain := _with_own_reason(drain, replica):
+                replicas.drains[replica.id] = drain
             _enrol(plan, replicas, replica)
     for replicas in plan.by_model.values():
         _trim_serving(plan, replicas)
@@ -44,11 +56,11 @@ def lost_stops_at(plan: PlanInProgress, drain: Drain) -> float:
 def _enrol(plan: PlanInProgress, replicas: ModelReplicas, replica: Replica) -> None:
     drain = replicas.drains.get(replica.id)
     if drain and replica.phase != "serving":
-        plan.stop(replica, f"{drain.node} is draining, and it does not serve yet", "drain")
+        plan.stop(replica, f"{drain.reason}, and it does not serve yet", "drain")
     elif drain and drain.deadline <= plan.now:
         plan.stop(replica, f"the deadline for draining {drain.node} has passed", "drain")
     elif drain and not replica.answers and lost_stops_at(plan, drain) <= plan.now:
-        plan.stop(replica, f"{drain.node} is draining, and it does not answer", "drain")
+        plan.stop(replica, f"{drain.reason}, and it does not answer", "drain")
     elif not replica.answers:
         replicas.lost.append(replica)
     else:
@@ -69,7 +81,10 @@ def _trim_serving(plan: PlanInProgress, replicas: ModelReplicas) -> None:
     # Of a scale-down's victims, none has a replacement.
     replaced = extra == 1 and replicas.model.replicas
     for replica in victims:
-        if replaced and (drain := replicas.drains.get(replica.id)):
+        drain = replicas.drains.get(replica.id)
+        if replaced and drain and drain.own_reason:
+            plan.stop(replica, f"replaced, because {drain.own_reason}", "replaced")
+        elif replaced and drain:
             plan.stop(replica, f"moved off {drain.node}, which is draining", "replaced")
         elif replaced and serving and replica.version != replicas.model.version:
             plan.stop(replica, f"replaced by version {replicas.model.version}", "replaced")

@@ -122,6 +122,16 @@ class Shard:
 
 
 @dataclass(frozen=True, slots=True)
+class MustLeave:
+    """Has one replica replaced, replacement first, as a drain does with all of a node's."""
+
+    reason: str
+    """A clause that follows "replaced, because", such as "GPU 3 of n1 has a fault"."""
+    keeps: Keeps = "all"
+    """If it has nowhere to go it is stopped at once, unless this protects it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Replica:
     """Reserves GPUs and memory for one copy of a model, in every phase, until its nodes confirm the stop."""
 
@@ -136,6 +146,7 @@ class Replica:
     """False once a node of its is silent and its runner has been asked and does not answer either."""
     restarting: bool = False
     """It has served, and its engine is being started again. It keeps its place, but stands in for no other."""
+    must_leave: MustLeave | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +205,7 @@ class Unplaced:
 
 @dataclass(frozen=True, slots=True)
 class Leaving:
-    """A replica that must leave a draining node, and has not been told to stop yet."""
+    """A replica that must leave, for a drain or a reason of its own, and has not been told to stop yet."""
 
     replica: str
     why: str
