@@ -135,6 +135,13 @@ groups:
         annotations:
           summary: Slurm cannot be set up on every machine
           description: "`llmgw ctl slurm status` has the errors."
+      - alert: LlmgwSlurmQueueUnread
+        expr: max by (job) (llmgw_problems{kind="slurm_queue_unread"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No node is lent by demand, because Slurm's queue cannot be read
+          description: "`llmgw ctl slurm status` says why."
       - alert: LlmgwSlurmJobsUnconfined
         expr: max by (job) (llmgw_problems{kind="slurm_unconfined"}) > 0
         for: 15m

@@ -20,6 +20,7 @@ _WHY_NOT = {
     "Facility": "it only takes commands; `llmgw ctl facility release DOMAIN` ends a hold",
     "SlurmCluster": "it keeps Slurm set up; `llmgw ctl slurm disable` turns Slurm off",
     "SlurmSchedule": "it waits for its window; `llmgw ctl slurm schedule delete NAME` deletes that",
+    "SlurmAuto": "it follows demand; `llmgw ctl slurm auto off` ends that",
     "Model": "a model's change is undone with `llmgw ctl rollback`, `scale` or `delete`",
 }
 

@@ -41,6 +41,8 @@ class HandoverStatus(Status):
     until: float | None = None
     window_ended: bool = False
     past_deadline: bool = False
+    cancels: bool = True
+    """Past the deadline, jobs that cannot be requeued are cancelled."""
     new_hardware: bool = False
     """Slurm's files can now be given the node's changed hardware."""
 
@@ -67,7 +69,14 @@ class HandoverStatus(Status):
             return False
         if want == "open":
             return self.desired.until == self.until
-        return self.desired.requeue == self.past_deadline
+        return (self.desired.requeue, self.desired.cancels) == (self.past_deadline, self.cancels)
+
+
+class DemandStatus(Status):
+    """What lending by demand does or waits for."""
+
+    must_act: bool = False
+    """The policy has decided something, or has something new to remember."""
 
 
 class Confirmation(Message):
@@ -99,5 +108,8 @@ TAKE_UP_HARDWARE: Call[Ref, None] = Call("take_up_hardware", "Give Slurm's files
 APPLY_STATE: Call[DesiredState, None] = Call("assume_posture", "Open or close the node to jobs")
 RECORD_CONFIRMATION: Call[Confirmation, None] = Call("record_confirmation", "Record the node's confirmation")
 HANDLE_HANDOVER_SIGNAL: Call[Signalled, str] = Call("handle_handover_signal", "Run the signal's command", str)
+
+READ_DEMAND: Call[Ref, DemandStatus] = Call("read_demand", "Weigh the queue against the load", DemandStatus)
+ACT_ON_DEMAND: Call[Ref, None] = Call("act_on_demand", "Lend nodes, or take them back")
 
 RUN_SCHEDULE: Call[Ref, Status] = Call("run_schedule", "Lend the nodes if the window is open", Status)

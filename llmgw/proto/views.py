@@ -289,6 +289,7 @@ ProblemKind = Literal[
     "engine_failed",
     "slurm_failed",
     "slurm_unconfined",
+    "slurm_queue_unread",
     "hold_draining",
     "hold_relabelled",
     "location_clash",

@@ -38,6 +38,7 @@ KINDS = {
     "SlurmCluster": Kind("Keep Slurm set up on its machines", revision=1),
     "SlurmHandover": Kind("Lend {nodes} to Slurm, and take it back", revision=1),
     "SlurmSchedule": Kind("Lend nodes to Slurm in the window {name}"),
+    "SlurmAuto": Kind("Lend nodes to Slurm and take them back, as demand changes"),
     "UpgradeNodes": Kind("Upgrade the nodes, rack by rack", revision=1),
 }
 

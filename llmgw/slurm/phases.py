@@ -3,12 +3,12 @@
 from llmgw.proto.slurm import Phase
 
 TRANSITIONS: dict[tuple[Phase, Phase], str] = {
-    ("llmgw", "lending"): "an operator or a schedule lends it",
+    ("llmgw", "lending"): "an operator, a schedule or demand lends it",
     ("llmgw", "reclaiming"): "Slurm may have it without a lend, as with --existing or after a restore",
     ("lending", "lent"): "its last replica is gone, and it has confirmed that it is open to jobs",
     ("lending", "llmgw"): "the lend is called off while the node can have no job",
     ("lending", "reclaiming"): "the lend is called off, and the node may have a job",
-    ("lent", "reclaiming"): "an operator reclaims it, its window ends, or it leaves Slurm",
+    ("lent", "reclaiming"): "an operator or demand reclaims it, its window ends, or it leaves Slurm",
     ("reclaiming", "lending"): "it is lent again before it is back",
     ("reclaiming", "llmgw"): "it has confirmed that its last job is gone and that none can start",
 }

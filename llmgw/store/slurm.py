@@ -29,6 +29,12 @@ class Member(Message):
     """Of a reclaim."""
     until: float | None = None
     """When a schedule takes it back."""
+    by_demand: bool = False
+    """Lending by demand has lent it, and may take it back."""
+    spares_jobs: bool = False
+    """At `deadline`, jobs that cannot be requeued are left to end."""
+    kept: bool = False
+    """An operator has reclaimed it, so it is not lent by demand."""
     asked_by: str = ""
     reason: str = ""
     """Of the last lend or reclaim."""
@@ -75,6 +81,8 @@ def configure(db: Connection, /, author: str = operations.SYSTEM, **changes: Any
     changed = earlier.model_copy(update=changes | {"made_users": made_users})
     upsert(db, slurm_settings, {"id": 1}, settings=changed.model_dump(mode="json"))
     operations.request(db, SLURM_CLUSTER, author)
+    if "auto" in changes:
+        wakeups.notify(db, Changed.LENDING_TERMS)
     if "containers" in changes:
         wakeups.notify(db, Changed.CONTAINERS)
     return changed

@@ -49,6 +49,7 @@ class Changed(Enum):
     # A model.
     MODEL = auto()
     MODEL_DELETED = auto()
+    PEAK = auto()
     # A domain.
     HOLD = auto()
     # A schedule.
@@ -56,6 +57,7 @@ class Changed(Enum):
     # None.
     ACCOUNTS = auto()
     CONTAINERS = auto()
+    LENDING_TERMS = auto()
     LOST_FILES = auto()
     SLURM_QUEUE = auto()
 
@@ -150,7 +152,7 @@ def _claimants_of_a_member(db: Connection, node: str) -> Iterable[Ref | _Start]:
 
 WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover),
-    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster),
+    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto),
     Changed.LABELS: (_planner,),
     Changed.BUILD_CHOICE: (_planner, _replicas_on_node),
     Changed.GPUS_FREED: (_claimants,),
@@ -159,7 +161,7 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.SLURM_LEFT: (_handover,),
     Changed.SLURM_QUEUE: (_slurm_auto,),
     # A replica that is already stopping must learn of a deadline.
-    Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node),
+    Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node, _slurm_auto),
     Changed.DRAIN_ENDED: (_owners_hold,),
     Changed.INSTALL_TARGET: (_planner,),
     Changed.INSTALL_ENDED: (_planner, _replicas_on_node),
@@ -168,11 +170,13 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.ENGINE_STATE: (_its(replica_ref),),
     Changed.READINESS: (_planner,),
     Changed.LEAVING: (_claimants_of_its_nodes,),
-    Changed.MODEL: (_planner,),
+    Changed.MODEL: (_planner, _slurm_auto),
+    Changed.PEAK: (_slurm_auto,),
     Changed.MODEL_DELETED: (_planner, _its(stage_ref)),
     Changed.HOLD: (_planner, _its(hold_ref)),
     Changed.SCHEDULE_DELETED: (_its(schedule_ref),),
     Changed.ACCOUNTS: (_slurm_cluster,),
+    Changed.LENDING_TERMS: (_slurm_auto,),
     Changed.CONTAINERS: (_every_handover,),
     # Nodes get the list with their orders, which are read again when the fleet's revision changes.
     Changed.LOST_FILES: (_planner,),

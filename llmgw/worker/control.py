@@ -31,6 +31,7 @@ from llmgw.workflows.onboard_node import OnboardNode
 from llmgw.workflows.reconcile import Reconcile
 from llmgw.workflows.remove_node import RemoveNode
 from llmgw.workflows.replica import Replica
+from llmgw.workflows.slurm_auto import SlurmAuto
 from llmgw.workflows.slurm_cluster import SlurmCluster
 from llmgw.workflows.slurm_handover import SlurmHandover
 from llmgw.workflows.slurm_schedule import SlurmSchedule
@@ -47,6 +48,7 @@ WORKFLOWS = [
     HoldDomain,
     DrainNode,
     StageWeights,
+    SlurmAuto,
     SlurmCluster,
     SlurmHandover,
     SlurmSchedule,

@@ -209,6 +209,7 @@ TROUBLES = {
     "LlmgwHoldStillDraining": problem("hold_draining", "warning"),
     "LlmgwSlurmHandoverStuck": {'llmgw_slurm_nodes{phase="lending"}': held(1)},
     "LlmgwSlurmSetupFailing": problem("slurm_failed", "warning"),
+    "LlmgwSlurmQueueUnread": problem("slurm_queue_unread", "warning"),
     "LlmgwSlurmJobsUnconfined": problem("slurm_unconfined", "warning"),
     "LlmgwServerDown": {'up{job="llmgw",instance="c"}': held(0)},
     "LlmgwOperationsStalled": {"llmgw_operations_waiting{}": held(1)},

@@ -5,11 +5,13 @@ from llmgw.control.models import changes
 from llmgw.control.nodes import onboarding, removal
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import schedules
+from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.proto.reports import Gpu
 from llmgw.proto.slurm import EnableRequest, ScheduleRequest
+from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import operations
@@ -87,8 +89,11 @@ async def lend(world):
         ScheduleRequest(name="night", nodes=["g2"], **NIGHT),
     )
     await world.until(lambda db: operations.get(db, "schedule/night").step != "queued")
+    await world.write(auto.turn_on, "ann", AutoSettings())
+    await world.step("slurm-auto", "queue is unread")
     await world.write(slurm.disable, "ann")
     ids = {"SlurmCluster": "slurm", "SlurmHandover": "slurm/g2", "SlurmSchedule": "schedule/night"}
+    ids["SlurmAuto"] = "slurm-auto"
     for id in ids.values():
         await world.ended(id)
     return ids

@@ -21,12 +21,13 @@ from llmgw.control.slurm import (
     lines,
     schedules,
 )
+from llmgw.control.slurm.auto import steps as auto
 from llmgw.proto import slurm_calls as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import Signalled, Status
 from llmgw.proto.slurm import LendRequest, ReclaimRequest
-from llmgw.proto.slurm_calls import ClusterStatus, Confirmation, HandoverStatus
+from llmgw.proto.slurm_calls import ClusterStatus, Confirmation, DemandStatus, HandoverStatus
 from llmgw.store import decisions, slurm
 from llmgw.store.decisions import Change
 from llmgw.util.errors import LlmgwError, Unavailable
@@ -36,7 +37,7 @@ FETCH_ATTEMPTS = 6
 
 
 class Slurm:
-    """The activities of `SlurmCluster`, `SlurmHandover` and `SlurmSchedule` that run on a server."""
+    """The activities of Slurm's workflows that run on a server."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -139,6 +140,15 @@ class Slurm:
     @implements(calls.RECORD_CONFIRMATION)
     async def record_confirmation(self, confirmation: Confirmation) -> None:
         await self._store.write(handover_steps.record_confirmation, confirmation)
+
+    @implements(calls.READ_DEMAND)
+    async def read_demand(self, ref: Ref) -> DemandStatus:
+        config = self._cluster.config
+        return await read_intent(self._store, ref, lambda db, generation: auto.read(db, config, generation))
+
+    @implements(calls.ACT_ON_DEMAND)
+    async def act_on_demand(self, _: Ref) -> None:
+        await decisions.commit(self._store, auto.prepare, self._cluster.config)
 
     @implements(calls.RUN_SCHEDULE)
     async def run_schedule(self, ref: Ref) -> Status:

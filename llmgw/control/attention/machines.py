@@ -99,6 +99,16 @@ def slurm(seen: Snapshot) -> Iterator[Problem]:
             detail=next(iter(errors.values())),
             advice="see `llmgw ctl slurm status`",
         )
+    if seen.slurm_queue_error:
+        yield Problem(
+            kind="slurm_queue_unread",
+            severity="warning",
+            about="slurm",
+            names=["queue"],
+            title="unread",
+            detail=f"no node is lent by demand, because {seen.slurm_queue_error}",
+            advice="see `llmgw ctl slurm status`",
+        )
     if ids := seen.slurm_unconfined_by:
         yield Problem(
             kind="slurm_unconfined",

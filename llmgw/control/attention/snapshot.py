@@ -70,6 +70,7 @@ class Snapshot:
     recent_traffic: ModelTraffic
     slurm_errors: dict[str, str]
     slurm_unconfined_by: list[str]
+    slurm_queue_error: str
     operations: list[OperationView]
     restore: RestoreView
     temporal_is_away: bool
@@ -100,6 +101,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         recent_traffic=ModelTraffic().plus(*traffic.series(db, None, now - RECENT, points=5)),
         slurm_errors=slurm_status.errors(db),
         slurm_unconfined_by=slurm_status.spoil_confinement(db),
+        slurm_queue_error=slurm_status.why_lending_is_blind(db),
         operations=operations.listing(db, but=_TOLD_ELSEWHERE),
         restore=waiting.view(db),
         temporal_is_away=cluster.temporal_is_away(),

@@ -205,7 +205,7 @@ def _leave(db: Connection, author: str, member: slurm.Member, deadline: float | 
 def disable(db: Connection, author: str) -> Started:
     if slurm.settings(db).controller is None:
         raise Refused("Slurm is not enabled")
-    slurm.configure(db, author, disabling=True)
+    slurm.configure(db, author, disabling=True, auto=None)
     for name in slurm.schedules(db):
         slurm.drop_schedule(db, name)
     members = slurm.members(db)

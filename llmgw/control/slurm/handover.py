@@ -57,16 +57,26 @@ def claim(
 def enter(db: Connection, author: str, member: Member, phase: Phase, **changes: object) -> Member:
     """The only way in which a phase changes."""
     phases.check(member.node, member.phase, phase)
+    if phase != "reclaiming":
+        changes["spares_jobs"] = False
+    if phase == "llmgw":
+        changes["by_demand"] = False
     return slurm.save(db, member, author, phase=phase, **changes)
 
 
 def reclaim(db: Connection, author: str, request: ReclaimRequest, at: float | None = None) -> Started:
-    """A node that llmgw has already gets no event and no operation."""
+    """An operator's. A node that llmgw has already gets no operation."""
     now, started = time.time(), []
+    by_demand_is_on = slurm.settings(db).auto is not None
     for id in dict.fromkeys(request.nodes):
         intent_times.stamp(db, handover_ref(id).id, at or now)
         member = require(db, id)
+        if by_demand_is_on and not member.kept:
+            events.record(db, author, f"{id} is no longer lent by demand", node=id)
+            member = slurm.save(db, member, author, kept=True)
         if member.phase != "llmgw":
+            spares_jobs = member.spares_jobs and request.deadline is None
+            member = slurm.save(db, member, author, by_demand=False, spares_jobs=spares_jobs)
             member = note_command(db, member, "reclaim", author, request.reason)
             what = f"reclaiming {id} from Slurm{terms(deadline=request.deadline)}{because(request.reason)}"
             events.record(db, author, what, node=id)
@@ -107,11 +117,13 @@ def return_to_llmgw(db: Connection, member: Member, refusal: str = "") -> Member
     return member
 
 
-def set_desired_state(db: Connection, member: Member, want: Want, requeue: bool = False) -> Member:
+def set_desired_state(
+    db: Connection, member: Member, want: Want, requeue: bool = False, cancels: bool = True
+) -> Member:
     # From the clock, so that it still rises for a node that left Slurm and came back.
     number = max(int(time.time() * 1000), member.posture.number + 1 if member.posture else 0)
     until = member.until if want == "open" else None
-    desired = DesiredState(want=want, number=number, requeue=requeue, until=until)
+    desired = DesiredState(want=want, number=number, requeue=requeue, cancels=cancels, until=until)
     return slurm.save(db, member, posture=desired, confirmed=False)
 
 

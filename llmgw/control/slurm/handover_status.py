@@ -32,10 +32,11 @@ def read(db: Connection, id: str, generation: int = 0) -> HandoverStatus:
         may_have_jobs=member.may_have_jobs,
         replicas=len(replicas.on_node(db, id)),
         obstacle=_obstacle(db, member) if member.phase in ("lending", "lent") else None,
-        starves=_starved(db, member) if member.phase == "lending" else None,
+        starves=_starved(db, member) if member.phase == "lending" and not member.by_demand else None,
         until=member.until,
         window_ended=member.until is not None and member.until <= now,
         past_deadline=any(moment <= now for moment in deadlines),
+        cancels=not member.spares_jobs or any(moment <= now for moment in _others_deadlines(db, member)),
         new_hardware=lines.to_take_up(db, member) is not None,
     )
 
@@ -80,9 +81,15 @@ def _starved(db: Connection, member: Member) -> str | None:
     return None
 
 
+def _others_deadlines(db: Connection, member: Member) -> list[float]:
+    """Of holds and drains."""
+    others = [each for each in claims.on_node(db, member.node) if each.owner != OWNER]
+    return [each.deadline for each in others if each.deadline is not None]
+
+
 def _deadlines(db: Connection, member: Member) -> list[float]:
-    others = [each.deadline for each in claims.on_node(db, member.node) if each.owner != OWNER]
-    return [moment for moment in (member.deadline, *others) if moment is not None]
+    own = [] if member.deadline is None else [member.deadline]
+    return own + _others_deadlines(db, member)
 
 
 def stops_by(db: Connection, member: Member) -> float | None:
@@ -100,7 +107,12 @@ def describe(db: Connection, member: Member) -> str:
         case "llmgw" if member.refusal:
             parts = [f"not lent: {member.refusal}"]
         case "llmgw":
-            parts = ["llmgw has it", waiting]
+            kept = member.kept and slurm.settings(db).auto is not None
+            parts = [
+                "llmgw has it",
+                "reclaimed by an operator, so not lent by demand" if kept else "",
+                waiting,
+            ]
         case "lending" if left := replicas.on_node(db, member.node):
             parts = _replicas_left(left)
         case "lending":
@@ -109,7 +121,8 @@ def describe(db: Connection, member: Member) -> str:
             until = f" until {format_moment(member.until)}" if member.until else ""
             obstacle = _obstacle(db, member)
             closed = f"takes no more, since {obstacle}" if obstacle else ""
-            parts = [f"lent{until}, running {count_jobs(observed.jobs)}", closed, waiting]
+            by_demand = " by demand" if member.by_demand else ""
+            parts = [f"lent{by_demand}{until}, running {count_jobs(observed.jobs)}", closed, waiting]
         case "reclaiming" if observed.jobs == 0:
             parts = ["being taken back", waiting]
         case "reclaiming":

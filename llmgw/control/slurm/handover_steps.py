@@ -23,7 +23,7 @@ def ask_for(db: Connection, id: str, want: Want) -> None:
     status = handover_status.read(db, id)
     if status.must_ask_for(want):
         requeue = status.past_deadline and want != "open"
-        handover.set_desired_state(db, handover.require(db, id), want, requeue)
+        handover.set_desired_state(db, handover.require(db, id), want, requeue, status.cancels)
 
 
 def record_confirmation(db: Connection, confirmation: Confirmation) -> None:

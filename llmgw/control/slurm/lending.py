@@ -98,7 +98,7 @@ def _is_new(member: slurm.Member) -> bool:
     return member.phase not in ("lending", "lent")
 
 
-def _prepare_cap_check(seen: Fleet, ids: list[str], now: float) -> Change[None]:
+def prepare_cap_check(seen: Fleet, ids: list[str], now: float) -> Change[None]:
     """The planner goes on while a lend decides, and may give replicas the power that the lend has counted on."""
     capacity, known = (
         CapacityIndex(lent_out(seen, ids, now)),
@@ -132,7 +132,7 @@ def prepare(
     now, seen = time.time(), fleet.snapshot(db, config)
     refused = refusals(db, seen, judged, request.force, now, keep_last=until is not None) if judged else {}
     chosen = [id for id in judged if id not in refused]
-    check_caps = _prepare_cap_check(seen, chosen, now) if chosen and seen.facility.budgets else None
+    check_caps = prepare_cap_check(seen, chosen, now) if chosen and seen.facility.budgets else None
 
     def lend(db: Connection) -> Lending:
         members = {id: handover.require(db, id) for id in request.nodes}
@@ -179,10 +179,12 @@ def _claim(
             _note_refusal(db, author, member, refused[id], scheduled=until is not None)
             continue
         # A node that an operator has lent stays lent past a window's end, and of two windows the later end counts.
-        ends = until if _is_new(member) else member.until and until and max(member.until, until)
-        if member.phase == "lent" and ends == member.until:
+        first = _is_new(member) or member.by_demand
+        ends = until if first else member.until and until and max(member.until, until)
+        if member.phase == "lent" and ends == member.until and not member.by_demand:
             continue
         lent.append(id)
+        member = slurm.save(db, member, author, by_demand=False, kept=member.kept and until is not None)
         member = handover.note_command(db, member, "lend", author, request.reason)
         if member.phase == "lent":
             slurm.save(db, member, author, until=ends)

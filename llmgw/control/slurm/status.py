@@ -5,7 +5,8 @@ from typing import Literal
 from sqlalchemy import Connection
 
 from llmgw.control.jobs import observed_state
-from llmgw.control.slurm import handover_status, lines
+from llmgw.control.slurm import handover_status, lines, queue
+from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import MachineStatus, NodeStatus, Phase, SlurmStatus
 from llmgw.proto.slurm_node import SlurmReport
@@ -50,6 +51,7 @@ def status(db: Connection) -> SlurmStatus:
         settings.pyxis_loaded and snapshot.all_have_containers and settings.controller not in snapshot.behind
     )
     others = [id for id in snapshot.machines if id not in snapshot.members]
+    jobs = queue.read(db, snapshot)
     return SlurmStatus(
         enabled=settings.controller is not None,
         controller=settings.controller,
@@ -64,6 +66,9 @@ def status(db: Connection) -> SlurmStatus:
         key_waits_for=snapshot.key_waits_for,
         incompatible=snapshot.incompatible,
         unconfined_by=snapshot.unconfined_by,
+        pending_jobs=None if jobs.error else jobs.pending,
+        pending_gpus=None if jobs.error else sum(each.count * each.gpus for each in jobs.waiting),
+        auto=auto.status(db),
         nodes=[_node(db, snapshot, member) for member in snapshot.members.values()],
         machines=[
             _machine(snapshot, id, "controller" if id == settings.controller else "file server")
@@ -83,6 +88,11 @@ def errors(db: Connection) -> dict[str, str]:
         for id, why in ClusterSnapshot.read(db).key_waits_for.items():
             found[id] = f"a machine has left with the munge key, whose change waits for {id}: {why}"
     return found
+
+
+def why_lending_is_blind(db: Connection) -> str:
+    """Empty unless nodes are lent by demand and the queue is unread."""
+    return queue.read(db).error if slurm.settings(db).auto else ""
 
 
 def spoil_confinement(db: Connection) -> list[str]:

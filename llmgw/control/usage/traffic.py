@@ -3,7 +3,8 @@
 from sqlalchemy import Connection
 
 from llmgw.engines.slots import default_target
-from llmgw.placement.scaling import Situation, decide
+from llmgw.placement.lending import need
+from llmgw.placement.scaling import Situation, decide, in_use
 from llmgw.proto.traffic import Demand, Load, TrafficReport
 from llmgw.store import (
     clock,
@@ -46,7 +47,7 @@ def _scale(db: Connection, load: Load, now: float) -> None:
     """Reports are its only clock. So it sees every peak, and with no reports nothing changes."""
     if not (trends := scaling.trends(db)):
         return
-    idle = Demand()
+    idle, peaks = Demand(), scaling.peaks(db)
     for model in models.with_range(db):
         if not (limits := model.spec.range):
             continue
@@ -64,6 +65,9 @@ def _scale(db: Connection, load: Load, now: float) -> None:
             unsettled=any(each.phase != "serving" and each.answers for each in active),
         )
         decision = decide(seen, trends[model.name], now)
+        earlier, filled = peaks[model.name], in_use(seen, decision)
+        if (later := need.with_peak(earlier, filled, limits, now)) != earlier:
+            scaling.set_peaks(db, model.name, later, higher=filled > need.highest(earlier, limits, now))
         if decision.replicas != model.wanted:
             scaling.resize(db, model.name, decision.replicas)
             what = f"scaled model {model.name} from {model.wanted} to {decision.replicas}: {decision.why}"

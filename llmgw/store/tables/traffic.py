@@ -88,4 +88,5 @@ scaling = Table(
     Column("model", Text, primary_key=True),
     Column("replicas", Integer, nullable=False),
     Column("trend", Json),
+    Column("peaks", Json),
 )

@@ -15,3 +15,9 @@ app = typer.Typer(
 for command in (status.status, settings.nodes, settings.shared, settings.containers):
     app.command()(command)
 app.add_typer(schedule.app, name="schedule")
+app.add_typer(
+    typer.Typer(
+        cls=group("slurm", "auto"), help="Lend nodes by demand.", no_args_is_help=True, callback=pass_down
+    ),
+    name="auto",
+)

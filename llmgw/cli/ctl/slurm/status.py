@@ -4,6 +4,9 @@ from typing import Any
 
 from llmgw.cli.output import show, show_json, show_table
 from llmgw.cli.session import Session, command
+from llmgw.util.readable import count, format_duration, format_moment
+
+DECISIONS_SHOWN = 5
 
 
 def _row(machine: dict[str, Any]) -> list[object]:
@@ -25,9 +28,27 @@ def _row(machine: dict[str, Any]) -> list[object]:
     ]
 
 
+def _show_demand(found: dict[str, Any]) -> None:
+    if (pending := found["pending_jobs"]) is None:
+        show("\nSlurm's queue is unread.")
+    else:
+        wanted = f"; those that wait only for nodes ask for {count(found['pending_gpus'], 'GPU')}"
+        show(f"\n{count(pending, 'job')} pending{wanted if pending else ''}.")
+    if (auto := found["auto"]) is None:
+        show("Lending by demand is off; `llmgw ctl slurm auto on` turns it on.")
+        return
+    show(
+        f"Lending by demand is on, with {format_duration(auto['settings']['notice'])} of notice: {auto['detail']}"
+    )
+    if latest := auto["decisions"][:DECISIONS_SHOWN]:
+        show("")
+        rows = ([format_moment(d["at"]), d["action"], ",".join(d["nodes"]), d["reason"]] for d in latest)
+        show_table(["WHEN", "DECISION", "NODES", "WHY"], rows)
+
+
 @command()
 def status(session: Session) -> None:
-    """Show each node's phase, and the state of Slurm on it."""
+    """Show each node's phase, the state of Slurm on it, and the jobs that wait."""
     found = session.client.get("/slurm")
     if session.as_json:
         show_json(found)
@@ -57,3 +78,4 @@ def status(session: Session) -> None:
             "DETAIL",
         ]
         show_table(headers, map(_row, [*found["machines"], *found["nodes"]]))
+        _show_demand(found)

@@ -112,6 +112,7 @@ def _add_signals() -> None:
 
 
 def _add_lending_by_demand() -> None:
+    op.add_column("scaling", sa.Column("peaks", sa.JSON(none_as_null=True)))
     for table, key, key_type, value in (
         ("slurm_queue", "node", sa.Text(), "queue"),
         ("slurm_auto", "id", sa.Integer(), "state"),
