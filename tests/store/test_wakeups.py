@@ -32,10 +32,11 @@ QUIET = {
         *("accounts.name_former_holder", "accounts.set_password_hash", "models.add_version"),
         *("models.set_weights", "models.forget_deleted", "models.forget_env", "scaling.set_trend"),
         *("replica_failures.correct_cause", "replicas.forget", "clock_shift.redate"),
-        "slurm_queue.note_requeues",
+        *("slurm_queue.note_requeues", "load_history.note", "load_history.forget"),
     },
     "the only workflow that reads it has written it": {
         *("models.set_placement", "models.set_made_room", "replicas.begin", "upgrades.save"),
+        "slurm_auto.save",
     },
     "it is always part of a change that wakes": {
         *("models.note_served", "models.set_failures", "replica_failures.dismiss_failures"),
