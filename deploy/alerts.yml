@@ -197,6 +197,13 @@ groups:
         annotations:
           summary: "A {{ $labels.role }} certificate has less than 7 days left"
           description: Certificates renew half way through their 30 days, so its holder cannot reach the server.
+      - alert: LlmgwNotificationsFailing
+        expr: max by (job) (llmgw_problems{kind="notify_failing"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A receiver takes none of llmgw's notifications
+          description: "`llmgw ctl notify test` has the error."
       - alert: LlmgwAuthorityEnding
         expr: min by (job) (llmgw_certificate_expiry_timestamp_seconds{role="authority"}) - time() < 90 * 86400
         for: 10m

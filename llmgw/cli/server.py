@@ -45,12 +45,20 @@ agent_listen: 0.0.0.0:7443    # the agent API, for nodes and gateways
 NoSystemdOption = Annotated[bool, typer.Option("--no-systemd", help="Set up no systemd units.")]
 
 
+def _check_receivers(settings: "ServerConfig") -> None:
+    from llmgw.clients.notify import receivers
+
+    for receiver in receivers(settings.notify):
+        receiver.check()
+
+
 def _check_tls(settings: "ServerConfig") -> None:
     from llmgw.config.gateway import GatewayTls
     from llmgw.gateway.certificate import Certificate
 
     settings.check_gateway_tls()
     settings.check_admin_tls()
+    _check_receivers(settings)
     for setting, tls in (("gateway.tls", settings.gateway.tls), ("admin_tls", settings.admin_tls)):
         if isinstance(tls, GatewayTls):
             Certificate(tls, setting)
@@ -189,6 +197,7 @@ def run(config: ConfigOption = None) -> None:
 
     settings = load_config(config)
     settings.check_admin_tls()
+    _check_receivers(settings)
     log_to_stderr()
     warn_if_exposed(settings, find_config(config))
     serve(settings)

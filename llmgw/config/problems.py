@@ -31,6 +31,7 @@ _LIMITS = {
     "finite_number": "must be a finite number",
     "string_pattern_mismatch": "is empty, too long, or holds a space or a character that it may not",
 }
+_SECRET_KEYS = {"api_key", "env", "notify"}
 # A slip of indentation or punctuation can carry a secret into the value of another key.
 _SECRET = re.compile(r"(?i)(api[_-]?key\s*[:=]\s*+)(?!VALUE`)[^\s'\"]+|(://)[^/\s]*(?=@)")
 
@@ -99,7 +100,7 @@ def _given(value: object, place: Place) -> str:
     if value is None:
         return ", but has no value"
     # At the top, the value may be a whole file of another kind, such as a token.
-    return "" if "api_key" in place or "env" in place or not place else f", not {repr(value)[:60]}"
+    return "" if not place or _SECRET_KEYS.intersection(place) else f", not {repr(value)[:60]}"
 
 
 def _resolve(location: Place, model: Any) -> tuple[Place, Any, Any]:

@@ -56,6 +56,12 @@ def _check_advertised(text: str) -> str:
     return text.strip()
 
 
+def _check_receiver(url: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9]{1,32}://\S{0,2000}", url.strip()):
+        raise ValueError("write an Apprise URL with no spaces, such as json://HOST/PATH")
+    return url.strip()
+
+
 class Timings(Settings):
     """How long the server waits for things, where a site needs other times than the defaults."""
 
@@ -150,6 +156,10 @@ class ServerConfig(Settings):
         default_factory=dict
     )
     """Which version and build of `llamacpp`, `vllm` and `sglang` the nodes get."""
+    notify: list[Annotated[str, AfterValidator(_check_receiver)]] = Field(
+        default_factory=list, max_length=20, repr=False
+    )
+    """The [Apprise](https://github.com/caronc/apprise) URLs that are told what needs attention, up to 20."""
     timings: Timings = Field(default_factory=Timings)
     """How long llmgw waits for nodes and engines."""
 
@@ -203,6 +213,10 @@ class ServerConfig(Settings):
         return self.state_dir / "pki" / "ca.crt"
 
     @property
+    def cluster_secret(self) -> Path:
+        return self.state_dir / "authority" / "cluster.secret"
+
+    @property
     def server_lock(self) -> Path:
         return self.state_dir / "server.lock"
 
@@ -221,7 +235,9 @@ class ServerConfig(Settings):
 
     @property
     def holds_secrets(self) -> bool:
-        return bool(passwords_in(self.store or "") or (self.temporal and self.temporal.api_key))
+        return bool(
+            passwords_in(self.store or "") or (self.temporal and self.temporal.api_key) or self.notify
+        )
 
     @property
     def namespace(self) -> str:

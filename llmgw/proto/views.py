@@ -299,6 +299,7 @@ ProblemKind = Literal[
     "temporal_away",
     "certificate_not_renewed",
     "authority_ending",
+    "notify_failing",
 ]
 
 

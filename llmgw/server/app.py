@@ -25,6 +25,7 @@ from llmgw.server.cache_upkeep import CacheUpkeep
 from llmgw.server.clock import ClockWatch
 from llmgw.server.copies import FileCopier
 from llmgw.server.listener_upkeep import admin_context, keep_certificates
+from llmgw.server.notifier import Notifier
 from llmgw.server.probes import RunnerProber
 from llmgw.server.rejoin import keep_rejoining
 from llmgw.server.state import open_state
@@ -105,6 +106,7 @@ async def _serve(
         keep_certificates(cluster),
         work_own_queue(cluster, own.id),
         RunnerProber(cluster).run(),
+        Notifier(backend.cluster).run(),
         keep_rejoining(cluster, lambda: backend.temporal),
         keep_working(
             lambda client: control_worker(cluster, client),

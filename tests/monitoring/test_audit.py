@@ -12,6 +12,7 @@ from sqlalchemy.exc import IntegrityError
 
 from llmgw.artifacts import weights
 from llmgw.artifacts.cache import key_of
+from llmgw.clients.notify import Receiver
 from llmgw.control.nodes import onboarding
 from llmgw.proto.calls import Progress
 from llmgw.proto.doctor import FabricSuggestion
@@ -85,6 +86,7 @@ CHANGES = [
     ("POST /rollback", None, {"model": "chat", "may_interrupt": True}, "rolled model chat back"),
     ("POST /scale", None, {"model": "chat", "replicas": 2}, "from 1 to 2"),
     ("DELETE /models/{model}", "remote", None, "deleted model remote"),
+    ("POST /notify/test", None, None, "sent a sample notification"),
     ("POST /cache/prune", None, {}, "pruned the cache"),
     ("POST /cache/remove", None, {"ids": [STRAY_ID]}, "removed from the cache"),
     ("POST /slurm/lend", None, {"nodes": ["gpu-held"]}, "could not lend gpu-held"),
@@ -167,6 +169,8 @@ REFUSE = "CREATE TRIGGER refuse BEFORE INSERT ON events BEGIN SELECT RAISE(ABORT
 @pytest.fixture
 def listener(filled, monkeypatch, cheap_hashes):
     monkeypatch.setattr(weights, "pin", lambda *_: WEIGHTS)
+    monkeypatch.setattr(Receiver, "send", lambda *_: None)
+    filled.config.notify.append("json://127.0.0.1/")
     filled.cache.put("stray", STRAY)
     with filled.store.writing() as db:
         reconcile(db, filled)

@@ -216,6 +216,7 @@ TROUBLES = {
     "LlmgwRestoreWaiting": problem("restore_waiting"),
     "LlmgwOperationsFailing": {'llmgw_operation_failures_total{kind="OnboardNode"}': "0x60 1x9"},
     "LlmgwCertificateNotRenewed": {EXPIRY + '{role="node"}': held(6 * DAY)},
+    "LlmgwNotificationsFailing": problem("notify_failing", "warning"),
     "LlmgwAuthorityEnding": {EXPIRY + '{role="authority"}': held(80 * DAY)},
 }
 

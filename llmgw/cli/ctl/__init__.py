@@ -47,6 +47,10 @@ app.command()(usage.usage)
 app.command()(dashboard.dashboard)
 app.command()(ca.ca)
 app.add_typer(cache.app, name="cache")
+app.add_typer(
+    typer.Typer(cls=group("notify"), help="Try the notifications.", no_args_is_help=True, callback=pass_down),
+    name="notify",
+)
 app.add_typer(slurm.app, name="slurm")
 app.add_typer(keys.app, name="keys")
 app.add_typer(accounts.app, name="accounts")

@@ -56,6 +56,7 @@ _CHECKS: tuple[Callable[[Snapshot], Iterator[Problem]], ...] = (
     machines.engines,
     machines.slurm,
     control_plane.certificates,
+    control_plane.receivers,
     _operations,
 )
 

@@ -1,4 +1,4 @@
-"""Temporal, and certificates that are about to end."""
+"""Temporal, certificates that are about to end, and receivers of notifications."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,19 @@ def temporal(seen: Snapshot) -> Iterator[Problem]:
             title="does not answer",
             detail="engines keep serving and commands are stored, but no replica is started, moved or replaced",
             advice="see the server's log; all goes on by itself once Temporal is back",
+        )
+
+
+def receivers(seen: Snapshot) -> Iterator[Problem]:
+    for name, error in seen.failing_receivers.items():
+        yield Problem(
+            kind="notify_failing",
+            severity="warning",
+            about="server",
+            names=[name],
+            title="takes no notifications",
+            detail=error,
+            advice="check its URL under `notify` in server.yaml, and run `llmgw ctl notify test`",
         )
 
 

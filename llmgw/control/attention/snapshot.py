@@ -28,6 +28,7 @@ from llmgw.store import (
     holds,
     lost_files,
     models,
+    notifications,
     replicas,
     servers,
     traffic,
@@ -78,6 +79,7 @@ class Snapshot:
     """When each ends that someone depends on, by role and holder."""
     certificate_life: float
     authority_ends: float
+    failing_receivers: dict[str, str]
 
 
 def read(db: Connection, cluster: Cluster) -> Snapshot:
@@ -108,6 +110,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         certificates=_certificates(db, cluster, {node.id for node in nodes}, now),
         certificate_life=cluster.config.timings.certificate_life,
         authority_ends=cluster.authority.expires_at,
+        failing_receivers=notifications.failing(db, at_least=3, now=now),
     )
 
 

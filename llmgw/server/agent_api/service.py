@@ -42,7 +42,7 @@ class AgentService:
     def __init__(self, cluster: Cluster, guard: Guard, intake: Intake, publisher: Publisher) -> None:
         self._cluster = cluster
         self._guard = guard
-        self._secret = kept_secret(cluster.config.state_dir / "authority" / "cluster.secret")
+        self._secret = kept_secret(cluster.config.cluster_secret)
         self._intake = intake
         self._publisher = publisher
 

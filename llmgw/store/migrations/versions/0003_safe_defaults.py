@@ -100,6 +100,25 @@ def _mark_incidents() -> None:
         db.execute(sa.update(events).where(events.c.id == sa.bindparam("event")), found)
 
 
+def _add_notifications() -> None:
+    op.create_table(
+        "troubles",
+        sa.Column("id", sa.Integer(), primary_key=True),
+        sa.Column("troubles", sa.JSON(none_as_null=True), nullable=False),
+    )
+    op.create_table(
+        "outbox",
+        sa.Column("receiver", sa.Text(), primary_key=True),
+        sa.Column("number", sa.BigInteger(), primary_key=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("notification", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("due", sa.Double(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.Column("error", sa.Text(), nullable=False),
+    )
+
+
 def _add_signals() -> None:
     op.add_column("operations", sa.Column("cancelled", sa.Boolean()))
     op.create_table(
@@ -136,6 +155,7 @@ def upgrade() -> None:
     _add_lending_by_demand()
     _add_signals()
     _mark_incidents()
+    _add_notifications()
     _say_what_a_grace_keeps()
     _track_changes_to_keys()
     _set_former_holders_apart()

@@ -1,0 +1,1 @@
+"""Telling operators what needs attention, and when it has ended."""
