@@ -91,4 +91,4 @@ class HttpServer(Server):
 
 
 def _busy(caller: Caller) -> bool:
-    return caller.current is not None or caller.transport.get_write_buffer_size() > 0
+    return caller.current is not None or caller.has_unsent

@@ -12,6 +12,7 @@ import httptools
 from llmgw.relay.bounds import Bounds, Share
 from llmgw.relay.errors import ApiError, too_large
 from llmgw.relay.exchange import Exchange
+from llmgw.relay.outlet import Outlet
 
 HIGH_WATER = 64 * 1024
 """Unsent bytes at which a caller counts as behind, and bytes read of requests that are not yet wanted."""
@@ -42,6 +43,7 @@ class Caller(asyncio.Protocol):
     """Reads one connection's requests, and hands them to the server one at a time."""
 
     transport: asyncio.Transport
+    outlet: Outlet
 
     def __init__(self, server: Acceptor) -> None:
         self.server = server
@@ -66,16 +68,22 @@ class Caller(asyncio.Protocol):
     def current(self) -> Exchange | None:
         return self._queue[0] if self._queue else None
 
-    def write(self, data: bytes) -> None:
-        if not self.transport.is_closing():
-            self.transport.write(data)
+    @property
+    def has_unsent(self) -> bool:
+        """Whether the kernel has yet to get something that was written."""
+        return bool(self.outlet.held) or self.transport.get_write_buffer_size() > 0
+
+    def abort(self) -> None:
+        """Ends the connection at once. What the kernel does not take now is lost."""
+        self.outlet.flush()
+        self.transport.abort()
 
     def reset(self) -> None:
         """Ends the connection with an error. An HTTP/1.0 caller would take a closing for its answer's end."""
         if (sock := self.transport.get_extra_info("socket")) is not None:
             with suppress(OSError):
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-        self.transport.abort()
+        self.abort()
 
     def charge_to(self, share: Share) -> None:
         """What this connection holds counts as that owner's from now on."""
@@ -133,6 +141,7 @@ class Caller(asyncio.Protocol):
             if self._arriving is None or (exchange.refusal is not None and exchange.refusal.status == 408):
                 self._close()
             elif self._parser is None and self.transport.can_write_eof():
+                self.outlet.flush()
                 self.transport.write_eof()
         elif self._queue:
             asyncio.get_running_loop().call_soon(self.advance)
@@ -160,6 +169,7 @@ class Caller(asyncio.Protocol):
             self.advance()
 
     def _close(self) -> None:
+        self.outlet.flush()
         # The transport first sends what it holds, which a caller that reads nothing would never let it.
         self.blocked_since = self.blocked_since or time.monotonic()
         self.transport.close()
@@ -190,6 +200,7 @@ class Caller(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.outlet = Outlet(self.transport)
         self.transport.set_write_buffer_limits(HIGH_WATER)
         self.server.callers.add(self)
 
@@ -203,6 +214,7 @@ class Caller(asyncio.Protocol):
         if self._arriving is not None and self._arriving is self.current:
             self._refuse(ApiError(400, "invalid_http", "the request ended before it was whole"))
             self.advance()
+        self.outlet.flush()
         # Now, since `connection_lost` waits until all that was written has been read.
         self._drop_queue()
         self.blocked_since = self.blocked_since or time.monotonic()

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from llmgw.proto.address import Address
 from llmgw.relay.connection import Call, Connection, Receiver
 from llmgw.relay.errors import Broken, Unreachable
+from llmgw.relay.outlet import Outlet
 from llmgw.relay.response import Response
 from llmgw.relay.sockets import notice_dead_peer
 
@@ -224,4 +225,4 @@ async def _secure(connection: Connection, context: ssl.SSLContext, name: str) ->
     except BaseException:
         connection.abort()
         raise
-    connection.transport, connection.context = transport, context
+    connection.outlet, connection.context = Outlet(transport), context

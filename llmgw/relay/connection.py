@@ -8,6 +8,7 @@ from typing import Protocol, cast
 import httptools
 
 from llmgw.relay.errors import Broken, UpstreamError
+from llmgw.relay.outlet import Outlet
 
 MAX_HEAD = 64 * 1024
 JOINED = 64 * 1024
@@ -77,8 +78,8 @@ class Connection(asyncio.Protocol):
     wire: asyncio.Transport
     """The socket's own transport. It is the one to pause: uvloop's TLS layer, while paused, drops what it
     holds when the peer closes."""
-    transport: asyncio.Transport
-    """What requests are written to: `wire`, or TLS over it."""
+    outlet: Outlet
+    """What requests are written to. Its transport is `wire`, or TLS over it."""
 
     def __init__(
         self, on_idle: Callable[["Connection"], None], on_broken: Callable[[Call, Broken], None]
@@ -101,16 +102,16 @@ class Connection(asyncio.Protocol):
 
     @property
     def closed(self) -> bool:
-        return self._closed or self.wire.is_closing() or self.transport.is_closing()
+        return self._closed or self.wire.is_closing() or self.outlet.transport.is_closing()
 
     def send(self, call: Call, head: bytes, body: bytes) -> None:
         self._call, call.connection = call, self
         self._ended_at = None
         self._bodiless = 0
         if len(body) < JOINED:
-            self.transport.write(head + body)
+            self.outlet.write(head + body)
         else:
-            self.transport.writelines((head, body))
+            self.outlet.transport.writelines((head, body))
         if call.paused:
             self.pause(True)
 
@@ -134,7 +135,8 @@ class Connection(asyncio.Protocol):
             self._on_broken(call, Broken(why))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.wire = self.transport = cast(asyncio.Transport, transport)
+        self.wire = cast(asyncio.Transport, transport)
+        self.outlet = Outlet(self.wire)
 
     def connection_lost(self, exc: Exception | None) -> None:
         call = self._call
@@ -183,7 +185,7 @@ class Connection(asyncio.Protocol):
         receiver = call.receiver
         self._call = call.connection = call.receiver = None
         # Unsent bytes mean that it answered before it had read the request, and would misread the next.
-        if self._reusable and not self.wire.get_write_buffer_size():
+        if self._reusable and not (self.outlet.held or self.wire.get_write_buffer_size()):
             if self._paused:
                 self.pause(False)
             self._on_idle(self)

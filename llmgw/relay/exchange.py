@@ -5,6 +5,7 @@ from typing import Protocol
 
 from llmgw.relay.bounds import Share
 from llmgw.relay.errors import ApiError
+from llmgw.relay.outlet import Outlet
 
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _REASONS.get(code, b"")) for code in range(200, 600)}
@@ -35,13 +36,13 @@ class Downstream(Protocol):
     advancing: bool
     blocked_since: float
     last_key: tuple[object, str] | None
+    outlet: Outlet
     share: Share
 
     def advance(self) -> None: ...
     def answered(self, exchange: "Exchange") -> None: ...
     def charge_to(self, share: Share) -> None: ...
     def reset(self) -> None: ...
-    def write(self, data: bytes) -> None: ...
 
 
 class Exchange:
@@ -87,7 +88,7 @@ class Exchange:
         """Asks for the body, which goes to `job`. Until then little of it is read."""
         self.accepted = True
         if not self.whole and self.chunked and self.headers.get(b"expect", b"").lower() == b"100-continue":
-            self.caller.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.caller.outlet.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if not self.caller.advancing:
             self.caller.advance()
 
@@ -112,12 +113,12 @@ class Exchange:
 
     def write(self, data: bytes) -> None:
         if data:
-            self.caller.write(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
+            self.caller.outlet.write(b"%x\r\n%b\r\n" % (len(data), data) if self.chunked else data)
 
     def end(self, data: bytes = b"") -> None:
         if self.chunked:
             data = b"%x\r\n%b\r\n0\r\n\r\n" % (len(data), data) if data else b"0\r\n\r\n"
-        self.caller.write(data)
+        self.caller.outlet.write(data)
         self.caller.answered(self)
 
     def break_off(self) -> None:
@@ -133,4 +134,4 @@ class Exchange:
             fields += b"connection: close\r\n"
         elif not self.chunked:
             fields += b"connection: keep-alive\r\n"
-        self.caller.write(b"".join((_STATUS_LINES[status], self.extra_fields, fields, b"\r\n", data)))
+        self.caller.outlet.write(b"".join((_STATUS_LINES[status], self.extra_fields, fields, b"\r\n", data)))

@@ -81,4 +81,4 @@ class Server(ABC):
         if self._timer is not None:
             self._timer.cancel()
         for caller in list(self.callers):
-            caller.transport.abort()
+            caller.abort()

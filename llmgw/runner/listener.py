@@ -53,7 +53,7 @@ class _Peer(Caller):
             queued = fcntl.ioctl(self._socket.fileno(), termios.TIOCOUTQ, bytes(4))
         except (OSError, ValueError):
             return False
-        return any(queued) or (not self.transport.is_closing() and self.transport.get_write_buffer_size() > 0)
+        return any(queued) or (not self.transport.is_closing() and self.has_unsent)
 
 
 class Listener(Server):
