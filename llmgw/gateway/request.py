@@ -4,10 +4,10 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from llmgw.gateway import auth, catalog, checks, failures, rewrites, system_messages, template_probe
+from llmgw.gateway import auth, catalog, checks, failures, rewrites, shaping, template_probe
 from llmgw.gateway.admission import Admission, Ticket
 from llmgw.gateway.apis import CHAT, Api, refuse
-from llmgw.gateway.attempt import Attempt
+from llmgw.gateway.attempt import Attempt, Owner
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import SLICE, Body, parse_body
 from llmgw.gateway.chunks import ChunkStream
@@ -21,7 +21,7 @@ from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
 from llmgw.gateway.states import TRANSITIONS, Event, State
 from llmgw.gateway.table import Key, Model, Table
-from llmgw.gateway.translating import Translating, as_chat
+from llmgw.gateway.translating import Translating
 from llmgw.gateway.uploads import Uploads
 from llmgw.proto.traffic import NO_MODEL, Outcome
 from llmgw.relay.errors import ApiError
@@ -57,10 +57,6 @@ class Request(BaseJob):
     _failover: Failover
     _asks_for_usage: bool
     """Whether fields are added that make a stream give its usage."""
-    _translating: Translating | None = None
-    _rewrites = 0
-    _instructs_late = False
-    """Whether the chat may have an instruction that a template would drop."""
 
     def __init__(self, exchange: Exchange, context: Context, api: Api) -> None:
         BaseJob.__init__(self, exchange)
@@ -68,10 +64,19 @@ class Request(BaseJob):
         self._api = api
         self._state = _RECEIVING
         self._model = NO_MODEL
+        self._translating: Translating | None = None
+        self._rewrites = 0
+        self._instructs_late = False
+        """Whether the chat may have an instruction that a template would drop."""
         self._attempt: Attempt | None = None
         """The present one. While RESUMING, the one that was cut."""
         self._paused_at = self._paused_for = 0.0
         """Since when the client has held its answer up, and for how long it did so before."""
+
+    @property
+    def _owner_of_attempts(self) -> Owner:
+        """What they report to. A translation stands between them and this."""
+        return self._translating or self
 
     def _move(self, event: Event) -> None:
         self._state = TRANSITIONS[self._state][event]
@@ -127,18 +132,10 @@ class Request(BaseJob):
 
     def _prepare(self, body: Body, model: Model) -> Body:
         """What the model's backends are asked."""
-        if self._api is CHAT:
-            if b'"developer"' in body.content:
-                if model.route.endpoints:
-                    self._instructs_late = True
-                    return body
-                body = system_messages.with_one_opening(body)
-        elif self._api in model.translates:
-            translation, body = as_chat(self._api, body, model, self._exchange.headers)
+        headers = self._exchange.headers
+        translation, body, self._instructs_late = shaping.for_model(self._api, body, model, headers)
+        if translation is not None:
             self._api, self._translating = CHAT, Translating(self, translation, body)
-        else:
-            return body
-        self._instructs_late = system_messages.may_have_a_late_one(body.content)
         return body
 
     # QUEUED and RESUMING
@@ -165,29 +162,24 @@ class Request(BaseJob):
         if self._translating and self._translating.translation.prefilled and dialect is None:
             self.after(engine_of(backend, context.limits.connect), partial(self._ask_to_go_on, backend))
             return
-        body, model = body or self._body, backend.model or self._model
+        api, usage = self._api, self._asks_for_usage
         dialect = dialect or context.table.dialect(backend.engine)
-        if backend.is_replica:
-            try:
-                body = checks.for_replica(backend, dialect, self._api, body)
-            except ApiError as refusal:
-                self.fail(refusal)
-                return
-        if backend.adapters:
-            model, fields = dialect.choose_adapter(model, failover.adapter, backend.adapters)
-            body = body.with_fields(fields)
-        if self._asks_for_usage:
-            content, usage_per_chunk = body.with_usage(model, dialect), dialect.usage_per_chunk
-        else:
-            content, usage_per_chunk = body.for_model(model), False
+        try:
+            content = shaping.for_backend(
+                api, body or self._body, backend, dialect, self._model, failover.adapter, usage
+            )
+        except ApiError as refusal:
+            self.fail(refusal)
+            return
         if not backend.is_replica:
             failover.note_peers(backend)
         self._move("backend asked")
         stream = self._attempt.stream if self._attempt else None
+        usage_per_chunk = usage and dialect.usage_per_chunk
         self._attempt = Attempt(
-            self._translating or self,
+            self._owner_of_attempts,
             context.limits,
-            self._api,
+            api,
             self._body,
             backend,
             content,
@@ -203,14 +195,9 @@ class Request(BaseJob):
         self._ask(backend)
 
     def _ask_to_go_on(self, backend: Backend, engine: str) -> None:
-        """For a translated request that ends with the start of its answer."""
-        dialect = self._context.table.dialect(engine)
-        if dialect.continues_with is None:
-            message = "this model cannot go on from a last message of the assistant's; end with the user's"
-            raise ApiError(400, "invalid_request", message, param="messages")
         assert self._translating is not None
-        self._translating.translation.may_repeat_prefill = dialect.repeats_prefill and not self._body.stream
-        self._body = self._body.with_fields(dialect.continues_with)
+        dialect = self._context.table.dialect(engine)
+        self._body = shaping.to_go_on(self._body, self._translating.translation, dialect)
         self._ask(backend, None, dialect)
 
     # SENT, STREAMING and FORWARDING: what an attempt reports
@@ -239,33 +226,29 @@ class Request(BaseJob):
             self._exchange.reply(attempt.call.status, attempt.header_lines(), data)
 
     def on_refusal(self, attempt: Attempt, text: bytes) -> None:
-        backend = attempt.backend
-        may_be_ours = self._state is State.SENT and self._asks_for_usage and not backend.is_replica
-        if may_be_ours and attempt.call.status in (400, 422) and b"stream_options" in text:
-            # An endpoint that knows no such field. Its chunks are counted instead.
+        if self._state is State.SENT and self._reshape(attempt, text):
             attempt.close()
+            self._ask(attempt.backend)
+        else:
+            path = self._exchange.target.partition(b"?")[0].removeprefix(b"/v1")
+            self.on_failure(attempt, failures.of_status(attempt.backend, attempt.call, text, path))
+
+    def _reshape(self, attempt: Attempt, refusal: bytes) -> bool:
+        """Whether the request now has a form that is worth sending to the same backend."""
+        status = attempt.call.status
+        if self._asks_for_usage and shaping.refuses_usage(attempt.backend, status, refusal):
+            # Its chunks are counted instead.
             self._asks_for_usage = False
             if self._translating:
                 self._body = self._body.without("stream_options")
-            self._ask(backend)
-        elif rewritten := self._rewritten(attempt, text):
-            attempt.close()
-            self._body = rewritten
-            self._rewrites += 1
-            self._ask(backend)
-        else:
-            path = self._exchange.target.partition(b"?")[0].removeprefix(b"/v1")
-            self.on_failure(attempt, failures.of_status(backend, attempt.call, text, path))
-
-    def _rewritten(self, attempt: Attempt, refusal: bytes) -> Body | None:
-        # llama.cpp answers 500 when a template refuses the messages.
-        if (
-            self._state is State.SENT
-            and attempt.call.status in (400, 422, 500)
-            and self._rewrites < rewrites.MOST
-        ):
-            return rewrites.after_refusal(self._api, self._body, refusal)
-        return None
+            return True
+        if self._rewrites >= rewrites.MOST:
+            return False
+        if (rewritten := shaping.after_refusal(self._api, self._body, status, refusal)) is None:
+            return False
+        self._body = rewritten
+        self._rewrites += 1
+        return True
 
     def on_failure(self, attempt: Attempt, failure: Failure) -> None:
         attempt.close()
@@ -295,7 +278,7 @@ class Request(BaseJob):
             # Some servers hang up with no [DONE], and one that has given the whole answer is not to be blamed.
             if failure.cause is not Cause.DIED:
                 failover.record(attempt.backend, failure)
-            (self._translating or self).on_end(attempt, ending, "ok")
+            self._owner_of_attempts.on_end(attempt, ending, "ok")
             return
         error = failover.record(attempt.backend, failure)
         failover.record_cut(attempt)
