@@ -22,6 +22,7 @@ MAX_VALUES = 200_000
 """Of a body that has to be decoded whole, as for a translation."""
 
 _NOTHING = msgspec.Raw(b"")
+_UNDERSCORE = ord("_")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _MARKS = rb'"cache_control"\s*:\s*\{[^{}]*\}'
 _NOT_IN_THE_PROMPT = re.compile(rb',\s*%b|%b\s*,\s*|x-anthropic-billing-header:[^"\\]*' % (_MARKS, _MARKS))
@@ -109,13 +110,16 @@ class Body:
         asked = self.asked
         said = asked.messages or asked.prompt or asked.input
         parts: Sequence[Any] = (asked.tools, asked.system, asked.instructions, said)
-        if b"cache_control" in self.content or (asked.system and b"x-anthropic-billing" in self.content):
-            parts = [_NOT_IN_THE_PROMPT.sub(b"", memoryview(part)[: 2 * most]) for part in parts]
-            said = parts[-1]
         if len(self.content) <= most:
             text = b"".join(parts)
-            return text, len(text) - len(said)
-        return b"".join([memoryview(part)[:most] for part in parts])[:most], sum(map(len, parts[:-1]))
+        else:
+            text = b"".join([memoryview(part)[:most] for part in parts])[:most]
+        # One byte is found twenty times as fast as a word, and prose lacks this one.
+        has_marks = _UNDERSCORE in text and b"cache_control" in text
+        if has_marks or (asked.system and b"x-anthropic-billing" in text):
+            parts = [_NOT_IN_THE_PROMPT.sub(b"", memoryview(part)[: 2 * most]) for part in parts]
+            text = b"".join(parts)[:most]
+        return text, len(parts[0]) + len(parts[1]) + len(parts[2])
 
     def fields(self) -> dict[str, msgspec.Raw]:
         return _fields.decode(self.content)

@@ -23,6 +23,8 @@ _IMAGES = ("image_url", "input_image", "image")
 _MEDIA = (*_IMAGES, "input_audio", "audio_url", "video_url", "input_video", "file", "input_file", "document")
 _RESULTS = {"tool_result": "content", "function_call_output": "output"}
 _TOKEN_IDS = re.compile(rb"[\[\s]+[0-9]")
+_BACKSLASH, _BRACKET = b"\\["
+_ESCAPE = re.compile(rb"\\u")
 _WHOLE_NUMBER = re.compile(rb'"?([0-9]{1,9})')
 
 
@@ -36,6 +38,7 @@ def _kind(byte: int) -> bytes:
 
 
 _KINDS = b"".join(map(_kind, range(256)))
+_COMMON = bytes(byte for byte in range(256) if _kind(byte) == b"a")
 
 
 def text_tokens(text: bytes) -> int:
@@ -44,8 +47,9 @@ def text_tokens(text: bytes) -> int:
     Only common letters count that little. Capitals and the bytes of other scripts count a half, and digits, signs
     and rare letters a whole token. Each word counts at least one.
     """
-    kinds = text.translate(_KINDS)
-    spaces, halves, wholes = kinds.count(b" "), kinds.count(b"A"), kinds.count(b".")
+    others = text.translate(_KINDS, _COMMON)
+    spaces, halves = others.count(b" "), others.count(b"A")
+    wholes = len(others) - spaces - halves
     return max((len(text) - halves - wholes) // 4 + halves // 2, spaces) + wholes
 
 
@@ -58,14 +62,15 @@ def held_tokens(body: Body) -> tuple[int, int]:
 
 def _estimate(body: Body) -> tuple[int, int]:
     asked, content = body.asked, body.content
-    given = bytes(asked.prompt or asked.input)
+    given = bytes(asked.prompt or asked.input) if asked.prompt or asked.input else b""
     prompts = 1
-    if _TOKEN_IDS.match(given) and b'"' not in given:
+    if given and _TOKEN_IDS.match(given) and b'"' not in given:
         prompt = given.count(b",") + 1 + text_tokens(content.replace(given, b"", 1))
         prompts = max(given.count(b"[") - 1, 1)
     else:
         # Decoding also turns each \uXXXX into the one character that it is.
-        fields = _decoded(content) if b"\\u" in content or _may_hold_media(content) else None
+        has_escapes = _BACKSLASH in content and _ESCAPE.search(content)
+        fields = _decoded(content) if has_escapes or _may_hold_media(content) else None
         prompt = sum(tokens for _, tokens in _take_media(fields)) if fields else 0
         prompt += text_tokens(msgspec.json.encode(fields) if fields else content)
         if asked.prompt:
@@ -73,10 +78,10 @@ def _estimate(body: Body) -> tuple[int, int]:
     if asked.query:
         # A reranker reads the query again with each document.
         prompt += text_tokens(bytes(asked.query)) * (_length(bytes(asked.documents)) - 1)
-    most = max(map(_number, (asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens)))
+    most = _largest(asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens)
     usual = USUAL_ANSWER if asked.messages or asked.prompt else 0
-    choices = max(1, *map(_number, (asked.n, asked.n_cmpl, asked.best_of)))
-    return prompt, prompts * choices * (min(most, LONGEST_ANSWER) or usual)
+    choices = _largest(asked.n, asked.n_cmpl, asked.best_of) or 1
+    return prompt, prompts * choices * (min(most, LONGEST_ANSWER) if most else usual)
 
 
 def estimated_prompt(body: Body) -> int:
@@ -88,6 +93,9 @@ def estimated_prompt(body: Body) -> int:
 
 
 def _may_hold_media(content: bytes) -> bool:
+    # Media is in a list of parts, inside a list of messages. One byte is found twenty times as fast as a word.
+    if content.find(_BRACKET) == content.rfind(_BRACKET):
+        return False
     return b"base64" in content or b'_url"' in content or b"input_audio" in content
 
 
@@ -137,7 +145,10 @@ def _length(value: bytes) -> int:
     return max(len(items), 1) if (items := _decoded(value)) is not None else value.count(b",") + 1
 
 
-def _number(value: msgspec.Raw) -> int:
+def _largest(*values: msgspec.Raw) -> int:
     """Engines also take 8.0 and "8" for 8."""
-    found = _WHOLE_NUMBER.match(bytes(value)) if value else None
-    return int(found[1]) if found else 0
+    largest = 0
+    for value in values:
+        if value and (found := _WHOLE_NUMBER.match(value)):
+            largest = max(largest, int(found[1]))
+    return largest

@@ -11,9 +11,9 @@ _OF_REQUESTS, _OF_TOKENS = (_HEADERS % (what, what, what) for what in (b"request
 def _headers(key: Key, requests: int, tokens: int, reset: int) -> bytes:
     lines = b""
     if key.rpm is not None:
-        lines = _OF_REQUESTS % (key.rpm, max(key.rpm - requests, 0), reset)
+        lines = _OF_REQUESTS % (key.rpm, key.rpm - requests if requests < key.rpm else 0, reset)
     if key.tpm is not None:
-        lines += _OF_TOKENS % (key.tpm, max(key.tpm - tokens, 0), reset)
+        lines += _OF_TOKENS % (key.tpm, key.tpm - tokens if tokens < key.tpm else 0, reset)
     return lines
 
 

@@ -361,10 +361,10 @@ class Request(BaseJob):
             if outcome != "aborted":
                 self._context.admission.count_refusal(self._model, outcome)
             return
-        used = self._used(attempt, outcome)
+        prompt, completion, cached, estimated = self._used(attempt, outcome)
         if attempt is not None:
             attempt.close()
-        self._ticket.close(outcome, *used)
+        self._ticket.close(outcome, prompt, completion, cached, estimated)
 
     def _used(self, attempt: Attempt | None, outcome: Outcome) -> tuple[int, int, int, bool]:
         """The prompt's, the answer's and the cached tokens, and whether the first is an estimate."""

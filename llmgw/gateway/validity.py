@@ -73,8 +73,9 @@ def read_answer(whole: bytes, expected: bytes) -> Answer:
         answer.error = parse_leniently(whole)
     if answer.choices == [] or (answer.usage is None and not (answer.error or expected in whole)):
         raise NoAnswer("it sent JSON that is no answer")
-    if any(choice.finish_reason in GIVEN_UP for choice in answer.choices or ()):
-        raise NoAnswer("its engine gave the request up")
+    for choice in answer.choices or ():
+        if choice.finish_reason in GIVEN_UP:
+            raise NoAnswer("its engine gave the request up")
     return answer
 
 

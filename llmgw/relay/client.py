@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 import struct
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -156,7 +157,7 @@ class Pool:
         if self._closed:
             connection.abort()
             return
-        connection.idle_since = connection.loop.time()
+        connection.idle_since = time.monotonic()
         self._idle.append(connection)
         if self._sweep is None:
             self._sweep = connection.loop.call_later(self._keep_idle, self._close_unused)
@@ -165,7 +166,7 @@ class Pool:
         loop = asyncio.get_running_loop()
         self._sweep = None
         while self._idle:
-            left = self._idle[0].idle_since + self._keep_idle - loop.time()
+            left = self._idle[0].idle_since + self._keep_idle - time.monotonic()
             if left > 0:
                 self._sweep = loop.call_later(max(left, 0.01), self._close_unused)
                 return
