@@ -91,7 +91,8 @@ async def local(site, monkeypatch):
     local.server.stop(0)
     await local.server.finish()
     local.table.replace(RouteTable())
-    local.script.close()
+    # In a thread: a backend that is in a handshake with a probe stops only if the loop goes on.
+    await asyncio.to_thread(local.script.close)
 
 
 PATHS = {
