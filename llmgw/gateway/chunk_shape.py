@@ -1,6 +1,6 @@
 """Nearly every chunk of a stream is the one before it with another token. Such a chunk need not be parsed."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import msgspec
 
@@ -8,13 +8,16 @@ _TEXT_FIELDS = (b'"content"', b'"text"', b'"reasoning_content"', b'"reasoning"')
 _COUNTS = (b',"usage":', b',"timings":')
 
 
-class Shape(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Shape:
     """All of a chunk's event but its token, as the client gets it."""
 
     head: bytes
     """Up to the quote that opens the token."""
     tail: bytes
     """From the quote that closes it, with the blank line."""
+    size: int
+    """Of both."""
     counts: bytes
     """How a last field begins that the backend adds and the client is not to get. Empty if there is none."""
 
@@ -29,4 +32,5 @@ def shape_of(received: bytes, passed: bytes, text: str) -> Shape | None:
     head, found, tail = passed.partition(quoted := msgspec.json.encode(text))
     if not found or quoted in tail or not head.rstrip(b": ").endswith(_TEXT_FIELDS):
         return None
-    return Shape(head + b'"', b'"%b\n\n' % tail, counts)
+    head, tail = head + b'"', b'"%b\n\n' % tail
+    return Shape(head, tail, len(head) + len(tail), counts)

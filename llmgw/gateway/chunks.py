@@ -114,17 +114,16 @@ class ChunkStream(Stream):
 
     def pass_on(self, data: bytes) -> bytes:
         """What the client gets, if `data` is one chunk of the known shape. Otherwise empty, and `feed` must read it."""
-        if self._shape is None:
+        if (shape := self._shape) is None:
             return b""
-        head, tail, counts = self._shape
-        passed = data
+        passed, counts = data, shape.counts
         if counts:
             passed, _, rest = data.rpartition(counts)
             passed += b"}\n\n"
             if rest.count(b"\n") != 2 or not rest.endswith(b"}}\n\n"):
                 return b""
-        token = passed[len(head) : -len(tail)]
-        if not (token and passed.startswith(head) and passed.endswith(tail)) or _QUOTE in token:
+        token = passed.removeprefix(shape.head).removesuffix(shape.tail)
+        if not token or len(token) + shape.size != len(passed) or _QUOTE in token:
             return b""
         if len(self._text) >= MAX_TEXT:
             return b""
