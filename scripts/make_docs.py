@@ -17,6 +17,7 @@ from typer.core import TyperGroup
 from llmgw.api import openapi
 from llmgw.api.app import PREFIX, with_routes
 from llmgw.cli.main import app
+from llmgw.config import load_file
 from llmgw.config.fleet_file import FleetFile
 from llmgw.config.server import ServerConfig
 from llmgw.proto import units
@@ -260,6 +261,29 @@ SETTINGS = {
         "A model here also takes the [model settings](model-settings.md).",
     ),
 }
+LOAD_FILE = f"""\
+## The load file
+
+`llmgw plan --replay` reads this CSV, and `llmgw ctl export --load` writes it. It has a column `time`, and one for each
+model with its requests in flight. Between rows, the load changes in a straight line.
+
+```csv
+time,chat,coder
+2026-03-02T09:00:00Z,40,12.5
+2026-03-02T09:10:00Z,96,0
+```
+
+| Part | How it is read |
+| --- | --- |
+| File | UTF-8 or UTF-16, with commas, semicolons, tabs or bars, and rows in any order. \
+At most {load_file.MAX_BYTES >> 20} MiB and {load_file.MAX_DAYS} days. |
+| Time | A date and time, in UTC unless it has an offset; seconds or milliseconds since 1970; or a spreadsheet's day \
+number. `03/02/2026` is refused unless the other rows show which is the month. |
+| Number | With a decimal point or comma. `1,234` and `1.234` are refused unless the file shows which they have. |
+| Empty cell | A row with only a time is unknown, and is skipped with a warning. Any other empty load is refused. |
+| Model with no column | It gets no requests, with a warning. |
+| Column of no model | It is left out with a warning. If it has numbers and a model has no column, it is refused as \
+misspelt. |"""
 
 
 def pages() -> dict[Path, str]:
@@ -267,7 +291,8 @@ def pages() -> dict[Path, str]:
     described: set[type] = set()
     for name, (title, model, opening) in SETTINGS.items():
         opening += " [Conventions](conventions.md#yaml-files) says how to write values."
-        found[REFERENCE / name] = page(title, opening, *settings_blocks(model, described))
+        closing = [LOAD_FILE] if model is FleetFile else []
+        found[REFERENCE / name] = page(title, opening, *settings_blocks(model, described), *closing)
     return found
 
 

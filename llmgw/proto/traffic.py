@@ -198,3 +198,12 @@ class TrafficPoint(ModelTraffic):
     at: float
     step: int
     """Its length in seconds."""
+
+
+class LoadHistory(Message):
+    """The most requests that each model had at a time, minute by minute."""
+
+    times: list[int]
+    """The start of each minute, in seconds since the epoch."""
+    models: dict[str, list[int | None]]
+    """A value for each of `times`. It is null where a gateway was not heard, or no server ran."""
