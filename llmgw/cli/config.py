@@ -65,17 +65,17 @@ def pass_down(
     }
 
 
-def read_bytes(path: Path) -> bytes:
-    """Reads just past the limit for YAML, so that a model's weights given by mistake are not loaded."""
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
+    """Reads just past the limit, by default that for YAML, so that weights given by mistake are not loaded."""
     from llmgw.config.yamltree import MAX_BYTES
 
     try:
         with path.open("rb") as file:
-            return file.read(MAX_BYTES + 1)
+            return file.read((limit or MAX_BYTES) + 1)
     except FileNotFoundError:
         raise BadInput(f"{path} does not exist; check the path") from None
     except IsADirectoryError:
-        raise BadInput(f"{path} is a directory; name the YAML file") from None
+        raise BadInput(f"{path} is a directory; name the file") from None
     except PermissionError:
         raise BadInput(f"permission denied for {path}; use sudo, or a file that this user may read") from None
     except OSError as error:

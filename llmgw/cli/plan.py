@@ -40,6 +40,32 @@ def plan(
         str | None,
         typer.Option(metavar="DURATION", help="When --drain and --hold stop what has nowhere to go."),
     ] = None,
+    replay: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="LOAD.csv", readable=False, help="Show what lending by demand would do with this load."
+        ),
+    ] = None,
+    notice: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="With --replay: how long jobs get to save their state. Default: 2m."
+        ),
+    ] = None,
+    load_time: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION", help="With --replay: how long a replica takes to load. Default: 3m."
+        ),
+    ] = None,
+    spare_gpus: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help="With --replay: GPUs to keep free beyond the recent peak."),
+    ] = None,
+    chart: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.svg", readable=False, help="With --replay: draw who had the GPUs."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Place a fleet file's models, with no cluster running. Exits with 3 if a replica has no place."""
@@ -49,19 +75,23 @@ def plan(
     from llmgw.placement.files import to_fleet
     from llmgw.placement.headroom import headroom as headroom_of
     from llmgw.proto.facility import clashes
-    from llmgw.proto.units import parse_duration
     from llmgw.util.errors import NotFound
 
-    if (explain is not None) + headroom + bool(drain or hold) > 1:
+    if (explain is not None) + headroom + bool(drain or hold) + (replay is not None) > 1:
         raise BadInput(
-            "--explain, --headroom and --drain or --hold each print their own answer; give one of them"
+            "--explain, --headroom, --replay and --drain or --hold each print their own answer; give one of them"
         )
-    try:
-        seconds = None if grace is None else parse_duration(grace)
-    except ValueError as error:
-        raise BadInput(f"--grace: {error}") from None
-    now = time.time()
-    fleet = to_fleet(read_file_or_stdin(file, FleetFile), now)
+    of_replay = {"--notice": notice, "--load-time": load_time, "--spare-gpus": spare_gpus, "--chart": chart}
+    for flag, value in of_replay.items():
+        if value is not None and replay is None:
+            raise BadInput(f"{flag} belongs to a replay; add --replay LOAD.csv")
+    if str(file) == str(replay) == "-":
+        raise BadInput("only one of the two files can be standard input; name the other")
+    seconds = None if grace is None else _duration("--grace", grace)
+    # A replay's clock starts at zero.
+    now = time.time() if replay is None else 0.0
+    fleet_file = read_file_or_stdin(file, FleetFile)
+    fleet = to_fleet(fleet_file, now)
     if not (fleet.nodes or fleet.models):
         raise BadInput(
             f"{file} has no `nodes` and no `models`; `llmgw ctl export` writes a file to start from"
@@ -71,7 +101,17 @@ def plan(
     for warning in what_if.unmatched(fleet):
         say(f"warning: {warning}")
 
-    if explain is not None:
+    if replay is not None:
+        from llmgw.cli.replay import run
+        from llmgw.proto.slurm_auto import DEFAULT_LOAD_TIME, DEFAULT_NOTICE, AutoSettings
+
+        settings = AutoSettings(
+            spare_gpus=spare_gpus, notice=DEFAULT_NOTICE if notice is None else _duration("--notice", notice)
+        )
+        loading = DEFAULT_LOAD_TIME if load_time is None else _duration("--load-time", load_time)
+        run(fleet_file, fleet, replay, settings, loading, chart, as_json)
+        short = False
+    elif explain is not None:
         try:
             explanation = explanation_of(fleet, explain, now).model_dump(mode="json")
         except NotFound as error:
@@ -96,6 +136,15 @@ def plan(
         short = bool(result["unplaced"])
     if short:
         raise typer.Exit(UNPLACED)
+
+
+def _duration(flag: str, text: str) -> float:
+    from llmgw.proto.units import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise BadInput(f"{flag}: {error}") from None
 
 
 def _outcome(fleet: "Fleet", now: float) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from llmgw.proto.base import Settings
 from llmgw.proto.facility import Domain, FacilitySettings
 from llmgw.proto.fleet import Keeps, Phase
-from llmgw.proto.models import ModelSpec, Profile
+from llmgw.proto.models import ModelSpec, Profile, ReplicaRange
 from llmgw.proto.names import EngineName, FabricName, Labels, Name, NodeId
 from llmgw.proto.units import Duration, Power, Size
 from llmgw.util.errors import did_you_mean
@@ -139,6 +139,13 @@ class ModelEntry(ModelSpec):
     """Whether the update may stop the only replica, or go below `keep_serving`."""
     made_room: bool = False
     """Whether the update has stopped an old replica, whose room the model then gets first."""
+    scaling: ReplicaRange | None = None
+    """The range that `--replay` scales it in, where `replicas` is its present number."""
+
+    @property
+    def replayed(self) -> ModelSpec:
+        """The model as a replay runs it."""
+        return self.model_copy(update={"replicas": self.scaling}) if self.scaling and not self.range else self
 
     @model_validator(mode="after")
     def _run_or_routed(self) -> Self:

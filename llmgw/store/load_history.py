@@ -15,7 +15,7 @@ KEPT = 31 * 86400.0
 def note(db: Connection, load: Mapping[str, int], now: float) -> bool:
     """True if this is the minute's first load, or raises one of its peaks."""
     at = buckets.floor(now, STEP)
-    earlier = db.scalar(select(load_history.c.peaks).filter_by(at=at))
+    earlier: dict[str, int] | None = db.scalar(select(load_history.c.peaks).filter_by(at=at))
     peaks = dict(earlier or {})
     peaks |= {model: requests for model, requests in load.items() if requests > peaks.get(model, 0)}
     if peaks != earlier:

@@ -63,7 +63,15 @@ async def room(cluster: Cluster) -> list[Headroom]:
 
 
 async def export(cluster: Cluster) -> FleetFile:
-    return await _ask(cluster, lambda seen: files.to_file(seen, time.time()))
+    seen, stored = await cluster.store.read(lambda db: (fleet.snapshot(db, cluster.config), models.every(db)))
+    specs = {model.name: model.spec for model in stored}
+    file = await asyncio.to_thread(files.to_file, seen, time.time())
+    # The planner does not know how a model scales, and a replay must.
+    entries = [
+        entry.model_copy(update={"scaling": specs[entry.name].range, "slots": specs[entry.name].slots})
+        for entry in file.models
+    ]
+    return file.model_copy(update={"models": entries})
 
 
 def domains(db: Connection, cluster: Cluster, views: Sequence[NodeView] = ()) -> list[DomainView]:
