@@ -15,6 +15,7 @@ from llmgw.server.state import renew_own
 from llmgw.store import (
     clock,
     events,
+    gpu_history,
     models,
     nodes,
     operations,
@@ -124,6 +125,7 @@ class Upkeep:
             models.forget_env(db, unused_env)
             events.forget(db, expired)
             replica_logs.forget_old(db, time.time())
+            gpu_history.forget(db, time.time())
             servers.forget(db, clock.before(db, SERVERS_KEPT))
             sign_ins.forget_expired(db)
 

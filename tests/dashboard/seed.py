@@ -17,12 +17,23 @@ from llmgw.proto.models import ModelSpec
 from llmgw.proto.reports import Gpu, GpuLoad, Health, InstalledEngine, Load, Machine
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm import EnableRequest, LendRequest, ScheduleRequest
+from llmgw.proto.slurm_auto import GpuSample
 from llmgw.proto.slurm_node import ObservedState, SlurmReport
 from llmgw.proto.traffic import BOUNDS, Batch, Demand, KeyUse, ModelTraffic, Spread
 from llmgw.proto.weights import Weights
 from llmgw.security.tokens import digest
 from llmgw.store import claims as stored_claims
-from llmgw.store import demand, nodes, operations, replica_failures, replicas, slurm, traffic, usage
+from llmgw.store import (
+    demand,
+    gpu_history,
+    nodes,
+    operations,
+    replica_failures,
+    replicas,
+    slurm,
+    traffic,
+    usage,
+)
 from tests.support import stored
 from tests.support.cluster import free_port
 from tests.support.stored import at_once
@@ -168,6 +179,18 @@ def _traffic(db, names, text, minutes):
     hear_gateway(db)
 
 
+def _gpu_history(db, total, minutes):
+    for minute in range(minutes):
+        needed = round(total * (0.5 + 0.3 * math.sin(minute / 230) + 0.03 * math.sin(minute / 17)))
+        serving = needed + total // 25
+        lent = (total * 0.93 - serving) // 8 * 8
+        wanted = round(total * (0.45 + 0.25 * math.sin(minute / 90)))
+        at = time.time() - minute * 60
+        gpu_history.add(
+            db, GpuSample(at=at, total=total, serving=serving, lent=lent, needed=needed, wanted=wanted)
+        )
+
+
 def hear_gateway(db):
     load = {"qwen3-235b": Demand(in_flight=140, queued=3), "coder": Demand(in_flight=52)}
     demand.put(db, "gateway", "g", load, time.time())
@@ -182,6 +205,7 @@ def fill(cluster, racks, text="", minutes=30):
         ]
         _installs(db, config, every, text)
         _slurm(db, config, racks)
+        _gpu_history(db, racks * PER_RACK * 8, minutes)
         names = [f"llama-70b{text}", "qwen3-235b", "coder", "gemma-27b"]
         _model(db, names[0], "meta-llama/Llama-3.3-70B-Instruct", racks * 4, gpus=4, gpu_class="h100")
         _model(db, names[1], "Qwen/Qwen3-235B-A22B", racks // 2, gpus=8, nodes=2, keep_within="rack")

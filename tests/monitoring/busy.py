@@ -9,9 +9,12 @@ from llmgw.proto.calls import Outcome, install_ref
 from llmgw.proto.maintenance import HoldRequest
 from llmgw.proto.reports import Gpu, Health, Load
 from llmgw.proto.slurm import EnableRequest, LendRequest
+from llmgw.proto.slurm_node import SlurmReport
+from llmgw.proto.slurm_queue import Queue, Running, Waiting
 from llmgw.proto.traffic import BOUNDS, Batch, Demand, ModelTraffic, Spread
 from llmgw.security.identity import Identity, Role
-from llmgw.store import certificates, demand, nodes, operations, traffic
+from llmgw.store import certificates, demand, nodes, operations, slurm_queue, traffic
+from llmgw.store import slurm as stored_slurm
 from tests.support.stored import add_model, add_node, at_once, reconcile, serve_all
 
 ODD = 'org/a"b\\c'
@@ -44,9 +47,18 @@ def fill(db, state):
     claims.follow_health(db, "gpu-sick", Health(problems=["Xid 79"]))
     slurm.enable(db, "ann", EnableRequest(controller="gpu-serving", nodes=["gpu-lent", "gpu-held"]))
     at_once(db, lending.prepare, state.config, "ann", LendRequest(nodes=["gpu-lent"]))
+    hear_queue(db)
     fail_install(db)
     certificates.record(db, "f1", Identity(Role.NODE, "gpu-serving"), time.time() + 86400)
     serve(db)
+
+
+def hear_queue(db):
+    waiting = [Waiting(count=3, first="7", nodes=2, gpus_per_node=2)]
+    running = [Running(id="5", nodes=["gpu-lent"], gpus=1, started_at=0)]
+    stored_slurm.save_report(db, "gpu-serving", SlurmReport(key_number=1))
+    slurm_queue.save(db, "gpu-serving", Queue(pending=4, waiting=waiting, running=running))
+    slurm_queue.note_requeues(db, "gpu-lent", 2)
 
 
 def fail_install(db):

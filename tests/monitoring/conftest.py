@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 import uvicorn
 
+from llmgw.control.slurm import queue
 from llmgw.store import demand
 from tests.monitoring import busy
 from tests.support.admin import app_for
@@ -16,6 +17,7 @@ from tests.support.quick_state import blank, cheap_hashes, state  # noqa: F401
 def settings(monkeypatch):
     # The gateway reports once, and a slow machine must not make it silent.
     monkeypatch.setattr(demand, "SILENT_AFTER", 600.0)
+    monkeypatch.setattr(queue, "SILENT_AFTER", 600.0)
     return {"facility": busy.FACILITY}
 
 

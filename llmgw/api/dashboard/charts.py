@@ -1,30 +1,25 @@
-"""Line charts over time, laid out on a 100 by 100 square that the page stretches.
+"""Charts over time, laid out on a 100 by 100 square that the page stretches.
 
 They are SVG from the server, so they need no script, follow the theme, and have a text for screen readers.
 """
 
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 from llmgw.api.dashboard.wording import amount
+from llmgw.control.slurm import gpu_chart
+from llmgw.proto.slurm_auto import GpuSample
 from llmgw.proto.traffic import Spread, TrafficPoint, UsagePoint
+from llmgw.util import plotting
+from llmgw.util.plotting import Shape
 from llmgw.util.readable import format_duration
 
 Period = Literal["15m", "1h", "6h", "24h", "7d", "30d"]
 PERIODS = dict(zip(get_args(Period), (900, 3600, 21600, 86400, 604800, 2592000), strict=True))
 POINTS = 90
-_TICKS = (300, 900, 3600, 7200, 21600, 86400, 2 * 86400, 7 * 86400)
-
-
-class Line(NamedTuple):
-    """One series of a chart, as an SVG path."""
-
-    name: str
-    path: str
+GPU_POINTS = 180
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ class Chart:
     has_data: bool
     summary: str
     """For those who cannot see it."""
-    lines: list[Line]
+    lines: list[Shape]
     area: str
     levels: list[tuple[float, str]]
     moments: list[tuple[float, str]]
@@ -43,35 +38,13 @@ class Chart:
     """Each point's left edge, width and values."""
 
 
-def ceiling(most: float) -> float:
-    """The least round number that is no lower, and whose half is round too."""
-    if most <= 0:
-        return 1
-    power = 10.0 ** math.floor(math.log10(most))
-    return next(
-        step * power for step in (1, 1.2, 1.6, 2, 3, 4, 6, 8, 10) if step * power >= most * (1 - 1e-9)
-    )
-
-
-def _path(values: Sequence[float | None], top: float) -> str:
-    """Breaks where nothing was measured. A point that stands alone is drawn as a short stroke."""
-    parts, width = [], 100 / len(values)
-    for known, run in groupby(enumerate(values), lambda point: point[1] is not None):
-        spots = [((place + 0.5) * width, 100 - 100 * (value or 0) / top) for place, value in run]
-        if len(spots) == 1:
-            spots = [(spots[0][0] + side * width / 2, spots[0][1]) for side in (-1, 1)]
-        parts += ["M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in spots)] if known else []
-    return "".join(parts)
-
-
 def _moments(start: float, end: float) -> list[tuple[float, str]]:
-    every = next((tick for tick in _TICKS if (end - start) / tick <= 4.5), _TICKS[-1])
-    offset, shape = time.localtime(end).tm_gmtoff, "%H:%M" if every < 86400 else "%b %d"
-    first = math.ceil((start + offset) / every) * every - offset
-    return [
-        (round(100 * (at - start) / (end - start), 1), time.strftime(shape, time.gmtime(at + offset)))
-        for at in range(first, int(end), every)
-    ]
+    return plotting.moments(start, end, time.localtime(end).tm_gmtoff)
+
+
+def _slice(place: int, width: float, at: float, words: str) -> tuple[float, float, str]:
+    clock = time.strftime("%b %d %H:%M %Z", time.localtime(at))
+    return round(place * width, 2), round(width, 2), f"{clock}: {words}"
 
 
 def draw(
@@ -83,19 +56,21 @@ def draw(
     peaks = {name: max((value or 0 for value in values), default=0) for name, values in series.items()}
     if not any(peaks.values()):
         return Chart(title, False, "", [], "", [], [], [])
-    top, width = ceiling(max(peaks.values())), 100 / len(points)
+    top, width = plotting.ceiling(max(peaks.values())), 100 / len(points)
     first = next(iter(series.values()))
     slices = []
     for place, point in enumerate(points):
         known = (f"{name} {shown(v)}" for name, values in series.items() if (v := values[place]) is not None)
-        clock = time.strftime("%b %d %H:%M %Z", time.localtime(point.at))
-        slices.append((round(place * width, 2), round(width, 2), f"{clock}: {', '.join(known) or 'none'}"))
+        slices.append(_slice(place, width, point.at, ", ".join(known) or "none"))
     return Chart(
         title=title,
         has_data=True,
         summary=f"{title}. Peaks: " + ", ".join(f"{name} {shown(peak)}" for name, peak in peaks.items()),
-        lines=[Line(name, _path(values, top) if peaks[name] else "") for name, values in series.items()],
-        area="" if None in first else f"{_path(first, top)}V100H{width / 2:.1f}Z",
+        lines=[
+            Shape(name, f"line s{number}", plotting.line(values, top) if peaks[name] else "")
+            for number, (name, values) in enumerate(series.items(), 1)
+        ],
+        area="" if None in first else f"{plotting.line(first, top)}V100H{width / 2:.1f}Z",
         levels=[(0, shown(top)), (50, shown(top / 2)), (100, "0")],
         moments=_moments(points[0].at, points[-1].at + points[-1].step),
         slices=slices,
@@ -142,3 +117,24 @@ def of_traffic(points: Sequence[TrafficPoint]) -> list[Chart]:
 def of_usage(points: Sequence[UsagePoint]) -> list[Chart]:
     requests = _rates(points, [point.requests for point in points], 60)
     return [draw("Requests a minute", points, {"requests": requests}), _tokens(points)]
+
+
+def of_gpus(samples: Sequence[GpuSample], steps: range) -> Chart:
+    title, points = "Who had the GPUs", gpu_chart.thinned(samples, steps)
+    if not any(point and point.total for point in points):
+        return Chart(title, False, "", [], "", [], [], [])
+    shapes, levels = gpu_chart.lay_out(points)
+    return Chart(
+        title=title,
+        has_data=True,
+        summary=f"{title}. At the end, {gpu_chart.describe(samples[-1])}",
+        lines=shapes,
+        area="",
+        levels=levels,
+        moments=_moments(steps.start, steps[-1] + steps.step),
+        slices=[
+            _slice(place, 100 / len(points), point.at, gpu_chart.describe(point))
+            for place, point in enumerate(points)
+            if point
+        ],
+    )

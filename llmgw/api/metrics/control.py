@@ -6,14 +6,14 @@ from typing import get_args
 from prometheus_client import Metric
 from sqlalchemy import Connection
 
-from llmgw.api.metrics.families import counter, gauge, single, tally
+from llmgw.api.metrics.families import counter, gauge, single, single_counter, tally
 from llmgw.control.attention import checks
 from llmgw.control.attention.snapshot import Snapshot
-from llmgw.control.slurm import status
+from llmgw.control.slurm import queue, status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import Phase
 from llmgw.proto.views import ProblemKind, Severity
-from llmgw.store import failures, operations, slurm
+from llmgw.store import failures, gpu_history, operations, slurm
 
 ENDING_KINDS = (
     "Replica",
@@ -57,3 +57,11 @@ def _slurm(db: Connection) -> Iterator[Metric]:
     yield gauge("slurm_nodes", "Slurm's nodes.", "phase", tally(phases, (*get_args(Phase), "unknown")))
     errors = len(snapshot.errors) + len(snapshot.key_waits_for) if snapshot else 0
     yield single("slurm_errors", "What keeps Slurm from being set up, or its key from changing.", errors)
+    pending = gpus = None
+    if snapshot and not (jobs := queue.read(db, snapshot)).error:
+        pending, gpus = jobs.pending, sum(each.count * each.gpus for each in jobs.waiting)
+    yield single("slurm_pending_jobs", "Jobs that wait in Slurm's queue.", pending)
+    yield single("slurm_pending_gpus", "What the jobs that wait only for nodes ask for.", gpus)
+    lent = gpu_history.lent_gpu_seconds(db)
+    yield single_counter("slurm_lent_gpu_seconds", "The time that Slurm has had each GPU.", lent)
+    yield single_counter("slurm_requeues", "Jobs that were requeued to take a node back.", queue.requeues(db))

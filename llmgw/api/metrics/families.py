@@ -26,8 +26,12 @@ def counter(name: str, meaning: str, labels: str, values: Values) -> Metric:
     return _fill(CounterMetricFamily(f"llmgw_{name}", meaning, labels=labels.split()), values)
 
 
-def single(name: str, meaning: str, value: float) -> Metric:
+def single(name: str, meaning: str, value: float | None) -> Metric:
     return GaugeMetricFamily(f"llmgw_{name}", meaning, value)
+
+
+def single_counter(name: str, meaning: str, value: float) -> Metric:
+    return CounterMetricFamily(f"llmgw_{name}", meaning, value)
 
 
 def tally(found: Iterable[tuple[str, ...]], *possible: Iterable[str]) -> dict[tuple[str, ...], int]:
