@@ -16,6 +16,7 @@ from llmgw.clients.files import FileSources
 from llmgw.clients.servers import KnownServers
 from llmgw.host.inventory import Inventory
 from llmgw.host.network import management_address
+from llmgw.host.own_unit import is_own_unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Trials
 from llmgw.proto.agent_config import AgentConfig
@@ -53,6 +54,7 @@ class AgentContext:
         self.setup = os.environ.get("LLMGW_SETUP", "")[:256]
         """Set by the unit that `node add` writes."""
         self.upgradable = bool(bundle and self.setup)
+        self.own_unit = is_own_unit()
         self.inventory = Inventory(config, self._engine_pids)
         self.slurm: SlurmReport | None = None
         self.slurm_queue: Queue | None = None

@@ -21,7 +21,7 @@ from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, UNINS
 from llmgw.util import spares
 
 _COMMAND = Path("/usr/local/bin/llmgw")
-_FOLDERS = ("cache", "engines", "failed", "homes", "replicas", "slurm", "turns")
+_FOLDERS = ("cache", "engines", "failed", "homes", "replicas", "scripts", "slurm", "turns")
 _FILES = (
     *(f"{name}.json" for name in ("clock", "gpus", "ledger", "servers", "weights")),
     *(f"{name}.lock" for name in ("agent", "gpus", "ledger", "proof", "release")),

@@ -3,7 +3,7 @@
 from sqlalchemy import Connection
 
 from llmgw.control import operations as views
-from llmgw.control.maintenance import claims, drains, facility
+from llmgw.control.maintenance import claims, drains, facility, turns
 from llmgw.control.slurm import handover
 from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.accounts import Role
@@ -15,6 +15,7 @@ from llmgw.store import events, operations, replicas, signals, slurm
 from llmgw.store.operations import Operation
 from llmgw.util.errors import Refused
 
+_ADMINS_ONLY = ("OnboardNode", "UpgradeNodes", "MaintainNode")
 _WHY_NOT = {
     "Reconcile": "it runs for as long as the cluster does",
     "Facility": "it only takes commands; `llmgw ctl facility release DOMAIN` ends a hold",
@@ -27,7 +28,7 @@ _WHY_NOT = {
 
 def least_role(db: Connection, id: str) -> Role:
     """Whoever may start it."""
-    return "admin" if views.one(db, id).kind in ("OnboardNode", "UpgradeNodes") else "operator"
+    return "admin" if views.one(db, id).kind in _ADMINS_ONLY else "operator"
 
 
 def is_offered(db: Connection, id: str) -> bool:
@@ -60,6 +61,8 @@ def _cancel(db: Connection, author: str, operation: Operation) -> str:
         case "DrainNode":
             claims.uncordon(db, author, node)
             return f"{node} is uncordoned"
+        case "MaintainNode":
+            return turns.cancel(db, author, node)
         case "RemoveNode":
             claims.uncordon(db, author, node)
             return f"{node} is uncordoned, and stays unless it has begun to uninstall"

@@ -17,6 +17,7 @@ from llmgw.proto.calls import RECONCILE, install_ref, replica_ref
 from llmgw.proto.maintenance import FACILITY, drain_ref
 from llmgw.proto.names import ENGINES
 from llmgw.proto.slurm import OWNER as SLURM_OWNER
+from llmgw.proto.turns import Turn
 from llmgw.proto.views import OperationState, OperationView
 from llmgw.store import holds, machines, models, operations, replicas
 from llmgw.store.operations import Operation
@@ -52,6 +53,8 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
         return view.model_copy(update={"node": machine.node, "parts": parts})
     if operation.kind == "HoldDomain" and (held := holds.get(db, operation.subject)):
         return _of_hold(db, view, held)
+    if operation.kind == "MaintainNode" and operation.state == "running":
+        return _of_turn(db, operation)
     if operation.kind in ("SlurmCluster", "SlurmHandover"):
         state, step = slurm.of_handover(db, operation.subject) if operation.subject else slurm.of_cluster(db)
         drain = operations.get(db, drain_ref(operation.subject, SLURM_OWNER).id)
@@ -65,6 +68,14 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
     if resting and operation.seen == operation.generation:
         return view.model_copy(update={"state": "done"})
     return view
+
+
+def _of_turn(db: Connection, operation: Operation) -> OperationView:
+    """The drain also runs while the node reboots, but then says nothing of use."""
+    turn = Turn.model_validate(operation.intent)
+    drain = operations.get(db, drain_ref(turn.node, turn.owner).id) if turn.step == "drain" else None
+    parts = [_view(drain)] if drain and drain.state == "running" else []
+    return _view(operation).model_copy(update={"parts": parts})
 
 
 def _of_hold(db: Connection, view: OperationView, held: holds.Hold) -> OperationView:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from llmgw.host import systemd
 from llmgw.util.files import read_system_file
 
 _GRAIN = 128 * 2**20
@@ -25,6 +26,15 @@ def machine_id() -> str:
 
 def boot_id() -> str:
     return read_system_file(Path("/proc/sys/kernel/random/boot_id"))
+
+
+def kernel() -> str:
+    return os.uname().release
+
+
+def services() -> list[str]:
+    """The parts of llmgw's head that have a unit on this machine."""
+    return [name for name in ("server", "gateway") if (systemd.UNITS / f"llmgw-{name}.service").exists()]
 
 
 def cpus() -> int:

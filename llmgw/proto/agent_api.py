@@ -45,6 +45,10 @@ ENV = f"/{SERVICE}/Env"
 KEEP_LOG = f"/{SERVICE}/KeepLog"
 """Nodes: a `FailedLog`, then an empty reply once it is stored."""
 LONGEST_LOG = 2**20
+PERMIT = f"/{SERVICE}/Permit"
+"""Nodes: a `PermitRequest`, then a `Permit` if that step of their turn is due."""
+KEEP_OUTPUT = f"/{SERVICE}/KeepOutput"
+"""Nodes: a `ScriptOutput`, then an empty reply once it is stored."""
 
 REVOKED = "llmgw-revoked"
 """A key in the trailing metadata that a revoked certificate is refused with. An expired one gets the same code."""

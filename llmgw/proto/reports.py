@@ -11,7 +11,7 @@ from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.slurm_queue import Count, Queue
 
 REPORT_EVERY = 2.0
-FEATURES = ("adapters", "confirm_empty", "data-parallel size", "env", "projector", "uninstall")
+FEATURES = ("adapters", "confirm_empty", "data-parallel size", "env", "maintenance", "projector", "uninstall")
 """What an agent of an earlier release would refuse, or pass over in silence."""
 
 Word = Annotated[str, StringConstraints(max_length=256)]
@@ -76,10 +76,15 @@ class Machine(Message):
     """Those of `FEATURES` that its release has."""
     upgradable: bool = False
     """`node add` installed it, so it can replace itself."""
+    own_unit: bool = False
+    """Its agent runs as root in llmgw's unit, so it may run scripts and reboot."""
+    services: list[Word] = Field(default_factory=list, max_length=8)
+    """Which of `server` and `gateway` have a unit on the machine."""
     trial: TrialReport | None = None
     address: Host
     platform: Literal["linux-64", "linux-aarch64"]
     glibc: Annotated[str, StringConstraints(pattern=r"^[0-9]{1,3}\.[0-9]{1,3}$")]
+    kernel: Word = ""
     cpus: int = Field(ge=1, lt=2**20)
     memory: Bytes
     gpus: list[Gpu] = Field(default_factory=list, max_length=64)

@@ -34,6 +34,7 @@ KINDS = {
     "Facility": Kind("Take holds and releases", revision=1),
     "HoldDomain": Kind("Hold {domain}", revision=1),
     "DrainNode": Kind("Drain {nodes}", revision=1),
+    "MaintainNode": Kind("Drain, maintain, check and return {nodes}"),
     "StageWeights": Kind("Copy the weights of {model} to the nodes"),
     "SlurmCluster": Kind("Keep Slurm set up on its machines", revision=1),
     "SlurmHandover": Kind("Lend {nodes} to Slurm, and take it back", revision=1),
@@ -68,7 +69,7 @@ def subject_of(ref: Ref) -> Subject:
     match ref.kind:
         case "DrainNode" if rest.startswith(HOLD):
             return Subject(nodes=(node,), domain=rest.removeprefix(HOLD))
-        case "DrainNode" | "InstallEngine" | "RemoveNode" | "SlurmHandover":
+        case "DrainNode" | "InstallEngine" | "MaintainNode" | "RemoveNode" | "SlurmHandover":
             return Subject(nodes=(node,), name=rest)
         case "HoldDomain":
             return Subject(domain=ref.subject)

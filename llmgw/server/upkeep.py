@@ -21,6 +21,7 @@ from llmgw.store import (
     operations,
     replica_logs,
     schema,
+    scripts,
     servers,
     sign_ins,
     wakeups,
@@ -126,6 +127,7 @@ class Upkeep:
             events.forget(db, expired)
             replica_logs.forget_old(db, time.time())
             gpu_history.forget(db, time.time())
+            scripts.forget_old(db, clock.before(db, OPERATIONS_KEPT))
             servers.forget(db, clock.before(db, SERVERS_KEPT))
             sign_ins.forget_expired(db)
 

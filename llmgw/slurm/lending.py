@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from llmgw.proto.fleet import Claim, Fleet
 from llmgw.proto.insight import DomainDraw
 from llmgw.proto.maintenance import HOLD, OPERATOR
+from llmgw.proto.turns import OWNERS as TURN_OWNERS
 from llmgw.util.readable import format_power
 
 
@@ -16,6 +17,8 @@ def claim_in_the_way(claims: Iterable[Claim]) -> str | None:
             return f"{claim.owner.removeprefix(HOLD)} is held"
         if claim.owner == OPERATOR and claim.effect == "drain":
             return "an operator has drained it"
+        if claim.owner in TURN_OWNERS:
+            return f"it is out for a {claim.owner}"
         if claim.owner == "health":
             return "it is unhealthy"
     return None

@@ -18,6 +18,7 @@ from llmgw.proto.names import ENGINES
 from llmgw.proto.slurm import handover_ref, schedule_ref
 from llmgw.proto.slurm_auto import AUTO
 from llmgw.proto.staging import stage_ref
+from llmgw.proto.turns import OWNERS, turn_ref
 from llmgw.store import generations
 from llmgw.store.tables import claims, replicas, shards, slurm_members
 
@@ -113,6 +114,10 @@ def _every_handover(db: Connection, _: str) -> list[Ref]:
     return [handover_ref(node) for node in db.scalars(_MEMBERS)]
 
 
+def _turns(_: Connection, subject: str) -> list[Ref]:
+    return [turn_ref(_node(subject), owner) for owner in OWNERS]
+
+
 def _installs(_: Connection, node: str) -> list[Ref]:
     return [install_ref(node, engine) for engine in ENGINES]
 
@@ -151,18 +156,18 @@ def _claimants_of_a_member(db: Connection, node: str) -> Iterable[Ref | _Start]:
 
 
 WAKES: dict[Changed, tuple[Audience, ...]] = {
-    Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover),
-    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto),
+    Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover, _turns),
+    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto, _turns),
     Changed.LABELS: (_planner,),
     Changed.BUILD_CHOICE: (_planner, _replicas_on_node),
     Changed.GPUS_FREED: (_claimants,),
     Changed.SLURM_REPORT: (_handover, _claimants_of_a_member),
-    Changed.SLURM_ACCESS: (_claimants,),
+    Changed.SLURM_ACCESS: (_claimants, _turns),
     Changed.SLURM_LEFT: (_handover,),
     Changed.SLURM_QUEUE: (_slurm_auto,),
     # A replica that is already stopping must learn of a deadline.
-    Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node, _slurm_auto),
-    Changed.DRAIN_ENDED: (_owners_hold,),
+    Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node, _slurm_auto, _turns),
+    Changed.DRAIN_ENDED: (_owners_hold, _turns),
     Changed.INSTALL_TARGET: (_planner,),
     Changed.INSTALL_ENDED: (_planner, _replicas_on_node),
     Changed.RESERVATION: (_planner,),

@@ -18,6 +18,7 @@ from llmgw.activities.control.removal import Removals
 from llmgw.activities.control.replicas import Replicas
 from llmgw.activities.control.slurm import Slurm
 from llmgw.activities.control.staging import Staging
+from llmgw.activities.control.turns import Turns
 from llmgw.activities.control.upgrades import Upgrades
 from llmgw.activities.support import activities_of
 from llmgw.clients.temporal import keep_working
@@ -27,6 +28,7 @@ from llmgw.workflows.drain_node import DrainNode
 from llmgw.workflows.facility import Facility
 from llmgw.workflows.hold_domain import HoldDomain
 from llmgw.workflows.install_engine import InstallEngine
+from llmgw.workflows.maintain_node import MaintainNode
 from llmgw.workflows.onboard_node import OnboardNode
 from llmgw.workflows.reconcile import Reconcile
 from llmgw.workflows.remove_node import RemoveNode
@@ -47,6 +49,7 @@ WORKFLOWS = [
     Facility,
     HoldDomain,
     DrainNode,
+    MaintainNode,
     StageWeights,
     SlurmAuto,
     SlurmCluster,
@@ -76,6 +79,7 @@ def control_activities(cluster: Cluster) -> list[Callable[..., Any]]:
         Staging(cluster),
         Slurm(cluster),
         Upgrades(cluster),
+        Turns(cluster),
     )
 
 

@@ -14,6 +14,7 @@ from llmgw.activities.node.removal import Removal
 from llmgw.activities.node.shards import Shards
 from llmgw.activities.node.slurm import Slurm
 from llmgw.activities.node.staging import Staging
+from llmgw.activities.node.turns import Turns
 from llmgw.activities.node.upgrades import Upgrades
 from llmgw.agent.context import AgentContext
 from llmgw.agent.give_back import keep_giving_back
@@ -63,6 +64,7 @@ async def _serve(config: AgentConfig) -> None:
         Staging(context),
         Upgrades(context),
         Removal(context),
+        Turns(context),
         slurm,
     )
 

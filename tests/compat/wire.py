@@ -15,6 +15,7 @@ from llmgw.activities.node.engines import Engines
 from llmgw.activities.node.shards import Shards
 from llmgw.activities.node.slurm import Slurm
 from llmgw.activities.node.staging import Staging
+from llmgw.activities.node.turns import Turns
 from llmgw.activities.node.upgrades import Upgrades
 from llmgw.agent.installs import Install
 from llmgw.agent.ledger import LedgerState
@@ -24,9 +25,10 @@ from llmgw.proto.files import Transfer
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.runner import LogChunk, RunnerSpec, RunnerStatus
 from llmgw.proto.slurm_node import DesiredSetup
+from llmgw.proto.turns import Permit, PermitRequest, ScriptOutput
 
 FOLDER = Path(__file__).with_name("formats")
-ACTIVITIES = by_name(*(object.__new__(each) for each in (Engines, Shards, Slurm, Staging, Upgrades)))
+ACTIVITIES = by_name(*(object.__new__(each) for each in (Engines, Shards, Slurm, Staging, Turns, Upgrades)))
 FORMATS = {
     "report": NodeReport,
     "orders": agent_api.DesiredState,
@@ -36,6 +38,9 @@ FORMATS = {
     "heartbeat": Transfer,
     "log": LogChunk,
     "failed log": agent_api.FailedLog,
+    "permit request": PermitRequest,
+    "permit": Permit,
+    "script output": ScriptOutput,
     "ledger.json": LedgerState,
     "spec.json": RunnerSpec,
     "status.json": RunnerStatus,

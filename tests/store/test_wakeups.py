@@ -25,6 +25,7 @@ NO_WORKFLOW_WAITS_FOR = {
     *("failures", "gateways", "intent_times", "keys", "machines", "password_attempts", "personal_tokens"),
     *("replica_logs", "restores", "revocations", "routes", "servers", "sign_ins", "traffic", "usage"),
     *("notifications", "gpu_history"),
+    "scripts",
     *("write_check", "database", "move", "snapshot", "scratch", "generations", "operations", "signals"),
 }
 """Modules of the store whose tables concern no waiting workflow, or that are the means of waking."""
@@ -38,6 +39,7 @@ QUIET = {
     "the only workflow that reads it has written it": {
         *("models.set_placement", "models.set_made_room", "replicas.begin", "upgrades.save"),
         "slurm_auto.save",
+        "turns.save",
     },
     "it is always part of a change that wakes": {
         *("models.note_served", "models.set_failures", "replica_failures.dismiss_failures"),

@@ -4,15 +4,17 @@ import pytest
 from sqlalchemy import Engine, event
 from temporalio.testing import ActivityEnvironment
 
-from llmgw.control.maintenance import drains, facility
+from llmgw.control.maintenance import drains, facility, turns
 from llmgw.control.nodes import onboarding
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.upgrades import requests
 from llmgw.proto.calls import Seen
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
+from llmgw.proto.reports import FEATURES
 from llmgw.proto.slurm import EnableRequest
 from llmgw.proto.staging import stage_ref
+from llmgw.proto.turns import Work
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import operations
 from llmgw.worker.control import control_activities
@@ -28,13 +30,14 @@ READERS = {
     "read_replica": "Replica",
     "read_slurm": "SlurmCluster",
     "read_stage": "StageWeights",
+    "read_turn": "MaintainNode",
     "read_upgrade": "UpgradeNodes",
 }
 """With the workflow that calls each."""
 
 
 def begin_one_of_each(db, state):
-    add_node(db, "n1", upgradable=True, labels={"llmgw.io/rack": "r1"})
+    add_node(db, "n1", upgradable=True, own_unit=True, features=FEATURES, labels={"llmgw.io/rack": "r1"})
     add_model(db)
     reconcile(db, state)
     operations.request(db, stage_ref("m"))
@@ -43,6 +46,7 @@ def begin_one_of_each(db, state):
     slurm.enable(db, "ann", EnableRequest(controller="n1", nodes=["n1"]))
     onboarding.add(db, "ann", AddRequest(addresses=["127.0.0.9"]))
     at_once(db, requests.prepare_start, "ann", UpgradeRequest(all=True))
+    turns.begin(db, state.config, "ann", "n1", "repair", "a test", Work())
 
 
 @pytest.fixture

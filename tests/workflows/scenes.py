@@ -1,6 +1,6 @@
 """What is played to record each workflow's history. A scene gives the runs to keep, by their fixtures' names."""
 
-from llmgw.control.maintenance import drains, facility
+from llmgw.control.maintenance import drains, facility, turns
 from llmgw.control.models import changes
 from llmgw.control.nodes import onboarding, removal
 from llmgw.control.slurm import cluster as slurm
@@ -13,6 +13,7 @@ from llmgw.proto.reports import Gpu
 from llmgw.proto.slurm import EnableRequest, ScheduleRequest
 from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.staging import stage_ref
+from llmgw.proto.turns import Work
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import operations
 from tests.support.stored import add_model, at_once
@@ -119,5 +120,12 @@ async def remove(world):
     return {"RemoveNode": "remove/leaver"}
 
 
-SCENES = [install, onboard, remove, serve_and_drain, two_ranks, hold, lend, upgrade]
+async def maintain(world):
+    await world.add_node("m1")
+    await world.write(turns.begin, world.config, "ann", "m1", "repair", "a GPU hangs", Work(reboot=True))
+    assert (await world.ended("maintain/m1/repair")).state == "done"
+    return {"MaintainNode": "maintain/m1/repair"}
+
+
+SCENES = [install, onboard, remove, serve_and_drain, two_ranks, hold, lend, upgrade, maintain]
 """In one world, in this order."""

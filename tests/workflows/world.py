@@ -15,6 +15,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from llmgw.clients.temporal import _runtime
 from llmgw.config.server import ServerConfig
+from llmgw.control.maintenance import permits
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.control.upgrades import rolling
 from llmgw.proto.agent_config import AgentConfig
@@ -25,15 +26,25 @@ from llmgw.proto.installs import EnginePackages, Unpacked
 from llmgw.proto.maintenance import FACILITY, Leftovers
 from llmgw.proto.onboarding import Examined, Session
 from llmgw.proto.removal import Uninstalled
-from llmgw.proto.reports import FEATURES, InstalledEngine, Load, Machine, NodeReport, ShardReport, TrialReport
+from llmgw.proto.reports import (
+    FEATURES,
+    Health,
+    InstalledEngine,
+    Load,
+    Machine,
+    NodeReport,
+    ShardReport,
+    TrialReport,
+)
 from llmgw.proto.slurm_node import Hardware, ObservedState, SlurmReport
 from llmgw.proto.staging import Delivery
+from llmgw.proto.turns import Checked, PermitRequest, ScriptEnd, ScriptOutput
 from llmgw.proto.upgrades import Fetch, Release
 from llmgw.proto.weights import ServedWeights
 from llmgw.security.identity import Identity, Role
 from llmgw.server.agent_api.intake import Intake
 from llmgw.server.state import open_state
-from llmgw.store import operations, replicas
+from llmgw.store import nodes, operations, replicas
 from llmgw.util.tasks import pause
 from llmgw.worker.control import WORKFLOWS, control_activities
 from llmgw.worker.sweep import Sweep
@@ -53,14 +64,23 @@ class Node:
     def __init__(self, world, name, engines=ENGINE, **machine):
         basics = {"release": "0", "address": "127.0.0.1", "platform": "linux-64", "glibc": "2.36", "cpus": 1}
         labels = {"llmgw.io/rack": f"of-{name}"}
+        basics |= {"own_unit": True, "boot_id": "boot-0"}
         self.machine = Machine(**basics | {"memory": 2**36, "labels": labels, "features": FEATURES} | machine)
         self.world, self.name, self.engines, self.shards = world, name, dict(engines), {}
         self.slurm, self.jobs, self.leftovers = None, 0, []
         self.postures, self.stopped_at = [], {}
+        self.health, self.problems, self.boots, self.comes_back = Health(), [], 0, True
+        self.runs, self.script_end = {}, ScriptEnd(outcome="exited")
+        """Each script that it has pretended to run, with its end, by the run's name."""
 
     async def report(self, first=False):
         report = NodeReport(
-            machine=self.machine, load=Load(), engines=self.engines, shards=self.shards, slurm=self.slurm
+            machine=self.machine,
+            load=Load(),
+            engines=self.engines,
+            shards=self.shards,
+            slurm=self.slurm,
+            health=self.health,
         )
         intake, identity = Intake(self.world.cluster), Identity(Role.NODE, self.name)
         await self.world.write(intake.apply, identity, "", report, first=first)
@@ -82,6 +102,29 @@ class Node:
         trial = self.machine.trial.model_copy(update={"state": "kept"})
         self.machine = self.machine.model_copy(update={"trial": trial})
         await self.report()
+
+    async def _permit(self, order):
+        assert not self.shards and not self.jobs
+        request = PermitRequest(order=order, boot_id=self.machine.boot_id)
+        return await self.world.write(permits.permit, self.name, request)
+
+    async def run_script(self, order):
+        permit = await self._permit(order)
+        _, end = self.runs.setdefault(permit.run, (permit.script, self.script_end))
+        output = ScriptOutput(order=order, text=f"output of {permit.script}")
+        await self.world.write(permits.keep_output, self.name, output)
+        return end
+
+    async def reboot(self, order):
+        if not (await self._permit(order)).rebooted:
+            self.boots, self.health = self.boots + 1, Health()
+            self.machine = self.machine.model_copy(update={"boot_id": f"boot-{self.boots}"})
+            await self.world.write(nodes.set_presence, self.name, "unreachable")
+        if self.comes_back:
+            await self.report()
+
+    async def check_node(self, _):
+        return Checked(problems=self.problems)
 
     async def uninstall(self, _):
         return Uninstalled(notes=[])
@@ -125,7 +168,10 @@ class Node:
         self.postures.append((time.time(), posture))
         self.jobs = 0 if posture["requeue"] else self.jobs
         await self.world.beat_until(lambda: posture["want"] != "ours" or not self.jobs)
-        seen = ObservedState(slurm_has_it=posture["want"] != "ours", number=posture["number"], jobs=self.jobs)
+        state = "IDLE" if posture["want"] == "open" else "IDLE+DRAIN"
+        seen = ObservedState(
+            state=state, slurm_has_it=posture["want"] != "ours", number=posture["number"], jobs=self.jobs
+        )
         self.slurm = self.slurm.model_copy(update={"tenancy": seen})
         await self.report()
 

@@ -22,6 +22,7 @@ ENDING_KINDS = (
     "RemoveNode",
     "StageWeights",
     "DrainNode",
+    "MaintainNode",
     "HoldDomain",
     "UpgradeNodes",
 )

@@ -11,7 +11,7 @@ from llmgw.config.server import ServerConfig
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.models.model_status import replica_state
 from llmgw.control.planning import fleet
-from llmgw.proto import slurm
+from llmgw.proto import slurm, turns
 from llmgw.proto.fleet import Fleet
 from llmgw.proto.maintenance import HOLD, OPERATOR, DomainView
 from llmgw.proto.views import NodeState, NodeView, ReplicaState
@@ -19,7 +19,7 @@ from llmgw.store import models
 from llmgw.store.claims import HEALTH
 
 GPU_STATES = ("free", "used", "slurm", "out_of_service", "unusable")
-OWNERS = (OPERATOR, HOLD.rstrip(":"), slurm.OWNER, HEALTH)
+OWNERS = (OPERATOR, HOLD.rstrip(":"), slurm.OWNER, HEALTH, *turns.OWNERS)
 
 
 def measure(db: Connection, config: ServerConfig, seen: Snapshot) -> Iterator[Metric]:

@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from llmgw.control.actions import slurm_impact
 from llmgw.control.actions.invocation import Invocation, decides, implements, writes
-from llmgw.control.maintenance import claims, drains, facility
+from llmgw.control.maintenance import claims, drains, facility, turns
 from llmgw.control.nodes import labels, membership
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.maintenance import (
@@ -61,7 +61,11 @@ async def cordon(call: Invocation, request: CordonNodes) -> Answer[list[NodeView
 @implements(UNCORDON)
 async def uncordon(call: Invocation, request: SomeNodes) -> Answer[list[NodeView]]:
     def change(db: Connection) -> Answer[list[NodeView]]:
-        untouched = [id for id in request.nodes if not claims.uncordon(db, call.author, id)]
+        untouched = []
+        for id in request.nodes:
+            uncordoned = claims.uncordon(db, call.author, id)
+            if not turns.let_back(db, call.author, id) and not uncordoned:
+                untouched.append(id)
         warnings = [f"No operator had cordoned {few(untouched, 12)}."] if untouched else []
         return Answer(result=[], summary="", warnings=warnings, changes=untouched != request.nodes)
 

@@ -21,6 +21,8 @@ from llmgw.proto.maintenance import (
     Moving,
     drain_ref,
 )
+from llmgw.proto.turns import OWNERS as TURN_OWNERS
+from llmgw.proto.turns import turn_ref
 from llmgw.store import claims, events, holds, intent_times, nodes, operations, replicas
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
@@ -78,6 +80,8 @@ def how_to_end(node: str, owner: str) -> str:
         return f"`llmgw ctl slurm reclaim {node}`"
     if owner.startswith(HOLD):
         return f"`llmgw ctl facility release {owner.removeprefix(HOLD)}`"
+    if owner in TURN_OWNERS:
+        return f"`llmgw ctl cancel {turn_ref(node, owner).id}` (once that has failed, `llmgw ctl uncordon {node}`)"
     return f"`llmgw ctl uncordon {node}`"
 
 
@@ -91,6 +95,8 @@ def status(db: Connection, id: str, owner: str, generation: int) -> DrainStatus:
         domain = owner.removeprefix(HOLD)
         if not holds.get(db, domain) and not facility.cut_short(db, domain):
             return DrainStatus(generation=generation, words=f"{domain} is released", ended=True)
+    if claim is None and owner in TURN_OWNERS:
+        return DrainStatus(generation=generation, words=f"the {owner} of {id} has ended", ended=True)
     if claim is None or claim.effect != "drain":
         words = f"the drain of {id} was called off"
         return DrainStatus(generation=generation, words=words, ended=True, failed=True, cancelled=True)

@@ -40,6 +40,7 @@ from llmgw.store import (
     operations,
     replicas,
     restores,
+    scripts,
 )
 from llmgw.store import slurm as stored_slurm
 from llmgw.util.errors import Refused
@@ -159,5 +160,6 @@ def forget(db: Connection, author: str, id: str) -> None:
     engine_builds.forget(db, id)
     machines.forget(db, id)
     nodes.forget(db, id)
+    scripts.forget_outputs(db, id)
     restores.forget_node(db, id)
     events.record(db, author, f"removed node {id} and revoked its certificate", node=id)

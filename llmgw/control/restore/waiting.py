@@ -5,6 +5,7 @@ import time
 from sqlalchemy import Connection, delete
 
 from llmgw.artifacts.cache import key_of
+from llmgw.control.maintenance import turns
 from llmgw.control.restore.differences import differences
 from llmgw.control.restore.found import keys_made_since
 from llmgw.control.upgrades import requests as upgrades
@@ -27,6 +28,7 @@ def begin(db: Connection, taken_at: float) -> None:
     for table in (servers, report_streams, sign_ins):
         db.execute(delete(table))
     gateways.forget_all(db)
+    turns.abandon_all(db, "the store was restored from a backup")
     upgrades.abandon(db, "the store was restored from a backup; run `llmgw node upgrade` again")
     # One that only had its certificate then may have joined since.
     certified = {name for role, name, _ in certificates.expiries(db) if role == Role.NODE.value}

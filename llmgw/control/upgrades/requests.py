@@ -12,7 +12,7 @@ from llmgw.proto.files import OnTransfer
 from llmgw.proto.names import LOCATION_PREFIX
 from llmgw.proto.onboarding import onboard_ref
 from llmgw.proto.upgrades import UPGRADE, NodeUpgrade, Release, Roll, Stop, UpgradeRequest, UpgradeView
-from llmgw.store import events, labels, machines, nodes, operations, servers, upgrades
+from llmgw.store import events, labels, machines, nodes, operations, servers, turns, upgrades
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, NotFound, Refused
 
@@ -34,6 +34,8 @@ def obstacle(db: Connection, node: nodes.Node | None) -> str | None:
         return f"it is {node.presence}; upgrade it when it is back"
     if node.machine.trial and node.machine.trial.open:
         return "it is still ending an earlier upgrade; try again in a few minutes"
+    if turn := turns.under_way(db, node.id):
+        return f"{turn.ref.id} is under way; upgrade it afterwards"
     for machine in machines.named(db, node.id):
         if (adding := operations.get(db, onboard_ref(machine.address).id)) and adding.state == "running":
             return "it is being added, which gives it this release"

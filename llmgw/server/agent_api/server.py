@@ -113,6 +113,8 @@ class AgentApi:
             agent_api.ENV: grpc.unary_unary_rpc_method_handler(service.env),
             agent_api.SLURM: grpc.unary_unary_rpc_method_handler(service.slurm),
             agent_api.KEEP_LOG: grpc.unary_unary_rpc_method_handler(service.keep_log),
+            agent_api.PERMIT: grpc.unary_unary_rpc_method_handler(service.permit),
+            agent_api.KEEP_OUTPUT: grpc.unary_unary_rpc_method_handler(service.keep_output),
             agent_api.RENEW: grpc.unary_unary_rpc_method_handler(service.renew),
             agent_api.RENEW_LISTENER: grpc.unary_unary_rpc_method_handler(listeners.renew),
         }

@@ -10,11 +10,13 @@ import grpc
 from sqlalchemy import Connection
 
 from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import permits
 from llmgw.control.slurm import munge_key
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.agent_api import IN_PIECES, NOT_IN_SLURM, Certificates, FailedLog
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.routes import TablePiece
+from llmgw.proto.turns import PermitRequest, ScriptOutput
 from llmgw.security.identity import Role
 from llmgw.security.keys import UNDATED, Holder
 from llmgw.security.tokens import kept_secret
@@ -106,6 +108,19 @@ class AgentService:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
         async with abort_if_invalid(context), abort_on_error(context):
             await self._intake.take_log(node, FailedLog.model_validate_json(body))
+        return b""
+
+    async def permit(self, body: bytes, context: Context) -> bytes:
+        node = (await self._guard.admit(context, Role.NODE)).identity.name
+        async with abort_if_invalid(context), abort_on_error(context):
+            request = PermitRequest.model_validate_json(body)
+            permit = await self._cluster.store.write(permits.permit, node, request)
+        return permit.model_dump_json().encode()
+
+    async def keep_output(self, body: bytes, context: Context) -> bytes:
+        node = (await self._guard.admit(context, Role.NODE)).identity.name
+        async with abort_if_invalid(context), abort_on_error(context):
+            await self._cluster.store.write(permits.keep_output, node, ScriptOutput.model_validate_json(body))
         return b""
 
     async def env(self, replica: bytes, context: Context) -> bytes:

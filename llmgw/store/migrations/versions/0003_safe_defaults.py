@@ -151,7 +151,18 @@ def _add_lending_by_demand() -> None:
     )
 
 
+def _add_scripts() -> None:
+    for table, keys in (("scripts", ("sha256",)), ("script_outputs", ("node", "step"))):
+        op.create_table(
+            table,
+            *(sa.Column(key, sa.Text(), primary_key=True) for key in keys),
+            sa.Column("text", sa.Text(), nullable=False),
+            sa.Column("kept_at", sa.Double(), nullable=False),
+        )
+
+
 def upgrade() -> None:
+    _add_scripts()
     _add_lending_by_demand()
     _add_signals()
     _mark_incidents()

@@ -1,0 +1,1 @@
+"""A node's half of its turn of maintenance: scripts and checks."""

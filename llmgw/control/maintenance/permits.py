@@ -1,0 +1,54 @@
+"""What a node may ask the agent API about its turn.
+
+Whoever can reach Temporal can send a node any activity. So the store alone decides whether a node runs a script or
+reboots, and only `turns.begin` writes that there.
+"""
+
+from sqlalchemy import Connection
+
+from llmgw.control.maintenance.turns import due
+from llmgw.proto.turns import Order, Permit, PermitRequest, Script, ScriptOutput, Turn
+from llmgw.store import events, nodes, scripts, turns
+from llmgw.store.operations import SYSTEM
+from llmgw.util.errors import Refused, Unavailable
+
+
+def _require(db: Connection, node: str, order: Order) -> Turn:
+    if turn := due(db, node, order):
+        return turn
+    raise Refused(f"no turn of {node} is at the step `{order.step}`")
+
+
+def _script_of(turn: Turn) -> Script:
+    script = {"script": turn.work.script, "check script": turn.work.check}.get(turn.step or "")
+    if script is None:
+        raise Refused(f"the step `{turn.step}` has no script")
+    return script
+
+
+def permit(db: Connection, node: str, request: PermitRequest) -> Permit:
+    turn = _require(db, node, request.order)
+    if turn.step == "reboot":
+        return _permit_reboot(db, turn, request.boot_id)
+    script = _script_of(turn)
+    if (text := scripts.text_of(db, script.sha256)) is None:
+        raise Refused(f"the server no longer has {script.name}")
+    # The operator's check is run afresh by each turn.
+    run = turn.script_run if turn.step == "script" else turn.attempt
+    return Permit(run=run, script=text, seconds=turn.work.script_timeout)
+
+
+def _permit_reboot(db: Connection, turn: Turn, boot_id: str) -> Permit:
+    if not turn.boot_id:
+        # A report from an earlier boot would pass for the proof of this reboot.
+        if not boot_id or nodes.require(db, turn.node).machine.boot_id != boot_id:
+            raise Unavailable(f"waiting for {turn.node} to report its boot id")
+        turn = turn.model_copy(update={"boot_id": boot_id})
+        turns.save(db, turn)
+        events.record(db, SYSTEM, f"rebooting {turn.node}", node=turn.node)
+    return Permit(run=turn.attempt, rebooted=boot_id != turn.boot_id)
+
+
+def keep_output(db: Connection, node: str, output: ScriptOutput) -> None:
+    _script_of(_require(db, node, output.order))
+    scripts.keep_output(db, node, output.order.step, output.text)

@@ -1,0 +1,169 @@
+"""Beginning and ending one node's turn of maintenance. `MaintainNode` takes the steps in between.
+
+A feature calls `begin` under its own owner's name, and is told the outcome by the operation `turn_ref(node, owner)`.
+A turn that fails keeps its claim, so the node stays out until another turn passes or an operator uncordons it.
+"""
+
+import secrets
+import time
+
+from sqlalchemy import Connection
+
+from llmgw.config.server import ServerConfig
+from llmgw.control.maintenance import facility
+from llmgw.proto.calls import CHANGED, Outcome, Ref
+from llmgw.proto.turns import FEATURE, OWNERS, Order, Owner, Step, StepEnd, Turn, Work
+from llmgw.store import claims, events, nodes, operations, scripts, signals, turns
+from llmgw.store.claims import Claim
+from llmgw.store.operations import SYSTEM
+from llmgw.util.errors import Refused
+
+_ONCE: tuple[Step, ...] = ("script", "reboot")
+"""The steps that a turn does not repeat when it goes on from a failed one."""
+
+
+def obstacle(db: Connection, node: nodes.Node | None) -> str | None:
+    """Why a node cannot have a turn just now."""
+    if node is None:
+        return "it was removed"
+    if node.presence != "here":
+        return f"it is {node.presence}"
+    if FEATURE not in node.machine.features:
+        return f"its agent is too old; run `llmgw node upgrade {node.id}`"
+    if not node.machine.own_unit:
+        return "its agent does not run as root in the unit llmgw-agent, as `llmgw node add` sets it up"
+    if node.machine.trial and node.machine.trial.open:
+        return "it is being upgraded"
+    if other := turns.under_way(db, node.id):
+        return f"{other.ref.id} is under way"
+    return None
+
+
+def begin(
+    db: Connection,
+    config: ServerConfig,
+    author: str,
+    id: str,
+    owner: Owner,
+    reason: str,
+    work: Work,
+    series: str = "",
+) -> Ref:
+    """The texts of `work`'s scripts must be in `store.scripts`.
+
+    After a failed turn of the same `series`, a script that has succeeded and a reboot that has happened are skipped.
+    """
+    node = nodes.require(db, id)
+    if why := obstacle(db, node):
+        raise Refused(f"{id} cannot be maintained: {why}")
+    turn = Turn(
+        node=id,
+        owner=owner,
+        reason=reason,
+        work=work,
+        attempt=secrets.token_hex(8),
+        series=series,
+        script_run=secrets.token_hex(8),
+        gpus=[gpu.uuid for gpu in node.machine.gpus if gpu.uuid],
+        touched=claims.get(db, id, owner) is not None,
+    )
+    earlier = turns.last(db, id, owner)
+    if earlier and series and earlier.series == series and earlier.step is not None:
+        done = [step for step in earlier.done if step in _ONCE]
+        kept = {"done": done, "script_run": earlier.script_run, "boot_id": earlier.boot_id}
+        turn = turn.model_copy(update=kept)
+    scripts.forget_outputs(db, id, but=tuple(turn.done))
+    operations.request(db, turn.ref, author, turn)
+    drain(db, config, author, turn)
+    events.record(db, author, f"began the maintenance of {id}: {reason}", node=id)
+    return turn.ref
+
+
+def drain(db: Connection, config: ServerConfig, author: str, turn: Turn) -> None:
+    now, work = time.time(), turn.work
+    claim = Claim(
+        node=turn.node,
+        owner=turn.owner,
+        effect="drain",
+        reason=turn.reason,
+        author=author,
+        since=now,
+        grace_ends=now + (config.drain_grace if work.grace is None else work.grace),
+        deadline=None if work.deadline is None else now + work.deadline,
+        keeps=facility.keeps(config, work.grace, None),
+    )
+    claims.put(db, claim)
+
+
+def due(db: Connection, node: str, order: Order) -> Turn | None:
+    """The node's turn, if `order` names the very step that it has reached."""
+    turn = turns.under_way(db, node)
+    return turn if turn and (turn.attempt, turn.step) == (order.attempt, order.step) else None
+
+
+def end_step(db: Connection, end: StepEnd) -> None:
+    """Does nothing if it is repeated, or if the turn was cancelled meanwhile."""
+    if (turn := due(db, end.node, end.order)) is None:
+        return
+    if end.error:
+        if end.script_ended and end.order.step == "script":
+            turns.save(db, turn.model_copy(update={"script_run": secrets.token_hex(8)}))
+        _keep_out(db, turn, end.error)
+        return
+    turn = turn.model_copy(update={"done": [*turn.done, end.order.step], "touched": True})
+    turns.save(db, turn)
+    if turn.step == "return":
+        claims.lift(db, turn.node, turn.owner)
+    elif turn.step is None:
+        _finish(db, turn, f"{turn.node} has passed its check, and is returned")
+
+
+def cancel(db: Connection, author: str, node: str, why: str = "") -> str:
+    """Ends the node's turn at once. A script that has begun runs on, and the next turn takes up its outcome."""
+    if (turn := turns.under_way(db, node)) is None:
+        raise Refused("it has ended")
+    why = why or f"cancelled by {author}"
+    events.record(db, author, f"cancelled {turn.ref.id}", node=node)
+    if turn.touched:
+        words = _keep_out(db, turn, f"{why} before it had passed its check", cancelled=True)
+    else:
+        claims.lift(db, node, turn.owner)
+        words = _finish(db, turn, f"{node} is left as it was: {why}", failed=True, cancelled=True)
+    signals.send(db, turn.ref, CHANGED, author, "cancelled")
+    return words
+
+
+def abandon_all(db: Connection, why: str) -> None:
+    """A restored store does not know which of its turns have gone on since."""
+    for turn in turns.all_under_way(db):
+        cancel(db, SYSTEM, turn.node, why)
+
+
+def let_back(db: Connection, author: str, node: str) -> bool:
+    """Lifts the claims that failed turns have left. False if there is none."""
+    running = turns.under_way(db, node)
+    ended = [owner for owner in OWNERS if running is None or running.owner != owner]
+    lifted = [owner for owner in ended if claims.lift(db, node, owner)]
+    for owner in lifted:
+        events.record(db, author, f"returned {node} to service, although its {owner} had failed", node=node)
+    return bool(lifted)
+
+
+def _keep_out(db: Connection, turn: Turn, why: str, *, cancelled: bool = False) -> str:
+    if nodes.get(db, turn.node) is None:
+        return _finish(db, turn, f"{turn.node} was removed", failed=True, cancelled=cancelled)
+    # With no grace and no deadline: the node may be serving again, if it is only Slurm that did not come back.
+    claim = Claim(
+        node=turn.node, owner=turn.owner, effect="drain", reason=why[:2000], author=SYSTEM, since=time.time()
+    )
+    claims.put(db, claim)
+    return _finish(db, turn, f"{turn.node} is kept out: {why}", failed=True, cancelled=cancelled)
+
+
+def _finish(db: Connection, turn: Turn, words: str, *, failed: bool = False, cancelled: bool = False) -> str:
+    id = turn.ref.id
+    generation = operations.generation(db, id)
+    operations.finish(
+        db, Outcome(id=id, generation=generation, step=words, failed=failed, cancelled=cancelled)
+    )
+    return words

@@ -1,0 +1,173 @@
+"""One node's turn of maintenance: what is asked for, how far it has got, and what its activities exchange.
+
+Scripts and their output may hold secrets. They travel through the agent API, and never through Temporal.
+"""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, StringConstraints
+
+from llmgw.proto.base import Message
+from llmgw.proto.calls import Call, Ref
+from llmgw.proto.maintenance import Status
+from llmgw.proto.names import Sha256
+from llmgw.proto.reports import Sentence
+
+Owner = Literal["roll", "repair"]
+"""The features that give nodes turns. Each is the owner of its claims."""
+OWNERS: tuple[Owner, ...] = get_args(Owner)
+Step = Literal["drain", "script", "reboot", "check", "check script", "return"]
+Token = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{1,64}$")]
+
+FEATURE = "maintenance"
+SCRIPT_TIMEOUT = 3600.0
+REBOOT_TIMEOUT = 1200.0
+LONGEST_OUTPUT = 64 * 2**10
+"""Bytes. Of more, the end is kept."""
+
+
+def turn_ref(node: str, owner: str) -> Ref:
+    return Ref(id=f"maintain/{node}/{owner}", kind="MaintainNode", subject=f"{node}/{owner}")
+
+
+class Script(Message):
+    """Names a script whose text is in the store."""
+
+    name: str
+    sha256: Sha256
+
+
+class Work(Message):
+    """What is to be done to a node once it is empty."""
+
+    script: Script | None = None
+    reboot: bool = False
+    check: Script | None = None
+    script_timeout: float = SCRIPT_TIMEOUT
+    reboot_timeout: float = REBOOT_TIMEOUT
+    grace: float | None = None
+    deadline: float | None = None
+    """Both count from the start of the node's drain."""
+
+    def steps(self) -> list[Step]:
+        wanted: dict[Step, bool] = {
+            "drain": True,
+            "script": self.script is not None,
+            "reboot": self.reboot,
+            "check": True,
+            "check script": self.check is not None,
+            "return": True,
+        }
+        return [step for step in wanted if wanted[step]]
+
+
+class Turn(Message):
+    """The intent of a `MaintainNode`, and what has happened so far."""
+
+    node: str
+    owner: Owner
+    reason: str
+    work: Work
+    attempt: Token
+    series: str = ""
+    """A later turn of the same series goes on where this one has failed."""
+    script_run: Token
+    """The node runs the script at most once under this name."""
+    gpus: list[str] = Field(default_factory=list)
+    """The UUIDs that the node had before."""
+    done: list[Step] = Field(default_factory=list)
+    touched: bool = False
+    """The node may have been changed, so only a check or an operator returns it to service."""
+    boot_id: str = ""
+    """Of the boot that was told to end."""
+
+    @property
+    def ref(self) -> Ref:
+        return turn_ref(self.node, self.owner)
+
+    @property
+    def step(self) -> Step | None:
+        return next((step for step in self.work.steps() if step not in self.done), None)
+
+
+class Order(Message):
+    """Names one step of one turn. The node does nothing on this alone: it asks the server whether it is due."""
+
+    owner: Owner
+    attempt: Token
+    step: Step
+
+
+class TurnStatus(Status):
+    """How far a turn has got."""
+
+    order: Order | None = None
+    """The step that is due. None once the turn has ended."""
+    work: Work = Work()
+    gpus: list[str] = Field(default_factory=list)
+    waits_for: str = ""
+    """What the store has yet to show before the step can end."""
+    obstacle: str = ""
+    """Why the step will not end."""
+
+
+class StepEnd(Message):
+    """How one step of a turn has ended."""
+
+    node: str
+    order: Order
+    error: str = ""
+    script_ended: bool = False
+    """The node has said how the script ended, or that it cannot tell. So the next turn runs it again."""
+
+
+class PermitRequest(Message):
+    """A node asks whether a step is due."""
+
+    order: Order
+    boot_id: str = Field(max_length=256)
+
+
+class Permit(Message):
+    """The server's word that a step is due, with all that it takes."""
+
+    run: Token
+    script: str = Field("", repr=False)
+    seconds: float = 0.0
+    rebooted: bool = False
+    """The reboot has happened already."""
+
+
+class ScriptEnd(Message):
+    """How a script ended."""
+
+    outcome: Literal["exited", "timed out", "unknown"]
+    status: int = Field(0, ge=-255, le=255)
+    """Below 0, the signal that ended it."""
+
+
+class ScriptOutput(Message):
+    """The end of what a script has printed on the calling node."""
+
+    order: Order
+    text: str = Field(max_length=LONGEST_OUTPUT, repr=False)
+
+
+class CheckOrder(Message):
+    """What a node must still have."""
+
+    gpus: list[str]
+
+
+class Checked(Message):
+    """What a node's own check has found."""
+
+    problems: list[Sentence] = Field(default_factory=list, max_length=256)
+    notes: list[Sentence] = Field(default_factory=list, max_length=16)
+
+
+READ_TURN: Call[Ref, TurnStatus] = Call("read_turn", "Read which step is due", TurnStatus)
+END_STEP: Call[StepEnd, None] = Call("end_step", "Record how the step ended")
+RUN_SCRIPT: Call[Order, ScriptEnd] = Call("run_script", "Run the script, once", ScriptEnd)
+REBOOT: Call[Order, None] = Call("reboot", "Reboot")
+CHECK_NODE: Call[CheckOrder, Checked] = Call("check_node", "Check the machine and its GPUs", Checked)
