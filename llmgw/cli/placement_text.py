@@ -129,6 +129,14 @@ def _hold(hold: Row | None) -> str | None:
     return f"{hold.get('state') or 'held'}, by {hold['author']} {ago(hold['since'])}{reason}"
 
 
+def _booking(booking: Row | None) -> str | None:
+    if not booking:
+        return None
+    words = [f"booked for {format_moment(booking['at'])}"] if booking["at"] else []
+    words += [f"until {format_moment(booking['until'])}"] if booking["until"] else []
+    return " ".join(words)
+
+
 def _draw(row: Row) -> str:
     over = row.get("usable") is not None and round(row["draw"] - row["usable"], 3) > 0
     draw = format_power(row["draw"]) + ("+" if row.get("unknown") else "")
@@ -146,7 +154,7 @@ def show_draws(rows: Sequence[Row]) -> None:
                 _draw(row),
                 _power(row.get("usable")),
                 _power(row.get("cap")),
-                _hold(row.get("hold")),
+                "; ".join(filter(None, [_hold(row.get("hold")), _booking(row.get("booking"))])) or None,
             )
             for row in rows
         ),

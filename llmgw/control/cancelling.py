@@ -3,7 +3,7 @@
 from sqlalchemy import Connection
 
 from llmgw.control import operations as views
-from llmgw.control.maintenance import claims, drains, facility, turns
+from llmgw.control.maintenance import bookings, claims, drains, facility, restarts, turns
 from llmgw.control.slurm import handover
 from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.accounts import Role
@@ -56,6 +56,14 @@ def _cancel(db: Connection, author: str, operation: Operation) -> str:
         case "HoldDomain":
             facility.release(db, author, subject, "cancelled")
             return f"{subject} is released"
+        case "BookedHold" if bookings.cancel(db, author, subject):
+            return f"the booked hold of {subject} is cancelled"
+        case "BookedHold":
+            facility.release(db, author, subject, "cancelled")
+            return f"{subject} is released"
+        case "RestartReplicas" | "Rebalance":
+            restarts.cancel(db, author, operation.ref)
+            return "no more replicas are replaced"
         case "DrainNode" if rest != OPERATOR:
             raise Refused(f"this drain belongs to {rest}; {drains.how_to_end(node, rest)} ends it")
         case "DrainNode":

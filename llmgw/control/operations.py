@@ -62,10 +62,14 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
         return view.model_copy(update={"state": state, "step": step, "parts": parts})
     # These workflows last as long as their subject does. Whoever follows them wants the next rest.
     replica = replicas.get(db, operation.subject) if operation.kind == "Replica" else None
-    resting = operation.kind in (RECONCILE.kind, FACILITY.kind, "SlurmSchedule", "SlurmAuto") or (
-        replica is not None and replica_state(replica) == "serving"
-    )
-    if resting and operation.seen == operation.generation:
+    resting = operation.kind in (
+        RECONCILE.kind,
+        FACILITY.kind,
+        "SlurmSchedule",
+        "SlurmAuto",
+        "BookedHold",
+    ) or (replica is not None and replica_state(replica) == "serving")
+    if resting and operation.state == "running" and operation.seen == operation.generation:
         return view.model_copy(update={"state": "done"})
     return view
 

@@ -27,6 +27,10 @@ def hold_ref(domain: str) -> Ref:
     return Ref(id=f"hold/{domain}", kind="HoldDomain", subject=domain)
 
 
+def booking_ref(domain: str) -> Ref:
+    return Ref(id=f"booking/{domain}", kind="BookedHold", subject=domain)
+
+
 class LabelRequest(Body):
     """The labels to set, and the keys to remove."""
 
@@ -54,10 +58,33 @@ class DrainRequest(Body):
 
 
 class HoldRequest(DrainRequest):
-    """A domain to hold, and whether to empty it."""
+    """A domain to hold, whether to empty it, and when."""
 
     domain: Domain
     drain: bool = False
+    at: str | None = Field(None, max_length=100)
+    until: str | None = Field(None, max_length=100)
+    zone: str | None = Field(None, max_length=100)
+
+
+BookingPhase = Literal["booked", "held", "released", "cancelled", "failed"]
+
+
+class Booking(Message):
+    """The times of a hold, and how far it has got through them."""
+
+    domain: str
+    drain: bool
+    reason: str
+    author: str
+    grace: float | None
+    at: float | None
+    """When the domain must be empty, or without `drain`, when the hold begins."""
+    until: float | None
+    booked_at: float
+    phase: BookingPhase = "booked"
+    released_at: float | None = None
+    failure: str = ""
 
 
 class ReleaseRequest(Body):
@@ -125,6 +152,7 @@ class DomainView(DomainDraw):
     """A rack, feed or other domain, with its power and its hold."""
 
     hold: HoldView | None
+    booking: Booking | None = None
 
 
 class Status(Seen):
@@ -158,6 +186,14 @@ class HoldStatus(Status):
     """The nodes whose drains have yet to start."""
 
 
+class BookingStatus(Status):
+    """Where a booked hold stands."""
+
+    phase: BookingPhase | None = None
+    is_due: bool = False
+    """The time of its next step has come."""
+
+
 class Signalled(Message):
     """A command that reached a workflow as a signal, from Temporal's web UI or CLI."""
 
@@ -174,6 +210,10 @@ READ_DRAIN: Call[Ref, DrainStatus] = Call("read_drain", "Read what is left on th
 CONFIRM_EMPTY: Call[Ref, Leftovers] = Call("confirm_empty", "Confirm that nothing is left", Leftovers)
 FINISH_DRAIN: Call[DrainOutcome, bool] = Call("finish_drain", "Record the outcome", bool)
 READ_HOLD: Call[Ref, HoldStatus] = Call("read_hold", "Read how far the hold has got", HoldStatus)
+READ_BOOKING: Call[Ref, BookingStatus] = Call("read_booking", "Read the hold's times", BookingStatus)
+BEGIN_HOLD: Call[Ref, None] = Call("begin_hold", "Hold the domain")
+END_HOLD: Call[Ref, None] = Call("end_hold", "Release the domain")
+RESTORE_SPREAD: Call[Ref, None] = Call("restore_spread", "Start a rebalancing")
 READ_FACILITY: Call[Ref, Status] = Call("read_facility", "Read what is held", Status)
 WAKE_PLANNER: Call[Ref, None] = Call("wake_planner", "Have the planner look again")
 HANDLE_SIGNAL: Call[Signalled, str] = Call("handle_signal", "Run the signal's command", str)

@@ -33,6 +33,9 @@ KINDS = {
     "RemoveNode": Kind("Uninstall and remove {nodes}"),
     "Facility": Kind("Take holds and releases", revision=1),
     "HoldDomain": Kind("Hold {domain}", revision=1),
+    "BookedHold": Kind("Hold {domain} at its booked time"),
+    "RestartReplicas": Kind("Restart replicas of {model}"),
+    "Rebalance": Kind("Spread the replicas again"),
     "DrainNode": Kind("Drain {nodes}", revision=1),
     "MaintainNode": Kind("Drain, maintain, check and return {nodes}"),
     "StageWeights": Kind("Copy the weights of {model} to the nodes"),
@@ -71,9 +74,9 @@ def subject_of(ref: Ref) -> Subject:
             return Subject(nodes=(node,), domain=rest.removeprefix(HOLD))
         case "DrainNode" | "InstallEngine" | "MaintainNode" | "RemoveNode" | "SlurmHandover":
             return Subject(nodes=(node,), name=rest)
-        case "HoldDomain":
+        case "HoldDomain" | "BookedHold":
             return Subject(domain=ref.subject)
-        case "StageWeights":
+        case "StageWeights" | "RestartReplicas":
             return Subject(model=ref.subject)
     return Subject(name=ref.subject)
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterator
 from datetime import datetime, time, timedelta
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo
 
 from llmgw.proto.slurm import Window
-from llmgw.util.errors import BadInput, did_you_mean
+from llmgw.util.errors import BadInput
+from llmgw.util.times import time_zone
 
 _DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _GROUPS = {"daily": "mon-sun", "all": "mon-sun", "weekdays": "mon-fri", "weekends": "sat-sun"}
@@ -37,9 +38,7 @@ def _time(text: str) -> time:
 
 
 def parse(days: str, opens: str, closes: str, zone: str) -> Window:
-    if zone not in (zones := available_timezones()):
-        near = did_you_mean(zone, zones) or did_you_mean(f"Europe/{zone}", zones)
-        raise BadInput(f"{zone!r} is not a time zone{near}; write it as in Europe/Berlin or UTC")
+    time_zone(zone)
     window = Window(
         days=_days(days), opens=_time(opens), closes=_time("0:00" if closes == "24:00" else closes), zone=zone
     )

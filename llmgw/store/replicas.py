@@ -18,6 +18,7 @@ from llmgw.proto import fleet
 from llmgw.proto.base import Message
 from llmgw.proto.calls import replica_ref
 from llmgw.proto.models import Profile
+from llmgw.proto.replacing import Mark
 from llmgw.proto.runner import RunnerStatus
 from llmgw.store import events, models, operations, routes, wakeups
 from llmgw.store.events import Incident
@@ -57,6 +58,8 @@ class Replica(Message):
     stops_at: float | None
     blocked: bool | None = None
     """It holds a drain up until an operator acts."""
+    mark: Mark | None = None
+    """Set while a restart or a rebalancing wants it replaced."""
     created_at: float
     shards: list[Shard]
 
@@ -90,9 +93,8 @@ def _parse(*rows: Row[Any]) -> Replica:
         Shard(node=row.node, gpus=json.loads(row.gpus), status=json.loads(row.status or "null"))
         for row in rows
     ]
-    return Replica.model_validate(
-        rows[0]._asdict() | {"profile": json.loads(rows[0].profile), "shards": parts}
-    )
+    parsed = {"profile": json.loads(rows[0].profile), "mark": json.loads(rows[0].mark or "null")}
+    return Replica.model_validate(rows[0]._asdict() | parsed | {"shards": parts})
 
 
 _parsed = ParseCache(_parse)
@@ -159,7 +161,7 @@ def set_leaving(db: Connection, leaving: Sequence[fleet.Leaving], but: frozenset
             db.execute(update(replicas).filter_by(id=id).values(**values))
             wakeups.notify(db, Changed.LEAVING, id)
             if waits and not (id in stored and stored[id][2]) and (replica := get(db, id)):
-                what = f"the drain waits for replica {id}, which keeps serving: {why}"
+                what = f"the {'move' if replica.mark else 'drain'} waits for replica {id}, which keeps serving: {why}"
                 events.record(db, SYSTEM, what, nodes=replica.nodes, model=replica.model)
 
 

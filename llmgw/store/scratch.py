@@ -10,6 +10,7 @@ from llmgw.store.parsed import unparsed
 from llmgw.store.tables import events, servers, traffic
 
 _COPIED = (
+    tables.bookings,
     tables.claims,
     tables.counters,
     tables.engine_builds,

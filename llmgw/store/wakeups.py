@@ -15,6 +15,7 @@ from llmgw.proto.calls import RECONCILE, SLURM_CLUSTER, Ref, install_ref, replic
 from llmgw.proto.events import SYSTEM
 from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
 from llmgw.proto.names import ENGINES
+from llmgw.proto.replacing import REBALANCE, restart_ref
 from llmgw.proto.slurm import handover_ref, schedule_ref
 from llmgw.proto.slurm_auto import AUTO
 from llmgw.proto.staging import stage_ref
@@ -53,6 +54,7 @@ class Changed(Enum):
     PEAK = auto()
     # A domain.
     HOLD = auto()
+    BOOKING = auto()
     # A schedule.
     SCHEDULE_DELETED = auto()
     # None.
@@ -60,6 +62,7 @@ class Changed(Enum):
     CONTAINERS = auto()
     LENDING_TERMS = auto()
     LOST_FILES = auto()
+    MARKS = auto()
     SLURM_QUEUE = auto()
 
 
@@ -80,6 +83,9 @@ _RESERVED_ON = (
     select(shards.c.replica)
     .join_from(shards, replicas, shards.c.replica == replicas.c.id)
     .where(shards.c.node == bindparam("node"), replicas.c.reserved)
+)
+_MODEL_OF_MARKED = select(replicas.c.model).where(
+    replicas.c.id == bindparam("replica"), replicas.c.mark.is_not(None)
 )
 _MEMBERS = select(slurm_members.c.node)
 _MEMBER = _MEMBERS.filter_by(node=bindparam("node"))
@@ -150,6 +156,11 @@ def _claimants_of_its_nodes(db: Connection, replica: str) -> Iterator[Ref | _Sta
         yield from _claimants(db, node)
 
 
+def _replacers(db: Connection, replica: str) -> list[Ref]:
+    model = db.scalar(_MODEL_OF_MARKED, {"replica": replica})
+    return [] if model is None else [REBALANCE, restart_ref(model)]
+
+
 def _claimants_of_a_member(db: Connection, node: str) -> Iterable[Ref | _Start]:
     """No other node has Slurm's jobs."""
     return _claimants(db, node) if db.scalar(_MEMBER, {"node": node}) else ()
@@ -158,7 +169,7 @@ def _claimants_of_a_member(db: Connection, node: str) -> Iterable[Ref | _Start]:
 WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover, _turns),
     Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto, _turns),
-    Changed.LABELS: (_planner,),
+    Changed.LABELS: (_planner, _handover),
     Changed.BUILD_CHOICE: (_planner, _replicas_on_node),
     Changed.GPUS_FREED: (_claimants,),
     Changed.SLURM_REPORT: (_handover, _claimants_of_a_member),
@@ -171,14 +182,17 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.INSTALL_TARGET: (_planner,),
     Changed.INSTALL_ENDED: (_planner, _replicas_on_node),
     Changed.RESERVATION: (_planner,),
-    Changed.REPLICA: (_planner, _its(replica_ref), _claimants_of_its_nodes),
+    Changed.REPLICA: (_planner, _its(replica_ref), _claimants_of_its_nodes, _replacers),
     Changed.ENGINE_STATE: (_its(replica_ref),),
     Changed.READINESS: (_planner,),
-    Changed.LEAVING: (_claimants_of_its_nodes,),
+    Changed.LEAVING: (_claimants_of_its_nodes, _replacers),
     Changed.MODEL: (_planner, _slurm_auto),
     Changed.PEAK: (_slurm_auto,),
     Changed.MODEL_DELETED: (_planner, _its(stage_ref)),
     Changed.HOLD: (_planner, _its(hold_ref)),
+    # A lent node is reserved in Slurm from the time of a booking that covers it.
+    Changed.BOOKING: (_every_handover,),
+    Changed.MARKS: (_planner,),
     Changed.SCHEDULE_DELETED: (_its(schedule_ref),),
     Changed.ACCOUNTS: (_slurm_cluster,),
     Changed.LENDING_TERMS: (_slurm_auto,),

@@ -15,6 +15,7 @@ from llmgw.activities.control.maintenance import Maintenance
 from llmgw.activities.control.onboard import Onboard
 from llmgw.activities.control.operations import Bookkeeping, Planning
 from llmgw.activities.control.removal import Removals
+from llmgw.activities.control.replacing import Replacing
 from llmgw.activities.control.replicas import Replicas
 from llmgw.activities.control.slurm import Slurm
 from llmgw.activities.control.staging import Staging
@@ -24,6 +25,7 @@ from llmgw.activities.support import activities_of
 from llmgw.clients.temporal import keep_working
 from llmgw.control.cluster import Cluster
 from llmgw.proto.calls import CONTROL_QUEUE, server_queue
+from llmgw.workflows.booked_hold import BookedHold
 from llmgw.workflows.drain_node import DrainNode
 from llmgw.workflows.facility import Facility
 from llmgw.workflows.hold_domain import HoldDomain
@@ -32,6 +34,7 @@ from llmgw.workflows.maintain_node import MaintainNode
 from llmgw.workflows.onboard_node import OnboardNode
 from llmgw.workflows.reconcile import Reconcile
 from llmgw.workflows.remove_node import RemoveNode
+from llmgw.workflows.replace_replicas import Rebalance, RestartReplicas
 from llmgw.workflows.replica import Replica
 from llmgw.workflows.slurm_auto import SlurmAuto
 from llmgw.workflows.slurm_cluster import SlurmCluster
@@ -48,6 +51,9 @@ WORKFLOWS = [
     RemoveNode,
     Facility,
     HoldDomain,
+    BookedHold,
+    RestartReplicas,
+    Rebalance,
     DrainNode,
     MaintainNode,
     StageWeights,
@@ -77,6 +83,7 @@ def control_activities(cluster: Cluster) -> list[Callable[..., Any]]:
         Removals(cluster),
         Maintenance(cluster),
         Staging(cluster),
+        Replacing(cluster),
         Slurm(cluster),
         Upgrades(cluster),
         Turns(cluster),

@@ -4,15 +4,17 @@ import pytest
 from sqlalchemy import Engine, event
 from temporalio.testing import ActivityEnvironment
 
-from llmgw.control.maintenance import drains, facility, turns
+from llmgw.control.maintenance import bookings, drains, facility, rebalance, restarts, turns
 from llmgw.control.nodes import onboarding
 from llmgw.control.slurm import cluster as slurm
+from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.upgrades import requests
 from llmgw.proto.calls import Seen
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.proto.reports import FEATURES
 from llmgw.proto.slurm import EnableRequest
+from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.turns import Work
 from llmgw.proto.upgrades import UpgradeRequest
@@ -21,12 +23,16 @@ from llmgw.worker.control import control_activities
 from tests.support.stored import add_model, add_node, at_once, reconcile
 
 READERS = {
+    "read_booking": "BookedHold",
+    "read_demand": "SlurmAuto",
     "read_drain": "DrainNode",
     "read_facility": "Facility",
     "read_handover": "SlurmHandover",
     "read_hold": "HoldDomain",
     "read_onboarding": "OnboardNode",
     "read_racks": "UpgradeNodes",
+    "read_rebalance": "Rebalance",
+    "read_restart": "RestartReplicas",
     "read_replica": "Replica",
     "read_slurm": "SlurmCluster",
     "read_stage": "StageWeights",
@@ -44,6 +50,10 @@ def begin_one_of_each(db, state):
     drains.drain(db, state.config, "ann", "n1", DrainRequest())
     facility.hold(db, state.config, "ann", HoldRequest(domain="rack:r1", drain=True))
     slurm.enable(db, "ann", EnableRequest(controller="n1", nodes=["n1"]))
+    auto.turn_on(db, "ann", AutoSettings())
+    bookings.hold(db, state.config, "ann", HoldRequest(domain="rack:r1", at="+1d"))
+    restarts.start(db, "ann", restarts.named(db, "m"), may_interrupt=False)
+    rebalance.start(db, "ann")
     onboarding.add(db, "ann", AddRequest(addresses=["127.0.0.9"]))
     at_once(db, requests.prepare_start, "ann", UpgradeRequest(all=True))
     turns.begin(db, state.config, "ann", "n1", "repair", "a test", Work())

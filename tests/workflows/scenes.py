@@ -1,6 +1,6 @@
 """What is played to record each workflow's history. A scene gives the runs to keep, by their fixtures' names."""
 
-from llmgw.control.maintenance import drains, facility, turns
+from llmgw.control.maintenance import bookings, drains, facility, restarts, turns
 from llmgw.control.models import changes
 from llmgw.control.nodes import onboarding, removal
 from llmgw.control.slurm import cluster as slurm
@@ -74,6 +74,20 @@ async def hold(world):
     return {"Facility": "facility", "HoldDomain": "hold/rack:of-g1"}
 
 
+async def book(world):
+    await world.write(add_model, "moved")
+    await world.serving("moved")
+    await world.write(lambda db: restarts.start(db, "ann", restarts.named(db, "moved"), may_interrupt=False))
+    await world.write(
+        bookings.hold, world.config, "ann", HoldRequest(domain="rack:of-bare", at="+1s", until="+4s")
+    )
+    ids = {"RestartReplicas": "restart/moved", "BookedHold": "booking/rack:of-bare", "Rebalance": "rebalance"}
+    for id in ids.values():
+        await world.ended(id)
+    await world.write(changes.delete, "ann", "moved")
+    return ids
+
+
 async def lend(world):
     await world.write(slurm.enable, "ann", EnableRequest(controller="g2", nodes=["g2"]))
     await world.step("slurm", "Slurm is on")
@@ -127,5 +141,5 @@ async def maintain(world):
     return {"MaintainNode": "maintain/m1/repair"}
 
 
-SCENES = [install, onboard, remove, serve_and_drain, two_ranks, hold, lend, upgrade, maintain]
+SCENES = [install, onboard, remove, serve_and_drain, two_ranks, hold, book, lend, upgrade, maintain]
 """In one world, in this order."""

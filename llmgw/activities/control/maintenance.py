@@ -1,4 +1,4 @@
-"""The activities of `DrainNode`, `HoldDomain` and `Facility`."""
+"""The activities of `DrainNode`, `HoldDomain`, `BookedHold` and `Facility`."""
 
 import time
 
@@ -10,11 +10,12 @@ from llmgw.activities.control.signals import AUTHOR, fresh, run_command
 from llmgw.activities.support import implements
 from llmgw.config.yamlfile import explain
 from llmgw.control.cluster import Cluster
-from llmgw.control.maintenance import claims, drains, facility
+from llmgw.control.maintenance import bookings, claims, drains, facility
 from llmgw.proto import maintenance as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.maintenance import (
     OPERATOR,
+    BookingStatus,
     DrainOutcome,
     DrainStatus,
     HoldRequest,
@@ -52,6 +53,26 @@ class Maintenance:
         return await read_intent(
             self._store, ref, lambda db, generation: facility.status(db, ref.subject, generation)
         )
+
+    @implements(calls.READ_BOOKING)
+    async def read_booking(self, ref: Ref) -> BookingStatus:
+        return await read_intent(
+            self._store,
+            ref,
+            lambda db, generation: bookings.status(db, self._config, ref.subject, generation),
+        )
+
+    @implements(calls.BEGIN_HOLD)
+    async def begin_hold(self, ref: Ref) -> None:
+        await self._store.write(bookings.begin, self._config, ref.subject)
+
+    @implements(calls.END_HOLD)
+    async def end_hold(self, ref: Ref) -> None:
+        await self._store.write(bookings.release, self._config, ref.subject)
+
+    @implements(calls.RESTORE_SPREAD)
+    async def restore_spread(self, ref: Ref) -> None:
+        await self._store.write(bookings.restore_spread, self._config, ref.subject)
 
     @implements(calls.READ_FACILITY)
     async def read_facility(self, ref: Ref) -> Status:
@@ -96,7 +117,7 @@ class Maintenance:
                 f"left {request.domain} alone: the signal {signal.name} is older than the last command for it"
             )
         if isinstance(request, HoldRequest):
-            facility.hold(db, self._config, AUTHOR, request, sent)
-        else:
+            bookings.hold(db, self._config, AUTHOR, request, sent)
+        elif holds.get(db, request.domain) or not bookings.cancel(db, AUTHOR, request.domain):
             facility.release(db, AUTHOR, request.domain, request.reason, sent)
         return f"handled the signal {signal.name} for {request.domain}"

@@ -32,6 +32,8 @@ _STABLE = (
     RECONCILE.kind,
     FACILITY.kind,
     "SlurmSchedule",
+    "SlurmAuto",
+    "BookedHold",
     "Replica",
     "HoldDomain",
     "SlurmHandover",

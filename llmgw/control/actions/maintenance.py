@@ -6,8 +6,9 @@ from sqlalchemy import Connection
 
 from llmgw.control.actions import slurm_impact
 from llmgw.control.actions.invocation import Invocation, decides, implements, writes
-from llmgw.control.maintenance import claims, drains, facility, turns
+from llmgw.control.maintenance import bookings, claims, drains, facility, turns
 from llmgw.control.nodes import labels, membership
+from llmgw.control.planning import insight
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.maintenance import (
     CORDON,
@@ -24,7 +25,9 @@ from llmgw.proto.actions.maintenance import (
 from llmgw.proto.insight import Move
 from llmgw.proto.maintenance import HoldRequest, Labelled, Moving, Released, ReleaseRequest
 from llmgw.proto.views import NodeView
+from llmgw.store import bookings as stored_bookings
 from llmgw.store import claims as stored_claims
+from llmgw.store import holds
 from llmgw.store.decisions import Change
 from llmgw.util.readable import count, few, format_moment
 
@@ -129,6 +132,9 @@ async def drain(call: Invocation, request: DrainNodes) -> Answer[list[Moving]]:
 
 @implements(HOLD)
 async def hold(call: Invocation, request: HoldRequest) -> Answer[Moving]:
+    if request.at is not None or request.until is not None:
+        return await _book(call, request)
+
     def change(db: Connection) -> Answer[Moving]:
         held = facility.hold(db, call.config, call.author, request)
         inside = f"{count(len(held.nodes), 'node')}: {few(held.nodes, 12)}"
@@ -144,8 +150,51 @@ async def hold(call: Invocation, request: HoldRequest) -> Answer[Moving]:
     return answer.model_copy(update={"result": result, "warnings": await _warnings(call, [result])})
 
 
+async def _book(call: Invocation, request: HoldRequest) -> Answer[Moving]:
+    """The moves are those that the hold would make if it began now."""
+
+    def change(db: Connection) -> Answer[Moving]:
+        earlier = stored_bookings.get(db, request.domain)
+        held = bookings.hold(db, call.config, call.author, request)
+        booking = stored_bookings.get(db, request.domain)
+        assert booking is not None
+        inside = f"{count(len(held.nodes), 'node')}: {few(held.nodes, 12)}"
+        warnings = []
+        if earlier and earlier.phase in ("booked", "held"):
+            warnings.append(f"This replaces the booking by {earlier.author}{bookings.times(earlier)}.")
+        if request.at and (manual := holds.get(db, request.domain)) and manual.since < booking.booked_at:
+            warnings.append(
+                f"{manual.author} holds it already. If that lasts, the booking does not release it."
+            )
+        return Answer(
+            result=held,
+            summary=f"{request.domain} {call.be()} booked{bookings.times(booking)}, with {inside}.",
+            warnings=warnings,
+            operations=[held.operation] if held.operation else [],
+            scope=" ".join(held.nodes),
+        )
+
+    def at_once(db: Connection) -> Moving:
+        return facility.hold(db, call.config, call.author, request)
+
+    _, moves = await insight.with_moves(call.cluster, at_once, dry=True)
+    answer = await call.write(change)
+    result = _with_moves(call, answer.result, moves)
+    stranded = {
+        m.model: m.reason for m in moves if m.replica and (m.action == "unplaced" or m.at is not None)
+    }
+    warnings = [f"As things are, {model} would not fit elsewhere: {why}" for model, why in stranded.items()]
+    warnings += answer.warnings + await _warnings(call, [result])
+    return answer.model_copy(
+        update={"result": result, "moves": moves if call.dry else None, "warnings": warnings}
+    )
+
+
 @writes(RELEASE, moves_replicas=True)
 def release(db: Connection, call: Invocation, request: ReleaseRequest) -> Answer[Released]:
+    if holds.get(db, request.domain) is None and bookings.cancel(db, call.author, request.domain):
+        summary = f"The booked hold of {request.domain} {call.be()} cancelled."
+        return Answer(result=Released(domain=request.domain, still_out={}), summary=summary)
     released = facility.release(db, call.author, request.domain, request.reason)
     stays = "would stay" if call.dry else "stays"
     return Answer(

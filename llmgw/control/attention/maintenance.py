@@ -87,14 +87,17 @@ def blocked_drains(seen: Snapshot) -> Iterator[Problem]:
         by_model[replica.model].append(replica)
     for model, blocked in by_model.items():
         nodes = few(sorted({node for replica in blocked for node in replica.nodes}), 3)
+        mark = blocked[0].mark
         yield Problem(
             kind="drain_blocked",
             severity="warning",
             about="model",
             names=[model],
-            title="holds up a drain",
+            title=f"holds up {mark.operation}" if mark else "holds up a drain",
             detail=f"{count(len(blocked), 'replica')} cannot leave {nodes}: {blocked[0].leaving}",
-            advice=drains.UNBLOCK,
+            advice=f"make room, or run `llmgw ctl cancel {quote(mark.operation)}`"
+            if mark
+            else drains.UNBLOCK,
         )
 
 

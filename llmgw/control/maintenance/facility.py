@@ -25,7 +25,18 @@ from llmgw.proto.maintenance import (
     hold_ref,
 )
 from llmgw.proto.names import LOCATION_PREFIX
-from llmgw.store import claims, events, holds, intent_times, labels, nodes, operations, replicas, signals
+from llmgw.store import (
+    bookings,
+    claims,
+    events,
+    holds,
+    intent_times,
+    labels,
+    nodes,
+    operations,
+    replicas,
+    signals,
+)
 from llmgw.store.claims import Claim
 from llmgw.store.holds import Hold
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
@@ -106,6 +117,8 @@ def release(db: Connection, author: str, domain: str, reason: str = "", now: flo
     end = HoldEnd(cut_short=held.drain and describe(db, held)[0].state in ("draining", "relabelled"))
     operations.request(db, hold_ref(domain), author, end)
     holds.remove(db, domain)
+    if (booking := bookings.get(db, domain)) and booking.phase == "held":
+        bookings.put(db, booking.model_copy(update={"phase": "released", "released_at": time.time()}))
     inside = claims.nodes_of(db, held.owner)
     for node in inside:
         claims.lift(db, node, held.owner)

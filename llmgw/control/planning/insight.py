@@ -16,7 +16,7 @@ from llmgw.proto.fleet import Fleet
 from llmgw.proto.insight import Explanation, Headroom, Move
 from llmgw.proto.maintenance import DomainView
 from llmgw.proto.views import NodeView
-from llmgw.store import decisions, holds, models
+from llmgw.store import bookings, decisions, holds, models
 from llmgw.store.decisions import Change
 from llmgw.util.errors import Refused
 
@@ -77,4 +77,5 @@ async def export(cluster: Cluster) -> FleetFile:
 def domains(db: Connection, cluster: Cluster, views: Sequence[NodeView] = ()) -> list[DomainView]:
     held = {hold.domain: facility.describe(db, hold)[0] for hold in holds.every(db)}
     draws = power.draws(fleet.snapshot(db, cluster.config, views))
-    return [DomainView(**dict(draw), hold=held.get(draw.domain)) for draw in draws]
+    booked = {each.domain: each for each in bookings.every(db) if each.phase in ("booked", "held")}
+    return [DomainView(**dict(d), hold=held.get(d.domain), booking=booked.get(d.domain)) for d in draws]

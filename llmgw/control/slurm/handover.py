@@ -12,10 +12,11 @@ from sqlalchemy import Connection
 from llmgw.control.events import because, terms
 from llmgw.control.slurm import munge_key
 from llmgw.proto import fleet
+from llmgw.proto.facility import domains_of
 from llmgw.proto.slurm import OWNER, Phase, ReclaimRequest, SlurmSettings, Started, handover_ref
 from llmgw.proto.slurm_node import DesiredState, ObservedState, Want
 from llmgw.slurm import phases
-from llmgw.store import claims, events, intent_times, signals, slurm
+from llmgw.store import bookings, claims, events, intent_times, labels, nodes, signals, slurm
 from llmgw.store.claims import Claim
 from llmgw.store.operations import SYSTEM
 from llmgw.store.slurm import Member
@@ -117,12 +118,22 @@ def return_to_llmgw(db: Connection, member: Member, refusal: str = "") -> Member
     return member
 
 
+def jobs_end_by(db: Connection, member: Member) -> float | None:
+    """The end of the node's window, or the time by which a booked hold must have it empty."""
+    ends = [member.until] if member.until else []
+    booked = {each.domain: each.at for each in bookings.every(db) if each.phase == "booked" and each.drain}
+    if booked and (node := nodes.get(db, member.node)):
+        lies_in = domains_of(labels.merged(node.machine.labels, labels.of_node(db, node.id)))
+        ends += [at for domain, at in booked.items() if at and domain in lies_in]
+    return min(ends, default=None)
+
+
 def set_desired_state(
     db: Connection, member: Member, want: Want, requeue: bool = False, cancels: bool = True
 ) -> Member:
     # From the clock, so that it still rises for a node that left Slurm and came back.
     number = max(int(time.time() * 1000), member.posture.number + 1 if member.posture else 0)
-    until = member.until if want == "open" else None
+    until = jobs_end_by(db, member) if want == "open" else None
     desired = DesiredState(want=want, number=number, requeue=requeue, cancels=cancels, until=until)
     return slurm.save(db, member, posture=desired, confirmed=False)
 

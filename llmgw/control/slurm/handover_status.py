@@ -6,6 +6,7 @@ from sqlalchemy import Connection
 
 from llmgw.control.jobs import count_jobs, observed_state
 from llmgw.control.slurm import lines
+from llmgw.control.slurm.handover import jobs_end_by
 from llmgw.proto import fleet
 from llmgw.proto.slurm import OWNER
 from llmgw.proto.slurm_calls import HandoverStatus
@@ -33,7 +34,7 @@ def read(db: Connection, id: str, generation: int = 0) -> HandoverStatus:
         replicas=len(replicas.on_node(db, id)),
         obstacle=_obstacle(db, member) if member.phase in ("lending", "lent") else None,
         starves=_starved(db, member) if member.phase == "lending" and not member.by_demand else None,
-        until=member.until,
+        until=jobs_end_by(db, member),
         window_ended=member.until is not None and member.until <= now,
         past_deadline=any(moment <= now for moment in deadlines),
         cancels=not member.spares_jobs or any(moment <= now for moment in _others_deadlines(db, member)),

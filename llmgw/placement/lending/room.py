@@ -157,7 +157,8 @@ class Room:
         draining = {ours.id for _, ours in self._nodes if any(c.effect == "drain" for c in ours.claims)}
         staying = []
         for replica in self._active:
-            if replica.model in versions and all(shard.node not in draining for shard in replica.shards):
+            leaves = replica.must_leave or any(shard.node in draining for shard in replica.shards)
+            if replica.model in versions and not leaves:
                 version = versions[replica.model]
                 if (replica.phase, replica.version, replica.restarting) != ("serving", version, False):
                     replica = replace(replica, phase="serving", version=version, restarting=False)

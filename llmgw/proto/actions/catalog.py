@@ -2,12 +2,22 @@
 
 from typing import Any
 
-from llmgw.proto.actions import access, cluster, maintenance, models, nodes, notify, slurm, slurm_auto
+from llmgw.proto.actions import (
+    access,
+    cluster,
+    maintenance,
+    models,
+    nodes,
+    notify,
+    replacing,
+    slurm,
+    slurm_auto,
+)
 from llmgw.proto.actions.action import Action
 
 ACTIONS: list[Action[Any, Any]] = [
     declared
-    for module in (maintenance, nodes, models, slurm, slurm_auto, access, cluster, notify)
+    for module in (maintenance, nodes, models, replacing, slurm, slurm_auto, access, cluster, notify)
     for declared in vars(module).values()
     if isinstance(declared, Action)
 ]

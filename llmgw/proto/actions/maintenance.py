@@ -16,6 +16,7 @@ from llmgw.proto.maintenance import (
 from llmgw.proto.views import Body, CordonRequest, NodeView
 from llmgw.util.errors import BadInput
 
+_TIME = "Such as 2027-03-01T14:00+01:00, or +2h."
 _DOMAIN = Input("domain", "Domain", "Such as rack:r1 or pdu:p2.", fixed=True, argument=True, metavar="DOMAIN")
 
 
@@ -112,7 +113,19 @@ HOLD = Action(
     HoldRequest,
     Moving,
     "Place nothing new in a domain until it is released.",
-    inputs=[_DOMAIN, REASON, Input("drain", "Also move its replicas and jobs away"), GRACE, DEADLINE],
+    about="With times it is booked, and the answer says which models would not fit elsewhere.",
+    inputs=[
+        _DOMAIN,
+        REASON,
+        Input("drain", "Also move its replicas and jobs away"),
+        GRACE,
+        DEADLINE,
+        Input("at", "At", f"When it must be empty. {_TIME}", "now", half=True, metavar="TIME"),
+        Input("until", "Until", "When it is released.", "released by hand", half=True, metavar="TIME"),
+        Input(
+            "zone", "Time zone", "For times that have none.", "Europe/Berlin", metavar="ZONE", option="--tz"
+        ),
+    ],
     command="facility hold",
     follows=True,
     dialog=Dialog("/hold", "Hold {domain}", "Hold", rehearsed=True),
@@ -123,7 +136,7 @@ RELEASE = Action(
     "operator",
     ReleaseRequest,
     Released,
-    "End a hold.",
+    "End a hold, or cancel one that is booked.",
     about="Other claims on its nodes stay.",
     inputs=[_DOMAIN, REASON],
     command="facility release",

@@ -114,6 +114,13 @@ intent_times = Table(
     Column("at", Double, nullable=False),
 )
 
+bookings = Table(
+    "bookings",
+    metadata,
+    Column("domain", Text, primary_key=True),
+    Column("booking", Json, nullable=False),
+)
+
 slurm_settings = Table(
     "slurm_settings",
     metadata,
@@ -200,6 +207,7 @@ replicas = Table(
     Column("leaving", Text),
     Column("stops_at", Double),
     Column("blocked", Boolean),
+    Column("mark", Json),
     Column("created_at", Double, nullable=False),
 )
 

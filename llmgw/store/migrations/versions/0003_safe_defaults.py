@@ -119,6 +119,15 @@ def _add_notifications() -> None:
     )
 
 
+def _add_bookings_and_restarts() -> None:
+    op.add_column("replicas", sa.Column("mark", sa.JSON(none_as_null=True)))
+    op.create_table(
+        "bookings",
+        sa.Column("domain", sa.Text(), primary_key=True),
+        sa.Column("booking", sa.JSON(none_as_null=True), nullable=False),
+    )
+
+
 def _add_signals() -> None:
     op.add_column("operations", sa.Column("cancelled", sa.Boolean()))
     op.create_table(
@@ -168,6 +177,7 @@ def upgrade() -> None:
     _mark_incidents()
     _add_notifications()
     _say_what_a_grace_keeps()
+    _add_bookings_and_restarts()
     _track_changes_to_keys()
     _set_former_holders_apart()
     op.add_column("usage", sa.Column("cached_tokens", sa.BigInteger(), nullable=False, server_default="0"))
