@@ -117,7 +117,7 @@ def _replica(replica: replicas.Replica) -> fleet.Replica:
         created_at=replica.created_at,
         answers=replica.answers,
         restarting=replica.phase == "serving" and not replica.loaded,
-        must_leave=replica.mark and fleet.MustLeave(replica.mark.reason, replica.mark.keeps),
+        must_leave=fleet.MustLeave(replica.mark.reason, replica.mark.keeps) if replica.mark else None,
     )
 
 
