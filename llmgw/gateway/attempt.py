@@ -16,7 +16,7 @@ from llmgw.gateway.usage import WINDOW, Usage, usage_within
 from llmgw.gateway.validity import Brackets, NoAnswer, check_start, read_answer
 from llmgw.proto.traffic import Outcome
 from llmgw.relay.connection import Call
-from llmgw.relay.errors import ApiError, Broken, Unreachable, UpstreamError
+from llmgw.relay.errors import JSON, ApiError, Broken, Unreachable, UpstreamError
 
 HELD_WHOLE = 2**20
 """An answer up to this size is sent only once it is whole, so that a cut one can be asked for again."""
@@ -48,6 +48,25 @@ class Owner(Protocol):
 
 class Attempt:
     """Sends a request to one backend, reads and checks what comes back, and tells its owner. It decides nothing."""
+
+    __slots__ = (
+        "_api",
+        "_body",
+        "_brackets",
+        "_deadline",
+        "_held",
+        "_limits",
+        "_owner",
+        "_progress",
+        "_reading",
+        "_reads",
+        "_usage_per_chunk",
+        "backend",
+        "call",
+        "flowing",
+        "stream",
+        "usage",
+    )
 
     def __init__(
         self,
@@ -91,7 +110,8 @@ class Attempt:
     def header_lines(self) -> bytes:
         """For the client's answer."""
         content_type = self.call.headers.get(b"content-type", _JSON)
-        lines = b"content-type: %b\r\n%b" % (content_type, self.backend.header_line)
+        lines = JSON if content_type == _JSON else b"content-type: %b\r\n" % content_type
+        lines += self.backend.header_line
         return lines if self.stream is None else lines + _STREAM_HEADERS
 
     def check_silence(self, now: float) -> None:
@@ -152,7 +172,8 @@ class Attempt:
 
     def _is_stream(self, data: bytes) -> bool:
         headers = self.call.headers
-        if headers.get(b"content-type", b"")[:17].lower() == _EVENTS:
+        content_type = headers.get(b"content-type", _JSON)
+        if content_type != _JSON and content_type[:17].lower() == _EVENTS:
             return True
         if self._body.stream and not self._held and data.startswith((b"data:", b"event:", b":")):
             # Clients read events whatever their content type, so some servers never learnt to state it.

@@ -21,27 +21,24 @@ _NULL = msgspec.Raw(b"null")
 _SOME = re.compile(rb"\[\s*+[^\]]")
 
 
-def _is_given(field: msgspec.Raw) -> bool:
-    return bool(field) and field != _NULL
-
-
 def check_request(model: Model, api: Api, body: Body) -> None:
+    asked = body.asked
     if api.generates:
         if (task := model.route.task) in _ROUTE_OF:
             message = f"model {body.model!r} {_DOES[task]}, and writes no text; call it at {_ROUTE_OF[task]}"
             raise ApiError(400, "model_not_supported", message, param="model")
-        if _is_given(body.asked.previous_response_id):
+        if asked.previous_response_id and asked.previous_response_id != _NULL:
             message = (
                 "this gateway stores no prompts or answers, so `previous_response_id` names nothing; "
                 "send the whole conversation as `input`"
             )
             raise ApiError(400, "unsupported_parameter", message, param="previous_response_id")
-        if _is_given(body.asked.thread) and api in model.translates:
+        if asked.thread and asked.thread != _NULL and api in model.translates:
             message = "this gateway stores no prompts or answers, so it keeps no `thread`; send the whole conversation"
             # By this code, Anthropic's client knows to go on without one.
             details = {"error_code": "thread_unsupported_request"}
             raise ApiError(400, "unsupported_parameter", message, param="thread", details=details)
-    elif api is EMBEDDINGS and not model.route.token_ids and _TOKEN_IDS.match(body.asked.input):
+    elif api is EMBEDDINGS and not model.route.token_ids and _TOKEN_IDS.match(asked.input):
         message = (
             "`input` holds token ids, which give wrong vectors unless they come from this model's own tokenizer; "
             "send text. In LangChain, give OpenAIEmbeddings `check_embedding_ctx_length=False`. If the ids are "

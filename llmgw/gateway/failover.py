@@ -23,6 +23,22 @@ MAX_TRIES = 32
 class Failover:
     """Finds one request a backend, and another after each failure. It also has failed backends probed."""
 
+    __slots__ = (
+        "_api",
+        "_cuts",
+        "_doubted",
+        "_error",
+        "_excluded",
+        "_failures",
+        "_first",
+        "_model",
+        "_peers",
+        "_prober",
+        "_table",
+        "_ticket",
+        "adapter",
+    )
+
     def __init__(self, table: Table, prober: Prober, ticket: Ticket, model: Model, api: Api) -> None:
         self._table, self._prober, self._ticket, self._api = table, prober, ticket, api
         self._model, self.adapter = model.name, model.adapter

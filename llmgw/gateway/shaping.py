@@ -1,5 +1,7 @@
 """Shapes a request's body for its model, then for one backend, and again if that backend refuses it."""
 
+import re
+
 from llmgw.gateway import checks, rewrites, system_messages
 from llmgw.gateway.apis import CHAT, Api
 from llmgw.gateway.backends import Backend
@@ -9,6 +11,8 @@ from llmgw.gateway.table import Model
 from llmgw.gateway.translating import as_chat
 from llmgw.gateway.translation.base import Translation
 from llmgw.relay.errors import ApiError
+
+_INSTRUCTS = re.compile(rb'"(?:system|developer)"')
 
 
 def for_model(
@@ -21,7 +25,7 @@ def for_model(
     translation = None
     if api in model.translates:
         translation, body = as_chat(api, body, model, headers)
-    elif api is not CHAT:
+    elif api is not CHAT or not _INSTRUCTS.search(body.content):
         return None, body, False
     elif b'"developer"' in body.content:
         if model.route.endpoints:

@@ -300,8 +300,11 @@ class Caller(asyncio.Protocol):
         if parser.should_upgrade():
             return
         exchange.method = parser.get_method()
-        exchange.keep_alive = parser.should_keep_alive() and not self.server.stopping
-        exchange.chunked = parser.get_http_version() != "1.0"
+        keep_alive = parser.should_keep_alive()
+        exchange.keep_alive = keep_alive and not self.server.stopping
+        # The parser is slow to give the version, and HTTP/1.0 keeps a connection only when it is asked to.
+        unasked = keep_alive and b"connection" not in headers and b"proxy-connection" not in headers
+        exchange.chunked = unasked or parser.get_http_version() != "1.0"
         exchange.held = bounds.each_request
         if self._bodiless > bounds.each_request:
             exchange.held += len(exchange.target) + sum(map(len, headers)) + sum(map(len, headers.values()))
