@@ -16,6 +16,16 @@ releases=$(cd "$releases" && pwd -P)
 exec 9<"$releases"
 flock 9
 
+# Ours leads into a release, of this prefix or of a node.
+previous=$(readlink "$link") || previous=
+case $previous in
+"$releases"/*/bin/llmgw | /opt/llmgw/current/bin/llmgw) ;;
+*)
+    [ ! -e "$link" ] && [ ! -L "$link" ] ||
+        fail "$link is not from \`make install\`, so it is not replaced; remove it, or choose another PREFIX"
+    ;;
+esac
+
 # Built from a copy, or root would leave its files in the checkout.
 build=$releases/.build
 rm -rf "$build"
@@ -78,7 +88,6 @@ if ! { [ -f "$release/complete" ] && "$release/bin/llmgw" --version >/dev/null 2
     touch "$release/complete"
 fi
 
-previous=$(readlink "$link") || previous=
 ln -sfn "$release/bin/llmgw" "$link.new"
 mv -fT "$link.new" "$link"
 
@@ -89,16 +98,14 @@ for old in "$releases"/????????????; do
 done
 
 # Red Hat's sudo leaves /usr/local/bin out of its path.
-searched=$(LC_ALL=C sudo -V 2>/dev/null | sed -n 's/^Value to override user.s .PATH with: //p')
-case :${searched:-$PATH}: in
-*:"${link%/*}":*) name=llmgw ;;
-*)
-    name=$link
-    if [ "$link" = /usr/local/bin/llmgw ] && { [ -L /usr/bin/llmgw ] || [ ! -e /usr/bin/llmgw ]; }; then
-        ln -sfn "$link" /usr/bin/llmgw
+name=$link
+if [ "$link" = /usr/local/bin/llmgw ]; then
+    ln -sT "$link" /usr/bin/llmgw 2>/dev/null || true
+    if [ /usr/bin/llmgw -ef "$link" ]; then
         name=llmgw
+    else
+        echo "/usr/bin/llmgw is taken or cannot be made, so sudo may need the whole path" >&2
     fi
-    ;;
-esac
+fi
 echo "Installed $("$link" --version) as $link. To start the services, or move them to this release:" >&2
 echo "  sudo $name server init" >&2

@@ -11,7 +11,7 @@ import psutil
 
 from llmgw.agent import engine_user
 from llmgw.agent.slurm import daemons, enroot, gate, mounts, shared, ssh_access, units, users
-from llmgw.host import exporter, systemd
+from llmgw.host import command_links, exporter, systemd
 from llmgw.host.programs import attempt, run
 from llmgw.host.upgrade import unit
 from llmgw.host.upgrade.trial import GUARD_UNIT
@@ -20,7 +20,6 @@ from llmgw.proto.names import ENGINES
 from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, UNINSTALL_UNIT
 from llmgw.util import spares
 
-_COMMAND = Path("/usr/local/bin/llmgw")
 _FOLDERS = ("cache", "engines", "failed", "homes", "replicas", "scripts", "slurm", "turns")
 _FILES = (
     *(f"{name}.json" for name in ("clock", "gpus", "ledger", "servers", "weights")),
@@ -64,8 +63,7 @@ def remove_agent(config: AgentConfig, credentials: list[Path]) -> None:
     for file in (AGENT_CONFIG, exporter.PROGRAM):
         file.unlink(missing_ok=True)
     if not _release_is_in_use():
-        if _COMMAND.is_symlink() and _COMMAND.readlink().is_relative_to(INSTALL_ROOT):
-            _COMMAND.unlink()
+        command_links.remove(INSTALL_ROOT)
         for each in list(INSTALL_ROOT.resolve().iterdir()):
             if each.name in _INSTALLED or each.name.startswith(".link."):
                 _delete(each, _mount_points())

@@ -22,8 +22,10 @@ from llmgw.agent.reports import FIRST_LOOK, Reporter
 from llmgw.agent.upkeep import keep_runners, keep_tidy, watch_machine
 from llmgw.clients.renewal import keep_renewed
 from llmgw.clients.temporal import keep_working
+from llmgw.host import command_links
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.calls import node_queue
+from llmgw.proto.onboarding import INSTALL_ROOT
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import Identity, Role
 from llmgw.security.keys import Holder
@@ -56,6 +58,9 @@ def run(config: AgentConfig) -> None:
 
 async def _serve(config: AgentConfig) -> None:
     context = AgentContext(config)
+    if context.upgradable:
+        # An earlier release's `node add` made only one of them.
+        command_links.make(INSTALL_ROOT)
     slurm = Slurm(context)
     await slurm.first_look()
     holders = (

@@ -9,7 +9,7 @@ from llmgw import __version__
 from tests.support import first_release
 from tests.support.cluster import LLMGW, QUICK_CHAT, chat_model
 from tests.support.load import steady_load
-from tests.support.room import Room, prefetch
+from tests.support.room import Room, prefetch, use_red_hats_sudo_path
 from tests.support.site_slurm import job_state
 from tests.support.slurm_room import began, boot_with_gpus, end, set_up_slurm, submit
 from tests.support.waiting import until
@@ -82,8 +82,11 @@ def test_a_hold_a_drain_a_lend_and_an_install_carry_on_and_then_the_nodes_upgrad
     serving = room.replicas(state="serving")
     assert [each["shards"][0]["node"] for each in serving] == ["g3", "g3"]
 
+    use_red_hats_sudo_path(g1)
+    assert "command not found" in g1.ssh("sudo llmgw --version").stderr
     assert "4 upgraded" in room.run("node", "upgrade", "--all").stderr
     assert releases(room) == {__version__}
+    assert __version__ in g1.ssh("sudo llmgw --version").stdout
     assert [each["shards"] for each in room.replicas()] == [each["shards"] for each in serving]
     assert job_state(head, job) == "RUNNING"
     end(room, job)

@@ -20,6 +20,7 @@ from tests.gateway.harness import localhost_certificate
 from tests.gateway.restarts import Client
 from tests.support import fake_engine, first_release
 from tests.support.places import CHECKOUT
+from tests.support.room import use_red_hats_sudo_path
 from tests.support.waiting import until
 
 SERVER, GATEWAY = "llmgw-server", "llmgw-gateway"
@@ -110,6 +111,26 @@ def gateway_processes(head):
     """A process that has ended and is not yet reaped has no memory, and does not count."""
     lines = head.run(f"ps -o pid=,vsz= -u {GATEWAY}", check=False).stdout.splitlines()
     return [pid for pid, memory in map(str.split, lines) if int(memory)]
+
+
+@pytest.mark.long
+def test_red_hats_sudo_finds_the_command_and_nobody_elses_is_replaced(lab, install):
+    # With the release there already, the host needs no Python and no packages.
+    (head,) = lab.boot("head", binds={"/srv": install.prefix, "/mnt": install.source})
+    head.run("ln -s /srv/lib/llmgw /usr/local/lib/llmgw")
+    use_red_hats_sudo_path(head)
+    make_install = "sudo PREFIX=/usr/local sh /mnt/scripts/install.sh"
+
+    head.write("/usr/local/bin/llmgw", "theirs")
+    assert "so it is not replaced" in head.ssh(make_install).stderr
+    assert head.read("/usr/local/bin/llmgw") == "theirs"
+    head.run("rm /usr/local/bin/llmgw; ln -s theirs /usr/bin/llmgw")
+    assert "sudo /usr/local/bin/llmgw server init" in head.ssh(make_install).stderr
+    assert head.run("readlink /usr/bin/llmgw").stdout == "theirs\n"
+    head.run("rm /usr/bin/llmgw")
+    for _ in range(2):
+        assert "sudo llmgw server init" in head.ssh(make_install).stderr
+    assert head.ssh("sudo llmgw --version").returncode == 0
 
 
 def test_no_restart_and_no_renewal_refuses_a_request(lab, install, tmp_path):

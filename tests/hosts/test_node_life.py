@@ -17,7 +17,7 @@ from tests.support import next_release
 from tests.support.cluster import chat_model, tokens_in
 from tests.support.hosts import Lab
 from tests.support.load import steady_load
-from tests.support.room import left_after_uninstall, leftovers, room_in
+from tests.support.room import left_after_uninstall, leftovers, room_in, use_red_hats_sudo_path
 from tests.support.waiting import until
 
 PKI = "/var/lib/llmgw-agent/pki"
@@ -236,7 +236,9 @@ def test_an_upgrade_cuts_no_stream_and_outlives_the_server(room):
 def test_uninstalling_moves_the_replica_and_leaves_nothing_of_llmgws(room):
     host = serving_host(room)
     host.write("/etc/llmgw/notes.txt", "the operator's own\n")
-    assert leftovers(host)
+    use_red_hats_sudo_path(host)
+    assert host.ssh("sudo llmgw --version").returncode == 0
+    assert "/usr/bin/llmgw" in leftovers(host)
     with steady_load(room):
         room.run("node", "remove", host.name, "--uninstall")
     assert not room.node(host.name)

@@ -45,6 +45,10 @@ def room_in(lab, cache, **settings):
         yield room
 
 
+def use_red_hats_sudo_path(host):
+    host.write("/etc/sudoers.d/path", "Defaults secure_path=/sbin:/bin:/usr/sbin:/usr/bin\n", 0o440)
+
+
 def left_after_uninstall(host):
     until(lambda: host.run("systemctl is-active llmgw-uninstall", check=False).returncode, "the last step")
     return leftovers(host)
@@ -53,7 +57,8 @@ def left_after_uninstall(host):
 def leftovers(host):
     """The files, users, units and processes that are named for llmgw."""
     script = """
-        find /etc /opt /usr/local /var/lib /var/cache /var/spool -path '*llmgw*' -prune -exec find {} -maxdepth 1 ';'
+        find /etc /opt /usr/bin /usr/local /var/lib /var/cache /var/spool \\
+            -path '*llmgw*' -prune -exec find {} -maxdepth 1 ';'
         grep -H llmgw /etc/passwd /etc/shadow /etc/group /etc/gshadow
         systemctl list-units --all --no-legend 'llmgw*'
         pgrep -af '[/]opt/llmgw|[l]lama-server'

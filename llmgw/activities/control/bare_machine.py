@@ -51,7 +51,7 @@ _UNPACK = """
 _KEEP = """chmod 755 file; mv -f file "$3" """
 _SWITCH = """
     set -e; cd "$1"; ln -sfn "releases/$2" "current.$$"; mv -T "current.$$" current;
-    [ -e /usr/local/bin/llmgw ] || ln -sfn "$1/current/bin/llmgw" /usr/local/bin/llmgw || true
+    "releases/$2/bin/python" -I -m llmgw.host.command_links "$1" || true
 """
 
 
