@@ -22,6 +22,7 @@ from llmgw.host.upgrade.trial import Trials
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.proto.onboarding import INSTALL_ROOT
+from llmgw.proto.ports import PortRange
 from llmgw.proto.reports import Gpu, ShardReport
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.slurm_queue import Queue
@@ -40,6 +41,7 @@ class AgentContext:
         self.credentials.reserve_space()
         self.cache = Cache(config.cache_dir or private_dir(config.data_dir / "cache"))
         self.runners = Runners(config.data_dir)
+        self.runner_ports = PortRange.parse(config.runner_ports)
         self.installs = Installs(config.data_dir)
         self.storage = Storage(config.data_dir, None if config.cache_dir else self.cache.root)
         self.cache.make_private()

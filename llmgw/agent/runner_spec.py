@@ -112,6 +112,7 @@ def runner_spec(context: AgentContext, order: ShardLaunch, entry: Entry, folder:
         env=launch.env | env,
         secrets=sorted(env),
         host=context.address(),
+        ports=context.runner_ports,
         pki=context.credentials.folder,
         workdir=WORKDIR,
         confinement=engine_user.confinement(user, program, weights.files, [workdir, home]) if user else None,

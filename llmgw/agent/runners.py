@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from llmgw.agent.ledger import Entry, Ledger
 from llmgw.host.machine import is_alive
+from llmgw.proto.ports import RUNNER_PORTS, PortRange
 from llmgw.proto.reports import ShardReport
 from llmgw.proto.runner import LOCK_FILE, SPEC_FILE, STATUS_FILE, RunnerSpec, RunnerStatus
 from llmgw.runner.leftovers import kill_leftover, kill_strays
@@ -133,12 +134,12 @@ class Runners:
         wanted = state.replicas.keys() - state.stopped.keys() - self._stopping - resting
         return sorted(replica for replica in wanted if not self.alive(replica))
 
-    def revive(self, host: str) -> None:
+    def revive(self, host: str, ports: PortRange = RUNNER_PORTS) -> None:
         for replica in self.missing():
             with suppress(BlockingIOError), self._turn(replica, wait=False):
-                self._revive(replica, host)
+                self._revive(replica, host, ports)
 
-    def _revive(self, replica: str, host: str) -> None:
+    def _revive(self, replica: str, host: str, ports: PortRange) -> None:
         file = self.folder(replica) / SPEC_FILE
         stopped = replica in self.ledger.read().stopped or replica in self._stopping
         if stopped or self.alive(replica) or not file.exists():
@@ -146,8 +147,8 @@ class Runners:
         try:
             spec = RunnerSpec.model_validate_json(file.read_bytes())
             self._refuse_lone_rank(spec)
-            if spec.host != host:
-                write_atomic(file, spec.model_copy(update={"host": host}).model_dump_json())
+            if (spec.host, spec.ports) != (host, ports):
+                write_atomic(file, spec.model_copy(update={"host": host, "ports": ports}).model_dump_json())
             self._spawn(replica)
         except (LlmgwError, OSError, ValidationError) as error:
             why = explain(error) if isinstance(error, OSError) else error

@@ -40,7 +40,7 @@ async def keep_runners(context: AgentContext) -> None:
     while True:
         try:
             if await asyncio.to_thread(context.runners.missing):
-                await off_loop(lambda: context.runners.revive(context.address()))
+                await off_loop(lambda: context.runners.revive(context.address(), context.runner_ports))
                 context.changed.set()
             complaint = None
         except (LlmgwError, OSError) as error:

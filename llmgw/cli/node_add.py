@@ -56,6 +56,9 @@ def add(
         str | None, typer.Option(metavar="ADDRESS", help="Where its runners listen.")
     ] = None,
     mgmt_if: Annotated[str | None, typer.Option(metavar="INTERFACE", help="The same, by interface.")] = None,
+    runner_ports: Annotated[
+        str | None, typer.Option(metavar="FIRST-LAST", help="Its runners' ports. Default: 59000-59499.")
+    ] = None,
     fabric: Annotated[list[str] | None, typer.Option(metavar="NAME:ADAPTER,...", help="Repeatable.")] = None,
     llamacpp_bin: Annotated[str | None, _on_node("Your own llama-server")] = None,
     vllm_bin: Annotated[str | None, _on_node("Your own vllm")] = None,
@@ -75,12 +78,13 @@ def add(
         str | None, typer.Option(metavar="DIR|URL", help="Take the bundle from there.")
     ] = None,
     ignore_checks: Annotated[
-        bool, typer.Option("--ignore-checks", help="Go on despite doctor's problems.")
+        bool, typer.Option("--ignore-checks", help="Go on despite doctor's problems or blocked ports.")
     ] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for every engine, not only llama.cpp.")] = False,
 ) -> None:
     """Turn machines into nodes, over ssh. Running it again is safe, and keeps earlier flags' values."""
     from llmgw.proto.actions.nodes import ADD_NODES
+    from llmgw.proto.ports import RUNNER_PORTS
 
     if wait and session.no_wait:
         raise BadInput("give --wait or --no-wait, not both")
@@ -93,6 +97,7 @@ def add(
     settings |= {"node_exporter": node_exporter, "labels": label and dict(map(parse_label, label))}
     settings |= {"fabrics": fabric and [each for each in fabric if each]}
     settings |= {"disable_engines": disable_engine and split_commas(disable_engine)}
+    settings |= {"runner_ports": str(RUNNER_PORTS) if runner_ports == "" else runner_ports}
     interactive = sys.stdin.isatty() and sys.stderr.isatty() and not (session.no_wait or session.as_json)
     request = {
         "addresses": [each for given in addresses for each in _expanded(given)],

@@ -4,15 +4,22 @@ import errno
 import re
 import socket
 import ssl
+from collections.abc import Iterable
+from contextlib import suppress
 from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 
 from llmgw.proto.address import Address
 from llmgw.proto.agent_config import MachineSettings
+from llmgw.proto.ports import PortRange
 from llmgw.util.errors import Refused, Unavailable
 
 # Docker names its networks br-<12 hex digits>. A `br-mgmt` is the operator's own, and may well be the way in.
 _CONTAINER_BRIDGE = re.compile(r"docker|br-[0-9a-f]{12}$|virbr|cni|podman|lxc|lxd")
+
+
+class PortInUse(Refused):
+    """Other sockets have the port, or all of a range."""
 
 
 def listen_on(address: Address, setting: str, *, share: bool = False) -> socket.socket:
@@ -26,7 +33,19 @@ def listen_on(address: Address, setting: str, *, share: bool = False) -> socket.
             errno.EADDRNOTAVAIL: f"this machine has no address {address.host};",
             errno.EACCES: "only root may use a port below 1024;",
         }.get(error.errno or 0, f"{error.strerror};")
-        raise Refused(f"cannot listen on {address}: {cause} change {setting}") from None
+        kind = PortInUse if error.errno == errno.EADDRINUSE else Refused
+        raise kind(f"cannot listen on {address}: {cause} change {setting}") from None
+
+
+def listen_in(host: str, ports: PortRange, order: Iterable[int]) -> socket.socket:
+    """On the first free one of the runners' `ports`, which are tried in `order`."""
+    for port in order:
+        with suppress(PortInUse):
+            return listen_on(Address(host, port), "`mgmt_addr` in agent.yaml")
+    raise PortInUse(
+        f"every port in {ports} is in use, and each replica needs one; widen the range with "
+        "`llmgw node add --runner-ports`, or `runner_ports` in agent.yaml, and open it in the firewall"
+    )
 
 
 def own_listener(address: Address, tls: bool, timeout: float) -> HTTPConnection:

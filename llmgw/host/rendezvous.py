@@ -7,11 +7,12 @@ from pathlib import Path
 
 from llmgw.host.adapters import IB_ROOT
 from llmgw.host.network import interface_addresses
+from llmgw.proto.ports import RENDEZVOUS_PORTS
 from llmgw.util.errors import Refused
 from llmgw.util.files import read_system_file
 
-PORTS = range(61000, 63000, 20)
-"""Above those that Linux gives to outgoing connections. SGLang uses up to 13 after the rendezvous too."""
+PORTS = RENDEZVOUS_PORTS.numbers[::20]
+"""The first of each block. SGLang uses up to 13 after the rendezvous too."""
 
 
 def free_port(taken: Collection[int | None]) -> int:

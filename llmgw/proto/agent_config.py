@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from llmgw.proto.base import Settings
 from llmgw.proto.names import Device, EngineName, FabricName, Host, Labels, NodeId, ServerAddress
 from llmgw.proto.paths import FilePath
+from llmgw.proto.ports import RUNNER_PORTS, RunnerPorts
 from llmgw.proto.units import Power
 
 
@@ -47,6 +48,9 @@ class MachineSettings(Settings):
     address on the route to the server."""
     mgmt_if: Device | None = None
     """The network interface whose address is used as `mgmt_addr`."""
+    runner_ports: RunnerPorts = str(RUNNER_PORTS)
+    """The TCP ports at which gateways and servers reach this node's replicas, one for each. They must lie outside
+    61000-62999."""
     labels: Labels = Field(default_factory=dict, max_length=256)
     """The node's location, and anything for a profile's `selector`. Keys have up to 128 characters and values up to
     256. Labels from `ctl label` win over these."""

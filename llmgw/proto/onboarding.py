@@ -11,7 +11,7 @@ from llmgw.proto.agent_config import AgentConfig, MachineSettings
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Ref, Seen
 from llmgw.proto.doctor import FabricSuggestion
-from llmgw.proto.names import FabricName, NodeId, ServerAddress
+from llmgw.proto.names import FabricName, Host, NodeId, ServerAddress
 from llmgw.proto.views import Body
 
 INSTALL_ROOT = Path("/opt/llmgw")
@@ -19,6 +19,7 @@ AGENT_CONFIG = Path("/etc/llmgw/agent.yaml")
 AGENT_UNIT = "llmgw-agent.service"
 UNINSTALL_UNIT = "llmgw-uninstall.service"
 MOST_ADDRESSES = 1000
+DIAL_SECONDS = 5.0
 
 # No `%`, `$` or leading dash: ssh's configuration may put a user's name into a ProxyCommand.
 User = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@-]{0,127}$")]
@@ -145,6 +146,21 @@ class Examined(Message):
     fabrics: list[FabricSuggestion]
 
 
+class Listening(Message):
+    """Where a machine waits for the server to dial back."""
+
+    host: Host
+    ports: list[Annotated[int, Field(ge=1024, le=65535)]] = Field(max_length=2)
+    """The lowest and the highest of its runners' ports that are free."""
+
+
+class Dialled(Message):
+    """What the server found when it dialled the ports of a machine's runners."""
+
+    problem: str | None = None
+    notes: list[str] = Field(default_factory=list)
+
+
 class FabricCase(Message):
     """A machine's adapters, to be matched to the fabrics that the cluster knows."""
 
@@ -166,6 +182,7 @@ class Setup(Message):
     config: AgentConfig
     run: str = ""
     certificates: Certificates | None = None
+    listening: Listening | None = None
 
 
 READ_ONBOARDING: Call[Ref, OnboardIntent] = Call(
@@ -178,6 +195,7 @@ CHOOSE_FABRICS: Call[FabricCase, FabricChoice] = Call(
     "choose_fabrics", "Match its adapters to fabrics", FabricChoice
 )
 NAME_FABRICS: Call[FabricAnswer, None] = Call("name_fabrics", "Record the fabrics' names")
+DIAL_BACK: Call[Session, Dialled] = Call("dial_back", "Dial its runners' ports", Dialled)
 CERTIFY_NODE: Call[Session, None] = Call("certify_node", "Issue its certificate")
 START_AGENT: Call[Session, None] = Call("start_agent", "Start its agent")
 SET_UP_EXPORTER: Call[Session, str] = Call("set_up_exporter", "Set up the node exporter", str)

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field
 from llmgw.proto.base import Message
 from llmgw.proto.confinement import Confinement
 from llmgw.proto.names import ReplicaId
+from llmgw.proto.ports import RUNNER_PORTS, PortRange
 from llmgw.proto.weights import Task
 
 SPEC_FILE = "spec.json"
@@ -92,7 +93,9 @@ class RunnerSpec(Message):
     """The names of the variables whose values must stay out of the log."""
     engine: str = ""
     host: str
-    """The address to listen on. The port is the one in an earlier status file if it is free, else any."""
+    """The address to listen on."""
+    ports: PortRange = RUNNER_PORTS
+    """It takes the one in an earlier status file if that is among these and free, else any of these."""
     pki: Path
     workdir: str = "."
     """The engine's working directory, inside DIR."""

@@ -29,7 +29,7 @@ KINDS = {
     "Reconcile": Kind("Place replicas whenever the fleet changes"),
     "Replica": Kind("Serve {model} on {nodes}"),
     "InstallEngine": Kind("Install {name} on {nodes}", revision=1),
-    "OnboardNode": Kind("Make the machine at {name} a node"),
+    "OnboardNode": Kind("Make the machine at {name} a node", revision=1),
     "RemoveNode": Kind("Uninstall and remove {nodes}"),
     "Facility": Kind("Take holds and releases", revision=1),
     "HoldDomain": Kind("Hold {domain}", revision=1),

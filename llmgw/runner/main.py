@@ -2,17 +2,16 @@
 
 import asyncio
 import os
+import random
 import signal
 import socket
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import uvloop
 from pydantic import ValidationError
 
-from llmgw.host.network import listen_on
-from llmgw.proto.address import Address
+from llmgw.host.network import listen_in
 from llmgw.proto.runner import (
     ENGINE_SOCKET,
     LOCK_FILE,
@@ -55,7 +54,7 @@ def run(folder: Path) -> None:
                 kill_leftover(earlier)
                 kill_strays(folder)
             adopt_orphans()
-            with _listen(spec.host, earlier.port if earlier else 0) as sock:
+            with _listen(spec, earlier) as sock:
                 uvloop.run(_serve(spec, folder, credentials, sock))
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
@@ -65,12 +64,13 @@ def run(folder: Path) -> None:
         raise explain(error, None if error.filename else folder) from None
 
 
-def _listen(host: str, earlier_port: int) -> socket.socket:
-    setting = "`mgmt_addr` in agent.yaml"
+def _listen(spec: RunnerSpec, earlier: RunnerStatus | None) -> socket.socket:
+    # At random, or a new runner would take the port of one that is about to be started again.
+    order = random.sample(spec.ports.numbers, len(spec.ports.numbers))
     # On the earlier port, the routes that gateways hold stay good.
-    with suppress(LlmgwError):
-        return listen_on(Address(host, earlier_port), setting)
-    return listen_on(Address(host, 0), setting)
+    if earlier and earlier.port in spec.ports.numbers:
+        order.insert(0, earlier.port)
+    return listen_in(spec.host, spec.ports, order)
 
 
 def _tokeniser(spec: RunnerSpec) -> Rewrite | None:

@@ -16,6 +16,7 @@ from llmgw.workflows.operation import Operation, cancellable, reason
 ANSWER_WITHIN = 600.0
 """The terminal that was to answer may have been closed."""
 SERVER_GONE_AFTER = 20.0
+_MEND = "Mend that and add it again, or use --ignore-checks."
 
 
 @workflow.defn
@@ -86,11 +87,17 @@ class OnboardNode(Operation):
         examined = await self._over_ssh(calls.RUN_DOCTOR, session)
         self.notes += examined.notes
         if examined.problems and not onboarding.options.ignore_checks:
-            return "\n".join(
-                [*examined.problems, "Mend that and add it again, or use --ignore-checks."]
-            ), True
+            return "\n".join([*examined.problems, _MEND]), True
         self.notes += [f"ignored: {problem}" for problem in examined.problems]
         session = await self._with_fabrics(session, examined.fabrics)
+        if session.config.serve:
+            await self.step("dialling its runners' ports")
+            dialled = await self._over_ssh(calls.DIAL_BACK, session)
+            self.notes += dialled.notes
+            if dialled.problem and not onboarding.options.ignore_checks:
+                return f"{dialled.problem}\n{_MEND}", True
+            if dialled.problem:
+                self.notes.append(f"ignored: {dialled.problem}")
         await self.step("issuing the certificate")
         await self._over_ssh(calls.CERTIFY_NODE, session)
         await self.step("starting the agent")

@@ -69,7 +69,7 @@ def test_a_sound_machine_has_no_problem(settings):
     found = checks(settings)
     assert (
         " ".join(found)
-        == "os systemd clock disk memory server ports gpus driver nvswitch adapters verbs engines vllm"
+        == "os systemd clock disk memory server runners ports gpus driver nvswitch adapters verbs engines vllm"
     )
     assert "problem" not in {check.level for check in found.values()}
     assert "127.0.0.1" in found["server"].detail and "cu13" in found["vllm"].detail

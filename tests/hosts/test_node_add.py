@@ -195,6 +195,7 @@ STEPS = {
     "logging in",
     "installing llmgw",
     "running doctor",
+    "dialling its runners' ports",
     "issuing the certificate",
     "starting the agent",
     "setting up the node exporter",

@@ -25,6 +25,7 @@ PACKAGES = [
 ]
 # Installed, because unpacking them on every host would take minutes, but disabled and with no key.
 SLURM = ["slurmd", "slurmctld", "slurm-client", "slurmdbd", "munge", "mariadb-server"]
+DISABLED = ["slurmd", "slurmctld", "slurmdbd", "munge", "mariadb", "mariadb.socket"]
 # The hosts' only apt source, so that a test can remove one of these and see it installed again.
 OFFERED = ["slurmd", "slurmctld", "slurm-client", "slurmdbd", "munge"]
 
@@ -45,7 +46,7 @@ printf '#!/bin/sh\\nexit 101\\n' >/usr/sbin/policy-rc.d
 chmod 755 /usr/sbin/policy-rc.d
 apt-get update </dev/null
 apt-get install --yes --no-install-recommends {packages} </dev/null
-systemctl disable slurmd slurmctld slurmdbd munge mariadb mariadb.socket
+systemctl disable {disabled}
 rm /etc/munge/munge.key
 mkdir /srv/packages
 cd /srv/packages
@@ -76,16 +77,27 @@ mv root/tmp/prometheus-node-exporter_*.deb node-exporter.deb
 class System:
     suite: str
     more_packages: tuple[str, ...] = ()
+    more_disabled: tuple[str, ...] = ()
 
     @property
     def recipe(self):
-        packages = " ".join([*PACKAGES, *SLURM, *self.more_packages])
-        return RECIPE.format(suite=self.suite, packages=packages, offered=" ".join(OFFERED))
+        return RECIPE.format(
+            suite=self.suite,
+            packages=" ".join([*PACKAGES, *SLURM, *self.more_packages]),
+            disabled=" ".join([*DISABLED, *self.more_disabled]),
+            offered=" ".join(OFFERED),
+        )
 
 
 # With Slurm 22.05 and 24.11.
 DEBIAN_12 = System("bookworm")
 DEBIAN_13 = System("trixie")
+# With a kernel for virtual machines, NFS and three firewalls. These bring Python along.
+DEBIAN_13_FULL = System(
+    "trixie",
+    ("linux-image-cloud-amd64", "nfs-kernel-server", "firewalld", "ufw", "nftables"),
+    ("nfs-server", "nfs-blkmap", "rpcbind", "rpcbind.socket", "firewalld", "ufw", "nftables"),
+)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class Host:
         self.hostname = hostname
         self.address = f"10.77.0.{number}"
         self.address6 = f"fd77::{number}"
+        # The same at every boot, or the neighbours would go on using the old one.
+        self._mac = f"02:77:00:00:00:{number:02x}"
         self._lab = lab
         self._number = number
         self._binds = binds
@@ -59,11 +61,9 @@ class Host:
 
     def run(self, script, check=True, input=None, timeout=300):
         """Runs shell text as root. It needs neither sshd nor sudo."""
-        assert self._init, f"{self.name} is not running"
-        enter = ["nsenter", f"--target={self._init.pid}", "--all", "--root", "--wd"]
-        done = subprocess.run(
-            [*enter, "/bin/bash", "-c", script],
-            env={"PATH": PATH, "HOME": "/root", "USER": "root", "LANG": "C.UTF-8"},
+        assert self._keeper, f"{self.name} is not running"
+        done = self._execute(
+            script,
             input=input or "",
             capture_output=True,
             encoding="utf-8",
@@ -76,21 +76,24 @@ class Host:
         )
         return done
 
+    def _execute(self, script, **how):
+        assert self._init, f"{self.name} is not running"
+        enter = ["nsenter", f"--target={self._init.pid}", "--all", "--root", "--wd"]
+        env = {"PATH": PATH, "HOME": "/root", "USER": "root", "LANG": "C.UTF-8"}
+        return subprocess.run([*enter, "/bin/bash", "-c", script], env=env, **how)
+
+    def _ssh_command(self, *first_options):
+        """For the lab's folder and its switch. It records no host key."""
+        options = [*first_options, "BatchMode=yes", "IdentitiesOnly=yes", "IdentityAgent=none"]
+        options += ["ConnectTimeout=5", "StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null"]
+        options += ["LogLevel=ERROR"]
+        return ["ssh", "-F", "/dev/null", "-i", self._lab.identity.name, *(f"-o{each}" for each in options)]
+
     def ssh(self, script):
-        """Runs shell text as `admin`, from the switch. It records no host key."""
-        options = ["BatchMode=yes", "IdentitiesOnly=yes", "IdentityAgent=none", "ConnectTimeout=5"]
-        options += ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "LogLevel=ERROR"]
-        command = [
-            "ssh",
-            "-F",
-            "/dev/null",
-            "-i",
-            self._lab.identity.name,
-            *(f"-o{each}" for each in options),
-        ]
+        """Runs shell text as `admin`, from the switch."""
         with self._lab.inside():
             return subprocess.run(
-                [*command, f"admin@{self.address}", script],
+                [*self._ssh_command(), f"admin@{self.address}", script],
                 cwd=self._lab.folder,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -152,15 +155,21 @@ class Host:
 
     def halt(self, orderly=True):
         """Without `orderly`, no process gets a warning."""
-        keeper, self._keeper, self._init = self._keeper, None, None
+        self._init = None
         with self._held:
-            if keeper:
-                # Leaving the block closes the keeper's input, and waits for its end.
-                with keeper:
-                    if orderly:
-                        with suppress(BrokenPipeError):
-                            keeper.stdin.write(b"\n")
-                        keeper.wait(timeout=120)
+            if self._keeper:
+                try:
+                    # Leaving the block closes the keeper's input, and waits for its end.
+                    with self._keeper:
+                        if orderly:
+                            self._shut_down()
+                finally:
+                    self._keeper = None
+
+    def _shut_down(self):
+        with suppress(BrokenPipeError):
+            self._keeper.stdin.write(b"\n")
+        self._keeper.wait(timeout=120)
 
     def reboot(self):
         self.halt()
@@ -172,20 +181,22 @@ class Host:
         shutil.rmtree(self._disk)
         self.start()
 
-    def _install(self):
-        for folder in ("upper", "work", "root"):
-            (self._disk / folder).mkdir(parents=True)
-        # The mount's options have no room for a comma or a colon in a path.
-        (self._disk / "lower").symlink_to(self._lab.root.tree)
-        upper = self._disk / "upper"
-        files = {
+    def _own_files(self):
+        return {
             "etc/hostname": self.hostname,
             "etc/hosts": f"127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {self.hostname}",
             "etc/machine-id": uuid.uuid4().hex,
             "etc/ssh/sshd_config.d/host-key.conf": "HostKey /etc/ssh/ssh_host_ed25519_key",
             "home/admin/.ssh/authorized_keys": self._lab.identity.with_suffix(".pub").read_text().strip(),
         }
-        for name, text in files.items():
+
+    def _install(self):
+        for folder in ("upper", "work", "root"):
+            (self._disk / folder).mkdir(parents=True)
+        # The mount's options have no room for a comma or a colon in a path.
+        (self._disk / "lower").symlink_to(self._lab.root.tree)
+        upper = self._disk / "upper"
+        for name, text in self._own_files().items():
             (upper / name).parent.mkdir(parents=True, exist_ok=True)
             (upper / name).write_text(text + "\n")
         subprocess.run(["chmod", "-R", "u=rwX,go=rX", upper], check=True)
@@ -195,12 +206,11 @@ class Host:
     def _plug_in(self):
         network, port = Network(), f"port{self._number}"
         self._held.callback(network.close)
-        # The same MAC address at every boot, or the neighbours would go on using the old one.
-        peer = f"name eth0 address 02:77:00:00:00:{self._number:02x} netns {network.path}"
+        peer = f"name eth0 address {self._mac} netns {network.path}"
         self._lab.switch.ip(f"link add {port} type veth peer {peer}")
         self._held.callback(self._lab.switch.ip, f"link delete {port}")
         self._lab.switch.ip(f"link set {port} master switch up")
-        network.ip(*_addressing("eth0", self))
+        network.ip(*addressing("eth0", self))
         return network
 
     def _check_alive(self):
@@ -222,7 +232,7 @@ class Host:
         )
 
 
-def _addressing(device, holder):
+def addressing(device, holder):
     return (
         f"address add {holder.address}/24 dev {device}",
         f"address add {holder.address6}/64 dev {device} nodad",
@@ -239,6 +249,7 @@ class Lab:
     """For the report of a failed test, whichever fixture made them."""
     system = host_root.DEBIAN_12
     """What the hosts boot. The `hosts_root` fixture changes it for a test file's second run."""
+    kind = Host
 
     def __init__(self, folder, *, in_memory=True):
         self._in_memory = in_memory
@@ -259,7 +270,7 @@ class Lab:
             self.switch = Network()
             held.callback(self.switch.close)
             self.switch.ip(
-                "link add switch address 02:77:00:00:00:01 type bridge", *_addressing("switch", self)
+                "link add switch address 02:77:00:00:00:01 type bridge", *addressing("switch", self)
             )
             Lab.open.append(self)
             held.callback(Lab.open.remove, self)
@@ -269,14 +280,15 @@ class Lab:
     def __exit__(self, *failure):
         self._held.close()
 
-    def boot(self, *names, hostname=None, binds=None):
+    def boot(self, *names, hostname=None, binds=None, kind=None):
         """Returns a list of hosts, once each answers ssh. `binds` maps their paths to this machine's."""
         first = 11 + len(self.hosts)
-        hosts = [Host(self, name, n, hostname or name, binds or {}) for n, name in enumerate(names, first)]
+        kind = kind or self.kind
+        hosts = [kind(self, name, n, hostname or name, binds or {}) for n, name in enumerate(names, first)]
         self.hosts += hosts
         for host in hosts:
             self._held.callback(host.halt, orderly=False)
-        _side_by_side(Host.start, hosts)
+        _side_by_side(kind.start, hosts)
         return hosts
 
     def inside(self):

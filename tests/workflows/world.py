@@ -24,7 +24,7 @@ from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.files import Blob, CondaLock
 from llmgw.proto.installs import EnginePackages, Unpacked
 from llmgw.proto.maintenance import FACILITY, Leftovers
-from llmgw.proto.onboarding import Examined, Session
+from llmgw.proto.onboarding import Dialled, Examined, Session
 from llmgw.proto.removal import Uninstalled
 from llmgw.proto.reports import (
     FEATURES,
@@ -209,6 +209,9 @@ class Elsewhere:
 
     async def run_doctor(self, _):
         return Examined(notes=[], problems=[], fabrics=[FABRIC])
+
+    async def dial_back(self, _):
+        return Dialled()
 
     async def install_release(self, _):
         pass

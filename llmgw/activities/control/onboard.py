@@ -1,6 +1,7 @@
 """The steps of `node add` that go over ssh. Each logs in afresh and is safe to repeat."""
 
 import importlib
+import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,20 +10,21 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from llmgw.activities.control import bare_machine
+from llmgw.activities.control import bare_machine, dialling
 from llmgw.activities.support import implements, in_thread, tell_transfer
 from llmgw.artifacts import bundle_releases, exporter
 from llmgw.control import servers
 from llmgw.control.cluster import Cluster
 from llmgw.control.nodes import membership, onboarding
 from llmgw.engines.vllm import builds as vllm
+from llmgw.host.network import address_towards
 from llmgw.proto import onboarding as calls
 from llmgw.proto.address import Address
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.base import Message
 from llmgw.proto.doctor import Expectations, Findings
 from llmgw.proto.names import check_node_id
-from llmgw.proto.onboarding import INSTALL_ROOT, Examined, Onboarding, Session, Setup
+from llmgw.proto.onboarding import INSTALL_ROOT, Dialled, Examined, Listening, Onboarding, Session, Setup
 from llmgw.proto.views import IssueRequest
 from llmgw.store.machines import Machine
 from llmgw.store.operations import SYSTEM
@@ -135,6 +137,26 @@ class Onboard:
         notes = [f"warning: {each}" for each in said["warning"]]
         return Examined(notes=notes, problems=said["problem"], fabrics=findings.fabrics)
 
+    @implements(calls.DIAL_BACK, give_up_after=ATTEMPTS)
+    async def dial_back(self, session: Session) -> Dialled:
+        setup = Setup(config=session.config, run=session.onboarding.run)
+        async with _shell(session.onboarding) as shell:
+            try:
+                listening = Listening.model_validate_json(await _on_node(shell, "listen", setup))
+                problem = await _why_blocked(shell, setup, listening)
+                notes = json.loads(await _on_node(shell, "peers", setup)) if session.config.fabrics else []
+            except (ValidationError, json.JSONDecodeError):
+                return Dialled(problem="runners: the machine's answer about its ports cannot be read")
+            except Refused as error:
+                return Dialled(problem=f"runners: {error}")
+        if not listening.ports:
+            # Its own replicas may have them all, and that must not stop a repair.
+            notes.append(
+                f"warning: every port in {session.config.runner_ports} is in use, so no further replica can "
+                "start; widen the range with --runner-ports"
+            )
+        return Dialled(problem=problem, notes=notes)
+
     @implements(calls.CERTIFY_NODE, give_up_after=ATTEMPTS)
     async def certify_node(self, session: Session) -> None:
         async with _shell(session.onboarding) as shell:
@@ -170,6 +192,21 @@ class Onboard:
             except LlmgwError as error:
                 raise type(error)(f"{why}{error}") from None
         return said.strip()[:500]
+
+
+async def _why_blocked(shell: "Shell", setup: Setup, listening: Listening) -> str | None:
+    if not (failures := await dialling.failures(listening, setup.run)):
+        return None
+    problem = (
+        f"runners: the server cannot reach {failures[0]}, so no replica could serve on ports "
+        f"{setup.config.runner_ports}."
+    )
+    try:
+        source = await off_loop(lambda: address_towards(Address(listening.host, listening.ports[0])))
+    except OSError:
+        source = ""
+    advice = await _on_node(shell, "blocked", setup.model_copy(update={"listening": listening}), source)
+    return f"{problem} {advice.strip()[:2000]}"
 
 
 async def _clock_skew(shell: "Shell") -> float | None:

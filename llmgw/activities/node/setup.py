@@ -3,13 +3,14 @@
 `python -m llmgw.activities.node.setup VERB ARGUMENT`, with JSON on standard input. Each verb is safe to repeat.
 """
 
+import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from llmgw.config import yamlfile
-from llmgw.host import exporter, systemd
+from llmgw.host import dial_back, exporter, systemd
 from llmgw.host.doctor import examine
 from llmgw.host.network import management_address
 from llmgw.host.upgrade import unit
@@ -81,11 +82,26 @@ def set_up_exporter(setup: Setup, program: str) -> str:
     return exporter.set_up(Path(program) if program else None, address)
 
 
+def explain_block(setup: Setup, server: str) -> str:
+    """`server` is the address that it dialled from, or empty if it has no route."""
+    assert setup.listening is not None
+    dial_back.stop_listening(setup.listening)
+    if not server:
+        return "It has no route there; give another address with --mgmt-addr."
+    return dial_back.how_to_open(setup.config, server)
+
+
 _VERBS: dict[str, Callable[[Setup, str], str]] = {
     "request": request,
     "accept": accept,
     "start": start,
     "exporter": set_up_exporter,
+}
+# These change no file, and so take no turn.
+_QUESTIONS: dict[str, Callable[[Setup, str], str]] = {
+    "listen": lambda setup, _: dial_back.listen(setup.config, setup.run).model_dump_json(),
+    "blocked": explain_block,
+    "peers": lambda setup, _: json.dumps(dial_back.how_to_open_for_peers(setup.config)),
 }
 
 
@@ -95,6 +111,8 @@ def main() -> None:
     try:
         if verb == "doctor":
             print(examine(Expectations.model_validate_json(given)).model_dump_json())
+        elif verb in _QUESTIONS:
+            print(_QUESTIONS[verb](Setup.model_validate_json(given), argument))
         else:
             # A command whose server was killed may still be running when the next attempt's arrives.
             with Releases(INSTALL_ROOT).turn():

@@ -27,6 +27,7 @@ def examine(expectations: Expectations, settings: MachineSettings | None = None)
         system.disk(data_dir),
         system.memory(),
         server.result(),
+        network.runner_ports(settings, data_dir),
         network.engine_ports(bool(config and config.open_engine_ports)),
         gpus.gpus(survey),
         gpus.driver(survey),

@@ -2,7 +2,11 @@
 
 import socket
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
+
+from pydantic import ValidationError
 
 from llmgw.host.adapters import Port
 from llmgw.host.doctor.levels import ok, problem, warning
@@ -12,6 +16,8 @@ from llmgw.host.socket_hook import hooked_thread
 from llmgw.proto.address import Address
 from llmgw.proto.agent_config import MachineSettings
 from llmgw.proto.doctor import Check, FabricSuggestion
+from llmgw.proto.ports import PortRange
+from llmgw.proto.runner import STATUS_FILE, RunnerStatus
 from llmgw.util.errors import Unavailable
 from llmgw.util.tasks import in_background
 
@@ -53,6 +59,24 @@ def server(settings: MachineSettings, servers: list[str]) -> Check:
         )
     detail = f"reached {', '.join(reached)}; gateways will reach this node at {address}"
     return warning("server", f"{detail}; {failures}", fix) if failures else ok("server", detail)
+
+
+def runner_ports(settings: MachineSettings, data_dir: Path) -> Check:
+    """A runner keeps its port for as long as it lives, whatever release or setting it began under."""
+    ports, outside = PortRange.parse(settings.runner_ports), []
+    with suppress(PermissionError):
+        for file in sorted(data_dir.glob(f"replicas/*/{STATUS_FILE}")):
+            with suppress(OSError, ValidationError):
+                port = RunnerStatus.model_validate_json(file.read_bytes()).port
+                if port not in ports.numbers:
+                    outside.append(f"{file.parent.name} on {port}")
+    if outside:
+        return warning(
+            "runners",
+            f"these still listen outside {ports}: {', '.join(outside)}",
+            "Keep their ports open, or replace them with `llmgw ctl drain` and `llmgw ctl uncordon`",
+        )
+    return ok("runners", f"servers and gateways must reach TCP {ports}")
 
 
 def engine_ports(left_open: bool) -> Check:
