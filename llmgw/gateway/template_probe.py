@@ -37,13 +37,17 @@ async def _keeps_all(backend: Backend, model: str) -> bool | None:
     # A replica is never sent a `developer` message.
     roles = ("system", "system" if backend.is_replica else "developer", "user", "assistant", "system", "user")
     instructions = [place for place, role in enumerate(roles) if role not in ("user", "assistant")]
+    asked = CHAT.probe | {"model": model}
+    if backend.adapters:
+        # Or llama.cpp would take an adapter's cached prompt for the base model's.
+        asked["cache_prompt"] = False
     sizes = []
     for longer in (None, *instructions):
         messages = [
             {"role": role, "content": _LONG if place == longer else _SHORT}
             for place, role in enumerate(roles)
         ]
-        content = msgspec.json.encode(CHAT.probe | {"model": model, "messages": messages})
+        content = msgspec.json.encode(asked | {"messages": messages})
         with await backend.pool.request(b"POST", backend.base + CHAT.path, content) as response:
             answer = await response.read_up_to(2**20)
         if response.status in _ABOUT_THE_REQUEST and system_messages.is_about_roles(answer):
