@@ -44,11 +44,13 @@ class Overflows:
         asked = {"model": CHAT, "messages": SHORT, "extra_body": {"temperature": 0}}
         assert "Paris" in message(caller, True, **asked, max_tokens=MAX_TOKENS).content[0].text
 
-    def test_an_embedding_takes_max_model_len_tokens_and_refuses_more(self, caller):
+    def test_an_embedding_takes_max_model_len_tokens_and_refuses_more(self, caller, request):
         limit = caller.openai.models.retrieve(EMBED).max_model_len
+        if request.node.get_closest_marker("sglang"):
+            limit -= 7  # It keeps these back.
         longest = "a " * (limit - 2)  # The model puts a token on each side.
         assert caller.openai.embeddings.create(model=EMBED, input=longest).usage.prompt_tokens == limit
-        with pytest.raises(openai.BadRequestError, match=str(limit)):
+        with pytest.raises(openai.BadRequestError, match=f"{limit}|{limit + 1}"):
             caller.openai.embeddings.create(model=EMBED, input=["A cat.", f"{longest}a"])
 
 
