@@ -50,6 +50,7 @@ class JobRow(NamedTuple):
     leader: str
     """Of a heterogeneous job."""
     priority: str
+    eligible: str
     started: str
     ends: str
     batch: str
@@ -78,8 +79,17 @@ class NodeRow(NamedTuple):
 
 
 _JOB_FIELDS = (
-    *("JobID", "State", "JobArrayID", "ArrayJobID", "ArrayTaskID", "HetJobID", "PriorityLong", "StartTime"),
-    *("EndTime", "BatchFlag", "Requeue", "NodeList", "Dependency", "Reason"),
+    *(
+        "JobID",
+        "State",
+        "JobArrayID",
+        "ArrayJobID",
+        "ArrayTaskID",
+        "HetJobID",
+        "PriorityLong",
+        "EligibleTime",
+    ),
+    *("StartTime", "EndTime", "BatchFlag", "Requeue", "NodeList", "Dependency", "Reason"),
     *("NumNodes", "MaxNodes", "NumTasks", "MinCpus", "MinMemory", "Sockets", "OverSubscribe", "TimeLimit"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "cpus-per-tres"),
     *("Partition", "ReqNodes", "Reservation", "Feature"),

@@ -23,9 +23,11 @@ _Key = tuple[tuple[tuple[str, str], ...], bool]
 """What each component of a job asks for and excludes, and whether the job was passed over."""
 
 
-def may_wait_for_nodes(job: JobRow) -> bool:
+def may_wait_for_nodes(job: JobRow, now: float) -> bool:
     """A new job can seem to, until the scheduler has looked at it."""
     if job.state != "PENDING" or job.priority == "0":
+        return False
+    if job.eligible.isdecimal() and int(job.eligible) > now:
         return False
     return job.dependency in syntax.NOTHING and job.reason.replace("_", " ").startswith(_FOR_NODES)
 

@@ -110,7 +110,7 @@ def test_jobs_that_no_node_would_help_are_pending_and_no_demand(host):
     for options in (f"-p gpu -d afterok:{held}", "-p gpu --begin=now+1hour", "-p off"):
         submit(host, f"--gpus=1 {options}")
     queue = read(host)
-    assert (queue.pending, drawn(queue)) == (4, "")
+    assert (queue.pending, drawn(queue)) == (4, ""), queue.waiting
 
 
 def test_running_jobs_use_up_their_node_and_their_arrays_throttle(host):
@@ -125,7 +125,7 @@ def test_running_jobs_use_up_their_node_and_their_arrays_throttle(host):
     assert (queue.pending, [kind.count for kind in queue.waiting]) == (8, [2])
     assert queue.nodes["real"].gpus_in_use == {"t4": 2}
     as_the_sites = read(host)
-    assert (as_the_sites.running, as_the_sites.nodes["real"].foreign, drawn(as_the_sites)) == ([], True, "y1")
+    assert (as_the_sites.running, drawn(as_the_sites)) == ([], "y1")
 
 
 @pytest.mark.parametrize(

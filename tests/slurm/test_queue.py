@@ -16,7 +16,7 @@ ASKS = Asks(
 
 def job(number, asks=ASKS, **changes):
     id = str(number)
-    fields = (id, "PENDING", id, id, "N/A", "N/A", "5", "N/A", "N/A", "1", "1", "", "(null)", "Priority")
+    fields = (id, "PENDING", id, id, "N/A", "N/A", "5", "0", "N/A", "N/A", "1", "1", "", "(null)", "Priority")
     return JobRow(*fields, SEPARATOR.join(asks))._replace(**changes)
 
 
@@ -25,7 +25,7 @@ def node(name, state="idle+drain", reason="llmgw: not lent"):
 
 
 def summed_up(jobs, nodes=None, waited=3.0, own=None):
-    seen = {each.number: waited for each in jobs if may_wait_for_nodes(each)}
+    seen = {each.number: waited for each in jobs if may_wait_for_nodes(each, 0)}
     return Look(0, jobs, nodes or [node("a")], Config(30, True, False), [], {}, seen, own).queue()
 
 

@@ -78,7 +78,9 @@ class QueueReader:
         now, earlier = time.monotonic(), self._since
         jobs = rows(listings.jobs_command, listings.jobs)
         self._since = {
-            job.number: (earlier or {}).get(job.number, now) for job in jobs if may_wait_for_nodes(job)
+            job.number: (earlier or {}).get(job.number, now)
+            for job in jobs
+            if may_wait_for_nodes(job, time.time())
         }
         if earlier is None and self._since:
             return None
