@@ -16,7 +16,7 @@ from llmgw.proto.fleet import Model, Node, Replica
 from llmgw.proto.models import Profile
 from llmgw.proto.slurm import OWNER
 
-SPARE_SHARE = 0.1
+SPARE_SHARE = 0.07
 """The default spare is this share of the growing models' peak, and at least one more replica of any of them."""
 Sizes = Literal["present", "trimmed", "peak"]
 """Of the models that scale: as the scaler has them, that without its slack, or as at their recent peak."""
@@ -70,8 +70,8 @@ class Room:
         at_peak = sum(self.size(model, "peak") * gpus_of(model) for model in growing)
         given = seen.settings.spare_gpus
         self.spare = max(largest, int(SPARE_SHARE * at_peak)) if given is None else given
-        self.margin = min(self.spare, largest) // 2
-        """What a lend must leave free beyond the spare, so that the next small rise does not undo it."""
+        self.margin = largest // 2 if given is None else 0
+        """What a lend must leave free beyond the default spare, so that the next small rise does not undo it."""
 
     def _can_grow(self, model: Model) -> bool:
         scaled = self._seen.scaled.get(model.name)

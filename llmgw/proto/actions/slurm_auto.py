@@ -43,7 +43,7 @@ AUTO_ON = Action(
         Input(
             "spare_gpus",
             "Spare GPUs",
-            "Kept free beyond the recent peak. Default: a tenth of it, and at least one more replica.",
+            "Kept free beyond the recent peak. Default: 7% of it, and at least one more replica.",
             half=True,
             metavar="N",
         ),
