@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 
@@ -72,14 +73,15 @@ def postgres():
 
 
 def pytest_generate_tests(metafunc):
-    if "store_url" in metafunc.fixturenames and metafunc.definition.path.parent.name in ("store", "commands"):
-        both = ["sqlite", pytest.param("postgresql", marks=pytest.mark.real)]
+    marks = {"store": [pytest.mark.real], "control": [pytest.mark.real, pytest.mark.long]}
+    if "store_url" in metafunc.fixturenames and (folder := metafunc.definition.path.parent.name) in marks:
+        both = ["sqlite", pytest.param("postgresql", marks=marks[folder])]
         metafunc.parametrize("store_url", both, indirect=True)
 
 
 @pytest.fixture
 def store_url(request):
-    """None for SQLite. The store's and the commands' tests run on both databases."""
+    """None for SQLite. The tests in `store` and `control` run on both databases."""
     if getattr(request, "param", "sqlite") == "sqlite":
         yield None
     else:
@@ -87,14 +89,41 @@ def store_url(request):
             yield url
 
 
+@pytest.fixture(scope="session")
+def blank_state(tmp_path_factory):
+    from llmgw.config.server import ServerConfig
+    from llmgw.server.state import open_state
+
+    folder = tmp_path_factory.mktemp("blank")
+    open_state(ServerConfig(state_dir=folder / "state", cache_dir=folder / "cache")).store.close()
+    return folder / "state"
+
+
 @pytest.fixture
-def state(tmp_path, monkeypatch, store_url):
-    """A server's state, with no process running on it."""
+def server_settings():
+    """More of server.yaml, for a folder of tests to override."""
+    return {}
+
+
+@pytest.fixture
+def cheap_hashes(monkeypatch):
+    from argon2 import PasswordHasher
+
+    from llmgw.security import passwords
+
+    monkeypatch.setattr(passwords, "_hasher", PasswordHasher(time_cost=1, memory_cost=8, parallelism=1))
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch, store_url, blank_state, server_settings):
+    """A server's state, with no process running on it. On SQLite it is a copy, which saves the migrations."""
     from llmgw.config.server import ServerConfig
     from llmgw.server.state import open_state
 
     monkeypatch.setenv("LLMGW_CACHE", str(tmp_path / "cache"))
-    cluster = open_state(ServerConfig(state_dir=tmp_path / "state", store=store_url))
+    if store_url is None:
+        shutil.copytree(blank_state, tmp_path / "state")
+    cluster = open_state(ServerConfig(state_dir=tmp_path / "state", store=store_url, **server_settings))
     yield cluster
     cluster.store.close()
 

@@ -6,7 +6,6 @@ import pytest
 
 from llmgw.proto.reports import Gpu
 from llmgw.store import buckets, load_history
-from tests.support.quick_state import blank, cheap_hashes, settings, state  # noqa: F401
 from tests.support.stored import add_model, add_node
 
 FLEET = """\
@@ -69,7 +68,7 @@ def test_bad_input_is_refused(replay, flags, load, said):
     assert (result.returncode, result.stdout) == (2, "") and said in result.stderr
 
 
-def test_a_clusters_exports_are_replayed_with_its_scaling(llmgw, served, state, tmp_path):  # noqa: F811
+def test_a_clusters_exports_are_replayed_with_its_scaling(llmgw, served, state, tmp_path):
     start = buckets.floor(time.time() - 3600, 60)
     with state.store.writing() as db:
         add_node(db, "n1", gpus=[Gpu(index=n, memory=2**36) for n in range(4)])

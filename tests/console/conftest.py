@@ -1,11 +1,9 @@
-# ruff: noqa: F811
 import time
 
 import pytest
 
 from llmgw.store import demand, replicas
 from tests.console.harness import Server, add_nodes, add_serving
-from tests.support.quick_state import blank, settings, state  # noqa: F401
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from llmgw.server.state import open_state
 from tests.dashboard import seed
 from tests.dashboard.reading import MARKUP
 from tests.support.admin import Listener
-from tests.support.quick_state import blank, cheap_hashes, settings, state  # noqa: F401
 
 RACKS = 4
 
@@ -30,7 +29,7 @@ def seeded(tmp_path_factory):
 
 
 @pytest.fixture
-def room(seeded, tmp_path, cheap_hashes):  # noqa: F811
+def room(seeded, tmp_path, cheap_hashes):
     """The admin application on its own copy of a full store."""
     shutil.copytree(seeded, tmp_path / "room")
     cluster = _open(tmp_path / "room")

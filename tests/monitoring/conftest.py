@@ -1,4 +1,3 @@
-# ruff: noqa: F811
 import socket
 import threading
 from contextlib import contextmanager
@@ -10,11 +9,10 @@ from llmgw.control.slurm import queue
 from llmgw.store import demand
 from tests.monitoring import busy
 from tests.support.admin import app_for
-from tests.support.quick_state import blank, cheap_hashes, state  # noqa: F401
 
 
 @pytest.fixture
-def settings(monkeypatch):
+def server_settings(monkeypatch):
     # The gateway reports once, and a slow machine must not make it silent.
     monkeypatch.setattr(demand, "SILENT_AFTER", 600.0)
     monkeypatch.setattr(queue, "SILENT_AFTER", 600.0)

@@ -1,1 +1,0 @@
-from tests.support.quick_state import blank, cheap_hashes, settings, state  # noqa: F401
