@@ -36,6 +36,12 @@ def next_to_move(fleet: Fleet, now: float, since: float) -> list[Replica]:
     return [replica for replicas in settled if (replica := _worth_moving(plan.capacity, replicas, since))]
 
 
+def under_way(fleet: Fleet) -> list[str]:
+    """The models of several replicas that will settle by themselves, since one of theirs is loading or stopping."""
+    busy = {r.model for r in fleet.replicas if r.answers and r.phase in ("pending", "starting", "stopping")}
+    return sorted(model.name for model in fleet.models if model.name in busy and model.replicas > 1)
+
+
 def _is_settled(replicas: ModelReplicas) -> bool:
     """A model that is loading, failing, leaving a node or being updated is left alone."""
     busy = replicas.loading or replicas.lost or replicas.drains or replicas.outdated or replicas.on_trial

@@ -30,7 +30,7 @@ class Decision(Message):
 
     at: float
     action: Literal["lend", "recall", "return"]
-    """`recall` gives the jobs notice. `return` is for a node that has none, and lets one that has just come end."""
+    """`recall` gives the jobs notice. With `return`, the node comes back once it has none."""
     nodes: list[str]
     reason: str
 

@@ -72,8 +72,12 @@ class Notifier:
                 await self._send(self._receivers[id], waiting)
 
     async def _send(self, receiver: Receiver, waiting: notifications.Waiting) -> None:
+        notification = waiting.notification
+        # A body that the receiver always rejects, as for its size, must not hold up every later message.
+        if waiting.failures >= 5 and waiting.failures % 2:
+            notification = notification.model_copy(update={"body": "See `llmgw ctl status`."})
         try:
-            await off_loop(partial(receiver.send, waiting.notification))
+            await off_loop(partial(receiver.send, notification))
         except LlmgwError as error:
             log.warning("cannot notify %s: %s", receiver.name, error)
             await self._cluster.store.write(notifications.failed, waiting, str(error), time.time())

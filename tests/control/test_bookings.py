@@ -5,12 +5,15 @@ import time
 import pytest
 
 from llmgw.control import cancelling
-from llmgw.control.maintenance import bookings, facility
+from llmgw.control.attention import checks
+from llmgw.control.maintenance import bookings, facility, rebalance
+from llmgw.control.planning import rebalancing
 from llmgw.control.slurm import cluster
 from llmgw.proto.maintenance import HoldRequest
 from llmgw.proto.slurm import EnableRequest
+from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.store import bookings as stored
-from llmgw.store import holds, nodes, operations, replacements, replicas
+from llmgw.store import holds, nodes, operations, replacements, replicas, slurm
 from llmgw.util.errors import BadInput, Refused
 from llmgw.util.times import zoned
 from tests.control.test_slurm import GPU, comply, lend, report
@@ -98,8 +101,8 @@ def test_bad_times_book_nothing(db, calendar):
 
 def test_it_begins_in_time_to_be_empty_and_rebalances_once_the_nodes_are_back(db, calendar):
     assert calendar.book(at="+60m", until="+120m").operation == "booking/rack:r1"
-    assert calendar.at(39) is None
-    assert calendar.at(40).deadline == calendar.start + 59 * 60
+    assert calendar.at(38.9) is None
+    assert calendar.at(39).deadline == calendar.start + 59 * 60
     nodes.set_presence(db, "a", "lost")
     assert (calendar.at(119) is not None, calendar.at(120)) == (True, None)
     assert (calendar.status().words, operations.get(db, "rebalance")) == (
@@ -124,6 +127,47 @@ def test_it_does_not_release_a_hold_that_somebody_else_placed(db, state, calenda
     facility.hold(db, state.config, "bob", HoldRequest(domain=RACK))
     assert calendar.at(50).drain
     assert calendar.at(500) is not None
+
+
+def test_a_long_notice_makes_it_begin_earlier_and_keeps_its_deadline(db, calendar):
+    slurm.configure(db, auto=AutoSettings(notice=1770))
+    calendar.book(at="+1d")
+    assert calendar.at(24 * 60 - 50).deadline == calendar.start + 86400 - 1800
+
+
+def test_the_end_of_a_booking_moves_without_holding_anything_now(calendar):
+    calendar.book(at="+60m", until="+120m")
+    calendar.book(drain=False, until="+180m")
+    assert (calendar.at(1), calendar.at(50).drain, calendar.at(179).drain) == (None, True, True)
+    assert calendar.at(180) is None
+
+
+def test_holding_again_keeps_it_past_its_end_and_being_late_is_critical(db, state, calendar):
+    calendar.book(at="+60m", until="+120m")
+    calendar.at(50)
+    calendar.book(reason="still working")
+    assert calendar.at(500) is not None
+    assert [each.severity for each in checks.listing(db, state) if each.kind == "hold_draining"] == [
+        "critical"
+    ]
+
+
+def test_cancelling_a_booking_that_is_over_releases_nobodys_hold(db, state, calendar):
+    calendar.book(until="+10m")
+    nodes.set_presence(db, "a", "lost")
+    calendar.at(10)
+    facility.hold(db, state.config, "bob", HoldRequest(domain=RACK))
+    cancelling.cancel(db, "ann", "booking/rack:r1")
+    assert calendar.at(11) is not None
+
+
+def test_a_rebalancing_waits_for_a_model_that_is_loading(db, state, calendar):
+    add_model(db, "other", replicas=2, profiles=[{"gpus": 0}])
+    reconcile(db, state)
+    rebalance.start(db, "ann")
+    assert rebalancing.status(db, state.config, 0).words == "waiting for other to settle"
+    serve_all(db)
+    assert rebalancing.status(db, state.config, 0).ended
 
 
 def test_an_end_can_be_given_alone_and_moved(calendar):

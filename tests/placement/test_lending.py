@@ -6,7 +6,7 @@ import pytest
 
 from llmgw.placement.lending import need, policy
 from llmgw.placement.lending.situation import Member, Scaled, Situation
-from llmgw.proto.fleet import Claim, Gpu
+from llmgw.proto.fleet import Claim, Gpu, Model, MustLeave
 from llmgw.proto.models import Profile, ReplicaRange
 from llmgw.proto.slurm_auto import AutoMemory, AutoSettings
 from llmgw.proto.slurm_queue import Queue, Running, SlurmNode, Waiting
@@ -175,8 +175,7 @@ def test_a_take_back_says_what_it_costs():
     reasons = [decision.reason for decision in policy.decide(short(9, *JOBS), AutoMemory()).decisions]
     assert reasons[2:] == [
         "m has no room for 7 replicas; it has 1 job to requeue, with 1.7 GPU-hours of work so far",
-        "m has no room for 7 replicas; it has 1 job that cannot be requeued left to end, with 0.0 GPU-hours of work "
-        "so far",
+        "m has no room for 7 replicas; it waits for 1 job that cannot be requeued",
     ]
 
 
@@ -239,6 +238,54 @@ def test_an_unknown_demand_changes_nothing_but_a_replica_still_gets_its_room(unk
     assert (acts(verdict), verdict.shrink, verdict.memory.idle_since) == ([], {}, {})
     assert recalled(short(2, scaled={"m": 2}, **unknown)) == ""
     assert len(recalled(short(3, scaled={"m": 3}, **unknown))) == 1
+
+
+def test_while_the_controller_is_down_no_more_nodes_are_recalled_than_the_models_need():
+    seen = short(3, members={"b": Member("reclaiming", True, has_notice=True)}, error="no answer")
+    assert recalled(seen, AutoMemory(recalled_at={"b": NOW - 9999})) == ""
+
+
+def test_jobs_beside_one_that_cannot_be_requeued_get_notice_only_once_that_has_ended():
+    seen, long = fleet(nodes("a"), [model()]), running("a", can_requeue=False)
+    assert acts(decide(seen, long, running("a"), members={"a": LENT})) == [("return", "a")]
+    closed = {"a": Member("reclaiming", by_demand=True)}
+    assert acts(decide(seen, long, running("a"), members=closed)) == []
+    assert acts(decide(seen, running("a"), members=closed)) == [("recall", "a")]
+
+
+def test_no_replica_is_moved_from_a_gpu_to_a_cpu():
+    either = Model("m", 1, (Profile(gpus=1), Profile(gpus=0)))
+    assert acts(decide(fleet([node("a"), node("cpu", 0)], [either], on("a")), waiting())) == []
+
+
+def test_each_growing_model_keeps_a_spare_that_it_can_use():
+    models = [
+        model(profile=Profile(gpus=1, gpu_class="h100")),
+        model("o", 0, Profile(gpus=1, gpu_class="a100")),
+    ]
+    seen = fleet([*nodes("a", "b", gpus=1), node("c", A100S), node("d", A100S)], models, on("a"))
+    assert acts(decide(seen, waiting(9, gpus=1), scaled={"m": 1, "o": 0})) == [("lend", "c")]
+
+
+def test_many_nodes_that_are_refused_alike_do_not_hide_one_that_is_not():
+    capped = nodes(*(f"a{n}" for n in range(50)), rack="r1")
+    assert acts(decide(fleet([*capped, node("z", rack="r2")], caps={"rack:r1": "1kW"}), waiting())) == [
+        ("lend", "z")
+    ]
+
+
+def test_a_restart_gets_room():
+    marked = [replace(each, must_leave=MustLeave("it is restarted")) for each in on("a", "a")]
+    seen = fleet(nodes("a", "b"), [model(replicas=2)], marked)
+    assert acts(decide(seen, running("b"), members={"b": LENT})) == [("recall", "b")]
+    assert acts(decide(seen, waiting())) == []
+
+
+def test_a_node_that_never_opens_gives_way_to_another():
+    seen = situation(fleet(nodes("a", "b")), waiting(), members={"a": Member("lending", by_demand=True)})
+    *_, back = over_time(seen, 0, 120, memory=AutoMemory(lent_for={"a": "7"}))
+    (again,) = over_time(situation(fleet(nodes("a", "b")), waiting()), 121, memory=back.memory)
+    assert (acts(back), acts(again)) == ([("return", "a")], [("lend", "b")])
 
 
 def over_time(seen, *offsets, memory=None):

@@ -136,10 +136,15 @@ async def hold(call: Invocation, request: HoldRequest) -> Answer[Moving]:
         return await _book(call, request)
 
     def change(db: Connection) -> Answer[Moving]:
-        held = facility.hold(db, call.config, call.author, request)
+        booking = stored_bookings.get(db, request.domain)
+        ends = booking.until if booking and booking.phase == "held" else None
+        held = bookings.hold(db, call.config, call.author, request)
         inside = f"{count(len(held.nodes), 'node')}: {few(held.nodes, 12)}"
         return Answer(
             result=held,
+            details=[f"It is no longer released at {format_moment(ends)}; --until sets an end."]
+            if ends
+            else [],
             summary=f"{request.domain} {call.be()} held, with {inside}.",
             operations=[held.operation] if held.operation else [],
             scope=" ".join(held.nodes),

@@ -14,6 +14,7 @@ from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.replacing import REBALANCE, RESTART, Replacements, RestartRequest
 from llmgw.proto.insight import Move
 from llmgw.proto.views import Body
+from llmgw.store import slurm
 from llmgw.util.errors import NeedsConsent
 from llmgw.util.readable import count
 
@@ -37,7 +38,9 @@ async def restart(call: Invocation, request: RestartRequest) -> Answer[Replaceme
 
     rehearsed, moves = await insight.with_moves(call.cluster, change, dry=True)
     stuck = [move for move in moves if move.action == "unplaced" and move.replica in rehearsed.scope.split()]
-    if stuck and not call.dry and not request.may_interrupt:
+    lent = await call.cluster.store.read(slurm.members)
+    gets_room = any(member.by_demand for member in lent.values())
+    if stuck and not (call.dry or request.may_interrupt or gets_room):
         raise NeedsConsent(f"{stuck[0].replica} can be replaced only by stopping it first: {stuck[0].reason}")
     return await call.write(change)
 

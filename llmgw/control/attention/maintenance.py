@@ -106,13 +106,15 @@ def holds(seen: Snapshot) -> Iterator[Problem]:
         release = f"`llmgw ctl facility release {quote(each.domain)}`"
         if each.hold and each.hold.state == "draining":
             since = format_moment(each.hold.since)
+            due = each.booking.at if each.booking and each.booking.phase == "held" else None
+            late = f"it was to be empty by {format_moment(due)}; " if due and due <= seen.now else ""
             yield Problem(
                 kind="hold_draining",
-                severity="warning",
+                severity="critical" if late else "warning",
                 about="domain",
                 names=[each.domain],
                 title="draining",
-                detail=f"held by {each.hold.author} since {since}; not yet safe to power off",
+                detail=f"{late}held by {each.hold.author} since {since}; not yet safe to power off",
                 advice=f"wait, or end the hold with {release}",
                 remedy=Remedy("release", {"domain": each.domain}),
             )

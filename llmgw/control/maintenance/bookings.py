@@ -52,8 +52,13 @@ def hold(
     at = _moment("--at", request.at, request.zone, now)
     until = _moment("--until", request.until, request.zone, now)
     if at is None and until is None:
+        if earlier and earlier.phase == "held" and earlier.until:
+            # Whoever holds it now may still be at work there when the booking ends.
+            bookings.put(db, earlier.model_copy(update={"until": None}))
         return facility.hold(db, config, author, request, now)
     inside = facility.members(db, request.domain)
+    if at is None and earlier and earlier.phase == "booked":
+        return _move_end(db, author, earlier, until, inside)
     _check(db, request, at, until)
     if at is not None and earlier and earlier.phase == "held" and holds.get(db, request.domain):
         raise Refused(
@@ -79,6 +84,22 @@ def hold(
     bookings.put(db, booking)
     if begins_at(db, config, booking) <= now and (begun := _begin(db, config, booking, now)):
         return begun
+    return _waiting(db, booking, inside)
+
+
+def _move_end(
+    db: Connection, author: str, booking: Booking, until: float | None, inside: list[str]
+) -> Moving:
+    if booking.at and until and until <= booking.at:
+        raise BadInput(
+            f"--until must be later than {format_moment(booking.at)}, for which the domain is booked"
+        )
+    bookings.put(db, booking := booking.model_copy(update={"until": until}))
+    events.record(db, author, f"booked a hold of {booking.domain}{times(booking)}", nodes=inside)
+    return _waiting(db, booking, inside)
+
+
+def _waiting(db: Connection, booking: Booking, inside: list[str]) -> Moving:
     operation = booking_ref(booking.domain).id
     return Moving(
         operation=operation, nodes=inside, grace_ends=None, deadline=_deadline(db, booking), moves=[]
@@ -109,11 +130,11 @@ def times(booking: Booking) -> str:
 
 def begins_at(db: Connection, config: ServerConfig, booking: Booking) -> float:
     """Early enough for the model with most replicas there to move them all, and for their requests to end."""
-    if booking.at is None or not booking.drain:
+    if (deadline := _deadline(db, booking)) is None:
         return booking.at or booking.booked_at
     inside = set(_nodes_in(db, booking.domain))
     there = Counter(r.model for r in replicas.every(db) if r.reserved and inside.intersection(r.nodes))
-    return booking.at - config.timings.finish_streams - MOVE_TAKES * max(there.values(), default=0)
+    return deadline - config.timings.finish_streams - MOVE_TAKES * max(there.values(), default=1)
 
 
 def _nodes_in(db: Connection, domain: str) -> list[str]:
@@ -156,9 +177,9 @@ def _end(db: Connection, booking: Booking, failure: str) -> None:
 
 
 def cancel(db: Connection, author: str, domain: str) -> bool:
-    """False unless there is a booking that has yet to begin."""
+    """False unless there is a booking whose hold has yet to begin, or has ended."""
     booking = bookings.get(db, domain)
-    if booking is None or booking.phase != "booked":
+    if booking is None or booking.phase not in ("booked", "released"):
         return False
     bookings.put(db, booking.model_copy(update={"phase": "cancelled"}))
     events.record(db, author, f"cancelled the booked hold of {domain}", nodes=_nodes_in(db, domain))

@@ -11,6 +11,10 @@ from llmgw.placement import rebalance
 from llmgw.proto.replacing import REBALANCE, Mark, RebalanceStatus
 from llmgw.store import replacements, replicas
 from llmgw.store.decisions import Change
+from llmgw.util.readable import few
+
+SETTLE_WITHIN = 1800.0
+LOOK_EVERY = 5.0
 
 
 def _next(db: Connection, config: ServerConfig) -> list[str]:
@@ -26,9 +30,13 @@ def status(db: Connection, config: ServerConfig, generation: int) -> RebalanceSt
         return RebalanceStatus(generation=generation, words=restarts.in_words(left), can_move=stuck)
     if _next(db, config):
         return RebalanceStatus(generation=generation, words="choosing the next moves", can_move=True)
-    return RebalanceStatus(
-        generation=generation, words="no move would spread a settled model better", ended=True
-    )
+    now, busy = time.time(), rebalance.under_way(fleet.snapshot(db, config))
+    # The end of a hold gives a model that was short its room, so that one is loading just now.
+    if busy and now < restarts.intent(db, REBALANCE).since + SETTLE_WITHIN:
+        words = f"waiting for {few(busy)} to settle"
+        return RebalanceStatus(generation=generation, words=words, read_at=now, due=now + LOOK_EVERY)
+    skipped = f"; {few(busy)} did not settle, and may be uneven" if busy else ""
+    return RebalanceStatus(generation=generation, words=f"no move would help{skipped}", ended=True)
 
 
 def prepare_moves(db: Connection, config: ServerConfig) -> Change[None]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llmgw.placement.lending.need import gpus_of
 from llmgw.placement.lending.room import Outcome, Room
 from llmgw.placement.lending.situation import Situation
+from llmgw.proto.names import LOCATION_PREFIX
 from llmgw.proto.slurm_auto import Decision
 from llmgw.slurm.demand import Demand, Match
 from llmgw.util.readable import count, few
@@ -15,7 +16,7 @@ from llmgw.util.readable import count, few
 MOST_EMPTYING = 2
 """A model moves one replica at a time, so emptying more nodes together would only delay the first."""
 MOST_TRIES = 32
-"""Each plans the whole fleet. The next decision goes on where this one has stopped."""
+"""Each plans the whole fleet. The next decision lends the rest."""
 
 
 class _Use(NamedTuple):
@@ -66,12 +67,28 @@ class Lender:
                 if len(match.nodes) > 1:
                     too_large.add(match.job.first)
                     continue
+                left -= self._idle_like(match.nodes[0], left)
             else:
                 self._take(match)
                 demand.give(match)
             left.difference_update(match.nodes)
         if not self.obstacle and (match := next(iter(demand.matches(sorted(left))), None)):
             self.obstacle = self._why_not_offered(match)
+
+    def _idle_like(self, node: str, others: set[str]) -> set[str]:
+        """Those that would be refused for the same reason, and so would only use up the tries."""
+        hosts = self._present.capacity.hosts
+
+        def kind(id: str) -> object:
+            host = hosts[id]
+            labels = {
+                key: value for key, value in host.node.labels.items() if not key.startswith(LOCATION_PREFIX)
+            }
+            return host.node.gpus, host.caps, host.node.fabrics, labels, self._present.capacity.is_open(host)
+
+        if self._replicas[node]:
+            return set()
+        return {id for id in others if not self._replicas[id] and kind(id) == kind(node)}
 
     def _offer(self, nodes: set[str]) -> list[str]:
         """Leaves out those for which simple sums show that the spare would not last."""
@@ -135,6 +152,8 @@ class Lender:
                 return f"without {nodes}, {name} would have no room for {count(replicas, 'replica')}"
         if before.free - after.free > self._beyond_spare:
             return self._kept_in_words(before)
+        if starved := self._room.left_without_spare(before, after):
+            return f"without {nodes}, {starved} would have no spare"
         if any(self._replicas[node] for node in match.nodes):
             for name, kinds in after.single_points.items():
                 if added := sorted(kinds - before.single_points.get(name, kinds)):

@@ -103,7 +103,12 @@ def _brought_up_to_date(seen: Situation, memory: AutoMemory) -> AutoMemory:
 
 
 def _returns_soon(seen: Situation, memory: AutoMemory, node: str) -> bool:
-    if seen.nodes[node].silent or seen.now - memory.recalled_at[node] > seen.settings.notice + LATE_AFTER:
+    if seen.nodes[node].silent:
+        return False
+    if seen.queue.error:
+        # The controller may be down. No other node would then come back any sooner.
+        return True
+    if seen.now - memory.recalled_at[node] > seen.settings.notice + LATE_AFTER:
         return False
     if seen.members[node].has_notice:
         return not seen.must_wait_for_jobs(node)
@@ -125,7 +130,8 @@ def _unwanted(seen: Situation, memory: AutoMemory, used: set[str]) -> list[Decis
     now, reasons = seen.now, {}
     ours = {node: member for node, member in seen.members.items() if member.by_demand}
     # The nodes of one job wait for the last of them to be emptied.
-    incomplete = {memory.lent_for.get(node) for node, member in ours.items() if member.phase == "lending"}
+    emptying = {shard.node for replica in seen.fleet.replicas for shard in replica.shards}.intersection(ours)
+    incomplete = {memory.lent_for.get(node) for node in emptying}
     for node, member in ours.items():
         job = memory.lent_for.get(node)
         if member.phase == "reclaiming":
@@ -137,6 +143,9 @@ def _unwanted(seen: Situation, memory: AutoMemory, used: set[str]) -> list[Decis
             memory.idle_since.pop(node, None)
         elif (idle := now - memory.idle_since.setdefault(node, now)) >= IDLE_AFTER and node not in used:
             reasons[node] = f"no job has run on it or waited for it for {format_duration(idle)}"
+        elif idle >= IDLE_AFTER and member.phase == "lending" and node not in emptying:
+            memory.stuck[node] = _longer(memory.stuck.get(node), now)
+            reasons[node] = f"it has not opened to jobs in {format_duration(idle)}"
         elif idle >= START_WITHIN:
             reasons[node] = f"Slurm has started no job on it for {format_duration(idle)}"
             if job is not None:

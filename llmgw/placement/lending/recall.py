@@ -84,15 +84,21 @@ def choose(seen: Situation, room: Room, away: set[str], late: set[str]) -> list[
 
     quick = _fewest([node for node in ranked if not seen.must_wait_for_jobs(node)], for_all)
     # These come back only when their jobs end, so no more are closed to new jobs than the replicas need.
+    # Their other jobs get notice once those have ended.
     slow = _fewest(
-        [node for node in ranked if seen.must_wait_for_jobs(node)],
+        [node for node in ranked if seen.must_wait_for_jobs(node) and node not in late],
         lambda back: for_replicas({*quick, *late, *back}),
     )
     if not quick and not slow:
         return []
     lack = _lack_in_words(room, room.without(away, "trimmed"))
     return [
-        Decision(at=seen.now, action="recall", nodes=[node], reason=f"{lack}; {_cost_in_words(seen, node)}")
+        Decision(
+            at=seen.now,
+            action="recall" if node in quick else "return",
+            nodes=[node],
+            reason=f"{lack}; {_cost_in_words(seen, node)}",
+        )
         for node in quick + slow
     ]
 
@@ -110,8 +116,9 @@ def _cost_in_words(seen: Situation, node: str) -> str:
     if not jobs:
         return "it runs no job"
     requeued = sum(job.can_requeue for job in jobs)
+    if seen.must_wait_for_jobs(node):
+        return f"it waits for {count(len(jobs) - requeued, 'job')} that cannot be requeued"
     fates = [f"{count(requeued, 'job')} to requeue"] if requeued else []
     if others := len(jobs) - requeued:
-        fate = "to cancel" if seen.settings.cancel_jobs else "left to end"
-        fates.append(f"{count(others, 'job')} that cannot be requeued {fate}")
+        fates.append(f"{count(others, 'job')} to cancel")
     return f"it has {' and '.join(fates)}, with {_work_lost(seen, node) / 3600:.1f} GPU-hours of work so far"

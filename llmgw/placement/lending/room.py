@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from llmgw.placement import planner
@@ -62,9 +63,10 @@ class Room:
 
     def __init__(self, seen: Situation) -> None:
         self._seen = seen
-        self._outcomes: dict[tuple[frozenset[str], tuple[int, ...]], Outcome] = {}
+        self._outcomes: dict[tuple[frozenset[str], tuple[int, ...], bool], Outcome] = {}
         self._usable: dict[str, bool] = {}
         growing = [m for m in seen.fleet.models if self._can_grow(m) and gpus_of(m)]
+        self._spare_for = growing if seen.settings.spare_gpus is None else []
         self._profiles = [profile for m in growing or seen.fleet.models for profile in m.profiles]
         largest = max(map(gpus_of, growing), default=0)
         at_peak = sum(self.size(model, "peak") * gpus_of(model) for model in growing)
@@ -90,21 +92,37 @@ class Room:
             self._usable[host.id] = not on_gpus or any(_suits(host, profile) for profile in on_gpus)
         return self._usable[host.id]
 
+    def left_without_spare(self, before: Outcome, after: Outcome) -> str | None:
+        """A model for which the default spare would be left only in GPUs that it cannot use."""
+
+        def has_spare(model: Model, outcome: Outcome) -> bool:
+            hosts = (host for host in outcome.capacity.open if host.free)
+            usable = (h for h in hosts if any(p.gpu_count and _suits(h, p) for p in model.profiles))
+            return any(free >= gpus_of(model) for free in accumulate(host.free for host in usable))
+
+        return next(
+            (m.name for m in self._spare_for if not has_spare(m, after) and has_spare(m, before)), None
+        )
+
     def without(self, away: Iterable[str], sizes: Sizes) -> Outcome:
-        key = frozenset(away), tuple(self.size(model, sizes) for model in self._seen.fleet.models)
+        """At the peak, which is what a lend must leave room for, no model that has GPUs may fall back on CPUs."""
+        counts = tuple(self.size(model, sizes) for model in self._seen.fleet.models)
+        key = frozenset(away), counts, sizes == "peak" and bool(self._could_fall_back)
         if key not in self._outcomes:
             self._outcomes[key] = self._try(*key)
         return self._outcomes[key]
 
-    def _try(self, away: frozenset[str], sizes: tuple[int, ...]) -> Outcome:
+    def _try(self, away: frozenset[str], sizes: tuple[int, ...], gpus_only: bool) -> Outcome:
         seen = self._seen
         # One priority for all, since a replica that is preempted still wants room.
-        models = {
-            model.name: Model(
-                model.name, size + (model.name in self._updating), model.profiles, model.version
+        models = {}
+        for model, size in zip(seen.fleet.models, sizes, strict=True):
+            profiles = model.profiles
+            if gpus_only and model.name in self._could_fall_back:
+                profiles = tuple(profile for profile in profiles if profile.gpu_count)
+            models[model.name] = Model(
+                model.name, size + (model.name in self._replacing), profiles, model.version
             )
-            for model, size in zip(seen.fleet.models, sizes, strict=True)
-        }
         fleet = replace(
             seen.fleet,
             nodes=tuple(lent if lent.id in away else ours for lent, ours in self._nodes),
@@ -141,10 +159,19 @@ class Room:
         return pairs
 
     @cached_property
-    def _updating(self) -> set[str]:
-        """These need room for one new replica beside the old ones."""
+    def _could_fall_back(self) -> set[str]:
+        """The models that run on GPUs, and also have a profile for CPUs."""
+        on_gpus = {replica.model for replica in self._active if replica.profile.gpu_count}
+        models = self._seen.fleet.models
+        return on_gpus & {m.name for m in models if not all(profile.gpu_count for profile in m.profiles)}
+
+    @cached_property
+    def _replacing(self) -> set[str]:
+        """These need room for one new replica beside the old ones, as for an update or a restart."""
         versions = {model.name: model.version for model in self._seen.fleet.models}
-        return {each.model for each in self._active if each.version != versions.get(each.model)}
+        return {
+            each.model for each in self._active if each.must_leave or each.version != versions.get(each.model)
+        }
 
     @cached_property
     def _active(self) -> list[Replica]:
@@ -157,11 +184,17 @@ class Room:
         draining = {ours.id for _, ours in self._nodes if any(c.effect == "drain" for c in ours.claims)}
         staying = []
         for replica in self._active:
-            leaves = replica.must_leave or any(shard.node in draining for shard in replica.shards)
-            if replica.model in versions and not leaves:
+            if replica.model in versions and all(shard.node not in draining for shard in replica.shards):
                 version = versions[replica.model]
-                if (replica.phase, replica.version, replica.restarting) != ("serving", version, False):
-                    replica = replace(replica, phase="serving", version=version, restarting=False)
+                if (
+                    replica.phase != "serving"
+                    or replica.version != version
+                    or replica.restarting
+                    or replica.must_leave
+                ):
+                    replica = replace(
+                        replica, phase="serving", version=version, restarting=False, must_leave=None
+                    )
                 staying.append(replica)
         return staying
 

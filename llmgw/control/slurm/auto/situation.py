@@ -10,7 +10,7 @@ from llmgw.control.slurm import queue
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.placement.lending import need
 from llmgw.placement.lending.situation import Member, Scaled, Situation
-from llmgw.proto.slurm_auto import AutoSettings
+from llmgw.proto.slurm_auto import DEFAULT_NOTICE, AutoSettings
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.traffic import Load
 from llmgw.slurm import windows
@@ -29,7 +29,7 @@ def read(db: Connection, config: ServerConfig, settings: AutoSettings, now: floa
             return "it is not among --nodes"
         if member.node in scheduled:
             return f"the window {scheduled[member.node]} is open"
-        return _off_limits(member, cluster.reports.get(member.node))
+        return _off_limits(member, cluster.reports.get(member.node), settings)
 
     members = {
         id: Member(
@@ -57,16 +57,30 @@ def _in_open_windows(schedules: Iterable[slurm.Schedule], now: float) -> dict[st
     return found
 
 
-def _off_limits(member: slurm.Member, report: SlurmReport | None) -> str | None:
+def _off_limits(member: slurm.Member, report: SlurmReport | None, settings: AutoSettings) -> str | None:
     if member.leaving:
         return "it is leaving Slurm"
     if member.kept:
-        return "an operator has reclaimed it; `llmgw ctl slurm auto on` lets it be lent again"
+        return f"an operator has reclaimed it; `{_command(settings)}` lets it be lent again"
     if report is None or report.tenancy is None or not report.tenancy.connected:
         return "its slurmd is not in touch with the controller"
     if report.key_number is None:
         return f"its agent would cancel jobs that cannot be requeued; run `llmgw node upgrade {member.node}`"
     return None
+
+
+def _command(settings: AutoSettings) -> str:
+    """The one that leaves the settings as they are."""
+    words = ["llmgw ctl slurm auto on"]
+    if settings.nodes is not None:
+        words.append(f"--nodes {','.join(settings.nodes) if len(settings.nodes) <= 20 else 'NODES'}")
+    if settings.spare_gpus is not None:
+        words.append(f"--spare-gpus {settings.spare_gpus}")
+    if settings.notice != DEFAULT_NOTICE:
+        words.append(f"--notice {settings.notice:g}s")
+    if settings.cancel_jobs:
+        words.append("--cancel-jobs")
+    return " ".join(words)
 
 
 def _has_notice(member: slurm.Member, settings: AutoSettings, now: float) -> bool:
