@@ -12,7 +12,7 @@ import httptools
 from llmgw.relay.bounds import Bounds, Share
 from llmgw.relay.errors import ApiError, too_large
 from llmgw.relay.exchange import Exchange
-from llmgw.relay.outlet import Outlet
+from llmgw.relay.turn import Inlet, Outlet
 
 HIGH_WATER = 64 * 1024
 """Unsent bytes at which a caller counts as behind, and bytes read of requests that are not yet wanted."""
@@ -39,13 +39,14 @@ class Acceptor(Protocol):
     def fail(self, exchange: Exchange, error: ApiError) -> None: ...
 
 
-class Caller(asyncio.Protocol):
+class Caller(Inlet):
     """Reads one connection's requests, and hands them to the server one at a time."""
 
     transport: asyncio.Transport
     outlet: Outlet
 
     def __init__(self, server: Acceptor) -> None:
+        super().__init__()
         self.server = server
         self.blocked_since = 0.0
         """Zero while the caller keeps up."""
@@ -75,6 +76,7 @@ class Caller(asyncio.Protocol):
 
     def abort(self) -> None:
         """Ends the connection at once. What the kernel does not take now is lost."""
+        self.unread = b""
         self.outlet.flush()
         self.transport.abort()
 
@@ -144,17 +146,19 @@ class Caller(asyncio.Protocol):
                 self.outlet.flush()
                 self.transport.write_eof()
         elif self._queue:
-            asyncio.get_running_loop().call_soon(self.advance)
+            self.loop.call_soon(self.advance)
         elif self._ahead:
             self._read_on()
 
     def close_when_answered(self) -> None:
+        self.take_unread()
         if self._queue:
             self._queue[0].keep_alive = False
         else:
             self._close()
 
     def tick(self, now: float) -> None:
+        self.take_unread()
         bounds, first = self.server.bounds, self.current
         if self.blocked_since and now - self.blocked_since > bounds.stalled:
             self.reset()
@@ -211,6 +215,7 @@ class Caller(asyncio.Protocol):
         self._drop_queue()
 
     def eof_received(self) -> None:
+        self.take_unread()
         if self._arriving is not None and self._arriving is self.current:
             self._refuse(ApiError(400, "invalid_http", "the request ended before it was whole"))
             self.advance()
@@ -239,7 +244,7 @@ class Caller(asyncio.Protocol):
             job.on_blocked(False)
         self.advance()
 
-    def data_received(self, data: bytes) -> None:
+    def on_data(self, data: bytes) -> None:
         if self._parser is None:
             return
         self._heard = time.monotonic()

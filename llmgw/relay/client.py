@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from llmgw.proto.address import Address
 from llmgw.relay.connection import Call, Connection, Receiver
 from llmgw.relay.errors import Broken, Unreachable
-from llmgw.relay.outlet import Outlet
 from llmgw.relay.response import Response
 from llmgw.relay.sockets import notice_dead_peer
+from llmgw.relay.turn import Outlet
 
 UNACKNOWLEDGED_MS = 25_000
 _JSON_HEAD = b"%b %b HTTP/1.1\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
@@ -148,7 +148,8 @@ class Pool:
         context = self._tls.context() if self._tls else None
         while self._idle:
             connection = self._idle.pop()
-            if not connection.closed and connection.context is context:
+            # What arrived while it was idle, such as a 408, must not pass for the next answer.
+            if not (connection.closed or connection.unread) and connection.context is context:
                 return connection
             connection.abort()
         return None

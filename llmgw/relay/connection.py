@@ -8,7 +8,7 @@ from typing import Protocol, cast
 import httptools
 
 from llmgw.relay.errors import Broken, UpstreamError
-from llmgw.relay.outlet import Outlet
+from llmgw.relay.turn import Inlet, Outlet
 
 MAX_HEAD = 64 * 1024
 JOINED = 64 * 1024
@@ -16,7 +16,7 @@ JOINED = 64 * 1024
 
 
 class Receiver(Protocol):
-    """Takes an upstream's answer, straight from the socket's callback: waking a task would double a chunk's cost."""
+    """Takes an upstream's answer, in a callback: waking a task would double a chunk's cost."""
 
     def on_answer(self, call: "Call", data: bytes, ended: bool) -> None:
         """Once the head is in, for each read. The first `data` may be empty, and so may the last."""
@@ -72,7 +72,7 @@ class Call:
             receiver.on_failure(error)
 
 
-class Connection(asyncio.Protocol):
+class Connection(Inlet):
     """Writes one call at a time to an upstream, and parses the answer for the call's receiver."""
 
     wire: asyncio.Transport
@@ -84,7 +84,7 @@ class Connection(asyncio.Protocol):
     def __init__(
         self, on_idle: Callable[["Connection"], None], on_broken: Callable[[Call, Broken], None]
     ) -> None:
-        self.loop = asyncio.get_running_loop()
+        super().__init__()
         self.context: ssl.SSLContext | None = None
         self.idle_since = 0.0
         self._closed = False
@@ -139,6 +139,7 @@ class Connection(asyncio.Protocol):
         self.outlet = Outlet(self.wire)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.take_unread()
         call = self._call
         # The parser refers back to this object, and the cycle would keep both until a collection.
         self._parser = None
@@ -150,7 +151,7 @@ class Connection(asyncio.Protocol):
                 f"the connection broke ({exc})" if isinstance(exc, OSError) else "it closed the connection"
             )
 
-    def data_received(self, data: bytes) -> None:
+    def on_data(self, data: bytes) -> None:
         call, pieces = self._call, self._pieces
         if call is None or self._parser is None:
             # Such as a 408 on an idle connection, which must not pass for the next request's answer.

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from llmgw.relay.bounds import Share
 from llmgw.relay.errors import ApiError
-from llmgw.relay.outlet import Outlet
+from llmgw.relay.turn import Outlet
 
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _REASONS.get(code, b"")) for code in range(200, 600)}

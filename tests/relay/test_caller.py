@@ -1,7 +1,7 @@
 import pytest
 
 from tests.relay.test_client import on_uvloop
-from tests.relay.test_outlet import Ending, connected
+from tests.relay.test_turn import Ending, connected
 
 
 class Streaming(Ending):

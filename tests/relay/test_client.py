@@ -66,6 +66,14 @@ async def test_a_connection_is_used_again_and_a_stale_one_fails_no_request():
 
 
 @on_uvloop
+async def test_what_an_idle_connection_has_just_read_is_not_taken_for_the_next_answer():
+    async with upstream(OK, OK) as (pool, connections):
+        await fetch(pool)
+        pool._idle[0].data_received(b"HTTP/1.1 408 Timeout\r\ncontent-length: 0\r\n\r\n")
+        assert (await fetch(pool), len(connections)) == (b"ok", 2)
+
+
+@on_uvloop
 async def test_a_request_whose_answer_had_begun_is_not_sent_twice():
     async with upstream(OK, b"HTTP/1.1 20", close=True) as (pool, connections):
         await fetch(pool)

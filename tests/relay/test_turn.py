@@ -1,4 +1,4 @@
-"""Writes wait for the end of the loop's turn. None may be lost, reordered or left waiting."""
+"""Reads and writes wait for the end of the loop's turn. None may be lost, reordered or left waiting."""
 
 import asyncio
 import socket
@@ -8,9 +8,10 @@ from unittest.mock import Mock
 import pytest
 
 from llmgw.relay.bounds import Bounds
-from llmgw.relay.outlet import SMALL, Outlet
 from llmgw.relay.server import Server
+from llmgw.relay.turn import SMALL, Inlet, Outlet
 from tests.relay.test_client import on_uvloop
+from tests.support.waiting import eventually
 
 
 def transport(write):
@@ -62,6 +63,38 @@ async def test_a_write_that_fails_ends_only_its_own_connection():
     assert (sent, broken.abort.call_count) == ([b"b", b"c"], 1)
 
 
+class Echo(Inlet):
+    def __init__(self, happened):
+        super().__init__()
+        self.happened, self.outlet = happened, Outlet(transport(lambda data: happened.append(("sent", data))))
+
+    def on_data(self, data):
+        self.happened.append(("handled", data.decode()))
+        self.outlet.write(data)
+
+    def abort(self):
+        self.happened.append("aborted")
+
+
+@on_uvloop
+async def test_a_turn_handles_all_its_reads_before_it_writes_and_a_fault_ends_only_its_own_connection():
+    happened = []
+    for data in (b"a", b"\xff", b"b"):
+        Echo(happened).data_received(data)
+    assert happened == []
+    await asyncio.sleep(0)
+    assert happened == [("handled", "a"), "aborted", ("handled", "b"), ("sent", b"a"), ("sent", b"b")]
+
+
+@pytest.mark.parametrize("reads", [["a", "b"], ["c" * (SMALL + 1)]], ids=range(2))
+@on_uvloop
+async def test_no_more_than_one_small_read_is_held(reads):
+    echo = Echo(happened := [])
+    for text in reads:
+        echo.data_received(text.encode())
+    assert happened[0] == ("handled", "".join(reads))
+
+
 class Ending(Server):
     """Answers, and ends the connection in the same turn."""
 
@@ -97,6 +130,15 @@ async def connected(server):
 async def test_a_server_that_stops_first_sends_what_it_has_written(stop):
     async with connected(Ending(lambda caller: stop(caller.server))) as (reader, writer):
         writer.write(b"GET / HTTP/1.1\r\n\r\n")
+        assert (await reader.read()).endswith(b"last words")
+
+
+@on_uvloop
+async def test_a_request_that_was_read_just_before_a_stop_is_answered():
+    async with connected(server := Ending(lambda _: None)) as (reader, _):
+        await eventually(lambda: server.callers)
+        next(iter(server.callers)).data_received(b"GET / HTTP/1.1\r\n\r\n")
+        server.stop_listening()
         assert (await reader.read()).endswith(b"last words")
 
 
