@@ -2,9 +2,9 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from llmgw.proto.base import Message
 from llmgw.proto.names import Name
@@ -13,7 +13,28 @@ from llmgw.proto.views import Body
 from llmgw.util.errors import Forbidden
 
 UIDS = range(70_000, 100_000)
-"""Above `useradd`'s and systemd's users, and below subordinate ids and those that directories hand out."""
+"""The default: above `useradd`'s and systemd's users, and below subordinate ids and those of directories."""
+_LOWEST_UID, _HIGHEST_UID = 1000, 2**31 - 2
+_RESERVED_UIDS = range(60_000, UIDS.start)
+
+
+def why_unsafe(first: int, last: int) -> str | None:
+    """Why no account may have one of the uids from `first` to `last`."""
+    if first < _LOWEST_UID:
+        return f"uids below {_LOWEST_UID} belong to root and the system's own users"
+    if last > _HIGHEST_UID:
+        return f"uids above {_HIGHEST_UID} are taken for negative numbers by some programs and file systems"
+    if first < _RESERVED_UIDS.stop and last >= _RESERVED_UIDS.start:
+        reserved = f"{_RESERVED_UIDS[0]} to {_RESERVED_UIDS[-1]}"
+        return f"uids from {reserved} are kept for systemd, Slurm, `nobody` and llmgw's group"
+    return None
+
+
+def _check_uid(uid: int) -> int:
+    if why := why_unsafe(uid, uid):
+        raise ValueError(f"{why}; choose another")
+    return uid
+
 
 _SYSTEM_NAMES = """
     abrt adm admin apache at audio avahi backup bin cdrom centos chrony cloud-user crontab daemon dbus debian
@@ -113,6 +134,23 @@ class NewAccount(AccountChange):
     login: Annotated[str, AfterValidator(check_login)]
     same_person: bool = False
     """The login was removed, and its holder is back. They get their files and their past usage."""
+    uid: Annotated[int, AfterValidator(_check_uid)] | None = None
+    """Also the gid of its own group. None takes the next of the range."""
+
+
+class UidRange(Body):
+    """The uids that new accounts get, with both ends."""
+
+    first: int
+    last: int
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.first > self.last:
+            raise ValueError(f"{self.first} is above {self.last}; give the lower uid first")
+        if why := why_unsafe(self.first, self.last):
+            raise ValueError(f"{why}; choose a range without them")
+        return self
 
 
 class Account(Message):

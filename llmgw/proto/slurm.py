@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, StringConstraints
 
+from llmgw.proto.accounts import UIDS
 from llmgw.proto.address import Address
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Ref
@@ -13,6 +14,7 @@ from llmgw.proto.insight import Move
 from llmgw.proto.names import NodeId
 from llmgw.proto.slurm_auto import AutoSettings, AutoStatus
 from llmgw.proto.slurm_node import ContainerFiles
+from llmgw.proto.slurm_site import LONGEST_FILE, Proposal, SiteFile
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
 
@@ -96,6 +98,8 @@ class SlurmSettings(Message):
     users: Literal["llmgw", "site"] = "site"
     made_users: bool = False
     """`users` was `llmgw` at some earlier time, so accounts may still have homes."""
+    uids: tuple[int, int] = (UIDS[0], UIDS[-1])
+    """The first and the last that new accounts get."""
     controller_logins: bool = False
     """Accounts can always log in to the controller, even if it serves models."""
     containers: bool = False
@@ -112,6 +116,11 @@ class SlurmSettings(Message):
     """When the machines switch to that key."""
     key_due: bool = False
     """A machine that has the key has left."""
+    site: SiteFile | None = None
+    """The site's own settings that are in force."""
+    site_proposal: Proposal | None = None
+    site_refusal: str = ""
+    """Why the operator's last command has not changed `site`."""
     added: list[str] = Field(default_factory=list)
     """The nodes that the operator's last command has added. It fails if one of them cannot join."""
     auto: AutoSettings | None = None
@@ -156,6 +165,12 @@ class ContainersRequest(Body):
 
     on: bool
     digests: dict[str, str] = Field(default_factory=dict, max_length=16)
+
+
+class ConfigRequest(Body):
+    """The site's own lines of slurm.conf."""
+
+    text: str = Field(max_length=LONGEST_FILE)
 
 
 class ReclaimRequest(Body):

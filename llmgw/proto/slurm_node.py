@@ -7,6 +7,7 @@ from pydantic import Field, StringConstraints
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
 from llmgw.proto.names import Host, NodeId
+from llmgw.proto.slurm_site import Site, Verdict
 
 Text = Annotated[str, StringConstraints(max_length=2000)]
 Token = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.+-]{1,64}$")]
@@ -61,6 +62,8 @@ class Layout(Message):
     """Load it. Set only once every machine has it."""
     controller_version: Token | None = None
     """Slurm's. It is in no file."""
+    site: Site | None = None
+    """A machine whose agent does not know this field is kept from running jobs while it is set."""
     append_output: bool = False
     """This and the rest are set only once every agent knows them, because all must write the same slurm.conf."""
     srun_ports: bool = False
@@ -69,6 +72,13 @@ class Layout(Message):
     """Seconds between a job's SIGTERM and its SIGKILL. None leaves Slurm's 30."""
     signal_children: bool = False
     """Set only if every machine's Slurm has the setting, because slurmd exits at one that it does not know."""
+
+
+class Trial(Message):
+    """A layout with a site's proposed settings, which a machine is to check and not to apply."""
+
+    id: str
+    layout: Layout
 
 
 class UnixLogin(Message):
@@ -133,6 +143,7 @@ class DesiredSetup(Message):
     """None until the controller has reported."""
     layout: Layout | None = None
     """For every machine, once the controller has reported its hardware. `srun` needs each node's address."""
+    trial: Trial | None = None
     munge_key: str = Field("", repr=False)
     """In hexadecimal."""
     key_number: KeyNumber = 0
@@ -219,4 +230,6 @@ class SlurmReport(Message):
     """What was left alone and why, such as an account whose login a system user has."""
     containers: bool = False
     """It has enroot, and pyxis built for the Slurm that it has now."""
+    verdict: Verdict | None = None
+    """On the last trial."""
     tenancy: ObservedState | None = None

@@ -7,6 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from llmgw.proto.slurm_node import Layout, Member
+from llmgw.proto.slurm_site import Site
+from llmgw.slurm import site_lines
 from llmgw.util.errors import BadInput
 
 HEADER = "# llmgw rewrites this file.\n"
@@ -16,6 +18,8 @@ NODE_PORT = 6818
 ACCOUNTING_PORT = 6819
 SRUN_PORTS = (60001, 63000)
 DATABASE = "llmgwslurm"
+ACCOUNT = "llmgw"
+"""Slurm's account for the users to whom the site has given no other."""
 HOME = "/var/lib/llmgw-slurm"
 SPOOL = "/var/spool/slurmd"
 NEW_REASON = "llmgw: not lent"
@@ -155,14 +159,9 @@ def _live_settings(layout: Layout) -> list[str]:
     ]
 
 
-def _partition_line(layout: Layout) -> str:
-    # Without a default for memory, each job would take a whole node's. Without one for time, it would
-    # last for ever, and so never start before a reservation.
-    per_cpu = min((memory_mib(each) // each.hardware.cpus for each in layout.members), default=1)
-    return (
-        f"PartitionName={layout.partition} Nodes=ALL Default=YES State=UP "
-        f"DefaultTime=01:00:00 MaxTime=INFINITE DefMemPerCPU={max(per_cpu, 1)}"
-    )
+def partition_lines(site: Site, built_in: str, members: list[Member]) -> list[str]:
+    per_cpu = {each.name: memory_mib(each) // each.hardware.cpus for each in members}
+    return site_lines.partitions(site, built_in, per_cpu)
 
 
 def _text(lines: list[str]) -> str:
@@ -183,13 +182,13 @@ def files(layout: Layout, hooks: Hooks, new: Collection[str] = ()) -> dict[str, 
         "plugstack.conf": _text([f"required {hooks.pyxis}"] if layout.pyxis else []),
     }
     drained = f' State=DRAIN Reason="{NEW_REASON}"'
+    site = layout.site or Site()
     main = [
         # Slurm compares only slurm.conf between machines. This line makes that speak for every file.
         f"# The other files: {hashlib.sha256(repr(others).encode()).hexdigest()[:16]}",
-        *settings(layout, hooks),
-        *_live_settings(layout),
+        *site_lines.general(site, settings(layout, hooks) + _live_settings(layout)),
         *(node_line(member) + (drained if member.name in new else "") for member in members),
-        _partition_line(layout),
+        *partition_lines(site, layout.partition, members),
     ]
     # Last, so that whoever sees a new slurm.conf finds the others in place.
     return {**others, "slurm.conf": _text(main)}

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, RowMapping, func, select, update
 
-from llmgw.proto.accounts import UIDS, Account
+from llmgw.proto.accounts import Account
 from llmgw.proto.slurm_node import UnixUser
 from llmgw.store import wakeups
 from llmgw.store.database import upsert
@@ -29,9 +29,20 @@ def get(db: Connection, login: str) -> Account | None:
     return _account(row) if row else None
 
 
-def next_uid(db: Connection) -> int:
-    highest: int | None = db.scalar(select(func.max(accounts.c.uid)))
-    return UIDS.start if highest is None else highest + 1
+def with_uid(db: Connection, uid: int) -> Account | None:
+    """Removed or not."""
+    row = db.execute(select(accounts).filter_by(uid=uid)).mappings().first()
+    return _account(row) if row else None
+
+
+def next_uid(db: Connection, first: int, last: int) -> int | None:
+    """The one after the highest in the range. Gaps come last, since a site may have left them on purpose."""
+    within = accounts.c.uid.between(first, last)
+    highest: int | None = db.scalar(select(func.max(accounts.c.uid)).where(within))
+    if highest != last:
+        return first if highest is None else highest + 1
+    taken = set(db.scalars(select(accounts.c.uid).where(within)))
+    return next((uid for uid in range(first, last) if uid not in taken), None)
 
 
 def put(db: Connection, account: Account) -> None:

@@ -77,7 +77,7 @@ def configure(db: Connection, /, author: str = operations.SYSTEM, **changes: Any
     made_users = earlier.made_users or earlier.users == "llmgw"
     if author != operations.SYSTEM:
         # A command does not fail for what went wrong with the one before it.
-        changes = {"added": []} | changes
+        changes = {"added": [], "site_refusal": ""} | changes
     changed = earlier.model_copy(update=changes | {"made_users": made_users})
     upsert(db, slurm_settings, {"id": 1}, settings=changed.model_dump(mode="json"))
     operations.request(db, SLURM_CLUSTER, author)

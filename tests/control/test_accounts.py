@@ -2,7 +2,7 @@ import pytest
 from pydantic import ValidationError
 
 from llmgw.control.access import accounts
-from llmgw.proto.accounts import UIDS, Account, AccountChange, NewAccount
+from llmgw.proto.accounts import UIDS, AccountChange, NewAccount, UidRange
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.store import accounts as stored
 from llmgw.store import operations, slurm
@@ -66,9 +66,40 @@ def test_mistakes_are_refused_and_change_nothing(db):
     with pytest.raises(BadInput, match="options"):
         accounts.change(db, "me", "anna", AccountChange(name="A", ssh_keys=[f"no-pty {KEY}"]))
     assert stored.every(db) == [before]
-    stored.put(db, Account(login="last", uid=UIDS[-1], created_at=0))
+
+
+def test_uids_come_from_the_range_and_go_round_those_that_were_chosen(db):
+    assert [add(db, "ana", uid=2001).uid, add(db, "ben").uid] == [2001, UIDS[0]]
+    assert accounts.set_uid_range(db, "me", UidRange(first=2000, last=2002)) == 2002
+    assert [add(db, login).uid for login in ("cy", "di")] == [2002, 2000]
+    accounts.remove(db, "me", "di")
+    with pytest.raises(Refused, match="2000 to 2002 have been given out"):
+        add(db, "eve")
     with pytest.raises(Refused, match="have been given out"):
-        add(db, "ben")
+        accounts.set_uid_range(db, "me", UidRange(first=2000, last=2001))
+
+
+def test_a_uid_never_passes_to_another_and_is_fixed_once_it_may_own_files(db):
+    add(db, "ana", uid=2001)
+    with pytest.raises(Refused, match="belongs to the account ana"):
+        add(db, "ben", uid=2001)
+    accounts.remove(db, "me", "ana")
+    with pytest.raises(Refused, match="belongs to the removed account ana"):
+        add(db, "ben", uid=2001)
+    assert add(db, "ana", uid=2002, same_person=True).uid == 2002
+    slurm.configure(db, users="llmgw")
+    accounts.remove(db, "me", "ana")
+    with pytest.raises(Refused, match="files of ana belong to the uid 2002"):
+        add(db, "ana", uid=2003, same_person=True)
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "why"),
+    [(999, 2000, "root"), (50_000, 80_000, "nobody"), (10**6, 2**31, "negative"), (3000, 2000, "lower")],
+)
+def test_an_unsafe_range_is_refused(first, last, why):
+    with pytest.raises(ValidationError, match=why):
+        UidRange(first=first, last=last)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +108,8 @@ def test_mistakes_are_refused_and_change_nothing(db):
         {"login": login}
         for login in ("root", "slurm", "llmgw-x", "systemd-x", "Ana", "1", "a:b", "a\n", "a" * 33)
     ]
-    + [{"name": "a\nroot::0:0"}, {"email": "ana"}, {"role": "boss"}],
+    + [{"name": "a\nroot::0:0"}, {"email": "ana"}, {"role": "boss"}]
+    + [{"uid": uid} for uid in (-1, 0, 999, 64030, 65534, 69999, 2**31, 2**32 - 1)],
 )
 def test_a_bad_field_is_refused(fields):
     with pytest.raises(ValidationError) as refusal:

@@ -18,8 +18,9 @@ from llmgw.proto.calls import Progress
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.events import SYSTEM, EventQuery
 from llmgw.proto.onboarding import AddRequest, onboard_ref
+from llmgw.proto.slurm_node import Hardware, SlurmReport
 from llmgw.security import keys
-from llmgw.store import events, operations, restores
+from llmgw.store import events, operations, restores, slurm
 from llmgw.store.tables import metadata
 from tests.monitoring import busy
 from tests.support.admin import Listener, csrf_in
@@ -101,6 +102,9 @@ CHANGES = [
     ("POST /slurm/nodes", None, {"add": ["gpu-sick"]}, "+gpu-sick"),
     ("POST /slurm/shared", None, {"shared": {"path": "/shared"}}, "/shared"),
     ("POST /slurm/users", None, {"users": "llmgw"}, "users"),
+    ("POST /slurm/config", None, {"text": "MaxArraySize=50"}, "check the site's settings"),
+    ("DELETE /slurm/config", None, None, "Removing the site's settings"),
+    ("POST /uid-range", None, {"first": 5000, "last": 5999}, "from 5000 to 5999"),
     ("POST /slurm/containers", None, {"on": False}, "containers off"),
     ("POST /slurm/enable", None, {"controller": "gpu-serving", "all_nodes": True}, "enabled Slurm"),
     ("POST /slurm/disable", None, None, "disabling Slurm"),
@@ -179,6 +183,9 @@ def listener(filled, monkeypatch, cheap_hashes):
     with filled.store.writing() as db:
         reconcile(db, filled)
         serve_all(db)
+        hardware = Hardware(hostname="any", cpus=2, memory_mib=1000, version="24.11.5")
+        for id in ("gpu-serving", "gpu-lent"):
+            slurm.save_report(db, id, SlurmReport(hardware=hardware, key_number=0))
         restores.begin(db, 0.0, [])
         onboarding.add(db, "ann", AddRequest(addresses=["127.0.0.9"]))
         asked = FabricSuggestion(name="ib-a", adapters=["mlx5_0"], identity="one", description="")

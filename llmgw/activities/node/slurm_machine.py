@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from llmgw.agent.context import AgentContext
-from llmgw.agent.slurm import containers, daemons, munge, shared, users
+from llmgw.agent.slurm import containers, daemons, munge, shared, site_check, users
 from llmgw.agent.slurm.access import Access
 from llmgw.agent.slurm.queue_reader import QueueReader
 from llmgw.agent.slurm.reconciler import Reconciler
@@ -111,6 +111,7 @@ class SlurmMachine:
             lambda: shared.converge(setup.shared, self._state),
             lambda: notes.extend(users.converge(setup.users, self._state, self._access.is_open())),
             lambda: daemons.converge(setup, self._state),
+            lambda: self._check(setup),
             lambda: containers.converge(setup.containers, file_of, bool(self._context.gpus), self._state),
         ]
         for part in parts:
@@ -122,6 +123,11 @@ class SlurmMachine:
             kind = Unavailable if all(isinstance(each, Unavailable) for each in failures) else Refused
             raise kind("; ".join(dict.fromkeys(map(str, failures))))
         return notes
+
+    def _check(self, setup: DesiredSetup) -> None:
+        last = self._kept.report.verdict
+        if setup.trial and not (last and last.id == setup.trial.id):
+            self._keep(setup, verdict=site_check.verdict(setup.trial, setup.is_controller))
 
     def _leave(self, earlier: DesiredSetup | None) -> None:
         if earlier and not earlier.existing and os.geteuid() == 0:

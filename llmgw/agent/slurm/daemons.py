@@ -81,7 +81,8 @@ def _converge(setup: DesiredSetup, state: Path) -> None:
             head_daemons.stop()
         return
     if _controls(setup):
-        head_daemons.converge(layout, HOOKS, state)
+        logins = [user.login for user in setup.users.users if not user.locked] if setup.users else []
+        head_daemons.converge(layout, HOOKS, state, logins)
     else:
         head_daemons.stop()
         # For Slurm's commands. What slurmd fetches is not there on every machine, nor while it is off.

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from llmgw.agent.slurm import owned, units
+from llmgw.agent.slurm import accounting, owned, queued_jobs, units
 from llmgw.host.programs import attempt, failure, run
 from llmgw.proto.slurm_node import Layout
-from llmgw.slurm import conf
+from llmgw.slurm import conf, site_lines
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.files import write_atomic
 
@@ -94,10 +94,33 @@ def _spare_jobs(layout: Layout) -> None:
                 )
 
 
-def converge(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
+def _spare_queue(layout: Layout, state: Path) -> None:
+    """A job may have come since the site's settings were checked, and a restored store's may be older ones."""
+    for name in queued_jobs.partitions_that_go(layout):
+        units.start("slurmctld", ready=_answers)
+        # So that a reconfigure opens it again, if it is to stay after all.
+        units.Applied(state, "reconfigure").forget()
+        run("scontrol", "update", f"PartitionName={name}", "State=DRAIN")
+    queued_jobs.check(layout)
+
+
+def converge(layout: Layout, hooks: conf.Hooks, state: Path, logins: list[str]) -> None:
     """For a layout with members: slurmctld does not run without."""
     _accounting(state)
     _spare_jobs(layout)
+    _spare_queue(layout, state)
+    associates = layout.site is not None and site_lines.needs_associations(layout.site)
+    # First if it can be, because slurmctld finds the associations of queued jobs only as it starts.
+    # The database knows the cluster once slurmctld has run.
+    early = associates and units.is_active("slurmctld")
+    if early:
+        accounting.add_users(layout.cluster, logins)
+    _run_controller(layout, hooks, state)
+    if associates and not early:
+        accounting.add_users(layout.cluster, logins)
+
+
+def _run_controller(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
     saved = Path(conf.saved_state(layout))
     owned.folder(saved, 0o700, conf.USER)
     record = saved / _KNOWN
@@ -106,7 +129,8 @@ def converge(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
     new = names - known
     unit = units.configure("slurmctld", "After=slurmdbd.service\n")
     lines = sorted((conf.node_line(each), conf.gres_lines(each)) for each in layout.members)
-    started = units.Applied(state, "slurmctld", unit, conf.settings(layout, hooks), lines)
+    site = [layout.site.model_dump_json()] if layout.site else []
+    started = units.Applied(state, "slurmctld", unit, conf.settings(layout, hooks), lines, *site)
     final = conf.files(layout, hooks)
     pushed = units.Applied(state, "reconfigure", final)
 

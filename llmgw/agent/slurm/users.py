@@ -12,14 +12,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from llmgw.agent.slurm import homes, mounts, ssh_access, user_files
+from llmgw.agent.slurm import homes, mounts, owned, ssh_access, user_files
 from llmgw.agent.slurm.user_files import Tables
-from llmgw.proto.accounts import UIDS
+from llmgw.proto.accounts import UIDS, why_unsafe
 from llmgw.proto.slurm_node import DesiredUsers, UnixUser
-from llmgw.util.files import explain
+from llmgw.slurm import conf
+from llmgw.util.files import explain, write_atomic
 
 MARK = ",llmgw"
 MAX_NOTES = 10
+CHOSEN = Path(conf.HOME, "chosen-uids")
+"""LOGIN:UID of each user that llmgw has made outside its default range, where the site's own users are too."""
+SUBORDINATE = (Path("/etc/subuid"), Path("/etc/subgid"))
 
 _SHELL, _NO_SHELL = "/bin/bash", "/usr/sbin/nologin"
 _REMOVED, _SHUT_OUT = "1", "2"
@@ -85,12 +89,37 @@ def remove_all() -> None:
     with user_files.editing() as tables:
         for login in logins:
             tables.passwd.remove(login)
+    with suppress(OSError):
+        CHOSEN.unlink()
+        CHOSEN.parent.rmdir()
 
 
 def uids() -> dict[str, int]:
     """Of llmgw's users, by login. One that the site has given another uid does not count."""
-    found = {login: int(row[2]) for login, row in _ours(Tables()).items() if row[2].isdecimal()}
-    return {login: uid for login, uid in found.items() if uid in UIDS}
+    chosen = _chosen()
+    return {login: int(row[2]) for login, row in _ours(Tables()).items() if _has_given_uid(row, chosen)}
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text(errors="replace").split()
+    except FileNotFoundError:
+        return []
+
+
+def _chosen() -> set[str]:
+    return set(_lines(CHOSEN))
+
+
+def _has_given_uid(row: list[str], chosen: set[str]) -> bool:
+    return row[2].isdecimal() and (int(row[2]) in UIDS or f"{row[0]}:{row[2]}" in chosen)
+
+
+def _record_chosen(users: list[UnixUser]) -> None:
+    known = _chosen()
+    if new := {f"{user.login}:{user.uid}" for user in users if user.uid not in UIDS} - known:
+        owned.folder(CHOSEN.parent)
+        write_atomic(CHOSEN, "".join(f"{line}\n" for line in sorted(known | new)))
 
 
 def removed_uids() -> set[int]:
@@ -120,6 +149,7 @@ def _write(users: list[UnixUser], folder: Path, may_log_in: bool) -> tuple[list[
             else:
                 _set_up(tables, user, folder)
                 active.append(user)
+        _record_chosen(active)
         logins = [user.login for user in active]
         for login in ours.keys() - set(logins):
             _lock(tables, login)
@@ -132,9 +162,10 @@ def _write(users: list[UnixUser], folder: Path, may_log_in: bool) -> tuple[list[
 def _ours(tables: Tables) -> dict[str, list[str]]:
     users = {name: row for name, row in tables.passwd.by_name.items() if len(row) == 7}
     # `usermod --comment` wipes the mark. Unless it is put back, removing the account would lock nobody.
+    chosen = _chosen()
     for login in tables.group.by_name.get(ssh_access.GROUP, [""])[-1].split(","):
         row = users.get(login)
-        if row and row[2].isdecimal() and int(row[2]) in UIDS and not row[4].endswith(MARK):
+        if row and _has_given_uid(row, chosen) and not row[4].endswith(MARK):
             row[4] = f"{row[4].partition(',')[0]},,,{MARK}"
     return {name: row for name, row in users.items() if row[4].endswith(MARK)}
 
@@ -147,8 +178,8 @@ def _find(lookup: Callable[[_K], _V], key: _K) -> _V | None:
 
 def _clash(user: UnixUser) -> str | None:
     """Asks the name service and not the files, so that LDAP's users count too."""
-    if user.uid not in UIDS:
-        return f"its uid {user.uid} is outside llmgw's range"
+    if why := why_unsafe(user.uid, user.uid):
+        return why
     if _find(pwd.getpwnam, user.login):
         return "a user of that name exists that llmgw did not make"
     if _find(grp.getgrnam, user.login):
@@ -157,6 +188,11 @@ def _clash(user: UnixUser) -> str | None:
         return f"the user {other.pw_name} has its uid {user.uid}"
     if group := _find(grp.getgrgid, user.uid):
         return f"the group {group.gr_name} has its gid {user.uid}"
+    for path in SUBORDINATE:
+        for line in _lines(path):
+            lent = re.fullmatch(r"([^:]+):(\d+):(\d+)", line)
+            if lent and 0 <= user.uid - int(lent[2]) < int(lent[3]):
+                return f"{path} lets {lent[1]} act as {user.uid}"
     return None
 
 

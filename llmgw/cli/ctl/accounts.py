@@ -72,11 +72,15 @@ def add(
         bool,
         typer.Option("--same-person", help="Give a removed login back to its holder, with files and usage."),
     ] = False,
+    uid: Annotated[
+        int | None,
+        typer.Option("--uid", metavar="UID", help="Of the Linux user. Default: the next free one."),
+    ] = None,
 ) -> None:
     """Add an account."""
     from llmgw.proto.actions.access import ADD_ACCOUNT
 
-    profile = {"name": name, "email": email, "role": role}
+    profile = {"name": name, "email": email, "role": role, "uid": uid}
     session.run(ADD_ACCOUNT, login=login, ssh_keys=_read_keys(ssh_key), same_person=same_person, **profile)
 
 

@@ -5,7 +5,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.control.access import keys
-from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount
+from llmgw.proto.accounts import TOKEN_HOLDER, Account, AccountChange, NewAccount, UidRange
 from llmgw.security import ssh_keys
 from llmgw.store import accounts, events, personal_tokens, sign_ins, slurm, usage
 from llmgw.store import keys as stored_keys
@@ -19,17 +19,51 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
         raise Refused(f"the account {login} exists; change it with `llmgw ctl accounts set {login}`")
     if earlier and not request.same_person:
         _pass_on(db, author, login)
-    uid = earlier.uid if earlier else accounts.next_uid(db)
-    if uid not in UIDS:
-        raise Refused(f"all {len(UIDS):,} uids have been given out; add a removed login back instead")
+    uid = _uid(db, request, earlier)
     account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=_fields(request))
     return _save(db, author, account, f"added account {login} with the role {account.role}")
 
 
+def _has_made_users(db: Connection) -> bool:
+    settings = slurm.settings(db)
+    return settings.users == "llmgw" or settings.made_users
+
+
+def _uid(db: Connection, request: NewAccount, earlier: Account | None) -> int:
+    if earlier and request.uid in (None, earlier.uid):
+        return earlier.uid
+    if request.uid is None:
+        first, last = slurm.settings(db).uids
+        if (uid := accounts.next_uid(db, first, last)) is None:
+            raise Refused(
+                f"all uids from {first} to {last} have been given out; "
+                "pass --uid, or choose another range with `llmgw ctl accounts uids`"
+            )
+        return uid
+    if earlier and _has_made_users(db):
+        raise Refused(
+            f"the files of {earlier.login} belong to the uid {earlier.uid}; leave --uid out to keep it"
+        )
+    if holder := accounts.with_uid(db, request.uid):
+        whose = f"the account {holder.login}"
+        if holder.removed_at is not None:
+            whose = f"the removed account {holder.login}, whose files would go with it"
+        raise Refused(f"the uid {request.uid} belongs to {whose}; choose another")
+    return request.uid
+
+
+def set_uid_range(db: Connection, author: str, request: UidRange) -> int:
+    """Gives the uid of the next account."""
+    if (uid := accounts.next_uid(db, request.first, request.last)) is None:
+        raise Refused(f"all uids from {request.first} to {request.last} have been given out; choose others")
+    slurm.configure(db, author, uids=(request.first, request.last))
+    events.record(db, author, f"new accounts get uids from {request.first} to {request.last}")
+    return uid
+
+
 def _pass_on(db: Connection, author: str, login: str) -> None:
     """Frees a removed login for someone else, who must see nothing of its former holder."""
-    settings = slurm.settings(db)
-    if settings.users == "llmgw" or settings.made_users:
+    if _has_made_users(db):
         raise Refused(
             f"{login} was removed, and whoever gets that login gets its home and files on Slurm's machines; "
             "choose another login, or add --same-person if its holder is back"
@@ -64,7 +98,7 @@ def remove(db: Connection, author: str, login: str) -> Account:
 
 
 def _fields(request: AccountChange) -> dict[str, object]:
-    fields = request.model_dump(exclude_none=True, exclude={"same_person"})
+    fields = request.model_dump(exclude_none=True, exclude={"same_person", "uid"})
     if request.ssh_keys is not None:
         texts = enumerate(request.ssh_keys)
         fields["ssh_keys"] = ssh_keys.distinct(

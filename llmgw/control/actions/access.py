@@ -17,6 +17,7 @@ from llmgw.proto.accounts import (
     SignedOut,
     TokenRequest,
     TokenView,
+    UidRange,
 )
 from llmgw.proto.actions import access as declared
 from llmgw.proto.actions.access import ChangeAccount, OneAccount, RevokeByName, SetPassword
@@ -79,6 +80,14 @@ def _account(call: Invocation, account: Account, what: str) -> Answer[Account]:
 @writes(declared.ADD_ACCOUNT)
 def add_account(db: Connection, call: Invocation, request: NewAccount) -> Answer[Account]:
     return _account(call, accounts.add(db, call.author, request), "added")
+
+
+@writes(declared.SET_UID_RANGE)
+def set_uid_range(db: Connection, call: Invocation, request: UidRange) -> Answer[UidRange]:
+    uid = accounts.set_uid_range(db, call.author, request)
+    get = "would get" if call.dry else "get"
+    summary = f"New accounts {get} uids from {request.first} to {request.last}. The next is {uid}."
+    return Answer(result=request, summary=summary)
 
 
 @writes(declared.CHANGE_ACCOUNT)

@@ -4,12 +4,14 @@ from sqlalchemy import Connection
 
 from llmgw.control.actions.invocation import Invocation, implements, writes
 from llmgw.control.jobs import observed_state
-from llmgw.control.slurm import cluster, handover, lending, schedules
+from llmgw.control.slurm import cluster, handover, lending, schedules, site
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.actions import slurm as declared
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.slurm import DeleteSchedule, SetSchedule
+from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import (
+    ConfigRequest,
     ContainersRequest,
     EnableRequest,
     Lending,
@@ -21,6 +23,7 @@ from llmgw.proto.slurm import (
     Started,
     UsersRequest,
 )
+from llmgw.proto.slurm_site import SiteView
 from llmgw.proto.views import Body
 from llmgw.store import slurm
 from llmgw.store.decisions import Change
@@ -79,6 +82,29 @@ def set_users(db: Connection, call: Invocation, request: UsersRequest) -> Answer
 @writes(declared.SET_CONTAINERS)
 def set_containers(db: Connection, call: Invocation, request: ContainersRequest) -> Answer[Started]:
     return _configured(call, cluster.set_containers(db, call.author, request))
+
+
+@writes(declared.SET_CONFIG)
+def set_config(db: Connection, call: Invocation, request: ConfigRequest) -> Answer[SiteView]:
+    view = site.put(db, call.author, request.text)
+    would = "llmgw takes the file. Slurm would check it too, and then be given these lines:"
+    return Answer(
+        result=view,
+        summary=would if call.dry else "Having Slurm check the site's settings.",
+        details=view.lines if call.dry else [],
+        warnings=view.notes,
+        operations=[SLURM_CLUSTER.id],
+    )
+
+
+@writes(declared.REMOVE_CONFIG)
+def remove_config(db: Connection, call: Invocation, _: Body) -> Answer[SiteView]:
+    earlier = slurm.settings(db)
+    view = site.remove(db, call.author)
+    if earlier.site is None and earlier.site_proposal is None:
+        return Answer(result=view, summary="Slurm has no settings of the site's.", changes=False)
+    summary = f"{'Would remove' if call.dry else 'Removing'} the site's settings for Slurm."
+    return Answer(result=view, summary=summary, operations=[SLURM_CLUSTER.id])
 
 
 @implements(declared.LEND)

@@ -9,7 +9,7 @@ from llmgw.control.maintenance import turns
 from llmgw.control.restore.differences import differences
 from llmgw.control.restore.found import keys_made_since
 from llmgw.control.upgrades import requests as upgrades
-from llmgw.proto.accounts import UIDS, Account
+from llmgw.proto.accounts import Account, why_unsafe
 from llmgw.proto.reports import NodeReport
 from llmgw.proto.restore import LOOK, VALID_AGAIN, ConfirmRequest, RestoreView
 from llmgw.proto.slurm_node import SlurmReport
@@ -68,7 +68,7 @@ def _keep_uids(db: Connection, report: SlurmReport) -> None:
     known = accounts.every(db) if report.accounts else []
     logins, uids, now = {each.login for each in known}, {each.uid for each in known}, time.time()
     for user in report.accounts or ():
-        if user.login not in logins and user.uid not in uids and user.uid in UIDS:
+        if user.login not in logins and user.uid not in uids and not why_unsafe(user.uid, user.uid):
             accounts.put(db, Account(login=user.login, uid=user.uid, created_at=now, removed_at=now))
             logins.add(user.login)
             uids.add(user.uid)

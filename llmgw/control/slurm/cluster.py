@@ -4,7 +4,7 @@ from sqlalchemy import Connection
 
 from llmgw.artifacts import containers as container_files
 from llmgw.control.jobs import count_jobs, observed_state
-from llmgw.control.slurm import handover, lines, munge_key
+from llmgw.control.slurm import handover, lines, munge_key, site
 from llmgw.control.slurm.snapshot import machines_of
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import (
@@ -51,6 +51,7 @@ def enable(db: Connection, author: str, request: EnableRequest) -> Started:
     slurm.configure(
         db, author, **fixed, **unused, all_nodes=request.all_nodes or earlier.all_nodes, excluded=[]
     )
+    site.follow_enable(db, author)
     _add(db, author, request.nodes, request.names)
     if request.all_nodes or earlier.all_nodes:
         _enrol(db, [nodes.require(db, id) for id in slurm.other_node_ids(db)])
@@ -131,6 +132,8 @@ def follow_report(db: Connection, node: str, report: SlurmReport | None, *, firs
     lines.remember(db, node)
     slurm.save_report(db, node, report)
     munge_key.follow_report(db, node, report)
+    if report.verdict:
+        site.follow_report(db)
     if report.hardware != earlier.hardware and node == slurm.settings(db).controller:
         lines.follow_controller(db, first=earlier.hardware is None)
     if first or report.model_copy(update={"tenancy": earlier.tenancy}) != earlier:
@@ -205,7 +208,7 @@ def _leave(db: Connection, author: str, member: slurm.Member, deadline: float | 
 def disable(db: Connection, author: str) -> Started:
     if slurm.settings(db).controller is None:
         raise Refused("Slurm is not enabled")
-    slurm.configure(db, author, disabling=True, auto=None)
+    slurm.configure(db, author, disabling=True, auto=None, site_proposal=None)
     for name in slurm.schedules(db):
         slurm.drop_schedule(db, name)
     members = slurm.members(db)

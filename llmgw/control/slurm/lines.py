@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection
 
 from llmgw.proto.calls import SLURM_CLUSTER
-from llmgw.proto.slurm import handover_ref
+from llmgw.proto.slurm import SlurmSettings, handover_ref
 from llmgw.proto.slurm_node import Gres, SlurmReport
 from llmgw.proto.slurm_node import Member as Line
 from llmgw.slurm import conf, versions
@@ -60,14 +60,24 @@ def _lacks_cgroups(db: Connection, id: str) -> bool:
     return ends_confinement(member, line, slurm.members(db))
 
 
-def mismatch(report: SlurmReport | None, controllers: SlurmReport | None) -> str | None:
-    if report and report.hardware and controllers and controllers.hardware:
-        return versions.mismatch(report.hardware.version, controllers.hardware.version)
-    return None
+def has_old_agent(report: SlurmReport | None) -> bool:
+    return report is not None and report.hardware is not None and report.key_number is None
+
+
+def mismatch(
+    settings: SlurmSettings, report: SlurmReport | None, controllers: SlurmReport | None
+) -> str | None:
+    """Why the machine with this report cannot work with the controller."""
+    if settings.existing or not (report and report.hardware and controllers and controllers.hardware):
+        return None
+    if settings.site and has_old_agent(report):
+        return "its agent is too old to write the site's settings; run `llmgw node upgrade`"
+    return versions.mismatch(report.hardware.version, controllers.hardware.version)
 
 
 def _mismatch(db: Connection, id: str) -> str | None:
-    return mismatch(slurm.report(db, id), slurm.report(db, slurm.settings(db).controller or ""))
+    settings = slurm.settings(db)
+    return mismatch(settings, slurm.report(db, id), slurm.report(db, settings.controller or ""))
 
 
 def is_in_files(member: Member) -> bool:

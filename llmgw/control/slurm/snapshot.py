@@ -16,6 +16,7 @@ from llmgw.proto.slurm_node import (
     DesiredUsers,
     Layout,
     SlurmReport,
+    Trial,
     UnixUser,
 )
 from llmgw.proto.slurm_node import Member as Line
@@ -83,6 +84,9 @@ class ClusterSnapshot:
         report, address = self.reports.get(settings.controller or ""), self._address(settings.controller)
         if report is None or report.hardware is None or address is None:
             return None
+        if settings.site and lines.has_old_agent(report):
+            # It would drop the site's partitions, and Slurm their jobs. With no layout it changes nothing.
+            return None
         members = [
             line
             for id, member in self.members.items()
@@ -98,8 +102,9 @@ class ClusterSnapshot:
             members=members,
             pyxis=settings.pyxis_loaded,
             controller_version=report.hardware.version,
+            site=settings.site.site if settings.site else None,
         )
-        if any(map(self._has_old_agent, self.machines)):
+        if any(map(self.has_old_agent, self.machines)):
             return layout
         # A requeue's SIGTERM is a job's notice.
         kill_wait = min(math.ceil(settings.auto.notice), LONGEST_KILL_WAIT) if settings.auto else None
@@ -122,8 +127,9 @@ class ClusterSnapshot:
     @cached_property
     def mismatches(self) -> dict[str, str]:
         """The machines whose Slurm cannot talk to the controller's, and why."""
-        controllers = None if self.settings.existing else self.reports.get(self.settings.controller or "")
-        return {id: why for id in self.machines if (why := lines.mismatch(self.reports.get(id), controllers))}
+        controllers = self.reports.get(self.settings.controller or "")
+        found = {id: lines.mismatch(self.settings, self.reports.get(id), controllers) for id in self.machines}
+        return {id: why for id, why in found.items() if why}
 
     @cached_property
     def incompatible(self) -> dict[str, str]:
@@ -139,9 +145,15 @@ class ClusterSnapshot:
     def unconfined_by(self) -> list[str]:
         return [id for id, line in self.in_files.items() if not line.hardware.cgroups]
 
-    def _has_old_agent(self, id: str) -> bool:
-        report = self.reports.get(id)
-        return report is not None and report.hardware is not None and report.key_number is None
+    def has_old_agent(self, id: str) -> bool:
+        return lines.has_old_agent(self.reports.get(id))
+
+    def _trial(self, id: str) -> Trial | None:
+        proposal = self.settings.site_proposal
+        if proposal is None or id not in proposal.checkers or self._layout is None:
+            return None
+        site = proposal.file.site if proposal.file else None
+        return Trial(id=proposal.id, layout=self._layout.model_copy(update={"site": site}))
 
     def _shared(self, id: str) -> DesiredShare | None:
         shared = self.settings.shared
@@ -182,7 +194,7 @@ class ClusterSnapshot:
         if id is None or id not in self.nodes or self.settings.controller_logins:
             return False
         # An old agent would drop the field, and not be sent the same setup again after its upgrade.
-        return self.nodes[id].machine.serve and not self._has_old_agent(id)
+        return self.nodes[id].machine.serve and not self.has_old_agent(id)
 
     @cached_property
     def queue_reader(self) -> str | None:
@@ -213,6 +225,7 @@ class ClusterSnapshot:
                     "is_controller": id == settings.controller,
                     "controller_address": self._address(settings.controller),
                     "layout": self._layout,
+                    "trial": self._trial(id),
                     "key_number": settings.key_number,
                     "key_in": munge_key.seconds_left(settings, len(self.machines)),
                     "shared": self._shared(id),
@@ -281,7 +294,7 @@ class ClusterSnapshot:
         for id in self._needed_for_key if self.settings.key_due else ():
             if id not in self.nodes or self.nodes[id].presence != "here":
                 found[id] = "it is not being heard from; bring it back, or remove it if it is gone for good"
-            elif self._has_old_agent(id):
+            elif self.has_old_agent(id):
                 found[id] = f"its agent is too old; run `llmgw node upgrade {id}`"
         return found
 
@@ -344,18 +357,20 @@ class ClusterSnapshot:
     def busy(self) -> bool:
         if self.settings.disabling or self.key_can_change or self.can_load_pyxis:
             return True
-        return bool(self._waited_for or self.needs_files or self.leaving)
+        return bool(self._waited_for or self.needs_files or self.leaving or self.settings.site_proposal)
 
     def describe(self) -> str:
         if self.leaving:
             return f"taking back {few(self.leaving, 5)}"
-        parts = [self._progress()]
+        parts = [self._progress(), *filter(None, [self.settings.site_refusal])]
         parts += [f"{id} cannot run jobs: {why}" for id, why in list(self.incompatible.items())[:5]]
         if self.unconfined_by:
             parts.append(describe_unconfined(self.unconfined_by))
         return "\n".join(parts)
 
     def _progress(self) -> str:
+        if proposal := self.settings.site_proposal:
+            return f"Slurm is checking the site's settings on {few(proposal.checkers)}"
         if self.busy:
             doing = "setting up" if self.settings.controller and not self.settings.disabling else "removing"
             return "\n".join(

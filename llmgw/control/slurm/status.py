@@ -81,8 +81,8 @@ def errors(db: Connection) -> dict[str, str]:
     """What needs attention, by machine."""
     settings, reports = slurm.settings(db), slurm.reports(db)
     found = {id: report.error for id, report in reports.items() if report.error}
-    for id in () if settings.existing else slurm.member_ids(db):
-        if why := lines.mismatch(reports.get(id), reports.get(settings.controller or "")):
+    for id in slurm.member_ids(db):
+        if why := lines.mismatch(settings, reports.get(id), reports.get(settings.controller or "")):
             found[id] = f"{id} cannot run jobs: {why}"
     if settings.key_due:
         for id, why in ClusterSnapshot.read(db).key_waits_for.items():
@@ -104,8 +104,10 @@ def spoil_confinement(db: Connection) -> list[str]:
 
 def of_cluster(db: Connection) -> tuple[OperationState, str]:
     snapshot = ClusterSnapshot.read(db)
-    # A machine's trouble with its setup stops no take-back.
-    if snapshot.errors and not snapshot.leaving:
+    if snapshot.settings.site_refusal:
+        return "failed", snapshot.settings.site_refusal
+    # A machine's trouble with its setup stops no take-back, and the site's settings may be what mends it.
+    if snapshot.errors and not snapshot.leaving and not snapshot.settings.site_proposal:
         return (
             "failed",
             f"{snapshot.describe()}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",

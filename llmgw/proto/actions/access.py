@@ -16,6 +16,7 @@ from llmgw.proto.accounts import (
     SignedOut,
     TokenRequest,
     TokenView,
+    UidRange,
 )
 from llmgw.proto.actions.action import Action, Dialog
 from llmgw.proto.actions.inputs import Input
@@ -134,9 +135,21 @@ ADD_ACCOUNT = Action(
     inputs=[
         replace(LOGIN, label="Login", fixed=False),
         *_PROFILE,
+        Input("uid", "Uid", "Of the Linux user. It cannot be changed later.", "the next free one", half=True),
         Input("same_person", "This login was removed, and its holder gets their files and usage back"),
     ],
     dialog=Dialog("/add-account", "Add an account", "Add"),
+)
+SET_UID_RANGE = Action(
+    "set_uid_range",
+    "POST /uid-range",
+    "admin",
+    UidRange,
+    UidRange,
+    "Choose the uids that new accounts get.",
+    about="Present accounts keep theirs. The default is 70000 to 99999.",
+    inputs=[Input("first", argument=True, metavar="FIRST"), Input("last", argument=True, metavar="LAST")],
+    command="accounts uids",
 )
 CHANGE_ACCOUNT = Action(
     "change_account",

@@ -7,6 +7,7 @@ from pydantic import Field
 from llmgw.proto.actions.action import Action, Dialog
 from llmgw.proto.actions.inputs import DEADLINE, GRACE, NODES, REASON, Input
 from llmgw.proto.slurm import (
+    ConfigRequest,
     ContainersRequest,
     EnableRequest,
     Lending,
@@ -19,6 +20,7 @@ from llmgw.proto.slurm import (
     Started,
     UsersRequest,
 )
+from llmgw.proto.slurm_site import SiteView
 from llmgw.proto.views import Body
 
 _FORCE = Input("force", "Even if a model falls below its keep_serving, or loses its last replica")
@@ -112,6 +114,26 @@ SET_CONTAINERS = Action(
     Started,
     "Turn container jobs on or off.",
     inputs=[Input("digests", metavar="FILE=DIGEST", option="--sha256")],
+)
+SET_CONFIG = Action(
+    "set_config",
+    "POST /slurm/config",
+    "admin",
+    ConfigRequest,
+    SiteView,
+    "Replace the site's own settings for Slurm.",
+    about="They come into force once Slurm has checked them. The operation `slurm` fails if it refuses them.",
+)
+REMOVE_CONFIG = Action(
+    "remove_config",
+    "DELETE /slurm/config",
+    "admin",
+    Body,
+    SiteView,
+    "Take the site's own settings for Slurm away.",
+    about="They stay while one of their partitions has jobs.",
+    command="slurm config remove",
+    follows=True,
 )
 LEND = Action(
     "lend",

@@ -4,7 +4,7 @@ import typer
 
 from llmgw.cli.config import pass_down
 from llmgw.cli.ctl.declared import group
-from llmgw.cli.ctl.slurm import schedule, settings, status
+from llmgw.cli.ctl.slurm import config, schedule, settings, status
 
 app = typer.Typer(
     cls=group("slurm"),
@@ -21,3 +21,4 @@ app.add_typer(
     ),
     name="auto",
 )
+app.add_typer(config.app, name="config")

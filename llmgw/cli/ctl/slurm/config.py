@@ -1,0 +1,72 @@
+"""The site's own settings."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llmgw.cli.config import pass_down
+from llmgw.cli.ctl.declared import group
+from llmgw.cli.output import say, show, show_json
+from llmgw.cli.session import Session, command
+from llmgw.util.errors import BadInput
+
+app = typer.Typer(
+    cls=group("slurm", "config"),
+    help="Add your own partitions, limits and priorities to slurm.conf.",
+    no_args_is_help=True,
+    callback=pass_down,
+)
+
+
+def _read(path: Path) -> str:
+    from llmgw.proto.slurm_site import LONGEST_FILE
+    from llmgw.util.text import decode
+
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.expanduser().open("rb") as file:
+            content = file.read(LONGEST_FILE + 1)
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise BadInput(f"cannot read {str(path)[:200]}: {cause}") from None
+    if len(content) > LONGEST_FILE:
+        raise BadInput(f"{path} has over {LONGEST_FILE // 1024} KiB; give only your own lines of slurm.conf")
+    return decode(content)
+
+
+@app.command("set")
+@command(dry_run=True, follows=True)
+def set_config(
+    session: Session,
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE", help="Lines of slurm.conf, or - for standard input.")
+    ],
+) -> None:
+    """Replace your settings with a file's. The present ones stay unless Slurm takes the new."""
+    from llmgw.proto.actions.slurm import SET_CONFIG
+
+    session.run(SET_CONFIG, text=_read(file))
+
+
+@app.command("show")
+@command()
+def show_config(
+    session: Session,
+    lines: Annotated[
+        bool, typer.Option("--lines", help="Print the lines of slurm.conf that it gives.")
+    ] = False,
+) -> None:
+    """Print the file that is in force."""
+    found = session.client.get("/slurm/config")
+    if session.as_json:
+        show_json(found)
+        return
+    if lines:
+        show("\n".join(found["lines"]))
+    elif found["text"] is None:
+        say("There are no settings of your own; `llmgw ctl slurm config set FILE` adds some.")
+    else:
+        show("\n".join(found["text"].splitlines()))
+    for note in found["notes"]:
+        say(note)
