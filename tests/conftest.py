@@ -122,7 +122,7 @@ def state(tmp_path, monkeypatch, store_url, blank_state, server_settings):
 
     monkeypatch.setenv("LLMGW_CACHE", str(tmp_path / "cache"))
     if store_url is None:
-        shutil.copytree(blank_state, tmp_path / "state")
+        shutil.copytree(blank_state, tmp_path / "state", dirs_exist_ok=True)
     cluster = open_state(ServerConfig(state_dir=tmp_path / "state", store=store_url, **server_settings))
     yield cluster
     cluster.store.close()
