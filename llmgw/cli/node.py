@@ -13,19 +13,21 @@ from llmgw.cli.config import (
 )
 from llmgw.cli.follow import wait_for
 from llmgw.cli.node_add import ServerOption, add, split_commas
+from llmgw.cli.node_roll import roll
 from llmgw.cli.node_upgrade import upgrade
 from llmgw.cli.output import one_line, show, show_json
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 
 app = typer.Typer(
-    help="Bring machines into the cluster, upgrade them, and remove them.",
+    help="Bring machines into the cluster, upgrade and maintain them, and remove them.",
     no_args_is_help=True,
     callback=pass_down,
 )
 
 app.command()(add)
 app.command()(upgrade)
+app.command()(roll)
 
 
 def issue_into(admin: Admin, name: str, folder: Path, servers: list[str], **extra: Any) -> Path:

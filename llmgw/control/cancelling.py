@@ -4,6 +4,7 @@ from sqlalchemy import Connection
 
 from llmgw.control import operations as views
 from llmgw.control.maintenance import bookings, claims, drains, facility, restarts, turns
+from llmgw.control.rolls import requests as rolls
 from llmgw.control.slurm import handover
 from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.accounts import Role
@@ -15,7 +16,7 @@ from llmgw.store import events, operations, replicas, signals, slurm
 from llmgw.store.operations import Operation
 from llmgw.util.errors import Refused
 
-_ADMINS_ONLY = ("OnboardNode", "UpgradeNodes", "MaintainNode")
+_ADMINS_ONLY = ("OnboardNode", "UpgradeNodes", "MaintainNode", "RollNodes")
 _WHY_NOT = {
     "Reconcile": "it runs for as long as the cluster does",
     "Facility": "it only takes commands; `llmgw ctl facility release DOMAIN` ends a hold",
@@ -71,6 +72,9 @@ def _cancel(db: Connection, author: str, operation: Operation) -> str:
             return f"{node} is uncordoned"
         case "MaintainNode":
             return turns.cancel(db, author, node)
+        case "RollNodes":
+            rolls.cancel(db, author)
+            return "the roll ends after the nodes that it has begun to change"
         case "RemoveNode":
             claims.uncordon(db, author, node)
             return f"{node} is uncordoned, and stays unless it has begun to uninstall"

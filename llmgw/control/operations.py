@@ -16,10 +16,11 @@ from llmgw.control.slurm import status as slurm
 from llmgw.proto.calls import RECONCILE, install_ref, replica_ref
 from llmgw.proto.maintenance import FACILITY, drain_ref
 from llmgw.proto.names import ENGINES
+from llmgw.proto.rolls import OWNER as ROLL_OWNER
 from llmgw.proto.slurm import OWNER as SLURM_OWNER
-from llmgw.proto.turns import Turn
+from llmgw.proto.turns import Turn, turn_ref
 from llmgw.proto.views import OperationState, OperationView
-from llmgw.store import holds, machines, models, operations, replicas
+from llmgw.store import holds, machines, models, operations, replicas, rolls
 from llmgw.store.operations import Operation
 from llmgw.util.errors import NotFound, did_you_mean
 
@@ -55,6 +56,9 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
         return _of_hold(db, view, held)
     if operation.kind == "MaintainNode" and operation.state == "running":
         return _of_turn(db, operation)
+    if operation.kind == "RollNodes" and (roll := rolls.under_way(db)):
+        turns = operations.among(db, [turn_ref(stop.node, ROLL_OWNER).id for stop in roll.at("running")])
+        return view.model_copy(update={"parts": [_of_turn(db, turn) for turn in turns[:MOST_PARTS]]})
     if operation.kind in ("SlurmCluster", "SlurmHandover"):
         state, step = slurm.of_handover(db, operation.subject) if operation.subject else slurm.of_cluster(db)
         drain = operations.get(db, drain_ref(operation.subject, SLURM_OWNER).id)

@@ -76,14 +76,19 @@ class Turn(Message):
     gpus: list[str] = Field(default_factory=list)
     """The UUIDs that the node had before."""
     done: list[Step] = Field(default_factory=list)
-    touched: bool = False
-    """The node may have been changed, so only a check or an operator returns it to service."""
+    again: bool = False
+    """An earlier turn had kept the node out."""
     boot_id: str = ""
     """Of the boot that was told to end."""
 
     @property
     def ref(self) -> Ref:
         return turn_ref(self.node, self.owner)
+
+    @property
+    def touched(self) -> bool:
+        """The node may have been changed, so only a check or an operator returns it to service."""
+        return self.again or "drain" in self.done
 
     @property
     def step(self) -> Step | None:
@@ -107,8 +112,8 @@ class TurnStatus(Status):
     gpus: list[str] = Field(default_factory=list)
     waits_for: str = ""
     """What the store has yet to show before the step can end."""
-    obstacle: str = ""
-    """Why the step will not end."""
+    silent: bool = False
+    removed: bool = False
 
 
 class StepEnd(Message):

@@ -74,6 +74,10 @@ class NodeView(Message):
     domains: list[str] = Field(default_factory=list)
     address: str
     release: str
+    kernel: str = ""
+    driver_version: str | None = None
+    cuda_version: str | None = None
+    """The newest that the driver supports."""
     cpus: int
     memory: int
     gpus: list[GpuView]
@@ -286,6 +290,7 @@ ProblemKind = Literal[
     "drain_blocked",
     "node_silent",
     "node_unhealthy",
+    "node_kept_out",
     "engine_failed",
     "slurm_failed",
     "slurm_unconfined",

@@ -38,6 +38,7 @@ KINDS = {
     "Rebalance": Kind("Spread the replicas again"),
     "DrainNode": Kind("Drain {nodes}", revision=1),
     "MaintainNode": Kind("Drain, maintain, check and return {nodes}"),
+    "RollNodes": Kind("Give the nodes their turns of maintenance, rack by rack"),
     "StageWeights": Kind("Copy the weights of {model} to the nodes"),
     "SlurmCluster": Kind("Keep Slurm set up on its machines", revision=1),
     "SlurmHandover": Kind("Lend {nodes} to Slurm, and take it back", revision=1),

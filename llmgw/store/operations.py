@@ -20,7 +20,11 @@ from llmgw.store.generations import QUEUED as QUEUED
 from llmgw.store.tables import grants, machines, operations, signals
 from llmgw.store.wakeups import Changed
 
-_AWAITED = {"DrainNode": Changed.DRAIN_ENDED, "InstallEngine": Changed.INSTALL_ENDED}
+_AWAITED = {
+    "DrainNode": Changed.DRAIN_ENDED,
+    "InstallEngine": Changed.INSTALL_ENDED,
+    "MaintainNode": Changed.TURN_ENDED,
+}
 """The kinds of operation whose end others wait for."""
 
 

@@ -16,6 +16,7 @@ from llmgw.proto.events import SYSTEM
 from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
 from llmgw.proto.names import ENGINES
 from llmgw.proto.replacing import REBALANCE, restart_ref
+from llmgw.proto.rolls import ROLL
 from llmgw.proto.slurm import handover_ref, schedule_ref
 from llmgw.proto.slurm_auto import AUTO
 from llmgw.proto.staging import stage_ref
@@ -39,6 +40,7 @@ class Changed(Enum):
     # NODE/OWNER.
     CLAIM = auto()
     DRAIN_ENDED = auto()
+    TURN_ENDED = auto()
     # NODE/ENGINE.
     INSTALL_TARGET = auto()
     INSTALL_ENDED = auto()
@@ -120,6 +122,10 @@ def _every_handover(db: Connection, _: str) -> list[Ref]:
     return [handover_ref(node) for node in db.scalars(_MEMBERS)]
 
 
+def _roll(_: Connection, __: str) -> list[Ref]:
+    return [ROLL]
+
+
 def _turns(_: Connection, subject: str) -> list[Ref]:
     return [turn_ref(_node(subject), owner) for owner in OWNERS]
 
@@ -179,6 +185,7 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     # A replica that is already stopping must learn of a deadline.
     Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node, _slurm_auto, _turns),
     Changed.DRAIN_ENDED: (_owners_hold, _turns),
+    Changed.TURN_ENDED: (_roll,),
     Changed.INSTALL_TARGET: (_planner,),
     Changed.INSTALL_ENDED: (_planner, _replicas_on_node),
     Changed.RESERVATION: (_planner,),

@@ -17,6 +17,7 @@ from llmgw.activities.control.operations import Bookkeeping, Planning
 from llmgw.activities.control.removal import Removals
 from llmgw.activities.control.replacing import Replacing
 from llmgw.activities.control.replicas import Replicas
+from llmgw.activities.control.rolls import Rolls
 from llmgw.activities.control.slurm import Slurm
 from llmgw.activities.control.staging import Staging
 from llmgw.activities.control.turns import Turns
@@ -36,6 +37,7 @@ from llmgw.workflows.reconcile import Reconcile
 from llmgw.workflows.remove_node import RemoveNode
 from llmgw.workflows.replace_replicas import Rebalance, RestartReplicas
 from llmgw.workflows.replica import Replica
+from llmgw.workflows.roll_nodes import RollNodes
 from llmgw.workflows.slurm_auto import SlurmAuto
 from llmgw.workflows.slurm_cluster import SlurmCluster
 from llmgw.workflows.slurm_handover import SlurmHandover
@@ -56,6 +58,7 @@ WORKFLOWS = [
     Rebalance,
     DrainNode,
     MaintainNode,
+    RollNodes,
     StageWeights,
     SlurmAuto,
     SlurmCluster,
@@ -87,6 +90,7 @@ def control_activities(cluster: Cluster) -> list[Callable[..., Any]]:
         Slurm(cluster),
         Upgrades(cluster),
         Turns(cluster),
+        Rolls(cluster),
     )
 
 

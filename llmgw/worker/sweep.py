@@ -14,6 +14,7 @@ from temporalio.api.workflowservice.v1 import ListWorkflowExecutionsRequest
 from temporalio.client import Client
 from temporalio.service import RPCError, RPCStatusCode
 
+from llmgw.proto import rolls
 from llmgw.proto.calls import CHANGED
 from llmgw.proto.workflows import KINDS, REVISION, Subject, subject_of
 from llmgw.store import operations, replicas, signals
@@ -193,7 +194,7 @@ class Sweep:
             if commands:
                 for each in commands:
                     await self._starter.signal_with_start(client, operation, subject, each.name, [each.input])
-            elif _is_new_to_its_hold(operation, subject) and earlier is None:
+            elif _is_new_to_its_parent(operation, subject) and earlier is None:
                 await client.get_workflow_handle(operation.id).signal(CHANGED, rpc_timeout=PATIENCE)
             else:
                 await self._starter.signal_with_start(client, operation, subject, CHANGED)
@@ -219,10 +220,11 @@ def is_outdated(kind: str, memo: Memo) -> bool:
     return written.isdigit() and int(written) < KINDS[kind].revision
 
 
-def _is_new_to_its_hold(operation: Operation, subject: Subject) -> bool:
-    """The hold starts such a drain as its child. The sweep does so only if that has not happened by its next try."""
+def _is_new_to_its_parent(operation: Operation, subject: Subject) -> bool:
+    """A hold starts its drains, and a roll its turns. The sweep does so only if they have not by its next try."""
     queued = operation.step == operations.QUEUED and operation.seen < operation.generation
-    return operation.kind == "DrainNode" and bool(subject.domain) and queued
+    of_a_hold = operation.kind == "DrainNode" and bool(subject.domain)
+    return queued and (of_a_hold or (operation.kind, subject.name) == ("MaintainNode", rolls.OWNER))
 
 
 def _subjects(db: Connection, due: list[Operation]) -> dict[str, Subject]:

@@ -66,10 +66,16 @@ class MaintainNode(Operation):
 
     async def _drain(self, order: Order) -> None:
         """The turn's claim has started a `DrainNode`, which also waits for Slurm's jobs."""
-        await self.step("draining")
         while self._turn.waits_for:
             await self.renew_if_long()
-            await self._wait(order)
+            await self.step(f"draining: {self._turn.waits_for}" if self._turn.silent else "draining")
+            limit = self._turn.work.reboot_timeout
+            if not self._turn.silent:
+                await self._wait(order)
+            elif not await self._wait_until(order, lambda: not self._turn.silent, limit):
+                raise _Failed(
+                    f"it was not heard from for {format_duration(limit)}, while it was being drained"
+                )
 
     async def _run_script(self, order: Order) -> None:
         await self._run(order, self._turn.work.script)
@@ -173,8 +179,8 @@ class MaintainNode(Operation):
     def _go_on_with(self, order: Order) -> None:
         if self._turn.order != order:
             raise _Overtaken
-        if self._turn.obstacle:
-            raise _Failed(self._turn.obstacle)
+        if self._turn.removed:
+            raise _Failed("it was removed")
 
     async def _refresh(self) -> None:
         self._turn = await self.read(calls.READ_TURN)

@@ -46,6 +46,7 @@ CSR = keys.signing_request(keys.new_key(), "new")
 STRAY = b"a file in the cache"
 STRAY_ID = key_of("unknown", "unknown", [hashlib.sha256(STRAY).hexdigest()])[:12]
 BOTH = {"nodes": ["gpu-sick", "gpu-held"]}
+ROLL = {"nodes": ["gpu-sick"], "run": {"name": "update.sh", "text": f"echo {SECRET}"}}
 READS = [
     ("POST /logs", None, {"target": busy.ODD}),
     ("POST /facility/hold", None, {"domain": "rack:r1", "drain": True, "dry_run": True}),
@@ -53,6 +54,7 @@ READS = [
     ("POST /slurm/lend", None, {"nodes": ["gpu-held"], "dry_run": True}),
     ("POST /apply", None, {"models": [REMOTE], "dry_run": True}),
     ("POST /upgrade", None, {"all": True, "dry_run": True}),
+    ("POST /roll", None, ROLL | {"dry_run": True}),
     ("POST /cache/prune", None, {"dry_run": True}),
     ("POST /cache/remove", None, {"ids": [STRAY_ID], "dry_run": True}),
 ]
@@ -65,6 +67,8 @@ CHANGES = [
     ("POST /operations/cancel", None, {"id": "onboard/127.0.0.8"}, "cancelled onboard/127.0.0.8"),
     ("POST /upgrade", None, {"all": True, "releases": f"http://u:{SECRET}@127.0.0.1:1"}, "upgrading all"),
     ("POST /upgrade/cancel", None, None, "cancelled the upgrade"),
+    ("POST /roll", None, ROLL, "update.sh has sha256"),
+    ("POST /roll/cancel", None, None, "cancelled the roll"),
     ("DELETE /nodes/{id}", "gpu-lost", None, "removed node gpu-lost"),
     ("POST /nodes/{id}/cordon", "gpu-sick", {"reason": "fan"}, "cordoned gpu-sick: fan"),
     ("POST /nodes/{id}/drain", "gpu-sick", {"deadline": "5m"}, "draining gpu-sick (deadline 5m)"),

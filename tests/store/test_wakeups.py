@@ -39,7 +39,7 @@ QUIET = {
     "the only workflow that reads it has written it": {
         *("models.set_placement", "models.set_made_room", "replicas.begin", "upgrades.save"),
         "slurm_auto.save",
-        "turns.save",
+        *("turns.save", "rolls.save"),
     },
     "it is always part of a change that wakes": {
         *("models.note_served", "models.set_failures", "replica_failures.dismiss_failures"),

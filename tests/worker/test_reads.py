@@ -6,6 +6,7 @@ from temporalio.testing import ActivityEnvironment
 
 from llmgw.control.maintenance import bookings, drains, facility, rebalance, restarts, turns
 from llmgw.control.nodes import onboarding
+from llmgw.control.rolls import drafts
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.upgrades import requests
@@ -13,6 +14,7 @@ from llmgw.proto.calls import Seen
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.proto.reports import FEATURES
+from llmgw.proto.rolls import ROLL, RollRequest
 from llmgw.proto.slurm import EnableRequest
 from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.staging import stage_ref
@@ -34,6 +36,7 @@ READERS = {
     "read_rebalance": "Rebalance",
     "read_restart": "RestartReplicas",
     "read_replica": "Replica",
+    "read_roll": "RollNodes",
     "read_slurm": "SlurmCluster",
     "read_stage": "StageWeights",
     "read_turn": "MaintainNode",
@@ -55,7 +58,9 @@ def begin_one_of_each(db, state):
     restarts.start(db, "ann", restarts.named(db, "m"), may_interrupt=False)
     rebalance.start(db, "ann")
     onboarding.add(db, "ann", AddRequest(addresses=["127.0.0.9"]))
+    roll = drafts.draft(db, RollRequest(nodes=["n1"])).roll
     at_once(db, requests.prepare_start, "ann", UpgradeRequest(all=True))
+    operations.request(db, ROLL, "ann", roll)
     turns.begin(db, state.config, "ann", "n1", "repair", "a test", Work())
 
 

@@ -1,8 +1,9 @@
 """What is played to record each workflow's history. A scene gives the runs to keep, by their fixtures' names."""
 
-from llmgw.control.maintenance import bookings, drains, facility, restarts, turns
+from llmgw.control.maintenance import bookings, drains, facility, restarts
 from llmgw.control.models import changes
 from llmgw.control.nodes import onboarding, removal
+from llmgw.control.rolls import requests as rolls
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import schedules
 from llmgw.control.slurm.auto import settings as auto
@@ -10,10 +11,10 @@ from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.proto.reports import Gpu
+from llmgw.proto.rolls import RollRequest, ScriptFile
 from llmgw.proto.slurm import EnableRequest, ScheduleRequest
 from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.staging import stage_ref
-from llmgw.proto.turns import Work
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import operations
 from tests.support.stored import add_model, at_once
@@ -136,9 +137,11 @@ async def remove(world):
 
 async def maintain(world):
     await world.add_node("m1")
-    await world.write(turns.begin, world.config, "ann", "m1", "repair", "a GPU hangs", Work(reboot=True))
-    assert (await world.ended("maintain/m1/repair")).state == "done"
-    return {"MaintainNode": "maintain/m1/repair"}
+    script = ScriptFile(name="update.sh", text="true")
+    request = RollRequest(nodes=["m1"], run=script, reboot=True, check=script)
+    await world.write(at_once, rolls.prepare, world.config, "ann", request)
+    assert (await world.ended("roll")).state == "done"
+    return {"MaintainNode": "maintain/m1/roll", "RollNodes": "roll"}
 
 
 SCENES = [install, onboard, remove, serve_and_drain, two_ranks, hold, book, lend, upgrade, maintain]

@@ -237,7 +237,7 @@ class World:
         )
         self.nodes = {}
         self.stuck = set()
-        """The names of activities that do not end while they are in here."""
+        """The names of activities that do not end while they are in here. "NAME answers" lets one act first."""
         self.begun = Counter()
         self.client = self._stack = None
         self._written = self.cluster.store.watch()
@@ -252,7 +252,11 @@ class World:
             async def run(argument):
                 self.begun[name] += 1
                 await self.beat_until(lambda: name not in self.stuck)
-                return await getattr(holder, name)(argument)
+                answer = await getattr(holder, name)(argument)
+                if (answering := f"{name} answers") in self.stuck:
+                    self.begun[answering] += 1
+                    await self.beat_until(lambda: answering not in self.stuck)
+                return answer
 
             return activity.defn(name=name)(run)
 

@@ -88,6 +88,8 @@ def main(folder: Path, seconds: float) -> None:
     end = _run(folder / SCRIPT, seconds, write_end, output)
     output.save()
     write_atomic(folder / END, end.model_dump_json())
+    # It may hold a password.
+    (folder / SCRIPT).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

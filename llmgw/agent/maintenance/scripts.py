@@ -41,7 +41,7 @@ class Scripts:
                 beat()
                 self._start(folder, permit)
                 self._wait(beat)
-            # It may hold a password.
+            # Also that of a run which did not end.
             (folder / SCRIPT).unlink(missing_ok=True)
         if (folder / END).exists():
             return ScriptEnd.model_validate_json((folder / END).read_bytes())

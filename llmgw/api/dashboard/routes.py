@@ -11,6 +11,7 @@ from llmgw.api.dashboard import (
     models,
     playground,
     restore,
+    rolls,
     slurm,
 )
 from llmgw.api.dashboard.dialogs import catalog
@@ -18,7 +19,7 @@ from llmgw.api.dashboard.pages import EDITION, STATIC
 from llmgw.util.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
-for part in (fleet, models, playground, slurm, history, keys, accounts, restore, catalog):
+for part in (fleet, models, playground, slurm, history, keys, accounts, restore, rolls, catalog):
     router.include_router(part.router)
 
 

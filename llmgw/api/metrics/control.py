@@ -23,6 +23,7 @@ ENDING_KINDS = (
     "StageWeights",
     "DrainNode",
     "MaintainNode",
+    "RollNodes",
     "HoldDomain",
     "UpgradeNodes",
 )

@@ -8,6 +8,7 @@ from llmgw.control.actions import (  # noqa: F401
     nodes,
     notify,
     replacing,
+    rolls,
     slurm,
     slurm_auto,
 )

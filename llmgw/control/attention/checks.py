@@ -49,6 +49,7 @@ _CHECKS: tuple[Callable[[Snapshot], Iterator[Problem]], ...] = (
     maintenance.last_replicas,
     serving.weights,
     machines.nodes,
+    machines.kept_out,
     maintenance.blocked_drains,
     maintenance.holds,
     maintenance.locations,

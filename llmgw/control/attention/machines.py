@@ -9,6 +9,7 @@ from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.slurm.snapshot import describe_unconfined
 from llmgw.proto.maintenance import HOLD
 from llmgw.proto.slurm import OWNER as SLURM
+from llmgw.proto.turns import OWNERS as TURN_OWNERS
 from llmgw.proto.views import NodeView
 from llmgw.store.claims import HEALTH
 from llmgw.util.readable import count, few, format_duration
@@ -33,7 +34,9 @@ def _emptied_by(node: NodeView) -> str:
 def nodes(seen: Snapshot) -> Iterator[Problem]:
     alike, down = defaultdict(list), outages(seen)
     for node in seen.nodes:
-        if node.holder == "unhealthy":
+        # A reboot is silent, and a half-installed driver unhealthy. If either lasts, the turn fails.
+        in_its_turn = (turn := seen.turns.get(node.id)) and turn.step != "drain" and not node.replicas
+        if node.holder == "unhealthy" and not in_its_turn:
             alike[node.status, _fault(node), _emptied_by(node)].append(node)
     for (status, fault, held), found in sorted(alike.items()):
         ids = [node.id for node in found]
@@ -66,6 +69,21 @@ def nodes(seen: Snapshot) -> Iterator[Problem]:
             advice=advice,
             remedy=Remedy("drain", {"nodes": " ".join(undrained)}) if undrained else None,
         )
+
+
+def kept_out(seen: Snapshot) -> Iterator[Problem]:
+    for id, held in sorted(seen.claims.items()):
+        for claim in held:
+            if claim.owner in TURN_OWNERS and id not in seen.turns:
+                yield Problem(
+                    kind="node_kept_out",
+                    severity="warning",
+                    about="node",
+                    names=[id],
+                    title=f"kept out by its {claim.owner}",
+                    detail=claim.reason,
+                    advice=f"mend that and roll it again, or return it unchecked with `llmgw ctl uncordon {id}`",
+                )
 
 
 def engines(seen: Snapshot) -> Iterator[Problem]:

@@ -11,6 +11,7 @@ from llmgw.control.maintenance import drains
 from llmgw.control.models.model_status import replica_state, serving
 from llmgw.proto import slurm
 from llmgw.proto.maintenance import HOLD, DomainView
+from llmgw.proto.turns import OWNERS as TURN_OWNERS
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
 from llmgw.util.readable import count, few, format_moment, format_power
@@ -44,13 +45,15 @@ def _grace_may_stop(seen: Snapshot, replica: Replica, claim: Claim) -> bool:
     return claim.keeps == "none" or (claim.keeps == "keep_serving" and not seen.keep_serving[replica.model])
 
 
-def _cause(claim: Claim) -> tuple[str, Remedy]:
+def _cause(claim: Claim) -> tuple[str, Remedy | None]:
     """The claim in words, and the action that ends it."""
     if claim.owner == slurm.OWNER:
         return f"the lend of {claim.node}", Remedy("reclaim", {"nodes": claim.node})
     if claim.owner.startswith(HOLD):
         domain = claim.owner.removeprefix(HOLD)
         return f"the hold on {domain}", Remedy("release", {"domain": domain})
+    if claim.owner in TURN_OWNERS:
+        return f"the {claim.owner} of {claim.node}", None
     return f"the drain of {claim.node}", Remedy("uncordon", {"nodes": claim.node})
 
 

@@ -18,6 +18,7 @@ from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import DomainView
 from llmgw.proto.restore import RestoreView
 from llmgw.proto.traffic import Load, ModelTraffic, OutdatedGateway
+from llmgw.proto.turns import Turn
 from llmgw.proto.views import ModelView, NodeView, OperationView
 from llmgw.security.identity import Role
 from llmgw.store import (
@@ -32,6 +33,7 @@ from llmgw.store import (
     replicas,
     servers,
     traffic,
+    turns,
 )
 from llmgw.store.claims import Claim
 from llmgw.store.replicas import Replica
@@ -41,7 +43,7 @@ RECENT = 300.0
 """How far back failed requests count."""
 RETIRED_AFTER = 7 * 86400.0
 """Servers and gateways are never removed, so one whose certificate ended this long ago is taken to be gone."""
-_TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain")
+_TOLD_ELSEWHERE = ("InstallEngine", "Replica", "DrainNode", "HoldDomain", "MaintainNode")
 """Their nodes, models and domains say whether anything is still wrong."""
 
 
@@ -53,6 +55,8 @@ class Snapshot:
     nodes: list[NodeView]
     claims: dict[str, list[Claim]]
     """By node."""
+    turns: dict[str, Turn]
+    """Those under way, by node."""
     domains: list[DomainView]
     relabelled: dict[str, list[str]]
     """By held domain, the nodes that have left it by their labels alone."""
@@ -89,6 +93,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         now=now,
         nodes=sorted(nodes, key=lambda node: naturally(node.id)),
         claims=dict(claims.by_node(db)),
+        turns={turn.node: turn for turn in turns.all_under_way(db)},
         domains=insight.domains(db, cluster, nodes),
         relabelled={hold.domain: hold.relabelled or [] for hold in holds.every(db)},
         clashes=locations.stored_clashes(db),

@@ -22,16 +22,21 @@ _ONCE: tuple[Step, ...] = ("script", "reboot")
 """The steps that a turn does not repeat when it goes on from a failed one."""
 
 
-def obstacle(db: Connection, node: nodes.Node | None) -> str | None:
-    """Why a node cannot have a turn just now."""
-    if node is None:
-        return "it was removed"
-    if node.presence != "here":
-        return f"it is {node.presence}"
+def unfit(node: nodes.Node) -> str | None:
+    """Why a node's agent cannot take a turn at all."""
     if FEATURE not in node.machine.features:
         return f"its agent is too old; run `llmgw node upgrade {node.id}`"
     if not node.machine.own_unit:
         return "its agent does not run as root in the unit llmgw-agent, as `llmgw node add` sets it up"
+    return None
+
+
+def obstacle(db: Connection, node: nodes.Node | None) -> str | None:
+    """Why a node cannot have a turn just now. Silence is no reason: the turn waits for a while, and then fails."""
+    if node is None:
+        return "it was removed"
+    if why := unfit(node):
+        return why
     if node.machine.trial and node.machine.trial.open:
         return "it is being upgraded"
     if other := turns.under_way(db, node.id):
@@ -65,7 +70,7 @@ def begin(
         series=series,
         script_run=secrets.token_hex(8),
         gpus=[gpu.uuid for gpu in node.machine.gpus if gpu.uuid],
-        touched=claims.get(db, id, owner) is not None,
+        again=claims.get(db, id, owner) is not None,
     )
     earlier = turns.last(db, id, owner)
     if earlier and series and earlier.series == series and earlier.step is not None:
@@ -110,7 +115,7 @@ def end_step(db: Connection, end: StepEnd) -> None:
             turns.save(db, turn.model_copy(update={"script_run": secrets.token_hex(8)}))
         _keep_out(db, turn, end.error)
         return
-    turn = turn.model_copy(update={"done": [*turn.done, end.order.step], "touched": True})
+    turn = turn.model_copy(update={"done": [*turn.done, end.order.step]})
     turns.save(db, turn)
     if turn.step == "return":
         claims.lift(db, turn.node, turn.owner)

@@ -15,11 +15,6 @@ def read(db: Connection, ref: Ref, generation: int) -> TurnStatus:
     turn, node = turns.under_way(db, id), nodes.get(db, id)
     if turn is None or turn.ref != ref or turn.step is None:
         return TurnStatus(generation=generation, words="it has ended", ended=True)
-    obstacle = ""
-    if node is None:
-        obstacle = "it was removed"
-    elif node.presence == "lost" and turn.step == "drain":
-        obstacle = "it was lost before its turn had changed anything"
     return TurnStatus(
         generation=generation,
         words=turn.step,
@@ -27,7 +22,8 @@ def read(db: Connection, ref: Ref, generation: int) -> TurnStatus:
         work=turn.work,
         gpus=turn.gpus,
         waits_for=_waits_for(db, turn, node) if node else "",
-        obstacle=obstacle,
+        silent=node is not None and node.presence != "here",
+        removed=node is None,
         facts={"Reason": turn.reason, "Done": ", ".join(turn.done)},
     )
 

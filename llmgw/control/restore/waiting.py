@@ -8,6 +8,7 @@ from llmgw.artifacts.cache import key_of
 from llmgw.control.maintenance import turns
 from llmgw.control.restore.differences import differences
 from llmgw.control.restore.found import keys_made_since
+from llmgw.control.rolls import requests as rolls
 from llmgw.control.upgrades import requests as upgrades
 from llmgw.proto.accounts import Account, why_unsafe
 from llmgw.proto.reports import NodeReport
@@ -28,6 +29,7 @@ def begin(db: Connection, taken_at: float) -> None:
     for table in (servers, report_streams, sign_ins):
         db.execute(delete(table))
     gateways.forget_all(db)
+    rolls.abandon(db, "a restore from a backup")
     turns.abandon_all(db, "the store was restored from a backup")
     upgrades.abandon(db, "the store was restored from a backup; run `llmgw node upgrade` again")
     # One that only had its certificate then may have joined since.

@@ -12,7 +12,7 @@ from llmgw.proto.files import OnTransfer
 from llmgw.proto.names import LOCATION_PREFIX
 from llmgw.proto.onboarding import onboard_ref
 from llmgw.proto.upgrades import UPGRADE, NodeUpgrade, Release, Roll, Stop, UpgradeRequest, UpgradeView
-from llmgw.store import events, labels, machines, nodes, operations, servers, turns, upgrades
+from llmgw.store import events, labels, machines, nodes, operations, rolls, servers, turns, upgrades
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, NotFound, Refused
 
@@ -84,6 +84,10 @@ def prepare_start(db: Connection, author: str, request: UpgradeRequest) -> Chang
         raise Refused(
             f"an upgrade is under way; follow it with `llmgw ctl operations {UPGRADE.id}`, "
             "or end it with `llmgw node upgrade --cancel`"
+        )
+    if rolls.under_way(db):
+        raise Refused(
+            "a roll is under way, whose reboots would undo an upgrade; wait for `llmgw ctl operations roll`"
         )
     roll = draft(db, request)
     return lambda db: _start(db, author, roll)

@@ -10,6 +10,7 @@ from llmgw.proto.actions import (
     nodes,
     notify,
     replacing,
+    rolls,
     slurm,
     slurm_auto,
 )
@@ -17,7 +18,7 @@ from llmgw.proto.actions.action import Action
 
 ACTIONS: list[Action[Any, Any]] = [
     declared
-    for module in (maintenance, nodes, models, replacing, slurm, slurm_auto, access, cluster, notify)
+    for module in (maintenance, nodes, rolls, models, replacing, slurm, slurm_auto, access, cluster, notify)
     for declared in vars(module).values()
     if isinstance(declared, Action)
 ]

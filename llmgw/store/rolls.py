@@ -1,0 +1,23 @@
+"""The roll of a script or a reboot over the fleet, which is the intent of the operation `roll`."""
+
+from sqlalchemy import Connection, update
+
+from llmgw.proto.rolls import ROLL, Roll
+from llmgw.store import operations
+from llmgw.store.tables import operations as table
+
+
+def last(db: Connection) -> Roll | None:
+    """Also one that has ended."""
+    found = operations.get(db, ROLL.id)
+    return Roll.model_validate(found.intent) if found and found.intent else None
+
+
+def under_way(db: Connection) -> Roll | None:
+    found = operations.get(db, ROLL.id)
+    return Roll.model_validate(found.intent) if found and found.intent and found.state == "running" else None
+
+
+def save(db: Connection, roll: Roll) -> None:
+    """For the workflow's own progress, which needs no signal."""
+    db.execute(update(table).filter_by(id=ROLL.id).values(intent=roll.model_dump(mode="json")))
