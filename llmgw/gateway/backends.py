@@ -1,5 +1,6 @@
 """The places that a request can go, and the choice among them."""
 
+import asyncio
 import functools
 import logging
 import ssl
@@ -62,6 +63,8 @@ class Backend:
         self.no_seed = no_seed
         self.keeps_instructions: dict[str, bool] = {}
         """By model, whether its template shows late instructions, once `template_probe` has found out."""
+        self.template_probes: dict[str, tuple[asyncio.Task[None], float]] = {}
+        """By model, the one that is under way, and until when requests wait for it."""
         self.hash = hash_of(f"{name} {url}")
         self.tag = tag_of(self.hash)
         self.down = False

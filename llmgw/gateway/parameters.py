@@ -118,7 +118,7 @@ def _enforce(schema: Any, name: str, strict: bool = True) -> None:
         schemas.make_enforceable(schema, strict)
     except schemas.Unenforceable as error:
         why = (
-            f"has a schema with `{error}`, which this model cannot enforce there; say it in the prompt instead. It "
+            f"has a schema with `{error}`, which this model cannot enforce there; set `strict` to false. It "
             f"enforces bounds on an `integer`, and either a length up to {gbnf.MOST_REPEATS} or a pattern from ^ to $ "
             "with no look-arounds or word boundaries"
         )
@@ -135,6 +135,7 @@ class _Described(msgspec.Struct):
     """The `json_schema` of a response format."""
 
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class _Format(msgspec.Struct):
@@ -171,7 +172,7 @@ def _schema_of(asked: _Format, name: str) -> Json:
         schema = asked.json_schema.schema
     else:
         raise _invalid(name, "must have its schema in `json_schema.schema`")
-    _enforce(schema, name)
+    _enforce(schema, name, strict=asked.json_schema is None or asked.json_schema.strict is not False)
     return schema or _ANY_OBJECT
 
 

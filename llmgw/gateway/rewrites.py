@@ -14,7 +14,7 @@ _BUDGET = "thinking_budget_tokens"
 def after_refusal(api: Api, body: Body, refusal: bytes) -> Body | None:
     if api.generates and (room := lowered_limit(refusal, api in (COMPLETIONS, MESSAGES))) is not None:
         return _with_limit(body, room)
-    if b"thinking_token_budget" in refusal and _BUDGET in body.fields():
+    if b"reasoning_config is not configured" in refusal and _BUDGET in body.fields():
         # vLLM takes none for a model that does not reason.
         return body.without(_BUDGET)
     if api is CHAT and system_messages.is_about_roles(refusal):

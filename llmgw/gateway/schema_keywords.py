@@ -5,12 +5,20 @@ keywords of that thing.
 """
 
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 Part = dict[str, Any]
 
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LENGTHS = {"minLength", "maxLength"}
+_LIMITS: dict[str, Callable[[float, float], bool]] = {
+    **dict.fromkeys(("minimum", "minLength"), operator.ge),
+    **dict.fromkeys(("maximum", "maxLength"), operator.le),
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+}
 _SIZES = {"minItems", "maxItems"}
 _OF_ANY_TYPE = {"$ref", "oneOf", "anyOf", "allOf", "const", "enum", "not", "if"}
 _OF_TYPE = {
@@ -58,10 +66,10 @@ def restate(part: Part) -> None:
     types = _types_of(part)
     if isinstance(one := part.get("allOf"), list) and len(one) == 1 and "anyOf" not in part:
         part["anyOf"] = part.pop("allOf")
-    if "type" in part:
+    if types:
         for choice in _listed(part.get("oneOf")) + _listed(part.get("anyOf")):
             if isinstance(choice, dict):
-                choice.setdefault("type", part["type"])
+                choice.setdefault("type", types[0] if len(types) == 1 else types)
     if not part.keys().isdisjoint(("$ref", "oneOf", "anyOf", "const", "enum")):
         return
     if "string" in types and isinstance(format := part.get("format"), str) and format in _PATTERNS:
@@ -77,12 +85,22 @@ def restate(part: Part) -> None:
 def skipped(part: Part) -> list[str]:
     """The keywords that limit a value, and that llama.cpp would not read."""
     if "const" in part or "enum" in part:
-        # The values are listed, and whoever listed them has seen to the rest.
-        return sorted(part.keys() & {"$ref", "oneOf", "anyOf"})
+        values = _listed(part.get("enum")) or [part.get("const")]
+        broken = {
+            name for name in part.keys() & _LIMITS if not all(_keeps(name, part[name], v) for v in values)
+        }
+        return sorted(broken | (part.keys() & {"$ref", "oneOf", "anyOf"}))
     found = set()
     for kind in _types_of(part) or _OF_TYPE:
         found |= (part.keys() & (_OF_ANY_TYPE | _OF_TYPE[kind])) - _read(part, kind)
     return sorted(name for name in found if part[name] not in _IDLE.get(name, ()))
+
+
+def _keeps(keyword: str, limit: Any, value: Any) -> bool:
+    """Whether a listed value is within one bound or length."""
+    if keyword in _LENGTHS:
+        value = len(value) if isinstance(value, str) else None
+    return not (_is_number(value) and _is_number(limit)) or _LIMITS[keyword](value, limit)
 
 
 def _read(part: Part, kind: str) -> set[str]:
@@ -159,8 +177,10 @@ def _required_unlisted(part: Part) -> list[str]:
 
 
 def _types_of(part: Part) -> list[str]:
+    """Each known one once, since they are copied into every choice."""
     given = part.get("type")
-    return [kind for kind in _listed(given) or [given] if isinstance(kind, str) and kind in _OF_TYPE]
+    known = (kind for kind in _listed(given) or [given] if isinstance(kind, str) and kind in _OF_TYPE)
+    return list(dict.fromkeys(known))
 
 
 def _listed(value: Any) -> list[Any]:

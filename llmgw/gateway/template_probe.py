@@ -5,6 +5,7 @@ asked: if a longer instruction makes no longer prompt, that instruction is lost.
 """
 
 import asyncio
+import time
 from contextlib import suppress
 
 import msgspec
@@ -17,19 +18,38 @@ from llmgw.gateway.usage import usage_within
 from llmgw.relay.errors import UpstreamError
 
 _SHORT, _LONG = "Hi", "Hi to you, and to all who read this."
+_LONGEST = 300.0
+"""It may have to wait in a busy engine's queue."""
 _ABOUT_THE_REQUEST = (400, 422, 500)
 """llama.cpp answers 500 when a template refuses the messages."""
 
 
 async def fitted(backend: Backend, model: str, body: Body, timeout: float) -> Body:
-    """The chat in a form of which the model sees everything. While that is not known, it takes the safe form."""
+    """The chat in a form of which the model sees everything. While that is not known, it takes the safe form.
+
+    All requests share one probe, and wait for it only during its first `timeout` seconds.
+    """
     if model not in backend.keeps_instructions:
+        if model not in backend.template_probes:
+            backend.template_probes[model] = (
+                asyncio.create_task(_probe(backend, model)),
+                time.monotonic() + timeout,
+            )
+        probe, until = backend.template_probes[model]
+        if (left := until - time.monotonic()) > 0:
+            await asyncio.wait([probe], timeout=left)
+    return body if backend.keeps_instructions.get(model) else system_messages.with_none_late(body)
+
+
+async def _probe(backend: Backend, model: str) -> None:
+    try:
         with suppress(UpstreamError, TimeoutError):
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(_LONGEST):
                 keeps = await _keeps_all(backend, backend.model or model)
             if keeps is not None:
                 backend.keeps_instructions[model] = keeps
-    return body if backend.keeps_instructions.get(model) else system_messages.with_none_late(body)
+    finally:
+        del backend.template_probes[model]
 
 
 async def _keeps_all(backend: Backend, model: str) -> bool | None:

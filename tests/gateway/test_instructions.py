@@ -1,9 +1,12 @@
 """Second and late instructions, under chat templates that keep, drop or refuse them."""
 
+import asyncio
 import json
 
 import pytest
 
+from llmgw.gateway import system_messages, template_probe
+from llmgw.gateway.backends import Backend
 from llmgw.gateway.system_messages import may_have_a_late_one
 from tests.gateway.harness import HELLO, route
 from tests.gateway.scripted import Whole, counts
@@ -61,6 +64,24 @@ def test_a_template_that_keeps_them_gets_them_unchanged_and_is_probed_once(gatew
     assert (sent(gateway, script, LATE[:2]), script.probed) == (LATE[:2], [])
     assert sent(gateway, script, LATE) == sent(gateway, script, LATE) == LATE
     assert len(script.probed) == 4
+
+
+async def test_requests_share_the_probe_of_a_slow_backend_and_do_not_wait_for_its_end(monkeypatch):
+    answer, probes = asyncio.Event(), []
+
+    async def keeps_all(*_):
+        probes.append(asyncio.current_task())
+        return await answer.wait()
+
+    monkeypatch.setattr(template_probe, "_keeps_all", keeps_all)
+    monkeypatch.setattr(system_messages, "with_none_late", lambda _: "folded")
+    backend = Backend("b", None, is_replica=True)
+    for _ in range(2):
+        fitting = (template_probe.fitted(backend, "m", "as sent", 0.01) for _ in range(20))
+        assert set(await asyncio.gather(*fitting)) == {"folded"}
+    answer.set()
+    await probes[0]
+    assert (await template_probe.fitted(backend, "m", "as sent", 0.01), len(probes)) == ("as sent", 1)
 
 
 def test_a_backend_that_was_busy_is_probed_again(gateway, script):

@@ -283,3 +283,21 @@ def test_a_grammar_or_a_schema_that_would_take_seconds_to_read_is_refused():
         raw = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in fields.items()}
         with pytest.raises(ApiError, match=words):
             parameters.adapt("llamacpp", b"/chat/completions", raw)
+
+
+@pytest.mark.parametrize("kind", ["x" * 10_000, ["null"] * 1000])
+def test_a_type_does_not_multiply_by_its_choices(kind):
+    schema = {"type": kind, "anyOf": [{}] * 1000}
+    assert len(json.dumps(adapted(response_format=format_of(schema)))) < 30_000
+
+
+def test_a_format_that_is_not_strict_takes_what_cannot_be_enforced():
+    asked = format_of({"type": "number", "maximum": 1})
+    assert "set `strict` to false" in refusal(response_format=asked)
+    asked["json_schema"]["strict"] = False
+    assert adapted(response_format=asked)["response_format"]["json_schema"]["schema"]["type"] == "number"
+
+
+def test_a_listed_value_that_breaks_a_bound_is_refused():
+    assert "maximum 10" in refusal(response_format=format_of({"enum": [1, 5, 50], "maximum": 10}))
+    assert adapted(response_format=format_of({"enum": [1, "a"], "maximum": 10, "minLength": 1}))
