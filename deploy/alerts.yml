@@ -99,6 +99,13 @@ groups:
         annotations:
           summary: "{{ $value }} nodes are out of service because they are unhealthy"
           description: "`llmgw ctl status` says why."
+      - alert: LlmgwGpuFault
+        # It is critical while a model has no replica on a healthy GPU.
+        expr: max by (job, severity) (llmgw_problems{kind="gpu_fault"}) > 0
+        for: 10m
+        annotations:
+          summary: "{{ $value }} nodes have a GPU with a fault"
+          description: "`llmgw ctl status` names each GPU, and what it needs."
       - alert: LlmgwNodeExporterDown
         expr: up{job="llmgw-nodes"} == 0
         for: 15m

@@ -17,6 +17,8 @@ FRESH_RELEASE = 3600.0
 
 async def watch_machine(context: AgentContext) -> None:
     """A watcher's error ends the agent, which would otherwise go on reporting what it last saw as healthy."""
+    loop = asyncio.get_running_loop()
+    context.inventory.gpus.on_change = lambda: loop.call_soon_threadsafe(context.changed.set)
     try:
         await asyncio.gather(*map(asyncio.wrap_future, context.inventory.start()))
     finally:

@@ -18,6 +18,7 @@ from llmgw.util.errors import Refused
 
 _ADMINS_ONLY = ("OnboardNode", "UpgradeNodes", "MaintainNode", "RollNodes")
 _WHY_NOT = {
+    "AcceptGpus": "it is a single step",
     "Reconcile": "it runs for as long as the cluster does",
     "Facility": "it only takes commands; `llmgw ctl facility release DOMAIN` ends a hold",
     "SlurmCluster": "it keeps Slurm set up; `llmgw ctl slurm disable` turns Slurm off",

@@ -37,9 +37,10 @@ def runs_on_cpu(engine: str) -> bool:
 def _classes(machine: Machine) -> dict[str, list[str | None]]:
     """The compute capability of each usable GPU, by class. The class with the most GPUs comes first."""
     found = defaultdict(list)
-    for gpu in machine.gpus:
-        if not gpu.unusable:
-            found[(gpu.gpu_class or "").lower()].append(gpu.compute_capability)
+    usable = [gpu for gpu in machine.gpus if not gpu.unusable]
+    # A node whose GPUs all wait for a repair keeps the builds for them.
+    for gpu in usable or [gpu for gpu in machine.gpus if gpu.fault]:
+        found[(gpu.gpu_class or "").lower()].append(gpu.compute_capability)
     return dict(sorted(found.items(), key=lambda item: (-len(item[1]), item[0])))
 
 

@@ -71,7 +71,8 @@ def _host_size(node: Node) -> int:
 
 
 def _kinds_on(node: Node) -> Iterator[NodeKind]:
-    alike = Counter((gpu.gpu_class, gpu.memory, gpu.unified, gpu.capability) for gpu in node.gpus)
+    gpus = (*node.gpus, *node.sick_gpus)
+    alike = Counter((gpu.gpu_class, gpu.memory, gpu.unified, gpu.capability) for gpu in gpus)
     for (name, memory, unified, capability), count in alike.items():
         gpu_class = (name or "").lower()
         size = (node.total_memory or node.memory or 0) // count >> 30 << 30 if unified else memory or 0

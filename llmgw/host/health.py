@@ -2,15 +2,21 @@
 
 import itertools
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pydantic import Field, ValidationError
 
+from llmgw.host import machine, symptoms
+from llmgw.host.kernel_log import Record
 from llmgw.host.nvidia import ACCEPT, Fault
 from llmgw.host.nvidia_xml import MAX_GPUS, Card, Reading
+from llmgw.host.symptoms import symptom
+from llmgw.host.xids import XidLog
 from llmgw.proto.base import Message
+from llmgw.proto.gpu_faults import NEEDS, GpuFault, Remedy
 from llmgw.proto.reports import Gpu, Version
 from llmgw.util.errors import Refused
 from llmgw.util.files import locked, private_dir, write_atomic
@@ -18,7 +24,14 @@ from llmgw.util.readable import counted
 
 log = logging.getLogger(__name__)
 
-_STABLE = ("name", "gpu_class", "compute_capability", "memory", "power_limit")
+_STABLE = ("name", "gpu_class", "compute_capability", "memory", "power_limit", "serial")
+_ACCEPT = f"`llmgw ctl accept-gpus NODE`, or on the node {ACCEPT}"
+_FIXES: dict[Remedy, str] = {
+    "reset": f"Reset it or reboot. If the fault is still shown, run {_ACCEPT}",
+    "reboot": f"Reboot. If it was removed on purpose, run {_ACCEPT}",
+    "replace": f"Replace the card, then run {_ACCEPT}",
+    "accept": f"Run {_ACCEPT}",
+}
 
 
 class KnownGpu(Message):
@@ -28,6 +41,8 @@ class KnownGpu(Message):
     bus: str = ""
     ecc: dict[str, int] = Field(default_factory=dict)
     """The uncorrectable errors that are not news."""
+    fault: GpuFault | None = None
+    """As last judged. It stands while nvidia-smi gives no answer."""
 
 
 class Baseline(Message):
@@ -38,6 +53,7 @@ class Baseline(Message):
     cuda: Version | None = None
     without_gpus: bool = False
     """The operator has accepted that the driver is absent, or finds nothing."""
+    log: XidLog = XidLog()
 
 
 @dataclass(frozen=True)
@@ -54,7 +70,8 @@ class Verdict:
 def judge(baseline: Baseline, reading: Reading | Fault) -> Verdict:
     if isinstance(reading, Fault):
         faults = [] if reading.may_be_meant and baseline.without_gpus else [reading]
-        return Verdict(baseline, [known.gpu for known in baseline.gpus], {}, faults)
+        kept = [_last_known(known, baseline.log) for known in baseline.gpus]
+        return _verdict(baseline.model_copy(update={"gpus": kept}), {}, faults)
     earlier = {known.gpu.uuid: known for known in baseline.gpus if known.gpu.uuid}
     present = {card.gpu.uuid for card in reading.cards}
     absent = [known for uuid, known in earlier.items() if uuid not in present]
@@ -64,18 +81,21 @@ def judge(baseline: Baseline, reading: Reading | Fault) -> Verdict:
     seen = [_updated(earlier.get(card.gpu.uuid or ""), card, index) for index, card in cards.items()]
     # GPUs that are absent give way first, where those of another machine were remembered.
     kept = sorted((seen + absent)[:MAX_GPUS], key=lambda known: known.gpu.index)
-    gpus, faults = [], []
-    for known in kept:
-        if fault := _fault_of(known, cards.get(known.gpu.index)):
-            faults.append(fault)
-        gpus.append(known.gpu.model_copy(update={"unusable": fault.detail}) if fault else known.gpu)
+    xids = baseline.log
+    for card in cards.values():
+        if (needs := symptoms.needs_recovery(card)) is not None:
+            xids = xids.as_the_driver_says(card.bus, needs_recovery=needs)
     after = Baseline(
-        gpus=kept,
+        gpus=[
+            known.model_copy(update={"fault": symptoms.diagnose(_symptoms(known, cards, xids))})
+            for known in kept
+        ],
+        log=xids,
         driver=reading.driver or baseline.driver,
         cuda=reading.cuda or baseline.cuda,
         without_gpus=baseline.without_gpus and not kept,
     )
-    return Verdict(after, gpus, cards, faults)
+    return _verdict(after, cards, [])
 
 
 def _numbered(cards: list[Card], fixed: Mapping[str, int]) -> dict[int, Card]:
@@ -100,19 +120,50 @@ def _updated(known: KnownGpu | None, card: Card, index: int) -> KnownGpu:
     return KnownGpu(gpu=gpu, bus=card.bus, ecc=ecc)
 
 
-def _fault_of(known: KnownGpu, card: Card | None) -> Fault | None:
-    which = f"GPU {known.gpu.index} ({known.gpu.name or 'unnamed'}, {known.gpu.uuid or known.bus})"
-    if card is None:
-        return Fault(
-            f"{which} has disappeared",
-            f"Read `dmesg | grep -i xid` and reboot. If it was removed or replaced on purpose, run {ACCEPT}",
-        )
+def _symptoms(known: KnownGpu, cards: Mapping[int, Card], xids: XidLog) -> list[GpuFault]:
+    logged = list(symptoms.logged(xids.at(known.bus)))
+    if (card := cards.get(known.gpu.index)) is None:
+        if successor := next((each for each in cards.values() if known.bus and each.bus == known.bus), None):
+            return [
+                symptom(
+                    "accept",
+                    "another card in its slot",
+                    f"nvidia-smi: {successor.gpu.uuid} is at {known.bus}",
+                )
+            ]
+        condemned = [known.fault] if known.fault and known.fault.remedy == "replace" else []
+        return [*condemned, *logged, symptom("reboot", "it has disappeared", "nvidia-smi no longer lists it")]
+    found = [*logged, *symptoms.shown(card, cards.values())]
     if new := max((count - known.ecc[span] for span, count in card.ecc.items()), default=0):
-        return Fault(
-            f"{which} has {counted(new, 'new uncorrectable ECC error')}",
-            f"Reset it or reboot, so that the bad memory is retired, or replace it. Then run {ACCEPT}",
-        )
-    return None
+        errors = counted(new, "new uncorrectable ECC error")
+        found.append(symptom("reset", errors, f"nvidia-smi: {errors}"))
+    return found
+
+
+def _last_known(known: KnownGpu, xids: XidLog) -> KnownGpu:
+    """While nvidia-smi fails, as it often does because of a sick GPU, the kernel's log is the only news."""
+    earlier = [known.fault] if known.fault else []
+    return known.model_copy(
+        update={"fault": symptoms.diagnose([*earlier, *symptoms.logged(xids.at(known.bus))])}
+    )
+
+
+def _verdict(baseline: Baseline, cards: dict[int, Card], faults: list[Fault]) -> Verdict:
+    gpus = []
+    for known in baseline.gpus:
+        gpu = known.gpu
+        if harmless := sorted({xid.code for xid in baseline.log.at(known.bus) if not xid.remedy}):
+            gpu = gpu.model_copy(update={"harmless_xids": harmless})
+        if fault := known.fault:
+            which = f"GPU {gpu.index} ({gpu.name or 'unnamed'}, {gpu.uuid or known.bus})"
+            detail = f"{which} {NEEDS[fault.remedy]}: {fault.cause}"
+            # Once a GPU is lost or the driver wants a reboot, CUDA often fails to start on the others too.
+            spares_others = fault.remedy in ("reset", "replace") and (not cards or gpu.index in cards)
+            spares_others &= all(xid.remedy != "reboot" for xid in baseline.log.at(known.bus))
+            faults.append(Fault(detail, _FIXES[fault.remedy], spares_others=spares_others))
+            gpu = gpu.model_copy(update={"fault": fault, "unusable": detail})
+        gpus.append(gpu)
+    return Verdict(baseline, gpus, cards, faults)
 
 
 class BaselineFile:
@@ -123,6 +174,7 @@ class BaselineFile:
         self._lock = data_dir / "gpus.lock"
         self._stored: bytes | None = None
         self._baseline = Baseline()
+        self._boot_id = machine.boot_id()
 
     def _load(self) -> Fault | None:
         try:
@@ -131,6 +183,8 @@ class BaselineFile:
             if stored != self._stored:
                 self._baseline = Baseline() if stored is None else Baseline.model_validate_json(stored)
                 self._stored = stored
+                if self._baseline.log.boot_id != self._boot_id:
+                    self._baseline = self._baseline.model_copy(update={"log": XidLog()})
         except (OSError, ValidationError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
             detail = f"cannot read {self._file}, the record of this machine's GPUs: {cause}"
@@ -146,25 +200,54 @@ class BaselineFile:
         return verdict
 
     def update(self, reading: Reading | Fault) -> Verdict:
-        try:
-            with locked(self._lock):
-                if self._load():
-                    return self.compare(reading)
-                verdict = judge(self._baseline, reading)
-                self._baseline = verdict.baseline
-                content = verdict.baseline.model_dump_json().encode()
-                if content != self._stored and verdict.baseline != Baseline():
+        self._change(lambda baseline: judge(baseline, reading).baseline)
+        return self.compare(reading)
+
+    def note(self, records: list[Record], *, backlog: bool) -> None:
+        """Takes in records of the kernel's log."""
+
+        def noted(baseline: Baseline) -> Baseline:
+            return baseline.model_copy(
+                update={"log": baseline.log.plus(records, self._boot_id, backlog=backlog)}
+            )
+
+        self._change(noted)
+
+    def forgive(self, reading: Reading | Fault, uuids: Collection[str]) -> None:
+        """After a reset or a reboot, these GPUs' Xids and ECC counts are history. What the driver asks for stays."""
+        if isinstance(reading, Fault):
+            return
+        cards = {card.gpu.uuid: card for card in reading.cards if card.gpu.uuid in uuids}
+
+        def forgiven(baseline: Baseline) -> Baseline:
+            xids, gpus = baseline.log, []
+            for known in baseline.gpus:
+                if card := cards.get(known.gpu.uuid):
+                    xids = xids.without_faults(card.bus)
+                gpus.append(known.model_copy(update={"ecc": card.ecc, "fault": None}) if card else known)
+            return baseline.model_copy(update={"gpus": gpus, "log": xids})
+
+        self._change(forgiven)
+
+    def _change(self, change: Callable[[Baseline], Baseline]) -> None:
+        """A record that cannot be read is not overwritten. On a full disk, the change is kept in memory."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self._lock))
+            except OSError as error:
+                log.warning("cannot lock %s: %s", self._lock, error.strerror)
+            unreadable = self._load()
+            self._baseline = change(self._baseline)
+            content = self._baseline.model_dump_json().encode()
+            if not unreadable and content != self._stored and self._baseline != Baseline():
+                try:
                     write_atomic(self._file, content)
                     self._stored = content
-                return verdict
-        except OSError as error:
-            log.warning("cannot save %s: %s", self._file, error.strerror)
-            verdict = self.compare(reading)
-            self._baseline = verdict.baseline
-            return verdict
+                except OSError as error:
+                    log.warning("cannot save %s: %s", self._file, error.strerror)
 
     def accept(self, reading: Reading | Fault, held: Mapping[str, int]) -> list[Gpu]:
-        """Makes the present GPUs and their error counts the baseline.
+        """Makes the present GPUs and their error counts the baseline, and forgets their Xids.
 
         All are numbered afresh, except those in `held`, which replicas have under their present index.
         """
@@ -172,10 +255,13 @@ class BaselineFile:
             raise Refused(f"there is nothing to accept while the GPUs cannot be seen: {reading}")
         private_dir(self._file.parent)
         with locked(self._lock):
-            baseline = Baseline(without_gpus=True)
+            self._load()
+            # The position stays, or the same Xids would be news again after a restart.
+            xids = self._baseline.log.model_copy(update={"xids": []})
+            baseline = Baseline(without_gpus=True, log=xids)
             if isinstance(reading, Reading):
                 cards = _numbered(reading.cards, dict(held))
                 gpus = [_updated(None, card, index) for index, card in cards.items()]
-                baseline = Baseline(gpus=gpus, driver=reading.driver, cuda=reading.cuda)
+                baseline = Baseline(gpus=gpus, driver=reading.driver, cuda=reading.cuda, log=xids)
             write_atomic(self._file, baseline.model_dump_json())
         return [known.gpu for known in baseline.gpus]

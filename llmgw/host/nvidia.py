@@ -26,6 +26,8 @@ class Fault:
     fix: str
     may_be_meant: bool = False
     """It is also what a machine looks like that is meant to run without GPUs."""
+    spares_others: bool = False
+    """It is one GPU's, and the machine's others can take new work."""
 
     def __str__(self) -> str:
         return f"{self.detail}. {self.fix}"
@@ -60,11 +62,21 @@ class Smi:
         self.probe = Probe()
         self._capabilities: dict[str | None, str | None] = {}
 
-    def read(self, timeout: float) -> Reading | Fault:
+    def _find(self) -> str | Path | None:
         # A unit's PATH lacks the place where WSL keeps it.
         path = f"{os.environ.get('PATH', os.defpath)}:/usr/lib/wsl/lib"
-        program = self._program or shutil.which("nvidia-smi", path=path)
-        if program is None:
+        return self._program or shutil.which("nvidia-smi", path=path)
+
+    def reset(self, uuid: str, timeout: float) -> str | None:
+        """Why the GPU was not reset, if it was not. The driver refuses while any process has it open."""
+        try:
+            answer = self.probe.run([self._find() or "nvidia-smi", "--gpu-reset", "-i", uuid], timeout)
+        except NoAnswer as error:
+            return f"nvidia-smi --gpu-reset {error}"
+        return f"nvidia-smi --gpu-reset {answer.complaint}" if answer.status else None
+
+    def read(self, timeout: float) -> Reading | Fault:
+        if (program := self._find()) is None:
             return self._without_driver()
         try:
             answer = self.probe.run([program, "-q", "-x"], timeout)

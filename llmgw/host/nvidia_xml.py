@@ -14,6 +14,16 @@ MAX_GPUS = 64
 VERSION = r"[0-9]{1,5}(?:\.[0-9]{1,5}){1,3}"
 # Any user can name a process so that the document is no longer XML. The clocks are most of its bulk.
 _UNWANTED = re.compile(r"<(process_name|supported_clocks)>.*?</\1>|[\x00-\x08\x0b\x0c\x0e-\x1f]", re.DOTALL)
+_AWAITS_RESET = (
+    "remapped_rows/remapped_row_pending",
+    "retired_pages/pending_retirement",
+    "retired_pages/pending_blacklist",
+    "ecc_errors/channel_repair_pending",
+    "ecc_errors/tpc_repair_pending",
+    "gpu_reset_status/reset_required",
+    "gpu_reset_status/drain_and_reset_recommended",
+)
+_WORN_OUT = ("remapped_rows/remapped_row_failure", "ecc_errors/aggregate/sram_threshold_exceeded")
 
 
 @dataclass(frozen=True)
@@ -30,6 +40,7 @@ class Device:
     unified_memory: bool = False
     power_limit: float | None = None
     unusable: str | None = None
+    serial: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,12 @@ class Card:
     fabric_state: str | None = None
     """How far it has got in joining an NVSwitch fabric. GPUs before the H100 do not say."""
     fabric_error: str | None = None
+    recovery_action: str | None = None
+    """What the driver asks for, such as `None`, `Reset` or `Reboot`. Older drivers do not say."""
+    awaits_reset: list[str] = field(default_factory=list)
+    """The fields that say that only a reset completes a repair."""
+    worn_out: list[str] = field(default_factory=list)
+    """The fields that say that it is past repair, and for which NVIDIA takes a card back."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +128,21 @@ def _uncorrectable(gpu: Element) -> dict[str, int]:
     return counts
 
 
+def _affirmed(gpu: Element, paths: tuple[str, ...]) -> list[str]:
+    return [path.rpartition("/")[2] for path in paths if _find(gpu, "(Yes)", path)]
+
+
+def _recovery_action(gpu: Element) -> str | None:
+    if action := _find(gpu, "(None|Reset|Reboot|Drain P2P|Drain and Reset)", "gpu_recovery_action"):
+        return action
+    # Such a GPU answers most questions with this error.
+    return (
+        "Reset"
+        if _find(gpu, r"\[?(GPU requires reset)\]?", "performance_state", "temperature/gpu_temp")
+        else None
+    )
+
+
 def _card(index: int, element: Element, taken: set[str | None]) -> Card:
     name = _find(element, r"(?!\[|N/A|Unknown Error|GPU is lost|GPU requires)(.{1,256})", "product_name")
     uuid = _find(element, r"(GPU-[A-Za-z0-9-]{1,76})", "uuid")
@@ -136,6 +168,7 @@ def _card(index: int, element: Element, taken: set[str | None]) -> Card:
             unified_memory=shares and memory is None,
             power_limit=_watts(element, "current_power_limit", "enforced_power_limit", "power_limit") or None,
             unusable=unusable,
+            serial=_find(element, "([0-9A-Za-z-]{4,40})", "serial"),
         ),
         bus=element.get("id", "")[:40],
         power_draw=_watts(element, "average_power_draw", "power_draw", "instant_power_draw"),
@@ -147,4 +180,7 @@ def _card(index: int, element: Element, taken: set[str | None]) -> Card:
         ecc=_uncorrectable(element),
         fabric_state=_find(element, "(Not Started|In Progress|Completed)", "fabric/state"),
         fabric_error=_find(element, r"(?!Success|NVML_SUCCESS|N/A|Not Supported)(.{1,100})", "fabric/status"),
+        recovery_action=_recovery_action(element),
+        awaits_reset=_affirmed(element, _AWAITS_RESET),
+        worn_out=_affirmed(element, _WORN_OUT),
     )

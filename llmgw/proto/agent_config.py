@@ -96,6 +96,9 @@ class AgentConfig(MachineSettings):
     cleans it. Default: `cache` in `data_dir`."""
     base_power: Power | None = None
     """What the machine draws with its GPUs idle."""
+    kernel_log: FilePath | None = None
+    """Where the GPUs' Xids are read. A file or a pipe must have the same format as the default. Default:
+    `/dev/kmsg`."""
     open_engine_ports: bool = False
     """Leaves the engines' TCP ports open to everyone. They have no authentication, so use this only behind a
     firewall of your own."""

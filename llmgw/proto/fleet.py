@@ -72,6 +72,8 @@ class Node:
     """It counts at its GPUs' full limits."""
     total_memory: int | None = field(default=None, compare=False)
     """All of the host's memory, whoever uses it. Profiles are sized by it, and the planner does not read it."""
+    sick_gpus: tuple[Gpu, ...] = field(default=(), compare=False)
+    """Those with a fault. Profiles count on their repair, and the planner does not read them."""
 
     def runs_on(self, engine: str, gpu_class: str) -> bool:
         return engine not in self.engine_classes or gpu_class in self.engine_classes[engine]
@@ -145,7 +147,8 @@ class Replica:
     answers: bool = True
     """False once a node of its is silent and its runner has been asked and does not answer either."""
     restarting: bool = False
-    """It has served, and its engine is being started again. It keeps its place, but stands in for no other."""
+    """It has served, and its engine is being started again or its GPU has a fault. It keeps its place, but stands
+    in for no other."""
     must_leave: MustLeave | None = None
 
 

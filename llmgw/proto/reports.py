@@ -5,13 +5,23 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from llmgw.proto.base import Message
+from llmgw.proto.gpu_faults import MOST_XIDS, GpuFault
 from llmgw.proto.names import EngineName, FabricName, Host, ReplicaId, engine_named
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.slurm_queue import Count, Queue
 
 REPORT_EVERY = 2.0
-FEATURES = ("adapters", "confirm_empty", "data-parallel size", "env", "maintenance", "projector", "uninstall")
+FEATURES = (
+    "adapters",
+    "confirm_empty",
+    "data-parallel size",
+    "env",
+    "gpu faults",
+    "maintenance",
+    "projector",
+    "uninstall",
+)
 """What an agent of an earlier release would refuse, or pass over in silence."""
 
 Word = Annotated[str, StringConstraints(max_length=256)]
@@ -48,6 +58,13 @@ class Gpu(Message):
     power_limit: Watts | None = None
     unusable: Sentence | None = None
     """Why llmgw leaves it alone."""
+    serial: Word | None = None
+    fault: GpuFault | None = None
+    """With one, it is also `unusable`."""
+    harmless_xids: list[Annotated[int, Field(ge=0, lt=10**4)]] = Field(
+        default_factory=list, max_length=MOST_XIDS
+    )
+    """The codes that it has logged since the boot, and that ask for nothing."""
 
 
 class TrialReport(Message):

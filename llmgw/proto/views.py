@@ -9,6 +9,7 @@ from llmgw.proto.base import Message, Settings
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.estimate import Estimate
 from llmgw.proto.files import Transfer
+from llmgw.proto.gpu_faults import GpuFault
 from llmgw.proto.insight import Move
 from llmgw.proto.models import Count, ModelList
 from llmgw.proto.names import Name, NodeId, ServerAddress
@@ -58,6 +59,8 @@ class GpuView(Message):
     gpu_class: str | None
     memory: int | None
     unusable: str | None = None
+    serial: str | None = None
+    fault: GpuFault | None = None
 
 
 class NodeView(Message):
@@ -291,6 +294,7 @@ ProblemKind = Literal[
     "node_silent",
     "node_unhealthy",
     "node_kept_out",
+    "gpu_fault",
     "engine_failed",
     "slurm_failed",
     "slurm_unconfined",

@@ -31,6 +31,7 @@ KINDS = {
     "InstallEngine": Kind("Install {name} on {nodes}", revision=1),
     "OnboardNode": Kind("Make the machine at {name} a node", revision=1),
     "RemoveNode": Kind("Uninstall and remove {nodes}"),
+    "AcceptGpus": Kind("Accept the GPUs of {nodes}"),
     "Facility": Kind("Take holds and releases", revision=1),
     "HoldDomain": Kind("Hold {domain}", revision=1),
     "BookedHold": Kind("Hold {domain} at its booked time"),
@@ -73,7 +74,7 @@ def subject_of(ref: Ref) -> Subject:
     match ref.kind:
         case "DrainNode" if rest.startswith(HOLD):
             return Subject(nodes=(node,), domain=rest.removeprefix(HOLD))
-        case "DrainNode" | "InstallEngine" | "MaintainNode" | "RemoveNode" | "SlurmHandover":
+        case "AcceptGpus" | "DrainNode" | "InstallEngine" | "MaintainNode" | "RemoveNode" | "SlurmHandover":
             return Subject(nodes=(node,), name=rest)
         case "HoldDomain" | "BookedHold":
             return Subject(domain=ref.subject)

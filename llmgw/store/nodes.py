@@ -61,9 +61,9 @@ def every(db: Connection) -> list[Node]:
     return list(found.values())
 
 
-def addresses(db: Connection) -> dict[str, str]:
+def machines(db: Connection) -> dict[str, Machine]:
     rows = db.execute(_EVERY.with_only_columns(nodes.c.id, _EVERY.selected_columns.machine)).all()
-    return {id: _machines.of(id, machine).address for id, machine in rows}
+    return {id: _machines.of(id, machine) for id, machine in rows}
 
 
 def get(db: Connection, id: str) -> Node | None:

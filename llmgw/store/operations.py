@@ -164,7 +164,7 @@ def _note_end(db: Connection, operation: Operation, outcome: Outcome) -> None:
         failures.add(db, kind)
     if kind == "OnboardNode":
         node = db.scalar(select(machines.c.node).filter_by(address=subject))
-    elif kind in ("InstallEngine", "DrainNode", "MaintainNode", "RemoveNode", "SlurmHandover"):
+    elif kind in ("AcceptGpus", "InstallEngine", "DrainNode", "MaintainNode", "RemoveNode", "SlurmHandover"):
         node = subject.partition("/")[0]
     what = f"{operation.id} {end}: {outcome.step}"
     events.record(db, SYSTEM, what, node=node, model=subject if kind == "StageWeights" else None)

@@ -10,6 +10,7 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from llmgw.activities.control.engines import Engines
+from llmgw.activities.control.gpu_faults import GpuFaults
 from llmgw.activities.control.joining import Joining
 from llmgw.activities.control.maintenance import Maintenance
 from llmgw.activities.control.onboard import Onboard
@@ -26,6 +27,7 @@ from llmgw.activities.support import activities_of
 from llmgw.clients.temporal import keep_working
 from llmgw.control.cluster import Cluster
 from llmgw.proto.calls import CONTROL_QUEUE, server_queue
+from llmgw.workflows.accept_gpus import AcceptGpus
 from llmgw.workflows.booked_hold import BookedHold
 from llmgw.workflows.drain_node import DrainNode
 from llmgw.workflows.facility import Facility
@@ -51,6 +53,7 @@ WORKFLOWS = [
     InstallEngine,
     OnboardNode,
     RemoveNode,
+    AcceptGpus,
     Facility,
     HoldDomain,
     BookedHold,
@@ -84,6 +87,7 @@ def control_activities(cluster: Cluster) -> list[Callable[..., Any]]:
         Onboard(cluster),
         Joining(cluster),
         Removals(cluster),
+        GpuFaults(cluster),
         Maintenance(cluster),
         Staging(cluster),
         Replacing(cluster),

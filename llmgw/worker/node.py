@@ -10,6 +10,7 @@ from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
 
 from llmgw.activities.node.dispatch import dispatcher
 from llmgw.activities.node.engines import Engines
+from llmgw.activities.node.gpus import Gpus
 from llmgw.activities.node.removal import Removal
 from llmgw.activities.node.shards import Shards
 from llmgw.activities.node.slurm import Slurm
@@ -70,6 +71,7 @@ async def _serve(config: AgentConfig) -> None:
         Upgrades(context),
         Removal(context),
         Turns(context),
+        Gpus(context),
         slurm,
     )
 

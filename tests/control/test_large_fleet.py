@@ -52,7 +52,8 @@ def test_only_rows_that_changed_are_parsed_again(db, state):
     add_node(db, moved.id, address="127.0.0.9")
     assert replicas.get(db, changed.id).shards[0].status.port == 9
     assert replicas.get(db, same.id) is same
-    assert nodes.addresses(db) == {moved.id: "127.0.0.9", stayed.id: "127.0.0.1"}
+    addresses = {id: machine.address for id, machine in nodes.machines(db).items()}
+    assert addresses == {moved.id: "127.0.0.9", stayed.id: "127.0.0.1"}
     assert nodes.get(db, stayed.id).machine is stayed.machine
 
 

@@ -27,6 +27,7 @@ def test_every_generation_of_driver_gives_the_same_inventory(tmp_path, driver):
         "compute_capability": "7.5",
         "memory": 15360 * MIB,
         "power_limit": 70,
+        "serial": cards[0].serial,
     }
     assert (card.power_draw, card.used_memory, card.processes) == (71.5, 300 * MIB, [(7, 300 * MIB)])
     assert card.ecc == {"volatile": 1, "aggregate": 4}

@@ -41,7 +41,9 @@ def fill(db, state):
     for name, rack in (("gpu-held", "r2"), ("gpu-lost", "r3"), ("gpu-lent", "r3")):
         machine(db, name, rack)
     sick = [gpus(1)[0], Gpu(index=1, unusable="fell off the bus")]
-    machine(db, "gpu-sick", "r3", gpus=sick, features=["maintenance", "uninstall"], own_unit=True)
+    machine(
+        db, "gpu-sick", "r3", gpus=sick, features=["gpu faults", "maintenance", "uninstall"], own_unit=True
+    )
     facility.hold(db, state.config, "ann", HoldRequest(domain="rack:r2"))
     nodes.set_presence(db, "gpu-lost", "lost")
     claims.follow_health(db, "gpu-sick", Health(problems=["Xid 79"]))

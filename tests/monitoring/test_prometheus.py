@@ -204,6 +204,7 @@ TROUBLES = {
     "LlmgwGatewayOutOfDate": problem("gateway_out_of_date"),
     "LlmgwNodesSilent": problem("node_silent"),
     "LlmgwNodesUnhealthy": problem("node_unhealthy"),
+    "LlmgwGpuFault": problem("gpu_fault"),
     "LlmgwNodeExporterDown": {'up{job="llmgw-nodes",node="gpu01"}': held(0)},
     "LlmgwDomainOverCap": {'llmgw_domain_power_watts{domain="rack:r1"}': held(10001)},
     "LlmgwHoldStillDraining": problem("hold_draining", "warning"),

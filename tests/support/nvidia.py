@@ -1,4 +1,4 @@
-"""A stand-in for nvidia-smi. It is one POSIX sh script, because test hosts have no Python.
+"""Stand-ins for nvidia-smi and the kernel's log. The first is one POSIX sh script, because test hosts have no Python.
 
     smi = NvidiaSmi(tmp_path / "nvidia-smi", gpus(2))
     smi.fail()
@@ -15,6 +15,11 @@ from llmgw.util.files import write_atomic
 
 DRIVER = "580.95.05"
 NO_DRIVER = "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver."
+
+_RESET = (
+    'echo "$3" >>"$0.resets"; cp -p "$0.reset" "$0.new" 2>/dev/null && exec mv "$0.new" "$0"; '
+    'echo "The following GPUs could not be reset: In use by another client"; exit 255'
+)
 
 
 @dataclass
@@ -38,6 +43,10 @@ class FakeGpu:
     ecc_aggregate: int | None = 0
     fabric_state: str | None = None
     fabric_status: str | None = None
+    serial: str | None = "1650000000000"
+    recovery_action: str = "None"
+    remap_pending: bool = False
+    remap_failure: bool = False
 
 
 def gpus(count, *, machine=0, **fields):
@@ -45,6 +54,7 @@ def gpus(count, *, machine=0, **fields):
     made = [
         {
             "uuid": f"GPU-{machine:08x}-0000-4000-8000-{n:012x}",
+            "serial": f"165{machine:06}{n:04}",
             "minor": count - 1 - n,
             "bus": f"00000000:{16 + n:02X}:00.0",
         }
@@ -95,6 +105,13 @@ def _gpu(gpu, major):
     body = _tags(product_name=gpu.name)
     if major >= 525:
         body += _tags(fabric=_tags(state=gpu.fabric_state, status=gpu.fabric_status))
+    if major >= 570:
+        body += _tags(gpu_recovery_action=gpu.recovery_action)
+    pending, failure = ("Yes" if each else "No" for each in (gpu.remap_pending, gpu.remap_failure))
+    if major >= 450:
+        body += _tags(remapped_rows=_tags(remapped_row_pending=pending, remapped_row_failure=failure))
+    else:
+        body += _tags(retired_pages=_tags(pending_retirement=pending))
     if major >= 535:
         body += _tags(addressing_mode=gpu.addressing)
     if major >= 450:
@@ -104,6 +121,7 @@ def _gpu(gpu, major):
             mig_devices=slices if gpu.mig else "None",
         )
     body += _tags(
+        serial=gpu.serial,
         uuid=gpu.uuid,
         minor_number=gpu.minor,
         fb_memory_usage=_tags(total=_mib(gpu.memory), used=gpu.memory and _mib(used)),
@@ -130,6 +148,7 @@ def _say(text):
 
 
 def script(cards, driver=DRIVER):
+    """A reset is noted in `.resets` beside it. It works only if there is a script `.reset` to turn into."""
     if not cards:
         return failing("No devices were found", 6)
     refusal = _say("Field is not a valid field to query.") + "; exit 2"
@@ -139,6 +158,7 @@ def script(cards, driver=DRIVER):
         f"'-q -x') {_say(report(cards, driver))} ;;\n"
         "'--query-gpu=uuid,compute_cap --format=csv,noheader') "
         f"{capabilities if int(driver.partition('.')[0]) >= 510 else refusal} ;;\n"
+        f'"--gpu-reset -i "*) {_RESET} ;;\n'
         f"*) {refusal} ;;\nesac\n"
     )
 
@@ -173,7 +193,36 @@ class NvidiaSmi:
     def hang(self):
         self._become(hanging())
 
+    def after_a_reset(self, cards):
+        write_atomic(Path(f"{self.path}.reset"), script(cards, self.driver), 0o755)
+
+    @property
+    def resets(self):
+        file = Path(f"{self.path}.resets")
+        return file.read_text().split() if file.exists() else []
+
     @property
     def hung_pids(self):
         file = Path(f"{self.path}.pids")
         return [int(pid) for pid in file.read_text().split()] if file.exists() else []
+
+
+def xid(gpu, code, words="pid=4242, name=python3, Ch 00000008"):
+    return f"NVRM: Xid (PCI:{gpu.bus[4:-2].lower()}): {code}, {words}"
+
+
+def kernel_record(number, text, facility=0):
+    return f"{facility * 8 + 4},{number},{number * 1000},-;{text}\n"
+
+
+class KernelLog:
+    """A file in the format of /dev/kmsg, for an agent's `kernel_log`."""
+
+    def __init__(self, path):
+        self.path, self._number = Path(path), 0
+        self.path.touch()
+
+    def write(self, text, facility=0):
+        self._number += 1
+        with self.path.open("a") as file:
+            file.write(kernel_record(self._number, text, facility))

@@ -11,6 +11,7 @@ from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.upgrades import requests
 from llmgw.proto.calls import Seen
+from llmgw.proto.gpu_calls import accept_ref
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.onboarding import AddRequest
 from llmgw.proto.reports import FEATURES
@@ -25,6 +26,7 @@ from llmgw.worker.control import control_activities
 from tests.support.stored import add_model, add_node, at_once, reconcile
 
 READERS = {
+    "read_acceptance": "AcceptGpus",
     "read_booking": "BookedHold",
     "read_demand": "SlurmAuto",
     "read_drain": "DrainNode",
@@ -50,6 +52,7 @@ def begin_one_of_each(db, state):
     add_model(db)
     reconcile(db, state)
     operations.request(db, stage_ref("m"))
+    operations.request(db, accept_ref("n1"))
     drains.drain(db, state.config, "ann", "n1", DrainRequest())
     facility.hold(db, state.config, "ann", HoldRequest(domain="rack:r1", drain=True))
     slurm.enable(db, "ann", EnableRequest(controller="n1", nodes=["n1"]))

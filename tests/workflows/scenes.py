@@ -1,5 +1,6 @@
 """What is played to record each workflow's history. A scene gives the runs to keep, by their fixtures' names."""
 
+from llmgw.control.health import accepting
 from llmgw.control.maintenance import bookings, drains, facility, restarts
 from llmgw.control.models import changes
 from llmgw.control.nodes import onboarding, removal
@@ -144,5 +145,30 @@ async def maintain(world):
     return {"MaintainNode": "maintain/m1/roll", "RollNodes": "roll"}
 
 
-SCENES = [install, onboard, remove, serve_and_drain, two_ranks, hold, book, lend, upgrade, maintain]
+async def accept(world):
+    await world.write(accepting.accept, "ann", "bare")
+    assert (await world.ended("accept-gpus/bare")).state == "done"
+    return {"AcceptGpus": "accept-gpus/bare"}
+
+
+async def accept(world):
+    await world.write(accepting.accept, "ann", "bare")
+    assert (await world.ended("accept-gpus/bare")).state == "done"
+    return {"AcceptGpus": "accept-gpus/bare"}
+
+
+SCENES = [
+    install,
+    accept,
+    accept,
+    onboard,
+    remove,
+    serve_and_drain,
+    two_ranks,
+    hold,
+    book,
+    lend,
+    upgrade,
+    maintain,
+]
 """In one world, in this order."""

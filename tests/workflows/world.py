@@ -22,6 +22,7 @@ from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.calls import CONTROL_QUEUE, RankOffer, ShardSpec, Staged, node_queue
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.files import Blob, CondaLock
+from llmgw.proto.gpu_calls import GpusFound
 from llmgw.proto.installs import EnginePackages, Unpacked
 from llmgw.proto.maintenance import FACILITY, Leftovers
 from llmgw.proto.onboarding import Dialled, Examined, Session
@@ -128,6 +129,9 @@ class Node:
 
     async def uninstall(self, _):
         return Uninstalled(notes=[])
+
+    async def accept_gpus(self, _):
+        return GpusFound(gpus=len(self.machine.gpus), faults=[])
 
     async def offer_rank(self, shard):
         return RankOffer(on_fabric=None, otherwise="127.0.0.1", port=None if shard["rank"] else 29500)

@@ -6,7 +6,7 @@ import time
 from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.failed_logs import FailedLogs
-from llmgw.agent.gpu_release import in_use, still_held
+from llmgw.agent.gpu_release import in_use, out_of_use, still_held
 from llmgw.agent.ledger import Entry
 from llmgw.agent.runner_spec import adapters_of, runner_spec
 from llmgw.clients.logs import send_log
@@ -115,11 +115,14 @@ class Shards:
     def _confirm_free(self, replica: str, tell: OnTransfer) -> None:
         deadline = time.monotonic() + RELEASE_PATIENCE
         while (entry := (book := self._context.runners.ledger.read()).replicas.get(replica)) and entry.gpus:
+            written_off = out_of_use(self._context.gpus)
+            if written_off.issuperset(entry.gpus):
+                return
             tell(Transfer(what="waiting for the GPUs' memory to be free"))
             # Not the inventory's last poll, which may be from before the engine took its memory.
             with self._smi_turn:
                 reading = self._smi.read(SMI_PATIENCE)
-            if (held := still_held(replica, book, reading)) is None:
+            if (held := still_held(replica, book, reading, written_off)) is None:
                 return
             if time.monotonic() > deadline:
                 raise Refused(held)
@@ -140,4 +143,4 @@ class Shards:
             reading = self._smi.read(SMI_PATIENCE)
         if isinstance(reading, Fault):
             raise Refused(str(reading))
-        return in_use(reading)
+        return in_use(reading, out_of_use(context.gpus))

@@ -7,6 +7,7 @@ from llmgw.control.attention.problem import ActionName, Problem
 from llmgw.proto.accounts import Role
 
 _LABELS: dict[ActionName, str] = {
+    "accept-gpus": "Accept",
     "apply": "Edit",
     "confirm-restore": "Confirm",
     "drain": "Drain",
@@ -40,6 +41,8 @@ def page(problem: Problem) -> str:
     match problem.about:
         case "node" if problem.kind == "engine_failed" or len(problem.names) == 1:
             return url(f"/nodes/{first}")
+        case "node" if problem.kind == "gpu_fault":
+            return url("/events")
         case "node":
             return url(who="unhealthy")
         case "model":

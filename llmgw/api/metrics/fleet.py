@@ -13,6 +13,7 @@ from llmgw.control.models.model_status import replica_state
 from llmgw.control.planning import fleet
 from llmgw.proto import slurm, turns
 from llmgw.proto.fleet import Fleet
+from llmgw.proto.gpu_faults import NEEDS
 from llmgw.proto.maintenance import HOLD, OPERATOR, DomainView
 from llmgw.proto.views import NodeState, NodeView, ReplicaState
 from llmgw.store import models
@@ -35,6 +36,8 @@ def measure(db: Connection, config: ServerConfig, seen: Snapshot) -> Iterator[Me
     )
     gpus = list(_gpus(seen.nodes, fleet.snapshot(db, config, seen.nodes)))
     yield gauge("gpus", "GPUs.", "class state", tally(gpus, sorted({each[0] for each in gpus}), GPU_STATES))
+    faults = ((gpu.fault.remedy,) for node in seen.nodes for gpu in node.gpus if gpu.fault)
+    yield gauge("gpu_faults", "GPUs with a fault, by what ends it.", "remedy", tally(faults, tuple(NEEDS)))
     yield from _replicas(db, seen)
     yield _endpoints(seen)
     yield from _domains(seen.domains)

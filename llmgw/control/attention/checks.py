@@ -5,7 +5,7 @@ from shlex import quote
 
 from sqlalchemy import Connection
 
-from llmgw.control.attention import control_plane, machines, maintenance, serving, snapshot
+from llmgw.control.attention import control_plane, gpus, machines, maintenance, serving, snapshot
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.cluster import Cluster
@@ -50,6 +50,7 @@ _CHECKS: tuple[Callable[[Snapshot], Iterator[Problem]], ...] = (
     serving.weights,
     machines.nodes,
     machines.kept_out,
+    gpus.faults,
     maintenance.blocked_drains,
     maintenance.holds,
     maintenance.locations,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shlex import quote
 from typing import NamedTuple
 
+from llmgw.control.attention.gpus import sick_replicas
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.maintenance import drains
@@ -85,9 +86,13 @@ def last_replicas(seen: Snapshot) -> Iterator[Problem]:
 
 
 def blocked_drains(seen: Snapshot) -> Iterator[Problem]:
-    by_model = defaultdict(list)
+    by_model, sick = defaultdict(list), sick_replicas(seen)
     for replica in seen.blocked:
-        by_model[replica.model].append(replica)
+        drained = any(
+            claim.effect == "drain" for node in replica.nodes for claim in seen.claims.get(node, ())
+        )
+        if drained or replica.id not in sick:
+            by_model[replica.model].append(replica)
     for model, blocked in by_model.items():
         nodes = few(sorted({node for replica in blocked for node in replica.nodes}), 3)
         mark = blocked[0].mark

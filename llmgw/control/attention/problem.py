@@ -8,7 +8,16 @@ from llmgw.proto.views import ProblemKind, ProblemView, Severity, SubjectType
 from llmgw.util.readable import few
 
 ActionName = Literal[
-    "apply", "confirm-restore", "drain", "engine-build", "hold", "reclaim", "release", "scale", "uncordon"
+    "accept-gpus",
+    "apply",
+    "confirm-restore",
+    "drain",
+    "engine-build",
+    "hold",
+    "reclaim",
+    "release",
+    "scale",
+    "uncordon",
 ]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
+from llmgw.control.health.faults import BadGpus
 from llmgw.control.models.model_status import model_state, sleeps
 from llmgw.engines.registry import DIALECTS, ENGINES
 from llmgw.engines.slots import engine_slots
@@ -73,8 +74,15 @@ def _replicas(
     return backends
 
 
+def _off_sick_gpus(serving: list[replicas.Replica], bad: BadGpus) -> list[replicas.Replica]:
+    """A replica on a GPU with a fault gets requests only while no other can take them."""
+    healthy = [replica for replica in serving if not bad.harm(replica)]
+    return healthy if any(replica.loaded and replica.answers for replica in healthy) else serving
+
+
 def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
-    addresses = nodes.addresses(db)
+    machines = nodes.machines(db)
+    addresses, bad = {id: machine.address for id, machine in machines.items()}, BadGpus(machines)
     by_model = replicas.by_model(db)
     _backends.keep_only({replica.id for own in by_model.values() for replica in own})
     routes, versions = [], models.all_versions(db)
@@ -83,7 +91,7 @@ def table(db: Connection, *, with_keys: bool = True) -> RouteTable:
             continue
         spec, own = model.spec, by_model[model.name]
         # A replica that is restarting stays in the table: it may be back while no server is up to say so.
-        routed = [replica for replica in own if replica.phase == "serving"]
+        routed = _off_sick_gpus([replica for replica in own if replica.phase == "serving"], bad)
         state = model_state(model, own).state
         backends = [] if spec.endpoints else _replicas(model, routed, versions, addresses)
         weights = versions[model.name, model.version].weights

@@ -1,17 +1,18 @@
 """Reads the store into the planner's terms."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
 from llmgw.control import installs
+from llmgw.control.health.faults import BadGpu, BadGpus
 from llmgw.engines.node_kinds import Hardware, hardware_of
 from llmgw.engines.profiles import profiles_of
 from llmgw.proto import fleet, slurm
-from llmgw.proto.reports import Machine
+from llmgw.proto.reports import Gpu, Machine
 from llmgw.proto.views import EngineView, NodeView
 from llmgw.store import claims, holds, labels, models, nodes, replicas, scratch
 from llmgw.store.decisions import Change
@@ -20,7 +21,7 @@ from llmgw.store.parsed import ParseCache
 T = TypeVar("T")
 
 
-def _usable(machine: Machine, foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ...]:
+def _planned(gpus: Iterable[Gpu], foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ...]:
     return tuple(
         fleet.Gpu(
             gpu.index,
@@ -31,12 +32,20 @@ def _usable(machine: Machine, foreign: Mapping[int, int]) -> tuple[fleet.Gpu, ..
             gpu.unified_memory,
             gpu.compute_capability,
         )
-        for gpu in machine.gpus
-        if not gpu.unusable
+        for gpu in gpus
     )
 
 
-_gpus = ParseCache(_usable)
+def _usable_and_sick(
+    machine: Machine, foreign: Mapping[int, int]
+) -> tuple[tuple[fleet.Gpu, ...], tuple[fleet.Gpu, ...]]:
+    usable = (gpu for gpu in machine.gpus if not gpu.unusable)
+    # A card that has been replaced counts as its successor.
+    sick = (gpu for gpu in machine.gpus if gpu.fault and gpu.fault.remedy != "accept")
+    return _planned(usable, foreign), _planned(sick, foreign)
+
+
+_gpus = ParseCache(_usable_and_sick)
 
 
 def _node(
@@ -44,10 +53,12 @@ def _node(
 ) -> fleet.Node:
     machine, foreign = node.machine, {gpu.index: gpu.foreign_memory or 0 for gpu in node.load.gpus}
     draws = [gpu.power_draw for gpu in node.load.gpus if gpu.power_draw is not None]
+    usable, sick = _gpus.of(node.id, machine, foreign)
     return fleet.Node(
         id=node.id,
         labels=labels.merged(machine.labels, overrides),
-        gpus=_gpus.of(node.id, machine, foreign),
+        gpus=usable,
+        sick_gpus=sick,
         memory=max(0, machine.memory - node.load.foreign_memory),
         total_memory=machine.memory,
         engines=frozenset(
@@ -106,7 +117,13 @@ def _models(db: Connection, stored: list[replicas.Replica], hardware: Hardware) 
     return found
 
 
-def _replica(replica: replicas.Replica) -> fleet.Replica:
+def _must_leave(replica: replicas.Replica, bad: BadGpu | None) -> fleet.MustLeave | None:
+    if bad:
+        return bad.order
+    return fleet.MustLeave(replica.mark.reason, replica.mark.keeps) if replica.mark else None
+
+
+def _replica(replica: replicas.Replica, bad: BadGpu | None) -> fleet.Replica:
     return fleet.Replica(
         id=replica.id,
         model=replica.model,
@@ -116,8 +133,8 @@ def _replica(replica: replicas.Replica) -> fleet.Replica:
         phase=replica.phase,
         created_at=replica.created_at,
         answers=replica.answers,
-        restarting=replica.phase == "serving" and not replica.loaded,
-        must_leave=fleet.MustLeave(replica.mark.reason, replica.mark.keeps) if replica.mark else None,
+        restarting=replica.phase == "serving" and (not replica.loaded or bool(bad and bad.fault)),
+        must_leave=_must_leave(replica, bad),
     )
 
 
@@ -132,10 +149,13 @@ def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = (
     _gpus.keep_only(engines)
     _replicas.keep_only({replica.id for replica in stored})
     machines = tuple(_node(node, overrides[node.id], engines[node.id], held[node.id]) for node in every)
+    bad = BadGpus({node.id: node.machine for node in every})
     return fleet.Fleet(
         nodes=machines,
         models=tuple(_models(db, stored, hardware_of(machines))),
-        replicas=tuple(_replicas.of(replica.id, replica) for replica in stored if replica.reserved),
+        replicas=tuple(
+            _replicas.of(replica.id, replica, bad.under(replica)) for replica in stored if replica.reserved
+        ),
         facility=config.facility,
         holds=frozenset(hold.domain for hold in holds.every(db)),
     )
@@ -149,7 +169,10 @@ def node_now(db: Connection, id: str) -> fleet.Node | None:
 
 def replica_now(db: Connection, id: str) -> fleet.Replica | None:
     replica = replicas.get(db, id)
-    return _replica(replica) if replica and replica.reserved else None
+    if replica is None or not replica.reserved:
+        return None
+    hosts = filter(None, (nodes.get(db, node) for node in replica.nodes))
+    return _replica(replica, BadGpus({node.id: node.machine for node in hosts}).under(replica))
 
 
 def rehearse(db: Connection, config: ServerConfig, change: Change[T]) -> tuple[T, fleet.Fleet]:

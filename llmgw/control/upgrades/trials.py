@@ -136,7 +136,8 @@ def note_error(db: Connection, failed: TrialError) -> None:
 
 
 def _usable_gpus(node: Node) -> int:
-    return sum(not gpu.unusable for gpu in node.machine.gpus)
+    """A fault of the hardware is not the new release's doing, even if only that release can see it."""
+    return sum(bool(gpu.fault) or not gpu.unusable for gpu in node.machine.gpus)
 
 
 def _ready(db: Connection, node: str) -> dict[str, bool]:

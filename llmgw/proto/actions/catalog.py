@@ -5,6 +5,7 @@ from typing import Any
 from llmgw.proto.actions import (
     access,
     cluster,
+    health,
     maintenance,
     models,
     nodes,
@@ -18,7 +19,19 @@ from llmgw.proto.actions.action import Action
 
 ACTIONS: list[Action[Any, Any]] = [
     declared
-    for module in (maintenance, nodes, rolls, models, replacing, slurm, slurm_auto, access, cluster, notify)
+    for module in (
+        maintenance,
+        health,
+        nodes,
+        rolls,
+        models,
+        replacing,
+        slurm,
+        slurm_auto,
+        access,
+        cluster,
+        notify,
+    )
     for declared in vars(module).values()
     if isinstance(declared, Action)
 ]

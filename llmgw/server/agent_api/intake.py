@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 
 from llmgw.control import installs
 from llmgw.control.cluster import Cluster
+from llmgw.control.health import faults
 from llmgw.control.maintenance import claims as claim_commands
 from llmgw.control.maintenance import facility
 from llmgw.control.restore import waiting
@@ -121,6 +122,7 @@ class Intake:
         if earlier is None or earlier.key != node.key:
             certificates.revoke(db, identity, older_than=node.key)
         if earlier is None or (earlier.machine, earlier.engines) != (node.machine, node.engines):
+            faults.record_changes(db, id, earlier.machine if earlier else None, node.machine)
             self._machine_changed(db, node)
         if first or report.engines is not None or report.machine is not None:
             installs.ensure(db, self._cluster.config, node)

@@ -1,0 +1,1 @@
+"""Sick GPUs: what follows from their faults, accepting them, and repairing their nodes."""
