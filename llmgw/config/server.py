@@ -9,6 +9,7 @@ from urllib.parse import quote
 from pydantic import AfterValidator, Field, model_validator
 
 from llmgw.config.gateway import TLS_FILES, GatewaySettings, Tls
+from llmgw.config.health import HealthSettings
 from llmgw.config.services import StoreUrl, TemporalSettings, passwords_in
 from llmgw.proto.address import AGENT_API_PORT, Address
 from llmgw.proto.base import Settings
@@ -160,6 +161,8 @@ class ServerConfig(Settings):
         default_factory=list, max_length=20, repr=False
     )
     """The [Apprise](https://github.com/caronc/apprise) URLs that are told what needs attention, up to 20."""
+    health: HealthSettings = Field(default_factory=HealthSettings)
+    """Whether nodes with a sick GPU are repaired without anybody's asking."""
     timings: Timings = Field(default_factory=Timings)
     """How long llmgw waits for nodes and engines."""
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from llmgw.host import kernel_log, machine, nvidia, xids
 from llmgw.host.gpu_memory import ours_and_foreign
@@ -157,9 +158,9 @@ class GpuWatch:
                     return refusal
                 # A reset takes the GPU's links down, which the driver may log.
                 self.read_kernel_log()
-                self.forgive([uuid])
+                self.poll(partial(self._baseline.forgive, uuids=[uuid], xids_too=True))
         return None
 
-    def forgive(self, uuids: Collection[str]) -> None:
-        """For GPUs that have been reset, or whose machine has been rebooted."""
-        self.poll(lambda reading: self._baseline.forgive(reading, uuids))
+    def expect_ecc_errors(self, uuids: Collection[str]) -> None:
+        """Takes the present counts of these GPUs as healthy."""
+        self.poll(partial(self._baseline.forgive, uuids=uuids, xids_too=False))

@@ -213,8 +213,8 @@ class BaselineFile:
 
         self._change(noted)
 
-    def forgive(self, reading: Reading | Fault, uuids: Collection[str]) -> None:
-        """After a reset or a reboot, these GPUs' Xids and ECC counts are history. What the driver asks for stays."""
+    def forgive(self, reading: Reading | Fault, uuids: Collection[str], *, xids_too: bool) -> None:
+        """Makes these GPUs' ECC errors history. What the driver asks for stays."""
         if isinstance(reading, Fault):
             return
         cards = {card.gpu.uuid: card for card in reading.cards if card.gpu.uuid in uuids}
@@ -222,7 +222,8 @@ class BaselineFile:
         def forgiven(baseline: Baseline) -> Baseline:
             xids, gpus = baseline.log, []
             for known in baseline.gpus:
-                if card := cards.get(known.gpu.uuid):
+                card = cards.get(known.gpu.uuid)
+                if card and xids_too:
                     xids = xids.without_faults(card.bus)
                 gpus.append(known.model_copy(update={"ecc": card.ecc, "fault": None}) if card else known)
             return baseline.model_copy(update={"gpus": gpus, "log": xids})

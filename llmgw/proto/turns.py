@@ -16,7 +16,7 @@ from llmgw.proto.reports import Sentence
 Owner = Literal["roll", "repair"]
 """The features that give nodes turns. Each is the owner of its claims."""
 OWNERS: tuple[Owner, ...] = get_args(Owner)
-Step = Literal["drain", "script", "reboot", "check", "check script", "return"]
+Step = Literal["drain", "script", "reset", "reboot", "check", "check script", "return"]
 Token = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{1,64}$")]
 
 FEATURE = "maintenance"
@@ -41,6 +41,8 @@ class Work(Message):
     """What is to be done to a node once it is empty."""
 
     script: Script | None = None
+    reset: bool = False
+    """Reset the GPUs that have a fault. If that is not enough, it sets `reboot`."""
     reboot: bool = False
     check: Script | None = None
     script_timeout: float = SCRIPT_TIMEOUT
@@ -53,6 +55,7 @@ class Work(Message):
         wanted: dict[Step, bool] = {
             "drain": True,
             "script": self.script is not None,
+            "reset": self.reset,
             "reboot": self.reboot,
             "check": True,
             "check script": self.check is not None,
@@ -124,6 +127,7 @@ class StepEnd(Message):
     error: str = ""
     script_ended: bool = False
     """The node has said how the script ended, or that it cannot tell. So the next turn runs it again."""
+    needs_reboot: bool = False
 
 
 class PermitRequest(Message):
@@ -158,6 +162,12 @@ class ScriptOutput(Message):
     text: str = Field(max_length=LONGEST_OUTPUT, repr=False)
 
 
+class ResetEnd(Message):
+    """How the reset of a node's sick GPUs went."""
+
+    reboot_because: Sentence = ""
+
+
 class CheckOrder(Message):
     """What a node must still have."""
 
@@ -174,5 +184,6 @@ class Checked(Message):
 READ_TURN: Call[Ref, TurnStatus] = Call("read_turn", "Read which step is due", TurnStatus)
 END_STEP: Call[StepEnd, None] = Call("end_step", "Record how the step ended")
 RUN_SCRIPT: Call[Order, ScriptEnd] = Call("run_script", "Run the script, once", ScriptEnd)
+RESET_GPUS: Call[Order, ResetEnd] = Call("reset_gpus", "Reset the GPUs that have a fault", ResetEnd)
 REBOOT: Call[Order, None] = Call("reboot", "Reboot")
 CHECK_NODE: Call[CheckOrder, Checked] = Call("check_node", "Check the machine and its GPUs", Checked)

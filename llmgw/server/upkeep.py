@@ -1,4 +1,4 @@
-"""What the server does on its own clock: notices silent nodes, renews its certificate, tidies the store."""
+"""What the server does on its own clock: notices silent nodes, begins repairs, renews its certificate and tidies up."""
 
 import asyncio
 import logging
@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from llmgw.control import installs
 from llmgw.control.cluster import Cluster
+from llmgw.control.health import repairs
 from llmgw.control.servers import check_company
 from llmgw.security.keys import CLOCK_SKEW
 from llmgw.server.silence import SilenceTracker
@@ -38,6 +39,7 @@ STALL = 5.0
 AWAY = 10.0
 """After this long, Temporal gives a server's workflow tasks to another."""
 TIDY_EVERY = 60.0
+REPAIR_EVERY = 10.0
 RETRY_INSTALL_AFTER = 300.0
 OPERATIONS_KEPT = 7 * 86400.0
 SERVERS_KEPT = 7 * 86400.0
@@ -65,6 +67,7 @@ class Upkeep:
         self._cluster = cluster
         self._silence = SilenceTracker()
         self._looked_at = -STALL
+        self._repaired_at = _clock()
 
     async def run(self) -> None:
         tidied_at = None
@@ -84,6 +87,13 @@ class Upkeep:
         await asyncio.to_thread(renew_own, self._cluster)
         if await self._cluster.store.read(self._gone_quiet):
             await self._cluster.store.write(self._mark_quiet)
+        if self._cluster.config.health.repair and _clock() - self._repaired_at > REPAIR_EVERY:
+            await self._repair()
+
+    async def _repair(self) -> None:
+        store, config, self._repaired_at = self._cluster.store, self._cluster.config, _clock()
+        if decision := await store.read(repairs.decide, config, time.time()):
+            await store.write(repairs.carry_out, config, decision, time.time())
 
     def _gone_quiet(self, db: Connection) -> dict[str, Presence]:
         """Only changes for the worse: nothing but a report brings a node back."""

@@ -18,6 +18,7 @@ ANSWER_MARGIN = 120.0
 """Beyond a script's own time limit, which the node keeps."""
 LAST_CHANCE = 30.0
 """A timer also runs out while the control plane is down. This one starts only once it is up."""
+RESET_WITHIN = 900.0
 CHECK_WITHIN = 1800.0
 SETTLE_WITHIN = 120.0
 """Fabric Manager and the links of a fabric come up some time after the agent."""
@@ -38,7 +39,7 @@ class _Overtaken(Exception):
 
 @workflow.defn
 class MaintainNode(Operation):
-    """Empties a node, runs a script there, reboots it, checks it and returns it.
+    """Empties a node, runs a script or resets GPUs there, reboots it, checks it and returns it.
 
     The end of each step is in the store, so a new run skips what is done. The store ends the turn with its last
     step, or with the first that fails.
@@ -57,6 +58,7 @@ class MaintainNode(Operation):
             await self._refresh()
             await self._if_due("drain", self._drain)
             await self._if_due("script", self._run_script)
+            await self._if_due("reset", self._reset)
             await self._if_due("reboot", self._reboot)
             await self._if_due("check", self._check)
             await self._if_due("check script", self._run_check_script)
@@ -80,6 +82,15 @@ class MaintainNode(Operation):
     async def _run_script(self, order: Order) -> None:
         await self._run(order, self._turn.work.script)
 
+    async def _reset(self, order: Order) -> bool:
+        """Gives whether the node must be rebooted as well."""
+        await self.step("resetting its sick GPUs")
+        end = await self._answer(order, self.on_node(self._node, calls.RESET_GPUS, order), RESET_WITHIN)
+        why = end.reboot_because if end else f"the reset gave no answer in {format_duration(RESET_WITHIN)}"
+        if why:
+            self.note(f"a reset is not enough: {why}")
+        return bool(why)
+
     async def _reboot(self, order: Order) -> None:
         """Only a new boot id counts. The node may be gone before it has answered, and is then asked again."""
         limit = self._turn.work.reboot_timeout
@@ -95,7 +106,8 @@ class MaintainNode(Operation):
 
     async def _check(self, order: Order) -> None:
         await self.step("checking")
-        patient_until = workflow.time() + (SETTLE_WITHIN if self._turn.work.reboot else 0)
+        work = self._turn.work
+        patient_until = workflow.time() + (SETTLE_WITHIN if work.reboot or work.reset else 0)
         while True:
             check = self.on_node(self._node, calls.CHECK_NODE, CheckOrder(gpus=self._turn.gpus))
             if (checked := await self._answer(order, check, CHECK_WITHIN)) is None:
@@ -104,7 +116,7 @@ class MaintainNode(Operation):
                 break
             if workflow.time() >= patient_until:
                 raise _Failed(f"its check failed: {problems}")
-            await self.step(f"checking again, as it has only just booted: {problems}")
+            await self.step(f"checking again, as its GPUs have only just started: {problems}")
             await self._wait(order, CHECK_AGAIN_AFTER)
         for note in checked.notes:
             self.note(note)
@@ -129,13 +141,14 @@ class MaintainNode(Operation):
         if why := _fault_of(end, script, limit):
             raise _Failed(why, script_ended=True)
 
-    async def _if_due(self, step: Step, take: Callable[[Order], Awaitable[None]]) -> None:
+    async def _if_due(self, step: Step, take: Callable[[Order], Awaitable[bool | None]]) -> None:
         if (order := self._turn.order) is None or order.step != step:
             return
         end = StepEnd(node=self._node, order=order)
         try:
             self._go_on_with(order)
-            await take(order)
+            if await take(order):
+                end = StepEnd(node=self._node, order=order, needs_reboot=True)
         except _Failed as failed:
             end = StepEnd(node=self._node, order=order, error=failed.why, script_ended=failed.script_ended)
         except ActivityError as error:

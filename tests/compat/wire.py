@@ -12,6 +12,7 @@ from typing import get_type_hints
 from llmgw import __version__
 from llmgw.activities.node.dispatch import argument_type, by_name
 from llmgw.activities.node.engines import Engines
+from llmgw.activities.node.gpus import Gpus
 from llmgw.activities.node.shards import Shards
 from llmgw.activities.node.slurm import Slurm
 from llmgw.activities.node.staging import Staging
@@ -28,7 +29,9 @@ from llmgw.proto.slurm_node import DesiredSetup
 from llmgw.proto.turns import Permit, PermitRequest, ScriptOutput
 
 FOLDER = Path(__file__).with_name("formats")
-ACTIVITIES = by_name(*(object.__new__(each) for each in (Engines, Shards, Slurm, Staging, Turns, Upgrades)))
+ACTIVITIES = by_name(
+    *(object.__new__(each) for each in (Engines, Gpus, Shards, Slurm, Staging, Turns, Upgrades))
+)
 FORMATS = {
     "report": NodeReport,
     "orders": agent_api.DesiredState,

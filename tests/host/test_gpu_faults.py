@@ -7,6 +7,7 @@ import pytest
 
 from llmgw.agent.gpu_release import in_use, out_of_use, still_held
 from llmgw.agent.ledger import Entry, LedgerState
+from llmgw.agent.maintenance.reset import reset_sick_gpus
 from llmgw.host import machine
 from llmgw.host.gpu_watch import GpuWatch
 from llmgw.host.nvidia_xml import parse
@@ -205,6 +206,33 @@ def test_a_reset_ends_the_fault_only_if_the_driver_carries_it_out(node):
     node.smi.after_a_reset([FIRST, replace(SECOND, ecc_aggregate=1)])
     assert node.watch.reset([SECOND.uuid]) is None
     assert (node.response, node.smi.resets) == (HEALTHY, [SECOND.uuid] * 2)
+
+
+def test_a_repair_resets_only_the_sick_gpu_and_only_once(node):
+    node.logs(xid(SECOND, 119))
+    node.smi.after_a_reset([FIRST, SECOND])
+    assert [reset_sick_gpus(node.watch) for _ in range(2)] == ["", ""]
+    assert (node.response, node.smi.resets) == (HEALTHY, [SECOND.uuid])
+
+
+@pytest.mark.parametrize(
+    ("code", "can_reset", "why"),
+    [(79, True, "needs a reboot"), (48, False, "In use"), (48, True, "a pending repair")],
+)
+def test_a_repair_asks_for_a_reboot_where_a_reset_is_not_enough_and_that_ends_the_fault(
+    node, monkeypatch, code, can_reset, why
+):
+    node.logs(xid(SECOND, code))
+    node.shows(*(sick := [FIRST, replace(SECOND, remap_pending=True, ecc_volatile=1, ecc_aggregate=1)]))
+    if can_reset:
+        node.smi.after_a_reset(sick)
+    assert why in reset_sick_gpus(node.watch)
+    assert (len(node.smi.resets), bool(node.response[0][1])) == (code != 79, True)
+    monkeypatch.setattr(machine, "boot_id", lambda: "another")
+    node.log.path.write_text("")
+    node.smi.show([FIRST, replace(SECOND, ecc_aggregate=1)])
+    node.restart()
+    assert node.response == HEALTHY
 
 
 def test_no_stop_or_drain_waits_for_the_memory_of_a_sick_gpu(node):

@@ -17,7 +17,9 @@ from llmgw.control.nodes import onboarding
 from llmgw.proto.calls import Progress
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.events import SYSTEM, EventQuery
+from llmgw.proto.gpu_faults import GpuFault
 from llmgw.proto.onboarding import AddRequest, onboard_ref
+from llmgw.proto.reports import FEATURES, Gpu
 from llmgw.proto.slurm_node import Hardware, SlurmReport
 from llmgw.security import keys
 from llmgw.store import events, operations, restores, slurm
@@ -77,6 +79,7 @@ CHANGES = [
     ("POST /nodes/{id}/labels", "gpu-sick", {"set": {"team": "cv"}}, "team=cv"),
     ("POST /nodes/{id}/engine-build", "gpu-sick", {"engine": "llamacpp", "build": "cpu"}, "build cpu"),
     ("POST /nodes/accept-gpus", None, {"nodes": ["gpu-sick"]}, "accepting the GPUs of gpu-sick"),
+    ("POST /nodes/repair", None, {"nodes": ["gpu-xid"]}, "began the maintenance of gpu-xid"),
     ("POST /nodes/cordon", None, BOTH, "cordoned gpu-held"),
     ("POST /nodes/drain", None, BOTH, "draining gpu-held"),
     ("POST /nodes/uninstall", None, {"nodes": ["gpu-sick"]}, "uninstalling node gpu-sick"),
@@ -189,6 +192,8 @@ def listener(filled, monkeypatch, cheap_hashes):
     with filled.store.writing() as db:
         reconcile(db, filled)
         serve_all(db)
+        sick = Gpu(index=0, fault=GpuFault(remedy="reset", cause="Xid 48"), unusable="it needs a reset")
+        busy.machine(db, "gpu-xid", "r4", gpus=[sick], features=FEATURES, own_unit=True)
         hardware = Hardware(hostname="any", cpus=2, memory_mib=1000, version="24.11.5")
         for id in ("gpu-serving", "gpu-lent"):
             slurm.save_report(db, id, SlurmReport(hardware=hardware, key_number=0))

@@ -151,24 +151,5 @@ async def accept(world):
     return {"AcceptGpus": "accept-gpus/bare"}
 
 
-async def accept(world):
-    await world.write(accepting.accept, "ann", "bare")
-    assert (await world.ended("accept-gpus/bare")).state == "done"
-    return {"AcceptGpus": "accept-gpus/bare"}
-
-
-SCENES = [
-    install,
-    accept,
-    accept,
-    onboard,
-    remove,
-    serve_and_drain,
-    two_ranks,
-    hold,
-    book,
-    lend,
-    upgrade,
-    maintain,
-]
+SCENES = [install, accept, onboard, remove, serve_and_drain, two_ranks, hold, book, lend, upgrade, maintain]
 """In one world, in this order."""

@@ -10,7 +10,7 @@ from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import lending
 from llmgw.proto.reports import Health
 from llmgw.proto.slurm import EnableRequest, LendRequest
-from llmgw.proto.turns import Order, PermitRequest, Script, ScriptEnd, Work
+from llmgw.proto.turns import Order, PermitRequest, ResetEnd, Script, ScriptEnd, Work
 from llmgw.store import claims, scripts
 from llmgw.store import turns as stored
 from llmgw.util.errors import Refused
@@ -63,6 +63,16 @@ async def test_a_node_is_emptied_changed_and_returned_even_if_it_is_unhealthy_in
         history = await world.handle(id).fetch_history()
         recorded = b"".join(event.SerializeToString() for event in history.events)
         assert b"update.sh" in recorded and b"hunter2" not in recorded
+
+
+@pytest.mark.parametrize("why", [pytest.param("", marks=pytest.mark.long), "it is in use"])
+async def test_a_repair_reboots_only_if_the_reset_is_not_enough(temporal, tmp_path, why):
+    async with world_on(temporal, tmp_path / "world") as world:
+        node = await world.add_node("n1")
+        node.reset_end = ResetEnd(reboot_because=why)
+        ended = await world.ended(await begin(world, "n1", Work(reset=True)))
+        assert (ended.state, world.begun["reset_gpus"], node.boots) == ("done", 1, int(bool(why)))
+        assert ended.notes == ([f"a reset is not enough: {why}"] if why else [])
 
 
 async def test_each_failure_keeps_the_node_out_and_the_next_turn_repeats_only_what_failed(

@@ -39,7 +39,7 @@ from llmgw.proto.reports import (
 )
 from llmgw.proto.slurm_node import Hardware, ObservedState, SlurmReport
 from llmgw.proto.staging import Delivery
-from llmgw.proto.turns import Checked, PermitRequest, ScriptEnd, ScriptOutput
+from llmgw.proto.turns import Checked, PermitRequest, ResetEnd, ScriptEnd, ScriptOutput
 from llmgw.proto.upgrades import Fetch, Release
 from llmgw.proto.weights import ServedWeights
 from llmgw.security.identity import Identity, Role
@@ -71,6 +71,7 @@ class Node:
         self.slurm, self.jobs, self.leftovers = None, 0, []
         self.postures, self.stopped_at = [], {}
         self.health, self.problems, self.boots, self.comes_back = Health(), [], 0, True
+        self.reset_end = ResetEnd()
         self.runs, self.script_end = {}, ScriptEnd(outcome="exited")
         """Each script that it has pretended to run, with its end, by the run's name."""
 
@@ -115,6 +116,10 @@ class Node:
         output = ScriptOutput(order=order, text=f"output of {permit.script}")
         await self.world.write(permits.keep_output, self.name, output)
         return end
+
+    async def reset_gpus(self, order):
+        await self._permit(order)
+        return self.reset_end
 
     async def reboot(self, order):
         if not (await self._permit(order)).rebooted:

@@ -6,11 +6,21 @@ from contextlib import suppress
 from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.maintenance import scripts
+from llmgw.agent.maintenance.reset import reset_sick_gpus
 from llmgw.clients.turns import ask_permit, send_output
 from llmgw.host import machine, own_unit
 from llmgw.proto import turns as calls
 from llmgw.proto.files import OnTransfer, Transfer
-from llmgw.proto.turns import Checked, CheckOrder, Order, Permit, PermitRequest, ScriptEnd, ScriptOutput
+from llmgw.proto.turns import (
+    Checked,
+    CheckOrder,
+    Order,
+    Permit,
+    PermitRequest,
+    ResetEnd,
+    ScriptEnd,
+    ScriptOutput,
+)
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
 
 SEND_OUTPUT_EVERY = 5.0
@@ -18,7 +28,7 @@ FIRST_LOOK = 60.0
 
 
 class Turns:
-    """Runs scripts on this node, reboots it and checks it."""
+    """Runs scripts on this node, resets its GPUs, reboots it and checks it."""
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
@@ -57,6 +67,14 @@ class Turns:
         end = self._scripts.run(permit, beat)
         send()
         return end
+
+    @implements(calls.RESET_GPUS)
+    async def reset_gpus(self, order: Order) -> ResetEnd:
+        return await in_thread(lambda _: self._reset_gpus(order))
+
+    def _reset_gpus(self, order: Order) -> ResetEnd:
+        self._permit(order)
+        return ResetEnd(reboot_because=reset_sick_gpus(self._context.inventory.gpus))
 
     @implements(calls.REBOOT)
     async def reboot(self, order: Order) -> None:

@@ -20,6 +20,7 @@ ENDING_KINDS = (
     "InstallEngine",
     "OnboardNode",
     "RemoveNode",
+    "AcceptGpus",
     "StageWeights",
     "DrainNode",
     "MaintainNode",

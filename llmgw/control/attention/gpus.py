@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.health.faults import identity
+from llmgw.control.health.repairs import OWNER
 from llmgw.control.models.model_status import serving
 from llmgw.proto import gpu_faults
 from llmgw.proto.views import GpuView
@@ -13,8 +14,8 @@ from llmgw.store.replicas import Replica
 from llmgw.util.readable import count, few
 
 _ADVICE: dict[gpu_faults.Remedy, str] = {
-    "reset": "reset the GPU or reboot; if the fault is still listed then, {accept}",
-    "reboot": "drain the node and reboot it; if the GPU was removed on purpose, {accept}",
+    "reset": "{repair}, or reset the GPU yourself and then {accept}",
+    "reboot": "{repair}, or drain and reboot the node; if the GPU was removed on purpose, {accept}",
     "replace": "replace the card, then {accept}; `llmgw ctl events --node {node}` has the evidence",
     "accept": "{accept}",
 }
@@ -52,6 +53,10 @@ def faults(seen: Snapshot) -> Iterator[Problem]:
         details = [f"{cause}, on {which}"]
         if models := sorted({each.model for each in exposed if sick[each.id].intersection(ids)}):
             details.insert(0, f"requests for {few(models)} still go there, since no other replica serves")
+        if out := [id for id in ids if any(claim.owner == OWNER for claim in seen.claims.get(id, ()))]:
+            details.append(f"out for repair: {few(out)}")
+        if why := next((seen.unrepaired[id] for id in ids if id in seen.unrepaired), None):
+            details.append(f"not being repaired: {why}")
         accept = f"`llmgw ctl accept-gpus {' '.join(ids[:5])}`"
         yield Problem(
             kind="gpu_fault",
@@ -60,6 +65,6 @@ def faults(seen: Snapshot) -> Iterator[Problem]:
             names=ids,
             title=f"a GPU {gpu_faults.NEEDS[remedy]}",
             detail="; ".join(details),
-            advice=_ADVICE[remedy].format(accept=accept, node=ids[0]),
+            advice=_ADVICE[remedy].format(accept=accept, repair=f"`llmgw ctl repair {ids[0]}`", node=ids[0]),
             remedy=Remedy("accept-gpus" if remedy == "accept" else "drain", {"nodes": " ".join(ids)}),
         )

@@ -82,7 +82,7 @@ def kept_out(seen: Snapshot) -> Iterator[Problem]:
                     names=[id],
                     title=f"kept out by its {claim.owner}",
                     detail=claim.reason,
-                    advice=f"mend that and roll it again, or return it unchecked with `llmgw ctl uncordon {id}`",
+                    advice=f"mend that and {claim.owner} it again, or skip the check with `llmgw ctl uncordon {id}`",
                 )
 
 

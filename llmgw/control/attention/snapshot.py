@@ -25,6 +25,7 @@ from llmgw.store import (
     certificates,
     claims,
     demand,
+    fault_history,
     gateways,
     holds,
     lost_files,
@@ -68,6 +69,8 @@ class Snapshot:
     """By model."""
     blocked: list[Replica]
     """Those that hold a drain up until an operator acts."""
+    unrepaired: dict[str, str]
+    """By sick node, why `health.repair` leaves it alone."""
     lost_files: dict[str, list[Blob]]
     """Only copies, by their source."""
     load: Load
@@ -102,6 +105,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         keep_serving={model.name: model.spec.keep_serving for model in models.every(db)},
         replicas={model.name: by_model[model.name] for model in model_views},
         blocked=replicas.blocked(db),
+        unrepaired=_unrepaired(db) if cluster.config.health.repair else {},
         lost_files=lost_files.by_source(db),
         load=demand.present(db, now),
         outdated_gateways=gateways.outdated(db, now),
@@ -117,6 +121,10 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         authority_ends=cluster.authority.expires_at,
         failing_receivers=notifications.failing(db, at_least=3, now=now),
     )
+
+
+def _unrepaired(db: Connection) -> dict[str, str]:
+    return {node: each.unrepaired for node, each in fault_history.every(db).items() if each.unrepaired}
 
 
 def _certificates(

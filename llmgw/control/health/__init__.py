@@ -1,1 +1,1 @@
-"""Sick GPUs: what follows from their faults, accepting them, and repairing their nodes."""
+"""Sick GPUs: recording their faults, accepting them, and repairing their nodes."""

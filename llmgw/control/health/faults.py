@@ -1,56 +1,14 @@
-"""Which replicas a GPU's fault concerns, and the events that tell of it."""
+"""Records the faults that nodes report of their GPUs."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import time
 
 from sqlalchemy import Connection
 
-from llmgw.proto.fleet import MustLeave
-from llmgw.proto.gpu_faults import NEEDS, GpuFault
+from llmgw.proto.gpu_faults import NEEDS
 from llmgw.proto.reports import Gpu, Machine
 from llmgw.proto.views import GpuView
-from llmgw.store import events
+from llmgw.store import events, fault_history
 from llmgw.store.operations import SYSTEM
-from llmgw.store.replicas import Replica
-
-
-class BadGpu(NamedTuple):
-    """A GPU that has become unusable under a replica."""
-
-    node: str
-    gpu: int
-    fault: GpuFault | None
-    """None if only a setting is in the way, and from an agent of release 0.1.0."""
-
-    @property
-    def order(self) -> MustLeave:
-        if self.fault is None:
-            return MustLeave(f"GPU {self.gpu} of {self.node} is unusable")
-        # It gets no request while another replica serves, and stopping it may make the room for its successor.
-        return MustLeave(f"GPU {self.gpu} of {self.node} {NEEDS[self.fault.remedy]}", keeps="last")
-
-
-class BadGpus:
-    """Finds the unusable GPU under a replica, on whichever of its nodes."""
-
-    def __init__(self, machines: Mapping[str, Machine]) -> None:
-        self._bad = {
-            (node, gpu.index): BadGpu(node, gpu.index, gpu.fault)
-            for node, machine in machines.items()
-            for gpu in machine.gpus
-            if gpu.unusable
-        }
-
-    def under(self, replica: Replica) -> BadGpu | None:
-        if not self._bad:
-            return None
-        places = ((shard.node, index) for shard in replica.shards for index in shard.gpus)
-        found = [self._bad[place] for place in places if place in self._bad]
-        return max(found, key=lambda each: each.fault is not None, default=None)
-
-    def harm(self, replica: Replica) -> bool:
-        found = self.under(replica)
-        return found is not None and found.fault is not None
 
 
 def identity(gpu: Gpu | GpuView) -> str:
@@ -59,6 +17,7 @@ def identity(gpu: Gpu | GpuView) -> str:
 
 
 def record_changes(db: Connection, node: str, before: Machine | None, after: Machine) -> None:
+    fault_history.follow(db, node, sick=any(gpu.fault for gpu in after.gpus), now=time.time())
     earlier = {gpu.uuid: gpu for gpu in before.gpus} if before else {}
     for gpu in after.gpus:
         which, was = f"GPU {gpu.index} of {node}", earlier.get(gpu.uuid) or Gpu(index=gpu.index)

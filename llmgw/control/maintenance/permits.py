@@ -30,6 +30,8 @@ def permit(db: Connection, node: str, request: PermitRequest) -> Permit:
     turn = _require(db, node, request.order)
     if turn.step == "reboot":
         return _permit_reboot(db, turn, request.boot_id)
+    if turn.step == "reset":
+        return Permit(run=turn.attempt)
     script = _script_of(turn)
     if (text := scripts.text_of(db, script.sha256)) is None:
         raise Refused(f"the server no longer has {script.name}")

@@ -115,6 +115,8 @@ def end_step(db: Connection, end: StepEnd) -> None:
             turns.save(db, turn.model_copy(update={"script_run": secrets.token_hex(8)}))
         _keep_out(db, turn, end.error)
         return
+    if end.needs_reboot and end.order.step == "reset":
+        turn = turn.model_copy(update={"work": turn.work.model_copy(update={"reboot": True})})
     turn = turn.model_copy(update={"done": [*turn.done, end.order.step]})
     turns.save(db, turn)
     if turn.step == "return":

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from llmgw.control.health.faults import BadGpus
+from llmgw.control.bad_gpus import BadGpus
 from llmgw.control.models.model_status import model_state, sleeps
 from llmgw.engines.registry import DIALECTS, ENGINES
 from llmgw.engines.slots import engine_slots

@@ -34,6 +34,7 @@ from llmgw.store import (
     claims,
     engine_builds,
     events,
+    fault_history,
     labels,
     machines,
     nodes,
@@ -161,6 +162,7 @@ def forget(db: Connection, author: str, id: str) -> None:
     claims.forget(db, id)
     labels.forget(db, id)
     engine_builds.forget(db, id)
+    fault_history.forget(db, id)
     machines.forget(db, id)
     nodes.forget(db, id)
     scripts.forget_outputs(db, id)

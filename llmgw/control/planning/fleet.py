@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
 from llmgw.control import installs
-from llmgw.control.health.faults import BadGpu, BadGpus
+from llmgw.control.bad_gpus import BadGpu, BadGpus
 from llmgw.engines.node_kinds import Hardware, hardware_of
 from llmgw.engines.profiles import profiles_of
 from llmgw.proto import fleet, slurm

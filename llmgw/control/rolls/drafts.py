@@ -80,7 +80,7 @@ def in_words(work: Work) -> str:
 def _stops(db: Connection, request: RollRequest, kept_out: set[str]) -> list[Stop]:
     in_force, settings, stops = labels.in_force(db), slurm.settings(db), []
     for node in chosen(db, request):
-        duties, why = _duties(node, settings), turns.unfit(node)
+        duties, why = duties_of(node, settings), turns.unfit(node)
         if node.presence != "here" and (request.nodes or node.id not in kept_out):
             why = f"it is {node.presence}"
         if why and request.nodes:
@@ -103,7 +103,7 @@ def _stops(db: Connection, request: RollRequest, kept_out: set[str]) -> list[Sto
     )
 
 
-def _duties(node: nodes.Node, settings: SlurmSettings) -> list[str]:
+def duties_of(node: nodes.Node, settings: SlurmSettings) -> list[str]:
     found = []
     # A server that was started by hand has no unit to tell by.
     if node.machine.services or (node.machine.machine_id and node.machine.machine_id == machine.machine_id()):

@@ -170,7 +170,16 @@ def _add_scripts() -> None:
         )
 
 
+def _add_fault_history() -> None:
+    op.create_table(
+        "fault_history",
+        sa.Column("node", sa.Text(), primary_key=True),
+        sa.Column("history", sa.JSON(), nullable=False),
+    )
+
+
 def upgrade() -> None:
+    _add_fault_history()
     _add_scripts()
     _add_lending_by_demand()
     _add_signals()

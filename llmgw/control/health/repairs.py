@@ -1,0 +1,130 @@
+"""Beginning the repair of a node whose GPU has a fault. `MaintainNode` carries it out."""
+
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import Connection
+
+from llmgw.config.server import ServerConfig
+from llmgw.control.health import limits
+from llmgw.control.maintenance import turns
+from llmgw.control.planning import fleet
+from llmgw.control.restore import waiting
+from llmgw.control.rolls.drafts import duties_of
+from llmgw.placement.planner import plan
+from llmgw.proto.fleet import Claim, Fleet
+from llmgw.proto.gpu_faults import NEEDS
+from llmgw.proto.slurm import OWNER as SLURM
+from llmgw.proto.turns import Owner, Work
+from llmgw.store import claims, fault_history, nodes, slurm
+from llmgw.store import turns as stored_turns
+from llmgw.store.fault_history import History
+from llmgw.store.operations import SYSTEM
+from llmgw.util.errors import Refused
+
+OWNER: Owner = "repair"
+
+
+def begin(
+    db: Connection,
+    config: ServerConfig,
+    author: str,
+    id: str,
+    now: float,
+    grace: float | None = None,
+    deadline: float | None = None,
+) -> str:
+    """Heeds no limit. Gives the operation's id."""
+    gpus = nodes.require(db, id).machine.gpus
+    faults = [f"GPU {gpu.index} {NEEDS[gpu.fault.remedy]} ({gpu.fault.cause})" for gpu in gpus if gpu.fault]
+    if not faults and claims.get(db, id, OWNER) is None:
+        raise Refused(f"no GPU of {id} has a fault")
+    for gpu in gpus:
+        if gpu.fault and gpu.fault.remedy not in limits.MENDED:
+            raise Refused(
+                f"GPU {gpu.index} of {id} {NEEDS[gpu.fault.remedy]}, which no reset or reboot mends; once a "
+                f"healthy card is in its place, run `llmgw ctl accept-gpus {id}`"
+            )
+    reason = "; ".join(faults)[:500] or "its last repair failed"
+    ref = turns.begin(db, config, author, id, OWNER, reason, Work(reset=True, grace=grace, deadline=deadline))
+    if grace is None and (claim := claims.get(db, id, OWNER)):
+        # `drain_grace` in server.yaml is for drains. A repair stops no healthy replica unless it is told to.
+        claims.put(db, claim.model_copy(update={"keeps": "all"}))
+    fault_history.note_repair(db, id, now)
+    return ref.id
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What `health.repair` does next."""
+
+    repair: str | None = None
+    unrepaired: dict[str, str] = field(default_factory=dict)
+    """Why each other sick node is left alone, where that is not what the store says already."""
+
+
+def decide(db: Connection, config: ServerConfig, now: float) -> Decision | None:
+    """On a snapshot. The node that has been sick the longest goes first. None if there is nothing to write."""
+    histories = fault_history.every(db)
+    sick = sorted((id for id in histories if histories[id].sick), key=lambda id: histories[id].onsets[-1])
+    if not sick or waiting.view(db).waiting:
+        return None
+    chosen, unrepaired, seen, out = None, {}, None, _out_for_repair(db)
+    for id in sick:
+        if id in out:
+            why: str | None = ""
+        elif (why := _objection(db, config, id, histories, out, now)) is None:
+            if chosen:
+                continue
+            seen = seen or fleet.snapshot(db, config)
+            if (why := _cannot_be_emptied(seen, id, now)) is None:
+                chosen = id
+        if why is not None and why != histories[id].unrepaired:
+            unrepaired[id] = why
+    return Decision(chosen, unrepaired) if chosen or unrepaired else None
+
+
+def carry_out(db: Connection, config: ServerConfig, decision: Decision, now: float) -> None:
+    for node, why in decision.unrepaired.items():
+        fault_history.note_unrepaired(db, node, why)
+    if (id := decision.repair) and fault_history.get(db, id).sick:
+        # Another server or an operator may have acted since the snapshot.
+        out = _out_for_repair(db)
+        if id not in out and _objection(db, config, id, fault_history.every(db), out, now) is None:
+            begin(db, config, SYSTEM, id, now)
+
+
+def _out_for_repair(db: Connection) -> set[str]:
+    under_way = (turn.node for turn in stored_turns.all_under_way(db) if turn.owner == OWNER)
+    return {*claims.nodes_of(db, OWNER), *under_way}
+
+
+def _objection(
+    db: Connection, config: ServerConfig, id: str, histories: dict[str, History], out: set[str], now: float
+) -> str | None:
+    node = nodes.require(db, id)
+    remedies = [gpu.fault.remedy for gpu in node.machine.gpus if gpu.fault]
+    limit = limits.objection(id, remedies, histories, out, config.health, now)
+    return limit or _needed_as(db, node) or _in_other_hands(db, id) or turns.obstacle(db, node)
+
+
+def _needed_as(db: Connection, node: nodes.Node) -> str | None:
+    """A reboot of these would stop more than the node's own work."""
+    duties = duties_of(node, slurm.settings(db))
+    return f"it is {' and '.join(duties)}" if duties else None
+
+
+def _in_other_hands(db: Connection, id: str) -> str | None:
+    """Somebody may be working on a node that they have taken out of service."""
+    others = [claim.owner for claim in claims.on_node(db, id) if claim.owner not in (claims.HEALTH, SLURM)]
+    return f"it is out of service for `{others[0]}`" if others else None
+
+
+def _cannot_be_emptied(seen: Fleet, id: str, now: float) -> str | None:
+    """A drain that cannot end would only take the node's healthy GPUs out of use, and hold up other repairs."""
+    drain = Claim(OWNER, "drain", keeps="all")
+    changed = (replace(node, claims=(*node.claims, drain)) if node.id == id else node for node in seen.nodes)
+    own = {each.id: each.model for each in seen.replicas if any(shard.node == id for shard in each.shards)}
+    for leaving in plan(replace(seen, nodes=tuple(changed)), now).leaving if own else ():
+        if leaving.blocked and leaving.replica in own:
+            return f"its replica of {own[leaving.replica]} cannot move to another node"
+    return None
