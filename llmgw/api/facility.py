@@ -9,6 +9,7 @@ from llmgw.api.backend import TheCluster
 from llmgw.api.roles import needs
 from llmgw.api.usage import Moment
 from llmgw.config.fleet_file import FleetFile
+from llmgw.control.maintenance import domains
 from llmgw.control.planning import insight
 from llmgw.control.usage import recorded_load
 from llmgw.proto.insight import Explanation, Headroom
@@ -23,7 +24,7 @@ router = APIRouter(tags=["facility"])
 @router.get("/facility", dependencies=needs("viewer"))
 async def list_domains(cluster: TheCluster) -> list[DomainView]:
     """List the domains, with their power and holds."""
-    return await cluster.store.read(insight.domains, cluster)
+    return await cluster.store.read(domains.listing, cluster)
 
 
 @router.get("/placement/{model:path}", dependencies=needs("viewer"))

@@ -7,7 +7,6 @@ import pytest
 from llmgw.control import cancelling
 from llmgw.control.attention import checks
 from llmgw.control.maintenance import bookings, facility, rebalance
-from llmgw.control.planning import rebalancing
 from llmgw.control.slurm import cluster
 from llmgw.proto.maintenance import HoldRequest
 from llmgw.proto.slurm import EnableRequest
@@ -165,9 +164,9 @@ def test_a_rebalancing_waits_for_a_model_that_is_loading(db, state, calendar):
     add_model(db, "other", replicas=2, profiles=[{"gpus": 0}])
     reconcile(db, state)
     rebalance.start(db, "ann")
-    assert rebalancing.status(db, state.config, 0).words == "waiting for other to settle"
+    assert rebalance.status(db, state.config, 0).words == "waiting for other to settle"
     serve_all(db)
-    assert rebalancing.status(db, state.config, 0).ended
+    assert rebalance.status(db, state.config, 0).ended
 
 
 def test_an_end_can_be_given_alone_and_moved(calendar):

@@ -3,8 +3,7 @@
 from llmgw.activities.control.operations import read_intent
 from llmgw.activities.support import implements
 from llmgw.control.cluster import Cluster
-from llmgw.control.maintenance import restarts
-from llmgw.control.planning import rebalancing
+from llmgw.control.maintenance import rebalance, restarts
 from llmgw.proto import replacing as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.maintenance import Status
@@ -27,9 +26,9 @@ class Replacing:
     @implements(calls.READ_REBALANCE)
     async def read_rebalance(self, ref: Ref) -> RebalanceStatus:
         return await read_intent(
-            self._store, ref, lambda db, generation: rebalancing.status(db, self._config, generation)
+            self._store, ref, lambda db, generation: rebalance.status(db, self._config, generation)
         )
 
     @implements(calls.CHOOSE_MOVES)
     async def choose_moves(self, _: Ref) -> None:
-        await self._store.write(await self._store.read(rebalancing.prepare_moves, self._config))
+        await self._store.write(await self._store.read(rebalance.prepare_moves, self._config))

@@ -7,10 +7,9 @@ from sqlalchemy import Connection
 
 from llmgw.control import operations
 from llmgw.control.cluster import Cluster
-from llmgw.control.maintenance import locations
+from llmgw.control.maintenance import domains, locations
 from llmgw.control.models import model_status
 from llmgw.control.nodes import membership
-from llmgw.control.planning import insight
 from llmgw.control.restore import waiting
 from llmgw.control.slurm import status as slurm_status
 from llmgw.proto.facility import Clash
@@ -97,7 +96,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         nodes=sorted(nodes, key=lambda node: naturally(node.id)),
         claims=dict(claims.by_node(db)),
         turns={turn.node: turn for turn in turns.all_under_way(db)},
-        domains=insight.domains(db, cluster, nodes),
+        domains=domains.listing(db, cluster, nodes),
         relabelled={hold.domain: hold.relabelled or [] for hold in holds.every(db)},
         clashes=locations.stored_clashes(db),
         models=model_views,

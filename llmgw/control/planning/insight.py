@@ -2,21 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 from sqlalchemy import Connection
 
 from llmgw.config.fleet_file import FleetFile
 from llmgw.control.cluster import Cluster
-from llmgw.control.maintenance import facility
 from llmgw.control.planning import fleet
-from llmgw.placement import dry_run, explain, files, headroom, power
+from llmgw.placement import dry_run, explain, files, headroom
 from llmgw.proto.fleet import Fleet
 from llmgw.proto.insight import Explanation, Headroom, Move
-from llmgw.proto.maintenance import DomainView
-from llmgw.proto.views import NodeView
-from llmgw.store import bookings, decisions, holds, models
+from llmgw.store import decisions, models
 from llmgw.store.decisions import Change
 from llmgw.util.errors import Refused
 
@@ -72,10 +69,3 @@ async def export(cluster: Cluster) -> FleetFile:
         for entry in file.models
     ]
     return file.model_copy(update={"models": entries})
-
-
-def domains(db: Connection, cluster: Cluster, views: Sequence[NodeView] = ()) -> list[DomainView]:
-    held = {hold.domain: facility.describe(db, hold)[0] for hold in holds.every(db)}
-    draws = power.draws(fleet.snapshot(db, cluster.config, views))
-    booked = {each.domain: each for each in bookings.every(db) if each.phase in ("booked", "held")}
-    return [DomainView(**dict(d), hold=held.get(d.domain), booking=booked.get(d.domain)) for d in draws]
