@@ -25,7 +25,7 @@ def test_a_report_has_every_section_and_follows_the_settings(tmp_path, monkeypat
     site.inventory.stop()
     report = observe(site)
     machine = report.machine
-    assert [name for name, section in report if section is None] == ["slurm"]
+    assert [name for name, section in report if section is None] == ["slurm", "slurm_queue", "slurm_requeues"]
     assert (len(machine.gpus), len(report.load.gpus), report.health.problems) == (2, 2, [])
     assert (machine.driver_version, machine.cuda_version, machine.setup) == (DRIVER, "13.0", "run-7")
     assert (machine.fabrics, machine.disabled_engines, len(machine.boot_id)) == (["ib-a"], ["vllm"], 36)

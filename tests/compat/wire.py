@@ -59,12 +59,13 @@ FORMATS = {
 _TEXTS = ("text", "12.9", "5" * 64)
 
 
-def _sample(schema, definitions, name=""):
+def _sample(schema, definitions, name="", within=()):
     def inner(part, name=name):
-        return _sample(part, definitions, name)
+        return _sample(part, definitions, name, within)
 
     if "$ref" in schema:
-        return inner(definitions[schema["$ref"].rpartition("/")[2]])
+        model = schema["$ref"].rpartition("/")[2]
+        return _sample(definitions[model], definitions, name, (*within, model))
     if "anyOf" in schema or "enum" in schema:
         return inner(schema["anyOf"][0]) if "anyOf" in schema else schema["enum"][-1]
     match schema.get("type"):
@@ -76,6 +77,8 @@ def _sample(schema, definitions, name=""):
             return {
                 "llamacpp" if name == "engines" else key: inner(values if isinstance(values, dict) else {})
             }
+        case "array" if schema.get("items", {}).get("$ref", "").rpartition("/")[2] in within:
+            return []  # A model that holds its own kind.
         case "array":
             return [inner(part) for part in schema.get("prefixItems") or [schema["items"]]]
         case "integer" | "number":
