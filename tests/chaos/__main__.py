@@ -13,7 +13,7 @@ from tests.chaos import lasting, sabotage
 from tests.chaos.invariants import ALL
 from tests.chaos.operations import OPERATIONS
 from tests.chaos.rounds import Round, Stuck, settle
-from tests.chaos.schedule import Schedule
+from tests.chaos.schedule import GROUPS, Schedule
 from tests.chaos.site import Site, keep_mounts_private
 from tests.chaos.watch import Watch
 from tests.support import host_root
@@ -43,6 +43,7 @@ def parse():
     add("--faults", type=count, default=200, help="at least this many that heal (default: 200)")
     kinds = list(lasting.LASTING)
     add("--lasting", nargs="*", choices=kinds, default=kinds, help="the faults that do not (default: all)")
+    add("--during", nargs="+", choices=GROUPS, default=list(GROUPS), help="the operations (default: all)")
     add("--together", type=positive, default=8, help="at most this many in one operation (default: 8)")
     add("--brief", action="store_true", help="end each fault within the first fifth of its range of times")
     add("--out", type=Path, help="a new or empty folder for the counts and logs (default: a temporary one)")
@@ -94,7 +95,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     keep_mounts_private()
     say(f"seed {options.seed}; logs go to {folder}")
-    schedule = Schedule(options.seed, options.faults)
+    schedule = Schedule(options.seed, options.faults, options.during)
     with Site(folder, cache_folder()) as site:
         began = time.monotonic()
         watch = Watch(site, say)

@@ -69,8 +69,12 @@ def silent_operations(look):
     for operation in look.operations:
         if operation["state"] == "running" and not operation["step"].strip():
             yield f"{operation['id']} runs and says nothing"
-        # A replica's is its engine's failure, which the planner makes good.
-        if operation["state"] == "failed" and operation["kind"] != "Replica":
+        # A replica's is its engine's failure, which the planner makes good. A roll's round judges its own.
+        if operation["state"] == "failed" and operation["kind"] not in (
+            "Replica",
+            "RollNodes",
+            "MaintainNode",
+        ):
             yield f"{operation['id']} failed: {operation['step']}"
 
 

@@ -1,10 +1,12 @@
 """What is under way during the faults. Whether it still is, the hosts say: the API may be down."""
 
 import time
+from contextlib import ExitStack
 
 from tests.chaos import census
 from tests.chaos.invariants import Closed
 from tests.chaos.site import CONTROLLER, RACKS
+from tests.support.reboots import firmware_of
 
 
 def _claims(look, node):
@@ -29,6 +31,10 @@ class Operation:
     def unfinished(self, censuses):
         """What the hosts still lack, once the API says that it is done."""
         return []
+
+    def goes_on_after(self, view):
+        """Whether it has failed as a fault may make it, and has been started again."""
+        return False
 
     def end(self):
         pass
@@ -151,4 +157,65 @@ class Rollout(Operation):
         return ["an engine of the old version runs"] if self.under_way(censuses) else []
 
 
-OPERATIONS = {"drain": Drain, "hold": Hold, "lend": Lend, "reclaim": Reclaim, "rollout": Rollout}
+class Roll(Operation):
+    """The script counts its runs on the node's disk, and the node really reboots."""
+
+    id = "roll"
+    EXCUSES = ("is unknown", "exit status 28", "No space left", "is full", "was not started")
+    """A power cut during the script, and a full disk. Neither may be passed over, so each stops the roll."""
+
+    def begin(self, node):
+        self.node, self.host, self.tries = node, self.site.hosts[node], 0
+        self.runs = f"root/runs-{time.monotonic_ns()}"
+        self._held = ExitStack()
+        self.firmware = self._held.enter_context(firmware_of([self.host], lambda host: host.switching))
+        self._start()
+        self.watch.promise(f"roll {node}", lambda look: any(each["id"] == "roll" for each in look.operations))
+
+    def _start(self):
+        self.tries += 1
+        script = {"name": "count.sh", "text": f"echo ran >>/{self.runs} || exit 28\nsleep 3\n"}
+        self.site.command("/roll", {"nodes": [self.node], "run": script, "reboot": True})
+
+    def _count(self):
+        file = self.host.files / self.runs
+        return len(file.read_text().split()) if file.exists() else 0
+
+    def leaving(self, engine, node):
+        return node == self.node
+
+    def under_way(self, censuses):
+        return not self.firmware.boots[self.node]
+
+    def goes_on_after(self, view):
+        if view["state"] != "failed" or not any(words in view["step"] for words in self.EXCUSES):
+            return False
+        if self._is_heard():
+            self.watch.say(f"  running the roll again, after: {view['step']}")
+            self._start()
+        return True
+
+    def _is_heard(self):
+        (node,) = (each for each in self.site.command("/nodes") if each["id"] == self.node)
+        return node["state"] not in ("unreachable", "lost")
+
+    def unfinished(self, censuses):
+        found = []
+        if not 1 <= self._count() <= self.tries:
+            found.append(f"the script ran {self._count()} times on {self.node}, in {self.tries} rolls")
+        if self.firmware.boots[self.node] > 1:
+            found.append(f"{self.node} rebooted itself {self.firmware.boots[self.node]} times")
+        return found
+
+    def end(self):
+        self._held.close()
+
+
+OPERATIONS = {
+    "drain": Drain,
+    "hold": Hold,
+    "lend": Lend,
+    "reclaim": Reclaim,
+    "rollout": Rollout,
+    "roll": Roll,
+}

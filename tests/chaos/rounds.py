@@ -24,6 +24,8 @@ def unrest(watch, operation=None):
     found = []
     if operation:
         view = ask(f"/operations/{operation.id}")
+        if operation.goes_on_after(view):
+            return [(OPERATIONS, f"{operation.id} had failed: {view['step']}")]
         if view["state"] != "done":
             parts = "".join(f"; {part['id']}: {part['step']}" for part in view["parts"])
             return [(OPERATIONS, f"{operation.id} is {view['state']}: {view['step']}{parts}")]

@@ -6,10 +6,20 @@ from collections import Counter
 from tests.chaos.faults import KINDS
 from tests.chaos.operations import OPERATIONS
 
+GROUPS = {
+    "drain": ["drain"],
+    "hold": ["hold"],
+    "lend": ["lend", "reclaim"],
+    "rollout": ["rollout"],
+    "roll": ["roll"],
+}
+
 
 class Schedule:
-    def __init__(self, seed, faults):
+    def __init__(self, seed, faults, groups=tuple(GROUPS)):
         self.seed, self.wanted = seed, faults
+        self.groups = [GROUPS[name] for name in groups]
+        self.operations = [operation for group in self.groups for operation in group]
         self.done = Counter()
         """By kind and operation."""
 
@@ -18,7 +28,7 @@ class Schedule:
 
     def _gaps(self, operation):
         """A run that is long enough owes each kind during each operation, and a shorter one each kind."""
-        if self.wanted >= len(KINDS) * len(OPERATIONS):
+        if self.wanted >= len(KINDS) * len(self.operations):
             return [kind for kind in KINDS if not self.done[kind, operation]]
         return [kind for kind in KINDS if not self.total(kind)] if self.wanted >= len(KINDS) else []
 
@@ -28,8 +38,8 @@ class Schedule:
     def rounds(self):
         """Each is an operation and the dice for it, which depend on the seed and the round's number alone."""
         number, order = 0, random.Random(self.seed)
-        while any(map(self.wants, OPERATIONS)):
-            for group in order.sample([["drain"], ["hold"], ["lend", "reclaim"], ["rollout"]], 4):
+        while any(map(self.wants, self.operations)):
+            for group in order.sample(self.groups, len(self.groups)):
                 for operation in group if any(map(self.wants, group)) else ():
                     number += 1
                     yield number, operation, random.Random(f"{self.seed}/{number}")

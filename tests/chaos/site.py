@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -93,6 +94,8 @@ class Machine(Host):
 
     def __init__(self, lab, name, number):
         super().__init__(lab, name, number, name, {})
+        self.switching = threading.RLock()
+        """Both a fault and the host's own reboot switch it off and on."""
         self.port, self.disk, self.files = f"port{number}", self._disk, self._disk / "upper"
 
     @contextmanager
@@ -105,6 +108,14 @@ class Machine(Host):
         finally:
             self.halt(orderly=False)
             subprocess.run(["umount", "--lazy", self.disk], check=True)
+
+    def start(self, wait_for_ssh=True):
+        with self.switching:
+            super().start(wait_for_ssh)
+
+    def halt(self, orderly=True):
+        with self.switching:
+            super().halt(orderly)
 
     @property
     def proc(self):

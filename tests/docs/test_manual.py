@@ -19,7 +19,15 @@ COMMANDS = dict(make_docs.commands())
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 OTHER_PROGRAMS_FLAGS = {
     *("--gres", "--mem", "--no-requeue", "--open-mode", "--time", "--user"),  # Slurm
-    *("--brief", "--faults", "--lasting", "--profile", "--seed", "--together"),  # faults and benchmarks
+    *(
+        "--brief",
+        "--during",
+        "--faults",
+        "--lasting",
+        "--profile",
+        "--seed",
+        "--together",
+    ),  # faults and benchmarks
     *("--cacert", "--preserve-env", "--strict", "--web", "--upgrade", "--again"),  # curl, sudo and tools
 }
 
