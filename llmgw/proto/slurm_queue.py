@@ -27,6 +27,8 @@ class Waiting(Message):
     nodes: Positive = 1
     gpus_per_node: Count = 0
     gpu_type: Name | None = None
+    mixed_gpus: GpuCounts = Field(default_factory=dict)
+    """Where a job names several types: the least of each on each of its nodes."""
     exclusive: bool = False
     """Each takes whole nodes."""
     most_nodes: Count = 0
@@ -94,7 +96,7 @@ class SlurmNode(Message):
     memory_mib: Count | None = None
     memory_mib_in_use: Count = 0
     partitions: Names = Field(default_factory=list)
-    """Those that are up."""
+    """Those in which Slurm starts jobs."""
     features: Names = Field(default_factory=list)
     reservations: Names = Field(default_factory=list)
     """Present and future."""

@@ -68,6 +68,8 @@ class Request:
             return False
         if (job.exclusive and free.busy) or free.free_gpus(job.gpu_type) < self._least_gpus:
             return False
+        if any(free.free_gpus(kind) < count for kind, count in job.mixed_gpus.items()):
+            return False
         if node.foreign and job.passed_over and self.most_nodes == 1:
             return False
         if free.name in self._excluded or (self._among is not None and free.name not in self._among):
@@ -87,6 +89,8 @@ class Request:
         times = free.cpus // self.cpus
         if self.gpus:
             times = min(times, free.free_gpus(self.job.gpu_type) // self.gpus)
+        for kind, count in self.job.mixed_gpus.items():
+            times = min(times, free.free_gpus(kind) // max(count, 1))
         if self.memory_mib:
             times = min(times, free.memory_mib // self.memory_mib)
         return min(times, 1) if self.job.exclusive else times
@@ -150,7 +154,10 @@ class Request:
             more_cpus = min(cpus, free.cpus - job.cpus_per_node)
             more_memory = min(memory, free.memory_mib - job.memory_mib_per_node)
             gpus, cpus, memory = gpus - more_gpus, cpus - more_cpus, memory - more_memory
-            free.take_gpus(job.gpu_type, self._least_gpus + more_gpus)
+            for kind, each in job.mixed_gpus.items():
+                free.take_gpus(kind, each * times)
+            named = sum(job.mixed_gpus.values()) * times
+            free.take_gpus(job.gpu_type, max(self._least_gpus + more_gpus - named, 0))
             free.cpus = 0 if job.exclusive else free.cpus - job.cpus_per_node - more_cpus
             free.memory_mib -= job.memory_mib_per_node + more_memory
             free.busy = True

@@ -33,6 +33,7 @@ class Asks(NamedTuple):
     gpus_per_task: str
     gpus_per_socket: str
     cpus_per_gpu: str
+    memory_per_gpu: str
     partitions: str
     required: str
     reservations: str
@@ -92,7 +93,7 @@ _JOB_FIELDS = (
     *("StartTime", "EndTime", "BatchFlag", "Requeue", "NodeList", "Dependency", "Reason"),
     *("NumNodes", "MaxNodes", "NumTasks", "MinCpus", "MinMemory", "Sockets", "OverSubscribe", "TimeLimit"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "cpus-per-tres"),
-    *("Partition", "ReqNodes", "Reservation", "Feature"),
+    *("mem-per-tres", "Partition", "ReqNodes", "Reservation", "Feature"),
 )
 _NODE_FIELDS = (
     *("NodeList", "PartitionName", "Available", "StateComplete", "CPUsState", "Memory", "AllocMem"),

@@ -19,6 +19,8 @@ PASSED_OVER_AFTER = 75.0
 
 # While nodes are drained, nearly every job has one of the last two, whether or not it would fit them.
 _FOR_NODES = ("Resources", "Priority", "None", "ReqNodeNotAvail", "Nodes required")
+_STARTS_JOBS = ("up", "drain")
+"""A partition that drains takes no new job, and runs those that it has."""
 _Key = tuple[tuple[tuple[str, str], ...], bool]
 """What each component of a job asks for and excludes, and whether the job was passed over."""
 
@@ -100,7 +102,7 @@ class Look:
             cpus_in_use=in_use,
             memory_mib=syntax.mib(row.memory),
             memory_mib_in_use=syntax.mib(row.memory_in_use) if self.config.counts_memory else 0,
-            partitions=sorted(each.partition for each in rows if each.partition_state == "up"),
+            partitions=sorted(each.partition for each in rows if each.partition_state in _STARTS_JOBS),
             features=syntax.words(row.features),
             reservations=[each.name for each in self.reservations if row.name in each.nodes],
             foreign=foreign,
@@ -179,13 +181,27 @@ class Look:
             for text in (asks.gpus_per_node, asks.gpus_per_job, asks.gpus_per_task, asks.gpus_per_socket)
         ]
         kinds = {kind for form in forms for kind in form}
-        each_node = max(sum(per_node.values()), sum(per_socket.values()) * (syntax.number(asks.sockets) or 1))
-        in_all = max(sum(per_job.values()), sum(per_task.values()) * (syntax.number(asks.tasks) or nodes))
+        sockets, tasks = syntax.number(asks.sockets) or 1, syntax.number(asks.tasks) or nodes
+        each_node = max(sum(per_node.values()), sum(per_socket.values()) * sockets)
+        in_all = max(sum(per_job.values()), sum(per_task.values()) * tasks)
         gpus = max(in_all, each_node * nodes)
         cpus = max(int(totals.get("cpu", 1)), sum(syntax.gpus(asks.cpus_per_gpu).values()) * gpus)
         # `squeue` does not say whether a job has a most. One that Slurm has raised the least for has none.
         most_nodes = max(syntax.number(asks.most_nodes), estimate, max(gpus, cpus) if estimate > nodes else 0)
         least_memory, memory = syntax.mib(asks.memory), syntax.mib(totals.get("mem", "0"))
+        gpus_per_node = each_node or (in_all if most_nodes == 1 else 0)
+        # With --mem-per-gpu, the least memory is shown as 0, as it is for a job that wants all of a node's.
+        if not least_memory and (per_gpu := sum(syntax.gpus(asks.memory_per_gpu).values())):
+            least_memory, memory = per_gpu * (gpus_per_node or 1), per_gpu * gpus
+        each_type = {
+            kind: max(
+                per_node.get(kind, 0),
+                per_socket.get(kind, 0) * sockets,
+                per_task.get(kind, 0) * (tasks if most_nodes == 1 else 1),
+                per_job.get(kind, 0) if most_nodes == 1 else 1,
+            )
+            for kind in sorted(kinds - {""})
+        }
         all_memory = self.config.counts_memory and not least_memory
         if not least_memory or not self.config.counts_memory:
             memory = 0
@@ -196,10 +212,11 @@ class Look:
             first="",
             nodes=nodes,
             most_nodes=most_nodes,
-            gpus_per_node=each_node or (in_all if most_nodes == 1 else 0),
+            gpus_per_node=gpus_per_node,
             total_gpus=in_all,
             gpus_per_task=sum(per_task.values()) or 1,
-            gpu_type=(kinds.pop() or None) if len(kinds) == 1 else None,
+            gpu_type=next(iter(each_type), None) if len(kinds) == 1 else None,
+            mixed_gpus=each_type if len(kinds) > 1 else {},
             exclusive=asks.shares == "NO" or all_memory or self.config.whole_nodes,
             total_cpus=cpus,
             cpus_per_node=syntax.number(asks.cpus_per_node) or 1,

@@ -10,7 +10,7 @@ from llmgw.slurm.queue import PASSED_OVER_AFTER, Look, may_wait_for_nodes
 
 ASKS = Asks(
     *("1", "1", "1", "1", "100M", "*", "OK", "10:00", "cpu=1,mem=100M,node=1"),
-    *("gres:gpu:1", "N/A", "N/A", "N/A", "N/A", "batch", "", "(null)", "(null)"),
+    *("gres:gpu:1", "N/A", "N/A", "N/A", "N/A", "N/A", "batch", "", "(null)", "(null)"),
 )
 
 
@@ -88,3 +88,35 @@ def test_a_job_that_the_sites_free_node_has_not_taken_for_long_draws_one_of_llmg
         return [match.nodes for match in Demand(queue, []).matches(["ours"])]
 
     assert (drawn(3), drawn(PASSED_OVER_AFTER + 1)) == ([], [("ours",)])
+
+
+def drawn_by(jobs, nodes):
+    demand, drawn = Demand(summed_up(jobs, nodes), []), []
+    while match := next(demand.matches([each.name for each in nodes]), None):
+        demand.give(match)
+        drawn += match.nodes
+    return drawn
+
+
+@pytest.mark.parametrize(
+    ("state", "drawn"), [("up", ["a"]), ("drain", ["a"]), ("down", []), ("inactive", [])]
+)
+def test_a_job_draws_a_node_in_the_partitions_where_slurm_starts_jobs(state, drawn):
+    assert drawn_by([job(1)], [node("a")._replace(partition_state=state)]) == drawn
+
+
+@pytest.mark.parametrize(
+    ("per_gpu", "nodes"),
+    [("gres:gpu:4000", 1), ("gres/gpu:4000", 1), ("gres/gpu:5000", 2), ("gres/gpu:9000", 0), ("N/A", 2)],
+)
+def test_memory_for_each_gpu_is_not_all_of_a_nodes(per_gpu, nodes):
+    asks = ASKS._replace(memory="0", totals="cpu=1,node=1", memory_per_gpu=per_gpu)
+    assert len(drawn_by([job(1, asks), job(2, asks)], [node("a"), node("b")])) == nodes
+
+
+@pytest.mark.parametrize("form", ["gpus_per_node", "gpus_per_job", "gpus_per_task"])
+def test_a_job_that_names_two_types_of_gpu_draws_only_a_node_with_both(form):
+    asks = ASKS._replace(**{"gpus_per_node": "N/A", form: "gres:gpu:a100:1,gres:gpu:t4:1"})
+    gpus = {"a": "gpu:a100:2", "b": "gpu:a100:3,gpu:t4:1", "c": "gpu:a100:1,gpu:t4:1", "d": "gpu:t4:4"}
+    nodes = [node(name)._replace(gpus=each) for name, each in gpus.items()]
+    assert drawn_by([job(number, asks) for number in (1, 2, 3)], nodes) == ["b", "c"]
