@@ -20,6 +20,13 @@ MOST_FAULTS = 20
 _PAIR = re.compile(r'\s*(\w+)\s*=\s*(?:"([^"]*)"|(\S+))(?=\s|$)')
 _GPUS = r"gres/gpu(:[a-z0-9_.-]+)?"
 _ALWAYS_COUNTED = ("cpu", "mem", "node", "energy", "billing", "gres/gpu")
+_RELIED_ON = {
+    "sched_interval": ("=1", "sched_interval=1"),
+    "batch_sched_delay": ("=0", "batch_sched_delay=0"),
+    "bf_interval": ("=([1-9]|[12][0-9]|30)", "a bf_interval from 1 to 30"),
+    "nohold_on_prolog_fail": ("", "nohold_on_prolog_fail"),
+}
+"""Of `SchedulerParameters`: what may follow each name, and that in words. A lent node must get its job soon."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,10 @@ def _check_value(setting: Setting) -> None:
             raise _refuse(setting, f"Slurm would ignore {word[:60]!r}; use {', '.join(words.split())}")
     if key == "PreemptMode" and re.search("(?i)suspend|gang", value):
         raise _refuse(setting, "a suspended job keeps its GPUs, and would hold up a reclaim; use REQUEUE")
+    for item in value.lower().split(",") if key == "SchedulerParameters" else ():
+        name = item.partition("=")[0]
+        if name in _RELIED_ON and not re.fullmatch(_RELIED_ON[name][0], item.removeprefix(name)):
+            raise _refuse(setting, f"lending nodes relies on {_RELIED_ON[name][1]}; leave {item[:60]} out")
     if key == "AccountingStorageTRES" and not all(re.fullmatch(_GPUS, each) for each in value.split(",")):
         raise _refuse(setting, "it can add only types of GPU, such as gres/gpu:h100")
 

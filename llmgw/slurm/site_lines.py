@@ -40,7 +40,10 @@ def needs_associations(site: Site) -> bool:
 
 
 def general(site: Site, own: list[str]) -> list[str]:
-    """llmgw's `own` lines, and then the site's. Where both have a list, it gets the items of both."""
+    """llmgw's `own` lines, and then the site's. Where both have a list, it gets the items of both.
+
+    Of two items with one name, the site's counts. `site_file` refuses those that must stay.
+    """
     options, lines = dict(site.options), []
     if weighs_priority(options):
         # Before 23.11 the default plugin ignores every weight.

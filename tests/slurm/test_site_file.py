@@ -136,3 +136,11 @@ def test_times_are_read_as_slurm_reads_them():
 def test_slurms_complaint_gets_a_line_only_if_one_fits():
     assert site_file.line_of('Bad value "50" for MaxArraySize', FILE) == 2
     assert site_file.line_of("MaxTime or MaxArraySize is wrong", FILE) is None
+
+
+@pytest.mark.parametrize(
+    "item", ["sched_interval=-1", "Batch_Sched_Delay=300", "bf_interval=-1", "bf_interval=31"]
+)
+def test_the_pace_of_scheduling_that_lending_relies_on_cannot_be_replaced(item):
+    with pytest.raises(BadInput, match=f"line 1: .*relies on .*leave {item.lower()} out"):
+        parse(f"SchedulerParameters=bf_continue,{item}")
