@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice, pairwise
+from statistics import median_low
 from typing import NamedTuple
 
 from llmgw.proto.slurm_auto import RecordedLoad
@@ -20,6 +21,8 @@ MAX_DAYS = 93
 MAX_REQUESTS = 10_000_000
 HEADER_WITHIN = 50
 """Rows. Those above the header are a title."""
+GAP = 3
+"""Rows are missing between two that are more than this many usual steps apart."""
 
 _TIME = re.compile(r"(time|timestamp|date[ _/]?time|date)( ?\(?utc\)?)?", re.IGNORECASE)
 
@@ -188,6 +191,20 @@ def _in_order(
     return {at: seen[at][1] for at in sorted(seen)}
 
 
+def _gap_warnings(stamps: Sequence[Cell], times: Sequence[float]) -> list[str]:
+    stamp_at = dict(zip(times, stamps, strict=True))
+    steps = [(after - before, before) for before, after in pairwise(sorted(stamp_at))]
+    usual = median_low(length for length, _ in steps)
+    if not (gaps := [step for step in steps if step[0] > GAP * usual]):
+        return []
+    longest, start = max(gaps)
+    return [
+        f"rows are mostly {format_duration(usual)} apart, but are missing in {count(len(gaps), 'place')}, so a "
+        f"straight line joins the rows around them; the longest gap is {format_duration(longest)}, after line "
+        f"{stamp_at[start].line}"
+    ]
+
+
 def _read(content: bytes, models: Collection[str], ignored: Collection[str]) -> Reading:
     if len(content) > MAX_BYTES:
         raise Unreadable(None, f"it is larger than {MAX_BYTES >> 20} MiB; split it, or keep a row a minute")
@@ -208,6 +225,7 @@ def _read(content: bytes, models: Collection[str], ignored: Collection[str]) -> 
             f"the load is unknown in {count(unknown, 'row')}, so a straight line joins the rows around them, "
             f"which are up to {longest} apart"
         )
+    warnings += _gap_warnings(stamps, times)
     given = dict(zip(columns.models, map(list, zip(*known.values(), strict=True)), strict=True))
     series = {model: given.get(model, [0.0] * len(known)) for model in models}
     return Reading(RecordedLoad(times=list(known), models=series), warnings)

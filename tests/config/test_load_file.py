@@ -152,3 +152,14 @@ def test_what_is_written_is_safe_in_a_spreadsheet_and_is_read_back_without_its_u
     load, (warning,) = read(text, names)
     assert load == RecordedLoad(times=TIMES[::2], models={name: each[::2] for name, each in models.items()})
     assert "unknown in 1 row" in warning and "20m apart" in warning
+
+
+def test_rows_that_are_missing_are_warned_of_as_empty_ones_are():
+    def warnings(*minutes):
+        return read(
+            "time,chat\n" + "".join(f"{TIMES[0] + 60 * n:.0f},1\n" for n in minutes), ["chat"]
+        ).warnings
+
+    assert warnings(0, 1, 2, 4, 5) == []
+    (warning,) = warnings(0, 1, 2, 10082, 10083)
+    assert "missing in 1 place" in warning and "7d, after line 4" in warning
