@@ -1,4 +1,4 @@
-"""The ranges of TCP ports that a node's replicas use."""
+"""The ranges of TCP ports that a node's replicas and Slurm's `srun` use."""
 
 import re
 from typing import Annotated, NamedTuple
@@ -34,6 +34,8 @@ class PortRange(NamedTuple):
 
 RUNNER_PORTS = PortRange(59000, 59499)
 """Among those that Linux picks from, since a firewall that was set up for release 0.1.0 allows only those."""
+SRUN_PORTS = PortRange(60001, 60999)
+"""Among those that Linux picks from, for the same reason."""
 RENDEZVOUS_PORTS = PortRange(61000, 62999)
 """Above those that Linux picks from, since they are chosen long before an engine listens on them."""
 

@@ -14,6 +14,8 @@ Token = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.+-]{1,64}$")]
 Amount = Annotated[int, Field(ge=1, lt=2**31)]
 KeyNumber = Annotated[int, Field(ge=0, lt=2**62)]
 Want = Literal["open", "closed", "ours"]
+MOST_TAKEN_IDS = 200
+DEFAULT_KILL_WAIT = 30.0
 LONGEST_KILL_WAIT = 65533
 """Slurm keeps it in 16 bits, whose two highest values have other meanings."""
 
@@ -95,6 +97,14 @@ class UnixUser(UnixLogin):
 
     name: str = ""
     ssh_keys: list[str] = Field(default_factory=list)
+
+
+class TakenId(Message):
+    """A uid or gid that a user or group of the machine's own has."""
+
+    number: int
+    kind: Literal["user", "group"]
+    name: Annotated[str, StringConstraints(max_length=256)]
 
 
 class DesiredUsers(Message):
@@ -226,6 +236,12 @@ class SlurmReport(Message):
     users: int | None = None
     accounts: list[UnixLogin] | None = Field(None, max_length=30_000)
     """Those of its setup, for a restored store to compare with its own. Otherwise they are not stored."""
+    uid_clashes: list[TakenId] = Field(default_factory=list, max_length=MOST_TAKEN_IDS)
+    """Those who have the uid of an account of its setup. That account's jobs would run as them."""
+    local_ids: list[TakenId] = Field(default_factory=list, max_length=MOST_TAKEN_IDS)
+    """The lowest in its own files that an account could be given."""
+    postponed: bool = False
+    """All that `error` says is that Slurm still runs on its earlier files, with which jobs can start here."""
     notes: list[Text] = Field(default_factory=list, max_length=20)
     """What was left alone and why, such as an account whose login a system user has."""
     containers: bool = False

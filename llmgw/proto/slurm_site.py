@@ -11,6 +11,8 @@ PARTITION_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 VALUE = r"^[A-Za-z0-9_.,:=/+@-]+$"
 """Nothing that would end a value or a line of slurm.conf, or start a comment."""
 LONGEST_FILE = 256 * 1024
+SLURM_SAYS = "Of the site's settings it says: "
+"""In a machine's error, before the words of a Slurm that cannot read the settings in force."""
 
 Options = dict[
     Annotated[str, StringConstraints(pattern=r"^[A-Za-z]+$")],

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from llmgw.proto.ports import SRUN_PORTS
 from llmgw.proto.slurm_node import Layout, Member
 from llmgw.proto.slurm_site import Site
 from llmgw.slurm import site_lines
@@ -16,7 +17,6 @@ USER = "slurm"
 CONTROLLER_PORT = 6817
 NODE_PORT = 6818
 ACCOUNTING_PORT = 6819
-SRUN_PORTS = (60001, 63000)
 DATABASE = "llmgwslurm"
 ACCOUNT = "llmgw"
 """Slurm's account for the users to whom the site has given no other."""
@@ -154,7 +154,7 @@ def _live_settings(layout: Layout) -> list[str]:
     return [
         # Otherwise a requeued job's second run would erase the output of its first.
         *(["JobFileAppend=1"] if layout.append_output else []),
-        *([f"SrunPortRange={SRUN_PORTS[0]}-{SRUN_PORTS[1]}"] if layout.srun_ports else []),
+        *([f"SrunPortRange={SRUN_PORTS}"] if layout.srun_ports else []),
         *([f"KillWait={layout.kill_wait}"] if layout.kill_wait is not None else []),
     ]
 

@@ -1,5 +1,7 @@
 """Accounts. A removed one keeps its row, so that its uid, and with it its files, never passes to another."""
 
+from collections.abc import Collection
+
 from sqlalchemy import Connection, RowMapping, func, select, update
 
 from llmgw.proto.accounts import Account
@@ -33,6 +35,13 @@ def with_uid(db: Connection, uid: int) -> Account | None:
     """Removed or not."""
     row = db.execute(select(accounts).filter_by(uid=uid)).mappings().first()
     return _account(row) if row else None
+
+
+def current_with_uids(db: Connection, uids: Collection[int]) -> list[Account]:
+    query = (
+        select(accounts).filter_by(removed_at=None).where(accounts.c.uid.in_(uids)).order_by(accounts.c.uid)
+    )
+    return [_account(row) for row in db.execute(query).mappings()] if uids else []
 
 
 def next_uid(db: Connection, first: int, last: int) -> int | None:

@@ -2,8 +2,10 @@
 
 import pytest
 
+from llmgw.control.actions import slurm_auto
 from llmgw.control.attention import checks
 from llmgw.control.slurm import cluster, status
+from llmgw.proto.ports import RENDEZVOUS_PORTS, RUNNER_PORTS, SRUN_PORTS
 from llmgw.proto.slurm import MembersRequest, UsersRequest
 from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.slurm_node import Hardware
@@ -41,7 +43,7 @@ def test_a_job_has_its_notice_between_sigterm_and_sigkill_while_nodes_follow_dem
 def test_nothing_is_written_that_an_agent_of_the_first_release_would_leave_out(db):
     slurm.configure(db, auto=AutoSettings())
     measured(db, *MACHINES, version="24.11.5")
-    later = ("KillWait=120", "SrunPortRange=60001-63000", "SignalChildrenProcesses=yes")
+    later = ("KillWait=120", "SrunPortRange=60001-60999", "SignalChildrenProcesses=yes")
     assert all(line in written(db) for line in later)
     measured(db, "b", version="24.11.5", key_number=None)
     assert not any(line in written(db) for line in later)
@@ -137,3 +139,18 @@ def test_the_status_names_the_nodes_for_whose_sake_jobs_are_unconfined(db, state
     found = status.status(db)
     assert (found.unconfined_by, "unconfined" in found.detail, problems(db, state)) == ([], False, {})
     assert "cannot be lent" in found.nodes[2].notes[0]
+
+
+def test_sruns_ports_are_its_own_and_among_those_that_linux_picks_from():
+    assert 32768 <= RUNNER_PORTS.last < SRUN_PORTS.first <= SRUN_PORTS.last <= 60999 < RENDEZVOUS_PORTS.first
+
+
+def test_the_machines_whose_old_agents_shorten_the_notice_are_named(db):
+    def said():
+        return status.status(db).detail, " ".join(slurm_auto._warnings(db, AutoSettings()))
+
+    slurm.configure(db, auto=AutoSettings())
+    measured(db, *MACHINES)
+    assert not any("notice" in each for each in said())
+    measured(db, "b", key_number=None)
+    assert all("30s of notice instead of 2m, because the agents of b " in each for each in said())

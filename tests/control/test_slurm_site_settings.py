@@ -4,10 +4,10 @@ import pytest
 
 from llmgw.control.slurm import cluster, site, status
 from llmgw.proto.slurm import EnableRequest
-from llmgw.proto.slurm_site import Verdict
+from llmgw.proto.slurm_site import SLURM_SAYS, Verdict
 from llmgw.store import nodes, slurm
 from llmgw.util.errors import BadInput, Refused
-from tests.control.test_slurm import room  # noqa: F401
+from tests.control.test_slurm import comply, lend, room  # noqa: F401
 from tests.control.test_slurm_layout import MACHINES, add, in_files, measured, settle, written
 from tests.control.test_slurm_safety import told
 from tests.support.slurm_steps import advance_handover, advance_slurm
@@ -98,3 +98,18 @@ def test_what_would_not_work_as_meant_is_said(db):
     notes = "\n".join(site.put(db, "ana", text).notes)
     for words in ("lacks typo", "No partition has b", "sacctmgr add user", "does not count the GPUs"):
         assert words in notes
+
+
+def test_a_node_that_cannot_read_the_settings_in_force_is_shown_with_the_line(db):
+    site.put(db, "ana", f"{FIRST}\nPreemptExemptTime=5")
+    judge(db, "head")
+    measured(db, "b", version="23.02.7", error=f"{SLURM_SAYS}unrecognized key: PreemptExemptTime")
+    assert status.errors(db)["b"] == "Of line 2 it says: unrecognized key: PreemptExemptTime"
+
+
+def test_a_node_can_be_lent_to_the_jobs_that_hold_up_a_change(db, state):
+    measured(db, "a", version="24.11.5", applied=None, error="no NFS")
+    lend(db, state, "a")
+    assert comply(db, "a") is None
+    measured(db, "a", version="24.11.5", applied=None, error="the controller waits", postponed=True)
+    assert slurm.member(db, "a").posture.want == "open"

@@ -72,11 +72,10 @@ def test_the_status_says_that_jobs_are_unconfined_and_because_of_which_nodes(roo
 
 def test_accounts_have_the_chosen_uids_on_every_machine_and_never_another_users(room, head):
     assert {host.run("id -u alice; id -g bob").stdout for host in room.hosts.values()} == {"2345\n5000\n"}
-    for login, uid in (("cy", "1000"), ("di", "100001")):
-        room.run("ctl", "accounts", "add", login, "--uid", uid)
+    assert "the user admin on" in room.run("ctl", "accounts", "add", "cy", "--uid", "1000", status=1).stderr
+    room.run("ctl", "accounts", "add", "di", "--uid", "100001")
     room.run("ctl", "operations", "slurm")
     assert slurm_node(room, "g1")["notes"] == [
-        "account cy is not set up here: the user admin has its uid 1000",
         "account di is not set up here: /etc/subuid lets admin act as 100001",
     ]
 

@@ -20,7 +20,7 @@ def test_a_job_that_already_runs_gets_the_new_notice_and_no_daemon_restarts(site
     assert "JobState=RUNNING" in site.job(number)
 
     port = site.head.run("srun --immediate=30 printenv SLURM_SRUN_COMM_PORT").stdout
-    assert 60001 <= int(port) <= 63000
+    assert 60001 <= int(port) <= 60999
     site.head.run(f"scontrol requeuehold {number}")
     until(lambda: "JobState=PENDING" in site.job(number), "the job to be killed")
     warned, last = map(int, site.node.run("cat /tmp/warned; tail -1 /tmp/alive").stdout.split())

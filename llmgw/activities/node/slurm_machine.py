@@ -12,8 +12,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from llmgw.agent.context import AgentContext
-from llmgw.agent.slurm import containers, daemons, munge, shared, site_check, users
+from llmgw.agent.slurm import containers, daemons, munge, shared, site_check, taken_ids, users
 from llmgw.agent.slurm.access import Access
+from llmgw.agent.slurm.postponed import Postponed
 from llmgw.agent.slurm.queue_reader import QueueReader
 from llmgw.agent.slurm.reconciler import Reconciler
 from llmgw.host.gpu_memory import SLACK
@@ -108,6 +109,9 @@ class SlurmMachine:
         failures: list[LlmgwError] = []
         parts: list[Callable[[], None]] = [
             lambda: users.lock(setup.removed_logins),
+            lambda: self._keep(
+                setup, uid_clashes=taken_ids.clashes(setup.users), local_ids=taken_ids.local(setup.users)
+            ),
             lambda: shared.converge(setup.shared, self._state),
             lambda: notes.extend(users.converge(setup.users, self._state, self._access.is_open())),
             lambda: daemons.converge(setup, self._state),
@@ -119,6 +123,7 @@ class SlurmMachine:
                 part()
             except LlmgwError as error:
                 failures.append(error)
+        self._keep(setup, postponed=bool(failures) and all(isinstance(each, Postponed) for each in failures))
         if failures:
             kind = Unavailable if all(isinstance(each, Unavailable) for each in failures) else Refused
             raise kind("; ".join(dict.fromkeys(map(str, failures))))
@@ -134,6 +139,7 @@ class SlurmMachine:
             daemons.leave(self._state)
             containers.converge(None, lambda blob: self._context.cache.path(blob.sha256), False, self._state)
             shared.converge(None, self._state)
+            self._keep(earlier, uid_clashes=[], local_ids=[], postponed=False)
 
     def apply(self, desired: DesiredState, ask: Ask, tick: Callable[[], None]) -> None:
         # With a site's own Slurm, a take-back can arrive before the first setup, and must know the node's name.
@@ -203,6 +209,8 @@ class SlurmMachine:
         drifted = any(state != "active" for state in units.values())
         drifted |= mounted == "missing" and setup.shared is not None and setup.shared.role != "present"
         drifted |= setup.containers is not None and not has_containers
+        with suppress(LlmgwError, OSError):
+            drifted |= taken_ids.local(setup.users) != kept.report.local_ids
         seen = {
             "applied": None if drifted else kept.report.applied,
             "hardware": daemons.hardware(),

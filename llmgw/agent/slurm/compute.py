@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from llmgw.agent.slurm import gate, units
+from llmgw.agent.slurm.postponed import ControllerBehind
 from llmgw.host import systemd
 from llmgw.host.programs import attempt, run
 from llmgw.proto.slurm_node import Hardware, Layout, Member
@@ -84,20 +85,28 @@ def is_off() -> bool:
     return any(gate.slurmd_is_off(Path(folder)) for folder in folders)
 
 
-def _wait_for_controller(layout: Layout) -> None:
+def _wait_for_controller(layout: Layout, *, slurmd_works: bool) -> None:
     """Until it has this machine's slurm.conf. A slurmd started sooner would fetch the old one."""
     own = hardware()
     if own and (why := versions.mismatch(own.version, layout.controller_version or "")):
         raise Refused(why)
     deadline = time.monotonic() + _CONTROLLER_SECONDS
-    while not re.search(r"^HASH_VAL\s*= Match", attempt("scontrol", "show", "config").stdout, re.MULTILINE):
-        if time.monotonic() > deadline:
-            raise Unavailable(
-                f"the controller at {layout.controller_address}:{conf.CONTROLLER_PORT} does not answer, or has "
-                "not taken the new configuration; see its line in `llmgw ctl slurm status`, and check that the "
-                "port is open and the clocks agree"
-            )
+    while True:
+        found = re.search(r"^HASH_VAL\s*= (\w+)", attempt("scontrol", "show", "config").stdout, re.MULTILINE)
+        if found and found[1] == "Match":
+            return
+        if time.monotonic() >= deadline:
+            break
         time.sleep(0.3)
+    if found:
+        raise (ControllerBehind if slurmd_works else Unavailable)(
+            "the controller answers, but has not taken the new configuration; "
+            "its line in `llmgw ctl slurm status` says what it waits for"
+        )
+    raise Unavailable(
+        f"the controller at {layout.controller_address}:{conf.CONTROLLER_PORT} does not answer; see its line in "
+        "`llmgw ctl slurm status`, and check that the port is open and the clocks agree"
+    )
 
 
 def _has_fetched(files: dict[str, str], seconds: float) -> bool:
@@ -142,7 +151,7 @@ def converge(member: Member, layout: Layout, hooks: conf.Hooks, state: Path) -> 
     started = units.Applied(state, "slurmd", unit, conf.settings(layout, hooks), own)
     restart = not started.holds() or not units.is_active("slurmd")
     if restart or not _has_fetched(files, 0):
-        _wait_for_controller(layout)
+        _wait_for_controller(layout, slurmd_works=not restart)
         # Other nodes' lines arrive with the controller's reconfigure, unless slurmd was out of reach then.
         restart = restart or not _has_fetched(files, 3)
     if gate.slurmd_is_off(data_dir):

@@ -3,9 +3,10 @@
 import pwd
 from pathlib import Path
 
-from llmgw.agent.slurm import compute, containers, gate, head_daemons, munge, owned, packages, units
+from llmgw.agent.slurm import compute, gate, head_daemons, munge, owned, packages, site_check, units
 from llmgw.agent.slurm.compute import hardware
 from llmgw.agent.slurm.head_daemons import ETC
+from llmgw.agent.slurm.hooks import HOOKS
 from llmgw.host import systemd
 from llmgw.host.programs import run
 from llmgw.proto.slurm_node import DesiredSetup, Member
@@ -15,7 +16,6 @@ from llmgw.util.files import explain, private_dir
 
 __all__ = ["converge", "hardware", "leave", "observe"]
 
-HOOKS = conf.Hooks(str(gate.PROLOG), str(gate.EPILOG), str(containers.PLUGIN))
 _FILES = ("slurm.conf", "gres.conf", "cgroup.conf", "plugstack.conf")
 # Debian's. slurmd obeys the controller by its uid, so it must be the same on every machine.
 _UID = "64030"
@@ -85,6 +85,8 @@ def _converge(setup: DesiredSetup, state: Path) -> None:
         head_daemons.converge(layout, HOOKS, state, logins)
     else:
         head_daemons.stop()
+        if own := hardware():
+            site_check.require_readable(layout, own.version)
         # For Slurm's commands. What slurmd fetches is not there on every machine, nor while it is off.
         head_daemons.write(conf.files(layout, HOOKS))
     if member := _member(setup):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from llmgw.agent.slurm import accounting, owned, queued_jobs, units
+from llmgw.agent.slurm.postponed import JobsInTheWay
 from llmgw.host.programs import attempt, failure, run
 from llmgw.proto.slurm_node import Layout
 from llmgw.slurm import conf, site_lines
@@ -15,6 +16,8 @@ UNITS = ("slurmctld", "slurmdbd", "mariadb")
 
 _SOCKET = "mariadb.socket"
 _KNOWN = "llmgw-nodes"
+_LAST_RUN = "llmgw-slurm.conf"
+"""The file under which the state beside it was saved. It outlasts a `disable`, as the queue does."""
 _DATABASE_SETTINGS = (Path("/etc/mysql/mariadb.conf.d/99-llmgw.cnf"), Path("/etc/my.cnf.d/zz-llmgw.cnf"))
 _GRANT = (
     f"CREATE DATABASE IF NOT EXISTS {conf.DATABASE};"
@@ -94,21 +97,27 @@ def _spare_jobs(layout: Layout) -> None:
                 )
 
 
-def _spare_queue(layout: Layout, state: Path) -> None:
+def _spare_queue(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
     """A job may have come since the site's settings were checked, and a restored store's may be older ones."""
+    last_run = Path(conf.saved_state(layout), _LAST_RUN)
+    if roomy := queued_jobs.with_room_for_saved(layout, last_run.read_text() if last_run.exists() else ""):
+        _run_controller(roomy, hooks, state)
     for name in queued_jobs.partitions_that_go(layout):
         units.start("slurmctld", ready=_answers)
         # So that a reconfigure opens it again, if it is to stay after all.
         units.Applied(state, "reconfigure").forget()
         run("scontrol", "update", f"PartitionName={name}", "State=DRAIN")
-    queued_jobs.check(layout)
+    try:
+        queued_jobs.check(layout)
+    except JobsInTheWay as error:
+        raise JobsInTheWay(f"the new configuration waits on every machine, because {error}") from None
 
 
 def converge(layout: Layout, hooks: conf.Hooks, state: Path, logins: list[str]) -> None:
     """For a layout with members: slurmctld does not run without."""
     _accounting(state)
     _spare_jobs(layout)
-    _spare_queue(layout, state)
+    _spare_queue(layout, hooks, state)
     associates = layout.site is not None and site_lines.needs_associations(layout.site)
     # First if it can be, because slurmctld finds the associations of queued jobs only as it starts.
     # The database knows the cluster once slurmctld has run.
@@ -144,6 +153,8 @@ def _run_controller(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
         pushed.forget()
     units.start("slurmctld", again=restart, ready=_answers)
     write(final)
+    if not (saved / _LAST_RUN).exists() or (saved / _LAST_RUN).read_text() != final["slurm.conf"]:
+        write_atomic(saved / _LAST_RUN, final["slurm.conf"])
     if not pushed.holds():
         # It also saves the nodes' state, and sends the files to each slurmd.
         run("scontrol", "reconfigure", seconds=90)

@@ -4,18 +4,23 @@ import re
 from pathlib import Path
 
 from llmgw.agent.slurm import owned
+from llmgw.agent.slurm.postponed import JobsInTheWay
 from llmgw.host.programs import run
 from llmgw.proto.slurm_node import Layout
+from llmgw.proto.slurm_site import Partition, Site
 from llmgw.slurm import site_lines
-from llmgw.util.errors import Refused
 from llmgw.util.readable import count, few
 
 _PRESENT = Path("/etc/slurm/slurm.conf")
 _DEFAULT_MOST_JOBS = 10_000
 
 
+def _values(key: str, text: str) -> list[str]:
+    return re.findall(rf"^{key}=(\S+)", text, re.MULTILINE)
+
+
 def _present(key: str) -> list[str]:
-    return re.findall(rf"^{key}=(\S+)", _PRESENT.read_text(), re.MULTILINE) if owned.is_ours(_PRESENT) else []
+    return _values(key, _PRESENT.read_text()) if owned.is_ours(_PRESENT) else []
 
 
 def _most_jobs(value: str | None) -> int:
@@ -31,18 +36,36 @@ def partitions_that_go(layout: Layout) -> list[str]:
     return [name for name in _present("PartitionName") if name not in staying]
 
 
+def with_room_for_saved(layout: Layout, last_run: str) -> Layout | None:
+    """A layout in which slurmctld keeps the jobs that it saved under the slurm.conf `last_run`.
+
+    Only a running slurmctld can list them. None if `layout` or the present files will do.
+    """
+    site = layout.site or Site()
+    staying = {each.name for each in site_lines.every_partition(site, layout.partition)}
+    going = [name for name in _values("PartitionName", last_run) if name not in staying]
+    most = _most_jobs(next(iter(_values("MaxJobCount", last_run)), None))
+    shrinks = bool(last_run) and most > _most_jobs(site.options.get("MaxJobCount"))
+    forgotten = shrinks and most > _most_jobs(next(iter(_present("MaxJobCount")), None))
+    if not forgotten and set(going) <= set(_present("PartitionName")):
+        return None
+    closed = [Partition(name=name, nodes=[], options={"State": "DRAIN"}) for name in going]
+    options = site.options | ({"MaxJobCount": str(most)} if shrinks else {})
+    return layout.model_copy(update={"site": Site(options=options, partitions=site.partitions + closed)})
+
+
 def check(layout: Layout) -> None:
     """A controller that does not answer may have jobs, so that fails too, but only where jobs are at stake."""
     for name in partitions_that_go(layout):
         if jobs := _jobs(f"--partition={name}"):
-            raise Refused(
+            raise JobsInTheWay(
                 f"Slurm would fail the {count(len(jobs), 'job')} in the partition {name} ({few(jobs)}); "
-                "keep it, with State=DRAIN, until the last has ended"
+                "keep it, with State=DRAIN, until the last has ended, or `scancel` them"
             )
     most = _most_jobs(layout.site.options.get("MaxJobCount") if layout.site else None)
     if most < _most_jobs(next(iter(_present("MaxJobCount")), None)):
         held = len(_jobs("--states=all", "--array"))
         if held >= most:
-            raise Refused(
+            raise JobsInTheWay(
                 f"Slurm holds {count(held, 'job')}, too many for a MaxJobCount of {most}; keep it higher"
             )

@@ -16,7 +16,7 @@ from llmgw.agent.slurm.awake import Awake
 from llmgw.agent.slurm.controller import Controller
 from llmgw.agent.slurm.handover import Outcome, Round
 from llmgw.proto.base import Message
-from llmgw.proto.slurm_node import DesiredSetup, DesiredState, ObservedState
+from llmgw.proto.slurm_node import DEFAULT_KILL_WAIT, DesiredSetup, DesiredState, ObservedState
 from llmgw.slurm.states import Job, Node
 from llmgw.util.errors import LlmgwError, Refused
 from llmgw.util.files import explain, private_dir, write_atomic
@@ -27,7 +27,6 @@ GIVE_UP_AFTER = 5.0
 """Seconds without the controller, after which a take-back goes on without it."""
 SILENT_AFTER = 15.0
 """Seconds for which Slurm must call a node unresponsive. It does so for a moment after each resume."""
-DEFAULT_KILL_WAIT = 30.0
 IDLE_PACE = (5.0, 10.0)
 RECHECK = 60.0
 """For what costs the controller more than a look at the node: its jobs, its reservation and the settings."""

@@ -18,11 +18,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmgw.agent.slurm import accounting, queued_jobs, units
-from llmgw.agent.slurm.daemons import HOOKS
+from llmgw.agent.slurm.hooks import HOOKS
 from llmgw.host.programs import attempt, failure
 from llmgw.proto.slurm_node import Layout, Trial
-from llmgw.proto.slurm_site import Options, Site, Verdict
-from llmgw.slurm import conf
+from llmgw.proto.slurm_site import SLURM_SAYS, Options, Site, Verdict
+from llmgw.slurm import conf, versions
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
 from llmgw.util.files import explain
 
@@ -150,6 +150,22 @@ def _require(step: Callable[[Layout], Outcome], layout: Layout) -> None:
     new = [each for each in _complaints(said) if each not in _complaints(usual)]
     if new or not works:
         raise _Complaint("; ".join(new[:3]) or _ending(said))
+
+
+def require_readable(layout: Layout, version: str) -> None:
+    """This machine's release of Slurm may have come to the cluster after the settings were checked."""
+    controllers = layout.controller_version or version
+    if not layout.site or versions.release(version) == versions.release(controllers):
+        return
+    if versions.mismatch(version, controllers):
+        return
+    try:
+        _require(_parse, layout)
+    except _Complaint as complaint:
+        raise Refused(
+            f"Slurm {version} cannot run here; upgrade it, or change the file with `llmgw ctl slurm config set`. "
+            f"{SLURM_SAYS}{complaint}"
+        ) from None
 
 
 def verdict(trial: Trial, is_controller: bool) -> Verdict:

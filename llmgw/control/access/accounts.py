@@ -5,11 +5,14 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.control.access import keys
-from llmgw.proto.accounts import TOKEN_HOLDER, Account, AccountChange, NewAccount, UidRange
+from llmgw.control.slurm import uids
+from llmgw.control.slurm.snapshot import ClusterSnapshot
+from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount, UidRange
 from llmgw.security import ssh_keys
 from llmgw.store import accounts, events, personal_tokens, sign_ins, slurm, usage
 from llmgw.store import keys as stored_keys
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
+from llmgw.util.readable import few
 
 
 def add(db: Connection, author: str, request: NewAccount) -> Account:
@@ -20,8 +23,25 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
     if earlier and not request.same_person:
         _pass_on(db, author, login)
     uid = _uid(db, request, earlier)
+    _check_machines(db, login, uid)
     account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=_fields(request))
     return _save(db, author, account, f"added account {login} with the role {account.role}")
+
+
+def _check_machines(db: Connection, login: str, uid: int) -> None:
+    """Slurm runs a job as whoever has its uid on the node."""
+    snapshot = ClusterSnapshot.read(db)
+    if uid not in UIDS and snapshot.old_agents:
+        raise Refused(
+            f"the agents of {few(snapshot.old_agents)} are too old for a uid outside {UIDS[0]} to {UIDS[-1]}; "
+            "run `llmgw node upgrade`"
+        )
+    for id in snapshot.machines if snapshot.settings.users == "llmgw" else ():
+        if other := uids.holder(snapshot.reports.get(id), login, uid):
+            raise Refused(
+                f"{other} on {id} has the number {uid}, so the jobs of {login} would run as {other}; "
+                f"choose another with --uid, or renumber {other}"
+            )
 
 
 def _has_made_users(db: Connection) -> bool:

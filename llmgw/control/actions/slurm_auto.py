@@ -5,6 +5,7 @@ from sqlalchemy import Connection
 from llmgw.control.actions.invocation import Invocation, writes
 from llmgw.control.slurm import queue
 from llmgw.control.slurm.auto import settings as auto
+from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.slurm_auto import AUTO_OFF, AUTO_ON, AutoOn
 from llmgw.proto.slurm import Started, handover_ref
@@ -31,15 +32,17 @@ def auto_on(db: Connection, call: Invocation, request: AutoOn) -> Answer[AutoSet
 
 
 def _warnings(db: Connection, settings: AutoSettings) -> list[str]:
-    seen = queue.read(db)
+    snapshot = ClusterSnapshot.read(db)
+    seen, why = queue.read(db, snapshot), snapshot.why_not_notice(settings.notice)
+    found = [f"For now, {why}."] if why else []
     if seen.error:
-        return [f"Nothing is lent until Slurm's queue can be read: {seen.error}"]
+        return [*found, f"Nothing is lent until Slurm's queue can be read: {seen.error}"]
     if slurm.settings(db).existing and seen.kill_wait < settings.notice:
         return [
             f"Your Slurm kills a job {format_duration(seen.kill_wait)} after its SIGTERM, so that is all the time "
             f"that it has to save its state. Set KillWait={settings.notice:.0f} to give it the whole notice."
         ]
-    return []
+    return found
 
 
 @writes(AUTO_OFF)

@@ -4,7 +4,7 @@ from sqlalchemy import Connection
 
 from llmgw.artifacts import containers as container_files
 from llmgw.control.jobs import count_jobs, observed_state
-from llmgw.control.slurm import handover, lines, munge_key, site
+from llmgw.control.slurm import handover, lines, munge_key, site, uids
 from llmgw.control.slurm.snapshot import machines_of
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import (
@@ -16,6 +16,7 @@ from llmgw.proto.slurm import (
     SlurmSettings,
     Started,
     UsersRequest,
+    handover_ref,
 )
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.slurm import conf
@@ -129,8 +130,11 @@ def follow_report(db: Connection, node: str, report: SlurmReport | None, *, firs
     report = report or SlurmReport(key_number=earlier.key_number)
     # The last known hardware stays: leaving a busy node out of slurm.conf would fail its jobs.
     report = report.model_copy(update={"hardware": report.hardware or earlier.hardware, "accounts": None})
+    report = site.with_line(db, report)
     lines.remember(db, node)
     slurm.save_report(db, node, report)
+    if uids.taken(report) != uids.taken(earlier) and slurm.member(db, node):
+        operations.request(db, handover_ref(node))
     munge_key.follow_report(db, node, report)
     if report.verdict:
         site.follow_report(db)

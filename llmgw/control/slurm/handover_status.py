@@ -62,7 +62,8 @@ def _obstacle(db: Connection, member: Member) -> str | None:
     lacks_pyxis = settings.containers and not (report and report.containers)
     if lacks_pyxis and (settings.pyxis_loaded or member.phase == "lending"):
         return "it does not have pyxis yet"
-    if member.phase == "lending" and not member.may_have_jobs and not (report and report.applied):
+    is_set_up = report and (report.applied or report.postponed)
+    if member.phase == "lending" and not member.may_have_jobs and not is_set_up:
         return f"Slurm is not set up there yet{f' ({report.error})' if report and report.error else ''}"
     return None
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
+from llmgw.control.slurm import uids
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import SlurmSettings, handover_ref
 from llmgw.proto.slurm_node import Gres, SlurmReport
@@ -137,12 +138,19 @@ def take_up(db: Connection, id: str) -> None:
         operations.request(db, SLURM_CLUSTER)
 
 
+def uid_trouble(db: Connection, settings: SlurmSettings, report: SlurmReport | None) -> str | None:
+    """Why an account's job might run as somebody else on the machine with this report."""
+    if settings.users != "llmgw":
+        return None
+    return uids.unchecked(db) if has_old_agent(report) else uids.clash(db, report)
+
+
 def why_unfit(db: Connection, id: str) -> str | None:
     """Why the node cannot be lent as it is."""
-    node = nodes.get(db, id)
-    if node is None or slurm.settings(db).existing:
+    node, settings = nodes.get(db, id), slurm.settings(db)
+    if node is None or settings.existing:
         return None
-    if why := _mismatch(db, id):
+    if why := _mismatch(db, id) or uid_trouble(db, settings, slurm.report(db, id)):
         return why
     if _lacks_cgroups(db, id):
         return NO_CGROUPS

@@ -7,7 +7,8 @@ from sqlalchemy import Connection
 
 from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
 from llmgw.proto.slurm import SlurmSettings
-from llmgw.proto.slurm_site import Proposal, Site, SiteFile, SiteView, Verdict
+from llmgw.proto.slurm_node import SlurmReport
+from llmgw.proto.slurm_site import SLURM_SAYS, Proposal, Site, SiteFile, SiteView, Verdict
 from llmgw.slurm import conf, site_file, site_lines, versions
 from llmgw.store import events, slurm
 from llmgw.store.operations import SYSTEM
@@ -49,7 +50,7 @@ def put(db: Connection, author: str, text: str) -> SiteView:
     """Gives the settings as they will be."""
     snapshot = ClusterSnapshot.read(db)
     settings, checkers = snapshot.settings, _checkers(snapshot)
-    if old := [id for id in snapshot.machines if snapshot.has_old_agent(id)]:
+    if old := snapshot.old_agents:
         raise Refused(
             f"the agents of {few(old)} are too old to write a site's settings; run `llmgw node upgrade`"
         )
@@ -81,6 +82,15 @@ def _explain(proposal: Proposal, id: str, verdict: Verdict) -> str:
         return verdict.refusal
     line = site_file.line_of(verdict.refusal, proposal.file.text)
     return f"{f'line {line}: ' if line else ''}Slurm on {id} says: {verdict.refusal}"
+
+
+def with_line(db: Connection, report: SlurmReport) -> SlurmReport:
+    """Names the line that a machine's Slurm cannot read. The machine does not have the site's file."""
+    before, _, complaint = report.error.partition(SLURM_SAYS)
+    file = slurm.settings(db).site if complaint else None
+    if file is None or (line := site_file.line_of(complaint, file.text)) is None:
+        return report
+    return report.model_copy(update={"error": f"{before}Of line {line} it says: {complaint}"[:2000]})
 
 
 def follow_report(db: Connection) -> None:

@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 from llmgw.control.slurm import lines, munge_key
 from llmgw.proto.slurm import SlurmSettings
 from llmgw.proto.slurm_node import (
+    DEFAULT_KILL_WAIT,
     LONGEST_KILL_WAIT,
     DesiredSetup,
     DesiredShare,
@@ -22,7 +23,7 @@ from llmgw.proto.slurm_node import (
 from llmgw.proto.slurm_node import Member as Line
 from llmgw.slurm import versions
 from llmgw.store import accounts, nodes, slurm
-from llmgw.util.readable import few
+from llmgw.util.readable import few, format_duration
 
 GONE = ""
 """The digest of having no part in Slurm."""
@@ -104,7 +105,7 @@ class ClusterSnapshot:
             controller_version=report.hardware.version,
             site=settings.site.site if settings.site else None,
         )
-        if any(map(self.has_old_agent, self.machines)):
+        if self.old_agents:
             return layout
         # A requeue's SIGTERM is a job's notice.
         kill_wait = min(math.ceil(settings.auto.notice), LONGEST_KILL_WAIT) if settings.auto else None
@@ -147,6 +148,19 @@ class ClusterSnapshot:
 
     def has_old_agent(self, id: str) -> bool:
         return lines.has_old_agent(self.reports.get(id))
+
+    @property
+    def old_agents(self) -> list[str]:
+        return [id for id in self.machines if self.has_old_agent(id)]
+
+    def why_not_notice(self, notice: float) -> str:
+        """Empty unless old agents keep `KillWait` from being set to it."""
+        if self.settings.existing or notice == DEFAULT_KILL_WAIT or not self.old_agents:
+            return ""
+        return (
+            f"jobs get {format_duration(DEFAULT_KILL_WAIT)} of notice instead of {format_duration(notice)}, because "
+            f"the agents of {few(self.old_agents)} are too old to set it; run `llmgw node upgrade`"
+        )
 
     def _trial(self, id: str) -> Trial | None:
         proposal = self.settings.site_proposal
@@ -364,6 +378,8 @@ class ClusterSnapshot:
             return f"taking back {few(self.leaving, 5)}"
         parts = [self._progress(), *filter(None, [self.settings.site_refusal])]
         parts += [f"{id} cannot run jobs: {why}" for id, why in list(self.incompatible.items())[:5]]
+        if self.settings.auto and (why := self.why_not_notice(self.settings.auto.notice)):
+            parts.append(why)
         if self.unconfined_by:
             parts.append(describe_unconfined(self.unconfined_by))
         return "\n".join(parts)

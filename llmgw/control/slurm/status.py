@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 from llmgw.control.jobs import observed_state
 from llmgw.control.slurm import handover_status, lines, queue
 from llmgw.control.slurm.auto import settings as auto
-from llmgw.control.slurm.snapshot import ClusterSnapshot
+from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
 from llmgw.proto.slurm import MachineStatus, NodeStatus, Phase, SlurmStatus
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.views import OperationState
@@ -81,7 +81,11 @@ def errors(db: Connection) -> dict[str, str]:
     """What needs attention, by machine."""
     settings, reports = slurm.settings(db), slurm.reports(db)
     found = {id: report.error for id, report in reports.items() if report.error}
-    for id in slurm.member_ids(db):
+    members = slurm.member_ids(db)
+    for id in machines_of(settings, members):
+        if why := lines.uid_trouble(db, settings, reports.get(id)):
+            found[id] = f"{id} {'cannot run jobs' if id in members else 'mixes up users'}: {why}"
+    for id in members:
         if why := lines.mismatch(settings, reports.get(id), reports.get(settings.controller or "")):
             found[id] = f"{id} cannot run jobs: {why}"
     if settings.key_due:
