@@ -7,10 +7,15 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks.figures import report
+from llmgw.placement.lending.policy import SHORTEST_CALM
+from tests.support import slurm_demand as demand
 from tests.support.slurm_room import end, processes_named, set_up_slurm, slurm_room, submit
 from tests.support.waiting import until
 
 RUNS = 5
+RUNS_BY_DEMAND = 3
+NOTICE = 10
+STUBBORN_JOB = "trap '' TERM; echo started; sleep 1000"
 
 
 def round_trip(room):
@@ -31,6 +36,25 @@ def round_trip(room):
     return to_job, time.monotonic() - ended
 
 
+def by_demand(room):
+    """The job uses up its whole notice, and the model grows after the default `up_after`."""
+    demand.wait_for_one_idle_node(room)
+    # The policy lends nothing for a while after a take-back, which is no part of either figure.
+    recalls = [each["at"] for each in room.get("/slurm")["auto"]["decisions"]]
+    until(lambda: time.time() > max(recalls, default=0) + 2 * SHORTEST_CALM, timeout=4 * SHORTEST_CALM)
+    submitted = time.monotonic()
+    job = demand.submit(room, STUBBORN_JOB)
+    until(lambda: demand.said(room, job))
+    spiked = time.monotonic()
+    with demand.spike(room):
+        until(lambda: len(room.replicas()) == 2, timeout=120)
+        placed = time.monotonic()
+        until(lambda: demand.serving(room) == 2)
+        served = time.monotonic()
+        room.hosts["head"].run(f"scancel {job}")
+    return spiked - submitted, served - spiked, placed - spiked - NOTICE
+
+
 def main():
     cache = Path.home() / ".cache" / "llmgw-tests"
     with (
@@ -40,5 +64,12 @@ def main():
     ):
         set_up_slurm(room)
         lending, reclaiming = zip(*(round_trip(room) for _ in range(RUNS)), strict=True)
+        room.apply(demand.growing_model())
+        room.hosts["head"].run(f"mkdir -m 1777 {demand.WORK}")
+        demand.follow_demand(room, NOTICE)
+        starting, growing, beyond = zip(*(by_demand(room) for _ in range(RUNS_BY_DEMAND)), strict=True)
     report("last engine stopped to queued job running", lending, "s", 5)
     report("last job ended to node ready", reclaiming, "s", 5)
+    report("by demand: sbatch to running, with a node idle", starting, "s", 30)
+    report(f"by demand: spike to a serving replica, with {NOTICE} s of notice", growing, "s")
+    report("by demand: of that, beyond the notice and the load time", beyond, "s", 15)

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -262,6 +263,101 @@ def test_the_output_is_also_kept_when_a_deadline_passes_without_the_controller(g
     assert copies(site, "alone.txt") == "alone\n"
     site.order("ours")
     until(lambda: site.slurmd() == ["active", "enabled"], "slurmd")
+    site.host.run(f"scancel {job}")
+
+
+def saving_job(node, label):
+    """On SIGTERM it notes that, and saves its state until `finish`."""
+    save = f"echo term >>/tmp/{label}.out; until test -e /tmp/{label}.end; do sleep 0.1; done; exit"
+    script = f"trap '{save}' TERM; echo began >>/tmp/{label}.out; while :; do sleep 0.1; done"
+    job = site_slurm.submit(node.host, script, f"-w {node.name}")
+    until(lambda: node.has(f"/tmp/{label}.out"), "the job")
+    return job
+
+
+def requeues(node):
+    text = node.host.run("cat /var/lib/agent/slurm/requeues.json", check=False).stdout
+    return json.loads(text)["total"] if text else 0
+
+
+@contextmanager
+def controller_frozen(gated):
+    gated.host.run("systemctl kill --kill-who=main --signal=STOP slurmctld")
+    try:
+        yield
+    finally:
+        gated.host.run("systemctl kill --kill-who=main --signal=CONT slurmctld")
+
+
+def test_a_job_that_cannot_be_requeued_can_be_left_to_end_while_another_saves_its_state(site):
+    site.apply("open")
+    once, saving, before = site.run("spared", "--no-requeue"), saving_job(site, "saver"), requeues(site)
+    order = site.order("ours", requeue=True, cancels=False)
+    site.waits_for(f"2 jobs still running; left to end, since Slurm cannot requeue it: job {once}")
+    until(lambda: site.host.read("/tmp/saver.out") == "began\nterm\n", "the signal")
+    site.finish("saver")
+    site.job_is(saving, "PENDING")
+    assert (site.runs("spared"), site.is_slurms(), requeues(site)) == (True, True, before + 1)
+    site.finish("spared")
+    assert site.result(order) == "holds"
+    site.job_is(once, "COMPLETED")
+    site.host.run(f"scancel {saving}")
+
+
+@pytest.mark.long
+def test_a_heterogeneous_job_is_requeued_from_any_of_its_nodes(gated, site):
+    for node in (gated, site):
+        node.apply("open")
+    job = site_slurm.submit(site.host, "sleep 1000", "-w gated : -w site")
+    site.job_is(f"{job}+1", "RUNNING")
+    site.apply("ours", requeue=True, cancels=False)
+    site.job_is(f"{job}+0", "PENDING")
+    site.host.run(f"scancel {job}")
+
+
+@pytest.mark.long
+def test_without_the_controller_a_take_back_that_may_not_cancel_ends_no_job(gated, site):
+    site.apply("open")
+    job = site.run("kept", "--no-requeue")
+    with controller_frozen(gated):
+        order = site.order("ours", requeue=True, cancels=False)
+        site.waits_for("left to end, since only the controller can requeue a job")
+        # This node has no job, so its take-back ends once the agents have given up on the controller.
+        gated.apply("ours")
+        assert (site.runs("kept"), site.slurmd()) == (True, ["active", "enabled"])
+        site.finish("kept")
+        assert site.result(order) == "holds"
+    for node in (gated, site):
+        node.order("ours")
+        until(lambda node=node: node.slurmd() == ["active", "enabled"], "slurmd")
+    site.job_is(job, "COMPLETED")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("silent_from", ["the start", "the signal"])
+def test_a_job_gets_one_signal_and_time_to_save_although_the_controller_is_silent(gated, site, silent_from):
+    label = silent_from.split()[-1]
+    for node in (gated, site):
+        node.apply("open")
+    job = saving_job(site, label)
+
+    def take_back():
+        order = site.order("ours", requeue=True)
+        until(lambda: "term" in site.host.read(f"/tmp/{label}.out"), "the signal")
+        return order
+
+    order = take_back() if silent_from == "the signal" else None
+    with controller_frozen(gated):
+        order = order or take_back()
+        gated.apply("ours")
+        assert site.host.run("pgrep -x slurm_script", check=False).stdout
+        site.finish(label)
+        assert site.result(order) == "holds"
+    for node in (gated, site):
+        node.order("ours")
+        until(lambda node=node: node.slurmd() == ["active", "enabled"], "slurmd")
+    site.job_is(job, "PENDING")
+    assert site.host.read(f"/tmp/{label}.out") == "began\nterm\n"
     site.host.run(f"scancel {job}")
 
 

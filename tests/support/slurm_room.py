@@ -28,14 +28,14 @@ def boot_with_gpus(lab, folder, *names):
 
 
 @contextmanager
-def slurm_room(folder, cache):
+def slurm_room(folder, cache, model=None):
     with Lab(folder) as lab:
         head, *workers = boot_with_gpus(lab, folder, "g1", "g2")
         with room_in(lab, cache) as room:
             room.add(head, "--no-serve", "--no-node-exporter", "--no-wait")
             room.add(*workers, "--no-node-exporter")
             room.run("ctl", "operations", f"onboard/{head.address}")
-            room.apply(chat_model())
+            room.apply(model or chat_model())
             room.hosts = {host.name: host for host in lab.hosts}
             yield room
 
