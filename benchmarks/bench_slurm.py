@@ -3,7 +3,7 @@
 import io
 import tempfile
 import time
-from contextlib import redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 from benchmarks.figures import report
@@ -41,7 +41,7 @@ def by_demand(room):
     demand.wait_for_one_idle_node(room)
     # The policy lends nothing for a while after a take-back, which is no part of either figure.
     recalls = [each["at"] for each in room.get("/slurm")["auto"]["decisions"]]
-    until(lambda: time.time() > max(recalls, default=0) + 2 * SHORTEST_CALM, timeout=4 * SHORTEST_CALM)
+    until(lambda: time.time() > max(recalls, default=0) + SHORTEST_CALM)
     submitted = time.monotonic()
     job = demand.submit(room, STUBBORN_JOB)
     until(lambda: demand.said(room, job))
@@ -55,21 +55,36 @@ def by_demand(room):
     return spiked - submitted, served - spiked, placed - spiked - NOTICE
 
 
-def main():
+@contextmanager
+def quiet_room(**options):
     cache = Path.home() / ".cache" / "llmgw-tests"
     with (
         tempfile.TemporaryDirectory() as scratch,
         redirect_stdout(io.StringIO()),
-        slurm_room(Path(scratch), cache) as room,
+        slurm_room(Path(scratch), cache, **options) as room,
     ):
+        yield room
+
+
+def time_commands():
+    with quiet_room() as room:
         set_up_slurm(room)
         lending, reclaiming = zip(*(round_trip(room) for _ in range(RUNS)), strict=True)
-        room.apply(demand.growing_model())
-        room.hosts["head"].run(f"mkdir -m 1777 {demand.WORK}")
-        demand.follow_demand(room, NOTICE)
-        starting, growing, beyond = zip(*(by_demand(room) for _ in range(RUNS_BY_DEMAND)), strict=True)
     report("last engine stopped to queued job running", lending, "s", 5)
     report("last job ended to node ready", reclaiming, "s", 5)
+
+
+def time_demand():
+    with quiet_room(on_gpus=True) as room:
+        room.apply(demand.growing_model())
+        demand.use_own_slurm(room)
+        demand.follow_demand(room, NOTICE)
+        starting, growing, beyond = zip(*(by_demand(room) for _ in range(RUNS_BY_DEMAND)), strict=True)
     report("by demand: sbatch to running, with a node idle", starting, "s", 30)
     report(f"by demand: spike to a serving replica, with {NOTICE} s of notice", growing, "s")
     report("by demand: of that, beyond the notice and the load time", beyond, "s", 15)
+
+
+def main():
+    time_commands()
+    time_demand()

@@ -14,11 +14,11 @@ PATIENCE = 150
 
 @pytest.fixture(scope="module")
 def room(hosts_root, tmp_path_factory, shared_cache):
-    model = demand.growing_model(up_after="1s")
     with (
-        slurm_room(tmp_path_factory.mktemp("demand"), shared_cache, model) as room,
+        slurm_room(tmp_path_factory.mktemp("demand"), shared_cache, on_gpus=True) as room,
         watching([room.hosts[id] for id in demand.NODES]),
     ):
+        room.apply(demand.growing_model(up_after="1s"))
         demand.use_own_slurm(room)
         demand.follow_demand(room, notice=120)
         yield room

@@ -5,6 +5,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from llmgw.artifacts import conda
+from llmgw.artifacts.cache import Cache
+from llmgw.engines.llamacpp import builds as llamacpp
 from tests.support import nvidia
 from tests.support.cluster import alive, chat_model
 from tests.support.hosts import Lab
@@ -16,10 +19,10 @@ until [ -e $HOME/$SLURM_JOB_ID.end ]; do sleep 0.1; done
 """
 
 
-def boot_with_gpus(lab, folder, *names):
+def boot_with_gpus(lab, folder, *names, binds=None):
     """Gives a controller, and then a machine with two stand-in GPUs for each name."""
     (shared := folder / "shared").mkdir(mode=0o755)
-    head, *workers = lab.boot("head", *names, binds={"/shared": shared})
+    head, *workers = lab.boot("head", *names, binds={"/shared": shared, **(binds or {})})
     for number, host in enumerate(workers, 1):
         cards = nvidia.gpus(2, machine=number)
         host.write("/usr/bin/nvidia-smi", nvidia.script(cards), 0o755)
@@ -28,14 +31,21 @@ def boot_with_gpus(lab, folder, *names):
 
 
 @contextmanager
-def slurm_room(folder, cache, model=None):
+def slurm_room(folder, cache, *, on_gpus=False):
+    """With `on_gpus`, llama.cpp is supplied and no model is applied. llmgw gives its own CPU build no GPUs."""
+    binds, flags = {}, []
+    if on_gpus:
+        spec = llamacpp.packages(llamacpp.DEFAULT_VERSION, "cpu").spec
+        binds = {"/opt/llama": conda.tool(Cache(cache), [spec], lambda _: None)}
+        flags = ["--llamacpp-bin", "/opt/llama/bin/llama-server"]
     with Lab(folder) as lab:
-        head, *workers = boot_with_gpus(lab, folder, "g1", "g2")
+        head, *workers = boot_with_gpus(lab, folder, "g1", "g2", binds=binds)
         with room_in(lab, cache) as room:
             room.add(head, "--no-serve", "--no-node-exporter", "--no-wait")
-            room.add(*workers, "--no-node-exporter")
+            room.add(*workers, "--no-node-exporter", *flags)
             room.run("ctl", "operations", f"onboard/{head.address}")
-            room.apply(model or chat_model())
+            if not on_gpus:
+                room.apply(chat_model())
             room.hosts = {host.name: host for host in lab.hosts}
             yield room
 
