@@ -309,9 +309,9 @@ def test_a_heterogeneous_job_is_requeued_from_any_of_its_nodes(gated, site):
     for node in (gated, site):
         node.apply("open")
     job = site_slurm.submit(site.host, "sleep 1000", "-w gated : -w site")
-    site.job_is(f"{job}+1", "RUNNING")
+    site.job_is(job, "RUNNING\nRUNNING")
     site.apply("ours", requeue=True, cancels=False)
-    site.job_is(f"{job}+0", "PENDING")
+    site.job_is(job, "PENDING\nPENDING")
     site.host.run(f"scancel {job}")
 
 
@@ -356,7 +356,8 @@ def test_a_job_gets_one_signal_and_time_to_save_although_the_controller_is_silen
     for node in (gated, site):
         node.order("ours")
         until(lambda node=node: node.slurmd() == ["active", "enabled"], "slurmd")
-    site.job_is(job, "PENDING")
+    # A controller that has missed a job's exit asks again only after a minute or two.
+    until(lambda: site_slurm.job_state(site.host, job) == "PENDING", "the job to be pending", timeout=200)
     assert site.host.read(f"/tmp/{label}.out") == "began\nterm\n"
     site.host.run(f"scancel {job}")
 

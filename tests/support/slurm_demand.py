@@ -28,13 +28,13 @@ def growing_model(**times):
 
 
 def use_own_slurm(room):
-    room.hosts["head"].run(f"mkdir -m 1777 -p {WORK}")
+    room.hosts["head"].run(f"rm -rf {WORK}; mkdir -m 1777 {WORK}")
     room.run("ctl", "slurm", "enable", "--controller", "head", "--all-nodes")
 
 
 def use_sites_slurm(room):
     """Its names for the nodes are not llmgw's, and a job's second run erases the output of its first."""
-    room.hosts["head"].run(f"mkdir -m 1777 -p {WORK}")
+    room.hosts["head"].run(f"rm -rf {WORK}; mkdir -m 1777 {WORK}")
     nodes = {f"site-{id}": room.hosts[id] for id in NODES}
     for host in room.hosts.values():
         host.write("/etc/slurm/gres.conf", "Name=gpu File=/dev/nvidia[0-1]\n")

@@ -90,7 +90,7 @@ class Controller:
         """None for a job that a requeue would not start again."""
         # Only numbers and times, since a job's name or comment could imitate any field of `scontrol show job`.
         fields = "--Format=JobID:24,BatchFlag:4,Requeue:4,UserID:16,GroupID:16,StartTime:24"
-        rows = self._run("squeue", "--all", "--noheader", f"--jobs={job.name}", fields, ignoring=_GONE)
+        rows = self._run("squeue", "--all", "--noheader", f"--jobs={job.whole}", fields, ignoring=_GONE)
         for row in map(str.split, rows.splitlines()):
             if len(row) == 6 and row[0] == str(job.number) and "0" not in row[1:3]:
                 shown = self._run("scontrol", "--all", "show", "job", job.name, ignoring=_GONE)
