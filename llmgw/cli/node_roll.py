@@ -33,6 +33,9 @@ def roll(
     domain: Annotated[
         str | None, typer.Option(metavar="KIND:NAME", help="As --all, but only those in, say, rack:r1.")
     ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="NODE", help="Leave out this node, or this host list.")
+    ] = None,
     run: Annotated[
         Path | None, typer.Option(metavar="SCRIPT", help="A file to run once on each, as root.")
     ] = None,
@@ -69,6 +72,7 @@ def roll(
         "nodes": names or None,
         "all": every or None,
         "domain": domain,
+        "exclude": exclude or None,
         "run": read_script(run, "--run") if run else None,
         "reboot": reboot or None,
         "check": read_script(check, "--check") if check else None,

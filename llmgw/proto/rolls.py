@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Collection
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -60,6 +61,7 @@ class RollRequest(Body):
     nodes: list[NodeId] = Field(default_factory=list, max_length=10_000)
     all: bool = False
     domain: Domain | None = None
+    exclude: list[NodeId] = Field(default_factory=list, max_length=10_000)
     run: ScriptFile | None = None
     reboot: bool = False
     check: ScriptFile | None = None
@@ -104,18 +106,41 @@ class Stop(Message):
     """How long its turn took."""
 
 
+class PastRoll(Message):
+    """What an earlier roll has done, and left undone."""
+
+    change: str
+    ended_at: float
+    stopped: bool
+    """It failed or was cancelled."""
+    done: list[str]
+    undone: dict[str, str]
+    """With the series of each node's turn."""
+
+    @property
+    def nodes(self) -> set[str]:
+        return {*self.done, *self.undone}
+
+    def is_unfinished_for(self, ids: Collection[str]) -> bool:
+        return not (self.nodes if self.stopped else set(self.undone)).isdisjoint(ids)
+
+
 class Roll(Message):
     """The intent of the operation `roll`, and what has happened so far."""
 
     series: str
-    """Shared with the earlier rolls that it goes on from."""
+    continued: dict[str, str] = Field(default_factory=dict)
+    """The series of the nodes that an earlier roll of the same change has left undone."""
     work: Work
     reason: str
     max_unavailable: int
     stops: list[Stop]
-    elsewhere: list[Stop] = Field(default_factory=list)
-    """Those of the earlier rolls' nodes that this one was not asked for."""
+    by_name: bool = False
+    earlier: list[PastRoll] = Field(default_factory=list)
     cancelled_by: str | None = None
+
+    def series_of(self, node: str) -> str:
+        return self.continued.get(node, self.series)
 
     def at(self, *states: Stage) -> list[Stop]:
         return [stop for stop in self.stops if stop.state in states]

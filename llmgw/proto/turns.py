@@ -3,6 +3,7 @@
 Scripts and their output may hold secrets. They travel through the agent API, and never through Temporal.
 """
 
+import hashlib
 from typing import Annotated, Literal, get_args
 
 from pydantic import Field, StringConstraints
@@ -22,6 +23,10 @@ Token = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{1,64}$")]
 FEATURE = "maintenance"
 SCRIPT_TIMEOUT = 3600.0
 REBOOT_TIMEOUT = 1200.0
+ScriptFate = Literal["ended", "unanswered", "lost earlier"]
+"""Of a script that has not succeeded. `ended`: the node has said how, or that it cannot tell. `unanswered`: the node
+has said nothing. `lost earlier`: an earlier turn started it, and its end was never recorded.
+"""
 LONGEST_OUTPUT = 64 * 2**10
 """Bytes. Of more, the end is kept."""
 
@@ -51,6 +56,11 @@ class Work(Message):
     deadline: float | None = None
     """Both count from the start of the node's drain."""
 
+    @property
+    def change(self) -> str:
+        """Names what it does to a node. A check and a time limit change nothing there."""
+        return f"{self.script.sha256 if self.script else ''}{'+reboot' if self.reboot else ''}"
+
     def steps(self) -> list[Step]:
         wanted: dict[Step, bool] = {
             "drain": True,
@@ -64,6 +74,15 @@ class Work(Message):
         return [step for step in wanted if wanted[step]]
 
 
+class OpenScript(Message):
+    """A script that a node was allowed to start, and of whose end nothing is known."""
+
+    run: Token
+    boot_id: str
+    until: float
+    """By then the node has stopped it."""
+
+
 class Turn(Message):
     """The intent of a `MaintainNode`, and what has happened so far."""
 
@@ -74,8 +93,11 @@ class Turn(Message):
     attempt: Token
     series: str = ""
     """A later turn of the same series goes on where this one has failed."""
-    script_run: Token
-    """The node runs the script at most once under this name."""
+    retries: dict[str, int] = Field(default_factory=dict)
+    """By series, how often the script has failed on this node. Each turn hands it on to the next."""
+    doubted: str = ""
+    """The last `script_run` of which the operator was told that the node does not answer."""
+    open_script: OpenScript | None = None
     gpus: list[str] = Field(default_factory=list)
     """The UUIDs that the node had before."""
     done: list[Step] = Field(default_factory=list)
@@ -87,6 +109,12 @@ class Turn(Message):
     @property
     def ref(self) -> Ref:
         return turn_ref(self.node, self.owner)
+
+    @property
+    def script_run(self) -> str:
+        """The node runs the script at most once under this name, which a restored store arrives at too."""
+        name = f"{self.series or self.attempt}/{self.node}/{self.retries.get(self.series, 0)}"
+        return hashlib.sha256(name.encode()).hexdigest()[:16]
 
     @property
     def touched(self) -> bool:
@@ -116,6 +144,8 @@ class TurnStatus(Status):
     waits_for: str = ""
     """What the store has yet to show before the step can end."""
     silent: bool = False
+    held: bool = False
+    """A hold keeps it from going past its drain."""
     removed: bool = False
 
 
@@ -125,8 +155,7 @@ class StepEnd(Message):
     node: str
     order: Order
     error: str = ""
-    script_ended: bool = False
-    """The node has said how the script ended, or that it cannot tell. So the next turn runs it again."""
+    script: ScriptFate | None = None
     needs_reboot: bool = False
 
 
@@ -141,6 +170,7 @@ class Permit(Message):
     """The server's word that a step is due, with all that it takes."""
 
     run: Token
+    attempt: str = ""
     script: str = Field("", repr=False)
     seconds: float = 0.0
     rebooted: bool = False
@@ -153,6 +183,8 @@ class ScriptEnd(Message):
     outcome: Literal["exited", "timed out", "unknown"]
     status: int = Field(0, ge=-255, le=255)
     """Below 0, the signal that ended it."""
+    inherited: bool = False
+    """Of an unknown outcome: it was an earlier turn that started the script."""
 
 
 class ScriptOutput(Message):

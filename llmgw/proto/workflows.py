@@ -38,7 +38,7 @@ KINDS = {
     "RestartReplicas": Kind("Restart replicas of {model}"),
     "Rebalance": Kind("Spread the replicas again"),
     "DrainNode": Kind("Drain {nodes}", revision=1),
-    "MaintainNode": Kind("Drain, maintain, check and return {nodes}"),
+    "MaintainNode": Kind("Drain, maintain, check and return {nodes}", revision=1),
     "RollNodes": Kind("Give the nodes their turns of maintenance, rack by rack"),
     "StageWeights": Kind("Copy the weights of {model} to the nodes"),
     "SlurmCluster": Kind("Keep Slurm set up on its machines", revision=1),

@@ -5,7 +5,8 @@ from typing import Any
 from sqlalchemy import Connection, delete, select, update
 
 from llmgw.proto.base import Message
-from llmgw.proto.onboarding import Login
+from llmgw.proto.onboarding import Login, onboard_ref
+from llmgw.store import operations
 from llmgw.store.database import find, upsert
 from llmgw.store.tables import fabric_names, machines
 
@@ -29,6 +30,12 @@ def get(db: Connection, address: str) -> Machine | None:
 
 def named(db: Connection, node: str) -> list[Machine]:
     return _find(db, machines.c.node == node)
+
+
+def onboarding_of(db: Connection, node: str) -> str | None:
+    """The id of the operation that is adding the node."""
+    found = operations.among(db, [onboard_ref(machine.address).id for machine in named(db, node)])
+    return next((each.id for each in found if each.state == "running"), None)
 
 
 def booted_as(db: Connection, boot_id: str) -> list[Machine]:

@@ -148,6 +148,12 @@ def _owners_hold(_: Connection, subject: str) -> list[Ref]:
     return [hold_ref(owner.removeprefix(HOLD))] if owner.startswith(HOLD) else []
 
 
+def _holds_on_node(db: Connection, subject: str) -> Iterator[Ref]:
+    node = _node(subject)
+    for claim in db.execute(_CLAIMS_ON, {"node": node}).all():
+        yield from _owners_hold(db, f"{node}/{claim.owner}")
+
+
 def _claimants(db: Connection, node: str) -> Iterator[Ref | _Start]:
     """The drains, holds and handover that go by what runs on a node which is out of service."""
     for owner, effect, author in db.execute(_CLAIMS_ON, {"node": node}).all():
@@ -185,7 +191,7 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     # A replica that is already stopping must learn of a deadline.
     Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node, _slurm_auto, _turns),
     Changed.DRAIN_ENDED: (_owners_hold, _turns),
-    Changed.TURN_ENDED: (_roll,),
+    Changed.TURN_ENDED: (_roll, _holds_on_node),
     Changed.INSTALL_TARGET: (_planner,),
     Changed.INSTALL_ENDED: (_planner, _replicas_on_node),
     Changed.RESERVATION: (_planner,),

@@ -8,7 +8,7 @@ from temporalio.exceptions import ActivityError
 
 from llmgw.proto import turns as calls
 from llmgw.proto.calls import Ref
-from llmgw.proto.turns import CheckOrder, Order, Script, ScriptEnd, Step, StepEnd, TurnStatus
+from llmgw.proto.turns import CheckOrder, Order, Script, ScriptEnd, ScriptFate, Step, StepEnd, TurnStatus
 from llmgw.util.readable import format_duration
 from llmgw.workflows.operation import Operation, cancellable, reason
 
@@ -29,8 +29,8 @@ RETURN_WITHIN = 300.0
 class _Failed(Exception):
     """A step has failed, and with it the turn."""
 
-    def __init__(self, why: str, *, script_ended: bool = False) -> None:
-        self.why, self.script_ended = why, script_ended
+    def __init__(self, why: str, script: ScriptFate | None = None) -> None:
+        self.why, self.script = why, script
 
 
 class _Overtaken(Exception):
@@ -70,7 +70,8 @@ class MaintainNode(Operation):
         """The turn's claim has started a `DrainNode`, which also waits for Slurm's jobs."""
         while self._turn.waits_for:
             await self.renew_if_long()
-            await self.step(f"draining: {self._turn.waits_for}" if self._turn.silent else "draining")
+            is_stuck = self._turn.silent or self._turn.held
+            await self.step(f"draining: {self._turn.waits_for}" if is_stuck else "draining")
             limit = self._turn.work.reboot_timeout
             if not self._turn.silent:
                 await self._wait(order)
@@ -131,15 +132,24 @@ class MaintainNode(Operation):
 
     async def _run(self, order: Order, script: Script | None) -> None:
         assert script
-        limit = self._turn.work.script_timeout
-        await self.step(f"running {script.name}")
-        end = await self._answer(
-            order, self.on_node(self._node, calls.RUN_SCRIPT, order), limit + ANSWER_MARGIN
-        )
-        if end is None:
-            raise _Failed(f"the outcome of {script.name} is unknown, since the node does not answer")
-        if why := _fault_of(end, script, limit):
-            raise _Failed(why, script_ended=True)
+        work, doing = self._turn.work, f"running {script.name}"
+        await self.step(doing)
+        gives_up = workflow.time() + work.script_timeout + ANSWER_MARGIN
+        answers = await self._ask(self.on_node(self._node, calls.RUN_SCRIPT, order))
+        while not answers:
+            left = gives_up - workflow.time()
+            if self._turn.silent:
+                await self.step(f"{doing}, but the node has gone silent")
+                limit = min(left, work.reboot_timeout)
+                goes_on = await self._wait_until(order, lambda: bool(answers) or not self._turn.silent, limit)
+            else:
+                await self.step(doing)
+                goes_on = await self._wait_until(order, lambda: bool(answers) or self._turn.silent, left)
+            if not goes_on:
+                why = f"the outcome of {script.name} is unknown, since the node does not answer"
+                raise _Failed(why, "unanswered")
+        if why := _fault_of(answers[0], script, work.script_timeout):
+            raise _Failed(why, "lost earlier" if answers[0].inherited else "ended")
 
     async def _if_due(self, step: Step, take: Callable[[Order], Awaitable[bool | None]]) -> None:
         if (order := self._turn.order) is None or order.step != step:
@@ -150,7 +160,7 @@ class MaintainNode(Operation):
             if await take(order):
                 end = StepEnd(node=self._node, order=order, needs_reboot=True)
         except _Failed as failed:
-            end = StepEnd(node=self._node, order=order, error=failed.why, script_ended=failed.script_ended)
+            end = StepEnd(node=self._node, order=order, error=failed.why, script=failed.script)
         except ActivityError as error:
             end = StepEnd(node=self._node, order=order, error=f"the step `{step}` failed: {reason(error)}")
         except _Overtaken:
@@ -161,13 +171,18 @@ class MaintainNode(Operation):
 
     async def _answer(self, order: Order, ask: Coroutine[Any, Any, T], limit: float) -> T | None:
         """None if the node has given none in time."""
+        answers = await self._ask(ask)
+        return answers[0] if await self._wait_until(order, lambda: bool(answers), limit) else None
+
+    async def _ask(self, ask: Coroutine[Any, Any, T]) -> list[T]:
+        """Gives the list that the answer will be put in."""
         answers: list[T] = []
 
         async def job() -> None:
             answers.append(await ask)
 
         await self.run_task(object(), job())
-        return answers[0] if await self._wait_until(order, lambda: bool(answers), limit) else None
+        return answers
 
     async def _wait_for_the_store(self, order: Order, doing: str, limit: float) -> None:
         await self.step(f"{doing}: {self._turn.waits_for}" if self._turn.waits_for else doing)

@@ -1,16 +1,18 @@
 """A node's check, with a stand-in nvidia-smi and engine, and the guard on scripts and reboots."""
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from llmgw.activities.node.turns import Turns
 from llmgw.agent.installs import Install, Installs
 from llmgw.agent.maintenance import check, scripts
 from llmgw.host import own_unit, systemd
 from llmgw.host.doctor import gpus as doctor_gpus
 from llmgw.proto.agent_config import AgentConfig
-from llmgw.proto.turns import Permit
+from llmgw.proto.turns import CheckOrder, Permit
 from llmgw.util.errors import Refused
 from tests.support import nvidia
 
@@ -36,6 +38,28 @@ def test_an_agent_that_is_not_the_machines_own_runs_no_script_and_never_reboots(
     with pytest.raises(Refused, match="runs no script"):
         scripts.Scripts(tmp_path, "n1").run(Permit(run="1", script="true"), lambda: None)
     assert ran == [] and list(tmp_path.iterdir()) == []
+
+
+def test_a_run_with_no_end_says_whether_an_earlier_turn_started_it(monkeypatch, tmp_path):
+    """In place of systemd-run, the machine goes down as soon as the script has started."""
+    monkeypatch.setattr(scripts, "run", lambda *command: Path(command[-2], scripts.STARTED).touch())
+    monkeypatch.setattr(scripts, "is_running", lambda: False)
+    monkeypatch.setattr(scripts, "own_unit", SimpleNamespace(require=lambda: None))
+    ends = [
+        scripts.Scripts(tmp_path, "n1").run(Permit(run="1", attempt=attempt, script="true"), lambda: None)
+        for attempt in "aab"
+    ]
+    assert {end.outcome for end in ends} == {"unknown"}
+    assert [end.inherited for end in ends] == [False, False, True]
+
+
+def test_the_check_fails_while_a_script_runs(monkeypatch, tmp_path):
+    monkeypatch.setattr(scripts, "is_running", lambda: True)
+    context = SimpleNamespace(
+        config=SimpleNamespace(data_dir=tmp_path, node="n1"), own_unit=True, inventory=None
+    )
+    (problem,) = Turns(context)._check(CheckOrder(gpus=[]), lambda _: None).problems
+    assert "still runs" in problem
 
 
 def test_the_check_names_a_gpu_that_is_gone_or_does_not_compute(tmp_path, monkeypatch):

@@ -53,6 +53,7 @@ def test_a_dry_run_a_start_and_a_nodes_details(llmgw, served, state, tmp_path):
     shown = " ".join(llmgw(*command, "--dry-run", env=served).stdout.split())
     assert "Would roll update.sh and a reboot over 1 node" in shown and "head is left out" in shown
     assert "n1 - would be rolled - 6.1.0-40 580.65" in shown
+    assert "n1 is left out: --exclude" in llmgw(*command, "--exclude", "n[1]", env=served).stderr
     assert "Follow it with" in llmgw(*command, "--no-wait", env=served).stderr
     with state.store.reading() as db:
         assert scripts.text_of(db, rolls.under_way(db).work.script.sha256) == TEXT

@@ -5,79 +5,16 @@ import hashlib
 import pytest
 
 from llmgw.control import cancelling
-from llmgw.control.attention import checks
-from llmgw.control.maintenance import turns
 from llmgw.control.restore import waiting
-from llmgw.control.rolls import progress, requests
+from llmgw.control.rolls import requests
 from llmgw.control.upgrades import requests as upgrades
-from llmgw.proto.calls import Outcome
 from llmgw.proto.events import EventQuery
-from llmgw.proto.reports import FEATURES
-from llmgw.proto.rolls import RollRequest, ScriptFile
 from llmgw.proto.slurm import Shared
-from llmgw.proto.turns import Order, StepEnd
 from llmgw.proto.upgrades import UpgradeRequest
 from llmgw.store import claims, events, nodes, operations, rolls, slurm
-from llmgw.store import turns as stored_turns
 from llmgw.util.errors import Refused
-from tests.support.stored import add_model, add_node, at_once, reconcile, serve_all
-
-SCRIPT = ScriptFile(name="update.sh", text="echo hunter2\n")
-MENDED = ScriptFile(name="update.sh", text="echo mended\n")
-
-
-class Fleet:
-    """Takes the steps that the workflows would."""
-
-    def __init__(self, db, state):
-        self.db, self.state = db, state
-
-    def add(self, rack, *ids, **machine):
-        for id in ids:
-            basics = {"own_unit": True, "features": FEATURES, "labels": {"llmgw.io/rack": rack}}
-            add_node(self.db, id, **basics | machine)
-
-    def request(self, **more):
-        return RollRequest(**{"all": "nodes" not in more and "domain" not in more, "run": SCRIPT} | more)
-
-    def roll(self, **more):
-        return at_once(self.db, requests.prepare, self.state.config, "ann", self.request(**more))
-
-    def advance(self):
-        """Gives the roll's status once it has to wait, or has ended."""
-        while True:
-            progress.collect(self.db)
-            status = progress.status(self.db, self.state.config, 0)
-            if status.ended:
-                generation = operations.generation(self.db, "roll")
-                outcome = Outcome(id="roll", generation=generation, step=status.words, failed=status.failed)
-                assert progress.finish(self.db, outcome)
-            if not status.next:
-                return status
-            assert progress.begin_turn(self.db, self.state.config, status.next)
-
-    def end_step(self, id, error=""):
-        turn = stored_turns.under_way(self.db, id)
-        order = Order(owner="roll", attempt=turn.attempt, step=turn.step)
-        turns.end_step(self.db, StepEnd(node=id, order=order, error=error))
-
-    def end_turn(self, id):
-        while stored_turns.under_way(self.db, id):
-            self.end_step(id)
-
-    def play(self, failing=None):
-        """Gives the nodes that were out together, in order."""
-        found = []
-        while running := self.advance().running:
-            found.append(running)
-            for id in running:
-                self.end_step(id, "it broke") if id == failing else self.end_turn(id)
-        return found
-
-    def problems(self):
-        return {
-            (each.kind, *each.names) for each in checks.listing(self.db, self.state) if each.about == "node"
-        }
+from tests.support.rolls import MENDED, Fleet
+from tests.support.stored import add_model, reconcile, serve_all
 
 
 @pytest.fixture
@@ -117,7 +54,7 @@ def test_the_head_the_controller_and_the_nfs_server_go_only_by_name_last_and_alo
         assert words in said
     assert "old is left out: its agent is too old" in said and "by-hand is left out" in said
     assert fleet.play() == [["n1"]]
-    fleet.roll(nodes=["a-head", "b-slurm", "n1"], max_unavailable=3)
+    fleet.roll(nodes=["a-head", "b-slurm", "n1"], max_unavailable=3, resume=False)
     assert fleet.play() == [["n1"], ["a-head"], ["b-slurm"]]
     with pytest.raises(Refused, match="by-hand cannot be rolled: its agent does not run as root in the unit"):
         fleet.roll(nodes=["by-hand"])
@@ -156,15 +93,19 @@ def test_a_roll_of_the_failed_node_alone_does_not_forget_the_rest_and_a_whole_on
 
 def test_it_does_not_go_past_a_node_that_it_has_lost(fleet, db):
     fleet.add("r1", "n1", "n2")
-    fleet.roll()
+    fleet.roll(reboot=True)
     fleet.advance()
     fleet.end_step("n1")
     nodes.set_presence(db, "n1", "lost")
+    assert fleet.problems() == {("node_silent", "n1")}
+    fleet.end_step("n1")
     assert fleet.problems() == set()
     fleet.play(failing="n1")
     assert fleet.problems() == {("node_kept_out", "n1"), ("node_silent", "n1")}
     with pytest.raises(Refused, match="the last roll stopped at n1, which is lost"):
         fleet.roll()
+    fleet.roll(exclude=["n1"])
+    assert fleet.play() == [["n2"]]
 
 
 @pytest.mark.parametrize("why", ["failure", "cancel"])

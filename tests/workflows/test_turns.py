@@ -5,13 +5,14 @@ import hashlib
 import pytest
 
 from llmgw.control import cancelling
-from llmgw.control.maintenance import permits, turns
+from llmgw.control.maintenance import facility, permits, turns
 from llmgw.control.slurm import cluster as slurm
 from llmgw.control.slurm import lending
+from llmgw.proto.maintenance import HoldRequest
 from llmgw.proto.reports import Health
 from llmgw.proto.slurm import EnableRequest, LendRequest
 from llmgw.proto.turns import Order, PermitRequest, ResetEnd, Script, ScriptEnd, Work
-from llmgw.store import claims, scripts
+from llmgw.store import claims, nodes, scripts
 from llmgw.store import turns as stored
 from llmgw.util.errors import Refused
 from llmgw.workflows import maintain_node
@@ -101,6 +102,48 @@ async def test_each_failure_keeps_the_node_out_and_the_next_turn_repeats_only_wh
         node.problems = []
         assert (await world.ended(await begin(world, "n1"))).state == "done"
         assert (len(node.runs), node.boots, await owners(world, "n1")) == (3, 1, set())
+
+
+@pytest.mark.long
+async def test_a_machine_that_dies_under_the_script_is_reported_and_the_next_turn_runs_it_again(
+    temporal, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(maintain_node, "LAST_CHANCE", 0.1)
+    async with world_on(temporal, tmp_path / "world") as world:
+        node = await world.add_node("n1")
+        world.stuck.add("run_script answers")
+        id = await begin(world, "n1", Work(script=SCRIPT, reboot_timeout=1.5))
+        await world.until(lambda _: node.runs)
+        await world.write(nodes.set_presence, "n1", "unreachable")
+        await world.step(id, "running update.sh, but the node has gone silent")
+        assert "the outcome of update.sh is unknown" in (await world.ended(id)).step
+
+        (run,) = node.runs
+        node.runs[run] = (TEXT, ScriptEnd(outcome="unknown", inherited=True))
+        world.stuck.clear()
+        await node.report()
+        assert (await world.ended(await begin(world, "n1", Work(script=SCRIPT)))).state == "done"
+        assert len(node.runs) == 2
+
+
+@pytest.mark.long
+async def test_a_hold_stops_a_turn_at_its_drain_and_waits_for_one_that_is_past_it(temporal, tmp_path):
+    async with world_on(temporal, tmp_path / "world") as world:
+        node, request = await world.add_node("n1"), HoldRequest(domain="rack:of-n1", drain=True)
+        world.stuck |= {"confirm_empty", "run_script"}
+        id = await begin(world, "n1", Work(script=SCRIPT))
+        await world.write(facility.hold, world.config, "bob", request)
+        world.stuck.remove("confirm_empty")
+        await world.step(id, "draining: rack:of-n1 is held")
+        await world.step("hold/rack:of-n1", "safe to power off")
+        await world.write(facility.release, "bob", request.domain)
+        await world.step(id, "running update.sh")
+        await world.write(facility.hold, world.config, "bob", request)
+        await world.ended("drain/n1/hold:rack:of-n1")
+        await world.step("hold/rack:of-n1", "at work on n1")
+        world.stuck.clear()
+        await world.step("hold/rack:of-n1", "safe to power off")
+        assert len(node.runs) == 1
 
 
 @pytest.mark.long

@@ -92,6 +92,8 @@ class Turns:
         return await in_thread(lambda tell: self._check(order, tell))
 
     def _check(self, order: CheckOrder, tell: OnTransfer) -> Checked:
+        if self._context.own_unit and scripts.is_running():
+            return Checked(problems=[f"the script of an earlier turn still runs, in {scripts.UNIT}"])
         # Not before it is needed, since it loads the whole doctor.
         from llmgw.agent.maintenance.check import check
 

@@ -16,6 +16,8 @@ from llmgw.util.files import exclusive, private_dir, sync_folder, write_atomic
 
 UNIT = "llmgw-script.service"
 """One name for all, so that no two scripts ever run together."""
+ATTEMPT = "attempt"
+"""The file that names the turn which started a run."""
 LOOK_EVERY = 0.2
 RUNS_KEPT = 20
 
@@ -46,7 +48,8 @@ class Scripts:
         if (folder / END).exists():
             return ScriptEnd.model_validate_json((folder / END).read_bytes())
         if (folder / STARTED).exists():
-            return ScriptEnd(outcome="unknown")
+            inherited = (folder / ATTEMPT).exists() and (folder / ATTEMPT).read_text() != permit.attempt
+            return ScriptEnd(outcome="unknown", inherited=inherited)
         raise Refused(f"the script was not started: {systemd.journal_tail(UNIT, 3)}")
 
     def output(self, permit: Permit) -> str:
@@ -60,6 +63,7 @@ class Scripts:
         for old in runs[:-RUNS_KEPT]:
             shutil.rmtree(old)
         write_atomic(private_dir(folder) / SCRIPT, permit.script, 0o700)
+        write_atomic(folder / ATTEMPT, permit.attempt)
         sync_folder(self._root)
         run(
             "systemd-run",

@@ -10,6 +10,7 @@ from llmgw.control.slurm.snapshot import describe_unconfined
 from llmgw.proto.maintenance import HOLD
 from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.turns import OWNERS as TURN_OWNERS
+from llmgw.proto.turns import Turn
 from llmgw.proto.views import NodeView
 from llmgw.store.claims import HEALTH
 from llmgw.util.readable import count, few, format_duration
@@ -31,12 +32,17 @@ def _emptied_by(node: NodeView) -> str:
     return "" if node.replicas else next(holds, "").removeprefix(HOLD)
 
 
+def _is_expected(node: NodeView, turn: Turn | None) -> bool:
+    """A reboot is silent, and a half-installed driver unhealthy. If either lasts, the turn fails."""
+    if turn is None or node.replicas:
+        return False
+    return turn.step != "drain" if node.status == "unhealthy" else turn.step == "reboot"
+
+
 def nodes(seen: Snapshot) -> Iterator[Problem]:
     alike, down = defaultdict(list), outages(seen)
     for node in seen.nodes:
-        # A reboot is silent, and a half-installed driver unhealthy. If either lasts, the turn fails.
-        in_its_turn = (turn := seen.turns.get(node.id)) and turn.step != "drain" and not node.replicas
-        if node.holder == "unhealthy" and not in_its_turn:
+        if node.holder == "unhealthy" and not _is_expected(node, seen.turns.get(node.id)):
             alike[node.status, _fault(node), _emptied_by(node)].append(node)
     for (status, fault, held), found in sorted(alike.items()):
         ids = [node.id for node in found]

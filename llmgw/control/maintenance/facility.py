@@ -14,6 +14,7 @@ from llmgw.proto.facility import domains_of
 from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import (
     FACILITY,
+    HOLD,
     DrainEnd,
     HoldEnd,
     HoldRequest,
@@ -36,6 +37,7 @@ from llmgw.store import (
     operations,
     replicas,
     signals,
+    turns,
 )
 from llmgw.store.claims import Claim
 from llmgw.store.holds import Hold
@@ -54,6 +56,11 @@ def members(db: Connection, domain: str) -> list[str]:
         f"no node is in {domain}{near}; `llmgw ctl facility` lists the domains, and "
         f"`llmgw ctl label NODE {LOCATION_PREFIX}{kind}={name}` puts a node there"
     )
+
+
+def why_held(db: Connection, node: str) -> str | None:
+    owners = (claim.owner for claim in claims.on_node(db, node) if claim.owner.startswith(HOLD))
+    return next((f"{owner.removeprefix(HOLD)} is held" for owner in owners), None)
 
 
 def keeps(config: ServerConfig, grace: float | None, earlier: Keeps | None) -> Keeps:
@@ -189,7 +196,7 @@ def follow_labels(db: Connection, node: str, in_force: Mapping[str, str]) -> Non
 
 
 def _in_use(db: Connection, node: str) -> bool:
-    return bool(replicas.on_node(db, node) or jobs_in_the_way(db, node))
+    return bool(replicas.on_node(db, node) or jobs_in_the_way(db, node) or turns.at_work(db, [node]))
 
 
 def drains_of(db: Connection, held: Hold) -> dict[str, operations.Operation]:
@@ -238,6 +245,11 @@ def _state(db: Connection, held: Hold) -> tuple[str, str]:
         return "draining", words
     if left:
         return "held", f"{held.domain} is held, with {running} still running there; add --drain to empty it"
+    if at_work := turns.at_work(db, inside):
+        words = f"a roll or a repair is at work on {few(at_work)}"
+        if held.drain:
+            return "draining", f"draining {held.domain}: {words}"
+        return "held", f"{held.domain} is held, but do not power it off: {words}"
     # A label can be changed while the machine stays where it is.
     relabelled = [node for node in held.relabelled or () if nodes.get(db, node)]
     if doubtful := [node for node in relabelled if not inside or _in_use(db, node)]:

@@ -4,13 +4,18 @@ Whoever can reach Temporal can send a node any activity. So the store alone deci
 reboots, and only `turns.begin` writes that there.
 """
 
+import time
+
 from sqlalchemy import Connection
 
 from llmgw.control.maintenance.turns import due
-from llmgw.proto.turns import Order, Permit, PermitRequest, Script, ScriptOutput, Turn
+from llmgw.proto.turns import OpenScript, Order, Permit, PermitRequest, Script, ScriptOutput, Turn
 from llmgw.store import events, nodes, scripts, turns
 from llmgw.store.operations import SYSTEM
 from llmgw.util.errors import Refused, Unavailable
+
+STOPPED_WITHIN = 60.0
+"""Beyond its time limit, a script has been stopped by then."""
 
 
 def _require(db: Connection, node: str, order: Order) -> Turn:
@@ -37,7 +42,17 @@ def permit(db: Connection, node: str, request: PermitRequest) -> Permit:
         raise Refused(f"the server no longer has {script.name}")
     # The operator's check is run afresh by each turn.
     run = turn.script_run if turn.step == "script" else turn.attempt
-    return Permit(run=run, script=text, seconds=turn.work.script_timeout)
+    _note_script(db, turn, run, request.boot_id)
+    return Permit(run=run, attempt=turn.attempt, script=text, seconds=turn.work.script_timeout)
+
+
+def _note_script(db: Connection, turn: Turn, run: str, boot_id: str) -> None:
+    """A script outlives a turn that is cancelled. One that is still running puts off the start of this one."""
+    now, other = time.time(), turns.open_script(db, turn.node)
+    starts = other.until if other and other.run != run else now
+    until = max(starts + turn.work.script_timeout + STOPPED_WITHIN, other.until if other else now)
+    script = OpenScript(run=run, boot_id=boot_id, until=until)
+    turns.save(db, turn.model_copy(update={"open_script": script}))
 
 
 def _permit_reboot(db: Connection, turn: Turn, boot_id: str) -> Permit:

@@ -12,14 +12,17 @@ from sqlalchemy import Connection
 from llmgw.config.server import ServerConfig
 from llmgw.control.maintenance import facility
 from llmgw.proto.calls import CHANGED, Outcome, Ref
+from llmgw.proto.removal import removal_ref
 from llmgw.proto.turns import FEATURE, OWNERS, Order, Owner, Step, StepEnd, Turn, Work
-from llmgw.store import claims, events, nodes, operations, scripts, signals, turns
+from llmgw.store import claims, events, machines, nodes, operations, scripts, signals, turns
 from llmgw.store.claims import Claim
 from llmgw.store.operations import SYSTEM
 from llmgw.util.errors import Refused
+from llmgw.util.readable import format_moment
 
 _ONCE: tuple[Step, ...] = ("script", "reboot")
 """The steps that a turn does not repeat when it goes on from a failed one."""
+SERIES_KEPT = 20
 
 
 def unfit(node: nodes.Node) -> str | None:
@@ -41,7 +44,19 @@ def obstacle(db: Connection, node: nodes.Node | None) -> str | None:
         return "it is being upgraded"
     if other := turns.under_way(db, node.id):
         return f"{other.ref.id} is under way"
-    return None
+    if (removal := operations.get(db, removal_ref(node.id).id)) and removal.state == "running":
+        return "it is being removed"
+    if machines.onboarding_of(db, node.id):
+        return "it is being added"
+    return facility.why_held(db, node.id)
+
+
+def refuse_while_script_may_run(db: Connection, node: str) -> None:
+    if script := turns.open_script(db, node):
+        raise Refused(
+            f"a roll's script may run on {node} until {format_moment(script.until)}; wait for that, or run "
+            f"`llmgw node roll {node}`, which checks the node and returns it if the script has ended"
+        )
 
 
 def begin(
@@ -68,15 +83,16 @@ def begin(
         work=work,
         attempt=secrets.token_hex(8),
         series=series,
-        script_run=secrets.token_hex(8),
         gpus=[gpu.uuid for gpu in node.machine.gpus if gpu.uuid],
         again=claims.get(db, id, owner) is not None,
     )
-    earlier = turns.last(db, id, owner)
-    if earlier and series and earlier.series == series and earlier.step is not None:
-        done = [step for step in earlier.done if step in _ONCE]
-        kept = {"done": done, "script_run": earlier.script_run, "boot_id": earlier.boot_id}
+    if earlier := turns.last(db, id, owner):
+        retries = dict(list(earlier.retries.items())[-SERIES_KEPT:])
+        kept = {"retries": retries, "doubted": earlier.doubted, "open_script": earlier.open_script}
         turn = turn.model_copy(update=kept)
+        if series and earlier.series == series and earlier.step is not None:
+            done = [step for step in earlier.done if step in _ONCE]
+            turn = turn.model_copy(update={"done": done, "boot_id": earlier.boot_id})
     scripts.forget_outputs(db, id, but=tuple(turn.done))
     operations.request(db, turn.ref, author, turn)
     drain(db, config, author, turn)
@@ -110,14 +126,20 @@ def end_step(db: Connection, end: StepEnd) -> None:
     """Does nothing if it is repeated, or if the turn was cancelled meanwhile."""
     if (turn := due(db, end.node, end.order)) is None:
         return
+    step = end.order.step
     if end.error:
-        if end.script_ended and end.order.step == "script":
-            turns.save(db, turn.model_copy(update={"script_run": secrets.token_hex(8)}))
-        _keep_out(db, turn, end.error)
+        _fail_step(db, turn, end)
         return
-    if end.needs_reboot and end.order.step == "reset":
+    # The hold may have said by now that the node is safe to power off.
+    if step == "drain" and facility.why_held(db, turn.node):
+        return
+    # The node's check has made sure that no script runs.
+    if step in ("script", "check", "check script"):
+        turns.close_script(db, turn.node)
+        turn = turn.model_copy(update={"open_script": None})
+    if end.needs_reboot and step == "reset":
         turn = turn.model_copy(update={"work": turn.work.model_copy(update={"reboot": True})})
-    turn = turn.model_copy(update={"done": [*turn.done, end.order.step]})
+    turn = turn.model_copy(update={"done": [*turn.done, step]})
     turns.save(db, turn)
     if turn.step == "return":
         claims.lift(db, turn.node, turn.owner)
@@ -125,13 +147,26 @@ def end_step(db: Connection, end: StepEnd) -> None:
         _finish(db, turn, f"{turn.node} has passed its check, and is returned")
 
 
-def cancel(db: Connection, author: str, node: str, why: str = "") -> str:
+def _fail_step(db: Connection, turn: Turn, end: StepEnd) -> None:
+    answered = end.script in ("ended", "lost earlier")
+    changes: dict[str, object] = {"open_script": None} if answered else {}
+    if end.order.step == "script" and answered:
+        changes["retries"] = turn.retries | {turn.series: turn.retries.get(turn.series, 0) + 1}
+    elif end.order.step == "script" and end.script == "unanswered":
+        changes["doubted"] = turn.script_run
+    turns.save(db, turn.model_copy(update=changes))
+    # The operator knew that when they asked for this turn. So the step stays due, and runs the script again.
+    if not (end.script == "lost earlier" and turn.doubted == turn.script_run):
+        _keep_out(db, turn, end.error)
+
+
+def cancel(db: Connection, author: str, node: str, why: str = "", *, keep_out: bool = False) -> str:
     """Ends the node's turn at once. A script that has begun runs on, and the next turn takes up its outcome."""
     if (turn := turns.under_way(db, node)) is None:
         raise Refused("it has ended")
     why = why or f"cancelled by {author}"
     events.record(db, author, f"cancelled {turn.ref.id}", node=node)
-    if turn.touched:
+    if turn.touched or keep_out:
         words = _keep_out(db, turn, f"{why} before it had passed its check", cancelled=True)
     else:
         claims.lift(db, node, turn.owner)
@@ -143,13 +178,25 @@ def cancel(db: Connection, author: str, node: str, why: str = "") -> str:
 def abandon_all(db: Connection, why: str) -> None:
     """A restored store does not know which of its turns have gone on since."""
     for turn in turns.all_under_way(db):
-        cancel(db, SYSTEM, turn.node, why)
+        cancel(db, SYSTEM, turn.node, why, keep_out=True)
+
+
+def forget_node(db: Connection, node: str) -> None:
+    """Once it is removed. A machine that is added under the same name takes over nothing from its turns."""
+    if turn := turns.under_way(db, node):
+        _finish(db, turn, f"{node} was removed", failed=True)
+        signals.send(db, turn.ref, CHANGED, SYSTEM, "removed")
+    for owner in OWNERS:
+        if last := turns.last(db, node, owner):
+            turns.save(db, last.model_copy(update={"series": "", "retries": {}, "open_script": None}))
 
 
 def let_back(db: Connection, author: str, node: str) -> bool:
     """Lifts the claims that failed turns have left. False if there is none."""
     running = turns.under_way(db, node)
     ended = [owner for owner in OWNERS if running is None or running.owner != owner]
+    if running is None:
+        refuse_while_script_may_run(db, node)
     lifted = [owner for owner in ended if claims.lift(db, node, owner)]
     for owner in lifted:
         events.record(db, author, f"returned {node} to service, although its {owner} had failed", node=node)

@@ -8,12 +8,12 @@ from llmgw.config.server import ServerConfig
 from llmgw.control import installs
 from llmgw.control.cluster import Cluster
 from llmgw.control.jobs import jobs_in_the_way
-from llmgw.control.maintenance import facility
+from llmgw.control.maintenance import facility, turns
+from llmgw.control.rolls import history
 from llmgw.control.servers import api_addresses
 from llmgw.control.slurm import cluster as slurm
 from llmgw.proto.facility import domains_of
 from llmgw.proto.maintenance import HOLD
-from llmgw.proto.onboarding import onboard_ref
 from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.slurm import Phase
 from llmgw.proto.views import (
@@ -38,7 +38,6 @@ from llmgw.store import (
     labels,
     machines,
     nodes,
-    operations,
     replicas,
     restores,
     scripts,
@@ -150,9 +149,8 @@ def remove(db: Connection, author: str, id: str) -> None:
 
 
 def refuse_while_added(db: Connection, id: str) -> None:
-    for machine in machines.named(db, id):
-        if (adding := operations.get(db, onboard_ref(machine.address).id)) and adding.state == "running":
-            raise Refused(f"{id} is being added; wait for `llmgw ctl operations {adding.id}` to end")
+    if adding := machines.onboarding_of(db, id):
+        raise Refused(f"{id} is being added; wait for `llmgw ctl operations {adding}` to end")
 
 
 def forget(db: Connection, author: str, id: str) -> None:
@@ -165,6 +163,8 @@ def forget(db: Connection, author: str, id: str) -> None:
     fault_history.forget(db, id)
     machines.forget(db, id)
     nodes.forget(db, id)
+    turns.forget_node(db, id)
+    history.forget_node(db, id)
     scripts.forget_outputs(db, id)
     restores.forget_node(db, id)
     events.record(db, author, f"removed node {id} and revoked its certificate", node=id)

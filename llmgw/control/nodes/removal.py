@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from llmgw.clients.runners import RunnerClient
 from llmgw.config.server import ServerConfig
 from llmgw.control.cluster import Cluster
-from llmgw.control.maintenance import drains
+from llmgw.control.maintenance import drains, turns
 from llmgw.control.nodes import membership
 from llmgw.control.slurm import cluster as slurm_cluster
 from llmgw.control.slurm import handover_status
@@ -21,6 +21,7 @@ from llmgw.proto.slurm import Started
 from llmgw.slurm.conf import NODE_PORT
 from llmgw.store import claims, events, operations, replicas, slurm
 from llmgw.store import nodes as stored_nodes
+from llmgw.store import turns as stored_turns
 from llmgw.util.errors import Refused, Unavailable
 
 DIAL_SECONDS = 3.0
@@ -97,6 +98,11 @@ def uninstall(db: Connection, config: ServerConfig, author: str, id: str) -> Sta
     if FEATURE not in node.machine.features:
         raise Refused(f"the agent of {id} is too old to uninstall it; run `llmgw node upgrade {id}` first")
     _refuse_if_needed(db, id)
+    if turn := stored_turns.under_way(db, id):
+        raise Refused(
+            f"{turn.ref.id} is under way; wait for it, or end it with `llmgw ctl cancel {turn.ref.id}`"
+        )
+    turns.refuse_while_script_may_run(db, id)
     events.record(db, author, f"uninstalling node {id}", node=id)
     earlier = claims.get(db, id, OPERATOR)
     drains.drain(db, config, author, id, DrainRequest(reason="being removed"))

@@ -2,6 +2,7 @@
 
 from sqlalchemy import Connection
 
+from llmgw.control.maintenance import facility
 from llmgw.control.slurm import handover_status
 from llmgw.proto.calls import Ref
 from llmgw.proto.maintenance import drain_ref
@@ -15,14 +16,17 @@ def read(db: Connection, ref: Ref, generation: int) -> TurnStatus:
     turn, node = turns.under_way(db, id), nodes.get(db, id)
     if turn is None or turn.ref != ref or turn.step is None:
         return TurnStatus(generation=generation, words="it has ended", ended=True)
+    # A held node may well be switched off, so its silence does not count.
+    held = facility.why_held(db, id) if turn.step == "drain" else None
     return TurnStatus(
         generation=generation,
         words=turn.step,
         order=Order(owner=turn.owner, attempt=turn.attempt, step=turn.step),
         work=turn.work,
         gpus=turn.gpus,
-        waits_for=_waits_for(db, turn, node) if node else "",
-        silent=node is not None and node.presence != "here",
+        waits_for=held or (_waits_for(db, turn, node) if node else ""),
+        silent=node is not None and node.presence != "here" and not held,
+        held=bool(held),
         removed=node is None,
         facts={"Reason": turn.reason, "Done": ", ".join(turn.done)},
     )

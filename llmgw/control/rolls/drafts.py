@@ -6,12 +6,14 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from llmgw.control.maintenance import facility, turns
+from llmgw.control.rolls import history
 from llmgw.host import machine
+from llmgw.proto.gpu_faults import NEEDS
 from llmgw.proto.names import LOCATION_PREFIX
 from llmgw.proto.rolls import OWNER, Roll, RollRequest, Stop
 from llmgw.proto.slurm import SlurmSettings
 from llmgw.proto.turns import Work
-from llmgw.store import claims, labels, nodes, rolls, slurm
+from llmgw.store import claims, labels, nodes, slurm
 from llmgw.util.errors import Refused
 from llmgw.util.readable import few, naturally
 
@@ -32,15 +34,21 @@ def draft(db: Connection, request: RollRequest) -> Draft:
         reason=request.reason or f"rolling {in_words(work)}",
         max_unavailable=request.max_unavailable,
         stops=stops,
+        by_name=bool(request.nodes),
     )
-    roll, warnings = _after(rolls.last(db), roll, request.resume)
+    roll, warnings = history.go_on(history.recent(db), roll, request.resume, kept_out)
     for stop in roll.at("waiting"):
         # Otherwise a script that breaks machines would break one more each time that it is run again.
         if (node := nodes.require(db, stop.node)).presence != "here":
             raise Refused(
                 f"the last roll stopped at {node.id}, which is {node.presence}; bring it back, "
-                f"or name the other nodes, or forget it with `llmgw node remove {node.id}`"
+                f"or add `--exclude {node.id}`, or forget it with `llmgw node remove {node.id}`"
             )
+        if why := turns.obstacle(db, node):
+            warnings.append(f"The roll waits at {node.id} for as long as {why}.")
+        health = claims.get(db, node.id, claims.HEALTH)
+        if why := gpu_fault(node) or (health.reason if health else None):
+            warnings.append(f"{node.id} will fail its check unless the roll mends this: {why}.")
     warnings += [f"{stop.node} is left out: {stop.detail}." for stop in roll.at("skipped")]
     if not roll.at("waiting"):
         raise Refused(" ".join(["no node is left to roll.", *warnings[:10]]))
@@ -64,10 +72,10 @@ def chosen(db: Connection, request: RollRequest) -> list[nodes.Node]:
     return found
 
 
-def is_same_change(one: Work, other: Work) -> bool:
-    """A check and a time limit change nothing on a node, so they may differ."""
-    digests = {work.script.sha256 if work.script else None for work in (one, other)}
-    return len(digests) == 1 and one.reboot == other.reboot
+def gpu_fault(node: nodes.Node) -> str | None:
+    """One that the node has before its turn would fail its check, and so stop the roll."""
+    faults = (f"GPU {gpu.index} {NEEDS[gpu.fault.remedy]}" for gpu in node.machine.gpus if gpu.fault)
+    return next((f"its {fault}" for fault in faults), None)
 
 
 def in_words(work: Work) -> str:
@@ -79,14 +87,13 @@ def in_words(work: Work) -> str:
 
 def _stops(db: Connection, request: RollRequest, kept_out: set[str]) -> list[Stop]:
     in_force, settings, stops = labels.in_force(db), slurm.settings(db), []
+    excluded = {nodes.require(db, id).id for id in request.exclude}
     for node in chosen(db, request):
-        duties, why = duties_of(node, settings), turns.unfit(node)
-        if node.presence != "here" and (request.nodes or node.id not in kept_out):
-            why = f"it is {node.presence}"
-        if why and request.nodes:
-            raise Refused(f"{node.id} cannot be rolled: {why}")
-        if duties and not request.nodes:
-            why = f"it is {' and '.join(duties)}; name it to roll it"
+        duties = duties_of(node, settings)
+        if node.id in excluded:
+            why: str | None = "--exclude names it"
+        else:
+            why = _why_not(node, duties, named=bool(request.nodes), kept_out=node.id in kept_out)
         rack = in_force[node.id].get(f"{LOCATION_PREFIX}rack")
         state = "skipped" if why else "waiting"
         stops.append(Stop(node=node.id, rack=rack, duties=duties, state=state, detail=why or ""))
@@ -103,6 +110,20 @@ def _stops(db: Connection, request: RollRequest, kept_out: set[str]) -> list[Sto
     )
 
 
+def _why_not(node: nodes.Node, duties: list[str], *, named: bool, kept_out: bool) -> str | None:
+    """A node that a roll has kept out is not passed over for harm that the roll may have done."""
+    why = turns.unfit(node)
+    if node.presence != "here" and (named or not kept_out):
+        why = f"it is {node.presence}"
+    if named and why:
+        raise Refused(f"{node.id} cannot be rolled: {why}")
+    if named:
+        return None
+    if duties:
+        return f"it is {' and '.join(duties)}; name it to roll it"
+    return why or (None if kept_out else gpu_fault(node))
+
+
 def duties_of(node: nodes.Node, settings: SlurmSettings) -> list[str]:
     found = []
     # A server that was started by hand has no unit to tell by.
@@ -117,31 +138,3 @@ def duties_of(node: nodes.Node, settings: SlurmSettings) -> list[str]:
         if host == node.machine.address or node.id in (host, host.partition(".")[0]):
             found.append("the NFS server")
     return found
-
-
-def _after(earlier: Roll | None, roll: Roll, resume: bool | None) -> tuple[Roll, list[str]]:
-    """Goes on from `earlier`, if that has left any of the same nodes undone."""
-    known = {stop.node: stop for stop in (*earlier.elsewhere, *earlier.stops)} if earlier else {}
-    wanted = [known[stop.node] for stop in roll.at("waiting") if stop.node in known]
-    if earlier is None or resume is False or not any(stop.state in ("waiting", "failed") for stop in wanted):
-        if resume:
-            raise Refused("the last roll has left none of these nodes undone, so there is nothing to resume")
-        return roll, []
-    done, same = (
-        [stop.node for stop in wanted if stop.state == "done"],
-        is_same_change(earlier.work, roll.work),
-    )
-    if not same and not resume:
-        again = f"The last roll made another change, so this one also takes {few(done)}. --resume skips what that did."
-        return roll, [again] if done else []
-    stops = [known[stop.node] if stop.node in done else stop for stop in roll.stops]
-    taken = {stop.node for stop in stops if stop.state != "skipped"}
-    changes = {
-        "series": earlier.series if same else roll.series,
-        "stops": stops,
-        "elsewhere": [stop for stop in known.values() if stop.node not in taken],
-    }
-    going_on = (
-        f"Going on from the last roll, which has done {few(done)}. --start-over takes every node again."
-    )
-    return roll.model_copy(update=changes), [going_on] if done else []

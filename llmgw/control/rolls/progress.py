@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 from llmgw.config.server import ServerConfig
 from llmgw.control.maintenance import facility, rebalance, turns
 from llmgw.control.planning import fleet
+from llmgw.control.rolls import drafts
 from llmgw.placement.planner import plan
 from llmgw.proto.calls import Outcome
 from llmgw.proto.fleet import Claim, Fleet
@@ -127,7 +128,10 @@ def begin_turn(db: Connection, config: ServerConfig, id: str) -> bool:
     # The first failure stops the roll, also one that has come just now.
     if turns.obstacle(db, node) or any(_ended_turn(db, stop.node) for stop in roll.at("running")):
         return False
-    turns.begin(db, config, operation.author, id, OWNER, roll.reason, roll.work, roll.series)
+    if not roll.by_name and claims.get(db, id, OWNER) is None and (fault := drafts.gpu_fault(node)):
+        rolls.save(db, _with(roll, id, state="skipped", detail=fault))
+        return False
+    turns.begin(db, config, operation.author, id, OWNER, roll.reason, roll.work, roll.series_of(id))
     rolls.save(db, _with(roll, id, state="running", detail=""))
     return True
 

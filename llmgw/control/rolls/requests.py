@@ -30,7 +30,8 @@ def _refuse_beside_others(db: Connection, request: RollRequest) -> Roll | None:
     if (running := rolls.under_way(db)) is None:
         return None
     same_nodes = {node.id for node in drafts.chosen(db, request)} == {stop.node for stop in running.stops}
-    if running.stopping or not same_nodes or not drafts.is_same_change(running.work, request.work()):
+    same_nodes &= not any(stop.node in request.exclude for stop in running.at("waiting", "running"))
+    if running.stopping or not same_nodes or running.work.change != request.work().change:
         raise Refused(
             f"another roll is under way; follow it with `llmgw ctl operations {ROLL.id}`, "
             "or end it with `llmgw node roll --cancel`"

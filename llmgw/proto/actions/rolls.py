@@ -23,7 +23,7 @@ ROLL_NODES = Action(
     RollRequest,
     RollView,
     "Drain nodes rack by rack, run a script on them as root, reboot them, check them and return them.",
-    inputs=[NODES, *map(Input, _FLAGS)],
+    inputs=[NODES, Input("exclude", kind="nodes"), *map(Input, _FLAGS)],
 )
 CANCEL_ROLL = Action(
     "cancel_roll",
