@@ -60,6 +60,8 @@ def _leave(status: int, message: str = "") -> NoReturn:
 
 
 def main() -> None:
+    # No forked child uses its parent's channels, and gRPC's handlers for that can abort a child before its exec.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -77,7 +77,8 @@ async def hold(world):
 
 
 async def book(world):
-    await world.write(add_model, "moved")
+    await world.add_node("host")
+    await world.write(add_model, "moved", profiles=[{"gpus": 0}])
     await world.serving("moved")
     await world.write(lambda db: restarts.start(db, "ann", restarts.named(db, "moved"), may_interrupt=False))
     await world.write(
