@@ -33,6 +33,7 @@ def counts_of_a_run(folder, *flags):
     return rows
 
 
+@pytest.mark.long
 def test_every_kind_of_fault_breaks_no_invariant_and_every_checker_notices_sabotage(tmp_path):
     flags = "--faults", str(len(KINDS)), "--brief", "--together", "6", "--lasting", "replacement"
     rows = counts_of_a_run(tmp_path / "run", *flags, "--during", "drain", "hold", "lend", "rollout")

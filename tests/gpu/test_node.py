@@ -64,6 +64,7 @@ def test_a_sound_machine_passes_also_in_a_container(tmp_path, pids):
         ("leaks", ["stop"]),
     ],
 )
+@pytest.mark.long
 def test_each_check_can_fail(tmp_path, fault, checks):
     failed, output = run(machine(tmp_path, fault))
     assert failed == checks, output

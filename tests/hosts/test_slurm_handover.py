@@ -362,6 +362,7 @@ def test_a_job_gets_one_signal_and_time_to_save_although_the_controller_is_silen
     site.host.run(f"scancel {job}")
 
 
+@pytest.mark.long
 def test_a_sites_power_saving_never_switches_the_node_off(gated, site):
     """`gated` stands for the site's other nodes, which are switched off as ever."""
 

@@ -31,6 +31,7 @@ def vllm_case(checkpoint, cache, args):
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("capability", ["10.0", "12.0"])
+@pytest.mark.long
 def test_vllm_chooses_no_kernel_that_it_would_download(capability):
     cases = {}
     for name, checkpoint in CHECKPOINTS.items():

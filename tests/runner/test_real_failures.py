@@ -14,6 +14,7 @@ pytestmark = pytest.mark.real
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_vllm_with_too_small_a_cache_says_so_once_and_leaves_its_whole_log(tmp_path):
     with cluster_with("vllm", tmp_path) as cluster:
         model = {"name": "m", "source": CHAT, "context": 8192}

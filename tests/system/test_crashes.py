@@ -81,6 +81,7 @@ def test_a_killed_temporal_is_started_again(cluster):
     assert cluster.replicas() == []
 
 
+@pytest.mark.long
 def test_a_download_resumes_after_the_server_is_killed(new_cluster, shared_cache, tmp_path):
     model = gguf_of(shared_cache, QUICK_CHAT)
     (tmp_path / "repo").mkdir()

@@ -14,6 +14,7 @@ def owners(node):
     return {claim["owner"] for claim in node["claims"]}
 
 
+@pytest.mark.long
 def test_a_failing_nvidia_smi_claims_the_node_and_its_recovery_leaves_the_operators_cordon(
     new_cluster, tmp_path
 ):

@@ -116,6 +116,7 @@ def test_unknown_and_gated_models_are_refused_and_profiles_are_off(new_cluster, 
     assert (profile.status_code, "debug_pprof" in profile.text) == (404, True)
 
 
+@pytest.mark.long
 def test_a_prefetched_cache_needs_no_network_and_only_downloads_ask_the_proxy(new_cluster):
     asked = []
     with socket.create_server(("127.0.0.1", 0)) as proxy:

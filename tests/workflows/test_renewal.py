@@ -139,6 +139,7 @@ async def test_workflows_that_only_wait_renew_and_still_take_their_signals(world
     await world.ended(f"replica/{replica.id}")
 
 
+@pytest.mark.long
 async def test_a_question_about_fabrics_stays_open_however_long_the_history_grows(world):
     id = "onboard/127.0.0.9"
     await world.write(onboarding.add, "ann", AddRequest(addresses=["127.0.0.9"], interactive=True))
