@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from llmgw.host import kernel_log, machine, nvidia, xids
+from llmgw.host import kernel_log, machine, nvidia, symptoms, xids
 from llmgw.host.gpu_memory import ours_and_foreign
 from llmgw.host.health import BaselineFile, Verdict
-from llmgw.host.nvidia import Fault, Smi
+from llmgw.host.nvidia import SILENT, Fault, Smi
 from llmgw.host.nvidia_xml import Reading
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.reports import Gpu, GpuLoad
@@ -18,9 +18,6 @@ from llmgw.proto.reports import Gpu, GpuLoad
 log = logging.getLogger(__name__)
 
 RESET_PATIENCE = 180.0
-_SILENT = Fault(
-    "nvidia-smi has not answered yet", "If this lasts, run it by hand and read `dmesg | grep -i nvrm`"
-)
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,10 @@ def _fabric_faults(verdict: Verdict) -> list[Fault]:
     """Fabric Manager's faults, which no repair of a GPU mends. Engines that run are not harmed."""
     cards = [card for card in verdict.cards.values() if card.fabric_state]
     fix = "`sudo llmgw doctor` says what Fabric Manager lacks"
-    if waiting := [card for card in cards if card.fabric_state != "Completed"]:
+    sick = {gpu.uuid for gpu in verdict.gpus if gpu.fault}
+    waiting = [card for card in cards if card.fabric_state != "Completed"]
+    # One that is left behind by the others has a fault of its own.
+    if waiting := [card for card in waiting if not (card.gpu.uuid in sick and symptoms.lags(card, cards))]:
         return [Fault(f"the NVSwitch fabric's state is {waiting[0].fabric_state}, so CUDA cannot start", fix)]
     if cards and all(card.fabric_error for card in cards) and nvidia.pci_switches(nvidia.PCI_DEVICES):
         return [Fault(f"no GPU has joined the NVSwitch fabric: {cards[0].fabric_error}", fix)]
@@ -82,9 +82,9 @@ class GpuWatch:
             threading.Lock(),
             threading.Lock(),
         )
-        self._reading: Reading | Fault = _SILENT
+        self._reading: Reading | Fault = SILENT
         self._engines: Collection[int] = ()
-        self._state = state_of(self._baseline.compare(_SILENT), ())
+        self._state = state_of(self._baseline.compare(SILENT), ())
         self._overdue_at = float("inf")
         self._stopped = self._warned = False
         self.on_change: Callable[[], object] = lambda: None
@@ -94,7 +94,7 @@ class GpuWatch:
     def state(self) -> GpuState:
         # No timeout covers starting a program from a network disk that hangs.
         if time.monotonic() > self._overdue_at:
-            return replace(self._state, loads=[], problems=[str(_SILENT)])
+            return replace(self._state, loads=[], problems=[str(SILENT)])
         return self._state
 
     def stop(self) -> None:
@@ -141,7 +141,7 @@ class GpuWatch:
     def _publish(self, verdict: Verdict) -> None:
         before, self._state = self._state, state_of(verdict, self._engines)
         now = _complaints(self._state)
-        if now != _complaints(before) and (now or self._reading is not _SILENT):
+        if now != _complaints(before) and (now or self._reading is not SILENT):
             log.warning("GPU health: %s", "; ".join(now) or "recovered")
         if (before.gpus, before.problems) != (self._state.gpus, self._state.problems):
             self.on_change()
@@ -159,8 +159,19 @@ class GpuWatch:
                 # A reset takes the GPU's links down, which the driver may log.
                 self.read_kernel_log()
                 self.poll(partial(self._baseline.forgive, uuids=[uuid], xids_too=True))
+            self._await_fabric(uuids)
         return None
 
+    def _await_fabric(self, uuids: Collection[str]) -> None:
+        """A GPU that was reset joins the fabric anew. Only then is it known whether the reset has helped."""
+        deadline = time.monotonic() + symptoms.JOIN_PATIENCE
+        while isinstance(self._reading, Reading) and not self._stopped and time.monotonic() < deadline:
+            cards = self._reading.cards
+            if not any(card.gpu.uuid in uuids and symptoms.lags(card, cards) for card in cards):
+                return
+            time.sleep(1)
+            self.poll()
+
     def expect_ecc_errors(self, uuids: Collection[str]) -> None:
-        """Takes the present counts of these GPUs as healthy."""
+        """Takes the present counts of these GPUs as healthy, or the next ones where they cannot be read."""
         self.poll(partial(self._baseline.forgive, uuids=uuids, xids_too=False))

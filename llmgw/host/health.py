@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -11,9 +12,9 @@ from pydantic import Field, ValidationError
 
 from llmgw.host import machine, symptoms
 from llmgw.host.kernel_log import Record
-from llmgw.host.nvidia import ACCEPT, Fault
+from llmgw.host.nvidia import ACCEPT, SILENT, Fault
 from llmgw.host.nvidia_xml import MAX_GPUS, Card, Reading
-from llmgw.host.symptoms import symptom
+from llmgw.host.symptoms import Signs, symptom
 from llmgw.host.xids import XidLog
 from llmgw.proto.base import Message
 from llmgw.proto.gpu_faults import NEEDS, GpuFault, Remedy
@@ -41,6 +42,11 @@ class KnownGpu(Message):
     bus: str = ""
     ecc: dict[str, int] = Field(default_factory=dict)
     """The uncorrectable errors that are not news."""
+    ecc_expected: bool = False
+    """A repair could not read its lifetime count, so the next one that is read is not news."""
+    signs: Signs = Signs()
+    lags_since: float | None = None
+    """Since when it has not joined a fabric that others have."""
     fault: GpuFault | None = None
     """As last judged. It stands while nvidia-smi gives no answer."""
 
@@ -70,7 +76,7 @@ class Verdict:
 def judge(baseline: Baseline, reading: Reading | Fault) -> Verdict:
     if isinstance(reading, Fault):
         faults = [] if reading.may_be_meant and baseline.without_gpus else [reading]
-        kept = [_last_known(known, baseline.log) for known in baseline.gpus]
+        kept = [_last_known(known, baseline.log, asked=reading is not SILENT) for known in baseline.gpus]
         return _verdict(baseline.model_copy(update={"gpus": kept}), {}, faults)
     earlier = {known.gpu.uuid: known for known in baseline.gpus if known.gpu.uuid}
     present = {card.gpu.uuid for card in reading.cards}
@@ -78,11 +84,20 @@ def judge(baseline: Baseline, reading: Reading | Fault) -> Verdict:
     # A GPU that has fallen off the bus may still be listed, with errors for values. That is no new GPU.
     answering = [card for card in reading.cards if card.gpu.uuid or card.bus not in {k.bus for k in absent}]
     cards = _numbered(answering, {uuid: known.gpu.index for uuid, known in earlier.items()})
-    seen = [_updated(earlier.get(card.gpu.uuid or ""), card, index) for index, card in cards.items()]
+    read, seen = list(cards.values()), []
+    for index, card in cards.items():
+        if known := earlier.get(card.gpu.uuid or ""):
+            # Another driver may lack a field for good. It came with a reboot, which leaves only wear.
+            same_driver = reading.driver in (None, baseline.driver)
+            signs = known.signs if same_driver else Signs(worn_out=known.signs.worn_out, ecc=known.signs.ecc)
+            cards[index] = signs.fill(card)
+    for index, card in cards.items():
+        known = earlier.get(card.gpu.uuid or "")
+        seen.append(_updated(known, card, index, lags=symptoms.lags(card, cards.values())))
     # GPUs that are absent give way first, where those of another machine were remembered.
     kept = sorted((seen + absent)[:MAX_GPUS], key=lambda known: known.gpu.index)
     xids = baseline.log
-    for card in cards.values():
+    for card in read:
         if (needs := symptoms.needs_recovery(card)) is not None:
             xids = xids.as_the_driver_says(card.bus, needs_recovery=needs)
     after = Baseline(
@@ -108,8 +123,9 @@ def _numbered(cards: list[Card], fixed: Mapping[str, int]) -> dict[int, Card]:
     return dict(sorted(numbered.items()))
 
 
-def _updated(known: KnownGpu | None, card: Card, index: int) -> KnownGpu:
+def _updated(known: KnownGpu | None, card: Card, index: int, *, lags: bool = False) -> KnownGpu:
     gpu, ecc = Gpu.model_validate(asdict(card.gpu) | {"index": index}), card.ecc
+    expected, since = False, time.time()
     if known:
         # A value that is N/A for one poll has not changed, and must not wake the planner.
         gaps = {name: getattr(known.gpu, name) for name in _STABLE if getattr(gpu, name) is None}
@@ -117,7 +133,17 @@ def _updated(known: KnownGpu | None, card: Card, index: int) -> KnownGpu:
         gpu = gpu.model_copy(update={"unified_memory": gpu.unified_memory and gpu.memory is None})
         # A counter that was reset starts from its new value, or the next errors would hide below the old one.
         ecc = known.ecc | {span: min(count, known.ecc.get(span, count)) for span, count in ecc.items()}
-    return KnownGpu(gpu=gpu, bus=card.bus, ecc=ecc)
+        expected, since = known.ecc_expected, known.lags_since or since
+        if expected and "aggregate" in card.ecc:
+            ecc["aggregate"], expected = card.ecc["aggregate"], False
+    return KnownGpu(
+        gpu=gpu,
+        bus=card.bus,
+        ecc=ecc,
+        ecc_expected=expected,
+        signs=Signs.of(card),
+        lags_since=since if lags else None,
+    )
 
 
 def _symptoms(known: KnownGpu, cards: Mapping[int, Card], xids: XidLog) -> list[GpuFault]:
@@ -133,19 +159,33 @@ def _symptoms(known: KnownGpu, cards: Mapping[int, Card], xids: XidLog) -> list[
             ]
         condemned = [known.fault] if known.fault and known.fault.remedy == "replace" else []
         return [*condemned, *logged, symptom("reboot", "it has disappeared", "nvidia-smi no longer lists it")]
-    found = [*logged, *symptoms.shown(card, cards.values())]
+    lagged = None if known.lags_since is None else time.time() - known.lags_since
+    found = [*logged, *symptoms.shown(card, cards.values(), lagged)]
     if new := max((count - known.ecc[span] for span, count in card.ecc.items()), default=0):
         errors = counted(new, "new uncorrectable ECC error")
         found.append(symptom("reset", errors, f"nvidia-smi: {errors}"))
     return found
 
 
-def _last_known(known: KnownGpu, xids: XidLog) -> KnownGpu:
-    """While nvidia-smi fails, as it often does because of a sick GPU, the kernel's log is the only news."""
+def _last_known(known: KnownGpu, xids: XidLog, *, asked: bool) -> KnownGpu:
+    """While nvidia-smi fails, as it often does because of a sick GPU, the kernel's log is the only news.
+
+    An Xid that may have been mended while no agent watched waits until nvidia-smi has been asked.
+    """
     earlier = [known.fault] if known.fault else []
-    return known.model_copy(
-        update={"fault": symptoms.diagnose([*earlier, *symptoms.logged(xids.at(known.bus))])}
-    )
+    logged = symptoms.logged(xid for xid in xids.at(known.bus) if asked or not xid.driver_decides)
+    return known.model_copy(update={"fault": symptoms.diagnose([*earlier, *logged])})
+
+
+def _forgiven(known: KnownGpu, card: Card | None) -> KnownGpu:
+    counts = card.ecc if card else {}
+    changes = {
+        "ecc": known.ecc | counts,
+        "ecc_expected": "aggregate" not in counts,
+        "signs": known.signs.model_copy(update={"ecc": {}}),
+        "fault": None if card else known.fault,
+    }
+    return known.model_copy(update=changes)
 
 
 def _verdict(baseline: Baseline, cards: dict[int, Card], faults: list[Fault]) -> Verdict:
@@ -214,18 +254,19 @@ class BaselineFile:
         self._change(noted)
 
     def forgive(self, reading: Reading | Fault, uuids: Collection[str], *, xids_too: bool) -> None:
-        """Makes these GPUs' ECC errors history. What the driver asks for stays."""
-        if isinstance(reading, Fault):
-            return
-        cards = {card.gpu.uuid: card for card in reading.cards if card.gpu.uuid in uuids}
+        """Makes these GPUs' ECC errors history, also of one that does not answer. What the driver asks for stays."""
+        cards = {} if isinstance(reading, Fault) else {card.gpu.uuid: card for card in reading.cards}
 
         def forgiven(baseline: Baseline) -> Baseline:
             xids, gpus = baseline.log, []
             for known in baseline.gpus:
-                card = cards.get(known.gpu.uuid)
-                if card and xids_too:
-                    xids = xids.without_faults(card.bus)
-                gpus.append(known.model_copy(update={"ecc": card.ecc, "fault": None}) if card else known)
+                if known.gpu.uuid in uuids:
+                    card = cards.get(known.gpu.uuid)
+                    if card and xids_too:
+                        xids = xids.without_faults(card.bus)
+                    gpus.append(_forgiven(known, card))
+                else:
+                    gpus.append(known)
             return baseline.model_copy(update={"gpus": gpus, "log": xids})
 
         self._change(forgiven)

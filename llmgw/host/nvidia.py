@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmgw.host.gpu_names import old_capability
-from llmgw.host.nvidia_xml import VERSION, Card, Reading, parse
+from llmgw.host.nvidia_xml import VERSION, Card, Imitated, Reading, parse
 from llmgw.host.probe import NoAnswer, Probe, TooSlow
 from llmgw.util.files import read_system_file
 
@@ -31,6 +31,11 @@ class Fault:
 
     def __str__(self) -> str:
         return f"{self.detail}. {self.fix}"
+
+
+SILENT = Fault(
+    "nvidia-smi has not answered yet", "If this lasts, run it by hand and read `dmesg | grep -i nvrm`"
+)
 
 
 def _on_pci_bus(devices: Path, pci_class: str) -> list[str]:
@@ -91,6 +96,8 @@ class Smi:
             )
         except NoAnswer as error:
             return Fault(f"{program} {error}", "Install the NVIDIA driver, or correct --nvidia-smi")
+        except Imitated as error:
+            return Fault(f"{program} -q -x printed {error}", "End that process, which `nvidia-smi -q` lists")
         except ValueError as error:
             return Fault(f"{program} -q -x printed {error}", _REPAIR)
         if not reading.cards:

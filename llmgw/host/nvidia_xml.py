@@ -12,8 +12,10 @@ from llmgw.host.gpu_names import gpu_class
 
 MAX_GPUS = 64
 VERSION = r"[0-9]{1,5}(?:\.[0-9]{1,5}){1,3}"
-# Any user can name a process so that the document is no longer XML. The clocks are most of its bulk.
-_UNWANTED = re.compile(r"<(process_name|supported_clocks)>.*?</\1>|[\x00-\x08\x0b\x0c\x0e-\x1f]", re.DOTALL)
+_CARD = "<gpu id="
+# The clocks are most of a report's bulk.
+_UNWANTED = re.compile(r"<supported_clocks>.*?</supported_clocks>|[\x00-\x08\x0b\x0c\x0e-\x1f]", re.DOTALL)
+_ACTIONS = "None|Reset|Reboot|Drain P2P|Drain and Reset"
 _AWAITS_RESET = (
     "remapped_rows/remapped_row_pending",
     "retired_pages/pending_retirement",
@@ -64,6 +66,10 @@ class Card:
     """The fields that say that only a reset completes a repair."""
     worn_out: list[str] = field(default_factory=list)
     """The fields that say that it is past repair, and for which NVIDIA takes a card back."""
+    denied: list[str] = field(default_factory=list)
+    """The fields of those two kinds that say No. One that is in none of the three lists is unknown."""
+    recovery_unreadable: bool = False
+    """An error's text stands in place of the recovery action."""
 
 
 @dataclass(frozen=True)
@@ -75,24 +81,52 @@ class Reading:
     cuda: str | None = None
 
 
+class Imitated(ValueError):
+    """A report has text from a process's name that cannot be told from a card."""
+
+
 def parse(text: str) -> Reading:
-    """Raises `ValueError` for what is not a whole report."""
+    """Raises `ValueError` for what is not a whole report.
+
+    Any user chooses a process's name, and nvidia-smi does not escape it, so nothing tells where one ends. A card's
+    processes follow all else that is read of it. So only the text from a card's start to its processes is taken as
+    XML. A name can add the start of a card but remove none, and `attached_gpus`, before any name, gives that away.
+    """
     # Warnings may stand before and after it.
     start, end = text.find("<nvidia_smi_log"), text.rfind("</nvidia_smi_log>")
     if not 0 <= start < end:
         raise ValueError("no whole XML report")
-    try:
-        log = ElementTree.fromstring(_UNWANTED.sub("", text[start:end]) + "</nvidia_smi_log>")
-    except ElementTree.ParseError as error:
-        raise ValueError(f"broken XML ({error})") from None
+    head, *parts = text[start:end].split(_CARD)
+    log = _element(f"{head}</nvidia_smi_log>")
+    if "<process_name>" in text and len(parts) > (_count(log, "attached_gpus") or 0):
+        raise Imitated("more GPUs than are attached, so the name of a process imitates one")
     cards: list[Card] = []
-    for index, element in enumerate(log.findall("gpu")[:MAX_GPUS]):
-        cards.append(_card(index, element, taken={card.gpu.uuid for card in cards}))
+    for index, part in enumerate(parts[:MAX_GPUS]):
+        own, _, processes = part.partition("<processes>")
+        element = _element(f"{_CARD}{own.partition('</gpu>')[0]}</gpu>")
+        cards.append(_card(index, element, _processes(processes), taken={card.gpu.uuid for card in cards}))
     return Reading(
         cards,
         driver=_find(log, f"({VERSION})", "driver_version", "kmd_version"),
         cuda=_find(log, f"({VERSION})", "cuda_version", "cuda_umd_version"),
     )
+
+
+def _element(text: str) -> Element:
+    try:
+        return ElementTree.fromstring(_UNWANTED.sub("", text))
+    except ElementTree.ParseError as error:
+        raise ValueError(f"broken XML ({error})") from None
+
+
+def _processes(text: str) -> list[tuple[int, int | None]]:
+    """The pid precedes the name, and the memory follows it. A name can still imitate a further process."""
+    found = []
+    for entry in text.split("<process_info>")[1:]:
+        pid = re.match(r"\s*([0-9]{1,9})\s*<", entry.partition("<pid>")[2])
+        size = re.match(r"\s*([0-9]{1,9}) MiB\s*<", entry.rpartition("<used_memory>")[2])
+        found.append((int(pid[1]) if pid else 0, int(size[1]) * 2**20 if size else None))
+    return found
 
 
 def _find(parent: Element, pattern: str, *paths: str) -> str | None:
@@ -128,12 +162,12 @@ def _uncorrectable(gpu: Element) -> dict[str, int]:
     return counts
 
 
-def _affirmed(gpu: Element, paths: tuple[str, ...]) -> list[str]:
-    return [path.rpartition("/")[2] for path in paths if _find(gpu, "(Yes)", path)]
+def _saying(answer: str, gpu: Element, paths: tuple[str, ...]) -> list[str]:
+    return [path.rpartition("/")[2] for path in paths if _find(gpu, f"({answer})", path)]
 
 
 def _recovery_action(gpu: Element) -> str | None:
-    if action := _find(gpu, "(None|Reset|Reboot|Drain P2P|Drain and Reset)", "gpu_recovery_action"):
+    if action := _find(gpu, f"({_ACTIONS})", "gpu_recovery_action"):
         return action
     # Such a GPU answers most questions with this error.
     return (
@@ -143,7 +177,9 @@ def _recovery_action(gpu: Element) -> str | None:
     )
 
 
-def _card(index: int, element: Element, taken: set[str | None]) -> Card:
+def _card(
+    index: int, element: Element, processes: list[tuple[int, int | None]], taken: set[str | None]
+) -> Card:
     name = _find(element, r"(?!\[|N/A|Unknown Error|GPU is lost|GPU requires)(.{1,256})", "product_name")
     uuid = _find(element, r"(GPU-[A-Za-z0-9-]{1,76})", "uuid")
     kind = gpu_class(name or "")
@@ -173,14 +209,13 @@ def _card(index: int, element: Element, taken: set[str | None]) -> Card:
         bus=element.get("id", "")[:40],
         power_draw=_watts(element, "average_power_draw", "power_draw", "instant_power_draw"),
         used_memory=_size(element, "fb_memory_usage/used"),
-        processes=[
-            (_count(process, "pid", digits=9) or 0, _size(process, "used_memory"))
-            for process in element.findall("processes/process_info")
-        ],
+        processes=processes,
         ecc=_uncorrectable(element),
         fabric_state=_find(element, "(Not Started|In Progress|Completed)", "fabric/state"),
         fabric_error=_find(element, r"(?!Success|NVML_SUCCESS|N/A|Not Supported)(.{1,100})", "fabric/status"),
         recovery_action=_recovery_action(element),
-        awaits_reset=_affirmed(element, _AWAITS_RESET),
-        worn_out=_affirmed(element, _WORN_OUT),
+        awaits_reset=_saying("Yes", element, _AWAITS_RESET),
+        worn_out=_saying("Yes", element, _WORN_OUT),
+        denied=_saying("No", element, _AWAITS_RESET + _WORN_OUT),
+        recovery_unreadable=bool(_find(element, r"(?i)(.*(?:error|lost|requires).*)", "gpu_recovery_action")),
     )

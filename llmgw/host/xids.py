@@ -19,6 +19,8 @@ _NVLINK = frozenset({74, *range(144, 151)})
 _ANNOUNCEMENT = 154
 _ANNOUNCED: dict[int, Remedy | None] = {1: "reset", 2: "reboot", 3: "reset", 4: "reset"}
 """3 and 4 ask for a drain first. Later ones concern a rack's NVLink domain, and not the GPU."""
+_ENDED_BY_RESET = (1, 4)
+"""3, Drain P2P, also ends when the traffic between GPUs has stopped."""
 
 _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
 # A line may quote a process's name, which any user chooses. That has at most 15 characters, so each pattern is
@@ -26,7 +28,7 @@ _ADDRESS = r"([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
 _XID = re.compile(rf"NVRM: Xid \((?:PCI:)?{_ADDRESS}[^)]*\): ([0-9]{{1,4}}),")
 _FELL_OFF = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{_ADDRESS}\b.*fallen off the bus")
 _FATAL_LINK = re.compile(r"NVLink: fatal error|\bFatal +XC[01] +i[0-9]+ +Link ")
-_NEW_ACTION = re.compile(r"GPU recovery action changed from .* to 0x([0-9a-fA-F]+)")
+_NEW_ACTION = re.compile(r"GPU recovery action changed from (?:0x([0-9a-fA-F]+))?.* to 0x([0-9a-fA-F]+)")
 
 
 def slot(address: str) -> str:
@@ -47,6 +49,8 @@ class Xid(Message):
     """None for an application's fault, and for one that needs nothing."""
     all_clear: bool = False
     """The driver announces that the GPU needs nothing any more."""
+    was_reset: bool = False
+    """With `all_clear`: what the driver had asked for was a reset, so there has been one."""
     driver_decides: bool = False
     """It stops counting when nvidia-smi says that the GPU needs nothing. That is so once nvidia-smi has shown the
     fault too, and for a line from a time when no agent watched, since the GPU may have been reset meanwhile."""
@@ -58,16 +62,23 @@ def parse(text: str) -> Xid | None:
         return Xid(slot=slot(match[1]), code=_OFF_THE_BUS, line=line, remedy="reboot")
     if (match := _XID.match(text)) is None:
         return None
-    code, action = int(match[2]), None
+    code, action, before = int(match[2]), None, None
     remedy: Remedy | None = None
     if code == _OFF_THE_BUS:
         remedy = "reboot"
     elif code in _RESET or (code in _NVLINK and _FATAL_LINK.search(text)):
         remedy = "reset"
     elif code == _ANNOUNCEMENT and (announced := _NEW_ACTION.search(text)):
-        action = int(announced[1], 16)
+        before, action = int(announced[1] or "0", 16), int(announced[2], 16)
         remedy = _ANNOUNCED.get(action)
-    return Xid(slot=slot(match[1]), code=code, line=line, remedy=remedy, all_clear=action == 0)
+    return Xid(
+        slot=slot(match[1]),
+        code=code,
+        line=line,
+        remedy=remedy,
+        all_clear=action == 0,
+        was_reset=action == 0 and before in _ENDED_BY_RESET,
+    )
 
 
 class XidLog(Message):
@@ -91,11 +102,14 @@ class XidLog(Message):
         return log
 
     def _with(self, new: Xid) -> list[Xid]:
-        if new.all_clear:
-            return self.without_faults(new.slot).xids
         own = self.at(new.slot)
-        if any((xid.code, xid.remedy) == (new.code, new.remedy) for xid in own):
-            return self.xids
+        if new.all_clear:
+            ended = [x for x in own if x.code == _ANNOUNCEMENT or (new.was_reset and x.remedy == "reset")]
+            return [xid for xid in self.xids if xid not in ended]
+        if same := next((xid for xid in own if (xid.code, xid.remedy) == (new.code, new.remedy)), None):
+            # A fault that happens again is live, whatever became of the first.
+            again = same.model_copy(update={"driver_decides": same.driver_decides and new.driver_decides})
+            return [again if xid is same else xid for xid in self.xids]
         return [*self.xids, new] if new.remedy or len(own) < MOST_XIDS else self.xids
 
     def without_faults(self, address: str) -> "XidLog":

@@ -8,7 +8,7 @@ import pytest
 from llmgw.agent.gpu_release import in_use, out_of_use, still_held
 from llmgw.agent.ledger import Entry, LedgerState
 from llmgw.agent.maintenance.reset import reset_sick_gpus
-from llmgw.host import machine
+from llmgw.host import machine, symptoms
 from llmgw.host.gpu_watch import GpuWatch
 from llmgw.host.nvidia_xml import parse
 from llmgw.proto.agent_config import AgentConfig
@@ -33,12 +33,13 @@ class Node:
         )
         self.restart()
 
-    def restart(self):
+    def restart(self, *, poll=True):
         if self.watch:
             self.watch.stop()
         self.watch = GpuWatch(self.config, list, 60)
         self.watch.read_kernel_log()
-        self.watch.poll()
+        if poll:
+            self.watch.poll()
 
     def logs(self, text, **more):
         self.log.write(text, **more)
@@ -244,3 +245,118 @@ def test_no_stop_or_drain_waits_for_the_memory_of_a_sick_gpu(node):
     assert (still_held("r", book, reading, written_off), in_use(reading, written_off)) == (None, [])
     node.logs(xid(SECOND, 79))
     assert out_of_use(node.watch.state.gpus) == {FIRST.uuid, SECOND.uuid}
+
+
+LEAVE = "x</process_name></process_info></processes>\n"
+ENTER = "<processes><process_info><process_name>y"
+REBOOT = "<gpu_recovery_action>Reboot</gpu_recovery_action>"
+
+
+@pytest.mark.parametrize(
+    ("name", "refused"),
+    [
+        (f"{LEAVE}{REBOOT}{ENTER}", False),
+        (f"{LEAVE}</gpu><gp\x01u id='0'><uuid>GPU-ghost</uuid>{REBOOT}{ENTER}", False),
+        ("x</process_name><!-- <supported_clocks></nvidia_smi_log>", False),
+        (f'{LEAVE}</gpu>\n<gpu id="0"><uuid>GPU-ghost</uuid>{REBOOT}{ENTER}', True),
+    ],
+)
+def test_the_name_of_a_process_forges_no_fault_and_no_gpu(node, name, refused):
+    node.shows(replace(FIRST, processes={7: 300}, process_name=name), SECOND)
+    assert node.response == ([None, None], refused)
+    assert ("name of a process" in str(node.watch.state.problems)) == refused
+    node.shows(FIRST, SECOND)
+    assert node.response == HEALTHY
+
+
+@pytest.mark.parametrize(("answers", "remedies"), [(True, ["reset", None]), (False, ["reset", "reset"])])
+def test_an_xid_from_before_the_agent_waits_for_the_first_poll_and_a_live_one_does_not(
+    node, answers, remedies
+):
+    node.shows(FIRST, SECOND, driver="580.95.05")
+    for card in (FIRST, SECOND):
+        node.log.write(xid(card, 119))
+    for _ in range(2):
+        node.restart(poll=False)
+        assert node.response[0] == [None, None]
+    node.logs(xid(FIRST, 119))
+    assert node.response[0] == ["reset", None]
+    if not answers:
+        node.smi.fail()
+    node.watch.poll()
+    assert node.response[0] == remedies
+
+
+@pytest.mark.parametrize(
+    ("sick", "unknown", "remedy"),
+    [
+        ({"remap_failure": True}, {"remap_failure": "Unknown Error"}, "replace"),
+        (
+            {"remap_failure": True},
+            {"remap_failure": "GPU requires reset", "recovery_action": "Reset"},
+            "replace",
+        ),
+        ({"remap_pending": True}, {"remap_pending": "N/A"}, "reset"),
+        ({"ecc_aggregate": 1}, {"ecc_aggregate": None, "ecc_volatile": None}, "reset"),
+        ({"recovery_action": "Reboot"}, {"recovery_action": "Unknown Error"}, "reboot"),
+        ({"fabric_state": "Completed", "fabric_status": "Timeout"}, {}, "reset"),
+    ],
+)
+def test_a_value_that_cannot_be_read_ends_no_fault(node, sick, unknown, remedy):
+    joined = replace(FIRST, fabric_state="Completed")
+    node.shows(joined, replace(SECOND, **sick), driver="580.95.05")
+    node.shows(joined, replace(SECOND, **unknown))
+    node.restart()
+    assert node.response[0] == [None, remedy]
+    node.shows(joined, replace(SECOND, fabric_state="Completed"))
+    assert node.response == HEALTHY
+
+
+@pytest.mark.parametrize("smi_fails", [False, True])
+def test_a_reboot_mends_a_gpu_that_fell_off_the_bus_after_an_ecc_error(node, monkeypatch, smi_fails):
+    node.shows(FIRST, replace(SECOND, ecc_volatile=1, ecc_aggregate=1))
+    node.logs(xid(SECOND, 79))
+    node.smi.fail() if smi_fails else node.smi.show([FIRST])
+    assert "needs a reboot" in reset_sick_gpus(node.watch)
+    monkeypatch.setattr(machine, "boot_id", lambda: "another")
+    node.log.path.write_text("")
+    node.smi.show([FIRST, replace(SECOND, ecc_aggregate=2)])
+    node.restart()
+    assert node.response == HEALTHY
+    node.shows(FIRST, replace(SECOND, ecc_aggregate=3))
+    assert node.response == NEEDS_RESET
+
+
+@pytest.mark.parametrize(("codes", "response"), [([64], NEEDS_RESET), ([], HEALTHY)])
+def test_the_end_of_a_drain_of_p2p_traffic_ends_no_other_fault(node, codes, response):
+    for code in codes:
+        node.logs(xid(SECOND, code))
+    node.logs(xid(SECOND, 154, "GPU recovery action changed from 0x0 (None) to 0x3 (Drain P2P)"))
+    node.shows(FIRST, replace(SECOND, recovery_action="Drain P2P"), driver="580.95.05")
+    assert node.response == NEEDS_RESET
+    node.logs(xid(SECOND, 154, "GPU recovery action changed from 0x3 (Drain P2P) to 0x0 (None)"))
+    node.shows(FIRST, SECOND)
+    assert node.response == response
+
+
+JOINED = [replace(card, fabric_state="Completed") for card in (FIRST, SECOND)]
+JOINING = [replace(card, fabric_state="In Progress") for card in (FIRST, SECOND)]
+
+
+def test_a_gpu_that_stays_out_of_the_fabric_alone_is_repaired_alone(node, monkeypatch):
+    monkeypatch.setattr(symptoms, "JOIN_PATIENCE", 0)
+    node.shows(*JOINING)
+    assert node.response == ([None, None], True)
+    node.shows(JOINED[0], JOINING[1])
+    assert node.response == NEEDS_RESET
+    node.smi.after_a_reset([JOINED[0], JOINING[1]])
+    assert "has not joined" in reset_sick_gpus(node.watch)
+    node.smi.after_a_reset(JOINED)
+    assert (reset_sick_gpus(node.watch), node.response) == ("", HEALTHY)
+
+
+def test_a_reset_waits_for_its_gpu_to_join_the_fabric_again(node):
+    node.logs(xid(SECOND, 119))
+    node.smi.after_a_reset([JOINED[0], JOINING[1]])
+    node.watch.on_change = lambda: node.watch.state.problems and node.smi.show(JOINED)
+    assert (reset_sick_gpus(node.watch), node.response) == ("", HEALTHY)

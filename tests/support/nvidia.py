@@ -38,6 +38,7 @@ class FakeGpu:
     addressing: str = "None"
     processes: dict[int, int | None] = field(default_factory=dict)
     """Memory by pid."""
+    process_name: str = "python"
     unlisted_memory: int = 0
     ecc_volatile: int | None = 0
     ecc_aggregate: int | None = 0
@@ -45,8 +46,9 @@ class FakeGpu:
     fabric_status: str | None = None
     serial: str | None = "1650000000000"
     recovery_action: str = "None"
-    remap_pending: bool = False
-    remap_failure: bool = False
+    remap_pending: bool | str = False
+    remap_failure: bool | str = False
+    """A text is printed as it is."""
 
 
 def gpus(count, *, machine=0, **fields):
@@ -99,7 +101,7 @@ def _power(gpu, major):
 def _gpu(gpu, major):
     used = gpu.unlisted_memory + sum(size or 0 for size in gpu.processes.values())
     processes = (
-        _tags(process_info=_tags(pid=pid, type="C", process_name="python", used_memory=_mib(size)))
+        _tags(process_info=_tags(pid=pid, type="C", process_name=gpu.process_name, used_memory=_mib(size)))
         for pid, size in gpu.processes.items()
     )
     body = _tags(product_name=gpu.name)
@@ -107,7 +109,9 @@ def _gpu(gpu, major):
         body += _tags(fabric=_tags(state=gpu.fabric_state, status=gpu.fabric_status))
     if major >= 570:
         body += _tags(gpu_recovery_action=gpu.recovery_action)
-    pending, failure = ("Yes" if each else "No" for each in (gpu.remap_pending, gpu.remap_failure))
+    pending, failure = (
+        {True: "Yes", False: "No"}.get(each, each) for each in (gpu.remap_pending, gpu.remap_failure)
+    )
     if major >= 450:
         body += _tags(remapped_rows=_tags(remapped_row_pending=pending, remapped_row_failure=failure))
     else:
@@ -127,9 +131,9 @@ def _gpu(gpu, major):
         fb_memory_usage=_tags(total=_mib(gpu.memory), used=gpu.memory and _mib(used)),
         compute_mode="Default",
         ecc_errors=_tags(volatile=_ecc(gpu.ecc_volatile, major), aggregate=_ecc(gpu.ecc_aggregate, major)),
-        processes="".join(processes),
     )
-    return f'<gpu id="{gpu.bus}">\n{body}{_power(gpu, major)}</gpu>\n'
+    body += _power(gpu, major) + _tags(processes="".join(processes))
+    return f'<gpu id="{gpu.bus}">\n{body}</gpu>\n'
 
 
 def report(cards, driver=DRIVER):
