@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from llmgw.activities.control.turns import Turns
 from llmgw.config.health import HealthSettings
 from llmgw.control.health import limits, repairs
 from llmgw.control.maintenance import claims as commands
@@ -13,7 +14,7 @@ from llmgw.control.slurm import cluster as slurm
 from llmgw.proto.reports import FEATURES
 from llmgw.proto.slurm import EnableRequest
 from llmgw.proto.turns import Order, StepEnd
-from llmgw.store import claims, fault_history
+from llmgw.store import claims, fault_history, replicas
 from llmgw.store import turns as stored
 from llmgw.store.fault_history import History
 from llmgw.util.errors import Refused
@@ -151,3 +152,73 @@ def test_an_admin_cannot_repair_a_healthy_node_or_a_worn_card(db, state):
     sicken(db, state, "n1", remedy="replace")
     with pytest.raises(Refused, match="accept-gpus n1"):
         repairs.begin(db, state.config, "ann", "n1", 0)
+
+
+def due(db, node):
+    turn = stored.under_way(db, node)
+    return Order(owner="repair", attempt=turn.attempt, step=turn.step)
+
+
+def switch_off(db, state):
+    return replace(state, config=state.config.model_copy(update={"health": HealthSettings()}))
+
+
+def spread(db, state):
+    for node in ("n2", "n3"):
+        sicken(db, state, node)
+
+
+def cordon(db, _):
+    commands.cordon(db, "ann", "n1", "fan")
+
+
+def hold(db, _):
+    claims.put(
+        db, claims.Claim(node="n1", owner="hold:rack:r1", effect="cordon", reason="", author="ann", since=0)
+    )
+
+
+@pytest.mark.parametrize("step", ["drain", "reset", "reboot"])
+@pytest.mark.parametrize("change", [switch_off, spread, cordon, hold, None])
+def test_a_repair_that_nobody_asked_for_is_called_off_when_a_limit_is_reached_later(db, state, step, change):
+    add(db, "n1", "n2", "n3")
+    sicken(db, state, "n1")
+    assert look(db, state) == ["n1"]
+    while (order := due(db, "n1")).step != step:
+        turns.end_step(db, StepEnd(node="n1", order=order, needs_reboot=True))
+    state = (change and change(db, state)) or state
+    if step == "drain":
+        Turns(state)._end_step(db, StepEnd(node="n1", order=order))
+    else:
+        repairs.reconsider(db, state.config, "n1", order)
+    assert bool(stored.under_way(db, "n1")) == (change is None)
+    assert bool(claims.get(db, "n1", "repair")) == (change is None or step != "drain")
+
+
+def test_an_admins_repair_is_not_called_off(db, state):
+    add(db, "n1")
+    sicken(db, state, "n1")
+    look(db, state)
+    end_repair(db, "n1", error="its check failed")
+    repairs.begin(db, state.config, "ann", "n1", time.time())
+    cordon(db, state)
+    repairs.reconsider(db, switch_off(db, state).config, "n1", due(db, "n1"))
+    assert stored.under_way(db, "n1")
+
+
+@pytest.mark.parametrize("moves", [1, 2])
+def test_no_repair_begins_whose_drain_would_preempt_another_model(db, state, moves):
+    add(db, "n1", gpus=cards(moves + 1))
+    add_model(db, profiles=ONE_GPU, priority=10, replicas=moves)
+    reconcile(db, state)
+    serve_all(db)
+    used = {replica.shards[0].gpus[0] for replica in replicas.every(db)}
+    sicken(db, state, "n1", min(set(range(moves + 1)) - used))
+    add(db, "n2", gpus=cards(moves))
+    add_model(db, "lesser", profiles=ONE_GPU)
+    reconcile(db, state)
+    serve_all(db)
+    assert look(db, state) == []
+    assert "without preempting" in fault_history.get(db, "n1").unrepaired
+    add(db, "n3")
+    assert look(db, state) == ["n1"]

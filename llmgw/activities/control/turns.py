@@ -1,8 +1,11 @@
 """The server's activities of `MaintainNode`."""
 
+from sqlalchemy import Connection
+
 from llmgw.activities.control.operations import read_intent
 from llmgw.activities.support import implements
 from llmgw.control.cluster import Cluster
+from llmgw.control.health import repairs
 from llmgw.control.maintenance import turns
 from llmgw.control.nodes import turn_status
 from llmgw.proto import turns as calls
@@ -15,6 +18,7 @@ class Turns:
 
     def __init__(self, cluster: Cluster) -> None:
         self._store = cluster.store
+        self._config = cluster.config
 
     @implements(calls.READ_TURN)
     async def read_turn(self, ref: Ref) -> TurnStatus:
@@ -24,4 +28,9 @@ class Turns:
 
     @implements(calls.END_STEP)
     async def end_step(self, end: StepEnd) -> None:
-        await self._store.write(turns.end_step, end)
+        await self._store.write(self._end_step, end)
+
+    def _end_step(self, db: Connection, end: StepEnd) -> None:
+        if end.order.step == "drain":
+            repairs.reconsider(db, self._config, end.node, end.order)
+        turns.end_step(db, end)

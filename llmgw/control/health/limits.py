@@ -24,6 +24,19 @@ def fell_sick_with(node: str, histories: Mapping[str, History]) -> int:
     return max(len({id for at, id in near if start <= at <= start + TOGETHER}) for start in starts)
 
 
+def futility(
+    node: str, remedies: Collection[Remedy], histories: Mapping[str, History], settings: HealthSettings
+) -> str | None:
+    """Why a repair would not help. It also ends one that has begun."""
+    if not set(remedies).issubset(MENDED):
+        return "no reset or reboot mends a card that must be replaced or accepted"
+    if (sick := fell_sick_with(node, histories)) >= settings.many_nodes:
+        return (
+            f"faults began on {sick} nodes within {format_duration(TOGETHER)}, which points to a common cause"
+        )
+    return None
+
+
 def objection(
     node: str,
     remedies: Collection[Remedy],
@@ -34,12 +47,8 @@ def objection(
 ) -> str | None:
     """Why the node is not repaired now. `out` has the nodes that repairs keep out of service."""
     history = histories[node]
-    if not set(remedies).issubset(MENDED):
-        return "no reset or reboot mends a card that must be replaced or accepted"
-    if (sick := fell_sick_with(node, histories)) >= settings.many_nodes:
-        return (
-            f"faults began on {sick} nodes within {format_duration(TOGETHER)}, which points to a common cause"
-        )
+    if why := futility(node, remedies, histories, settings):
+        return why
     if (repairs := sum(now - at < DAY for at in history.repairs)) >= settings.per_day:
         return f"it has had {count(repairs, 'repair')} in 24 hours, so the card may have to be replaced"
     if now - history.onsets[-1] < settings.delay:

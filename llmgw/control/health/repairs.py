@@ -14,8 +14,8 @@ from llmgw.placement.planner import plan
 from llmgw.proto.fleet import Claim, Fleet
 from llmgw.proto.gpu_faults import NEEDS
 from llmgw.proto.slurm import OWNER as SLURM
-from llmgw.proto.turns import Owner, Work
-from llmgw.store import claims, fault_history, nodes, slurm
+from llmgw.proto.turns import Order, Owner, Work
+from llmgw.store import claims, fault_history, nodes, operations, slurm
 from llmgw.store import turns as stored_turns
 from llmgw.store.fault_history import History
 from llmgw.store.operations import SYSTEM
@@ -93,6 +93,30 @@ def carry_out(db: Connection, config: ServerConfig, decision: Decision, now: flo
             begin(db, config, SYSTEM, id, now)
 
 
+def reconsider(db: Connection, config: ServerConfig, id: str, order: Order) -> None:
+    """Calls off a repair that nobody asked for, if it may no longer go on. A drain can take days.
+
+    It is asked at the end of the drain, and before the node is permitted a reset or a reboot.
+    """
+    if order.step not in ("drain", "reset", "reboot"):
+        return
+    turn, node = turns.due(db, id, order), nodes.get(db, id)
+    # With a boot id, the reboot has been permitted already.
+    if turn is None or node is None or turn.owner != OWNER or turn.boot_id:
+        return
+    if (operation := operations.get(db, turn.ref.id)) is None or operation.author != SYSTEM:
+        return
+    remedies = [gpu.fault.remedy for gpu in node.machine.gpus if gpu.fault]
+    why = (
+        (None if config.health.repair else "`health.repair` is off")
+        or limits.futility(id, remedies, fault_history.every(db), config.health)
+        or _needed_as(db, node)
+        or _in_other_hands(db, id)
+    )
+    if why:
+        turns.cancel(db, SYSTEM, id, f"its repair was called off ({why})")
+
+
 def _out_for_repair(db: Connection) -> set[str]:
     under_way = (turn.node for turn in stored_turns.all_under_way(db) if turn.owner == OWNER)
     return {*claims.nodes_of(db, OWNER), *under_way}
@@ -115,16 +139,29 @@ def _needed_as(db: Connection, node: nodes.Node) -> str | None:
 
 def _in_other_hands(db: Connection, id: str) -> str | None:
     """Somebody may be working on a node that they have taken out of service."""
-    others = [claim.owner for claim in claims.on_node(db, id) if claim.owner not in (claims.HEALTH, SLURM)]
+    harmless = (claims.HEALTH, SLURM, OWNER)
+    others = [claim.owner for claim in claims.on_node(db, id) if claim.owner not in harmless]
     return f"it is out of service for `{others[0]}`" if others else None
 
 
 def _cannot_be_emptied(seen: Fleet, id: str, now: float) -> str | None:
-    """A drain that cannot end would only take the node's healthy GPUs out of use, and hold up other repairs."""
+    """A drain that cannot end would only take the node's healthy GPUs out of use, and hold up other repairs.
+
+    Nor may it preempt: that would cost another model its replica, with nobody's consent.
+    """
     drain = Claim(OWNER, "drain", keeps="all")
     changed = (replace(node, claims=(*node.claims, drain)) if node.id == id else node for node in seen.nodes)
     own = {each.id: each.model for each in seen.replicas if any(shard.node == id for shard in each.shards)}
-    for leaving in plan(replace(seen, nodes=tuple(changed)), now).leaving if own else ():
-        if leaving.blocked and leaving.replica in own:
-            return f"its replica of {own[leaving.replica]} cannot move to another node"
+    if not own:
+        return None
+    drained = replace(seen, nodes=tuple(changed))
+    # A plan shows only the preemptions of each model's first move. Among equals, a later one is blocked instead.
+    equals = replace(drained, models=tuple(replace(model, priority=0) for model in seen.models))
+    real = plan(drained, now)
+    for rehearsal, how in (real, "to another node"), (plan(equals, now), "without preempting another model"):
+        for leaving in rehearsal.leaving:
+            if leaving.blocked and leaving.replica in own:
+                return f"its replica of {own[leaving.replica]} cannot move {how}"
+    if any(stop.cause == "preempted" for stop in real.stop):
+        return "its replicas cannot move without preempting another model"
     return None

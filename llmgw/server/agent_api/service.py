@@ -10,6 +10,7 @@ import grpc
 from sqlalchemy import Connection
 
 from llmgw.control.cluster import Cluster
+from llmgw.control.health import repairs
 from llmgw.control.maintenance import permits
 from llmgw.control.slurm import munge_key
 from llmgw.control.slurm.snapshot import ClusterSnapshot
@@ -114,6 +115,8 @@ class AgentService:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
         async with abort_if_invalid(context), abort_on_error(context):
             request = PermitRequest.model_validate_json(body)
+            # In a transaction of its own, which the permit's refusal does not undo.
+            await self._cluster.store.write(repairs.reconsider, self._cluster.config, node, request.order)
             permit = await self._cluster.store.write(permits.permit, node, request)
         return permit.model_dump_json().encode()
 
