@@ -21,7 +21,7 @@ from llmgw.proto.gpu_faults import NEEDS, GpuFault, Remedy
 from llmgw.proto.reports import Gpu, Version
 from llmgw.util.errors import Refused
 from llmgw.util.files import locked, private_dir, write_atomic
-from llmgw.util.readable import counted
+from llmgw.util.readable import count
 
 log = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ def _symptoms(known: KnownGpu, cards: Mapping[int, Card], xids: XidLog) -> list[
     lagged = None if known.lags_since is None else time.time() - known.lags_since
     found = [*logged, *symptoms.shown(card, cards.values(), lagged)]
     if new := max((count - known.ecc[span] for span, count in card.ecc.items()), default=0):
-        errors = counted(new, "new uncorrectable ECC error")
+        errors = count(new, "new uncorrectable ECC error")
         found.append(symptom("reset", errors, f"nvidia-smi: {errors}"))
     return found
 

@@ -15,7 +15,7 @@ from llmgw.placement.spread import Spread
 from llmgw.proto.fleet import Fleet, Rejection
 from llmgw.proto.insight import Reason
 from llmgw.proto.models import Profile
-from llmgw.util.readable import counted
+from llmgw.util.readable import count
 
 _DOMAINS_NAMED = 3
 
@@ -123,6 +123,6 @@ def in_words(rejections: Iterable[Rejection | Reason]) -> str:
         if each.domain and named[each.rule] > _DOMAINS_NAMED:
             rest[each.rule] += each.count
         else:
-            parts.append(f"{counted(each.count, 'node')}: {each.detail}")
-    parts += [f"{counted(count, 'node')} in other domains: {rule}" for rule, count in rest.items()]
+            parts.append(f"{count(each.count, 'node')}: {each.detail}")
+    parts += [f"{count(nodes, 'node')} in other domains: {rule}" for rule, nodes in rest.items()]
     return "; ".join(parts) or "the cluster has no nodes yet"

@@ -41,11 +41,6 @@ def format_moment(moment: float) -> str:
     return time.strftime("%H:%M:%S %Z" if then[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M:%S %Z", then)
 
 
-def counted(number: int, noun: str) -> str:
-    """`1 node`, `2 nodes`."""
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
-
-
 def few(names: Sequence[str], most: int = 4) -> str:
     listed = ", ".join(names[:most])
     return f"{listed} and {len(names) - most} more" if len(names) > most else listed

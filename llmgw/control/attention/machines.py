@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.serving import outages
 from llmgw.control.attention.snapshot import Snapshot
-from llmgw.control.slurm.snapshot import describe_unconfined
+from llmgw.control.slurm.summary import describe_unconfined
 from llmgw.proto.maintenance import HOLD
 from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.turns import OWNERS as TURN_OWNERS

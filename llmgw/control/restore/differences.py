@@ -12,7 +12,7 @@ from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.slurm_node import DesiredSetup, ObservedState, SlurmReport
 from llmgw.store import claims, models, nodes, replicas, restores
 from llmgw.store.restores import HeldReport
-from llmgw.util.readable import counted, format_moment
+from llmgw.util.readable import count, format_moment
 
 _Found = Iterator[tuple[str, str]]
 """What differs, and what confirming does."""
@@ -75,7 +75,7 @@ def _replicas(db: Connection, node: str, report: NodeReport, kept: set[str]) -> 
 def _fate_of_kept(db: Connection, model: str) -> str:
     """A model that was scaled up since shrinks again, so not every replica gets a successor."""
     wanted = models.require(db, model).wanted
-    return f"it is stopped once {model} has the {counted(wanted, 'replica')} that the store wants"
+    return f"it is stopped once {model} has the {count(wanted, 'replica')} that the store wants"
 
 
 def _engines(node: nodes.Node | None, report: NodeReport) -> _Found:

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from llmgw.control.slurm import munge_key
 from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
+from llmgw.control.slurm.summary import describe
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.files import Blob
 from llmgw.proto.slurm_calls import ClusterStatus
@@ -100,7 +101,7 @@ def read(db: Connection, generation: int) -> ClusterStatus:
     settings = snapshot.settings
     return ClusterStatus(
         generation=generation,
-        words=snapshot.describe(),
+        words=describe(snapshot),
         facts={"Controller": settings.controller or "", "To see each machine": "`llmgw ctl slurm status`"},
         ended=settings.controller is None and not snapshot.behind,
         behind=snapshot.due,

@@ -202,7 +202,7 @@ class ClusterSnapshot:
         return [user.login for user in self.users if user.locked]
 
     @property
-    def _controller_is_closed(self) -> bool:
+    def controller_is_closed(self) -> bool:
         """It serves models, so accounts can log in there only while it is lent."""
         id = self.settings.controller
         if id is None or id not in self.nodes or self.settings.controller_logins:
@@ -245,7 +245,7 @@ class ClusterSnapshot:
                     "shared": self._shared(id),
                     "users": self._users(id),
                     "removed_logins": self._removed_logins,
-                    "logins_follow_lend": id == settings.controller and self._controller_is_closed,
+                    "logins_follow_lend": id == settings.controller and self.controller_is_closed,
                     "containers": files and files.model_copy(update={"shared": shared_path}),
                 }
             )
@@ -272,7 +272,7 @@ class ClusterSnapshot:
         return found
 
     @cached_property
-    def _waited_for(self) -> list[str]:
+    def waited_for(self) -> list[str]:
         """Those of `behind` but for the incompatible ones that have tried, and that only an operator can mend."""
         return [
             id
@@ -353,7 +353,7 @@ class ClusterSnapshot:
     @property
     def errors(self) -> list[str]:
         """Only those of the setups that are in force."""
-        failed = [(id, self.reports[id]) for id in self._waited_for if id in self.reports]
+        failed = [(id, self.reports[id]) for id in self.waited_for if id in self.reports]
         found = [
             f"{id}: {report.error}"
             for id, report in failed
@@ -371,48 +371,7 @@ class ClusterSnapshot:
     def busy(self) -> bool:
         if self.settings.disabling or self.key_can_change or self.can_load_pyxis:
             return True
-        return bool(self._waited_for or self.needs_files or self.leaving or self.settings.site_proposal)
-
-    def describe(self) -> str:
-        if self.leaving:
-            return f"taking back {few(self.leaving, 5)}"
-        parts = [self._progress(), *filter(None, [self.settings.site_refusal])]
-        parts += [f"{id} cannot run jobs: {why}" for id, why in list(self.incompatible.items())[:5]]
-        if self.settings.auto and (why := self.why_not_notice(self.settings.auto.notice)):
-            parts.append(why)
-        if self.unconfined_by:
-            parts.append(describe_unconfined(self.unconfined_by))
-        return "\n".join(parts)
-
-    def _progress(self) -> str:
-        if proposal := self.settings.site_proposal:
-            return f"Slurm is checking the site's settings on {few(proposal.checkers)}"
-        if self.busy:
-            doing = "setting up" if self.settings.controller and not self.settings.disabling else "removing"
-            return "\n".join(
-                [f"{doing} Slurm on {few(self._waited_for, 5) or 'its machines'}", *self.errors[:10]]
-            )
-        if self.settings.controller is None:
-            return "Slurm is off"
-        waiting = f"; waiting to hear from {few(self.waiting, 5)}" if self.waiting else ""
-        if self.settings.containers and not self.settings.pyxis_loaded:
-            waiting += "; containers are off until every machine has reported pyxis"
-        if self.settings.users == "llmgw" and self._controller_is_closed:
-            waiting += (
-                f"\naccounts can log in to {self.settings.controller} only while it is lent, because it serves "
-                "models; `llmgw ctl slurm users llmgw --controller-logins` lets them in at all times"
-            )
-        for id, why in list(self.key_waits_for.items())[:5]:
-            waiting += f"\na machine has left with the munge key, whose change waits for {id}: {why}"
-        size = "1 node" if len(self.members) == 1 else f"{len(self.members)} nodes"
-        return f"Slurm is on, with {size}{waiting}"
-
-
-def describe_unconfined(ids: list[str]) -> str:
-    return (
-        "jobs are unconfined on every node, and can use each other's GPUs and memory, "
-        f"because Slurm's cgroup plugins do not work on {few(ids, 5)}"
-    )
+        return bool(self.waited_for or self.needs_files or self.leaving or self.settings.site_proposal)
 
 
 def _digest(text: str) -> str:

@@ -8,6 +8,7 @@ from llmgw.control.jobs import observed_state
 from llmgw.control.slurm import handover_status, lines, queue
 from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
+from llmgw.control.slurm.summary import describe
 from llmgw.proto.slurm import MachineStatus, NodeStatus, Phase, SlurmStatus
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.views import OperationState
@@ -62,7 +63,7 @@ def status(db: Connection) -> SlurmStatus:
         users=settings.users,
         waiting=snapshot.waiting,
         containers="off" if not settings.containers else "ready" if ready else "installing",
-        detail=snapshot.describe(),
+        detail=describe(snapshot),
         key_waits_for=snapshot.key_waits_for,
         incompatible=snapshot.incompatible,
         unconfined_by=snapshot.unconfined_by,
@@ -114,15 +115,15 @@ def of_cluster(db: Connection) -> tuple[OperationState, str]:
     if snapshot.errors and not snapshot.leaving and not snapshot.settings.site_proposal:
         return (
             "failed",
-            f"{snapshot.describe()}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",
+            f"{describe(snapshot)}\nllmgw keeps trying; `llmgw ctl slurm status` shows how that goes.",
         )
     if snapshot.busy:
-        return "running", snapshot.describe()
+        return "running", describe(snapshot)
     left_out = [id for id in snapshot.settings.added if id in snapshot.incompatible]
     if left_out:
         remove = f"`llmgw ctl slurm nodes remove {' '.join(left_out[:5])}`"
-        return "failed", f"{snapshot.describe()}\nThe other nodes work. To do without, run {remove}."
-    return "done", snapshot.describe()
+        return "failed", f"{describe(snapshot)}\nThe other nodes work. To do without, run {remove}."
+    return "done", describe(snapshot)
 
 
 def of_handover(db: Connection, id: str) -> tuple[OperationState, str]:
