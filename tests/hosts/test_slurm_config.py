@@ -88,9 +88,14 @@ def test_accounts_have_the_chosen_uids_on_every_machine_and_never_another_users(
 
 
 def test_settings_come_into_force_and_cost_no_job_that_runs_or_waits(room, head):
-    running, waiting = submit(room, "g1", "--gres=gpu:2"), submit(room, "g1", "--gres=gpu:1", "--time=5")
+    running = submit(room, "g1", "--gres=gpu:2", "--time=20")
     until(lambda: began(room, running), "the job")
+    waiting, mistaken, too_long = (
+        submit(room, "g1", "--gres=gpu:1", options) for options in ("-t 5", "-t 5 -A unknown", "-t 31")
+    )
     before = controller(head)
+    assert f"too short for 1 waiting job ({too_long})" in configure(room, SITE, status=1).stderr
+    head.run(f"scancel {too_long}")
     assert "PartitionName=long Nodes=g1,g2 " in configure(room, SITE, "--dry-run").stdout
     assert controller(head) == before
 
@@ -100,9 +105,13 @@ def test_settings_come_into_force_and_cost_no_job_that_runs_or_waits(room, head)
     assert slurm(room, "config", "show").stdout.strip() == SITE.strip()
     assert "time limit" in head.run("sbatch --time=31 --wrap true", check=False).stderr
     assert (job_state(head, running), job_state(head, waiting)) == ("RUNNING", "PENDING")
-    end(room, running)
-    end(room, waiting)
-    until(lambda: began(room, waiting), "the job that waited")
+
+    # A job that runs cannot be given an account, and needs one once it waits again.
+    head.run(f"rm /shared/home/alice/{running}.began; scontrol requeue {running}")
+    for job in (waiting, mistaken, running):
+        end(room, job)
+        until(lambda job=job: began(room, job), f"job {job} to start")
+    until(lambda: "passing" not in head.run("sacctmgr -nP show accounts").stdout, "only lasting accounts")
 
 
 def test_fair_share_puts_the_user_who_has_used_no_gpu_first(room, head):
@@ -161,7 +170,7 @@ def test_a_partition_outlasts_its_nodes_and_goes_only_once_it_has_no_job(room, h
     until(lambda: began(room, running), "the job")
     configure(room, SITE.replace("g[1-2]", "g2"))
     slurm(room, "nodes", "remove", "g2")
-    assert head.run("sinfo -h -p second -o %D").stdout == "0\n"
+    assert "TotalNodes=0" in head.run("scontrol show partition second").stdout.split()
     assert "no node at all" in slurm(room, "config", "show").stderr
     assert (job_state(head, waiting), job_state(head, running)) == ("PENDING", "RUNNING")
 

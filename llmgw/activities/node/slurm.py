@@ -107,6 +107,7 @@ class Slurm:
             self._repeat(lambda: off_loop(self._machine().keep)),
             self._repeat(lambda: off_loop(self._machine().keep_access)),
             self._repeat(lambda: off_loop(self._machine().queue_reader.keep)),
+            self._repeat(lambda: off_loop(self._machine().job_accounts.keep)),
             self._repeat(self._look),
         )
 

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from llmgw.agent.context import AgentContext
 from llmgw.agent.slurm import containers, daemons, munge, shared, site_check, taken_ids, users
 from llmgw.agent.slurm.access import Access
+from llmgw.agent.slurm.job_accounts import JobAccounts
 from llmgw.agent.slurm.postponed import Postponed
 from llmgw.agent.slurm.queue_reader import QueueReader
 from llmgw.agent.slurm.reconciler import Reconciler
@@ -55,6 +56,7 @@ class SlurmMachine:
         self._seen, self._seen_at = self._kept.report, -DRIFT_EVERY
         self._reconciler = Reconciler(context.config.data_dir, lambda: self._kept.orders, self._clear_out)
         self.queue_reader = QueueReader(lambda: self._kept.orders)
+        self.job_accounts = JobAccounts(lambda: self._kept.orders)
         self._access = Access(context.config.data_dir, lambda: self._kept.orders)
 
     def _keep(self, setup: DesiredSetup | None, **report: object) -> None:

@@ -31,13 +31,42 @@ def check_names(site: Site) -> None:
             )
 
 
-def add_users(cluster: str, logins: list[str]) -> None:
-    """Gives an association to each that has none, so a site may move people to accounts of its own."""
-    where = f"cluster={cluster.lower()}"
-    rows = [row.partition("|") for row in _listed("associations", where, "format=account,user")]
-    if ACCOUNT not in {account for account, _, _ in rows}:
-        run("sacctmgr", "--immediate", "add", "account", ACCOUNT, where)
-    missing = sorted(set(logins) - {user for _, _, user in rows})
+def _where(cluster: str) -> str:
+    return f"cluster={cluster.lower()}"
+
+
+def associations(cluster: str) -> set[tuple[str, str]]:
+    """Each is an account and a user. An account's own has an empty user."""
+    rows = (row.partition("|") for row in _listed("associations", _where(cluster), "format=account,user"))
+    return {(account, user) for account, _, user in rows}
+
+
+def default_accounts() -> dict[str, str]:
+    """By user."""
+    rows = (row.partition("|") for row in _listed("users", "format=user,defaultaccount"))
+    return {user: account for user, _, account in rows if account}
+
+
+def _add(cluster: str, account: str, logins: set[str], known: set[tuple[str, str]]) -> None:
+    where = _where(cluster)
+    if (account, "") not in known:
+        run("sacctmgr", "--immediate", "add", "account", account, where)
+    missing = sorted(login for login in logins if (account, login) not in known)
     for start in range(0, len(missing), _AT_ONCE):
         names = f"names={','.join(missing[start : start + _AT_ONCE])}"
-        run("sacctmgr", "--immediate", "add", "user", names, f"account={ACCOUNT}", where, seconds=300)
+        run("sacctmgr", "--immediate", "add", "user", names, f"account={account}", where, seconds=300)
+
+
+def add_users(cluster: str, logins: list[str]) -> None:
+    """Gives an association to each that has none, so a site may move people to accounts of its own."""
+    known = associations(cluster)
+    _add(cluster, ACCOUNT, set(logins) - {user for _, user in known}, known)
+
+
+def add_to_account(cluster: str, account: str, logins: set[str]) -> None:
+    _add(cluster, account, logins, associations(cluster))
+
+
+def remove_account(cluster: str, account: str) -> None:
+    if _listed("associations", _where(cluster), f"account={account}", "format=account"):
+        run("sacctmgr", "--immediate", "delete", "account", account, seconds=300)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmgw.agent.slurm import accounting, owned, queued_jobs, units
+from llmgw.agent.slurm import accounting, job_accounts, owned, queued_jobs, units
 from llmgw.agent.slurm.postponed import JobsInTheWay
 from llmgw.host.programs import attempt, failure, run
 from llmgw.proto.slurm_node import Layout
@@ -102,6 +102,8 @@ def _spare_queue(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
     last_run = Path(conf.saved_state(layout), _LAST_RUN)
     if roomy := queued_jobs.with_room_for_saved(layout, last_run.read_text() if last_run.exists() else ""):
         _run_controller(roomy, hooks, state)
+    if queued_jobs.shortens_time(layout):
+        units.start("slurmctld", ready=_answers)
     for name in queued_jobs.partitions_that_go(layout):
         units.start("slurmctld", ready=_answers)
         # So that a reconfigure opens it again, if it is to stay after all.
@@ -124,6 +126,9 @@ def converge(layout: Layout, hooks: conf.Hooks, state: Path, logins: list[str]) 
     early = associates and units.is_active("slurmctld")
     if early:
         accounting.add_users(layout.cluster, logins)
+        # Under enforcement, a job is without an association because the site has taken that away.
+        if not queued_jobs.are_enforced():
+            job_accounts.before_enforcement(layout.cluster)
     _run_controller(layout, hooks, state)
     if associates and not early:
         accounting.add_users(layout.cluster, logins)

@@ -1,5 +1,6 @@
-"""The jobs that slurmctld would lose if it started with other settings of the site's."""
+"""The jobs that slurmctld would lose or strand if it started with other settings of the site's."""
 
+import math
 import re
 from pathlib import Path
 
@@ -29,6 +30,46 @@ def _most_jobs(value: str | None) -> int:
 
 def _jobs(*filters: str) -> list[str]:
     return run("squeue", "--all", "--noheader", "--format=%i", *filters).split()
+
+
+def are_enforced() -> bool:
+    """Whether the present files make jobs need an association."""
+    return any(value.lower() not in ("0", "none") for value in _present("AccountingStorageEnforce"))
+
+
+def _minutes(time: str) -> float:
+    """Slurm rounds a limit up to whole ones."""
+    seconds = site_lines.seconds(time) or math.inf
+    return seconds if seconds == math.inf else math.ceil(seconds / 60)
+
+
+def _present_max_times() -> dict[str, float]:
+    text = _PRESENT.read_text() if owned.is_ours(_PRESENT) else ""
+    found = re.findall(r"^PartitionName=(\S+) .*\bMaxTime=(\S+)", text, re.MULTILINE)
+    return {name: _minutes(time) for name, time in found}
+
+
+def _max_times(layout: Layout) -> dict[str, float]:
+    partitions = site_lines.every_partition(layout.site, layout.partition)
+    return {each.name: _minutes(each.options.get("MaxTime", "INFINITE")) for each in partitions}
+
+
+def shortens_time(layout: Layout) -> bool:
+    present = _present_max_times()
+    return any(most < present.get(name, 0) for name, most in _max_times(layout).items())
+
+
+def _too_long(layout: Layout) -> list[str]:
+    """The waiting jobs that fit one of their partitions now, and would fit none."""
+    present, new, found = _present_max_times(), _max_times(layout), []
+    for row in run("squeue", "--all", "--noheader", "--states=PENDING", "--format=%i %l %P").splitlines():
+        job, time, partitions = row.split()
+        # One with no limit of its own gets the partition's.
+        asked = 0 if site_lines.seconds(time) is None else _minutes(time)
+        now, then = (max(most.get(name, 0) for name in partitions.split(",")) for most in (present, new))
+        if then < asked <= now:
+            found.append(job)
+    return found
 
 
 def partitions_that_go(layout: Layout) -> list[str]:
@@ -62,6 +103,11 @@ def check(layout: Layout) -> None:
                 f"Slurm would fail the {count(len(jobs), 'job')} in the partition {name} ({few(jobs)}); "
                 "keep it, with State=DRAIN, until the last has ended, or `scancel` them"
             )
+    if shortens_time(layout) and (jobs := _too_long(layout)):
+        raise JobsInTheWay(
+            f"the new MaxTime is too short for {count(len(jobs), 'waiting job')} ({few(jobs)}), which would never "
+            "start; wait, or use `scontrol update job ID TimeLimit=TIME` or `scancel`"
+        )
     most = _most_jobs(layout.site.options.get("MaxJobCount") if layout.site else None)
     if most < _most_jobs(next(iter(_present("MaxJobCount")), None)):
         held = len(_jobs("--states=all", "--array"))
