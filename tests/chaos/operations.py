@@ -1,5 +1,6 @@
 """What is under way during the faults. Whether it still is, the hosts say: the API may be down."""
 
+import itertools
 import time
 from contextlib import ExitStack
 
@@ -7,6 +8,7 @@ from tests.chaos import census
 from tests.chaos.invariants import Closed
 from tests.chaos.site import CONTROLLER, RACKS
 from tests.support.reboots import firmware_of
+from tests.support.waiting import until
 
 
 def _claims(look, node):
@@ -164,6 +166,8 @@ class Roll(Operation):
     EXCUSES = ("is unknown", "exit status 28", "No space left", "is full", "was not started")
     """A power cut during the script, and a full disk. Neither may be passed over, so each stops the roll."""
 
+    _rounds = itertools.count(1)
+
     def begin(self, node):
         self.node, self.host, self.tries = node, self.site.hosts[node], 0
         self.runs = f"root/runs-{time.monotonic_ns()}"
@@ -171,6 +175,9 @@ class Roll(Operation):
         self.firmware = self._held.enter_context(firmware_of([self.host], lambda host: host.switching))
         self._start()
         self.watch.promise(f"roll {node}", lambda look: any(each["id"] == "roll" for each in look.operations))
+        # The faults come in a round's first seconds, so every other roll has them meet its script and its reboot.
+        if next(self._rounds) % 2:
+            until(self._count, "the script to start", 240)
 
     def _start(self):
         self.tries += 1

@@ -41,6 +41,14 @@ def test_every_kind_of_fault_breaks_no_invariant_and_every_checker_notices_sabot
 
 
 @pytest.mark.long
+def test_a_roll_runs_its_script_once_through_every_kind_of_fault(tmp_path):
+    rows = counts_of_a_run(
+        tmp_path / "run", "--faults", str(len(KINDS)), "--brief", "--during", "roll", "--lasting"
+    )
+    assert all(int(rows[kind.lower()]) > 0 for kind in KINDS)
+
+
+@pytest.mark.long
 def test_no_fault_that_lasts_stops_a_healthy_replica_or_a_job(tmp_path):
     rows = counts_of_a_run(tmp_path / "run", "--faults", "0")
     assert [rows[f"lasting fault: {kind}"] for kind in LASTING] == ["1"] * len(LASTING)
