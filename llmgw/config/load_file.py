@@ -195,7 +195,9 @@ def _gap_warnings(stamps: Sequence[Cell], times: Sequence[float]) -> list[str]:
     stamp_at = dict(zip(times, stamps, strict=True))
     steps = [(after - before, before) for before, after in pairwise(sorted(stamp_at))]
     usual = median_low(length for length, _ in steps)
-    if not (gaps := [step for step in steps if step[0] > GAP * usual]):
+    # A file that is written by hand has rows only where the load turns.
+    is_regular = 2 * sum(abs(length - usual) <= usual / 4 for length, _ in steps) > len(steps)
+    if not is_regular or not (gaps := [step for step in steps if step[0] > GAP * usual]):
         return []
     longest, start = max(gaps)
     return [

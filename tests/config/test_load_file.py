@@ -160,6 +160,6 @@ def test_rows_that_are_missing_are_warned_of_as_empty_ones_are():
             "time,chat\n" + "".join(f"{TIMES[0] + 60 * n:.0f},1\n" for n in minutes), ["chat"]
         ).warnings
 
-    assert warnings(0, 1, 2, 4, 5) == []
+    assert warnings(0, 1, 2, 4, 5) == warnings(0, 180, 181, 240) == []
     (warning,) = warnings(0, 1, 2, 10082, 10083)
     assert "missing in 1 place" in warning and "7d, after line 4" in warning

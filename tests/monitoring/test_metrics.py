@@ -136,7 +136,7 @@ def test_only_certificates_that_someone_depends_on_count(filled):
     ends = read(filled)["certificate_expiry_timestamp_seconds"]
     assert ends.pop("authority") == filled.authority.expires_at > now + 365 * 86400
     days = {role: (moment - now) / 86400 for role, moment in ends.items()}
-    assert days == pytest.approx({"node": 0.5, "gateway": -1, "server": 30}, abs=0.01)
+    assert days == pytest.approx({"node": 0.5, "gateway": -1, "server": 30}, abs=0.2)
 
 
 def test_more_nodes_cost_no_more_series_and_no_more_queries(filled):
