@@ -1,7 +1,6 @@
 """`llmgw server backup`, `restore` and `confirm-restore`."""
 
 import shlex
-import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from llmgw.cli.asking import confirm
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import (
     SYSTEM_CONFIG,
@@ -126,13 +126,8 @@ def confirm_restore(
         say("Until then, a gateway with no table of its own refuses the backup's API keys")
     if dry_run:
         return
-    # No answer is read from a pipe: it may never close, or hold the rest of the script that runs this.
-    if not yes and not (sys.stdin and sys.stdin.isatty()):
-        raise Refused(
-            "not confirmed, since there is no terminal to ask on; run it again with --yes to confirm"
-        )
-    if not yes and not typer.confirm("Confirm the restore?", err=True):
-        raise Refused("not confirmed; the engines keep serving, and the restore keeps waiting")
+    if not yes:
+        confirm("Confirm the restore?", "the engines keep serving, and the restore keeps waiting")
     server.perform(CONFIRM_RESTORE, CONFIRM_RESTORE.parse({"digest": seen["digest"]}))
     deadline = time.monotonic() + TAKEN_UP_WITHIN
     while (now := server.get("/restore"))["waiting"] and (now["paused"] or now["digest"] == seen["digest"]):
