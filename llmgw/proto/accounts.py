@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from llmgw.proto.base import Message
+from llmgw.proto.groups import Budget
 from llmgw.proto.names import Name
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
@@ -162,6 +163,9 @@ class Account(Message):
     email: str = ""
     role: Role = "user"
     ssh_keys: list[str] = Field(default_factory=list)
+    groups: list[str] = Field(default_factory=list)
+    budget: Budget | None = None
+    """For all of its keys together."""
     has_password: bool = False
     created_at: float
     removed_at: float | None = None

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, computed_field
 
 from llmgw.proto.base import Message
+from llmgw.proto.groups import Budget, GroupName
 from llmgw.proto.names import Name
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
@@ -35,6 +36,9 @@ class KeyRequest(KeyLimits):
     name: Name
     account: Name | None = None
     """Default: the caller's. The admin token has none."""
+    group: GroupName | None = None
+    """The one that it charges. Default: the first of its account's groups that has its models."""
+    budget: Budget | None = None
 
 
 class RevokeRequest(Body):
@@ -60,6 +64,8 @@ class KeyView(Message):
     name: str
     prefix: str
     account: str | None = None
+    group: str | None = None
+    budget: Budget | None = None
     models: list[str] | None = None
     rpm: int | None = None
     tpm: int | None = None
@@ -67,13 +73,19 @@ class KeyView(Message):
     created_at: float
     expires_at: float | None = None
     revoked_at: float | None = None
+    used_at: float | None = None
+    """To the minute."""
+    blocked: bool = False
+    """Its group was removed, or its account has left that and has no other. It may call no model."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def state(self) -> Literal["active", "expired", "revoked"]:
+    def state(self) -> Literal["active", "blocked", "expired", "revoked"]:
         if self.revoked_at is not None:
             return "revoked"
-        return "expired" if self.expires_at is not None and self.expires_at <= time.time() else "active"
+        if self.expires_at is not None and self.expires_at <= time.time():
+            return "expired"
+        return "blocked" if self.blocked else "active"
 
 
 class NewKey(Message):

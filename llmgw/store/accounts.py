@@ -1,24 +1,32 @@
 """Accounts. A removed one keeps its row, so that its uid, and with it its files, never passes to another."""
 
 from collections.abc import Collection
+from typing import Any
 
-from sqlalchemy import Connection, RowMapping, func, select, update
+from sqlalchemy import Connection, Select, func, select, update
 
 from llmgw.proto.accounts import Account
 from llmgw.proto.slurm_node import UnixUser
-from llmgw.store import wakeups
+from llmgw.store import groups, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
 from llmgw.store.wakeups import Changed
 
 
-def _account(row: RowMapping) -> Account:
-    return Account.model_validate({**row, "has_password": row["password_hash"] is not None})
+def _find(db: Connection, query: Select[Any]) -> list[Account]:
+    rows = db.execute(query).mappings().all()
+    # A statement takes only so many parameters.
+    names = groups.names_by_login(db, [row["login"] for row in rows] if len(rows) < 500 else None)
+    return [
+        Account.model_validate(
+            {**row, "has_password": row["password_hash"] is not None, "groups": names.get(row["login"], [])}
+        )
+        for row in rows
+    ]
 
 
 def every(db: Connection) -> list[Account]:
-    rows = db.execute(select(accounts).order_by(accounts.c.login)).mappings()
-    return [_account(row) for row in rows]
+    return _find(db, select(accounts).order_by(accounts.c.login))
 
 
 def current(db: Connection) -> list[Account]:
@@ -27,21 +35,19 @@ def current(db: Connection) -> list[Account]:
 
 def get(db: Connection, login: str) -> Account | None:
     """Removed or not."""
-    row = db.execute(select(accounts).filter_by(login=login)).mappings().first()
-    return _account(row) if row else None
+    return next(iter(_find(db, select(accounts).filter_by(login=login))), None)
 
 
 def with_uid(db: Connection, uid: int) -> Account | None:
     """Removed or not."""
-    row = db.execute(select(accounts).filter_by(uid=uid)).mappings().first()
-    return _account(row) if row else None
+    return next(iter(_find(db, select(accounts).filter_by(uid=uid))), None)
 
 
 def current_with_uids(db: Connection, uids: Collection[int]) -> list[Account]:
     query = (
         select(accounts).filter_by(removed_at=None).where(accounts.c.uid.in_(uids)).order_by(accounts.c.uid)
     )
-    return [_account(row) for row in db.execute(query).mappings()] if uids else []
+    return _find(db, query) if uids else []
 
 
 def next_uid(db: Connection, first: int, last: int) -> int | None:
@@ -55,7 +61,9 @@ def next_uid(db: Connection, first: int, last: int) -> int | None:
 
 
 def put(db: Connection, account: Account) -> None:
-    upsert(db, accounts, {"login": account.login}, **account.model_dump(exclude={"login", "has_password"}))
+    """All but its password and its groups."""
+    values = account.model_dump(exclude={"login", "has_password", "groups"})
+    upsert(db, accounts, {"login": account.login}, **values)
     wakeups.notify(db, Changed.ACCOUNTS)
 
 

@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Collection
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, RowMapping, delete, insert, select, update
 
 from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView
 from llmgw.proto.routes import KeyEntry
 from llmgw.security import tokens
 from llmgw.store import clock, revocations, routes
 from llmgw.store.database import find, upsert
+from llmgw.store.tables.groups import groups, memberships
 from llmgw.store.tables.traffic import api_keys, key_allowances
 
 Origin = Literal["admin", "owner", "playground"]
@@ -18,6 +19,22 @@ EXPIRED_ROUTED = 7 * 86400.0
 """For so long a gateway can tell a client that its key has expired, and not just that it is wrong."""
 
 _LISTED = api_keys.c.origin != "playground"
+_HAS_LEFT = api_keys.c.account.is_not(None) & memberships.c.login.is_(None)
+_BLOCKED = api_keys.c.group.is_not(None) & (groups.c.name.is_(None) | _HAS_LEFT)
+_KEYS = select(api_keys, groups.c.models.label("group_models"), _BLOCKED.label("blocked")).select_from(
+    api_keys.outerjoin(groups, groups.c.name == api_keys.c.group).outerjoin(
+        memberships, (memberships.c.login == api_keys.c.account) & (memberships.c.group == api_keys.c.group)
+    )
+)
+
+
+class Owner(NamedTuple):
+    """Whose a key is, and whom it charges."""
+
+    account: str | None
+    name: str
+    """The key's."""
+    group: str | None = None
 
 
 class Key(KeyView):
@@ -31,7 +48,7 @@ class Key(KeyView):
 
 
 def _find(db: Connection, *conditions: Any) -> list[Key]:
-    return find(db, Key, select(api_keys).where(*conditions).order_by(api_keys.c.created_at))
+    return find(db, Key, _KEYS.where(*conditions).order_by(api_keys.c.created_at))
 
 
 def every(db: Connection, account: str | None = None) -> list[KeyView]:
@@ -76,23 +93,34 @@ def of_account(db: Connection, account: str | None) -> list[Key]:
     return _find(db, api_keys.c.account == account)
 
 
+def _entry(row: RowMapping) -> KeyEntry:
+    """With only those of its models that its group has now."""
+    models, bound = row["models"], [] if row["blocked"] else row["group_models"]
+    if bound is not None:
+        models = [name for name in bound if models is None or name in models]
+    return KeyEntry.model_validate({**row, "models": models})
+
+
 def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:
     """Oldest first."""
     ends, now = api_keys.c.expires_at, time.time()
     wanted = ends.is_(None) | (ends > now) | (_LISTED & (ends > clock.before(db, EXPIRED_ROUTED)))
-    query = select(api_keys).filter_by(revoked_at=None).where(wanted, api_keys.c.created_at >= made_since)
-    return find(db, KeyEntry, query.order_by(api_keys.c.created_at, api_keys.c.sha256))
+    query = _KEYS.where(api_keys.c.revoked_at.is_(None), wanted, api_keys.c.created_at >= made_since)
+    rows = db.execute(query.order_by(api_keys.c.created_at, api_keys.c.sha256)).mappings()
+    return [_entry(row) for row in rows]
 
 
 def changed_after(db: Connection, revision: int, made_since: float = 0) -> dict[str, KeyEntry | None]:
     """By digest. None for a key that is revoked."""
-    query = select(api_keys).where(api_keys.c.revision > revision).order_by(api_keys.c.revision)
+    own = _KEYS.where(api_keys.c.revision > revision).order_by(api_keys.c.revision)
+    changed_groups = select(groups.c.name).where(groups.c.revision > revision).correlate(None)
+    by_group = _KEYS.where(api_keys.c.group.in_(changed_groups), api_keys.c.revoked_at.is_(None))
     changed: dict[str, KeyEntry | None] = {}
-    for row in db.execute(query).mappings():
+    for row in (*db.execute(own).mappings(), *db.execute(by_group).mappings()):
         if row["revoked_at"] is not None:
             changed[row["sha256"]] = None
         elif row["created_at"] >= made_since:
-            changed[row["sha256"]] = KeyEntry.model_validate(dict(row))
+            changed[row["sha256"]] = _entry(row)
     return changed
 
 
@@ -101,14 +129,14 @@ def revoked(db: Connection) -> list[str]:
     return list(db.scalars(select(api_keys.c.sha256).where(api_keys.c.revoked_at.is_not(None))))
 
 
-def owners(db: Connection, digests: Collection[str]) -> dict[str, tuple[str | None, str]]:
-    """The account and name of each that is known."""
+def owners(db: Connection, digests: Collection[str]) -> dict[str, Owner]:
+    """Of each that is known."""
     found, listed = {}, list(digests)
     # A statement takes only so many parameters.
     for start in range(0, len(listed), 500):
-        query = select(api_keys.c.sha256, api_keys.c.account, api_keys.c.name)
-        for digest, account, name in db.execute(query.where(api_keys.c.sha256.in_(listed[start:][:500]))):
-            found[digest] = (account, name)
+        query = select(api_keys.c.sha256, api_keys.c.account, api_keys.c.name, api_keys.c.group)
+        for digest, *owner in db.execute(query.where(api_keys.c.sha256.in_(listed[start:][:500]))):
+            found[digest] = Owner(*owner)
     return found
 
 
@@ -128,11 +156,13 @@ def add(db: Connection, request: KeyRequest, key: str, origin: Origin) -> None:
 
 
 def change(db: Connection, key: Key, **values: Any) -> Key:
+    if budget := values.get("budget"):
+        values["budget"] = str(budget)
     db.execute(
         update(api_keys).filter_by(sha256=key.sha256).values(**values, revision=routes.key_changed(db))
     )
     revocations.change_mark(db)
-    return key.model_copy(update=values)
+    return with_digest(db, key.sha256)[0]
 
 
 def forget_playground(db: Connection, before: float) -> None:

@@ -63,7 +63,7 @@ def add(db: Connection, batches: Sequence[Batch]) -> None:
     entries = []
     for batch in batches:
         for use in batch.usage:
-            account, name = owners.get(use.key, (None, UNKNOWN_KEY))
+            account, name, _ = owners.get(use.key, keys.Owner(None, UNKNOWN_KEY))
             place = _Place(int(batch.at), account or "", name, use.model)
             entries.append(
                 (place, (use.requests, use.prompt_tokens, use.completion_tokens, use.cached_tokens))

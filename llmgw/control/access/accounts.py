@@ -9,7 +9,7 @@ from llmgw.control.slurm import uids
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount, UidRange
 from llmgw.security import ssh_keys
-from llmgw.store import accounts, events, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import accounts, events, groups, personal_tokens, sign_ins, slurm, usage
 from llmgw.store import keys as stored_keys
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
 from llmgw.util.readable import few
@@ -108,12 +108,13 @@ def change(db: Connection, author: str, login: str, request: AccountChange) -> A
 
 def remove(db: Connection, author: str, login: str) -> Account:
     """Every way in goes too, or it would open again for whoever is next given the login."""
-    gone = {"removed_at": time.time(), "ssh_keys": [], "has_password": False}
+    gone = {"removed_at": time.time(), "ssh_keys": [], "has_password": False, "groups": [], "budget": None}
     account = existing(db, login).model_copy(update=gone)
     accounts.set_password_hash(db, login, None)
     sign_ins.end_all(db, login)
     personal_tokens.remove_all(db, login)
     keys.revoke_account(db, author, login)
+    groups.set_memberships(db, login, ())
     return _save(db, author, account, f"removed account {login}")
 
 

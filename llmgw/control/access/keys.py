@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from llmgw.control.access import groups
 from llmgw.control.access.named_secrets import lookup, quoted
 from llmgw.proto.keys import EVERYONE, RATES, Allowance, KeyLimits, KeyRequest, KeyView, NewKey
 from llmgw.security.tokens import new_token
@@ -27,10 +28,11 @@ def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> 
     if owner is not None:
         _require_account(db, owner)
     request = request.model_copy(update={"account": owner})
+    request = request.model_copy(update={"group": groups.to_charge(db, owner, request.group, request.models)})
     if not admin:
         request = _within_allowance(request, keys.allowance_of(db, author), keys.of_account(db, owner))
     for earlier in keys.named(db, request.name, owner):
-        if earlier.state == "active":
+        if earlier.state != "expired":
             raise Refused(
                 f"a key named {request.name!r} exists; choose another name, "
                 "or `llmgw ctl keys revoke` it first"

@@ -17,6 +17,7 @@ accounts = Table(
     Column("created_at", Double, nullable=False),
     Column("removed_at", Double),
     Column("former_holders", Integer, nullable=False, server_default="0"),
+    Column("budget", Text),
 )
 
 sign_ins = Table(

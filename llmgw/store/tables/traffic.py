@@ -20,6 +20,9 @@ api_keys = Table(
     Column("expires_at", Double),
     Column("revoked_at", Double),
     Column("revision", BigInteger, index=True),
+    Column("group", Text, index=True),
+    Column("budget", Text),
+    Column("used_at", Double),
     Index("ix_api_keys_name_account", "name", "account"),
 )
 

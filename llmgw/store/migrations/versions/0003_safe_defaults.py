@@ -36,6 +36,43 @@ def _set_former_holders_apart() -> None:
         db.execute(old_usage.values(account=former))
 
 
+def _add_groups() -> None:
+    op.create_table(
+        "groups",
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("models", sa.JSON(none_as_null=True)),
+        sa.Column("budget", sa.Text()),
+        sa.Column("revision", sa.BigInteger(), nullable=False),
+    )
+    op.create_table(
+        "memberships",
+        sa.Column("login", sa.Text(), primary_key=True),
+        sa.Column("group", sa.Text(), primary_key=True, index=True),
+    )
+    op.add_column("accounts", sa.Column("budget", sa.Text()))
+    op.add_column("api_keys", sa.Column("group", sa.Text()))
+    op.add_column("api_keys", sa.Column("budget", sa.Text()))
+    op.create_index("ix_api_keys_group", "api_keys", ["group"])
+
+
+def _date_last_use_of_keys() -> None:
+    """From their usage, which knows a key by its account and name, and to the hour at worst."""
+    op.add_column("api_keys", sa.Column("used_at", sa.Double()))
+    db = op.get_bind()
+    keys = sa.table(
+        "api_keys", *map(sa.column, ("sha256", "account", "name", "created_at", "revoked_at", "used_at"))
+    )
+    by = (_usage.c.account, _usage.c.key)
+    ends = sa.select(*by, sa.func.max(_usage.c.at), sa.func.max(_usage.c.at + _usage.c.span)).group_by(*by)
+    last = {(account, name): (start, end) for account, name, start, end in db.execute(ends)}
+    for key in db.execute(sa.select(keys)).all():
+        start, end = last.get((key.account or "", key.name), (0, 0))
+        if end > key.created_at and (key.revoked_at is None or start <= key.revoked_at):
+            db.execute(
+                sa.update(keys).filter_by(sha256=key.sha256).values(used_at=max(start, key.created_at))
+            )
+
+
 def _track_changes_to_keys() -> None:
     op.add_column("api_keys", sa.Column("revision", sa.BigInteger()))
     op.create_index("ix_api_keys_revision", "api_keys", ["revision"])
@@ -189,6 +226,8 @@ def upgrade() -> None:
     _add_bookings_and_restarts()
     _track_changes_to_keys()
     _set_former_holders_apart()
+    _add_groups()
+    _date_last_use_of_keys()
     op.add_column("usage", sa.Column("cached_tokens", sa.BigInteger(), nullable=False, server_default="0"))
     op.add_column("demand", sa.Column("endpoints_down", sa.JSON(none_as_null=True)))
     op.create_table(

@@ -1,0 +1,98 @@
+"""Groups and their members.
+
+An identity provider also names groups that no admin has set up. Such a membership is kept, but it counts, and
+shows, only once its group exists.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
+
+from llmgw.proto.groups import Group
+from llmgw.store import revocations, routes
+from llmgw.store.database import find, find_one, upsert
+from llmgw.store.tables.groups import groups, memberships
+from llmgw.store.tables.traffic import api_keys
+
+_IN_FORCE = memberships.join(groups, groups.c.name == memberships.c.group)
+
+
+def every(db: Connection) -> list[Group]:
+    return sorted(find(db, Group, select(groups)), key=lambda group: group.name)
+
+
+def get(db: Connection, name: str) -> Group | None:
+    return find_one(db, Group, select(groups).filter_by(name=name))
+
+
+def members(db: Connection, name: str) -> list[str]:
+    """Their logins."""
+    return sorted(db.scalars(select(memberships.c.login).filter_by(group=name)))
+
+
+def of_account(db: Connection, login: str) -> list[Group]:
+    query = select(groups).select_from(_IN_FORCE).where(memberships.c.login == login)
+    return sorted(find(db, Group, query), key=lambda group: group.name)
+
+
+def names_by_login(db: Connection, logins: Collection[str] | None = None) -> dict[str, list[str]]:
+    """The groups of those accounts, or of all."""
+    query = select(memberships).select_from(_IN_FORCE)
+    if logins is not None:
+        query = query.where(memberships.c.login.in_(logins))
+    found = defaultdict(list)
+    for login, name in sorted(map(tuple, db.execute(query))):
+        found[login].append(name)
+    return found
+
+
+def put(db: Connection, group: Group) -> None:
+    """Servers find the keys of a changed group by its revision, so a change writes one row however large it is."""
+    is_new = get(db, group.name) is None
+    revision = _keys_changed(db)
+    upsert(db, groups, {"name": group.name}, **group.model_dump(exclude={"name"}), revision=revision)
+    if is_new:
+        _move_keys(
+            db, api_keys.c.account.in_(select(memberships.c.login).filter_by(group=group.name)), revision
+        )
+
+
+def remove(db: Connection, name: str) -> None:
+    db.execute(delete(groups).filter_by(name=name))
+    db.execute(delete(memberships).filter_by(group=name))
+    _settle_keys(db, api_keys.c.group == name)
+
+
+def set_memberships(db: Connection, login: str, names: Collection[str]) -> None:
+    if set(names) == set(db.scalars(select(memberships.c.group).filter_by(login=login))):
+        return
+    before = of_account(db, login)
+    db.execute(delete(memberships).filter_by(login=login))
+    if names:
+        db.execute(insert(memberships), [{"login": login, "group": name} for name in set(names)])
+    if of_account(db, login) != before:
+        _settle_keys(db, api_keys.c.account == login)
+
+
+def _keys_changed(db: Connection) -> int:
+    revocations.change_mark(db)
+    return routes.key_changed(db)
+
+
+def _settle_keys(db: Connection, which: ColumnElement[bool]) -> None:
+    """Gateways are also told of the keys that cannot move, since those are blocked or unblocked."""
+    if db.scalar(select(exists().where(which, api_keys.c.revoked_at.is_(None)))):
+        revision = _keys_changed(db)
+        db.execute(update(api_keys).where(which, api_keys.c.revoked_at.is_(None)).values(revision=revision))
+        _move_keys(db, which, revision)
+
+
+def _move_keys(db: Connection, which: ColumnElement[bool], revision: int) -> None:
+    """A key that charges none of its account's groups goes to the first of them, if the account has any."""
+    own = select(groups.c.name).select_from(_IN_FORCE).where(memberships.c.login == api_keys.c.account)
+    own = own.correlate(api_keys)
+    astray = own.exists() & ~own.where(groups.c.name == api_keys.c.group).exists()
+    first = own.with_only_columns(func.min(groups.c.name)).scalar_subquery()
+    moved = update(api_keys).where(which, api_keys.c.revoked_at.is_(None), astray)
+    db.execute(moved.values(group=first, revision=revision))
