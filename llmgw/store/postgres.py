@@ -3,6 +3,7 @@
 import logging
 import re
 import secrets
+import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -102,6 +103,23 @@ class _TimedConnection(psycopg.Connection[Any]):
             return result
 
 
+def _with_system_authorities(settings: dict[str, Any]) -> dict[str, Any]:
+    """For `sslrootcert=system`, psycopg's own OpenSSL would look in a folder of the machine that built it."""
+    if settings.get("sslrootcert") != "system":
+        return settings
+    if settings.get("sslmode", "verify-full") != "verify-full":
+        raise BadInput(
+            "`store` in server.yaml has sslrootcert=system, with which anyone can get a certificate for some "
+            "name; set sslmode=verify-full, which checks the name too"
+        )
+    if not (trusted := ssl.get_default_verify_paths().cafile):
+        raise BadInput(
+            "`store` in server.yaml has sslrootcert=system, but this machine has no file of authorities; "
+            "install ca-certificates, or give sslrootcert the path of your authority's certificate"
+        )
+    return settings | {"sslmode": "verify-full", "sslrootcert": trusted}
+
+
 class Postgres:
     """Begins the store's transactions on PostgreSQL, and hears of other servers' writes."""
 
@@ -109,7 +127,7 @@ class Postgres:
         self.place = without_secrets(url)
         self._secrets = passwords_in(url)
         try:
-            self._settings: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+            self._settings: dict[str, Any] = _DEFAULTS | _with_system_authorities(conninfo_to_dict(url))
         except psycopg.Error as error:
             raise BadInput(f"`store` in server.yaml cannot be read: {self.explain(error)}") from None
         self._self = secrets.token_hex(8)

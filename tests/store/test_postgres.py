@@ -2,12 +2,15 @@
 
 import asyncio
 import signal
+import ssl
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from sqlalchemy import text
 
+from llmgw.security.authority import Authority
 from llmgw.store import postgres as driver
 from llmgw.store import routes, schema
 from llmgw.store.database import Store
@@ -112,3 +115,24 @@ def test_an_error_names_its_cause_and_never_the_password(postgres, url, cause):
     with pytest.raises((Unavailable, BadInput), match=cause) as caught:
         Store(url.format(port=postgres.port, closed=free_port()))
     assert "sesame" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_sslrootcert_system_trusts_this_machines_authorities_and_checks_the_name(
+    postgres, tmp_path, monkeypatch
+):
+    ours, other = Authority(tmp_path / "ours"), Authority(tmp_path / "other")
+    url, trusted = postgres.database() + "?sslrootcert=system", tmp_path / "trusted.pem"
+    # Only Python is told. Through SSL_CERT_FILE, psycopg's own OpenSSL would find the file too.
+    paths = ssl.get_default_verify_paths()._replace(cafile=str(trusted))
+    monkeypatch.setattr(ssl, "get_default_verify_paths", lambda: paths)
+    trusted.write_text(ours.certificate)
+    with postgres.serving_tls(ours, "127.0.0.1"):
+        with closing(Store(url, migrate=False)) as store, store.reading() as db:
+            assert db.scalar(text("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"))
+        with pytest.raises(Unavailable, match="does not match host name"):
+            Store(url + "&host=db.example&hostaddr=127.0.0.1")
+        trusted.write_text(other.certificate)
+        with pytest.raises(Unavailable, match="certificate verify failed"):
+            Store(url)
+    with pytest.raises(BadInput, match="set sslmode=verify-full"):
+        Store(url + "&sslmode=require")

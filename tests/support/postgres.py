@@ -13,9 +13,12 @@ from urllib.parse import quote
 import psutil
 import psycopg
 
+from llmgw.security import keys
+from llmgw.security.listeners import as_names
 from llmgw.store.database import Store
 from llmgw.store.schema import HEAD
 from llmgw.store.tables import metadata
+from llmgw.util.files import write_atomic
 from tests.support import debian
 from tests.support.cluster import free_port
 from tests.support.waiting import until
@@ -93,6 +96,25 @@ class Postgres:
             emptying += ["SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S'"]
             emptying += [f"UPDATE alembic_version SET version_num = '{HEAD}'"]
             self.sql(";".join(emptying), name)
+
+    @contextmanager
+    def serving_tls(self, authority, host):
+        key, file = keys.new_key(), self.folder / "data" / "server.pem"
+        certificate = authority.issue_for_listener(as_names([host]), keys.load_key(key).public_key(), 3600)
+        write_atomic(file, key + certificate.encode())
+        if _USER:
+            os.chown(file, _USER["user"], _USER["group"])
+        self._configure(ssl_cert_file=file.name, ssl_key_file=file.name, ssl="on")
+        try:
+            yield
+        finally:
+            self._configure(ssl="off")
+
+    def _configure(self, **settings):
+        for name, value in settings.items():
+            self.sql(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.sql("SELECT pg_reload_conf()")
+        until(lambda: all(self.sql(f"SHOW {name}") == [(value,)] for name, value in settings.items()))
 
     def start(self):
         settings = ["listen_addresses=127.0.0.1", "unix_socket_directories=", f"port={self.port}"]
