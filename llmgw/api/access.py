@@ -11,11 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llmgw.api import cookies, origins
 from llmgw.api.errors import TooLarge, Unauthenticated, from_browser, refusal
 from llmgw.api.roles import MONITORING, is_open
-from llmgw.control.access import sign_in
+from llmgw.control.access import admin_token, sign_in
 from llmgw.control.access.personal_tokens import PREFIX
 from llmgw.control.cluster import Cluster
 from llmgw.proto.accounts import TOKEN_HOLDER, Caller
-from llmgw.security.tokens import kept_secret
 from llmgw.util.errors import Forbidden, LlmgwError
 
 MAX_BODY = 4 * 2**20
@@ -69,13 +68,17 @@ class Access:
         self._app = app
         self._store = cluster.store
         self._names = origins.own_names(cluster.config)
-        self._token = kept_secret(cluster.config.admin_token_file).encode()
+        self._config = cluster.config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         body = _Body(receive, MAX_OPEN_BODY if is_open(scope["path"]) else MAX_BODY)
         try:
             answer = await self._admit(request, body)
+            if answer is None and request.method not in SAFE_METHODS and not is_open(scope["path"]):
+                # Or a caller could hold a body back, and finish it after their token was revoked.
+                await body.peek()
+                answer = await self._admit(request, body)
         except LlmgwError as error:
             answer = refusal(request, error)
         except ClientDisconnect:
@@ -101,13 +104,14 @@ class Access:
         return None
 
     async def _bearer(self, token: str) -> Caller:
-        if hmac.compare_digest(token.encode(), self._token):
-            return Caller(TOKEN_HOLDER, "admin")
-        if not token.startswith(PREFIX):
+        if token.startswith(PREFIX):
+            if caller := await sign_in.token_holder(self._store, token):
+                return caller
+            raise Unauthenticated(_BAD_PERSONAL_TOKEN)
+        right = await self._store.read(admin_token.current, self._config)
+        if not hmac.compare_digest(token.encode(), right.encode()):
             raise Unauthenticated(_NO_TOKEN)
-        if caller := await sign_in.token_holder(self._store, token):
-            return caller
-        raise Unauthenticated(_BAD_PERSONAL_TOKEN)
+        return Caller(TOKEN_HOLDER, "admin")
 
     async def _signed_in(self, request: Request, body: "_Body") -> bool:
         secret = cookies.read(request, "session")

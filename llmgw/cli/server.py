@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmgw.cli import backup, servers
+from llmgw.cli import admin_token, backup, servers
 from llmgw.cli.config import (
     SYSTEM_CONFIG,
     ConfigOption,
@@ -205,6 +205,7 @@ def run(config: ConfigOption = None) -> None:
 
 for _step in (backup.backup, backup.restore, backup.confirm_restore):
     app.command()(_step)
+app.command()(admin_token.replace_token)
 app.command("list")(servers.list_servers)
 for _command in (servers.move_store, servers.invite, servers.issue_gateway, servers.revoke_gateway):
     app.command()(_command)

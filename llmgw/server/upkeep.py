@@ -7,6 +7,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.control import installs
+from llmgw.control.access import admin_token
 from llmgw.control.cluster import Cluster
 from llmgw.control.health import repairs
 from llmgw.control.servers import check_company
@@ -85,6 +86,7 @@ class Upkeep:
 
     async def _tick(self) -> None:
         await asyncio.to_thread(renew_own, self._cluster)
+        await self._cluster.store.read(admin_token.update_file, self._cluster.config)
         if await self._cluster.store.read(self._gone_quiet):
             await self._cluster.store.write(self._mark_quiet)
         if self._cluster.config.health.repair and _clock() - self._repaired_at > REPAIR_EVERY:

@@ -25,7 +25,7 @@ NO_WORKFLOW_WAITS_FOR = {
     *("failures", "gateways", "intent_times", "keys", "machines", "password_attempts", "personal_tokens"),
     *("replica_logs", "restores", "revocations", "routes", "servers", "sign_ins", "traffic", "usage"),
     *("notifications", "gpu_history", "fault_history"),
-    *("scripts", "groups"),
+    *("scripts", "groups", "grants", "replaced_tokens"),
     *("write_check", "database", "move", "snapshot", "scratch", "generations", "operations", "signals"),
 }
 """Modules of the store whose tables concern no waiting workflow, or that are the means of waking."""

@@ -9,7 +9,7 @@ from llmgw.control.slurm import uids
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount, UidRange
 from llmgw.security import ssh_keys
-from llmgw.store import accounts, events, groups, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import accounts, events, grants, groups, personal_tokens, sign_ins, slurm, usage
 from llmgw.store import keys as stored_keys
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
 from llmgw.util.readable import few
@@ -142,6 +142,7 @@ def existing(db: Connection, login: str) -> Account:
 
 
 def _save(db: Connection, author: str, account: Account, what: str) -> Account:
+    grants.record_account(db, author, accounts.get(db, account.login), account)
     accounts.put(db, account)
     events.record(db, author, what)
     return account

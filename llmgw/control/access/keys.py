@@ -8,8 +8,8 @@ from sqlalchemy import Connection
 from llmgw.control.access import groups
 from llmgw.control.access.named_secrets import lookup, quoted
 from llmgw.proto.keys import EVERYONE, RATES, Allowance, KeyLimits, KeyRequest, KeyView, NewKey
-from llmgw.security.tokens import new_token
-from llmgw.store import accounts, events, keys, models
+from llmgw.security.tokens import digest, new_token
+from llmgw.store import accounts, events, grants, keys, models
 from llmgw.util.errors import Forbidden, NotFound, Refused, did_you_mean
 from llmgw.util.readable import few, format_duration, format_moment
 
@@ -40,6 +40,7 @@ def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> 
         keys.change(db, earlier, revoked_at=time.time())
     key = new_token(PREFIX)
     keys.add(db, request, key, "admin" if admin else "owner")
+    grants.record(db, author, "key", owner, digest(key))
     events.record(db, author, f"created key {_title(request.name, owner)}: {in_words(request)}")
     notes = _unknown_models(db, request) if admin else [f"Its limits: {in_words(request)}."]
     return NewKey(name=request.name, key=key, notes=notes)
@@ -100,6 +101,7 @@ def playground_key(db: Connection, login: str, model: str) -> str:
     key, owner = new_token(PREFIX), login if _has_account(db, login) else None
     request = KeyRequest(name=PLAYGROUND, account=owner, models=[model], expires=PLAYGROUND_LIFE)
     keys.add(db, request, key, "playground")
+    grants.record(db, login, "key", owner, digest(key))
     return key
 
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from llmgw.control.access.accounts import existing
 from llmgw.proto.accounts import Account, Caller
 from llmgw.security import passwords
-from llmgw.store import accounts, events, password_attempts, sign_ins
+from llmgw.store import accounts, events, grants, password_attempts, sign_ins
 from llmgw.store.database import Store
 from llmgw.store.decisions import Change
 from llmgw.store.operations import SYSTEM
@@ -76,6 +76,8 @@ async def verify(store: Store, login: str, password: str, address: str | None) -
 def _save(db: Connection, author: str, login: str, hashed: str | None, keep: str | None = None) -> Account:
     existing(db, login)
     accounts.set_password_hash(db, login, hashed)
+    if hashed:
+        grants.record(db, author, "password", login)
     sign_ins.end_all(db, login, but=keep)
     password_attempts.clear_login(db, login)
     events.record(db, author, f"{'set' if hashed else 'removed'} the password of {login}")

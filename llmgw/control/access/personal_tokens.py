@@ -8,7 +8,7 @@ from llmgw.control.access.accounts import existing
 from llmgw.control.access.named_secrets import lookup, quoted
 from llmgw.proto.accounts import Caller, NewToken, TokenRequest, TokenView
 from llmgw.security import tokens
-from llmgw.store import events, personal_tokens
+from llmgw.store import events, grants, personal_tokens
 from llmgw.util.errors import Forbidden, NotFound, Refused, did_you_mean
 
 PREFIX = "llmgw-pat-"
@@ -46,6 +46,7 @@ def create(db: Connection, caller: Caller, request: TokenRequest) -> NewToken:
     )
     personal_tokens.remove(db, login, name)
     personal_tokens.add(db, tokens.digest(token), view)
+    grants.record(db, caller.login, "token", login, tokens.digest(token))
     events.record(db, caller.login, f"created personal token {name} for {login}")
     return NewToken(**dict(view), token=token)
 

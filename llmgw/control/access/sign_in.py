@@ -9,7 +9,7 @@ from llmgw.control.access.accounts import existing
 from llmgw.proto.accounts import TOKEN_HOLDER, Caller, Role, SignedOut
 from llmgw.proto.views import SignInLink
 from llmgw.security.tokens import digest
-from llmgw.store import accounts, events, password_attempts, personal_tokens, restores, sign_ins
+from llmgw.store import accounts, events, grants, password_attempts, personal_tokens, restores, sign_ins
 from llmgw.store.database import Store
 from llmgw.util.errors import Refused
 
@@ -26,6 +26,8 @@ def new_link(db: Connection, caller: Caller, account: str | None = None) -> Sign
     if login != TOKEN_HOLDER:
         existing(db, login)
     secret = sign_ins.add(db, "link", login, expires_at, caller.token if login == caller.login else None)
+    if login != caller.login:
+        grants.record(db, caller.login, "link", login)
     events.record(db, caller.login, f"made a sign-in link for {login}")
     return SignInLink(path=f"{PATH}?token={secret}", expires_at=expires_at)
 

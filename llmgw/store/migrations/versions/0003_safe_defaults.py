@@ -3,6 +3,7 @@ and lending by demand.
 """
 
 import re
+from collections.abc import Iterator
 
 import sqlalchemy as sa
 from alembic import op
@@ -215,7 +216,62 @@ def _add_fault_history() -> None:
     )
 
 
+def _add_grants() -> None:
+    op.create_table(
+        "replaced_tokens",
+        sa.Column("sha256", sa.Text(), primary_key=True),
+        sa.Column("salt", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+    )
+    grants = op.create_table(
+        "access_grants",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("author", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("account", sa.Text()),
+        sa.Column("detail", sa.Text(), nullable=False),
+    )
+    op.create_index("ix_access_grants_author_at", "access_grants", ["author", "at"])
+    rows = [(str(number), *row) for number, row in enumerate(_earlier_grants())]
+    op.bulk_insert(grants, [dict(zip(grants.c.keys(), row, strict=True)) for row in rows])
+
+
+def _earlier_grants() -> Iterator[tuple[float, str, str, str | None, str]]:
+    """Earlier formats have most of them only as sentences. A key whose event is gone counts as the admin token's."""
+    db = op.get_bind()
+    accounts = sa.table("accounts", sa.column("login"), sa.column("ssh_keys", sa.JSON()))
+    ssh_keys = {row.login: row.ssh_keys for row in db.execute(sa.select(accounts))}
+    key_makers, ssh_setters = {}, {}
+    for at, author, what in db.execute(
+        sa.text("SELECT at, author, what FROM events WHERE author <> 'llmgw' ORDER BY id")
+    ):
+        if match := re.match(r"created key (\S+?)(?: of (\S+))?: ", what):
+            key_makers[match[1], match[2]] = author
+        elif match := re.fullmatch(r"(made a sign-in link for|set the password of) (\S+)", what):
+            yield at, author, "link" if "link" in match[1] else "password", match[2], ""
+        elif match := re.fullmatch(r"(added|changed) account ([^\s:]+)(.*)", what):
+            verb, login, rest = match.groups()
+            if verb == "added":
+                yield at, author, "account", login, ""
+            if "role" in rest:
+                yield at, author, "role", login, "user"
+            if verb == "added" or "ssh keys" in rest:
+                ssh_setters[login] = (at, author)
+    for login, (at, author) in ssh_setters.items():
+        yield from ((at, author, "ssh_key", login, key) for key in ssh_keys.get(login, []))
+    keys = "SELECT created_at, name, account, origin, sha256 FROM api_keys WHERE revoked_at IS NULL"
+    for at, name, account, origin, sha256 in db.execute(sa.text(keys)):
+        author = key_makers.get((name, account), "admin") if origin == "admin" else account or "admin"
+        yield at, author, "key", account, sha256
+    for at, author, login, sha256 in db.execute(
+        sa.text("SELECT created_at, created_by, login, sha256 FROM personal_tokens")
+    ):
+        yield at, author, "token", login, sha256
+
+
 def upgrade() -> None:
+    _add_grants()
     _add_fault_history()
     _add_scripts()
     _add_lending_by_demand()

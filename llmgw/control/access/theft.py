@@ -1,0 +1,99 @@
+"""Finds and revokes the ways in that were made with the admin token."""
+
+import math
+import time
+from typing import NamedTuple, cast
+
+from sqlalchemy import Connection
+
+from llmgw.control.access import accounts as account_changes
+from llmgw.proto.accounts import TOKEN_HOLDER, Account, AccountChange, Role, highest
+from llmgw.proto.events import SYSTEM
+from llmgw.store import accounts, events, grants, keys, personal_tokens, sign_ins
+from llmgw.store.grants import Grant
+
+
+class Finding(NamedTuple):
+    """A grant that is still in force, and that the token's holder may have made."""
+
+    grant: Grant
+    what: str
+
+
+def suspects(db: Connection, since: float) -> dict[str, float]:
+    """The logins that the token's holder could act as, each with the time from which they could.
+
+    A link, a password or a token for an account opens that account, and so whatever it made afterwards.
+    """
+    found, waiting = {TOKEN_HOLDER: since}, [TOKEN_HOLDER]
+    while waiting:
+        author = waiting.pop()
+        for grant in grants.made_by(db, author, found[author]):
+            opens_account = grant.kind not in ("key", "ssh_key")
+            if grant.account and opens_account and grant.at < found.get(grant.account, math.inf):
+                found[grant.account] = grant.at
+                waiting.append(grant.account)
+    return found
+
+
+def findings(db: Connection, suspected: dict[str, float]) -> list[Finding]:
+    """Oldest first. Of several grants of one thing, only the first is listed."""
+    made = [grant for login, at in suspected.items() for grant in grants.made_by(db, login, at)]
+    first: dict[tuple[str, str | None, str], Grant] = {}
+    for grant in sorted(made, key=lambda grant: grant.at):
+        first.setdefault((grant.kind, grant.account, "" if grant.kind == "role" else grant.detail), grant)
+    return [Finding(grant, what) for grant in first.values() if (what := _in_force(db, grant))]
+
+
+def _in_force(db: Connection, grant: Grant) -> str | None:
+    """What it is, in words. None if it has ended."""
+    if grant.kind == "key":
+        active = [key for key in keys.with_digest(db, grant.detail) if key.state == "active"]
+        return f"API key {active[0].name}" if active else None
+    if grant.kind == "token":
+        token = personal_tokens.valid(db, grant.detail)
+        return f"personal token {token.name}" if token else None
+    account = accounts.get(db, grant.account or "")
+    if account is None or account.removed_at is not None:
+        return None
+    if grant.kind == "password" and account.has_password:
+        return "password"
+    if grant.kind == "ssh_key" and _other_ssh_keys(account, grant) != account.ssh_keys:
+        return f"ssh key ending in {grant.detail.split()[1][-12:]}"
+    if grant.kind == "role" and highest([cast(Role, grant.detail), account.role]) != grant.detail:
+        return f"role {account.role}, which goes back to {grant.detail}"
+    return None
+
+
+def _other_ssh_keys(account: Account, grant: Grant) -> list[str]:
+    """Whatever its comment has become."""
+    return [key for key in account.ssh_keys if key.split()[1] != grant.detail.split()[1]]
+
+
+def revoke(db: Connection, since: float) -> list[Finding]:
+    suspected = suspects(db, since)
+    found = findings(db, suspected)
+    for grant, what in found:
+        _undo(db, grant)
+        whose = f" of {grant.account}" if grant.account else ""
+        events.record(db, SYSTEM, f"revoked with the admin token{whose}: {what}")
+    for login in suspected:
+        sign_ins.end_all(db, login)
+    return found
+
+
+def _undo(db: Connection, grant: Grant) -> None:
+    login = grant.account or ""
+    if grant.kind == "key":
+        for key in keys.with_digest(db, grant.detail):
+            keys.change(db, key, revoked_at=time.time())
+    elif grant.kind == "token":
+        for token in personal_tokens.matching(db, grant.detail, None):
+            personal_tokens.remove(db, token.login, token.name)
+    elif grant.kind == "password":
+        accounts.set_password_hash(db, login, None)
+    elif grant.kind == "ssh_key":
+        kept = _other_ssh_keys(account_changes.existing(db, login), grant)
+        account_changes.change(db, SYSTEM, login, AccountChange(ssh_keys=kept))
+    elif grant.kind == "role":
+        account_changes.change(db, SYSTEM, login, AccountChange(role=cast(Role, grant.detail)))

@@ -1,0 +1,47 @@
+"""Who has given whom a way in. Events say so too, but only in sentences, and they expire."""
+
+import secrets
+import time
+from typing import Literal, NamedTuple
+
+from sqlalchemy import Connection, insert, select
+
+from llmgw.proto.accounts import Account, highest
+from llmgw.store.tables.theft import access_grants
+
+Kind = Literal["key", "token", "link", "password", "ssh_key", "role", "account"]
+
+
+class Grant(NamedTuple):
+    """One way in, or one right, that someone has given."""
+
+    at: float
+    author: str
+    kind: Kind
+    account: str | None
+    detail: str
+    """The digest of a key or a token, an ssh key, or the role that the account had before."""
+
+
+def record(db: Connection, author: str, kind: Kind, account: str | None, detail: str = "") -> None:
+    grant = Grant(time.time(), author, kind, account, detail)
+    db.execute(insert(access_grants).values(id=secrets.token_hex(12), **grant._asdict()))
+
+
+def record_account(db: Connection, author: str, before: Account | None, after: Account) -> None:
+    """What the account has gained. `before` is None for a new one."""
+    if before is None or before.removed_at is not None:
+        record(db, author, "account", after.login)
+    role = before.role if before and before.removed_at is None else "user"
+    if highest([role, after.role]) != role:
+        record(db, author, "role", after.login, role)
+    for key in after.ssh_keys:
+        if before is None or key not in before.ssh_keys:
+            record(db, author, "ssh_key", after.login, key)
+
+
+def made_by(db: Connection, author: str, since: float) -> list[Grant]:
+    query = select(*access_grants.c[Grant._fields]).where(
+        access_grants.c.author == author, access_grants.c.at >= since
+    )
+    return [Grant(*row) for row in db.execute(query)]
