@@ -15,9 +15,11 @@ from llmgw.gateway.meter import Meter
 from llmgw.gateway.prefixes import Chain, chain_with_key
 from llmgw.gateway.queue import Queue, Reason, Waiter
 from llmgw.gateway.quotas import Quotas
+from llmgw.gateway.request_log import RequestLog
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Model, Table
 from llmgw.gateway.waiting import WaitingKeys
+from llmgw.proto.log_batch import Entry
 from llmgw.proto.traffic import Demand, Outcome
 
 REVIEW_EVERY = 0.2
@@ -43,6 +45,7 @@ class Admission:
         self.balancer = Balancer(self.shared, self.settings.routing)
         self.by_prefix = self.settings.routing == "prefix"
         self.meter = Meter()
+        self.log = RequestLog(table)
         self.waiting = WaitingKeys(self.shared)
         self.urgent = asyncio.Event()
         """Set when the server should hear of the demand at once."""
@@ -119,7 +122,9 @@ class Ticket:
         "_queue",
         "_row",
         "_waiter",
+        "_waits_since",
         "continued",
+        "entry",
         "headers",
         "retries",
     )
@@ -131,6 +136,8 @@ class Ticket:
         self._began = now = time.monotonic()
         self.retries = self._estimate = self._row = 0
         self.continued = False
+        self.entry = Entry(key.sha256, model.name)
+        """Its row of the request log, which is filled in as it goes."""
         self.headers = b""
         """The lines that tell the client of its key's limits."""
         self._backend: Backend | None = None
@@ -163,6 +170,7 @@ class Ticket:
     def _take(self, loads: Loads, now: float) -> Backend:
         self._backend = backend = self._admission.balancer.take(loads, self._chain, now)
         self._awaits_token = self._had_backend = True
+        self.entry.replica = backend.name
         queue = self._queue
         queue.in_flight += 1
         if queue.in_flight > queue.peak:
@@ -173,6 +181,7 @@ class Ticket:
         """Raises `ApiError` when the queue is full or the wait is over."""
         admission, queue = self._admission, self._queue
         result = asyncio.get_running_loop().create_future()
+        self._waits_since = time.monotonic()
         self._waiter = waiter = Waiter(self._key, avoid, self._take, result, time.monotonic_ns())
         try:
             # One that a backend has failed has had its turn already.
@@ -187,6 +196,7 @@ class Ticket:
     def _stop_waiting(self) -> None:
         if waiter := self._waiter:
             self._waiter = None
+            self.entry.queue += time.monotonic() - self._waits_since
             waiter.result.cancel()
             self._queue.leave(waiter)
 
@@ -255,15 +265,27 @@ class Ticket:
             admission.quotas.leave(self._row, self._began, self._estimate, counted, now)
         counts = admission.meter.models[self._queue.model]
         counts.requests[outcome] += 1
-        counts.retries += self.retries
+        entry = self.entry
+        entry.prompt_tokens, entry.completion_tokens = prompt_tokens, completion_tokens
+        entry.cached_tokens, entry.first_token = cached_tokens, self._first_token
+        entry.total = took = now - self._began
+        admission.log.entries.append(entry)
+        if self.retries:
+            counts.retries += self.retries
+            entry.retries = self.retries
         if self.continued:
             counts.continued += 1
+            entry.continued = True
         if self._first_token is not None:
             counts.first_token.add(self._first_token)
         if tokens or (self._had_backend and outcome in ("ok", "aborted")):
-            counts.duration.add(now - self._began)
+            counts.duration.add(took)
+            if entry.queue:
+                counts.queue_seconds += min(entry.queue, took)
             use = counts.keys[self._key.sha256]
             use[0] += 1
             use[1] += prompt_tokens
             use[2] += completion_tokens
             use[3] += cached_tokens
+        elif entry.queue and not self._had_backend:
+            counts.unserved += 1

@@ -1,6 +1,7 @@
 """The gateway's routes."""
 
 from random import getrandbits
+from time import time_ns
 from urllib.parse import unquote
 
 import msgspec
@@ -16,6 +17,7 @@ from llmgw.gateway.job import BaseJob
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
 from llmgw.gateway.request import Context, Request
+from llmgw.gateway.request_log import RequestLog
 from llmgw.gateway.table import Table
 from llmgw.gateway.uploads import Uploads
 from llmgw.relay.errors import JSON, ApiError
@@ -24,11 +26,32 @@ from llmgw.relay.exchange import Exchange
 MODELS = b"/v1/models"
 
 
+class _Listing(BaseJob):
+    """Answers with the list of models, or with one of them."""
+
+    def __init__(self, exchange: Exchange, log: RequestLog) -> None:
+        super().__init__(exchange)
+        self._log = log
+
+    def answer(self, body: bytes) -> None:
+        self._log.add_unadmitted(self._exchange, "ok")
+        self._exchange.reply(200, JSON, body)
+
+    def on_left(self) -> None:
+        self._log.add_unadmitted(self._exchange, "aborted")
+        super().on_left()
+
+    def fail(self, error: ApiError) -> None:
+        self._log.add_unadmitted(self._exchange, "rejected", error)
+        super().fail(error)
+
+
 class App:
     """Routes each request by its path. Inference goes to a `Request`, and the rest is answered here."""
 
     def __init__(self, table: Table, admission: Admission, limits: Limits) -> None:
         self._table = table
+        self._log = admission.log
         self._context = Context(table, admission, Prober(table), Uploads(), limits)
         self._cors = Cors(limits.cors_origins)
 
@@ -54,7 +77,8 @@ class App:
             exchange.reply(200, JSON, health(self._table))
         else:
             listing = self._models(exchange, unquote(path[len(MODELS) + 1 :]), query)
-            BaseJob(exchange).after(listing, lambda body: exchange.reply(200, JSON, body))
+            job = _Listing(exchange, self._log)
+            job.after(listing, job.answer)
 
     def refuse(self, exchange: Exchange, error: ApiError) -> None:
         """Answers an exchange that has no job, such as one whose head is over the limit."""
@@ -65,14 +89,16 @@ class App:
         if api is not None and exchange.method == b"POST":
             Request(exchange, self._context, api).fail(error)
         else:
+            self._log.add_unadmitted(exchange, "rejected", error)
             refuse(exchange, error)
 
     def _add_headers(self, exchange: Exchange, path: bytes) -> None:
         """Those that go with any answer. Anthropic's clients know the request's id by another name."""
-        id = getrandbits(96)
-        exchange.extra_fields = b"x-request-id: req_%024x\r\n" % id
+        # The request log is ordered by the time in it, and so needs no other index to find an id.
+        id = exchange.id = b"%024x" % (time_ns() << 32 | getrandbits(32))
+        exchange.extra_fields = b"x-request-id: req_%b\r\n" % id
         if path.startswith(b"/v1/messages"):
-            exchange.extra_fields += b"request-id: req_%024x\r\n" % id
+            exchange.extra_fields += b"request-id: req_%b\r\n" % id
         if self._cors.origins:
             self._cors.add_headers(exchange)
 

@@ -44,6 +44,11 @@ def require_valid(key: Key | None) -> Key:
     return key
 
 
+def offered_digest(exchange: Exchange) -> str:
+    """Empty if the request has no key."""
+    return next((digest(offered) for offered in _offered(exchange) if offered), "")
+
+
 def _offered(exchange: Exchange) -> tuple[bytes, bytes]:
     """Either may hold the key: some clients fill the header that they do not use with a placeholder."""
     headers = exchange.headers

@@ -11,6 +11,7 @@ from llmgw.gateway.dialects import Dialect
 from llmgw.gateway.failures import Cause, Failure, unavailable
 from llmgw.gateway.probes import Prober
 from llmgw.gateway.table import Model, Table
+from llmgw.proto.log_batch import LONGEST_TEXT
 from llmgw.relay.errors import ApiError
 
 MAX_FAILURES = 2
@@ -123,6 +124,7 @@ class Failover:
 
     def record(self, backend: Backend, failure: Failure) -> ApiError:
         """Keeps this request, or all, away from the backend. Returns what the client gets if no other is tried."""
+        self._ticket.entry.failure = f"{backend.name}: {failure.why}"[:LONGEST_TEXT]
         if failure.cause is Cause.UNREACHABLE:
             self._prober.suspect(backend, failure.why, self._model, None)
             return self._error or unavailable(self._model, f"{backend.name}: {failure.why}")

@@ -23,6 +23,7 @@ from llmgw.gateway.feed import Feed
 from llmgw.gateway.handover import Handover
 from llmgw.gateway.http import HttpServer
 from llmgw.gateway.limits import Limits
+from llmgw.gateway.log_sender import LogSender, LogSpool
 from llmgw.gateway.reports import Reporter
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.spool import Spool
@@ -118,6 +119,8 @@ class Worker:
         self._reporter = Reporter(
             admission, Spool(folder, shared.worker, shared.workers), servers, credentials
         )
+        spool = LogSpool(folder, shared.worker, shared.workers)
+        self._log_sender = LogSender(admission.log, spool, servers, credentials)
         tls = settings.tls if isinstance(settings.tls, GatewayTls) else None
         self._issued = tls if tls == issued_files(folder) else None
         self._table = table
@@ -144,6 +147,7 @@ class Worker:
         self._feed.load()
         self._admission.listen()
         background = [self._feed.follow(), self._reporter.keep_spooling(), self._reporter.keep_sending()]
+        background.append(self._log_sender.keep_sending())
         if self._keeps_files:
             background += [self._feed.keep_saved(), keep_renewed(self._servers, self._credentials)]
             background.append(port.carryover.keep_loading())
@@ -166,7 +170,7 @@ class Worker:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            await self._reporter.finish()
+            await asyncio.gather(self._reporter.finish(), self._log_sender.finish())
 
     async def _accept(self, port: Port) -> None:
         """Runs until it is cancelled."""

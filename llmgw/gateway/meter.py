@@ -5,7 +5,7 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 
-from llmgw.proto.traffic import BOUNDS, Batch, KeyUse, ModelTraffic, Outcome, Spread
+from llmgw.proto.traffic import BOUNDS, Batch, KeyUse, ModelTraffic, Outcome, Pace, Spread
 
 
 class Histogram:
@@ -33,16 +33,37 @@ class ModelCounts:
         self.retries = self.continued = 0
         self.first_token = Histogram()
         self.duration = Histogram()
+        self.queue_seconds = 0.0
+        """The part of `duration` that requests spent in the queue."""
+        self.unserved = 0
+        self.cache_samples: list[float] = []
+
+    def _pace(self) -> Pace:
+        uses, duration = self.keys.values(), self.duration.spread()
+        return Pace(
+            served=sum(use[0] for use in uses),
+            unserved=self.unserved,
+            queue_seconds=self.queue_seconds,
+            engine_seconds=max(duration.total - self.queue_seconds, 0) if duration else 0,
+            prompt_tokens=sum(use[1] for use in uses),
+            completion_tokens=sum(use[2] for use in uses),
+            cached_tokens=sum(use[3] for use in uses),
+            cache_samples=len(self.cache_samples),
+            cache_sum=sum(self.cache_samples),
+            cache_peak=max(self.cache_samples, default=0),
+        )
 
     def traffic(self) -> ModelTraffic:
+        pace = self._pace()
         return ModelTraffic(
             requests=dict(self.requests),
-            prompt_tokens=sum(use[1] for use in self.keys.values()),
-            completion_tokens=sum(use[2] for use in self.keys.values()),
+            prompt_tokens=pace.prompt_tokens,
+            completion_tokens=pace.completion_tokens,
             retries=self.retries,
             continued=self.continued,
             first_token=self.first_token.spread(),
             duration=self.duration.spread(),
+            pace=pace,
         )
 
 

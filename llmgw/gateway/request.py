@@ -19,6 +19,7 @@ from llmgw.gateway.failures import Cause, Failure
 from llmgw.gateway.job import BaseJob
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
+from llmgw.gateway.request_log import note_end
 from llmgw.gateway.states import TRANSITIONS, Event, State
 from llmgw.gateway.table import Key, Model, Table
 from llmgw.gateway.translating import Translating
@@ -121,10 +122,13 @@ class Request(BaseJob):
         if key.models is not None and not table.allows(key, model):
             raise catalog.not_allowed(body.model)
         checks.check_request(model, self._api, body)
+        path = self._api.path
         self._body = body = self._prepare(body, model)
         api = self._api
         self._ticket = context.admission.admit(key, model, body)
         self._exchange.extra_fields += self._ticket.headers
+        entry = self._ticket.entry
+        entry.id, entry.api = self._exchange.id, path
         self._move("admitted")
         self._failover = Failover(table, context.prober, self._ticket, model, api)
         self._asks_for_usage = body.stream and api.stream is ChunkStream
@@ -332,9 +336,9 @@ class Request(BaseJob):
             return
         stream = self._translating or (self._attempt.stream if self._attempt else None)
         if exchange.started or error.status >= 500:
-            self._settle("failed")
+            self._settle("failed", error)
         else:
-            self._settle("limited" if error.status == 429 else "rejected")
+            self._settle("limited" if error.status == 429 else "rejected", error)
         if not exchange.started and isinstance(stream, Translating) and stream.must_stream(error):
             exchange.reply(200, b"content-type: text/event-stream\r\n", stream.error_event(error))
         elif not exchange.started:
@@ -344,7 +348,7 @@ class Request(BaseJob):
         else:
             exchange.break_off()
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _settle(self, outcome: Outcome, error: ApiError | None = None) -> None:
         """Frees the slot and the quota, and counts the request and its tokens. Nothing else does.
 
         It comes before the answer's last bytes, so that a client's next request finds its slot free.
@@ -358,9 +362,12 @@ class Request(BaseJob):
         if self._task is not None:
             self._stop_waiting()
         if state is _RECEIVING:
+            self._context.admission.log.add_unadmitted(self._exchange, outcome, error, self._model)
             if outcome != "aborted":
                 self._context.admission.count_refusal(self._model, outcome)
             return
+        if outcome != "ok":
+            note_end(self._ticket.entry, outcome, error, stalled=bool(self._paused_at))
         prompt, completion, cached, estimated = self._used(attempt, outcome)
         if attempt is not None:
             attempt.close()

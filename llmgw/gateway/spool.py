@@ -1,15 +1,17 @@
-"""Usage that no server has stored yet. It blocks on the disk, so call it in a thread."""
+"""What no server has stored yet. It blocks on the disk, so call it in a thread."""
 
 import logging
 import sqlite3
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Generic, TypeVar
 
-from pydantic import ValidationError
+import msgspec
 
 from llmgw.proto.traffic import Batch
 from llmgw.util.files import locked
@@ -18,8 +20,6 @@ log = logging.getLogger(__name__)
 
 SPOOL_FILE = "usage.db"
 MOST_ON_DISK = 256 * 2**20
-MOST_IN_MEMORY = 3600
-"""Batches, while the disk takes none."""
 REPORT_BYTES = 256 * 1024
 
 _SCHEMA = """
@@ -34,51 +34,77 @@ SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_
 _OWN = "(worker = ? OR worker >= ?)"
 _OLDEST = f"SELECT id, body FROM batches WHERE {_OWN} ORDER BY id"
 
+B = TypeVar("B")
+
 
 @dataclass
-class Pending:
+class Pending(Generic[B]):
     """The oldest batches that no server has stored, as many as fit one report."""
 
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[B] = field(default_factory=list)
     more: bool = False
     last_row: int = 0
     inode: int = 0
 
 
-class Spool:
-    """Keeps usage on the disk until a server has stored it.
+class BaseSpool(ABC, Generic[B]):
+    """Keeps batches on the disk until a server has stored it.
 
     One file for all workers. Each sends what was written under its number, so a successor inherits it.
     """
 
+    FILE: str
+    WHAT: str
+    """For messages."""
+    MOST_IN_MEMORY: int
+    """Batches, while the disk takes none."""
+
     def __init__(self, folder: Path, worker: int = 0, workers: int = 1, most: int = MOST_ON_DISK) -> None:
-        self._file = folder / SPOOL_FILE
+        self._file = folder / self.FILE
         self._worker = worker
         # The first also takes the rows of workers that a smaller `workers` has done away with.
         self._own = (worker, workers if worker == 0 else 2**31)
         self._most = most
         self._db: sqlite3.Connection | None = None
         self._inode = 0
-        self._unwritten: deque[Batch] = deque(maxlen=MOST_IN_MEMORY)
+        self._unwritten: deque[B] = deque()
         self._on_disk = False
         self._lock = threading.Lock()
         self._failing = self._overflowing = False
 
-    def add(self, batch: Batch) -> None:
+    @abstractmethod
+    def _encode(self, batch: B) -> bytes: ...
+
+    @abstractmethod
+    def _decode(self, body: bytes) -> B: ...
+
+    def _dropped(self, batch: B) -> None:
+        """Called for each batch that is pushed out."""
+
+    def _read(self, body: bytes) -> B | None:
+        try:
+            return self._decode(body)
+        except (ValueError, TypeError, msgspec.DecodeError):
+            log.error("dropping a batch of %s in %s that cannot be read", self.WHAT, self._file)
+            return None
+
+    def add(self, batch: B) -> None:
         with self._lock:
             self._unwritten.append(batch)
+            if len(self._unwritten) > self.MOST_IN_MEMORY:
+                self._dropped(self._unwritten.popleft())
             with self._tolerating_disk_errors():
                 with self._open() as db:
-                    rows = [(self._worker, each.model_dump_json().encode()) for each in self._unwritten]
+                    rows = [(self._worker, self._encode(each)) for each in self._unwritten]
                     db.executemany("INSERT INTO batches (worker, body) VALUES (?, ?)", rows)
                     self._trim(db)
                 self._unwritten.clear()
                 self._on_disk = True
                 self._failing = False
 
-    def oldest(self) -> Pending:
+    def oldest(self) -> Pending[B]:
         with self._lock:
-            pending, size, whole = Pending(), 0, False
+            pending, size, whole = Pending[B](), 0, False
             with self._tolerating_disk_errors(), closing(self._open().execute(_OLDEST, self._own)) as rows:
                 pending.inode = self._inode
                 for row, body in rows:
@@ -86,10 +112,8 @@ class Spool:
                         pending.more = True
                         return pending
                     pending.last_row, size = row, size + len(body)
-                    try:
-                        pending.batches.append(Batch.model_validate_json(body))
-                    except ValidationError:
-                        log.error("dropping a batch of usage in %s that cannot be read", self._file)
+                    if (batch := self._read(body)) is not None:
+                        pending.batches.append(batch)
                 whole = True
             # Sent ahead of any on the disk, these would make the server take those for repeats.
             if whole or not self._on_disk:
@@ -99,10 +123,10 @@ class Spool:
                         pending.more = True
                         break
                     pending.batches.append(batch)
-                    size += len(batch.model_dump_json())
+                    size += len(self._encode(batch))
             return pending
 
-    def remove(self, pending: Pending) -> None:
+    def remove(self, pending: Pending[B]) -> None:
         with self._lock:
             while self._unwritten and any(self._unwritten[0] is batch for batch in pending.batches):
                 self._unwritten.popleft()
@@ -118,7 +142,9 @@ class Spool:
     def close(self) -> None:
         with self._lock:
             if self._unwritten:
-                log.error("losing %d s of usage that no server and no disk took", len(self._unwritten))
+                log.error(
+                    "losing %d s of %s that no server and no disk took", len(self._unwritten), self.WHAT
+                )
             self._disconnect()
 
     def _open(self) -> sqlite3.Connection:
@@ -134,10 +160,15 @@ class Spool:
     def _trim(self, db: sqlite3.Connection) -> None:
         while db.execute(_SIZE).fetchone()[0] > self._most:
             if not self._overflowing:
-                log.error("%s is full; dropping the oldest usage until a server takes some", self._file)
+                log.error(
+                    "%s is full; dropping the oldest %s until a server takes some", self._file, self.WHAT
+                )
             self._overflowing = True
-            if not db.execute("DELETE FROM batches WHERE id = (SELECT min(id) FROM batches)").rowcount:
+            if not (oldest := db.execute("SELECT id, body FROM batches ORDER BY id LIMIT 1").fetchone()):
                 return
+            db.execute("DELETE FROM batches WHERE id = ?", oldest[:1])
+            if (batch := self._read(oldest[1])) is not None:
+                self._dropped(batch)
 
     @contextmanager
     def _tolerating_disk_errors(self) -> Iterator[None]:
@@ -146,7 +177,7 @@ class Spool:
             yield
         except (sqlite3.Error, OSError) as error:
             if not self._failing:
-                log.warning("keeping usage in memory; cannot use %s: %s", self._file, error)
+                log.warning("keeping %s in memory; cannot use %s: %s", self.WHAT, self._file, error)
             self._failing = True
             self._disconnect()
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in (
@@ -170,3 +201,17 @@ class Spool:
             with suppress(sqlite3.Error):
                 self._db.close()
             self._db = None
+
+
+class Spool(BaseSpool[Batch]):
+    """Keeps usage."""
+
+    FILE = SPOOL_FILE
+    WHAT = "usage"
+    MOST_IN_MEMORY = 3600
+
+    def _encode(self, batch: Batch) -> bytes:
+        return batch.model_dump_json().encode()
+
+    def _decode(self, body: bytes) -> Batch:
+        return Batch.model_validate_json(body)

@@ -42,6 +42,55 @@ def _joined(spreads: list[Spread | None]) -> Spread | None:
     return Spread(counts=counts, total=min(sum(spread.total for spread in given), MOST))
 
 
+class Pace(Message):
+    """Sums that say where a model's requests spent their time."""
+
+    served: Tally = 0
+    """The requests that an engine worked on. The times and the tokens are theirs."""
+    unserved: Tally = 0
+    """Those that ended in the queue."""
+    queue_seconds: float = Field(0, ge=0)
+    engine_seconds: float = Field(0, ge=0)
+    prompt_tokens: Tally = 0
+    completion_tokens: Tally = 0
+    cached_tokens: Tally = 0
+    cache_samples: Tally = 0
+    """How often a busy replica said how full its KV cache was, from 0 to 1."""
+    cache_sum: float = Field(0, ge=0)
+    cache_peak: float = Field(0, ge=0, le=1)
+
+    @property
+    def queue_time(self) -> float | None:
+        return self.queue_seconds / self.served if self.served else None
+
+    @property
+    def engine_time(self) -> float | None:
+        return self.engine_seconds / self.served if self.served else None
+
+    @property
+    def tokens_a_second(self) -> float | None:
+        """Generated for one request while an engine has it, the time for its prompt included."""
+        if not self.completion_tokens or not self.engine_seconds:
+            return None
+        return self.completion_tokens / self.engine_seconds
+
+    @property
+    def cached_share(self) -> float | None:
+        return self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
+
+    @property
+    def cache_fullness(self) -> float | None:
+        return self.cache_sum / self.cache_samples if self.cache_samples else None
+
+
+def _summed(paces: list[Pace | None]) -> Pace | None:
+    given = [pace for pace in paces if pace]
+    if len(given) < 2:
+        return given[0] if given else None
+    sums = {name: min(sum(getattr(pace, name) for pace in given), MOST) for name in Pace.model_fields}
+    return Pace.model_validate(sums | {"cache_peak": max(pace.cache_peak for pace in given)})
+
+
 class ModelTraffic(Message):
     """Counts one model's requests, tokens and latencies over some period."""
 
@@ -53,6 +102,8 @@ class ModelTraffic(Message):
     """Streams that went on at another replica."""
     first_token: Spread | None = None
     duration: Spread | None = None
+    pace: Pace | None = None
+    """None from release 0.1.0."""
 
     def plus(self, *others: "ModelTraffic") -> "ModelTraffic":
         parts = (self, *others)
@@ -67,6 +118,7 @@ class ModelTraffic(Message):
             continued=min(sum(part.continued for part in parts), MOST),
             first_token=_joined([part.first_token for part in parts]),
             duration=_joined([part.duration for part in parts]),
+            pace=_summed([part.pace for part in parts]),
         )
 
 

@@ -57,6 +57,7 @@ class Exchange:
         "finished",
         "headers",
         "held",
+        "id",
         "job",
         "keep_alive",
         "method",
@@ -73,6 +74,8 @@ class Exchange:
         self.method = self.target = b""
         """The method is empty until the head is in."""
         self.headers: dict[bytes, bytes] = {}
+        self.id = b""
+        """Its server's name for it, if that gives one."""
         self.extra_fields = b""
         """Fields that go with any answer."""
         self.content: bytes | bytearray | None = b""

@@ -20,7 +20,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from llmgw.engines.registry import DIALECTS
-from llmgw.proto import agent_api
+from llmgw.proto import agent_api, log_batch
 from llmgw.proto.routes import EndpointBackend, KeyEntry, Route, RouteTable
 from llmgw.proto.traffic import TrafficReport
 from llmgw.security import tokens
@@ -87,12 +87,16 @@ class AgentApi:
         self.changed = threading.Condition()
         self.server = None
         self.batches = {}
+        self.demand = {}
+        self.entries = []
+        self.gaps = []
 
     def start(self):
         handlers = {
             "Routes": grpc.unary_stream_rpc_method_handler(self._routes),
             "Revision": grpc.unary_unary_rpc_method_handler(self._revision),
             "Traffic": grpc.unary_unary_rpc_method_handler(self._traffic),
+            "RequestLog": grpc.unary_unary_rpc_method_handler(self._request_log),
             "Renew": grpc.unary_unary_rpc_method_handler(self._renew),
         }
         own = self.site.server
@@ -136,9 +140,17 @@ class AgentApi:
                 yield (sent := table)
 
     def _traffic(self, report, _):
-        for batch in TrafficReport.model_validate_json(report).batches:
+        report = TrafficReport.model_validate_json(report)
+        self.demand = {model: (each.in_flight, each.queued) for model, each in report.demand.items()}
+        for batch in report.batches:
             self.batches[batch.sender, batch.number] = batch
         return b"{}"
+
+    def _request_log(self, body, _):
+        batch = log_batch.decode(body)
+        self.entries += batch.entries
+        self.gaps += batch.gaps
+        return b""
 
     def _renew(self, _, context):
         key = Holder.of(context.auth_context()["x509_pem_cert"][0]).key
