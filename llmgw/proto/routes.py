@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from llmgw.proto.base import Message
+from llmgw.proto.budgets import KeyBudget
 
 
 class Dialect(Message):
@@ -98,6 +99,8 @@ class KeyEntry(Message):
     rpm: int | None = None
     tpm: int | None = None
     concurrent: int | None = None
+    budgets: list[KeyBudget] = Field(default_factory=list)
+    """Its own, its account's and its group's."""
 
 
 class RouteTable(Message):

@@ -142,6 +142,8 @@ class Batch(Message):
     number: int = Field(ge=1, le=MOST)
     """Rises by one. A sender's batches are sent in order."""
     at: float
+    source: str = ""
+    """The gateway whose share of the budgets it spends. That outlasts its senders."""
     usage: list[KeyUse] = Field(default_factory=list)
     models: dict[str, ModelTraffic] = Field(default_factory=dict)
 

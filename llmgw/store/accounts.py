@@ -7,7 +7,7 @@ from sqlalchemy import Connection, Select, func, select, update
 
 from llmgw.proto.accounts import Account
 from llmgw.proto.slurm_node import UnixUser
-from llmgw.store import groups, wakeups
+from llmgw.store import groups, keys, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
 from llmgw.store.wakeups import Changed
@@ -63,6 +63,8 @@ def next_uid(db: Connection, first: int, last: int) -> int | None:
 def put(db: Connection, account: Account) -> None:
     """All but its password and its groups."""
     values = account.model_dump(exclude={"login", "has_password", "groups"})
+    if values["budget"] != db.scalar(select(accounts.c.budget).filter_by(login=account.login)):
+        keys.send_again(db, account.login)
     upsert(db, accounts, {"login": account.login}, **values)
     wakeups.notify(db, Changed.ACCOUNTS)
 

@@ -9,8 +9,9 @@ from sqlalchemy import Connection, RowMapping, delete, insert, select, update
 from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView
 from llmgw.proto.routes import KeyEntry
 from llmgw.security import tokens
-from llmgw.store import clock, revocations, routes
+from llmgw.store import budgets, clock, revocations, routes
 from llmgw.store.database import find, upsert
+from llmgw.store.tables.access import accounts
 from llmgw.store.tables.groups import groups, memberships
 from llmgw.store.tables.traffic import api_keys, key_allowances
 
@@ -26,6 +27,7 @@ _KEYS = select(api_keys, groups.c.models.label("group_models"), _BLOCKED.label("
         memberships, (memberships.c.login == api_keys.c.account) & (memberships.c.group == api_keys.c.group)
     )
 )
+_ENTRIES = _KEYS.add_columns(*budgets.OF_A_KEY).outerjoin(accounts, accounts.c.login == api_keys.c.account)
 
 
 class Owner(NamedTuple):
@@ -98,23 +100,23 @@ def _entry(row: RowMapping) -> KeyEntry:
     models, bound = row["models"], [] if row["blocked"] else row["group_models"]
     if bound is not None:
         models = [name for name in bound if models is None or name in models]
-    return KeyEntry.model_validate({**row, "models": models})
+    return KeyEntry.model_validate({**row, "models": models, "budgets": budgets.of_key(row)})
 
 
 def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:
     """Oldest first."""
     ends, now = api_keys.c.expires_at, time.time()
     wanted = ends.is_(None) | (ends > now) | (_LISTED & (ends > clock.before(db, EXPIRED_ROUTED)))
-    query = _KEYS.where(api_keys.c.revoked_at.is_(None), wanted, api_keys.c.created_at >= made_since)
+    query = _ENTRIES.where(api_keys.c.revoked_at.is_(None), wanted, api_keys.c.created_at >= made_since)
     rows = db.execute(query.order_by(api_keys.c.created_at, api_keys.c.sha256)).mappings()
     return [_entry(row) for row in rows]
 
 
 def changed_after(db: Connection, revision: int, made_since: float = 0) -> dict[str, KeyEntry | None]:
     """By digest. None for a key that is revoked."""
-    own = _KEYS.where(api_keys.c.revision > revision).order_by(api_keys.c.revision)
+    own = _ENTRIES.where(api_keys.c.revision > revision).order_by(api_keys.c.revision)
     changed_groups = select(groups.c.name).where(groups.c.revision > revision).correlate(None)
-    by_group = _KEYS.where(api_keys.c.group.in_(changed_groups), api_keys.c.revoked_at.is_(None))
+    by_group = _ENTRIES.where(api_keys.c.group.in_(changed_groups), api_keys.c.revoked_at.is_(None))
     changed: dict[str, KeyEntry | None] = {}
     for row in (*db.execute(own).mappings(), *db.execute(by_group).mappings()):
         if row["revoked_at"] is not None:
@@ -163,6 +165,12 @@ def change(db: Connection, key: Key, **values: Any) -> Key:
     )
     revocations.change_mark(db)
     return with_digest(db, key.sha256)[0]
+
+
+def send_again(db: Connection, account: str) -> None:
+    """For a change to the account that gateways learn through its keys."""
+    unrevoked = update(api_keys).filter_by(account=account, revoked_at=None)
+    db.execute(unrevoked.values(revision=routes.key_changed(db)))
 
 
 def forget_playground(db: Connection, before: float) -> None:

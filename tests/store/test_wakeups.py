@@ -24,7 +24,7 @@ NO_WORKFLOW_WAITS_FOR = {
     *("buckets", "cache_notes", "certificates", "clock", "decisions", "demand", "endpoints", "events"),
     *("failures", "gateways", "intent_times", "keys", "machines", "password_attempts", "personal_tokens"),
     *("replica_logs", "restores", "revocations", "routes", "servers", "sign_ins", "traffic", "usage"),
-    *("notifications", "gpu_history", "fault_history"),
+    *("notifications", "spending", "gpu_history", "fault_history"),
     *("scripts", "groups", "grants", "replaced_tokens"),
     *("write_check", "database", "move", "snapshot", "scratch", "generations", "operations", "signals"),
 }

@@ -5,6 +5,7 @@ import typer
 from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import (
     accounts,
+    budgets,
     ca,
     cache,
     dashboard,
@@ -44,6 +45,7 @@ app.command()(logs.logs)
 app.command()(operations.operations)
 app.command()(events.events)
 app.command()(usage.usage)
+app.command()(budgets.budgets)
 app.command()(dashboard.dashboard)
 app.command()(ca.ca)
 app.add_typer(cache.app, name="cache")

@@ -16,6 +16,7 @@ from llmgw.store import (
     models,
     replicas,
     scaling,
+    spending,
     traffic,
     usage,
 )
@@ -34,6 +35,7 @@ def take(db: Connection, gateway: str, report: TrafficReport, now: float) -> Non
         for batch in traffic.uncounted(db, report.batches, now)
     ]
     usage.add(db, fresh)
+    spending.add(db, fresh)
     traffic.add(db, fresh, now)
     demand.put(db, gateway, report.sender, report.demand, now)
     endpoints.put(db, report.sender, report.endpoints_down)
@@ -79,6 +81,7 @@ def _scale(db: Connection, load: Load, now: float) -> None:
 def tidy(db: Connection, now: float) -> bool:
     """True if there may be more to do."""
     traffic.forget(db, now)
+    spending.forget(db, now)
     demand.forget(db, now)
     load_history.forget(db, now)
     keys.forget_playground(db, clock.before(db, PLAYGROUND_KEYS_KEPT, now))

@@ -3,7 +3,9 @@ and lending by demand.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from datetime import UTC, datetime
 
 import sqlalchemy as sa
 from alembic import op
@@ -270,6 +272,40 @@ def _earlier_grants() -> Iterator[tuple[float, str, str, str | None, str]]:
         yield at, author, "token", login, sha256
 
 
+def _add_spending() -> None:
+    """What was used before the upgrade counts against a budget that is set in the same day or month."""
+    spending = op.create_table(
+        "spending",
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("period", "payer", "source")),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in ("summed", "told", "held")),
+        sa.Column("told_at", sa.Double(), nullable=False),
+        sa.Column("revision", sa.BigInteger(), nullable=False, index=True),
+    )
+    op.create_table(
+        "spending_sources",
+        sa.Column("source", sa.Text(), primary_key=True),
+        sa.Column("heard_at", sa.Double(), nullable=False),
+    )
+    db, spent = op.get_bind(), Counter[tuple[str, str]]()
+    tokens = sa.func.sum(sa.cast(sa.column("prompt_tokens") + sa.column("completion_tokens"), sa.Double))
+    by = (_usage.c.key, _usage.c.account, _accounts.c.former_holders)
+    query = sa.select(*by, tokens).outerjoin(_accounts, _accounts.c.login == _usage.c.account).group_by(*by)
+    today = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    for period, start in ((f"{today:%Y-%m-%d}", today), (f"{today:%Y-%m}", today.replace(day=1))):
+        for key, login, former_holders, used in db.execute(
+            query.where(_usage.c.at >= int(start.timestamp()))
+        ):
+            account = f"account:{login}#{former_holders or 0}" if login else ""
+            for payer in filter(None, (f"key:{key}/{account}", account)):
+                spent[period, payer] += int(used)
+    rest = {"source": "", "told": 0, "held": 0, "told_at": 0.0, "revision": 0}
+    rows = [
+        {"period": period, "payer": payer, "summed": min(used, 2**53 - 1), **rest}
+        for (period, payer), used in spent.items()
+    ]
+    op.bulk_insert(spending, rows)
+
+
 def upgrade() -> None:
     _add_grants()
     _add_fault_history()
@@ -282,6 +318,7 @@ def upgrade() -> None:
     _add_bookings_and_restarts()
     _track_changes_to_keys()
     _set_former_holders_apart()
+    _add_spending()
     _add_groups()
     _date_last_use_of_keys()
     op.add_column("usage", sa.Column("cached_tokens", sa.BigInteger(), nullable=False, server_default="0"))
