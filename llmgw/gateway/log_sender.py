@@ -120,8 +120,11 @@ class LogSender:
 
     async def _send(self, batch: LogBatch) -> None:
         self._channel = self._channel or dial(self._servers[self._server], self._credentials)
+        call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
+            agent_api.REQUEST_LOG
+        )
         try:
-            await self._channel.unary_unary(agent_api.REQUEST_LOG)(log_batch.encode(batch))
+            await call(log_batch.encode(batch))
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.INVALID_ARGUMENT:
                 raise
