@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from llmgw.cli import replay_chart
+from llmgw.cli import replay_chart, svg
 from llmgw.cli.config import read_bytes
 from llmgw.cli.output import say, show, show_json
 from llmgw.config import load_file
@@ -31,7 +31,7 @@ def run(
             "a replay needs nodes with `gpus`, and models with `profiles`; add them to the fleet file"
         )
     if chart:
-        _check_chart(chart)
+        svg.check(chart)
     specs = {entry.name: entry.replayed for entry in file.models if not entry.endpoints}
     load = _read(path, specs, [entry.name for entry in file.models if entry.endpoints])
     result = replay(fleet, specs, load, settings, load_time)
@@ -42,21 +42,7 @@ def run(
         _show(terms, {"Slurm gains": _gains(result), "Inference loses": _losses(result)})
     if chart:
         captions = [terms, f"Slurm gains {_gains(result)[0]}. Inference loses {_losses(result)[0]}."]
-        try:
-            chart.write_bytes(
-                replay_chart.draw(result.samples, load.times[0], result.seconds, captions).encode()
-            )
-        except OSError as error:
-            raise BadInput(f"--chart: cannot write {chart}: {error.strerror}") from None
-        say(f"The chart is in {chart}.")
-
-
-def _check_chart(chart: Path) -> None:
-    """Before the replay, which may take minutes. The ending also keeps a slip from overwriting an input."""
-    if chart.suffix.lower() != ".svg":
-        raise BadInput(f"--chart draws an SVG file; give {chart} the ending .svg")
-    if not chart.parent.is_dir():
-        raise BadInput(f"--chart: there is no folder {chart.parent}; make it, or name another")
+        svg.save(chart, replay_chart.draw(result.samples, load.times[0], result.seconds, captions))
 
 
 def _read(path: Path, specs: Mapping[str, ModelSpec], routed: Sequence[str]) -> RecordedLoad:

@@ -1,14 +1,14 @@
-"""A replay as an SVG file that needs no other file, font or script."""
+"""A replay as an SVG file."""
 
 from collections.abc import Sequence
-from html import escape
 
+from llmgw.cli import svg
 from llmgw.control.slurm import gpu_chart
 from llmgw.proto.slurm_auto import GpuSample
 from llmgw.util import plotting
 
 WIDTH, HEIGHT = 1100, 480
-LEFT, TOP, RIGHT, BOTTOM = 64, 116, 36, 40
+LEFT, TOP, RIGHT, BOTTOM = svg.LEFT, 116, 36, 40
 POINTS = 700
 _INSIDE_WIDTH, _INSIDE_HEIGHT = WIDTH - LEFT - RIGHT, HEIGHT - TOP - BOTTOM
 # As attributes, since some viewers know no style sheets.
@@ -21,30 +21,26 @@ _LOOKS = {
 }
 
 
-def _text(x: float, y: float, words: str, more: str = "") -> str:
-    return f'<text x="{x:g}" y="{y:g}" {more}>{escape(words)}</text>'
-
-
 def _legend(shapes: Sequence[plotting.Shape]) -> list[str]:
     parts = []
     for place, shape in enumerate(shapes):
         x, y = LEFT + 140 * place, TOP - 20
         mark = f"M{x} {y}h18" if shape.look.startswith("line") else f"M{x} {y - 6}h18v12h-18Z"
-        parts += [f'<path d="{mark}" {_LOOKS[shape.look]}/>', _text(x + 24, y + 4, shape.name)]
+        parts += [f'<path d="{mark}" {_LOOKS[shape.look]}/>', svg.text(x + 24, y + 4, shape.name)]
     return parts
 
 
 def _axes(levels: Sequence[tuple[float, str]], steps: range) -> list[str]:
-    parts = [_text(LEFT - 8, TOP - 16, "GPUs", 'text-anchor="end"')]
+    parts = [svg.text(LEFT - 8, TOP - 16, "GPUs", 'text-anchor="end"')]
     for share, label in levels:
         y = TOP + _INSIDE_HEIGHT * share / 100
         parts.append(f'<path d="M{LEFT} {y:g}h{_INSIDE_WIDTH}" stroke="#1b212c" opacity="0.15"/>')
-        parts.append(_text(LEFT - 8, y + 4, label, 'text-anchor="end"'))
+        parts.append(svg.text(LEFT - 8, y + 4, label, 'text-anchor="end"'))
     for share, label in plotting.moments(steps.start, steps[-1] + steps.step, offset=0, most=10):
         x = LEFT + _INSIDE_WIDTH * share / 100
         parts.append(f'<path d="M{x:g} {TOP}v{_INSIDE_HEIGHT + 5}" stroke="#1b212c" opacity="0.15"/>')
-        parts.append(_text(x, HEIGHT - BOTTOM + 20, label, 'text-anchor="middle"'))
-    return [*parts, _text(WIDTH - RIGHT, TOP - 16, "Times are in UTC", 'text-anchor="end"')]
+        parts.append(svg.text(x, HEIGHT - BOTTOM + 20, label, 'text-anchor="middle"'))
+    return [*parts, svg.text(WIDTH - RIGHT, TOP - 16, "Times are in UTC", 'text-anchor="end"')]
 
 
 def draw(samples: Sequence[GpuSample], start: float, seconds: float, captions: Sequence[str]) -> str:
@@ -53,17 +49,9 @@ def draw(samples: Sequence[GpuSample], start: float, seconds: float, captions: S
     steps = range(int(start), int(start) + 60 * minutes, 60 * -(-minutes // POINTS))
     frame = plotting.Frame(LEFT, TOP, _INSIDE_WIDTH, _INSIDE_HEIGHT)
     shapes, levels = gpu_chart.lay_out(gpu_chart.thinned(samples, steps), frame)
-    title = "Who would have had the GPUs"
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}" '
-        'role="img" font-family="sans-serif" font-size="12" fill="#4a5363">',
-        f"<title>{title}</title><desc>{escape(' '.join(captions))}</desc>",
-        f'<rect width="{WIDTH}" height="{HEIGHT}" fill="#fff"/>',
-        _text(LEFT, 30, title, 'font-size="17" font-weight="bold" fill="#1b212c"'),
-        *(_text(LEFT, 52 + 18 * place, line, 'font-size="13"') for place, line in enumerate(captions)),
         *_legend(shapes),
         *(f'<path d="{shape.path}" {_LOOKS[shape.look]}/>' for shape in shapes),
         *_axes(levels, steps),
-        "</svg>\n",
     ]
-    return "\n".join(parts)
+    return svg.document(WIDTH, HEIGHT, "Who would have had the GPUs", captions, parts)

@@ -287,5 +287,6 @@ class Ticket:
             use[1] += prompt_tokens
             use[2] += completion_tokens
             use[3] += cached_tokens
+            use[4] += int(tokens * took * 1000)
         elif entry.queue and not self._had_backend:
             counts.unserved += 1

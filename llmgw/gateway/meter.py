@@ -28,8 +28,8 @@ class ModelCounts:
 
     def __init__(self) -> None:
         self.requests: defaultdict[Outcome, int] = defaultdict(int)
-        self.keys: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
-        """Requests, and prompt, completion and cached tokens, by digest."""
+        self.keys: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0, 0])
+        """Requests, and prompt, completion and cached tokens, and each request's tokens times its ms, by digest."""
         self.retries = self.continued = 0
         self.first_token = Histogram()
         self.duration = Histogram()
@@ -89,9 +89,10 @@ class Meter:
                 prompt_tokens=prompt,
                 completion_tokens=completion,
                 cached_tokens=cached,
+                seconds=token_ms / 1000 / (prompt + completion or 1),
             )
             for name, counts in models.items()
-            for key, (requests, prompt, completion, cached) in counts.keys.items()
+            for key, (requests, prompt, completion, cached, token_ms) in counts.keys.items()
         ]
         traffic = {name: counts.traffic() for name, counts in models.items()}
         return Batch(sender=self.sender, number=self._number, at=time.time(), usage=usage, models=traffic)

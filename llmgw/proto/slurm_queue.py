@@ -79,6 +79,8 @@ class Running(Message):
     ends_by: float | None = None
     """By its time limit."""
     can_requeue: bool = True
+    user: Name = ""
+    """The login that it runs as."""
 
 
 class SlurmNode(Message):

@@ -132,6 +132,8 @@ class KeyUse(Message):
     prompt_tokens: Tally
     completion_tokens: Tally
     cached_tokens: Tally = 0
+    seconds: float = Field(0, ge=0)
+    """How long the requests took, as a mean weighted by their tokens. Zero from release 0.1.0."""
 
 
 class Batch(Message):

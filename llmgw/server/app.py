@@ -24,6 +24,7 @@ from llmgw.server.agent_api.server import AgentApi
 from llmgw.server.cache_upkeep import CacheUpkeep
 from llmgw.server.clock import ClockWatch
 from llmgw.server.copies import FileCopier
+from llmgw.server.gpu_meter import meter_gpus
 from llmgw.server.gpu_sampler import sample_gpus
 from llmgw.server.listener_upkeep import admin_context, keep_certificates
 from llmgw.server.notifier import Notifier
@@ -105,6 +106,7 @@ async def _serve(
         FileCopier(cluster).run(),
         CacheUpkeep(cluster).run(),
         sample_gpus(cluster),
+        meter_gpus(cluster),
         keep_certificates(cluster),
         work_own_queue(cluster, own.id),
         RunnerProber(cluster).run(),

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from llmgw.host import clock
 from llmgw.host.clock import Reading, Timeline
 from llmgw.store import clock as stored
-from llmgw.store import clock_shift, events, operations, routes, servers, wakeups
+from llmgw.store import clock_shift, events, gpu_time, operations, routes, servers, wakeups
 from llmgw.store.database import Store
 from llmgw.util.errors import Unavailable
 from llmgw.util.readable import format_duration
@@ -117,6 +117,8 @@ class ClockWatch:
         what = f"the server's clock moved {_in_words(jump)}"
         if jump > 0 and reading.boot != known.last.boot:
             what += ", or no server ran for that long"
+        else:
+            gpu_time.follow_clock(db, jump)
         what += "; deadlines keep the time that they had left"
         events.record(db, operations.SYSTEM, what)
         log.warning("%s", what)

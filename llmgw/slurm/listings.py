@@ -57,6 +57,7 @@ class JobRow(NamedTuple):
     batch: str
     requeue: str
     nodes: str
+    user: str
     dependency: str
     reason: str
     asks: str
@@ -90,7 +91,7 @@ _JOB_FIELDS = (
         "PriorityLong",
         "EligibleTime",
     ),
-    *("StartTime", "EndTime", "BatchFlag", "Requeue", "NodeList", "Dependency", "Reason"),
+    *("StartTime", "EndTime", "BatchFlag", "Requeue", "NodeList", "UserName", "Dependency", "Reason"),
     *("NumNodes", "MaxNodes", "NumTasks", "MinCpus", "MinMemory", "Sockets", "OverSubscribe", "TimeLimit"),
     *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "cpus-per-tres"),
     *("mem-per-tres", "Partition", "ReqNodes", "Reservation", "Feature"),

@@ -127,6 +127,7 @@ class Look:
             started_at=int(job.started),
             ends_by=int(job.ends) if job.ends.isdecimal() and "UNLIMITED" not in job.asks else None,
             can_requeue="0" not in (job.batch, job.requeue),
+            user=job.user[:256],
         )
 
     def _waiting(self) -> Iterator[Waiting]:

@@ -1,12 +1,29 @@
 """What the tables of time buckets share."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, insert, update
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Insert,
+    Table,
+    bindparam,
+    case,
+    cast,
+    insert,
+    update,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+
+from llmgw.proto.traffic import MOST
 
 MOST_POINTS = 1000
+PARAMETERS = 500
+"""How many values one statement is given in a list."""
 _STEPS = (1, 5, 10, 30, 60, 120, 300, 600, 900, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600, 86400)
 
 
@@ -20,6 +37,26 @@ def grid(since: float, until: float, points: int, span: int) -> range:
     fitting = (step for step in _STEPS if step >= least and step % span == 0)
     step = next(fitting, math.ceil(least / 86400) * 86400)
     return range(floor(since, step), math.ceil(until), step)
+
+
+def parts(times: Sequence[int]) -> Iterator[Sequence[int]]:
+    return (times[start : start + PARAMETERS] for start in range(0, len(times), PARAMETERS))
+
+
+def capped(count: ColumnElement[Any]) -> ColumnElement[int]:
+    return cast(case((count > MOST, MOST), else_=count), BigInteger)
+
+
+def adding(db: Connection, table: Table, counts: tuple[str, ...]) -> Insert:
+    """An insert that adds to the `counts` of a row that is there already."""
+    return _adding(db.dialect.name, table, counts)
+
+
+@cache
+def _adding(dialect: str, table: Table, counts: tuple[str, ...]) -> Insert:
+    new = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    sums = {name: capped(table.c[name] + new.excluded[name]) for name in counts}
+    return new.on_conflict_do_update(index_elements=list(table.primary_key), set_=sums)
 
 
 def write(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-_TICKS = (300, 900, 3600, 7200, 21600, 86400, 2 * 86400, 7 * 86400, 14 * 86400)
+_TICKS = (300, 900, 3600, 7200, 21600, *(days * 86400 for days in (1, 2, 7, 14, 28, 91, 364)))
 Spot = tuple[float, float]
 
 

@@ -15,7 +15,7 @@ from llmgw.proto.keys import KeyRequest
 from llmgw.proto.traffic import MOST, Batch, Demand, KeyUse, ModelTraffic, Spread, TrafficReport, UsageView
 from llmgw.security.tokens import digest
 from llmgw.server.state import open_state
-from llmgw.store import demand, traffic, usage
+from llmgw.store import demand, traffic, usage, usage_spans
 from llmgw.store.tables.traffic import model_traffic
 from llmgw.store.tables.traffic import usage as usage_rows
 from tests.support.stored import add_model
@@ -101,7 +101,7 @@ def test_periods_that_meet_count_each_request_once_and_a_clock_that_is_ahead_hid
 
 
 def test_old_rows_are_merged_in_bounded_parts_and_no_sum_changes(db, monkeypatch):
-    monkeypatch.setattr(usage, "ROLLED_AT_ONCE", 7)
+    monkeypatch.setattr(usage_spans, "ROWS_AT_ONCE", 7)
     add_model(db)
     key, now = new_key(db), time.time()
     starts = [(now - age) // 3600 * 3600 for age in (200 * DAY, 10 * DAY, DAY)]
@@ -112,7 +112,7 @@ def test_old_rows_are_merged_in_bounded_parts_and_no_sum_changes(db, monkeypatch
     while tidy(db, now):
         assert usage.totals(db) == before[0]
     spans = dict(db.execute(select(usage_rows.c.span, func.count()).group_by(usage_rows.c.span)).all())
-    assert spans == {3600: 1, 900: 4, 60: 20, 1: 1}
+    assert [spans[span] for span in (3600, 60, 1)] == [3, 20, 1]
     assert [requests(db, start, start + 3600) for start in starts] == [20, 20, 20]
     tidy(db, now + 40 * DAY)
     assert (usage.totals(db), traffic.totals(db)) == before

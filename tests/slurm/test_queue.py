@@ -16,8 +16,8 @@ ASKS = Asks(
 
 def job(number, asks=ASKS, **changes):
     id = str(number)
-    fields = (id, "PENDING", id, id, "N/A", "N/A", "5", "0", "N/A", "N/A", "1", "1", "", "(null)", "Priority")
-    return JobRow(*fields, SEPARATOR.join(asks))._replace(**changes)
+    fields = (id, "PENDING", id, id, "N/A", "N/A", "5", "0", "N/A", "N/A", "1", "1", "", "ana")
+    return JobRow(*fields, "(null)", "Priority", SEPARATOR.join(asks))._replace(**changes)
 
 
 def node(name, state="idle+drain", reason="llmgw: not lent"):

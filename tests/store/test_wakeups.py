@@ -25,6 +25,7 @@ NO_WORKFLOW_WAITS_FOR = {
     *("failures", "gateways", "intent_times", "keys", "machines", "password_attempts", "personal_tokens"),
     *("replica_logs", "restores", "revocations", "routes", "servers", "sign_ins", "traffic", "usage"),
     *("notifications", "spending", "gpu_history", "fault_history"),
+    *("gpu_time", "usage_spans"),
     *("scripts", "groups", "grants", "replaced_tokens"),
     *("write_check", "database", "move", "snapshot", "scratch", "generations", "operations", "signals"),
 }

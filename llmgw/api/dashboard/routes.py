@@ -13,13 +13,14 @@ from llmgw.api.dashboard import (
     restore,
     rolls,
     slurm,
+    usage,
 )
 from llmgw.api.dashboard.dialogs import catalog
 from llmgw.api.dashboard.pages import EDITION, STATIC
 from llmgw.util.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
-for part in (fleet, models, playground, slurm, history, keys, accounts, restore, rolls, catalog):
+for part in (fleet, models, playground, slurm, history, keys, usage, accounts, restore, rolls, catalog):
     router.include_router(part.router)
 
 

@@ -85,4 +85,4 @@ def tidy(db: Connection, now: float) -> bool:
     demand.forget(db, now)
     load_history.forget(db, now)
     keys.forget_playground(db, clock.before(db, PLAYGROUND_KEYS_KEPT, now))
-    return usage.roll_up(db, now)
+    return usage.tidy(db, now)

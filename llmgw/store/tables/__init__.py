@@ -4,6 +4,7 @@ from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Table, Text
 
 from llmgw.store.tables import access as access
 from llmgw.store.tables import events as events
+from llmgw.store.tables import gpu_time as gpu_time
 from llmgw.store.tables import groups as groups
 from llmgw.store.tables import health as health
 from llmgw.store.tables import lending as lending

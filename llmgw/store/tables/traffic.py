@@ -70,10 +70,16 @@ usage = Table(
     Column("account", Text, primary_key=True),
     Column("key", Text, primary_key=True),
     Column("model", Text, primary_key=True),
+    Column("group", Text, primary_key=True, server_default=""),
     Column("requests", BigInteger, nullable=False),
     Column("prompt_tokens", BigInteger, nullable=False),
     Column("completion_tokens", BigInteger, nullable=False),
     Column("cached_tokens", BigInteger, nullable=False, server_default="0"),
+    Column("gpu_ms", BigInteger, nullable=False, server_default="0"),
+    Column("joules", BigInteger, nullable=False, server_default="0"),
+    Column("estimated_joules", BigInteger, nullable=False, server_default="0"),
+    # SQLite then keeps the rows in the order in which reports read them, and needs no index beside them.
+    sqlite_with_rowid=False,
 )
 
 model_traffic = Table(

@@ -2,6 +2,7 @@
 and lending by demand.
 """
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -306,6 +307,75 @@ def _add_spending() -> None:
     op.bulk_insert(spending, rows)
 
 
+def _counts(*names: str) -> list[sa.Column[int]]:
+    return [sa.Column(name, sa.BigInteger(), nullable=False, server_default="0") for name in names]
+
+
+def _sum_usage(source: sa.TableClause, spans: list[int], target: sa.Table, span: int) -> None:
+    """A stretch of time in each statement, since years of usage in one would outlast its time limit."""
+    db, stretch, counts = (
+        op.get_bind(),
+        max(span, 4 * 86400),
+        ("requests", "prompt_tokens", "completion_tokens"),
+    )
+    start = (source.c.at - source.c.at % sa.literal_column(str(span))).label("start")
+    by = (start, source.c.account, source.c.key, source.c.model)
+    totals: list[sa.ColumnElement[float]] = [
+        sa.func.sum(sa.cast(source.c[name], sa.Double())) for name in counts
+    ]
+    capped = (sa.cast(sa.case((each > 2**53 - 1, 2**53 - 1), else_=each), sa.BigInteger()) for each in totals)
+    sums = sa.select(sa.literal(span), *by, *capped).where(source.c.span.in_(spans)).group_by(*by)
+    done = 0
+    while True:
+        firsts = (sa.select(sa.func.min(source.c.at)).where(source.c.span == each) for each in spans)
+        left = [at for first in firsts if (at := db.scalar(first.where(source.c.at >= done))) is not None]
+        if not left:
+            return
+        since, done = done, (min(left) // stretch + 1) * stretch
+        rows = sums.where(source.c.at >= since, source.c.at < done)
+        db.execute(sa.insert(target).from_select(["span", "at", "account", "key", "model", *counts], rows))
+
+
+def _add_chargeback() -> None:
+    """A request was in one row of usage. Now it is in one of each span from a minute on, or else in one of a second."""
+    amounts = ("gpu_ms", "joules", "estimated_joules")
+    counts = ("requests", "prompt_tokens", "completion_tokens")
+    old = sa.table("usage", *map(sa.column, ("span", "at", "account", "key", "model", *counts)))
+    new = op.create_table(
+        "usage_by_group",
+        sa.Column("span", sa.Integer(), primary_key=True),
+        sa.Column("at", sa.BigInteger(), primary_key=True),
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("account", "key", "model")),
+        sa.Column("group", sa.Text(), primary_key=True, server_default=""),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in counts),
+        *_counts("cached_tokens", *amounts),
+        sqlite_with_rowid=False,
+    )
+    for spans in ([1], [60], [60, 900], [60, 900, 3600]):
+        _sum_usage(old, spans, new, spans[-1])
+    for span, wider in itertools.pairwise([3600, *(days * 86400 for days in (1, 4, 16, 64, 256))]):
+        _sum_usage(new, [span], new, wider)
+    op.drop_table("usage")
+    op.rename_table("usage_by_group", "usage")
+    op.create_table(
+        "gpu_time_recorded",
+        sa.Column("id", sa.Integer(), primary_key=True),
+        sa.Column("until", sa.BigInteger(), nullable=False),
+        sa.Column("gpus", sa.Integer(), nullable=False),
+    )
+    op.create_table(
+        "gpu_shares",
+        sa.Column("minute", sa.BigInteger(), primary_key=True),
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("account", "key", "model", "group")),
+        sa.Column("at", sa.BigInteger(), nullable=False),
+        *_counts("tokens", *amounts),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "unshared_minutes", sa.Column("minute", sa.BigInteger(), primary_key=True, autoincrement=False)
+    )
+
+
 def upgrade() -> None:
     _add_grants()
     _add_fault_history()
@@ -321,10 +391,11 @@ def upgrade() -> None:
     _add_spending()
     _add_groups()
     _date_last_use_of_keys()
-    op.add_column("usage", sa.Column("cached_tokens", sa.BigInteger(), nullable=False, server_default="0"))
     op.add_column("demand", sa.Column("endpoints_down", sa.JSON(none_as_null=True)))
     op.create_table(
         "clock",
         sa.Column("id", sa.Integer(), primary_key=True),
         sa.Column("timeline", sa.JSON(none_as_null=True), nullable=False),
     )
+    # Last, since the steps above take each request to be in one row of usage.
+    _add_chargeback()
