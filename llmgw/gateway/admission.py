@@ -10,6 +10,7 @@ from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.balancer import Balancer, Loads
 from llmgw.gateway.body import Body
+from llmgw.gateway.budgets import Budgets, Hold
 from llmgw.gateway.estimate import held_tokens
 from llmgw.gateway.meter import Meter
 from llmgw.gateway.prefixes import Chain, chain_with_key
@@ -42,6 +43,7 @@ class Admission:
         self.settings = settings or GatewaySettings()
         self.shared = shared or Shared()
         self.quotas = Quotas(self.shared)
+        self.budgets = Budgets(table, self.shared, self.settings.queue_timeout)
         self.balancer = Balancer(self.shared, self.settings.routing)
         self.by_prefix = self.settings.routing == "prefix"
         self.meter = Meter()
@@ -126,6 +128,7 @@ class Ticket:
         "continued",
         "entry",
         "headers",
+        "hold",
         "retries",
     )
 
@@ -140,6 +143,8 @@ class Ticket:
         """Its row of the request log, which is filled in as it goes."""
         self.headers = b""
         """The lines that tell the client of its key's limits."""
+        self.hold: Hold | None = None
+        """Of its key's budgets."""
         self._backend: Backend | None = None
         self._waiter: Waiter | None = None
         self._first_token: float | None = None
@@ -258,6 +263,8 @@ class Ticket:
         if self._backend and outcome == "ok":
             self._backend.unanswered_since = now
         self.free_slot()
+        if self.hold is not None:
+            self.hold.close(tokens)
         if self._row:
             counted = 0 if self._key.tpm is None else tokens - cached_tokens
             if counted and estimated:

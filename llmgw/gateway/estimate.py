@@ -16,6 +16,8 @@ MEDIA_BYTES_A_TOKEN = 256
 """Sound, video and files cost more the longer they are."""
 USUAL_ANSWER, LONGEST_ANSWER = 64, 1024
 """Held for an answer without a stated maximum, and with one. Coding agents state 32,000 and use few."""
+OPEN_ANSWER, LONGEST_OPEN_ANSWER = 4096, 32_768
+"""The same two for a budget. They are larger, since a budget that is overspent does not mend within a minute."""
 MOST_VALUES = 100_000
 """A body with more is not decoded, since every open stream waits meanwhile. All of it counts as text."""
 
@@ -58,6 +60,17 @@ def held_tokens(body: Body) -> tuple[int, int]:
     if body.estimate is None:
         body.estimate = _estimate(body)
     return body.estimate
+
+
+def most_tokens(body: Body, generates: bool) -> int:
+    """What a request holds of its key's budgets while it is open."""
+    prompt, short_answers = held_tokens(body)
+    if not generates:
+        return prompt
+    asked = body.asked
+    most = _largest(asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens)
+    answers = short_answers // (min(most, LONGEST_ANSWER) or USUAL_ANSWER) or 1
+    return prompt + min(answers, MOST_VALUES) * (min(most, LONGEST_OPEN_ANSWER) or OPEN_ANSWER)
 
 
 def _estimate(body: Body) -> tuple[int, int]:

@@ -22,6 +22,8 @@ from llmgw.gateway.certificate import issued_files, keep_issued_renewed
 from llmgw.gateway.feed import Feed
 from llmgw.gateway.handover import Handover
 from llmgw.gateway.http import HttpServer
+from llmgw.gateway.ledger_file import LedgerFile
+from llmgw.gateway.ledger_sync import LedgerSync
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.log_sender import LogSender, LogSpool
 from llmgw.gateway.reports import Reporter
@@ -78,11 +80,11 @@ def run(
         shared = Shared(settings.workers)
     except OSError as error:
         raise Refused(f"cannot set up what the gateway's workers share: {error}") from None
-    make = partial(Worker, servers, folder, limits, settings, shared)
-    # Made here in any case, so that a bad certificate ends the command and not each worker in turn.
-    alone = make()
     # The service has one gateway whatever its port. By hand, one folder may serve several ports.
     name = service.NAME if lifeline else f"port-{listen.port}"
+    make = partial(Worker, servers, folder, limits, settings, shared, LedgerFile(folder, name))
+    # Made here in any case, so that a bad certificate ends the command and not each worker in turn.
+    alone = make()
     handover, carryover = Handover(folder, name), Carryover(folder, name, shared)
     with handover.listen(listen) as sock:
         log.info("listening on %s", listen)
@@ -98,7 +100,13 @@ class Worker:
     """Runs one process of the gateway: its server, and the background tasks that feed it and report for it."""
 
     def __init__(
-        self, servers: list[str], folder: Path, limits: Limits, settings: GatewaySettings, shared: Shared
+        self,
+        servers: list[str],
+        folder: Path,
+        limits: Limits,
+        settings: GatewaySettings,
+        shared: Shared,
+        ledger_file: LedgerFile,
     ) -> None:
         self._servers = servers
         self._limits = limits
@@ -121,6 +129,8 @@ class Worker:
         )
         spool = LogSpool(folder, shared.worker, shared.workers)
         self._log_sender = LogSender(admission.log, spool, servers, credentials)
+        admission.meter.source, ledger = ledger_file.source, admission.budgets.ledger
+        self._spending = LedgerSync(ledger, ledger_file, servers, credentials, first=self._keeps_files)
         tls = settings.tls if isinstance(settings.tls, GatewayTls) else None
         self._issued = tls if tls == issued_files(folder) else None
         self._table = table
@@ -145,9 +155,11 @@ class Worker:
         if port.lifeline:
             loop.add_reader(port.lifeline, self._service_stopped, port.lifeline, port.leader)
         self._feed.load()
+        self._spending.load()
         self._admission.listen()
         background = [self._feed.follow(), self._reporter.keep_spooling(), self._reporter.keep_sending()]
         background.append(self._log_sender.keep_sending())
+        background += [self._spending.follow(), self._spending.keep_saved()]
         if self._keeps_files:
             background += [self._feed.keep_saved(), keep_renewed(self._servers, self._credentials)]
             background.append(port.carryover.keep_loading())
@@ -170,6 +182,7 @@ class Worker:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            await self._spending.finish()
             await asyncio.gather(self._reporter.finish(), self._log_sender.finish())
 
     async def _accept(self, port: Port) -> None:

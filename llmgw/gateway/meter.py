@@ -72,6 +72,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.sender = secrets.token_hex(12)
+        self.source = ""
+        """The gateway's name in the counts of budgets."""
         self.models: defaultdict[str, ModelCounts] = defaultdict(ModelCounts)
         self._number = 0
 
@@ -95,4 +97,11 @@ class Meter:
             for key, (requests, prompt, completion, cached, token_ms) in counts.keys.items()
         ]
         traffic = {name: counts.traffic() for name, counts in models.items()}
-        return Batch(sender=self.sender, number=self._number, at=time.time(), usage=usage, models=traffic)
+        return Batch(
+            sender=self.sender,
+            source=self.source,
+            number=self._number,
+            at=time.time(),
+            usage=usage,
+            models=traffic,
+        )

@@ -10,6 +10,7 @@ from llmgw.gateway.apis import CHAT, Api, refuse
 from llmgw.gateway.attempt import Attempt, Owner
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import SLICE, Body, parse_body
+from llmgw.gateway.budgets import Hold
 from llmgw.gateway.chunks import ChunkStream
 from llmgw.gateway.continuation import Continuation, cannot_continue, engine_of
 from llmgw.gateway.dialects import Dialect
@@ -17,6 +18,7 @@ from llmgw.gateway.estimate import estimated_prompt
 from llmgw.gateway.failover import Failover
 from llmgw.gateway.failures import Cause, Failure
 from llmgw.gateway.job import BaseJob
+from llmgw.gateway.ledger import Balance
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
 from llmgw.gateway.request_log import note_end
@@ -56,6 +58,7 @@ class Request(BaseJob):
     _body: Body
     _ticket: Ticket
     _failover: Failover
+    _awaits_budget_since = 0.0
     _asks_for_usage: bool
     """Whether fields are added that make a stream give its usage."""
 
@@ -123,16 +126,33 @@ class Request(BaseJob):
             raise catalog.not_allowed(body.model)
         checks.check_request(model, self._api, body)
         path = self._api.path
+        hold = None
+        if key.budgets and (hold := self._check_budgets(key, body)) is None:
+            return
         self._body = body = self._prepare(body, model)
         api = self._api
         self._ticket = context.admission.admit(key, model, body)
         self._exchange.extra_fields += self._ticket.headers
         entry = self._ticket.entry
         entry.id, entry.api = self._exchange.id, path
+        if hold is not None:
+            hold.take(body, api.generates)
+            self._ticket.hold = hold
+            self._exchange.extra_fields += hold.headers
         self._move("admitted")
         self._failover = Failover(table, context.prober, self._ticket, model, api)
         self._asks_for_usage = body.stream and api.stream is ChunkStream
         self._find_backend()
+
+    def _check_budgets(self, key: Key, body: Body) -> Hold | None:
+        """None if the request waits for room in one, and is then looked at afresh."""
+        budgets = self._context.admission.budgets
+        found = budgets.check(key, self._awaits_budget_since > 0)
+        if not isinstance(found, Balance):
+            return found
+        self._awaits_budget_since = since = self._awaits_budget_since or time.monotonic()
+        self.after(budgets.wait(key, found, since), lambda _: self._find_model(body))
+        return None
 
     def _prepare(self, body: Body, model: Model) -> Body:
         """What the model's backends are asked."""

@@ -116,6 +116,7 @@ class Shared:
         self.keys = Counters(1 << 16, workers, extra=2 * RING)
         self.backends = Counters(1 << 16, workers)
         self.queues = Counters(1 << 14, workers, extra=4 * workers)
+        self.spending = Counters(1 << 16, workers, extra=workers)
         # These two need no lock and forget on a collision, which costs a cache miss or a place in a queue.
         self.prefixes = _words(PREFIXES).cast("B").cast("I")
         self.turns = _words(TURNS)
@@ -129,7 +130,7 @@ class Shared:
 
     def forget(self, worker: int) -> None:
         """Frees what a dead worker held."""
-        for counters in (self.keys, self.backends, self.queues):
+        for counters in (self.keys, self.backends, self.queues, self.spending):
             counters.wipe(worker)
         for other in range(len(self.wakeups)):
             self.wake(other)

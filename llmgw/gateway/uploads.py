@@ -33,6 +33,6 @@ class Uploads:
         # The key's own lock comes first, so that keys take turns.
         async with self.share_of(key).parsing, self._parsing:
             body = await asyncio.to_thread(parse_body, content)
-            if key.tpm is not None:
+            if key.tpm is not None or key.budgets:
                 await asyncio.to_thread(held_tokens, body)
             return body

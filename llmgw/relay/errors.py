@@ -56,6 +56,8 @@ class ApiError(Exception):
 
     def openai_body(self) -> bytes:
         kind = "server_error" if self.status >= 500 else _OPENAI.get(self.status, "invalid_request_error")
+        if self.code == "insufficient_quota":
+            kind = self.code
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return json.dumps({"error": error}).encode()
 

@@ -48,6 +48,8 @@ class Publisher:
         self._one_message: bytes | None = None
         self.fits_one_message = True
         """As of the last table that a gateway of release 0.1.0 was sent."""
+        self.has_budgets = False
+        """Whether a key in that table has one."""
         self._followers: set[_Follower] = set()
         self._throttle = Throttle(SHARE)
         self.stale = store.watch()
@@ -137,6 +139,7 @@ class Publisher:
                 if self._one_message is None:
                     made = self._table.in_one_message(self._revision, MAX_MESSAGE)
                     self._one_message, self.fits_one_message = made
+                    self.has_budgets = b'"budgets":[{' in self._one_message
                 table = self._one_message
                 yield None if table is sent else table
                 sent = table

@@ -21,6 +21,7 @@ from llmgw.server.agent_api.listener import ListenerRenewal
 from llmgw.server.agent_api.publisher import Publisher
 from llmgw.server.agent_api.revocations import RevocationFeed
 from llmgw.server.agent_api.service import AgentService
+from llmgw.server.agent_api.spending import SpendingFeed
 from llmgw.server.agent_api.temporal_link import TemporalLink
 from llmgw.server.agent_api.traffic import TIDY_EVERY, Traffic
 from llmgw.server.upstream import Upstream
@@ -98,6 +99,7 @@ class AgentApi:
         service = AgentService(cluster, self._guard, self._intake, self._publisher)
         self._traffic = Traffic(cluster.store, self._guard, self._publisher)
         self._revocations = RevocationFeed(cluster.store, self._guard)
+        self._spending = SpendingFeed(cluster.store, self._guard)
         files, listeners = Files(cluster, self._guard), ListenerRenewal(cluster, self._guard)
         own: dict[str, Any] = {
             agent_api.REPORT: grpc.stream_stream_rpc_method_handler(service.report),
@@ -105,6 +107,8 @@ class AgentApi:
             agent_api.REVOCATIONS: grpc.unary_stream_rpc_method_handler(self._revocations.follow),
             agent_api.REVISION: grpc.unary_unary_rpc_method_handler(service.revision),
             agent_api.TRAFFIC: grpc.unary_unary_rpc_method_handler(self._traffic.take),
+            agent_api.SPENDING: grpc.unary_stream_rpc_method_handler(self._spending.follow),
+            agent_api.SPENT: grpc.unary_unary_rpc_method_handler(self._spending.take),
             agent_api.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
             agent_api.GIVE_BACK: grpc.stream_unary_rpc_method_handler(files.give_back.take),
             agent_api.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
@@ -140,6 +144,7 @@ class AgentApi:
                 _repeat(self._guard.refresh, store.watch()),
                 _repeat(self._revocations.refresh, store.watch()),
                 _repeat(self._publisher.refresh, self._publisher.stale),
+                _repeat(self._spending.refresh, store.watch()),
                 _repeat(self._link.check, asyncio.Event(), CHECK_TEMPORAL_EVERY),
                 _repeat(self._intake.flush, asyncio.Event()),
                 _repeat(self._traffic.tidy, asyncio.Event(), TIDY_EVERY),

@@ -16,6 +16,7 @@ from llmgw.store.database import Store
 
 TIDY_EVERY = 60.0
 _TOO_LARGE = "its release takes only 16 MiB of routes and keys, so it lacks some until it is upgraded"
+_NO_BUDGETS = "its release, 0.1.0, enforces no token budgets, so upgrade it"
 
 
 class Traffic:
@@ -37,11 +38,16 @@ class Traffic:
         # The time is read once it is this writer's turn, so that it never runs backwards between reports.
         now = time.time()
         traffic.take(db, gateway.fingerprint, report, now)
-        status = report.table or TableStatus(trouble=None if self._publisher.fits_one_message else _TOO_LARGE)
+        status = report.table or TableStatus(trouble=self._trouble_of_first_release())
         gateways.heard(db, gateway.fingerprint, report.sender, status, now)
         if not self._guard.held.everything and not certificates.known(db, gateway.fingerprint):
             # It was issued after a backup that has been restored. Unrecorded, it could not be revoked.
             certificates.record(db, gateway.fingerprint, gateway.identity, gateway.not_after)
+
+    def _trouble_of_first_release(self) -> str | None:
+        if not self._publisher.fits_one_message:
+            return _TOO_LARGE
+        return _NO_BUDGETS if self._publisher.has_budgets else None
 
     async def tidy(self) -> None:
         while await self._store.write(traffic.tidy, time.time()):

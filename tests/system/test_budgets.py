@@ -1,0 +1,185 @@
+"""Budgets at two real gateways and a real server. Only the engine is a stand-in, whose answers take 4 tokens."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import anthropic
+import httpx
+import openai
+import pytest
+
+from llmgw.clients.channel import dial_blocking
+from llmgw.config import yamlfile
+from llmgw.proto import agent_api
+from llmgw.proto.budgets import format_renewal, renewal
+from llmgw.proto.traffic import TrafficReport
+from llmgw.security.credentials import Credentials
+from tests.support.cluster import Cluster, answers, free_port
+from tests.support.fake_engine import recorded, serving_on_loopback
+from tests.support.waiting import until
+
+EACH = 4
+HELLO = [{"role": "user", "content": "Hi"}]
+WORKERS = {"gateway": 1, "edge": 2}
+OVERSHOOT = EACH * sum(WORKERS.values())
+"""One request for each worker."""
+
+
+class Site(Cluster):
+    def open(self, engine):
+        self.engine, self.http = engine, httpx.Client(trust_env=False, timeout=60)
+        self.start_server()
+        self.run("server", "issue-gateway", "edge", "--out", self.folder / "edge")
+        self.urls = {"gateway": self.url.removesuffix("/v1"), "edge": f"http://127.0.0.1:{free_port()}"}
+        settings = {
+            "state_dir": str(self.folder / "edge"),
+            "listen": self.urls["edge"].removeprefix("http://"),
+            "gateway": {"servers": [self.agent_api], "workers": WORKERS["edge"]},
+        }
+        (self.folder / "edge.yaml").write_text(yamlfile.dump(settings))
+        self.apply({"name": "chat", "endpoints": [f"http://127.0.0.1:{engine.server_port}/v1"]})
+        self.start_gateways("gateway", "edge")
+
+    def start_gateways(self, *names):
+        for name in names:
+            config = self.config if name == "gateway" else self.folder / "edge.yaml"
+            self.spawn(name, "gateway", "run", "--config", config)
+        for name in names:
+            until(lambda name=name: answers(self.urls[name]), name)
+
+    def new_key(self, name, **fields):
+        return self.admin.post("/keys", {"name": name, **fields})["key"]
+
+    def ask(self, at, key, **fake):
+        """On a new connection, so that any worker may get it."""
+        body = {"model": "chat", "messages": HELLO, "max_tokens": 3, "fake": fake}
+        headers = {"x-api-key": key, "connection": "close"}
+        return self.http.post(f"{self.urls[at]}/v1/chat/completions", json=body, headers=headers)
+
+    def spend(self, key, *gateways):
+        """A client at each, until it is refused. Gives the tokens that they got, and the refusals."""
+
+        def client(at):
+            tokens = 0
+            while (answer := self.ask(at, key)).status_code == 200:
+                tokens += answer.json()["usage"]["total_tokens"]
+                assert tokens < 10_000, "nothing stops it"
+            assert (answer.status_code, answer.json()["error"]["code"]) == (429, "insufficient_quota")
+            return tokens, answer.json()["error"]["message"]
+
+        with ThreadPoolExecutor(len(gateways)) as pool:
+            tokens, refusals = zip(*pool.map(client, gateways), strict=True)
+        return sum(tokens), refusals
+
+    def spent(self, name):
+        return next((each["spent"] for each in self.get("/budgets") if each["name"] == name), None)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, shared_cache):
+    folder = tmp_path_factory.mktemp("budgets")
+    with serving_on_loopback(folder / "engine") as engine, Site(folder / "site", shared_cache) as site:
+        site.open(engine)
+        with closing(site.http):
+            yield site
+        for name in ("server", *WORKERS):
+            assert "Traceback" not in site.output(name)
+
+
+@pytest.fixture(autouse=True)
+def within_one_month():
+    until(lambda: renewal("month", time.time()) - time.time() > 80, "the next month")
+
+
+def test_busy_clients_at_both_gateways_get_all_of_a_budget_and_little_more(site):
+    key = site.new_key("busy", budget="1k/month")
+    tokens, refusals = site.spend(key, *["gateway", "edge"] * 4)
+    print(f"8 clients got {tokens} of 1000 tokens")
+    # A gateway may be a moment behind the other, though never by more than its share.
+    assert 1000 <= tokens <= 1250
+    renews = format_renewal(renewal("month", time.time()))
+    assert set(refusals) == {
+        f"the budget of key 'busy' (1,000 tokens a month) is spent; it renews at {renews}"
+    }
+    until(lambda: site.spent("busy") == tokens, "the server's count")
+
+
+def test_the_official_clients_neither_sleep_nor_try_again(site):
+    key, url, asked = site.new_key("none", budget="0/day"), site.urls["gateway"], []
+    options = {"trust_env": False, "event_hooks": {"request": [asked.append]}}
+    request = {"model": "chat", "messages": HELLO, "max_tokens": 3}
+    http = openai.DefaultHttpxClient(**options)
+    with openai.OpenAI(base_url=f"{url}/v1", api_key=key, http_client=http) as client:
+        with pytest.raises(openai.RateLimitError) as caught:
+            client.chat.completions.create(**request)
+        assert (caught.value.code, caught.value.type) == ("insufficient_quota", "insufficient_quota")
+        assert 0 < int(caught.value.response.headers["retry-after"]) <= 86400
+        with pytest.raises(openai.RateLimitError, match="is spent"):
+            client.responses.create(model="chat", input="Hi", stream=True)
+        assert [model.id for model in client.models.list()] == ["chat"]
+    http = anthropic.DefaultHttpxClient(**options)
+    with (
+        anthropic.Anthropic(base_url=url, api_key=key, http_client=http) as client,
+        pytest.raises(anthropic.RateLimitError) as caught,
+    ):
+        client.messages.create(**request)
+    error = caught.value.body["error"]
+    assert (error["type"], error["code"]) == ("rate_limit_error", "insufficient_quota")
+    assert len(asked) == 4
+
+
+def test_a_crowd_waits_for_an_open_request_that_may_use_all_that_is_left(site):
+    key, before = site.new_key("crowd", budget="12/month"), len(recorded(site.engine.folder))
+    with ThreadPoolExecutor(10) as pool:
+        crowd = pool.map(lambda _: site.ask("gateway", key, gate="crowd").status_code, range(10))
+        until(lambda: len(recorded(site.engine.folder)) > before, "the first request")
+        (site.engine.folder / "crowd").touch()
+        assert sorted(crowd) == [200] * 3 + [429] * 7
+
+
+def test_a_budget_holds_with_the_server_killed_and_the_gateways_restarted(site):
+    site.admin.post("/accounts", {"login": "ana"})
+    key, rich = site.new_key("app", account="ana", budget="400/month"), site.new_key("rich", budget="1M/month")
+    assert [site.ask(at, key).status_code for at in ["gateway"] * 15 + ["edge"] * 10] == [200] * 25
+    until(lambda: site.spent("app") == 100, "the server's count")
+    # The stream is in order, so a gateway that knows of this later use knows of that too.
+    for here, there in (("gateway", "edge"), ("edge", "gateway")):
+        probe = site.new_key(f"probe-{here}", budget="4/month")
+        assert site.ask(here, probe).status_code == 200
+        until(lambda there=there, probe=probe: site.ask(there, probe, status=400).status_code == 429)
+
+    site.kill("server")
+    first, (refusal,) = site.spend(key, "gateway")
+    assert 150 <= first < 150 + EACH
+    assert "reaches no server, and has spent its share of the budget of key 'app'" in refusal
+    assert [site.ask("edge", key).status_code for _ in range(10)] == [200] * 10
+
+    site.kill("gateway", signal.SIGTERM)
+    site.kill("edge", signal.SIGTERM)
+    site.start_gateways("gateway", "edge")
+    second, _ = site.spend(key, "gateway", "edge", "edge", "edge")
+    total = 100 + first + 10 * EACH + second
+    print(f"with no server, clients got {total} of 400 tokens")
+    assert 400 <= total <= 400 + OVERSHOOT
+    assert {site.ask(at, rich).status_code for at in WORKERS} == {200}
+
+    site.start_server()
+    until(
+        lambda: sum(row["requests"] for row in site.get("/usage?account=ana")) == total / EACH, "the spools"
+    )
+    assert site.spent("app") == total
+    for at in WORKERS:
+        until(lambda at=at: "(400 tokens a month) is spent" in site.ask(at, key).text, "the other's count")
+
+
+def test_the_status_names_a_gateway_of_the_first_release_once_there_is_a_budget(site):
+    site.new_key("any", budget="1k/day")
+    # The two calls as 0.1.0 makes them: no pieces, and no word of its table.
+    with dial_blocking(site.agent_api, Credentials(site.folder / "edge" / "gateway" / "pki")) as channel:
+        next(channel.unary_stream(agent_api.ROUTES)(b""))
+        channel.unary_unary(agent_api.TRAFFIC)(TrafficReport(sender="old").model_dump_json().encode())
+    (problem,) = [each for each in site.get("/status") if each["kind"] == "gateway_out_of_date"]
+    assert problem["subject"] == "gateway edge"
+    assert "enforces no token budgets" in problem["what"]
