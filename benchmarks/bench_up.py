@@ -17,8 +17,8 @@ IDLE = 60
 
 
 @contextmanager
-def quiet_cluster(folder, cache):
-    cluster = Cluster(folder, cache)
+def quiet_cluster(folder, cache, **settings):
+    cluster = Cluster(folder, cache, **settings)
     try:
         yield cluster
     finally:

@@ -3,9 +3,16 @@
 import re
 import time
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from llmgw.util.errors import BadInput
+
+
+def _time_of_day(hour: int, minute: int, second: int = 0) -> float:
+    """The last such time. It may be within the next hour, so that a period can end a little after now."""
+    latest = datetime.now() + timedelta(hours=1)
+    found = latest.replace(hour=hour, minute=minute, second=second, microsecond=0)
+    return (found if found <= latest else found - timedelta(days=1)).timestamp()
 
 
 def moment(flag: str, text: str | None) -> float | None:
@@ -20,6 +27,9 @@ def moment(flag: str, text: str | None) -> float | None:
     # First, since `fromisoformat` would read some of these as a date in the 1700s.
     if re.fullmatch(r"[0-9]{9,11}(\.[0-9]+)?", text):
         return float(text)
+    if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
+        with suppress(ValueError):
+            return _time_of_day(*map(int, text.split(":")))
     with suppress(ValueError, OverflowError, OSError):
         return max(0.0, datetime.fromisoformat(text).timestamp())
     with suppress(ValueError):

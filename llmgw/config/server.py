@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from llmgw.config.gateway import TLS_FILES, GatewaySettings, Tls
 from llmgw.config.health import HealthSettings
+from llmgw.config.request_log import RequestLogSettings
 from llmgw.config.services import StoreUrl, TemporalSettings, passwords_in
 from llmgw.proto.address import AGENT_API_PORT, Address
 from llmgw.proto.base import Settings
@@ -163,6 +164,8 @@ class ServerConfig(Settings):
     """The [Apprise](https://github.com/caronc/apprise) URLs that are told what needs attention, up to 20."""
     health: HealthSettings = Field(default_factory=HealthSettings)
     """Whether nodes with a sick GPU are repaired without anybody's asking."""
+    request_log: RequestLogSettings = Field(default_factory=RequestLogSettings)
+    """How long and how many requests are kept in the log."""
     timings: Timings = Field(default_factory=Timings)
     """How long llmgw waits for nodes and engines."""
 

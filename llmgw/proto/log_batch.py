@@ -3,6 +3,7 @@
 Fields go by position. Add a new one at the end, with a default.
 """
 
+import re
 from typing import Annotated, Literal
 
 import msgspec
@@ -66,6 +67,19 @@ class LogBatch(msgspec.Struct, array_like=True):
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(LogBatch).decode
+
+
+_ID = re.compile(rb"[0-9a-f]{24}")
+
+
+def checked(body: bytes) -> LogBatch:
+    """Raises `ValueError` or `msgspec.DecodeError` for a batch that no database could store."""
+    batch = decode(body)
+    for entry in batch.entries:
+        texts = (entry.key, entry.model, entry.api.decode(), entry.error, entry.replica, entry.failure)
+        if not _ID.fullmatch(entry.id) or "\0" in "".join(texts):
+            raise ValueError("an entry has a malformed id, or a NUL")
+    return batch
 
 
 def arrival_of(id: bytes | str) -> float:

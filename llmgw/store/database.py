@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
+REQUEST_LOG_FILE = "requests.db"
 
 
 def upsert(db: Connection, table: Table, key: dict[str, Any], /, **values: Any) -> None:
@@ -42,24 +43,28 @@ def find_one(db: Connection, model: type[M], query: Select[Any]) -> M | None:
     return next(iter(find(db, model, query)), None)
 
 
-def _database(place: Path | str, one_file: bool) -> "Sqlite | Postgres":
+def _database(place: Path | str, one_file: bool, aside: bool) -> "Sqlite | Postgres":
     if isinstance(place, Path):
         return Sqlite(place, one_file=one_file)
     from llmgw.store.postgres import Postgres  # Here, so that a server on SQLite never loads the driver.
 
-    return Postgres(place)
+    return Postgres(place, aside=aside)
 
 
 class Store:
     """Runs read and write transactions on SQLite or PostgreSQL, and tells watchers of each write."""
 
-    def __init__(self, place: Path | str, *, migrate: bool = True, one_file: bool = False) -> None:
+    def __init__(
+        self, place: Path | str, *, migrate: bool = True, one_file: bool = False, aside: bool = False
+    ) -> None:
         """`place` is an SQLite file, or PostgreSQL's URL.
 
         `one_file` is for a copy that will be moved. Otherwise a commit goes to SQLite's log beside the file, and
-        a full disk can leave it there with no error.
+        a full disk can leave it there with no error. `aside` is for `request_log`.
         """
-        self._database = _database(place, one_file)
+        self._database = _database(place, one_file, aside)
+        self._request_log: Store | None = None
+        self._log_place = place.with_name(REQUEST_LOG_FILE) if isinstance(place, Path) else place
         self.place = self._database.place
         """With no password."""
         self.shared = not isinstance(place, Path)
@@ -75,6 +80,13 @@ class Store:
         """By `time.monotonic`."""
         if migrate:
             self.migrate()
+
+    @property
+    def request_log(self) -> "Store":
+        """Its writers take turns only with each other. On SQLite it is a file of its own, beside the store."""
+        if self._request_log is None:
+            self._request_log = Store(self._log_place, migrate=False, aside=True)
+        return self._request_log
 
     def migrate(self) -> None:
         """Keeps no copy; `snapshot.migrate_safely` does."""
@@ -94,6 +106,8 @@ class Store:
             upgrade(db)
 
     def close(self) -> None:
+        if self._request_log is not None:
+            self._request_log.close()
         self._writer.shutdown(wait=False)
         self._database.close()
 

@@ -123,7 +123,9 @@ def _with_system_authorities(settings: dict[str, Any]) -> dict[str, Any]:
 class Postgres:
     """Begins the store's transactions on PostgreSQL, and hears of other servers' writes."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, aside: bool = False) -> None:
+        """With `aside`, writers have a turn of their own, and wake no other server."""
+        self._turn = TURN + 1 if aside else TURN
         self.place = without_secrets(url)
         self._secrets = passwords_in(url)
         try:
@@ -131,6 +133,7 @@ class Postgres:
         except psycopg.Error as error:
             raise BadInput(f"`store` in server.yaml cannot be read: {self.explain(error)}") from None
         self._self = secrets.token_hex(8)
+        self._notify = "" if aside else f"; NOTIFY {_CHANNEL}, '{self._self}'"
         self._closed = threading.Event()
         self.engine = create_engine(
             "postgresql+psycopg://",
@@ -156,7 +159,7 @@ class Postgres:
         # A writer's statements each take a snapshot of their own, so they see what the one before it committed.
         statement = (
             f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '1s'; "
-            f"SELECT pg_advisory_xact_lock({TURN}); SET LOCAL lock_timeout = 0; NOTIFY {_CHANNEL}, '{self._self}'"
+            f"SELECT pg_advisory_xact_lock({self._turn}); SET LOCAL lock_timeout = 0{self._notify}"
             if writing
             else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
         )
@@ -182,7 +185,7 @@ class Postgres:
         )
 
     def _evict_the_stalled(self, db: Connection) -> None:
-        if db.scalar(_EVICT, {"turn": TURN, "stalled": STALLED_AFTER}):
+        if db.scalar(_EVICT, {"turn": self._turn, "stalled": STALLED_AFTER}):
             log.warning("another server stalled in the middle of a write, which is rolled back")
 
     def explain(self, error: BaseException | None) -> str:

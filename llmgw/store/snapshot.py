@@ -40,7 +40,7 @@ def snapshot(store: Store, file: Path) -> str:
     return found
 
 
-def _remove(file: Path) -> None:
+def remove_database(file: Path) -> None:
     """With its logs, which SQLite would apply to the next file of that name."""
     for end in ("-journal", "-wal", "-shm", ""):
         Path(f"{file}{end}").unlink(missing_ok=True)
@@ -53,11 +53,11 @@ def migrate_safely(store: Store, folder: Path) -> None:
     if earlier:
         partial = folder / "safety-copy.partial"
         try:
-            _remove(partial)
+            remove_database(partial)
             os.close(os.open(partial, os.O_CREAT, 0o600))
             # Another server may have migrated it meanwhile, and then has the copy.
             if (found := snapshot(store, partial)) != schema.HEAD:
-                _remove(kept := folder / f"llmgw.format-{found}.db")
+                remove_database(kept := folder / f"llmgw.format-{found}.db")
                 partial.replace(kept)
                 sync_folder(folder)
         except (OSError, Unavailable) as error:
@@ -65,5 +65,5 @@ def migrate_safely(store: Store, folder: Path) -> None:
                 f"the store is not migrated, because its safety copy cannot be made in {folder}: {error}"
             ) from None
         finally:
-            _remove(partial)
+            remove_database(partial)
     store.migrate()

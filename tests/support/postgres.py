@@ -17,7 +17,7 @@ from llmgw.security import keys
 from llmgw.security.listeners import as_names
 from llmgw.store.database import Store
 from llmgw.store.schema import HEAD
-from llmgw.store.tables import metadata
+from llmgw.store.tables import metadata, request_log
 from llmgw.util.files import write_atomic
 from tests.support import debian
 from tests.support.cluster import free_port
@@ -93,6 +93,7 @@ class Postgres:
             name = self._blank.rpartition("/")[2]
             self.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'")
             emptying = [f'DELETE FROM "{table}"' for table in metadata.tables]
+            emptying += [f"DROP TABLE IF EXISTS {table}" for table in request_log.metadata.tables]
             emptying += ["SELECT setval(oid, 1, false) FROM pg_class WHERE relkind = 'S'"]
             emptying += [f"UPDATE alembic_version SET version_num = '{HEAD}'"]
             self.sql(";".join(emptying), name)

@@ -20,6 +20,7 @@ from llmgw.cli.ctl import (
     operations,
     placement,
     replicas,
+    requests,
     slurm,
     status,
     tokens,
@@ -45,6 +46,7 @@ app.command()(logs.logs)
 app.command()(operations.operations)
 app.command()(events.events)
 app.command()(usage.usage)
+app.command()(requests.requests)
 app.command()(budgets.budgets)
 app.command()(dashboard.dashboard)
 app.command()(ca.ca)

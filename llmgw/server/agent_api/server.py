@@ -13,7 +13,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.proto import agent_api
 from llmgw.security.credentials import Credentials
 from llmgw.security.tokens import kept_secret
-from llmgw.server.agent_api import temporal
+from llmgw.server.agent_api import request_log, temporal
 from llmgw.server.agent_api.files import Files
 from llmgw.server.agent_api.guard import Guard
 from llmgw.server.agent_api.intake import Intake
@@ -98,6 +98,7 @@ class AgentApi:
         proxy = temporal.TemporalProxy(self._link, self._guard, secret)
         service = AgentService(cluster, self._guard, self._intake, self._publisher)
         self._traffic = Traffic(cluster.store, self._guard, self._publisher)
+        self._log = request_log.LogIntake(cluster, self._guard)
         self._revocations = RevocationFeed(cluster.store, self._guard)
         self._spending = SpendingFeed(cluster.store, self._guard)
         files, listeners = Files(cluster, self._guard), ListenerRenewal(cluster, self._guard)
@@ -109,6 +110,7 @@ class AgentApi:
             agent_api.TRAFFIC: grpc.unary_unary_rpc_method_handler(self._traffic.take),
             agent_api.SPENDING: grpc.unary_stream_rpc_method_handler(self._spending.follow),
             agent_api.SPENT: grpc.unary_unary_rpc_method_handler(self._spending.take),
+            agent_api.REQUEST_LOG: grpc.unary_unary_rpc_method_handler(self._log.take),
             agent_api.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
             agent_api.GIVE_BACK: grpc.stream_unary_rpc_method_handler(files.give_back.take),
             agent_api.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
@@ -148,6 +150,7 @@ class AgentApi:
                 _repeat(self._link.check, asyncio.Event(), CHECK_TEMPORAL_EVERY),
                 _repeat(self._intake.flush, asyncio.Event()),
                 _repeat(self._traffic.tidy, asyncio.Event(), TIDY_EVERY),
+                _repeat(self._log.tidy, asyncio.Event(), request_log.TIDY_EVERY),
             )
         finally:
             await self._server.stop(None)
