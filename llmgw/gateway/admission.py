@@ -6,6 +6,8 @@ import time
 from collections.abc import Container
 from contextlib import suppress
 
+import msgspec
+
 from llmgw.config.gateway import GatewaySettings
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.balancer import Balancer, Loads
@@ -13,9 +15,9 @@ from llmgw.gateway.body import Body
 from llmgw.gateway.budgets import Budgets, Hold
 from llmgw.gateway.estimate import held_tokens
 from llmgw.gateway.meter import Meter
-from llmgw.gateway.prefixes import Chain, chain_with_key
+from llmgw.gateway.prefixes import Chain, chain_of
 from llmgw.gateway.queue import Queue, Reason, Waiter
-from llmgw.gateway.quotas import Quotas
+from llmgw.gateway.quotas import Quota, Quotas
 from llmgw.gateway.request_log import RequestLog
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Model, Table
@@ -63,7 +65,16 @@ class Admission:
         if queue is None:
             queue = Queue(name, self.table, self.shared, self.balancer, self.settings, self._any_backend)
             self._queues[name] = queue
-        return Ticket(self, queue, key, model, body)
+        now, quota, headers = time.monotonic(), None, b""
+        prompt, answers = (0, 0) if key.tpm is None else held_tokens(body)
+        if (estimate := prompt + answers) > MOST_TOKENS:
+            prompt, estimate = min(prompt, MOST_TOKENS), MOST_TOKENS
+        if key.tpm is not None or key.rpm is not None or key.concurrent is not None:
+            with self.shared.lock:
+                quota = self.quotas.of(key, now)
+                headers = quota.enter(estimate)
+        chain = chain_of(body, queue.hash, key.hash) if self.by_prefix and len(model.backends) > 1 else []
+        return Ticket(Entry(key.sha256, name), headers, self, queue, key, chain, now, quota, estimate, prompt)
 
     def count_refusal(self, model: str, outcome: Outcome) -> None:
         """For a request that got no ticket."""
@@ -107,58 +118,32 @@ class Admission:
         self.review()
 
 
-class Ticket:
+class Ticket(msgspec.Struct, eq=False):
     """Keeps what one admitted request holds: its part of the key's limits, and a slot or a place in the queue."""
 
-    __slots__ = (
-        "_admission",
-        "_awaits_token",
-        "_backend",
-        "_began",
-        "_chain",
-        "_estimate",
-        "_first_token",
-        "_had_backend",
-        "_key",
-        "_prompt_estimate",
-        "_queue",
-        "_row",
-        "_waiter",
-        "_waits_since",
-        "continued",
-        "entry",
-        "headers",
-        "hold",
-        "retries",
-    )
-
-    def __init__(self, admission: Admission, queue: Queue, key: Key, model: Model, body: Body) -> None:
-        self._admission = admission
-        self._queue = queue
-        self._key = key
-        self._began = now = time.monotonic()
-        self.retries = self._estimate = self._row = 0
-        self.continued = False
-        self.entry = Entry(key.sha256, model.name)
-        """Its row of the request log, which is filled in as it goes."""
-        self.headers = b""
-        """The lines that tell the client of its key's limits."""
-        self.hold: Hold | None = None
-        """Of its key's budgets."""
-        self._backend: Backend | None = None
-        self._waiter: Waiter | None = None
-        self._first_token: float | None = None
-        self._awaits_token = False
-        """Whether it counts in its backend's `unanswered`."""
-        self._had_backend = False
-        if key.tpm is not None:
-            self._prompt_estimate, answers = held_tokens(body)
-            self._estimate = min(self._prompt_estimate + answers, MOST_TOKENS)
-            self._row, self.headers = admission.quotas.enter(key, self._estimate, now)
-        elif key.rpm is not None or key.concurrent is not None:
-            self._row, self.headers = admission.quotas.enter(key, 0, now)
-        by_prefix = admission.by_prefix and len(model.backends) > 1
-        self._chain: Chain = chain_with_key(body, queue.hash, key.hash) if by_prefix else []
+    entry: Entry
+    """Its row of the request log, which is filled in as it goes. The meter counts from it too."""
+    headers: bytes
+    """The lines that tell the client of its key's limits."""
+    _admission: Admission
+    _queue: Queue
+    _key: Key
+    _chain: Chain
+    _began: float
+    _quota: Quota | None
+    _estimate: int
+    _prompt_estimate: int
+    hold: Hold | None = None
+    """Of its key's budgets."""
+    _backend: Backend | None = None
+    _awaits_token: bool = False
+    """Whether it counts in its backend's `unanswered`."""
+    _waiter: Waiter | None = None
+    _waits_since: float = 0.0
+    _paused_at: float = 0.0
+    """Since when the client has held its answer up."""
+    _paused_for: float = 0.0
+    """For how long it did so before."""
 
     def take(self, avoid: Container[Backend] = ()) -> Backend | None:
         """A backend with a free slot, unless others wait for one. After None, call `wait`."""
@@ -174,7 +159,7 @@ class Ticket:
 
     def _take(self, loads: Loads, now: float) -> Backend:
         self._backend = backend = self._admission.balancer.take(loads, self._chain, now)
-        self._awaits_token = self._had_backend = True
+        self._awaits_token = True
         self.entry.replica = backend.name
         queue = self._queue
         queue.in_flight += 1
@@ -190,7 +175,7 @@ class Ticket:
         self._waiter = waiter = Waiter(self._key, avoid, self._take, result, time.monotonic_ns())
         try:
             # One that a backend has failed has had its turn already.
-            queue.join(waiter, first=self._had_backend)
+            queue.join(waiter, first=bool(self.entry.replica))
             if waiter.reason is Reason.WAKING and queue.waiting <= 1:
                 admission.urgent.set()
             admission.keep_reviewing()
@@ -207,12 +192,13 @@ class Ticket:
 
     def first_token(self) -> None:
         now = time.monotonic()
-        if self._first_token is None:
-            self._first_token = now - self._began
+        if self.entry.first_token is None:
+            self.entry.first_token = now - self._began
         if self._awaits_token and (backend := self._backend):
             self._awaits_token = False
             backend.unanswered -= 1
             backend.unanswered_since = now
+            backend.served(now)
 
     def note_waiting(self, now: float) -> None:
         """Call it about once a second while the request has no token."""
@@ -220,8 +206,21 @@ class Ticket:
         if self._waiter or (self._backend and not self._backend.slots and now - self._began > 1):
             self._admission.waiting.note(self._queue.hash, self._key.hash, now)
 
-    def others_wait(self, now: float) -> bool:
-        """Whether a request of another key waits for the model, in any worker."""
+    def note_pause(self, paused: bool) -> None:
+        """The client has stopped reading its answer, or reads on."""
+        now = time.monotonic()
+        if self._paused_at:
+            self._paused_for += now - self._paused_at
+        self._paused_at = now if paused else 0.0
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._paused_at)
+
+    def is_in_the_way(self, now: float, longest: float) -> bool:
+        """Whether a client that does not read has held its slot for too long, while another key waits."""
+        if self._paused_for + now - self._paused_at <= longest:
+            return False
         return self._admission.waiting.other_than(self._queue.hash, self._key.hash, now)
 
     def free_slot(self) -> None:
@@ -233,67 +232,36 @@ class Ticket:
         if self._awaits_token:
             backend.unanswered -= 1
         queue.in_flight -= 1
-        admission.shared.backends.words[backend.cell] -= 1
+        backend.counts[admission.shared.worker] -= 1
         if queue.waiting:
             queue.serve()
-        elif admission.shared.workers > 1 and backend.slots:
+        elif backend.slots and admission.shared.workers > 1:
             with admission.shared.lock:
                 wanted = queue.anyone_waits()
             if wanted:
                 queue.serve()
 
     def close(
-        self,
-        outcome: Outcome,
-        prompt_tokens: int,
-        completion_tokens: int,
-        cached_tokens: int = 0,
-        estimated: bool = False,
+        self, outcome: Outcome, prompt: int, completion: int, cached: int = 0, estimated: bool = False
     ) -> None:
-        """Call it exactly once. `estimated`: no backend has said how long the prompt is."""
-        admission, now = self._admission, time.monotonic()
-        if not (0 <= prompt_tokens <= MOST_TOKENS and 0 <= completion_tokens <= MOST_TOKENS):
-            prompt_tokens = min(max(prompt_tokens, 0), MOST_TOKENS)
-            completion_tokens = min(max(completion_tokens, 0), MOST_TOKENS)
-        tokens = prompt_tokens + completion_tokens
-        if cached_tokens:
-            cached_tokens = min(max(cached_tokens, 0), prompt_tokens)
+        """Call it exactly once, with the tokens. `estimated`: no backend has said how long the prompt is."""
+        admission, entry, now = self._admission, self.entry, time.monotonic()
+        if not (0 <= cached <= prompt <= MOST_TOKENS and 0 <= completion <= MOST_TOKENS):
+            prompt, completion = min(max(prompt, 0), MOST_TOKENS), min(max(completion, 0), MOST_TOKENS)
+            cached = min(max(cached, 0), prompt)
         if self._waiter:
             self._stop_waiting()
         if self._backend and outcome == "ok":
             self._backend.unanswered_since = now
         self.free_slot()
         if self.hold is not None:
-            self.hold.close(tokens)
-        if self._row:
-            counted = 0 if self._key.tpm is None else tokens - cached_tokens
-            if counted and estimated:
-                counted = max(tokens, min(self._prompt_estimate, MOST_TOKENS) + completion_tokens)
-            admission.quotas.leave(self._row, self._began, self._estimate, counted, now)
-        counts = admission.meter.models[self._queue.model]
-        counts.requests[outcome] += 1
-        entry = self.entry
-        entry.prompt_tokens, entry.completion_tokens = prompt_tokens, completion_tokens
-        entry.cached_tokens, entry.first_token = cached_tokens, self._first_token
-        entry.total = took = now - self._began
+            self.hold.close(prompt + completion)
+        if quota := self._quota:
+            if self._key.tpm is not None:
+                counted = max(prompt, self._prompt_estimate) if estimated else prompt - cached
+                admission.quotas.correct(quota, self._estimate, counted + completion, now)
+            quota.leave()
+        entry.prompt_tokens, entry.completion_tokens, entry.cached_tokens = prompt, completion, cached
+        entry.total = now - self._began
         admission.log.entries.append(entry)
-        if self.retries:
-            counts.retries += self.retries
-            entry.retries = self.retries
-        if self.continued:
-            counts.continued += 1
-            entry.continued = True
-        if self._first_token is not None:
-            counts.first_token.add(self._first_token)
-        if tokens or (self._had_backend and outcome in ("ok", "aborted")):
-            counts.duration.add(took)
-            if entry.queue:
-                counts.queue_seconds += min(entry.queue, took)
-            use = counts.keys[self._key.sha256]
-            use[0] += 1
-            use[1] += prompt_tokens
-            use[2] += completion_tokens
-            use[3] += cached_tokens
-            use[4] += int(tokens * took * 1000)
-        elif entry.queue and not self._had_backend:
-            counts.unserved += 1
+        admission.meter.add(entry, outcome)

@@ -4,8 +4,8 @@ import asyncio
 import functools
 import logging
 import ssl
-import time
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
 from urllib.parse import quote, urlsplit
 
 from llmgw.gateway.apis import Api
@@ -20,73 +20,67 @@ from llmgw.security.identity import node_tls_name
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Backend:
     """A replica or an endpoint that requests can go to, with its connections, its load and its health.
 
     It lives for as long as tables list it, so these outlast each table.
     """
 
-    def __init__(
-        self,
-        name: str,
-        pool: Pool,
-        *,
-        is_replica: bool,
-        base: str = "/v1",
-        model: str | None = None,
-        engine: str = "",
-        slots: int = 0,
-        adapters: tuple[str, ...] = (),
-        url: str = "",
-        checks: Pool | None = None,
-        version: str = "",
-        context: int | None = None,
-        no_tools: str = "",
-        no_seed: str = "",
-    ) -> None:
-        self.name = quote(name, safe=":/@[]#")
+    name: str
+    pool: Pool
+    checks: Pool
+    """For an endpoint's checks. It keeps no connection, since an idle one can hold a thread of the server."""
+    _: KW_ONLY
+    is_replica: bool
+    base: bytes = b"/v1"
+    model: str | None = None
+    engine: str = ""
+    slots: int = 0
+    adapters: tuple[str, ...] = ()
+    url: str = ""
+    version: str = ""
+    context: int | None = None
+    no_tools: str = ""
+    no_seed: str = ""
+
+    header: tuple[bytes, bytes] = field(init=False)
+    header_line: bytes = field(init=False)
+    hash: int = field(init=False)
+    tag: int = field(init=False)
+
+    keeps_instructions: dict[str, bool] = field(default_factory=dict)
+    """By model, whether its template shows late instructions, once `template_probe` has found out."""
+    template_probes: dict[str, tuple[asyncio.Task[None], float]] = field(default_factory=dict)
+    """By model, the one that is under way, and until when requests wait for it."""
+    down: bool = False
+    why_down: str = ""
+    failed_check: str = ""
+    """What the last check of an endpoint found. It shows in the status, and keeps no request away."""
+    served_at: float = float("-inf")
+    doubt: tuple[str, Api, str] | None = None
+    """The model and the API of a request that it failed since, and how. The fault may be the request's."""
+    counts: memoryview = field(init=False)
+    """Each worker's count of its requests, in the shared memory. It is looked up again after `counts_until`."""
+    counts_until: float = float("-inf")
+    unanswered: int = 0
+    """Requests whose answer has not begun. None has since `unanswered_since`."""
+    unanswered_since: float = 0.0
+    last_turn: int = 0
+
+    def __post_init__(self) -> None:
+        self.hash = hash_of(f"{self.name} {self.url}")
+        self.tag = tag_of(self.hash)
+        self.name = quote(self.name, safe=":/@[]#")
         self.header = (REPLICA_HEADER.encode(), self.name.encode())
         self.header_line = b"%b: %b\r\n" % self.header
-        self.pool = pool
-        self.checks = checks or pool
-        """For an endpoint's checks. It keeps no connection, since an idle one can hold a thread of the server."""
-        self.is_replica = is_replica
-        self.base = base.encode()
-        self.model = model
-        self.engine = engine
-        self.slots = slots
-        self.adapters = adapters
-        self.url = url
-        self.version = version
-        self.context = context
-        self.no_tools = no_tools
-        self.no_seed = no_seed
-        self.keeps_instructions: dict[str, bool] = {}
-        """By model, whether its template shows late instructions, once `template_probe` has found out."""
-        self.template_probes: dict[str, tuple[asyncio.Task[None], float]] = {}
-        """By model, the one that is under way, and until when requests wait for it."""
-        self.hash = hash_of(f"{name} {url}")
-        self.tag = tag_of(self.hash)
-        self.down = False
-        self.why_down = ""
-        self.failed_check = ""
-        """What the last check of an endpoint found. It shows in the status, and keeps no request away."""
-        self.served_at = float("-inf")
-        self.doubt: tuple[str, Api, str] | None = None
-        """The model and the API of a request that it failed since, and how. The fault may be the request's."""
-        self.row = self.cell = 0
-        """Where the workers' counts of its requests were last found, and where this worker's is."""
-        self.unanswered = 0
-        """Requests whose answer has not begun. None has since `unanswered_since`."""
-        self.unanswered_since = 0.0
-        self.last_turn = 0
 
     @property
     def trouble(self) -> str:
         return self.why_down if self.down else self.failed_check
 
-    def served(self) -> None:
-        self.served_at, self.failed_check, self.doubt = time.monotonic(), "", None
+    def served(self, now: float) -> None:
+        self.served_at, self.failed_check, self.doubt = now, "", None
 
     def failed(self, why: str) -> None:
         """Leaves it out of the choice until `answered`."""
@@ -111,6 +105,7 @@ def for_replica(entry: ReplicaBackend, context: Callable[[], ssl.SSLContext], ti
     )
     return Backend(
         entry.id,
+        pool,
         pool,
         is_replica=True,
         engine=entry.engine,
@@ -145,12 +140,12 @@ def for_endpoint(entry: EndpointBackend, timeout: float) -> Backend:
     return Backend(
         entry.id,
         pool,
+        checks,
         is_replica=False,
-        base=base,
+        base=base.encode(),
         model=entry.model,
         slots=entry.slots,
         url=entry.url,
-        checks=checks,
     )
 
 

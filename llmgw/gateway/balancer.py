@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 from llmgw.gateway import prefixes
 from llmgw.gateway.backends import Backend
-from llmgw.gateway.shared import Shared
+from llmgw.gateway.shared import WINDOW, Shared
 
 SILENT_AFTER = 30.0
 SILENT_LOAD = 8
@@ -25,13 +25,14 @@ class Balancer:
 
     def available(self, backends: Iterable[Backend], avoid: Container[Backend], now: float) -> Loads:
         """Hold the lock from here until after `take`."""
-        counters, workers = self._shared.backends, self._shared.workers
         loads = {}
         for backend in backends:
             if backend.down or backend in avoid:
                 continue
-            backend.row = row = counters.find(backend.hash)
-            load = counters.words[row] if workers == 1 else sum(counters.words[row : row + workers])
+            if now > backend.counts_until:
+                backend.counts = self._shared.backends.borrow(backend.hash, now)
+                backend.counts_until = now + WINDOW / 2
+            load = sum(backend.counts)
             if not backend.slots or load < backend.slots:
                 silent = backend.unanswered and now - backend.unanswered_since > SILENT_AFTER
                 loads[backend] = load + SILENT_LOAD if silent else load
@@ -40,8 +41,7 @@ class Balancer:
     def take(self, loads: Loads, chain: prefixes.Chain, now: float) -> Backend:
         shared = self._shared
         backend = self._choose(loads, chain) if len(loads) > 1 else next(iter(loads))
-        backend.cell = cell = backend.row + shared.worker
-        shared.backends.words[cell] += 1
+        backend.counts[shared.worker] += 1
         backend.last_turn = next(self._turns)
         if not backend.unanswered:
             backend.unanswered_since = now

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from llmgw.gateway.dialects import Dialect
+from llmgw.gateway.scan import contains
 from llmgw.relay.errors import ApiError
 
 MAX_DEPTH = 128
@@ -22,7 +23,6 @@ MAX_VALUES = 200_000
 """Of a body that has to be decoded whole, as for a translation."""
 
 _NOTHING = msgspec.Raw(b"")
-_UNDERSCORE = ord("_")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _MARKS = rb'"cache_control"\s*:\s*\{[^{}]*\}'
 _NOT_IN_THE_PROMPT = re.compile(rb',\s*%b|%b\s*,\s*|x-anthropic-billing-header:[^"\\]*' % (_MARKS, _MARKS))
@@ -114,9 +114,7 @@ class Body:
             text = b"".join(parts)
         else:
             text = b"".join([memoryview(part)[:most] for part in parts])[:most]
-        # One byte is found twenty times as fast as a word, and prose lacks this one.
-        has_marks = _UNDERSCORE in text and b"cache_control" in text
-        if has_marks or (asked.system and b"x-anthropic-billing" in text):
+        if contains(text, b"cache_control") or (asked.system and contains(text, b"x-anthropic-billing")):
             parts = [_NOT_IN_THE_PROMPT.sub(b"", memoryview(part)[: 2 * most]) for part in parts]
             text = b"".join(parts)[:most]
         return text, len(parts[0]) + len(parts[1]) + len(parts[2])
@@ -204,9 +202,18 @@ class _OptionNames(msgspec.Struct):
     stream_options: dict[_Name, msgspec.Raw] | None = None
 
 
+def _without_escapes(content: bytes) -> bytes:
+    """Each quote that is left opens or closes a string."""
+    if not contains(content, b'\\"'):
+        return content
+    if contains(content, b'\\\\"'):
+        content = content.replace(b"\\\\", b"")
+    return content.replace(b'\\"', b"")
+
+
 def has_more_values(content: bytes, limit: int) -> bool:
     """Counts the commas and the opening brackets outside strings."""
-    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _BEFORE_NO_VALUE)
+    marks = _without_escapes(content).translate(None, _BEFORE_NO_VALUE)
     # A field has at most two strings.
     parts = marks.split(b'"', 4 * limit)
     return len(parts) > 4 * limit or sum(map(len, parts[::2])) > limit
@@ -217,7 +224,7 @@ def deeper_than(content: bytes, limit: int) -> bool:
     # `replace` finds rare bytes five times as fast as `count`.
     if len(content) - len(content.replace(b"[", b"", limit + 1).replace(b"{", b"", limit + 1)) <= limit:
         return False
-    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_STRUCTURE)
+    marks = _without_escapes(content).translate(_STEPS, _NOT_STRUCTURE)
     depth = in_string = 0
     for start in range(0, len(marks), SLICE):
         parts = marks[start : start + SLICE].split(b'"')

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from llmgw.gateway.body import Body
+from llmgw.gateway.scan import contains, weigh
 from llmgw.gateway.usage import UNREADABLE
 
 MEDIA_TOKENS = 1024
@@ -25,22 +26,18 @@ _IMAGES = ("image_url", "input_image", "image")
 _MEDIA = (*_IMAGES, "input_audio", "audio_url", "video_url", "input_video", "file", "input_file", "document")
 _RESULTS = {"tool_result": "content", "function_call_output": "output"}
 _TOKEN_IDS = re.compile(rb"[\[\s]+[0-9]")
-_BACKSLASH, _BRACKET = b"\\["
-_ESCAPE = re.compile(rb"\\u")
 _WHOLE_NUMBER = re.compile(rb'"?([0-9]{1,9})')
 
 
-def _kind(byte: int) -> bytes:
+def _quarters(byte: int) -> int:
     character = bytes([byte])
     if character.isupper() or byte >= 0x80:
-        return b"A"
-    if character.islower() and character not in b"jkqvz":
-        return b"a"
-    return b" " if character == b" " else b"."
+        return 2
+    return 1 if character == b" " or (character.islower() and character not in b"jkqvz") else 4
 
 
-_KINDS = b"".join(map(_kind, range(256)))
-_COMMON = bytes(byte for byte in range(256) if _kind(byte) == b"a")
+_QUARTERS = bytes(map(_quarters, range(256)))
+_SPACES_AND_WHOLES = bytes(byte == ord(" ") or _QUARTERS[byte] == 4 for byte in range(256))
 
 
 def text_tokens(text: bytes) -> int:
@@ -49,10 +46,8 @@ def text_tokens(text: bytes) -> int:
     Only common letters count that little. Capitals and the bytes of other scripts count a half, and digits, signs
     and rare letters a whole token. Each word counts at least one.
     """
-    others = text.translate(_KINDS, _COMMON)
-    spaces, halves = others.count(b" "), others.count(b"A")
-    wholes = len(others) - spaces - halves
-    return max((len(text) - halves - wholes) // 4 + halves // 2, spaces) + wholes
+    by_bytes, by_words = weigh(text, _QUARTERS) // 4, weigh(text, _SPACES_AND_WHOLES)
+    return by_bytes if by_bytes > by_words else by_words
 
 
 def held_tokens(body: Body) -> tuple[int, int]:
@@ -82,19 +77,23 @@ def _estimate(body: Body) -> tuple[int, int]:
         prompts = max(given.count(b"[") - 1, 1)
     else:
         # Decoding also turns each \uXXXX into the one character that it is.
-        has_escapes = _BACKSLASH in content and _ESCAPE.search(content)
-        fields = _decoded(content) if has_escapes or _may_hold_media(content) else None
-        prompt = sum(tokens for _, tokens in _take_media(fields)) if fields else 0
-        prompt += text_tokens(msgspec.json.encode(fields) if fields else content)
+        if (contains(content, b"\\u") or _may_hold_media(content)) and (fields := _decoded(content)):
+            prompt = sum(tokens for _, tokens in _take_media(fields))
+            prompt += text_tokens(msgspec.json.encode(fields))
+        else:
+            prompt = text_tokens(content)
         if asked.prompt:
             prompts = _length(given)
     if asked.query:
         # A reranker reads the query again with each document.
         prompt += text_tokens(bytes(asked.query)) * (_length(bytes(asked.documents)) - 1)
-    most = _largest(asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens)
-    usual = USUAL_ANSWER if asked.messages or asked.prompt else 0
-    choices = _largest(asked.n, asked.n_cmpl, asked.best_of) or 1
-    return prompt, prompts * choices * (min(most, LONGEST_ANSWER) if most else usual)
+    answer = USUAL_ANSWER if asked.messages or asked.prompt else 0
+    if asked.max_tokens or asked.max_completion_tokens or asked.max_output_tokens:
+        most = _largest(asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens)
+        answer = min(most, LONGEST_ANSWER) or answer
+    if asked.n or asked.n_cmpl or asked.best_of:
+        answer *= _largest(asked.n, asked.n_cmpl, asked.best_of) or 1
+    return prompt, prompts * answer
 
 
 def estimated_prompt(body: Body) -> int:
@@ -106,10 +105,7 @@ def estimated_prompt(body: Body) -> int:
 
 
 def _may_hold_media(content: bytes) -> bool:
-    # Media is in a list of parts, inside a list of messages. One byte is found twenty times as fast as a word.
-    if content.find(_BRACKET) == content.rfind(_BRACKET):
-        return False
-    return b"base64" in content or b'_url"' in content or b"input_audio" in content
+    return contains(content, b"base64") or contains(content, b'_url"') or contains(content, b"input_audio")
 
 
 def _decoded(content: bytes) -> Any:

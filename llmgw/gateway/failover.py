@@ -2,6 +2,8 @@
 
 from collections.abc import Container
 
+import msgspec
+
 from llmgw.gateway.admission import Ticket
 from llmgw.gateway.apis import Api
 from llmgw.gateway.attempt import Attempt
@@ -10,7 +12,7 @@ from llmgw.gateway.continuation import Continuation, cannot_continue, engine_of
 from llmgw.gateway.dialects import Dialect
 from llmgw.gateway.failures import Cause, Failure, unavailable
 from llmgw.gateway.probes import Prober
-from llmgw.gateway.table import Model, Table
+from llmgw.gateway.table import Table
 from llmgw.proto.log_batch import LONGEST_TEXT
 from llmgw.relay.errors import ApiError
 
@@ -21,38 +23,26 @@ MAX_TRIES = 32
 """Counts the backends that never took the request too."""
 
 
-class Failover:
+class Failover(msgspec.Struct, eq=False):
     """Finds one request a backend, and another after each failure. It also has failed backends probed."""
 
-    __slots__ = (
-        "_api",
-        "_cuts",
-        "_doubted",
-        "_error",
-        "_excluded",
-        "_failures",
-        "_first",
-        "_model",
-        "_peers",
-        "_prober",
-        "_table",
-        "_ticket",
-        "adapter",
-    )
-
-    def __init__(self, table: Table, prober: Prober, ticket: Ticket, model: Model, api: Api) -> None:
-        self._table, self._prober, self._ticket, self._api = table, prober, ticket, api
-        self._model, self.adapter = model.name, model.adapter
-        self._excluded: tuple[Backend, ...] = ()
-        self._failures = self._cuts = 0
-        self._error: ApiError | None = None
-        """Of the last backend that took the request. It tells the client more than that no other was found."""
-        self._doubted: Backend | None = None
-        """The last one whose failure may be the request's fault, until another shows that it is not."""
-        self._first: Backend | None = None
-        """The one that gave the first tokens, once the stream has been cut."""
-        self._peers = model.backends
-        """The backends that were listed together with that one."""
+    _table: Table
+    _prober: Prober
+    _ticket: Ticket
+    _api: Api
+    _model: str
+    adapter: str | None
+    _peers: list[Backend]
+    """The backends that were listed together with the one that gives the first tokens."""
+    _first: Backend | None = None
+    """That one, once the stream has been cut."""
+    _excluded: tuple[Backend, ...] = ()
+    _failures: int = 0
+    _cuts: int = 0
+    _error: ApiError | None = None
+    """Of the last backend that took the request. It tells the client more than that no other was found."""
+    _doubted: Backend | None = None
+    """The last one whose failure may be the request's fault, until another shows that it is not."""
 
     def __contains__(self, backend: object) -> bool:
         """Whether the request must avoid a backend, which may be one that appears while it waits."""
@@ -114,9 +104,8 @@ class Failover:
             model = self._table.models.get(self._model)
             self._peers = model.backends if model and endpoint in model.backends else [endpoint]
 
-    def answered_by(self, backend: Backend) -> None:
+    def answered(self) -> None:
         self._failures = 0
-        backend.served()
         if self._doubted is not None:
             why = "it failed a request that another backend answered"
             self._prober.suspect(self._doubted, why, self._model, self._api)
@@ -146,7 +135,7 @@ class Failover:
             self._cuts += 1
 
     def may_try_again(self, failure: Failure) -> bool:
-        if self._failures >= MAX_FAILURES or self._cuts > MAX_CUTS or self._ticket.retries >= MAX_TRIES:
+        if self._failures >= MAX_FAILURES or self._cuts > MAX_CUTS or self._ticket.entry.retries >= MAX_TRIES:
             return False
         # These may be back in a moment, so they are worth a wait even if no other backend is up.
         if failure.cause in (Cause.UNREACHABLE, Cause.DIED):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 
 from llmgw.gateway.body import Body
+from llmgw.gateway.scan import contains
 from llmgw.relay.errors import ApiError
 
 _MEDIA = ("image_url", "audio_url", "video_url", "input_audio", "input_video", "source")
@@ -26,8 +27,8 @@ def holds_any(chat: Body) -> bool:
 
 
 def _search(content: bytes) -> ApiError | None:
-    may_have_one = b"http" in content and any(key in content for key in _QUOTED)
-    if not may_have_one and not _ESCAPED_LETTER.search(content):
+    may_have_one = contains(content, b"http") and any(contains(content, key) for key in _QUOTED)
+    if not may_have_one and not (contains(content, b"\\u00") and _ESCAPED_LETTER.search(content)):
         return None
     try:
         fields = json.loads(content)

@@ -5,7 +5,11 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 
+from llmgw.proto.log_batch import Entry
 from llmgw.proto.traffic import BOUNDS, Batch, KeyUse, ModelTraffic, Outcome, Pace, Spread
+
+AT_ONCE = 200
+"""Requests are counted in a loop over this many, which takes half the CPU of counting each as it ends."""
 
 
 class Histogram:
@@ -37,6 +41,25 @@ class ModelCounts:
         """The part of `duration` that requests spent in the queue."""
         self.unserved = 0
         self.cache_samples: list[float] = []
+
+    def add(self, entry: Entry, outcome: Outcome) -> None:
+        self.requests[outcome] += 1
+        self.retries += entry.retries
+        self.continued += entry.continued
+        if entry.first_token is not None:
+            self.first_token.add(entry.first_token)
+        if entry.prompt_tokens or entry.completion_tokens or (entry.replica and outcome in ("ok", "aborted")):
+            self.duration.add(entry.total)
+            if entry.queue:
+                self.queue_seconds += min(entry.queue, entry.total)
+            use = self.keys[entry.key]
+            use[0] += 1
+            use[1] += entry.prompt_tokens
+            use[2] += entry.completion_tokens
+            use[3] += entry.cached_tokens
+            use[4] += int((entry.prompt_tokens + entry.completion_tokens) * entry.total * 1000)
+        elif entry.queue and not entry.replica:
+            self.unserved += 1
 
     def _pace(self) -> Pace:
         uses, duration = self.keys.values(), self.duration.spread()
@@ -75,10 +98,23 @@ class Meter:
         self.source = ""
         """The gateway's name in the counts of budgets."""
         self.models: defaultdict[str, ModelCounts] = defaultdict(ModelCounts)
+        self._ended: list[tuple[Entry, Outcome]] = []
         self._number = 0
+
+    def add(self, entry: Entry, outcome: Outcome) -> None:
+        """For a request that was admitted, once it has ended."""
+        self._ended.append((entry, outcome))
+        if len(self._ended) >= AT_ONCE:
+            self._count_ended()
+
+    def _count_ended(self) -> None:
+        for entry, outcome in self._ended:
+            self.models[entry.model].add(entry, outcome)
+        self._ended.clear()
 
     def batch(self) -> Batch | None:
         """All that was counted since the last one."""
+        self._count_ended()
         if not self.models:
             return None
         models, self.models = self.models, defaultdict(ModelCounts)

@@ -1,8 +1,7 @@
 """Remembers which backend last saw each prefix of a prompt. It keeps checksums, never text."""
 
-from zlib import crc32
-
 from llmgw.gateway.body import Body
+from llmgw.gateway.scan import checksum
 from llmgw.gateway.shared import PREFIXES
 
 SHORTEST = 128
@@ -13,42 +12,41 @@ _EXACT_CUTS = 32
 _BRACE = ord("}")
 _QUOTE = ord('"')
 _TAG = (1 << 29) - 1
-_PLACE = 2 * PREFIXES - 2
-"""An entry is two cells: a checksum, and then a tag with a bit for the end of a prompt."""
+_LARGEST_NOTE = 2 * _TAG + 1
+"""A note is a backend's tag, and a bit for the end of a prompt. A cell holds the XOR of a checksum and its note."""
+_PLACE = PREFIXES - 1
 
 Chain = list[tuple[int, int]]
 """For each cut, the checksum and the length of all that comes before it. The longest is first."""
 
 
-def chain_of(body: Body, seed: int) -> Chain:
-    """Cuts where a message may end, and within long ones. A cut depends only on what comes before it."""
+def chain_of(body: Body, seed: int, owner: int = 0) -> Chain:
+    """Cuts where a message may end, and within long ones. A cut depends only on what comes before it.
+
+    Requests of one `owner` with the same `prompt_cache_key` count as one conversation, however they begin.
+    """
     text, preamble = body.prompt(LONGEST)
     chain: Chain = []
-    checksum, at, size = seed & 0xFFFFFFFF, 0, len(text)
+    so_far, at, size = seed, 0, len(text)
+    stop = preamble if 0 < preamble <= size else text.find(_BRACE) + 1
     while True:
-        if at < preamble <= size:
-            stop = preamble
-        else:
-            # Later cuts keep a growing distance, or a prompt full of braces would make thousands.
-            stop = text.find(_BRACE, at if len(chain) < _EXACT_CUTS else at + (at >> 4)) + 1
         limit = stop or size
         while (end := at + _BLOCK + (at >> 1)) < limit:
-            checksum = crc32(text[at:end], checksum)
-            chain.append((checksum, end))
+            so_far = checksum(text[at:end], so_far)
+            chain.append((so_far, end))
             at = end
         if not stop:
-            chain.reverse()
-            return chain
-        checksum = crc32(text[at:stop], checksum)
-        chain.append((checksum, stop))
-        at = stop
-
-
-def chain_with_key(body: Body, seed: int, owner: int) -> Chain:
-    """Requests of one `owner` with the same `prompt_cache_key` count as one conversation, however they begin."""
-    chain, named = chain_of(body, seed), body.asked.prompt_cache_key
-    if len(named) > 2 and memoryview(named)[0] == _QUOTE:
-        chain.insert(0, (crc32(named, (seed ^ owner) & 0xFFFFFFFF), LONGEST))
+            break
+        so_far = checksum(text[at:stop], so_far)
+        chain.append((so_far, stop))
+        # Only the bracket that closes the list of messages is left.
+        if (at := stop) == size - 1:
+            break
+        # Later cuts keep a growing distance, or a prompt full of braces would make thousands.
+        stop = text.find(_BRACE, at if len(chain) < _EXACT_CUTS else at + (at >> 4)) + 1
+    if len(named := body.asked.prompt_cache_key) > 2 and memoryview(named)[0] == _QUOTE:
+        chain.append((checksum(bytes(named), seed ^ owner), LONGEST))
+    chain.reverse()
     return chain
 
 
@@ -58,9 +56,9 @@ def tag_of(backend_hash: int) -> int:
 
 def recall(cells: memoryview, chain: Chain) -> tuple[int | None, bool]:
     """The tag of the backend with the longest prefix, and whether that was the whole of an earlier prompt."""
-    for checksum, length in chain:
-        if cells[checksum & _PLACE] == checksum:
-            tag, whole = divmod(cells[(checksum & _PLACE) + 1], 2)
+    for prefix, length in chain:
+        if (note := cells[prefix & _PLACE] ^ prefix) <= _LARGEST_NOTE:
+            tag, whole = divmod(note, 2)
             if length >= SHORTEST or (whole and chain[0][1] >= SHORTEST):
                 return tag, bool(whole)
     return None, False
@@ -69,11 +67,9 @@ def recall(cells: memoryview, chain: Chain) -> tuple[int | None, bool]:
 def remember(cells: memoryview, chain: Chain, tag: int) -> None:
     """It stops at what is known already."""
     within = tag * 2
-    ending = within + 1
-    for checksum, _ in chain:
-        place = checksum & _PLACE
-        if cells[place] == checksum and cells[place + 1] == ending:
+    note = within + 1
+    for prefix, _ in chain:
+        place, cell = prefix & _PLACE, prefix ^ note
+        if cells[place] == cell:
             return
-        cells[place] = checksum
-        cells[place + 1] = ending
-        ending = within
+        cells[place], note = cell, within

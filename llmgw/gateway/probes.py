@@ -1,6 +1,7 @@
 """Leaves a failed backend out until it answers a probe, and keeps checking endpoints."""
 
 import asyncio
+import time
 
 import msgspec
 
@@ -81,7 +82,7 @@ async def _watch(backend: Backend) -> None:
         elif doubt := backend.doubt:
             model, api, why = doubt
             if await _answers(backend, backend.model or model, api):
-                backend.served()
+                backend.served(time.monotonic())
             elif backend.doubt:
                 backend.failed_check = why
         else:

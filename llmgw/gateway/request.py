@@ -74,8 +74,6 @@ class Request(BaseJob):
         """Whether the chat may have an instruction that a template would drop."""
         self._attempt: Attempt | None = None
         """The present one. While RESUMING, the one that was cut."""
-        self._paused_at = self._paused_for = 0.0
-        """Since when the client has held its answer up, and for how long it did so before."""
 
     @property
     def _owner_of_attempts(self) -> Owner:
@@ -140,7 +138,9 @@ class Request(BaseJob):
             self._ticket.hold = hold
             self._exchange.extra_fields += hold.headers
         self._move("admitted")
-        self._failover = Failover(table, context.prober, self._ticket, model, api)
+        self._failover = Failover(
+            table, context.prober, self._ticket, api, model.name, model.adapter, model.backends
+        )
         self._asks_for_usage = body.stream and api.stream is ChunkStream
         self._find_backend()
 
@@ -172,9 +172,9 @@ class Request(BaseJob):
 
     def _resume(self, cut: Attempt, continuation: Continuation, found: tuple[Backend, Dialect]) -> None:
         backend, dialect = found
-        self._ticket.continued = True
+        self._ticket.entry.continued = True
         if not cut.flowing:
-            self._ticket.retries += 1
+            self._ticket.entry.retries += 1
         self._ask(backend, continuation.resume(dialect), dialect)
 
     def _ask(self, backend: Backend, body: Body | None = None, dialect: Dialect | None = None) -> None:
@@ -228,7 +228,7 @@ class Request(BaseJob):
 
     def on_first_token(self, attempt: Attempt) -> None:
         self._ticket.first_token()
-        self._failover.answered_by(attempt.backend)
+        self._failover.answered()
 
     def on_part(self, attempt: Attempt, data: bytes) -> None:
         if self._exchange.started:
@@ -290,7 +290,7 @@ class Request(BaseJob):
         if self._state is State.SENT and self._failover.may_try_again(failure):
             self._leave_backend()
             self._attempt = None
-            self._ticket.retries += 1
+            self._ticket.entry.retries += 1
             self._find_backend()
         else:
             self.fail(error)
@@ -322,10 +322,8 @@ class Request(BaseJob):
     # Any state: what the client's connection reports
 
     def on_blocked(self, blocked: bool) -> None:
-        now = time.monotonic()
-        if self._paused_at:
-            self._paused_for += now - self._paused_at
-        self._paused_at = now if blocked else 0.0
+        if self._state is not _RECEIVING:
+            self._ticket.note_pause(blocked)
         if self._attempt is not None:
             self._attempt.call.pause(blocked)
 
@@ -335,15 +333,11 @@ class Request(BaseJob):
         elif (attempt := self._attempt) is not None:
             if not attempt.flowing:
                 self._ticket.note_waiting(now)
-            if attempt.call.paused and self._body.stream and self._is_in_the_way(now):
+            longest = self._context.limits.stalled_in_the_way
+            if attempt.call.paused and self._body.stream and self._ticket.is_in_the_way(now, longest):
                 self._exchange.caller.reset()
             else:
                 attempt.check_silence(now)
-
-    def _is_in_the_way(self, now: float) -> bool:
-        """Whether a client that does not read has held its slot for too long, while another key waits."""
-        paused = self._paused_for + now - self._paused_at
-        return paused > self._context.limits.stalled_in_the_way and self._ticket.others_wait(now)
 
     def on_left(self) -> None:
         self._settle("aborted")
@@ -387,7 +381,7 @@ class Request(BaseJob):
                 self._context.admission.count_refusal(self._model, outcome)
             return
         if outcome != "ok":
-            note_end(self._ticket.entry, outcome, error, stalled=bool(self._paused_at))
+            note_end(self._ticket.entry, outcome, error, stalled=self._ticket.is_paused)
         prompt, completion, cached, estimated = self._used(attempt, outcome)
         if attempt is not None:
             attempt.close()

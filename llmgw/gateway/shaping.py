@@ -1,18 +1,15 @@
 """Shapes a request's body for its model, then for one backend, and again if that backend refuses it."""
 
-import re
-
 from llmgw.gateway import checks, rewrites, system_messages
 from llmgw.gateway.apis import CHAT, Api
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.dialects import Dialect
+from llmgw.gateway.scan import contains
 from llmgw.gateway.table import Model
 from llmgw.gateway.translating import as_chat
 from llmgw.gateway.translation.base import Translation
 from llmgw.relay.errors import ApiError
-
-_INSTRUCTS = re.compile(rb'"(?:system|developer)"')
 
 
 def for_model(
@@ -25,9 +22,9 @@ def for_model(
     translation = None
     if api in model.translates:
         translation, body = as_chat(api, body, model, headers)
-    elif api is not CHAT or not _INSTRUCTS.search(body.content):
+    elif api is not CHAT:
         return None, body, False
-    elif b'"developer"' in body.content:
+    elif contains(body.content, b'"developer"'):
         if model.route.endpoints:
             return None, body, True
         body = system_messages.with_one_opening(body)

@@ -71,6 +71,12 @@ class Counters:
             row = self._search(wanted)
         return row * self.width + 1
 
+    def borrow(self, wanted: int, now: float) -> memoryview:
+        """The row's counts, which stay its own for most of a minute even if they count nothing. Hold the lock."""
+        row = self.find(wanted)
+        self.words[row - 1] = int(now)
+        return self.words[row : row + self._workers]
+
     def _search(self, wanted: int) -> int:
         hashes, words = self._hashes, self.words
         for probe in range(_PROBES):
@@ -118,7 +124,7 @@ class Shared:
         self.queues = Counters(1 << 14, workers, extra=4 * workers)
         self.spending = Counters(1 << 16, workers, extra=workers)
         # These two need no lock and forget on a collision, which costs a cache miss or a place in a queue.
-        self.prefixes = _words(PREFIXES).cast("B").cast("I")
+        self.prefixes = _words(PREFIXES).cast("B").cast("Q")
         self.turns = _words(TURNS)
         self.waiting = _words(4 * WAITING)
         self.wakeups = [os.pipe2(os.O_NONBLOCK) for _ in range(workers)] if workers > 1 else []

@@ -5,6 +5,7 @@ from itertools import takewhile
 from typing import Any
 
 from llmgw.gateway.body import Body
+from llmgw.gateway.scan import find
 
 _ABOUT_ROLES = re.compile(rb"system|developer|\brole", re.IGNORECASE)
 _PAST_A_ROLE = len(b'"role": "s')
@@ -12,7 +13,7 @@ _PAST_A_ROLE = len(b'"role": "s')
 
 def may_have_a_late_one(content: bytes) -> bool:
     """Looks for a `system` after the first message's role, without decoding the request."""
-    return content.find(b'"system"', content.find(b'"role"') + _PAST_A_ROLE) >= 0
+    return find(content, b'"system"', find(content, b'"role"', 0) + _PAST_A_ROLE) >= 0
 
 
 def is_about_roles(refusal: bytes) -> bool:

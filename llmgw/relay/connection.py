@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol, cast
 
 import httptools
+import msgspec
 
 from llmgw.relay.errors import Broken, UpstreamError
 from llmgw.relay.turn import Inlet, Outlet
@@ -24,21 +25,18 @@ class Receiver(Protocol):
     def on_failure(self, error: UpstreamError) -> None: ...
 
 
-class Call:
+class Call(msgspec.Struct, eq=False):
     """A request and its answer. The receiver hears nothing after the end, a failure or `abort`."""
 
-    __slots__ = ("connection", "dialing", "headers", "paused", "receiver", "resend", "status")
-
-    def __init__(self, receiver: Receiver) -> None:
-        self.status = 0
-        self.headers: dict[bytes, bytes] = {}
-        """With names in lower case."""
-        self.receiver: Receiver | None = receiver
-        self.connection: Connection | None = None
-        self.dialing: asyncio.Task[None] | None = None
-        self.paused = False
-        self.resend: tuple[bytes, bytes] | None = None
-        """The request, from its going out on a used connection until the first byte comes back."""
+    receiver: Receiver | None
+    connection: "Connection | None" = None
+    resend: tuple[bytes, bytes] | None = None
+    """The request, from its going out on a used connection until the first byte comes back."""
+    dialing: asyncio.Task[None] | None = None
+    paused: bool = False
+    status: int = 0
+    headers: dict[bytes, bytes] = {}
+    """With names in lower case."""
 
     @property
     def ends_with_connection(self) -> bool:
@@ -91,8 +89,9 @@ class Connection(Inlet):
         self._on_idle = on_idle
         self._on_broken = on_broken
         self._pieces: list[bytes] = []
-        # The parser calls the list's own method, which spares each chunk a Python call.
-        self.on_body = self._pieces.append
+        self._fields: dict[bytes, bytes] = {}
+        # The parser calls these containers' own methods, which spares each chunk and each header a Python call.
+        self.on_body, self.on_header = self._pieces.append, self._fields.__setitem__
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._call: Call | None = None
         self._bodiless = 0
@@ -197,20 +196,17 @@ class Connection(Inlet):
 
     def on_message_begin(self) -> None:
         self._reusable = False
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if (call := self._call) is not None and not call.status:
-            call.headers[name.lower()] = value
+        self._fields.clear()
 
     def on_headers_complete(self) -> None:
         if (call := self._call) is None or call.status or self._parser is None:
             return
         status = self._parser.get_status_code()
-        if 100 <= status < 200:
-            call.headers.clear()
-        elif 200 <= status < 600:
-            call.status = status
-        else:
+        if 200 <= status < 600:
+            call.status, headers = status, call.headers
+            for name, value in self._fields.items():
+                headers[name.lower()] = value
+        elif not 100 <= status < 200:
             self._fail(f"it answered with status {status}")
 
     def on_message_complete(self) -> None:

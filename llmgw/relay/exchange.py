@@ -3,6 +3,8 @@
 from http import HTTPStatus
 from typing import Protocol
 
+import msgspec
+
 from llmgw.relay.bounds import Share
 from llmgw.relay.errors import ApiError
 from llmgw.relay.turn import Outlet
@@ -45,47 +47,33 @@ class Downstream(Protocol):
     def reset(self) -> None: ...
 
 
-class Exchange:
+class Exchange(msgspec.Struct, eq=False):
     """Holds one request as it arrives, and writes its answer. `fields` are header lines, each with its line end."""
 
-    __slots__ = (
-        "accepted",
-        "caller",
-        "chunked",
-        "content",
-        "extra_fields",
-        "finished",
-        "headers",
-        "held",
-        "id",
-        "job",
-        "keep_alive",
-        "method",
-        "refusal",
-        "seen",
-        "size",
-        "started",
-        "target",
-        "whole",
-    )
-
-    def __init__(self, caller: Downstream) -> None:
-        self.caller = caller
-        self.method = self.target = b""
-        """The method is empty until the head is in."""
-        self.headers: dict[bytes, bytes] = {}
-        self.id = b""
-        """Its server's name for it, if that gives one."""
-        self.extra_fields = b""
-        """Fields that go with any answer."""
-        self.content: bytes | bytearray | None = b""
-        """None once it has been handed on, or is not wanted."""
-        self.size = self.held = 0
-        """The bytes of its body, and all that it counts for in its owner's share."""
-        self.job: Job | None = None
-        self.refusal: ApiError | None = None
-        self.seen = self.accepted = self.whole = self.started = self.finished = False
-        self.keep_alive = self.chunked = False
+    caller: Downstream
+    method: bytes = b""
+    """Empty until the head is in."""
+    target: bytes = b""
+    headers: dict[bytes, bytes] = {}
+    keep_alive: bool = False
+    chunked: bool = False
+    id: bytes = b""
+    """Its server's name for it, if that gives one."""
+    extra_fields: bytes = b""
+    """Fields that go with any answer."""
+    content: bytes | bytearray | None = b""
+    """None once it has been handed on, or is not wanted."""
+    size: int = 0
+    """Of its body."""
+    held: int = 0
+    """What it counts for in its owner's share."""
+    job: Job | None = None
+    refusal: ApiError | None = None
+    seen: bool = False
+    accepted: bool = False
+    whole: bool = False
+    started: bool = False
+    finished: bool = False
 
     def accept(self) -> None:
         """Asks for the body, which goes to `job`. Until then little of it is read."""

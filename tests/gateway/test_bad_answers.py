@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 
 import httpx
 import openai
@@ -186,7 +187,7 @@ async def test_a_check_tells_a_broken_endpoint_from_one_that_only_lists_no_model
     ]:
         script.listing = Whole(body, status)
         assert await endpoints.check(backend) == problem
-    backend.served()
+    backend.served(time.monotonic())
     assert not await endpoints.check(backend)
     assert await endpoints.check(
         for_endpoint(EndpointBackend(id="e", url=f"http://127.0.0.1:{free_port()}"), 3)

@@ -75,7 +75,7 @@ async def test_requests_share_the_probe_of_a_slow_backend_and_do_not_wait_for_it
 
     monkeypatch.setattr(template_probe, "_keeps_all", keeps_all)
     monkeypatch.setattr(system_messages, "with_none_late", lambda _: "folded")
-    backend = Backend("b", None, is_replica=True)
+    backend = Backend("b", None, None, is_replica=True)
     for _ in range(2):
         fitting = (template_probe.fitted(backend, "m", "as sent", 0.01) for _ in range(20))
         assert set(await asyncio.gather(*fitting)) == {"folded"}

@@ -118,7 +118,7 @@ async def test_a_batch_holds_each_key_and_outcome_under_the_models_own_name(cloc
     whole.first_token()
     clock.now += 2
     whole.first_token()
-    whole.retries, whole.continued = 2, True
+    whole.entry.retries, whole.entry.continued = 2, True
     whole.close("ok", 5, 7)
     seats.hold()[0].close("aborted", 3, 1)
     seats.hold()[0].close("rejected", 0, 0)
