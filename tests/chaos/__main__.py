@@ -67,9 +67,9 @@ def play(watch, schedule, options):
         )
         for kind in each.play(schedule.kinds(name, dice), options.together, node):
             schedule.done[kind, name] += 1
-        node = each.node if name == "lend" else None
+        node = each.node if name in ("lend", "auto-lend") else None
         watch.counts["operations"] += 1
-        if name == "reclaim":
+        if name in ("reclaim", "auto-recall"):
             settle(watch)
     if options.lasting:
         lasting.play(watch, options.lasting, random.Random(f"{options.seed}/lasting"), options.seed)

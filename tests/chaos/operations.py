@@ -88,6 +88,7 @@ class Lend(Operation):
     """A job waits for the node from before the command, so it starts as soon as anything lets it."""
 
     def begin(self, node):
+        self.node = node
         self._lay_bait([node])
         self._submit()
         assert self.site.command("/slurm/lend", {"nodes": [node]})["lent"] == [node]
@@ -96,14 +97,14 @@ class Lend(Operation):
 
     def _submit(self):
         script = f"#!/bin/sh\n{census.JOB}\n"
-        command = f"runuser -u admin -- sbatch --chdir=/tmp -o /dev/null --gres=gpu:1 -w {self.nodes[0]}"
+        command = f"runuser -u admin -- sbatch --chdir=/tmp -o /dev/null --gres=gpu:1 -w {self.node}"
         self.site.hosts[CONTROLLER].run(command, input=script, check=False)
 
     def under_way(self, censuses):
-        return any(not each.ledger["slurm"]["has_node"] for each in censuses if each.node in self.nodes)
+        return any(not each.ledger["slurm"]["has_node"] for each in censuses if each.node == self.node)
 
     def unfinished(self, censuses):
-        if any(each.of("job") for each in censuses if each.node in self.nodes):
+        if any(each.of("job") for each in censuses if each.node == self.node):
             return []
         # Slurm loses a job whose launch met a fault, or keeps it back for two minutes. That is not llmgw's.
         waiting = self.site.hosts[CONTROLLER].run("squeue -h -t PD -o %r", check=False).stdout
@@ -112,7 +113,7 @@ class Lend(Operation):
             for reason in waiting.splitlines()
         ):
             self._submit()
-        return [f"no job has started on {self.nodes[0]}: {waiting.split()}"]
+        return [f"no job has started on {self.node}: {waiting.split()}"]
 
 
 class Reclaim(Operation):
@@ -135,6 +136,33 @@ class Reclaim(Operation):
         self.nodes = (self.node,)
         self._take_bait_away()
         self.site.hosts[CONTROLLER].run("scancel --user admin", check=False)
+
+
+class LendByDemand(Lend):
+    """No command names the node: a job waits for it, and the policy moves its replicas away."""
+
+    id = "slurm"
+
+    def begin(self, node):
+        self.node = node
+        self.site.command("/slurm/auto", {"spare_gpus": 0, "notice": "4s"})
+        self._submit()
+
+    def leaving(self, engine, node):
+        return node == self.node
+
+
+class RecallByDemand(Reclaim):
+    """It follows a lend by demand. `bait` fits only the lent node, so the policy has to take that back."""
+
+    def begin(self, node):
+        self.node, self.id = node, f"slurm/{node}"
+        self.site.command(f"/nodes/{node}/labels", {"set": {"bait": "here"}})
+        self.site.command("/scale", {"model": "bait", "replicas": 1})
+
+    def end(self):
+        self.site.command("/slurm/auto", method="DELETE")
+        super().end()
 
 
 class Rollout(Operation):
@@ -223,6 +251,8 @@ OPERATIONS = {
     "hold": Hold,
     "lend": Lend,
     "reclaim": Reclaim,
+    "auto-lend": LendByDemand,
+    "auto-recall": RecallByDemand,
     "rollout": Rollout,
     "roll": Roll,
 }

@@ -10,7 +10,7 @@ from tests.chaos.site import SERVED
 
 PATIENCE = 240.0
 """For recovery. It only keeps a cluster that is stuck from hanging the run."""
-LASTING = ("Reconcile", "Facility", "Replica", "HoldDomain", "SlurmCluster", "SlurmHandover")
+LASTING = ("Reconcile", "Facility", "Replica", "HoldDomain", "SlurmCluster", "SlurmHandover", "SlurmAuto")
 """These workflows run for as long as their subject is there."""
 
 

@@ -10,6 +10,7 @@ GROUPS = {
     "drain": ["drain"],
     "hold": ["hold"],
     "lend": ["lend", "reclaim"],
+    "auto": ["auto-lend", "auto-recall"],
     "rollout": ["rollout"],
     "roll": ["roll"],
 }

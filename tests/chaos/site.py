@@ -229,14 +229,14 @@ class Site:
             "profiles": [profile | ({"selector": {"bait": "here"}} if name == "bait" else {})],
         }
 
-    def ask(self, path, body=None, patience=4.0):
+    def ask(self, path, body=None, patience=4.0, method=None):
         """Tries each server once, as an operator with two addresses would. A body makes it a POST."""
         for turn in range(len(self.servers)):
             number = (self._answering + turn) % len(self.servers)
             url = f"{self.servers[number].admin_url}/api/v1{path}"
             try:
                 answer = self._http.request(
-                    "GET" if body is None else "POST", url, json=body, timeout=patience
+                    method or ("GET" if body is None else "POST"), url, json=body, timeout=patience
                 )
             except httpx.TransportError:
                 continue
@@ -246,12 +246,12 @@ class Site:
                 return answer.json()
         raise Away(path)
 
-    def command(self, path, body=None):
+    def command(self, path, body=None, method=None):
         """For a cluster with no fault in it. It may still hold connections to a PostgreSQL that was killed."""
 
         def answered():
             try:
-                return [self.ask(path, body, patience=90)]
+                return [self.ask(path, body, patience=90, method=method)]
             except Away:
                 return None
 
