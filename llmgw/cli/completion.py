@@ -17,6 +17,7 @@ _LISTS = {
     "DOMAIN": ("/facility", "domain"),
     "OPERATION": ("/operations", "id"),
     "LOGIN": ("/accounts", "login"),
+    "GROUP": ("/groups", "name"),
 }
 """By a parameter's metavar: the route that lists its values, and the field."""
 _PLAIN_WORD = re.compile(r"\w[\w./:@+-]*", re.ASCII)

@@ -1,10 +1,11 @@
 """The `gateway` section of `server.yaml`."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
-from llmgw.proto.address import check_host
+from llmgw.proto.address import Address, check_host
 from llmgw.proto.base import Settings
 from llmgw.proto.names import ServerAddress
 from llmgw.proto.paths import FilePath
@@ -50,6 +51,15 @@ def check_public_host(host: str) -> str:
     return name
 
 
+def _check_public_url(url: str) -> str:
+    """Gives it without the `/v1` that only some clients want."""
+    match = re.fullmatch(r"(https?)://([^/]+)((?:/[\w.~-]+)*?)(?:/v1)?/?", url.strip(), re.ASCII)
+    if not match:
+        raise ValueError("write the address that clients use, such as https://llm.example.org")
+    Address.parse(match[2], 1)
+    return f"{match[1]}://{match[2]}{match[3]}"
+
+
 class GatewaySettings(Settings):
     """The `gateway` section of server.yaml."""
 
@@ -65,6 +75,9 @@ class GatewaySettings(Settings):
     )
     """More names and addresses for the certificate of `tls: cluster`, which already has the machine's own.
     Wildcards and names under `llmgw.internal` are not issued."""
+    public_url: Annotated[str, AfterValidator(_check_public_url)] | None = None
+    """The address that the home page gives to users, such as `https://llm.example.org`. Set it if a proxy or a load
+    balancer stands before the gateway. Default: the port of `listen`, on a name that its certificate has."""
     cors_origins: list[str] = Field(default_factory=list)
     """The origins whose web pages may call the gateway, such as `https://app.example.org`, or `*`."""
     max_body: Size = MAX_BODY

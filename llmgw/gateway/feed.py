@@ -42,7 +42,6 @@ class Feed:
         self._saves = saves
         self._arrived = asyncio.Event()
         self._heard = asyncio.Event()
-        self._revision = 0
         self._has_confirmed_table = False
         self._failures = 0
 
@@ -114,7 +113,7 @@ class Feed:
             with suppress(grpc.aio.AioRpcError, grpc.aio.UsageError, TimeoutError):
                 async with asyncio.timeout(ANSWER_WITHIN):
                     stored = int(await ask(b""))
-                    while self._revision < stored:
+                    while table.revision < stored:
                         self._heard.clear()
                         await self._heard.wait()
                 table.confirm(misses)
@@ -143,7 +142,7 @@ class Feed:
                     self._take(self._only_revocations(update) if older else update)
                     update = Update()
                     table.current_at = time.monotonic() if piece.heartbeats else None
-                    self._revision = piece.revision
+                    table.revision = piece.revision
                     self._heard.set()
                     confirming = confirming or asyncio.create_task(self._confirm_misses(channel))
                     if self._failures:

@@ -101,7 +101,7 @@ class Reporter:
     def _table_status(self) -> TableStatus:
         table = self._admission.table
         trouble = table.feed_trouble[:500] if table.out_of_date_for else None
-        return TableStatus(trouble=trouble, stopped=self._stopped)
+        return TableStatus(trouble=trouble, stopped=self._stopped, revision=table.revision)
 
     async def _send(self, call: "grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]") -> bool:
         pending = await asyncio.to_thread(self._spool.oldest)

@@ -95,6 +95,8 @@ class Table:
         self.revoked = False
         """The gateway's own certificate is."""
         self.keys_withheld = False
+        self.revision = 0
+        """Of the last change that a server has sent."""
         self.current_at: float | None = time.monotonic()
         """When a server last said that it is current. None while one is connected that never says so."""
         self.feed_trouble = "it has not yet reached a server"

@@ -1,13 +1,14 @@
 """People who use the cluster. A login is also a Linux user's name."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from llmgw.proto.base import Message
-from llmgw.proto.groups import Budget
+from llmgw.proto.groups import Budget, GroupName, LimitChange
 from llmgw.proto.names import Name
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
@@ -119,7 +120,7 @@ class Caller:
         return self.login if account is None else account
 
 
-class AccountChange(Body):
+class AccountChange(LimitChange):
     """None leaves a field as it is."""
 
     name: Annotated[str, AfterValidator(_check_full_name)] | None = None
@@ -127,6 +128,11 @@ class AccountChange(Body):
     role: Role | None = None
     ssh_keys: list[str] | None = Field(None, max_length=100)
     """Each is a public key or the text of a file of them. They replace the account's keys."""
+    groups: list[GroupName] | None = Field(None, max_length=200)
+    """They replace the account's groups, and its API keys follow."""
+    budget: Budget | None = None
+    """For all of its API keys together."""
+    clear: Sequence[Literal["budget"]] = ()
 
 
 class NewAccount(AccountChange):

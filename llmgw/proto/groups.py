@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, GetJsonSchemaHandler, model_serializer, model_validator
 from pydantic.json_schema import JsonSchemaValue
@@ -11,6 +12,7 @@ from pydantic_core import CoreSchema
 
 from llmgw.proto.base import Message, Settings
 from llmgw.proto.names import Name
+from llmgw.proto.views import Body
 
 Period = Literal["day", "month"]
 MOST_TOKENS = 10**15
@@ -102,3 +104,36 @@ class Group(Message):
     models: ModelNames | None = None
     """Names or aliases. None allows all."""
     budget: Budget | None = None
+
+
+class GroupView(Group):
+    """A group, and how many accounts are in it."""
+
+    members: int = 0
+
+
+class OneGroup(Body):
+    """A request that only names a group."""
+
+    name: GroupName
+
+
+class LimitChange(Body):
+    """The base of requests in which None leaves a field as it is, and `clear` names the fields to empty."""
+
+    clear: Sequence[str] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.clear:
+            if getattr(self, name) is not None:
+                raise ValueError(f"give either a value for {name} or the option that takes it away, not both")
+        return self
+
+
+class GroupChange(LimitChange, OneGroup):
+    """A group to add, or what changes about one."""
+
+    models: ModelNames | None = None
+    budget: Budget | None = None
+    clear: Sequence[Literal["models", "budget"]] = ()

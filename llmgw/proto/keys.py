@@ -1,12 +1,13 @@
 """API keys, as the admin API takes and shows them. Times are seconds since the epoch."""
 
 import time
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field, computed_field
 
 from llmgw.proto.base import Message
-from llmgw.proto.groups import Budget, GroupName
+from llmgw.proto.groups import Budget, GroupName, LimitChange
 from llmgw.proto.names import Name
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
@@ -15,6 +16,7 @@ EVERYONE = "*"
 """Stands for each account that has no allowance of its own."""
 RATES = ("rpm", "tpm", "concurrent")
 
+Origin = Literal["admin", "owner", "playground"]
 Limit = Annotated[int, Field(ge=1, le=10**12)]
 
 
@@ -35,10 +37,19 @@ class KeyRequest(KeyLimits):
 
     name: Name
     account: Name | None = None
-    """Default: the caller's. The admin token has none."""
+    """Default: the caller's. The admin token has none, nor has an admin's key for a group that they are not in."""
     group: GroupName | None = None
-    """The one that it charges. Default: the first of its account's groups that has its models."""
+    """The one that it charges. Default: its account's first that has its models. Groups with a budget come first."""
     budget: Budget | None = None
+
+
+class KeyChange(LimitChange, KeyRequest):
+    """An API key, and what changes about it. `expires` counts from now."""
+
+    name: Name = Field(repr=False, description="Its name, listed prefix or value.")
+    account: Name | None = None
+    group: GroupName | None = None
+    clear: Sequence[Literal["group", "budget", "models", "rpm", "tpm", "concurrent", "expires"]] = ()
 
 
 class RevokeRequest(Body):
@@ -58,6 +69,12 @@ class Allowance(KeyLimits):
     """How many it may have at a time."""
 
 
+class WhoseAllowance(Body):
+    """Names an account, or `*` for everyone."""
+
+    account: Name
+
+
 class KeyView(Message):
     """An API key, without its secret."""
 
@@ -65,8 +82,12 @@ class KeyView(Message):
     prefix: str
     account: str | None = None
     group: str | None = None
+    origin: Origin = "admin"
+    """Who has set its limits."""
     budget: Budget | None = None
     models: list[str] | None = None
+    allowed_models: list[str] | None = None
+    """Those of `models` that its group has now. None allows all."""
     rpm: int | None = None
     tpm: int | None = None
     concurrent: int | None = None

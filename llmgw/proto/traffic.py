@@ -170,6 +170,8 @@ class TableStatus(Message):
     """Why the sender's routes and keys are out of date. None if they are current."""
     stopped: bool = False
     """The sender serves no more requests."""
+    revision: int | None = Field(None, ge=0, le=MOST)
+    """Of the last table that a server has sent it."""
 
 
 class OutdatedGateway(Message):

@@ -18,6 +18,7 @@ _COUNTDOWNS = {
 _DATED = [
     (traffic.api_keys, ["created_at", "expires_at"]),
     (traffic.api_keys, ["revoked_at"]),
+    (traffic.api_keys, ["used_at"]),
     (access.personal_tokens, ["created_at", "expires_at"]),
     (access.personal_tokens, ["used_at"]),
     (tables.operations, ["started_at"]),

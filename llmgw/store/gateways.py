@@ -25,7 +25,16 @@ def heard(db: Connection, gateway: str, sender: str, status: TableStatus, now: f
         db.execute(delete(gateway_workers).filter_by(sender=sender))
         return
     values = {"heard_at": now, "keys_revision": routes.revisions(db).keys, "trouble": status.trouble}
-    upsert(db, gateway_workers, {"sender": sender}, gateway=gateway, **values)
+    upsert(db, gateway_workers, {"sender": sender}, gateway=gateway, table_revision=status.revision, **values)
+
+
+def any_behind(db: Connection, revision: int, now: float) -> bool:
+    """Whether a worker that still reports has an earlier table."""
+    worker = gateway_workers.c
+    behind = select(worker.sender).where(
+        worker.heard_at > now - SILENT_AFTER, worker.table_revision < revision
+    )
+    return db.scalar(behind.limit(1)) is not None
 
 
 def forget_all(db: Connection) -> None:

@@ -9,11 +9,12 @@ from collections.abc import Collection
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
-from llmgw.proto.groups import Group
+from llmgw.proto.groups import Group, GroupView
+from llmgw.proto.keys import EVERYONE
 from llmgw.store import revocations, routes
 from llmgw.store.database import find, find_one, upsert
 from llmgw.store.tables.groups import groups, memberships
-from llmgw.store.tables.traffic import api_keys
+from llmgw.store.tables.traffic import api_keys, key_allowances
 
 _IN_FORCE = memberships.join(groups, groups.c.name == memberships.c.group)
 
@@ -32,8 +33,26 @@ def members(db: Connection, name: str) -> list[str]:
 
 
 def of_account(db: Connection, login: str) -> list[Group]:
+    """In the order in which keys take them: those with a budget first."""
     query = select(groups).select_from(_IN_FORCE).where(memberships.c.login == login)
-    return sorted(find(db, Group, query), key=lambda group: group.name)
+    return sorted(find(db, Group, query), key=lambda group: (group.budget is None, group.name))
+
+
+def view(db: Connection, group: Group) -> GroupView:
+    size = db.scalar(select(func.count()).select_from(memberships).filter_by(group=group.name))
+    return GroupView(**dict(group), members=size or 0)
+
+
+def views(db: Connection, login: str | None = None) -> list[GroupView]:
+    """Of that account's groups, or of all."""
+    return [view(db, group) for group in (every(db) if login is None else of_account(db, login))]
+
+
+def not_set_up(db: Connection) -> dict[str, int]:
+    """The groups that only an identity provider has named, with their numbers of members, largest first."""
+    name = memberships.c.group
+    query = select(name, func.count()).where(name.not_in(select(groups.c.name))).group_by(name)
+    return dict(db.execute(query.order_by(func.count().desc(), name)).tuples().all())
 
 
 def names_by_login(db: Connection, logins: Collection[str] | None = None) -> dict[str, list[str]]:
@@ -49,10 +68,9 @@ def names_by_login(db: Connection, logins: Collection[str] | None = None) -> dic
 
 def put(db: Connection, group: Group) -> None:
     """Servers find the keys of a changed group by its revision, so a change writes one row however large it is."""
-    is_new = get(db, group.name) is None
-    revision = _keys_changed(db)
+    earlier, revision = get(db, group.name), _keys_changed(db)
     upsert(db, groups, {"name": group.name}, **group.model_dump(exclude={"name"}), revision=revision)
-    if is_new:
+    if earlier is None or (group.budget and not earlier.budget):
         _move_keys(
             db, api_keys.c.account.in_(select(memberships.c.login).filter_by(group=group.name)), revision
         )
@@ -89,10 +107,16 @@ def _settle_keys(db: Connection, which: ColumnElement[bool]) -> None:
 
 
 def _move_keys(db: Connection, which: ColumnElement[bool], revision: int) -> None:
-    """A key that charges none of its account's groups goes to the first of them, if the account has any."""
+    """A key that charges none of its account's groups goes to the first of them.
+
+    One that its owner made with no allowance has only a group's budget to bound it, so it goes only to another such.
+    """
     own = select(groups.c.name).select_from(_IN_FORCE).where(memberships.c.login == api_keys.c.account)
     own = own.correlate(api_keys)
-    astray = own.exists() & ~own.where(groups.c.name == api_keys.c.group).exists()
-    first = own.with_only_columns(func.min(groups.c.name)).scalar_subquery()
+    allowed = exists().where(key_allowances.c.account.in_((api_keys.c.account, EVERYONE))).correlate(api_keys)
+    needs_no_budget = (api_keys.c.origin != "owner") | api_keys.c.group.is_(None) | allowed
+    fitting = own.where(groups.c.budget.is_not(None) | needs_no_budget)
+    first = fitting.order_by(groups.c.budget.is_(None), groups.c.name).limit(1).scalar_subquery()
+    astray = ~own.where(groups.c.name == api_keys.c.group).exists() & fitting.exists()
     moved = update(api_keys).where(which, api_keys.c.revoked_at.is_(None), astray)
     db.execute(moved.values(group=first, revision=revision))

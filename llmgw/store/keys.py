@@ -1,23 +1,24 @@
 """API keys, of which only digests are stored, and what accounts may give themselves."""
 
 import time
-from collections.abc import Collection
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, RowMapping, delete, insert, select, update
+from sqlalchemy import Connection, RowMapping, delete, func, insert, select, update
 
-from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView
+from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView, Origin
 from llmgw.proto.routes import KeyEntry
+from llmgw.proto.traffic import Batch
 from llmgw.security import tokens
 from llmgw.store import budgets, clock, revocations, routes
-from llmgw.store.database import find, upsert
+from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
 from llmgw.store.tables.groups import groups, memberships
 from llmgw.store.tables.traffic import api_keys, key_allowances
 
-Origin = Literal["admin", "owner", "playground"]
 EXPIRED_ROUTED = 7 * 86400.0
 """For so long a gateway can tell a client that its key has expired, and not just that it is wrong."""
+USE_NOTED_EVERY = 60.0
 
 _LISTED = api_keys.c.origin != "playground"
 _HAS_LEFT = api_keys.c.account.is_not(None) & memberships.c.login.is_(None)
@@ -43,14 +44,23 @@ class Key(KeyView):
     """An API key as it is stored, with the digest that views leave out."""
 
     sha256: str
-    origin: Origin
 
     def view(self) -> KeyView:
         return KeyView.model_validate(dict(self))
 
 
+def within(models: list[str] | None, bound: list[str] | None) -> list[str] | None:
+    """The names that both have. None stands for all."""
+    return models if bound is None else [name for name in bound if models is None or name in models]
+
+
+def _allowed_models(row: RowMapping) -> list[str] | None:
+    return [] if row["blocked"] else within(row["models"], row["group_models"])
+
+
 def _find(db: Connection, *conditions: Any) -> list[Key]:
-    return find(db, Key, _KEYS.where(*conditions).order_by(api_keys.c.created_at))
+    rows = db.execute(_KEYS.where(*conditions).order_by(api_keys.c.created_at)).mappings()
+    return [Key.model_validate({**row, "allowed_models": _allowed_models(row)}) for row in rows]
 
 
 def every(db: Connection, account: str | None = None) -> list[KeyView]:
@@ -96,11 +106,7 @@ def of_account(db: Connection, account: str | None) -> list[Key]:
 
 
 def _entry(row: RowMapping) -> KeyEntry:
-    """With only those of its models that its group has now."""
-    models, bound = row["models"], [] if row["blocked"] else row["group_models"]
-    if bound is not None:
-        models = [name for name in bound if models is None or name in models]
-    return KeyEntry.model_validate({**row, "models": models, "budgets": budgets.of_key(row)})
+    return KeyEntry.model_validate({**row, "models": _allowed_models(row), "budgets": budgets.of_key(row)})
 
 
 def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:
@@ -171,6 +177,23 @@ def send_again(db: Connection, account: str) -> None:
     """For a change to the account that gateways learn through its keys."""
     unrevoked = update(api_keys).filter_by(account=account, revoked_at=None)
     db.execute(unrevoked.values(revision=routes.key_changed(db)))
+
+
+def note_use(db: Connection, batches: Sequence[Batch]) -> None:
+    """A key's row is written once a minute at most, and with no new revision, so gateways hear nothing of it."""
+    for batch in batches:
+        digests = list({use.key for use in batch.usage})
+        due = func.coalesce(api_keys.c.used_at, 0) < batch.at - USE_NOTED_EVERY
+        for start in range(0, len(digests), 500):
+            used = api_keys.c.sha256.in_(digests[start : start + 500])
+            db.execute(update(api_keys).where(used, due).values(used_at=batch.at))
+
+
+def charging(db: Connection, group: str) -> int:
+    """How many keys that have not ended name that group."""
+    ends = api_keys.c.expires_at
+    query = select(func.count()).select_from(api_keys).filter_by(group=group, revoked_at=None)
+    return db.scalar(query.where(_LISTED, ends.is_(None) | (ends > time.time()))) or 0
 
 
 def forget_playground(db: Connection, before: float) -> None:

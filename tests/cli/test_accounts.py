@@ -14,7 +14,7 @@ def test_an_account_is_added_changed_listed_and_removed(llmgw, served, tmp_path)
         "add", "ana", "--name", "Ana N", "--ssh-key", tmp_path / "id.pub", "--ssh-key", "-", stdin=KEY
     )
     assert added == "ana: added (role user, uid 70004, 1 ssh key)\n"
-    assert ["ana", "70004", "user", "no", "1", "-", "Ana", "N"] in map(
+    assert ["ana", "70004", "user", "-", "-", "no", "1", "-", "Ana", "N"] in map(
         str.split, accounts("list").splitlines()
     )
     assert json.loads(accounts("set", "ana", "--no-ssh-keys", "--json"))["ssh_keys"] == []

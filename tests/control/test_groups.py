@@ -1,15 +1,22 @@
 """Groups, their members, and what becomes of keys when either changes."""
 
+import time
+
 import pytest
 from pydantic import ValidationError
 
-from llmgw.control.access import accounts, groups, keys
-from llmgw.proto.accounts import NewAccount
+from llmgw.control.access import accounts, groups, key_changes, keys, playground
+from llmgw.proto.accounts import AccountChange, Caller, NewAccount
 from llmgw.proto.groups import Budget, Group
-from llmgw.proto.keys import KeyRequest
+from llmgw.proto.keys import Allowance, KeyChange, KeyRequest
+from llmgw.proto.traffic import Batch, KeyUse
+from llmgw.security.tokens import digest
 from llmgw.store import accounts as stored_accounts
 from llmgw.store import keys as stored_keys
 from llmgw.store import routes
+from llmgw.util.errors import Forbidden, NotFound, Refused
+from tests.control.test_large_fleet import statements
+from tests.support.stored import add_model
 
 
 @pytest.fixture
@@ -83,7 +90,8 @@ def test_keys_follow_their_account_and_are_blocked_while_it_has_no_group(db, lab
 
 def test_removing_a_group_frees_no_key(db, lab):
     groups.set_memberships(db, "admin", "ann", ["lab", "other"])
-    make(db, "service", group="lab")
+    accounts.add(db, "admin", NewAccount(login="ada", role="admin"))
+    keys.create(db, "ada", KeyRequest(name="service", group="lab"), admin=True)
     assert told(db, groups.remove, "lab") == {"k": ["c"], "service": []}
     assert told(db, groups.remove, "other") == {"k": []}
     assert told(db, groups.put, Group(name="lab")) == {"service": None}
@@ -98,3 +106,112 @@ def test_a_providers_group_counts_once_an_admin_has_added_it(db):
     name = "/hpc/Lab Müller, B"
     assert told(db, groups.put, Group(name=name, models=["a"])) == {"old": ["a"]}
     assert (stored_accounts.get(db, "bo").groups, charged(db)) == ([name], {"old": (name, "active")})
+
+
+def own(db, name, **fields):
+    keys.create(db, "ann", KeyRequest(name=name, **fields), admin=False)
+    return stored_keys.named(db, name, "ann")[0]
+
+
+def edit(db, by, name, **fields):
+    return key_changes.change(db, by, KeyChange(name=name, **fields), admin=by == "admin")
+
+
+def test_a_group_with_a_budget_lets_its_members_make_keys_and_nothing_else_does(db, lab):
+    groups.put(db, "admin", Group(name="all"))
+    groups.put(db, "admin", Group(name="rich", budget="1B/day"))
+    groups.set_memberships(db, "admin", "ann", ["all", "lab"])
+    assert own(db, "first").group == "lab"
+    for fields, why in (
+        ({"group": "all"}, "which has no budget"),
+        ({"models": ["c"]}, "which has no budget"),
+        ({"group": "rich"}, "not in a group 'rich'"),
+        ({"group": "lab", "models": ["c"]}, "may use only a, b"),
+    ):
+        with pytest.raises(Forbidden, match=why):
+            own(db, "second", **fields)
+    keys.allow(db, "admin", Allowance(account="ann", keys=0))
+    with pytest.raises(Forbidden, match="not allowed"):
+        own(db, "second")
+    keys.disallow(db, "admin", "ann")
+    assert own(db, "second").group == "lab"
+    groups.set_memberships(db, "admin", "ann", ["named-only-by-the-provider"])
+    with pytest.raises(Forbidden, match="not allowed"):
+        own(db, "third")
+
+
+def test_a_key_that_only_a_budget_bounds_never_moves_to_a_group_without_one(db, lab):
+    own(db, "own")
+    assert told(db, groups.set_memberships, "ann", ["other"]) == {"k": ["c"], "own": []}
+    with pytest.raises(Forbidden, match="which has no budget"):
+        edit(db, "ann", "own", group="other")
+    assert told(db, groups.put, Group(name="other", budget="1k/day")) == {"k": None, "own": None}
+    groups.put(db, "admin", Group(name="lab"))
+    keys.allow(db, "admin", Allowance(account="*"))
+    groups.set_memberships(db, "admin", "ann", ["lab"])
+    assert charged(db)["own"] == ("lab", "active")
+
+
+def test_an_owner_changes_a_key_only_within_the_allowance_and_the_group(db, lab):
+    keys.allow(db, "admin", Allowance(account="ann", rpm=60, expires="30d"))
+    made = own(db, "own", rpm=10, tpm=5, expires="1d")
+    changed = edit(db, "ann", "own", budget="5k/day", clear=["rpm", "expires"])
+    assert (changed.rpm, changed.tpm, str(changed.budget)) == (60, 5, "5k/day")
+    assert changed.expires_at == made.created_at + 30 * 86400
+    for name, fields, why in (
+        ("own", {"rpm": 61}, "--rpm can be at most 60"),
+        ("own", {"expires": "31d"}, "--expires can be at most 30d"),
+        ("own", {"models": ["c"]}, "may use only a, b"),
+        ("own", {"group": "other"}, "not in a group"),
+        ("own", {"clear": ["group"]}, "charges one"),
+        ("own", {"account": "bob", "rpm": 1}, "only an admin"),
+        ("k", {"rpm": 1}, "only an admin"),
+    ):
+        with pytest.raises((Forbidden, Refused), match=why):
+            edit(db, "ann", name, **fields)
+    groups.set_memberships(db, "admin", "ann", [])
+    with pytest.raises(Forbidden, match="out of its group"):
+        edit(db, "ann", "own", clear=["group"])
+    assert edit(db, "admin", "own", clear=["group"], rpm=1).state == "active"
+    with pytest.raises(Forbidden, match="only an admin"):
+        edit(db, "ann", "own", rpm=2)
+
+
+def test_a_misspelt_group_is_refused_and_a_removed_account_keeps_none(db, lab):
+    with pytest.raises(NotFound, match="did you mean lab"):
+        accounts.change(db, "admin", "ann", AccountChange(groups=["Lab"]))
+    accounts.change(db, "admin", "ann", AccountChange(budget="1k/day"))
+    assert str(accounts.change(db, "admin", "ann", AccountChange(name="Ann")).budget) == "1k/day"
+    accounts.remove(db, "admin", "ann")
+    again = accounts.add(db, "admin", NewAccount(login="ann"))
+    assert (again.groups, again.budget) == ([], None)
+
+
+def test_the_playground_gives_no_more_than_a_key_would(db, lab):
+    add_model(db, "m", aliases=["a"])
+    add_model(db, "c")
+    keys.allow(db, "admin", Allowance(account="ann", rpm=6))
+    for role, rpm in (("user", 6), ("operator", None)):
+        wanted = playground.key_request(db, Caller("ann", role), "m")
+        assert (wanted.account, wanted.group, wanted.models, wanted.rpm) == ("ann", "lab", ["a"], rpm)
+        for model, group in (("c", None), ("c", "other")):
+            with pytest.raises(Forbidden):
+                playground.key_request(db, Caller("ann", role), model, group)
+
+
+def test_last_use_costs_one_write_a_minute_and_no_change_at_gateways(db):
+    use, now = (
+        KeyUse(key=digest(make(db, "k").key), model="m", requests=1, prompt_tokens=1, completion_tokens=1),
+        time.time(),
+    )
+    before, seen = routes.revision(db), []
+    for later in (0, 30, 61, -500):
+        stored_keys.note_use(db, [Batch(sender="g", number=1, at=now + later, usage=[use])])
+        seen.append(stored_keys.every(db)[0].used_at)
+    assert (seen, routes.revision(db)) == ([now, now, now + 61, now + 61], before)
+
+
+def test_changing_a_group_writes_none_of_its_members_keys(db, lab):
+    with statements(db) as seen:
+        groups.put(db, "admin", Group(name="lab", models=["a"], budget="2M/day"))
+    assert seen and not [each for each in seen if "api_keys" in str(each) or "memberships" in str(each)]

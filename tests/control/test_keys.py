@@ -3,9 +3,9 @@ import time
 import pytest
 from sqlalchemy import select
 
-from llmgw.control.access import accounts, keys
+from llmgw.control.access import accounts, keys, playground
 from llmgw.control.models import routes
-from llmgw.proto.accounts import NewAccount
+from llmgw.proto.accounts import Caller, NewAccount
 from llmgw.proto.keys import Allowance, KeyRequest
 from llmgw.security.tokens import digest
 from llmgw.store import keys as stored
@@ -25,6 +25,11 @@ def people(db):
 def later(monkeypatch):
     real = time.time
     return lambda seconds: monkeypatch.setattr(time, "time", lambda: real() + seconds)
+
+
+def chat_key(db, caller):
+    add_model(db, "m")
+    return playground.new_key(db, caller.login, playground.key_request(db, caller, "m"))
 
 
 def make(db, by="admin", name="app", **request):
@@ -85,7 +90,7 @@ def test_an_expired_key_frees_its_name_and_leaves_the_table_after_a_week(db, lat
 
 def test_removing_an_account_ends_its_keys_and_its_allowance_for_good(db):
     allow(db)
-    gone = [make(db, account="ann"), make(db, "ann", "own"), keys.playground_key(db, "ann", "m")]
+    gone = [make(db, account="ann"), make(db, "ann", "own"), chat_key(db, Caller("ann", "user"))]
     kept = make(db, account="bob")
     accounts.remove(db, "admin", "ann")
     accounts.add(db, "admin", NewAccount(login="ann"))
@@ -152,8 +157,8 @@ def test_a_user_cannot_revoke_anothers_key_or_learn_its_name(db):
 
 
 def test_a_playground_key_is_for_one_model_unlisted_and_soon_gone(db, later):
-    key = keys.playground_key(db, "admin", "m")
+    key = chat_key(db, Caller("admin", "admin"))
     assert routed(db, key).models == ["m"]
     assert stored.every(db) == []
-    later(keys.PLAYGROUND_LIFE + 1)
+    later(playground.LIFE + 1)
     assert not routed(db, key)

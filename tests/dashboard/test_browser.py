@@ -1,6 +1,9 @@
 """The dashboard in headless Chromium, against one real cluster."""
 
+import json
+import os
 import re
+import subprocess
 
 import pytest
 from playwright.sync_api import expect
@@ -169,3 +172,40 @@ def test_signing_out_ends_the_session(page, cluster):
     expect(page.get_by_label("Password")).to_be_visible()
     page.goto(cluster.run("ctl", "dashboard").stdout.strip())
     expect(page.get_by_role("link", name="Accounts")).to_be_visible()
+
+
+def test_a_new_member_gets_from_the_home_page_to_an_answer_and_the_group_bounds_the_key(signed_in, cluster):
+    cluster.ctl("groups", "set", "/hpc/Lab Müller", "--tokens", "1M/month", "--models", "chat")
+    cluster.ctl("accounts", "add", "uma", "--group", "/hpc/Lab Müller")
+    cluster.admin.post("/passwords/uma", {"password": PASSWORD})
+    page = signed_in
+    page.goto(cluster.admin_url + cluster.admin.post("/sign-in-links", {"account": "uma"})["path"])
+    expect(page.locator("#model-chat")).to_contain_text("generate")
+    page.get_by_role("link", name="Create a key").click()
+    page.get_by_label("Name").fill("laptop")
+    page.keyboard.press("Enter")
+    key, line = page.get_by_label("The secret").input_value(), page.locator("#curl").text_content()
+    page.get_by_role("link", name="Done").click()
+
+    def curl():
+        ran = subprocess.run(
+            ["sh", "-c", line], env={"KEY": key, "PATH": os.defpath}, capture_output=True, check=True
+        )
+        return json.loads(ran.stdout)
+
+    assert curl()["choices"][0]["message"]["content"]
+    page.get_by_label("Most tokens").fill("4")
+    page.get_by_label("Your message").fill("Hello")
+    page.keyboard.press("Enter")
+    expect(page.locator("#playground .note")).to_contain_text("all in")
+    until(lambda: cluster.get("/keys?account=uma")[0]["used_at"], "the key's last use")
+
+    # With no waiting: each holds at the gateway when its command returns.
+    cluster.admin.post("/groups", {"name": "/hpc/Lab Müller", "models": ["another"]})
+    assert curl()["error"]["code"] == "model_not_allowed"
+    assert cluster.client(key).models.list().data == []
+    cluster.ctl("groups", "set", "/hpc/Lab Müller", "--all-models")
+    assert [model.id for model in cluster.client(key).models.list()] == ["chat"]
+    changed = cluster.ctl("keys", "set", "laptop", "--tokens", "0/day", "--rpm", "none")
+    assert (changed["budget"], changed["group"]) == ("0/day", "/hpc/Lab Müller")
+    assert curl()["error"]["code"] == "insufficient_quota"

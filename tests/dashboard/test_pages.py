@@ -128,7 +128,7 @@ async def test_a_viewer_sees_neither_logs_nor_the_playground(room):
 
 async def test_a_user_sees_only_their_own_keys_and_usage(room):
     browser = await room.browser("uma")
-    assert (await browser.get("/admin")).headers["location"] == "/admin/keys"
+    assert (await browser.get("/admin")).headers["location"] == "/admin/home"
     for path in ("/keys", "/usage", "/usage.csv"):
         page = await get(browser, path)
         assert "notebook" in page.html and "assistant" not in page.html

@@ -141,7 +141,10 @@ def test_a_crowd_waits_for_an_open_request_that_may_use_all_that_is_left(site):
 
 def test_a_budget_holds_with_the_server_killed_and_the_gateways_restarted(site):
     site.admin.post("/accounts", {"login": "ana"})
-    key, rich = site.new_key("app", account="ana", budget="400/month"), site.new_key("rich", budget="1M/month")
+    key, rich = (
+        site.new_key("app", account="ana", budget="400/month"),
+        site.new_key("rich", budget="1M/month"),
+    )
     assert [site.ask(at, key).status_code for at in ["gateway"] * 15 + ["edge"] * 10] == [200] * 25
     until(lambda: site.spent("app") == 100, "the server's count")
     # The stream is in order, so a gateway that knows of this later use knows of that too.

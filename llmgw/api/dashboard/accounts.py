@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheCluster
+from llmgw.api.dashboard.keys import ROWS
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.access import accounts, personal_tokens
@@ -16,12 +17,13 @@ router = page_router()
 
 
 @router.get("/accounts", dependencies=needs("admin"))
-async def accounts_page(request: Request, cluster: TheCluster, q: str = "") -> Response:
+async def accounts_page(request: Request, cluster: TheCluster, q: str = "", group: str = "") -> Response:
     every = await cluster.store.read(stored.current)
     found = [
         each for each in every if q.lower() in f"{each.login} {each.name} {each.email} {each.role}".lower()
     ]
-    return render(request, "accounts.html", accounts=found, q=q)
+    found = [each for each in found if not group or group in each.groups]
+    return render(request, "accounts.html", accounts=found[:ROWS], left=len(found[ROWS:]), q=q, group=group)
 
 
 @router.get("/account", dependencies=needs("user"))

@@ -30,7 +30,7 @@ async def cluster_page(
     request: Request, cluster: TheCluster, caller: TheCaller, q: str = "", who: str = ""
 ) -> Response:
     if not caller.may("viewer"):
-        return RedirectResponse(url("/keys"), 303)
+        return RedirectResponse(url("/home"), 303)
     if not hasattr(state := request.app.state, "overview"):
         state.overview = overview.Shared()
     refreshing = "x-llmgw-live" in request.headers

@@ -69,6 +69,12 @@ class Form:
         return await perform(self.offer.action, call, request)
 
 
+def with_clear(typed: Mapping[str, str], *limits: str) -> dict[str, object]:
+    """The fields of a request that changes limits. One of `limits` that was left empty is taken away."""
+    clear = [name for name in limits if typed.get(name) == ""]
+    return {**{name: text for name, text in typed.items() if name not in clear}, "clear": clear}
+
+
 async def _as_typed(form: Form, dry: bool) -> Answer[Any]:
     return await form.perform(form.body(), dry=dry)
 

@@ -10,6 +10,7 @@ from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.pages import page_router, render
 from llmgw.api.keys import visible
 from llmgw.api.roles import TheCaller, needs
+from llmgw.control.access import self_service
 from llmgw.store import keys as stored
 
 router = page_router()
@@ -21,14 +22,18 @@ ROWS = 500
 async def keys_page(request: Request, cluster: TheCluster, caller: TheCaller, q: str = "") -> Response:
     def read(db: Connection) -> dict[str, Any]:
         every = stored.every(db, visible(caller, None))
-        found = [key for key in every if q.lower() in f"{key.name} {key.account or ''} {key.prefix}".lower()]
+        found = [
+            key
+            for key in every
+            if q.lower() in f"{key.name} {key.account or ''} {key.group or ''} {key.prefix}".lower()
+        ]
         found.sort(key=lambda key: (key.state != "active", -key.created_at))
         own = stored.allowance_of(db, caller.login)
         return {
             "keys": found[:ROWS],
             "left": len(found[ROWS:]),
             "allowances": stored.allowances(db) if caller.may("admin") else [own] if own else [],
-            "may_create": caller.may("admin") or bool(own and own.keys),
+            "may_create": caller.may("admin") or bool(self_service.offers(db, caller.login)),
         }
 
     return render(request, "keys.html", q=q, **await cluster.store.read(read))

@@ -17,17 +17,19 @@ from starlette.responses import Response, StreamingResponse
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.forms import posted
 from llmgw.api.dashboard.pages import HEADERS, page_router
-from llmgw.api.roles import TheCaller, needs
+from llmgw.api.roles import Caller, TheCaller, needs
 from llmgw.config.gateway import GatewayTls
 from llmgw.config.server import ServerConfig
-from llmgw.control.access import keys
+from llmgw.control.access import playground
 from llmgw.control.cluster import Cluster
 from llmgw.proto.actions.inputs import checked
 from llmgw.proto.address import Address
 from llmgw.proto.base import Settings
+from llmgw.proto.groups import GroupName
+from llmgw.proto.keys import KeyRequest
 from llmgw.proto.names import Name
-from llmgw.store import events, models
-from llmgw.util.errors import Unavailable
+from llmgw.store import events
+from llmgw.util.errors import LlmgwError
 
 router = page_router()
 
@@ -48,6 +50,8 @@ class Chat(Settings):
     """What the playground's page sends to ask a model."""
 
     model: Name
+    group: GroupName | None = None
+    """The one to charge. Default: the caller's first that has the model."""
     messages: Json[list[Turn]]
     max_tokens: int = Field(256, ge=1, le=8192)
 
@@ -70,25 +74,26 @@ def _client(config: ServerConfig) -> httpx.AsyncClient:
     )
 
 
-def _new_key(db: Connection, login: str, model: str) -> str:
-    models.require(db, model)
+def _new_key(db: Connection, login: str, model: str, wanted: KeyRequest) -> str:
     events.record(db, login, f"opened a chat with {model} in the playground", model=model)
-    return keys.playground_key(db, login, model)
+    return playground.new_key(db, login, wanted)
 
 
-async def _key(cluster: Cluster, login: str, model: str, refused: str | None) -> tuple[str, float]:
-    now, place = time.monotonic(), (str(cluster.config.state_dir), login, model)
+async def _key(cluster: Cluster, caller: Caller, chat: Chat, refused: str | None) -> tuple[str, float]:
+    """What the caller may have is asked each time, so a key that is kept never outlasts a right."""
+    wanted = await cluster.store.read(playground.key_request, caller, chat.model, chat.group)
+    now, place = time.monotonic(), (str(cluster.config.state_dir), caller.login, wanted.model_dump_json())
     for other, (key, made) in list(_keys.items()):
-        if key == refused or now - made > keys.PLAYGROUND_LIFE / 2:
+        if key == refused or now - made > playground.LIFE / 2:
             del _keys[other]
     if place not in _keys:
-        _keys[place] = await cluster.store.write(_new_key, login, model), now
+        _keys[place] = await cluster.store.write(_new_key, caller.login, chat.model, wanted), now
     return _keys[place]
 
 
-async def _ask(client: httpx.AsyncClient, cluster: Cluster, login: str, chat: Chat) -> httpx.Response:
-    body = chat.model_dump() | {"stream": True, "stream_options": {"include_usage": True}}
-    key, made = await _key(cluster, login, chat.model, None)
+async def _ask(client: httpx.AsyncClient, cluster: Cluster, caller: Caller, chat: Chat) -> httpx.Response:
+    body = chat.model_dump(exclude={"group"}) | {"stream": True, "stream_options": {"include_usage": True}}
+    key, made = await _key(cluster, caller, chat, None)
     may_renew = time.monotonic() - made > KEY_TRAVELS
     while True:
         request = client.build_request(
@@ -99,7 +104,7 @@ async def _ask(client: httpx.AsyncClient, cluster: Cluster, login: str, chat: Ch
             return answer
         await answer.aclose()
         if may_renew:
-            (key, made), may_renew = await _key(cluster, login, chat.model, key), False
+            (key, made), may_renew = await _key(cluster, caller, chat, key), False
         await asyncio.sleep(0.1)
 
 
@@ -134,12 +139,12 @@ async def _pieces(answer: httpx.Response) -> AsyncIterator[dict[str, Any]]:
             yield {"text": str(delta["content"])}
 
 
-async def _lines(cluster: Cluster, login: str, chat: Chat) -> AsyncIterator[str]:
+async def _lines(cluster: Cluster, caller: Caller, chat: Chat) -> AsyncIterator[str]:
     """All of it runs inside the response, so a browser that leaves also ends a wait in the gateway's queue."""
     try:
         async with AsyncExitStack() as stack:
             client = await stack.enter_async_context(_client(cluster.config))
-            answer = await _ask(client, cluster, login, chat)
+            answer = await _ask(client, cluster, caller, chat)
             stack.push_async_callback(answer.aclose)
             async for piece in _pieces(answer):
                 yield json.dumps(piece) + "\n"
@@ -148,19 +153,19 @@ async def _lines(cluster: Cluster, login: str, chat: Chat) -> AsyncIterator[str]
         why = f"The gateway at {cluster.config.listen} does not answer ({error or type(error).__name__})."
     except (ValueError, TypeError, AttributeError, LookupError):
         why = "The model's answer is not a stream of chat completions."
-    except Unavailable as error:
+    except LlmgwError as error:
         why = str(error)
     yield json.dumps({"error": why}) + "\n"
 
 
-@router.post("/playground", dependencies=needs("operator"))
+@router.post("/playground", dependencies=needs("user"))
 async def chat(request: Request, cluster: TheCluster, caller: TheCaller) -> Response:
     given = await posted(request)
     wanted = checked(Chat, {name: given[name] for name in Chat.model_fields if given.get(name)})
-    # Now, so that an unknown model is refused before the answer has begun.
-    await _key(cluster, caller.login, wanted.model, None)
+    # Now, so that a model that is unknown or not allowed is refused before the answer has begun.
+    await _key(cluster, caller, wanted, None)
     return StreamingResponse(
-        _lines(cluster, caller.login, wanted),
+        _lines(cluster, caller, wanted),
         headers=HEADERS | {"X-Accel-Buffering": "no"},
         media_type="application/x-ndjson",
     )

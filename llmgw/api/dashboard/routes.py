@@ -6,7 +6,9 @@ from starlette.responses import Response
 from llmgw.api.dashboard import (
     accounts,
     fleet,
+    groups,
     history,
+    home,
     keys,
     models,
     playground,
@@ -20,7 +22,21 @@ from llmgw.api.dashboard.pages import EDITION, STATIC
 from llmgw.util.errors import NotFound
 
 router = APIRouter(include_in_schema=False)
-for part in (fleet, models, playground, slurm, history, keys, usage, accounts, restore, rolls, catalog):
+for part in (
+    fleet,
+    models,
+    playground,
+    slurm,
+    history,
+    keys,
+    usage,
+    accounts,
+    groups,
+    home,
+    restore,
+    rolls,
+    catalog,
+):
     router.include_router(part.router)
 
 

@@ -12,6 +12,7 @@ from llmgw.cli.ctl import (
     engines,
     events,
     facility,
+    groups,
     keys,
     labels,
     logs,
@@ -58,5 +59,6 @@ app.add_typer(
 app.add_typer(slurm.app, name="slurm")
 app.add_typer(keys.app, name="keys")
 app.add_typer(accounts.app, name="accounts")
+app.add_typer(groups.app, name="groups")
 app.add_typer(tokens.app, name="tokens")
 app.command()(accounts.whoami)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from llmgw.cli.config import pass_down
+from llmgw.cli.ctl import limits
 from llmgw.cli.ctl.declared import group
 from llmgw.cli.output import one_line, show, show_json, show_table
 from llmgw.cli.passwords import ask_secret
@@ -25,6 +26,14 @@ NameOption = Annotated[str | None, typer.Option("--name", help="The person's ful
 EmailOption = Annotated[str | None, typer.Option("--email", help="The person's email address.")]
 RoleOption = Annotated[
     str | None, typer.Option("--role", help="admin, operator, viewer or user. A new account is a user.")
+]
+GroupsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--group",
+        metavar="GROUP",
+        help="May be repeated. Replaces the account's groups, and its API keys follow.",
+    ),
 ]
 KeysOption = Annotated[
     list[Path] | None,
@@ -67,6 +76,8 @@ def add(
     name: NameOption = None,
     email: EmailOption = None,
     role: RoleOption = None,
+    groups: GroupsOption = None,
+    tokens: limits.TokensOption = None,
     ssh_key: KeysOption = None,
     same_person: Annotated[
         bool,
@@ -80,7 +91,8 @@ def add(
     """Add an account."""
     from llmgw.proto.actions.access import ADD_ACCOUNT
 
-    profile = {"name": name, "email": email, "role": role, "uid": uid}
+    profile = {"name": name, "email": email, "role": role, "uid": uid, "groups": groups or None}
+    profile |= limits.changes(budget=tokens)
     session.run(ADD_ACCOUNT, login=login, ssh_keys=_read_keys(ssh_key), same_person=same_person, **profile)
 
 
@@ -92,6 +104,11 @@ def change(
     name: NameOption = None,
     email: EmailOption = None,
     role: RoleOption = None,
+    groups: GroupsOption = None,
+    no_groups: Annotated[
+        bool, typer.Option("--no-groups", help="Take it out of every group, which blocks its API keys.")
+    ] = False,
+    tokens: limits.TokensOption = None,
     ssh_key: KeysOption = None,
     no_ssh_keys: Annotated[bool, typer.Option("--no-ssh-keys", help="Take away every key.")] = False,
 ) -> None:
@@ -100,12 +117,17 @@ def change(
 
     if ssh_key and no_ssh_keys:
         raise BadInput("give either --ssh-key or --no-ssh-keys")
+    if groups and no_groups:
+        raise BadInput("give either --group or --no-groups")
+    profile = {"name": name, "email": email, "role": role, "groups": [] if no_groups else groups or None}
     ssh_keys = [] if no_ssh_keys else _read_keys(ssh_key)
-    only_keys = ssh_keys is not None and (name, email, role) == (None, None, None)
+    only_keys = ssh_keys is not None and all(each is None for each in (tokens, *profile.values()))
     if only_keys and session.client.get("/me")["login"] == login:
         session.run(SET_OWN_SSH_KEYS, ssh_keys=ssh_keys)
     else:
-        session.run(CHANGE_ACCOUNT, login=login, name=name, email=email, role=role, ssh_keys=ssh_keys)
+        session.run(
+            CHANGE_ACCOUNT, login=login, ssh_keys=ssh_keys, **profile, **limits.changes(budget=tokens)
+        )
 
 
 @app.command()
@@ -154,12 +176,14 @@ def list_accounts(session: Session) -> None:
         show_json(found)
         return
     show_table(
-        ["LOGIN", "UID", "ROLE", "PASSWORD", "KEYS", "EMAIL", "NAME"],
+        ["LOGIN", "UID", "ROLE", "GROUPS", "TOKENS", "PASSWORD", "KEYS", "EMAIL", "NAME"],
         (
             [
                 a["login"],
                 a["uid"],
                 a["role"],
+                ", ".join(a["groups"]),
+                a["budget"],
                 "yes" if a["has_password"] else "no",
                 len(a["ssh_keys"]),
                 a["email"],

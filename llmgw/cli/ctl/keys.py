@@ -9,30 +9,30 @@ import typer
 
 from llmgw.cli import revoking
 from llmgw.cli.config import pass_down
+from llmgw.cli.ctl import limits
+from llmgw.cli.ctl.limits import ModelsOption, TokensOption, model_names
 from llmgw.cli.output import ago, show_json, show_table
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_duration
 
-app = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True, callback=pass_down)
+app = typer.Typer(help="Create, list, change and revoke API keys.", no_args_is_help=True, callback=pass_down)
 
 KeyArgument = Annotated[str, typer.Argument(metavar="NAME", help="The key's name.")]
 AccountOption = Annotated[str | None, typer.Option(metavar="LOGIN", help="The account that has the key.")]
-ModelsOption = Annotated[
-    list[str] | None, typer.Option(metavar="A,B", help="Only these models or aliases. Default: all.")
+GroupOption = Annotated[
+    str | None,
+    typer.Option("--group", metavar="GROUP", help="The group that it charges: one of its account's."),
 ]
 RpmOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="Requests a minute.")]
 TpmOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="Tokens a minute.")]
 ConcurrentOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="Requests at a time.")]
+LoginArgument = Annotated[str | None, typer.Argument(metavar="[LOGIN]", help="The account.")]
+EveryoneOption = Annotated[
+    bool, typer.Option("--everyone", help="Each account that has no allowance of its own.")
+]
 
 _LIMITS = ["MODELS", "RPM", "TPM", "CONCURRENT"]
-
-
-def _names(given: list[str] | None) -> list[str] | None:
-    # An unset variable in a script must not make a key for everything.
-    if given and not "".join(given).replace(",", "").strip():
-        raise BadInput("--models names no model; write --models A,B, or leave it out to allow all")
-    return given or None
 
 
 def _life(text: str | None, *, dates: bool) -> float | None:
@@ -55,7 +55,7 @@ def _life(text: str | None, *, dates: bool) -> float | None:
 
 
 def _limits(item: dict[str, Any]) -> list[object]:
-    models = "all" if item["models"] is None else ",".join(item["models"]) or "none"
+    models = limits.models_in_words(item.get("allowed_models", item["models"]))
     return [models, item["rpm"], item["tpm"], item["concurrent"]]
 
 
@@ -65,6 +65,8 @@ def create(
     session: Session,
     name: KeyArgument,
     account: AccountOption = None,
+    group: GroupOption = None,
+    tokens: TokensOption = None,
     models: ModelsOption = None,
     rpm: RpmOption = None,
     tpm: TpmOption = None,
@@ -79,13 +81,49 @@ def create(
         CREATE_KEY,
         name=name,
         account=account,
-        models=_names(models),
+        group=group,
+        budget=None if limits.is_none(tokens) else tokens,
+        models=model_names(models),
         expires=_life(expires, dates=True),
         **rates,
     )
 
 
+@app.command("set")
+@command(dry_run=True)
+def change(
+    session: Session,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The key's name, or its listed prefix.")],
+    account: AccountOption = None,
+    group: GroupOption = None,
+    no_group: Annotated[
+        bool,
+        typer.Option("--no-group", help="Charge no group. For admins, and only if its account has none."),
+    ] = False,
+    tokens: TokensOption = None,
+    models: ModelsOption = None,
+    all_models: limits.AllModelsOption = False,
+    rpm: Annotated[str | None, typer.Option(metavar="N", help="Requests a minute, or `none`.")] = None,
+    tpm: Annotated[str | None, typer.Option(metavar="N", help="Tokens a minute, or `none`.")] = None,
+    concurrent: Annotated[
+        str | None, typer.Option(metavar="N", help="Requests at a time, or `none`.")
+    ] = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 90d from now, 2030-03-01, or `never`.")
+    ] = None,
+) -> None:
+    """Change what is given, and keep the rest. The key itself stays the same."""
+    from llmgw.proto.actions.access import CHANGE_KEY
+
+    fields = limits.changes(budget=tokens, rpm=rpm, tpm=tpm, concurrent=concurrent, expires=expires)
+    fields["expires"] = _life(fields.get("expires"), dates=True)
+    fields["clear"] += [field for field, given in (("group", no_group), ("models", all_models)) if given]
+    session.run(CHANGE_KEY, name=name, account=account, group=group, models=model_names(models), **fields)
+
+
 def _state(key: dict[str, Any]) -> str:
+    if key["state"] == "blocked":
+        return "blocked: needs a group"
     if key["state"] != "active":
         return f"{key['state']} {ago(key['revoked_at' if key['state'] == 'revoked' else 'expires_at'])}"
     if key["expires_at"] is None:
@@ -104,9 +142,15 @@ def list_keys(
     if session.as_json:
         show_json(found)
         return
+
+    def row(key: dict[str, Any]) -> list[object]:
+        whose = [key["name"], key["account"], key["group"], key["prefix"]]
+        used = ago(key["used_at"]) if key["used_at"] else "never"
+        return [*whose, *_limits(key), key["budget"], ago(key["created_at"]), used, _state(key)]
+
     show_table(
-        ["NAME", "ACCOUNT", "PREFIX", *_LIMITS, "CREATED", "STATE"],
-        ([k["name"], k["account"], k["prefix"], *_limits(k), ago(k["created_at"]), _state(k)] for k in found),
+        ["NAME", "ACCOUNT", "GROUP", "PREFIX", *_LIMITS, "TOKENS", "CREATED", "USED", "STATE"],
+        map(row, found),
         empty="No keys; make one with `llmgw ctl keys create NAME`.",
     )
 
@@ -139,18 +183,23 @@ def _show_allowances(found: list[dict[str, Any]]) -> None:
             life,
         ]
 
-    empty = "No allowance, so only admins make keys; an admin can run `llmgw ctl keys allow LOGIN`."
+    empty = "No allowance, so only admins make keys, and the members of a group with a budget; "
+    empty += "an admin can run `llmgw ctl keys allow LOGIN`."
     show_table(["ACCOUNT", "KEYS", *_LIMITS, "EXPIRES"], map(row, found), empty=empty)
+
+
+def _whom(login: str | None, everyone: bool) -> str | None:
+    if everyone == (login is not None):
+        raise BadInput("give either a LOGIN or --everyone")
+    return "*" if everyone else login
 
 
 @app.command()
 @command(dry_run=True)
 def allow(
     session: Session,
-    login: Annotated[str | None, typer.Argument(metavar="[LOGIN]", help="The account.")] = None,
-    everyone: Annotated[
-        bool, typer.Option("--everyone", help="Each account that has no allowance of its own.")
-    ] = False,
+    login: LoginArgument = None,
+    everyone: EveryoneOption = False,
     keys: Annotated[int, typer.Option(metavar="N", min=0, help="Keys at a time; 0 for no new ones.")] = 5,
     models: ModelsOption = None,
     rpm: RpmOption = None,
@@ -161,11 +210,18 @@ def allow(
     """Let an account make keys of its own, each up to these limits. Replaces its earlier allowance."""
     from llmgw.proto.actions.access import SET_ALLOWANCE
 
-    if everyone == (login is not None):
-        raise BadInput("give either a LOGIN or --everyone")
     rates = {"rpm": rpm, "tpm": tpm, "concurrent": concurrent}
-    account, life = "*" if everyone else login, _life(expires, dates=False)
-    session.run(SET_ALLOWANCE, account=account, keys=keys, models=_names(models), expires=life, **rates)
+    account, life = _whom(login, everyone), _life(expires, dates=False)
+    session.run(SET_ALLOWANCE, account=account, keys=keys, models=model_names(models), expires=life, **rates)
+
+
+@app.command()
+@command(dry_run=True)
+def disallow(session: Session, login: LoginArgument = None, everyone: EveryoneOption = False) -> None:
+    """Remove an allowance. The keys that were made under it stay as they are."""
+    from llmgw.proto.actions.access import REMOVE_ALLOWANCE
+
+    session.run(REMOVE_ALLOWANCE, account=_whom(login, everyone))
 
 
 @app.command()

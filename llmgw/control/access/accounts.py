@@ -4,12 +4,13 @@ import time
 
 from sqlalchemy import Connection
 
-from llmgw.control.access import keys
+from llmgw.control.access import groups, keys
 from llmgw.control.slurm import uids
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount, UidRange
 from llmgw.security import ssh_keys
-from llmgw.store import accounts, events, grants, groups, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import accounts, events, grants, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import groups as stored_groups
 from llmgw.store import keys as stored_keys
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
 from llmgw.util.readable import few
@@ -25,7 +26,15 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
     uid = _uid(db, request, earlier)
     _check_machines(db, login, uid)
     account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=_fields(request))
-    return _save(db, author, account, f"added account {login} with the role {account.role}")
+    what = f"added account {login} with the role {account.role}"
+    _save(db, author, account, f"{what} and tokens {account.budget}" if account.budget else what)
+    return _set_groups(db, author, login, request.groups)
+
+
+def _set_groups(db: Connection, author: str, login: str, names: list[str] | None) -> Account:
+    if names is not None:
+        groups.set_memberships(db, author, login, [groups.existing(db, name).name for name in names])
+    return existing(db, login)
 
 
 def _check_machines(db: Connection, login: str, uid: int) -> None:
@@ -98,12 +107,15 @@ def _pass_on(db: Connection, author: str, login: str) -> None:
 
 def change(db: Connection, author: str, login: str, request: AccountChange) -> Account:
     account, fields = existing(db, login), _fields(request)
-    if not fields:
-        raise BadInput("nothing to change; give --name, --email, --role, --ssh-key or --no-ssh-keys")
-    what = ", ".join(f"role to {request.role}" if key == "role" else key.replace("_", " ") for key in fields)
+    if not fields and request.groups is None:
+        raise BadInput("nothing to change; give --name, --email, --role, --group, --tokens or --ssh-key")
     if request.role not in (None, account.role):
         sign_ins.end_all(db, login)
-    return _save(db, author, account.model_copy(update=fields), f"changed account {login}: {what}")
+    if fields:
+        words = {"role": f"role to {request.role}", "budget": f"tokens to {request.budget or 'none'}"}
+        what = ", ".join(words.get(key, key.replace("_", " ")) for key in fields)
+        _save(db, author, account.model_copy(update=fields), f"changed account {login}: {what}")
+    return _set_groups(db, author, login, request.groups)
 
 
 def remove(db: Connection, author: str, login: str) -> Account:
@@ -114,12 +126,16 @@ def remove(db: Connection, author: str, login: str) -> Account:
     sign_ins.end_all(db, login)
     personal_tokens.remove_all(db, login)
     keys.revoke_account(db, author, login)
-    groups.set_memberships(db, login, ())
+    stored_groups.set_memberships(db, login, ())
     return _save(db, author, account, f"removed account {login}")
 
 
 def _fields(request: AccountChange) -> dict[str, object]:
-    fields = request.model_dump(exclude_none=True, exclude={"same_person", "uid"})
+    fields = request.model_dump(
+        exclude_none=True, exclude={"same_person", "uid", "groups", "budget", "clear"}
+    )
+    if request.budget or request.clear:
+        fields["budget"] = request.budget
     if request.ssh_keys is not None:
         texts = enumerate(request.ssh_keys)
         fields["ssh_keys"] = ssh_keys.distinct(

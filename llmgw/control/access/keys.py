@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from llmgw.control.access import groups
+from llmgw.control.access import groups, self_service
 from llmgw.control.access.named_secrets import lookup, quoted
 from llmgw.proto.keys import EVERYONE, RATES, Allowance, KeyLimits, KeyRequest, KeyView, NewKey
 from llmgw.security.tokens import digest, new_token
@@ -14,15 +14,11 @@ from llmgw.util.errors import Forbidden, NotFound, Refused, did_you_mean
 from llmgw.util.readable import few, format_duration, format_moment
 
 PREFIX = "sk-llmgw-"
-PLAYGROUND = "(playground)"
-PLAYGROUND_LIFE = 900.0
 MOST_LISTED = 50
-COOLING = 60.0
-"""An ended key keeps its place for so long. A new key has a new minute's worth, so swapping would beat a limit."""
 
 
 def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> NewKey:
-    owner = request.account or (author if not admin or _has_account(db, author) else None)
+    owner = request.account or (_admins_own(db, author, request.group) if admin else author)
     if not admin and owner != author:
         raise Forbidden("only an admin can make a key for another account; leave out --account")
     if owner is not None:
@@ -30,7 +26,7 @@ def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> 
     request = request.model_copy(update={"account": owner})
     request = request.model_copy(update={"group": groups.to_charge(db, owner, request.group, request.models)})
     if not admin:
-        request = _within_allowance(request, keys.allowance_of(db, author), keys.of_account(db, owner))
+        request = self_service.within_allowance(db, author, request)
     for earlier in keys.named(db, request.name, owner):
         if earlier.state != "expired":
             raise Refused(
@@ -41,23 +37,40 @@ def create(db: Connection, author: str, request: KeyRequest, *, admin: bool) -> 
     key = new_token(PREFIX)
     keys.add(db, request, key, "admin" if admin else "owner")
     grants.record(db, author, "key", owner, digest(key))
-    events.record(db, author, f"created key {_title(request.name, owner)}: {in_words(request)}")
-    notes = _unknown_models(db, request) if admin else [f"Its limits: {in_words(request)}."]
+    events.record(db, author, f"created key {title(request.name, owner)}: {in_words(request)}")
+    notes = unknown_models(db, request.models)
+    if not admin:
+        notes = [f"Its limits: {in_words(request)}."]
+    elif request.group:
+        notes.append(f"It charges the group {request.group}{'' if owner else ', and has no account'}.")
     return NewKey(name=request.name, key=key, notes=notes)
 
 
-def revoke(db: Connection, author: str, which: str, account: str | None = None, *, admin: bool) -> KeyView:
+def _admins_own(db: Connection, login: str, group: str | None) -> str | None:
+    """A key for a group that the admin is not in is that group's, and has no account."""
+    account = accounts.get(db, login)
+    if account and account.removed_at is None and group in (None, *account.groups):
+        return login
+    return None
+
+
+def find(db: Connection, author: str, which: str, account: str | None, *, admin: bool) -> keys.Key:
     """`which` is the key's name, its listed prefix or its value."""
     if not admin and account not in (None, author):
-        raise Forbidden("only an admin can revoke another account's key")
+        raise Forbidden("only an admin can change or revoke another account's key")
     owner = account if admin else author
     key = _by_name(db, which, owner) or _by_secret(db, which, owner)
     if key is None:
         near = did_you_mean(which, keys.names_near(db, which, owner))
         raise NotFound(f"there is no valid key {quoted(which)}{near}; `llmgw ctl keys list` lists them")
+    return key
+
+
+def revoke(db: Connection, author: str, which: str, account: str | None = None, *, admin: bool) -> KeyView:
+    key = find(db, author, which, account, admin=admin)
     if key.revoked_at is not None:
         return key.view()
-    events.record(db, author, f"revoked key {_title(key.name, key.account)}")
+    events.record(db, author, f"revoked key {title(key.name, key.account)}")
     return keys.change(db, key, revoked_at=time.time()).view()
 
 
@@ -81,7 +94,7 @@ def _by_secret(db: Connection, text: str, owner: str | None) -> keys.Key | None:
     )
     found = [key for key in found if owner in (None, key.account)]
     if len(found) > 1:
-        titles = ", ".join(_title(key.name, key.account) for key in found)
+        titles = ", ".join(title(key.name, key.account) for key in found)
         raise Refused(f"several keys have that prefix ({titles}); give the name or the whole key")
     return found[0] if found else None
 
@@ -93,16 +106,7 @@ def revoke_account(db: Connection, author: str, login: str) -> None:
         if key.revoked_at is None:
             keys.change(db, key, revoked_at=time.time())
             if key.origin != "playground":
-                events.record(db, author, f"revoked key {_title(key.name, login)} with its account")
-
-
-def playground_key(db: Connection, login: str, model: str) -> str:
-    """A key for one model that is listed nowhere and soon ends. The caller decides who may have one."""
-    key, owner = new_token(PREFIX), login if _has_account(db, login) else None
-    request = KeyRequest(name=PLAYGROUND, account=owner, models=[model], expires=PLAYGROUND_LIFE)
-    keys.add(db, request, key, "playground")
-    grants.record(db, login, "key", owner, digest(key))
-    return key
+                events.record(db, author, f"revoked key {title(key.name, login)} with its account")
 
 
 def allow(db: Connection, author: str, allowance: Allowance) -> Allowance:
@@ -113,7 +117,17 @@ def allow(db: Connection, author: str, allowance: Allowance) -> Allowance:
     events.record(db, author, f"allowed {who} {allowance.keys} keys: {in_words(allowance)}")
     for key, cuts in cut:
         keys.change(db, key, **cuts)
-        events.record(db, author, f"cut key {_title(key.name, key.account)} down to the allowance")
+        events.record(db, author, f"cut key {title(key.name, key.account)} down to the allowance")
+    return allowance
+
+
+def disallow(db: Connection, author: str, account: str) -> Allowance:
+    who = "every account" if account == EVERYONE else account
+    allowance = keys.allowance_of(db, account)
+    if allowance is None or allowance.account != account:
+        raise NotFound(f"there is no allowance for {who}; `llmgw ctl keys allowances` lists them")
+    keys.drop_allowance(db, account)
+    events.record(db, author, f"removed the allowance of {who}")
     return allowance
 
 
@@ -121,12 +135,12 @@ def preview_allowance(db: Connection, allowance: Allowance) -> list[str]:
     """What `allow` would do to the keys that exist."""
     cut = _to_cut(db, allowance)
     notes = [
-        f"The key {_title(key.name, key.account)} gets {_cuts_in_words(cuts)}."
+        f"The key {title(key.name, key.account)} gets {_cuts_in_words(cuts)}."
         for key, cuts in cut[:MOST_LISTED]
     ]
     if len(cut) > MOST_LISTED:
         notes.append(f"{len(cut) - MOST_LISTED} more keys are cut down.")
-    return _unknown_models(db, allowance) + notes
+    return unknown_models(db, allowance.models) + notes
 
 
 def _to_cut(db: Connection, allowance: Allowance) -> list[tuple[keys.Key, dict[str, Any]]]:
@@ -138,12 +152,12 @@ def _to_cut(db: Connection, allowance: Allowance) -> list[tuple[keys.Key, dict[s
         (key, cuts)
         for key in keys.unrevoked(db)
         if key.origin == "owner" and allowance.account in (EVERYONE, key.account)
-        if (cuts := _cuts(key, in_force.get(key.account or "", allowance)))
+        if (cuts := self_service.cuts(key, in_force.get(key.account or "", allowance)))
     ]
     losing = [
-        _title(key.name, key.account) for key, cuts in cut if "models" in cuts and key.state == "active"
+        title(key.name, key.account) for key, cuts in cut if "models" in cuts and key.state != "expired"
     ]
-    if losing and (unknown := _unknown_models(db, allowance)):
+    if losing and (unknown := unknown_models(db, allowance.models)):
         raise Refused(
             f"{unknown[0]} Correct that name or leave it out: these keys would lose models for good: {few(losing)}"
         )
@@ -159,43 +173,6 @@ def _cuts_in_words(cuts: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
-def _cuts(key: keys.Key, allowance: Allowance) -> dict[str, Any]:
-    most = {rate: getattr(allowance, rate) for rate in RATES}
-    most["expires_at"] = allowance.expires and key.created_at + allowance.expires
-    cuts = {
-        field: limit
-        for field, limit in most.items()
-        if limit is not None and (getattr(key, field) is None or getattr(key, field) > limit)
-    }
-    if allowance.models is not None and (key.models is None or set(key.models) - set(allowance.models)):
-        cuts["models"] = [name for name in allowance.models if key.models is None or name in key.models]
-    return cuts
-
-
-def _within_allowance(request: KeyRequest, allowance: Allowance | None, held: list[keys.Key]) -> KeyRequest:
-    """What the request leaves open is as high as allowed."""
-    ask = f"an admin can change that with `llmgw ctl keys allow {request.account}`"
-    if allowance is None or not allowance.keys:
-        raise Forbidden(f"{request.account} is not allowed to make keys; {ask}")
-    lately = time.time() - COOLING
-    own = [key for key in held if key.origin == "owner"]
-    counted = [k for k in own if all(end is None or end > lately for end in (k.revoked_at, k.expires_at))]
-    if len(counted) >= allowance.keys:
-        raise Forbidden(
-            f"{request.account} may have {allowance.keys} keys, and one counts for a minute after its end; "
-            f"revoke one and wait, or {ask}"
-        )
-    for field in (*RATES, "expires"):
-        wanted, most = getattr(request, field), getattr(allowance, field)
-        if wanted is not None and most is not None and wanted > most:
-            shown = format_duration(most) if field == "expires" else most
-            raise Forbidden(f"--{field} can be at most {shown} for {request.account}; {ask}")
-    if allowance.models is not None and set(request.models or ()) - set(allowance.models):
-        raise Forbidden(f"{request.account} may use only {', '.join(allowance.models)}; {ask}")
-    left_open = [field for field in KeyLimits.model_fields if getattr(request, field) is None]
-    return request.model_copy(update={field: getattr(allowance, field) for field in left_open})
-
-
 def _has_account(db: Connection, login: str) -> bool:
     account = accounts.get(db, login)
     return account is not None and account.removed_at is None
@@ -207,7 +184,7 @@ def _require_account(db: Connection, login: str) -> None:
         raise NotFound(f"there is no account {login[:80]!r}{near}; add it with `llmgw ctl accounts add`")
 
 
-def _unknown_models(db: Connection, limits: KeyLimits) -> list[str]:
+def unknown_models(db: Connection, names: list[str] | None) -> list[str]:
     """Not an error: a key is often made before its model."""
     known = {
         name
@@ -217,17 +194,21 @@ def _unknown_models(db: Connection, limits: KeyLimits) -> list[str]:
     }
     return [
         f"There is no model {name!r} yet{did_you_mean(name, known)}."
-        for name in limits.models or ()
+        for name in names or ()
         if name not in known
     ]
 
 
-def _title(name: str, account: str | None) -> str:
+def title(name: str, account: str | None) -> str:
     return f"{name} of {account}" if account else name
 
 
 def in_words(limits: KeyLimits) -> str:
-    parts = [f"models {', '.join(limits.models)}"] if limits.models else []
+    parts = []
+    if isinstance(limits, KeyRequest):
+        parts += [f"group {limits.group}"] if limits.group else []
+        parts += [f"tokens {limits.budget}"] if limits.budget else []
+    parts += [f"models {', '.join(limits.models)}"] if limits.models else []
     parts += [f"{rate} {value}" for rate in RATES if (value := getattr(limits, rate))]
     parts += [f"expires after {format_duration(limits.expires)}"] if limits.expires else []
     return "; ".join(parts) or "no limits"

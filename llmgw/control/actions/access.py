@@ -4,8 +4,9 @@ import time
 
 from sqlalchemy import Connection
 
-from llmgw.control.access import accounts, keys, passwords, personal_tokens, sign_in
+from llmgw.control.access import accounts, key_changes, keys, passwords, personal_tokens, sign_in
 from llmgw.control.actions.invocation import Invocation, implements, writes
+from llmgw.control.actions.propagation import write_for_gateways
 from llmgw.proto.accounts import (
     Account,
     AccountChange,
@@ -22,9 +23,19 @@ from llmgw.proto.accounts import (
 from llmgw.proto.actions import access as declared
 from llmgw.proto.actions.access import ChangeAccount, OneAccount, RevokeByName, SetPassword
 from llmgw.proto.actions.action import Answer
-from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView, NewKey, RevokeRequest
+from llmgw.proto.keys import (
+    EVERYONE,
+    Allowance,
+    KeyChange,
+    KeyRequest,
+    KeyView,
+    NewKey,
+    RevokeRequest,
+    WhoseAllowance,
+)
 from llmgw.proto.views import SignInLink
-from llmgw.util.readable import count, format_duration
+from llmgw.store import keys as stored_keys
+from llmgw.util.readable import count, few, format_duration
 
 
 @writes(declared.CREATE_KEY)
@@ -32,6 +43,22 @@ def create_key(db: Connection, call: Invocation, request: KeyRequest) -> Answer[
     made = keys.create(db, call.author, request, admin=call.caller.may("admin"))
     summary = f"Created the key {made.name}. Keep it: only its hash is stored, so it cannot be shown again."
     return Answer(result=made, summary=summary, warnings=made.notes, secret=made.key)
+
+
+@implements(declared.CHANGE_KEY)
+async def change_key(call: Invocation, request: KeyChange) -> Answer[KeyView]:
+    def change(db: Connection) -> Answer[KeyView]:
+        admin = call.caller.may("admin")
+        key = key_changes.change(db, call.author, request, admin=admin)
+        summary = (
+            f"The key {keys.title(key.name, key.account)} {call.be()} changed: {key_changes.in_words(key)}."
+        )
+        warnings = keys.unknown_models(db, request.models) if admin else []
+        if key.blocked:
+            warnings.append("It stays blocked until it is given another group.")
+        return Answer(result=key, summary=summary, warnings=warnings)
+
+    return await write_for_gateways(call, change)
 
 
 def _revoke_key(db: Connection, call: Invocation, which: str, account: str | None) -> Answer[KeyView]:
@@ -70,8 +97,19 @@ async def set_allowance(call: Invocation, request: Allowance) -> Answer[Allowanc
     return answer if call.dry else await call.write(change)
 
 
+@writes(declared.REMOVE_ALLOWANCE)
+def remove_allowance(db: Connection, call: Invocation, request: WhoseAllowance) -> Answer[Allowance]:
+    allowance = keys.disallow(db, call.author, request.account)
+    who = "everyone" if request.account == EVERYONE else request.account
+    return Answer(result=allowance, summary=f"The allowance of {who} {call.be()} removed. The keys stay.")
+
+
 def _account(call: Invocation, account: Account, what: str) -> Answer[Account]:
     facts = f"role {account.role}, uid {account.uid}, {count(len(account.ssh_keys), 'ssh key')}"
+    if account.groups:
+        facts += f", in {few(account.groups)}"
+    if account.budget:
+        facts += f", tokens {account.budget}"
     return Answer(
         result=account, summary=f"{account.login}: {'would be ' if call.dry else ''}{what} ({facts})"
     )
@@ -90,10 +128,18 @@ def set_uid_range(db: Connection, call: Invocation, request: UidRange) -> Answer
     return Answer(result=request, summary=summary)
 
 
-@writes(declared.CHANGE_ACCOUNT)
-def change_account(db: Connection, call: Invocation, request: ChangeAccount) -> Answer[Account]:
-    change = AccountChange(**request.model_dump(exclude={"login"}))
-    return _account(call, accounts.change(db, call.author, request.login, change), "changed")
+@implements(declared.CHANGE_ACCOUNT)
+async def change_account(call: Invocation, request: ChangeAccount) -> Answer[Account]:
+    def change(db: Connection) -> Answer[Account]:
+        wanted = AccountChange(**request.model_dump(exclude={"login"}))
+        answer = _account(call, accounts.change(db, call.author, request.login, wanted), "changed")
+        blocked = [key.name for key in stored_keys.every(db, request.login) if key.state == "blocked"]
+        if request.groups is None or not blocked:
+            return answer
+        warning = f"These keys {call.be(2)} blocked until they are given a group: {few(blocked)}."
+        return answer.model_copy(update={"warnings": [warning]})
+
+    return await write_for_gateways(call, change)
 
 
 @writes(declared.SET_OWN_SSH_KEYS)

@@ -36,6 +36,7 @@ def take(db: Connection, gateway: str, report: TrafficReport, now: float) -> Non
     ]
     usage.add(db, fresh)
     spending.add(db, fresh)
+    keys.note_use(db, fresh)
     traffic.add(db, fresh, now)
     demand.put(db, gateway, report.sender, report.demand, now)
     endpoints.put(db, report.sender, report.endpoints_down)

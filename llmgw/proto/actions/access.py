@@ -20,7 +20,7 @@ from llmgw.proto.accounts import (
 )
 from llmgw.proto.actions.action import Action, Dialog
 from llmgw.proto.actions.inputs import Input
-from llmgw.proto.keys import Allowance, KeyRequest, KeyView, NewKey, RevokeRequest
+from llmgw.proto.keys import Allowance, KeyChange, KeyRequest, KeyView, NewKey, RevokeRequest, WhoseAllowance
 from llmgw.proto.names import Name
 from llmgw.proto.views import Body, SignInLink
 
@@ -32,6 +32,10 @@ _LIMITS = [
     Input("tpm", "Tokens a minute", half=True),
     Input("concurrent", "Requests at once", half=True),
 ]
+_BUDGET = Input(
+    "budget", "Token budget", "Such as 5M/month or 200k/day.", "none", half=True, option="--tokens"
+)
+_GROUP = Input("group", "Group", "The one that it charges.", "the account's first", half=True)
 _PROFILE = [
     Input("name", "Name", half=True),
     Input("email", "Email", half=True),
@@ -42,6 +46,15 @@ _PROFILE = [
         "and an admin is root on every node.",
         options=get_args(Role)[::-1],
     ),
+    Input(
+        "groups",
+        "Groups",
+        "One a line. The account's API keys follow.",
+        kind="lines",
+        half=True,
+        option="--group",
+    ),
+    _BUDGET,
 ]
 _ACCOUNT = Input("account", hint="Another account than yours, for admins.", fixed=True, metavar="LOGIN")
 _BY_NAME = [Input("name", fixed=True), _ACCOUNT]
@@ -80,14 +93,35 @@ CREATE_KEY = Action(
     KeyRequest,
     NewKey,
     "Make an API key.",
-    about="All but admins need an allowance. A limit that is left out is as high as you may set it.",
+    about="All but admins need an allowance, or a group with a budget. "
+    "A limit that is left out is as high as you may set it.",
     inputs=[
         Input("name", "Name"),
+        _GROUP,
+        _BUDGET,
         *_LIMITS,
         Input("account", "Account", "", "your own", half=True, role="admin"),
     ],
     has_dry_run=False,
     dialog=Dialog("/create-key", "Create an API key", "Create"),
+)
+CHANGE_KEY = Action(
+    "change_key",
+    "POST /keys/change",
+    "user",
+    KeyChange,
+    KeyView,
+    "Change an API key's group or limits.",
+    about="Once an admin has made or changed a key, only an admin can change it.",
+    inputs=[
+        *_BY_NAME,
+        replace(_GROUP, example="none"),
+        _BUDGET,
+        _LIMITS[0],
+        Input("expires", "Expires after", "From now, such as 90d, or never.", "as it is", half=True),
+        *_LIMITS[2:],
+    ],
+    dialog=Dialog("/edit-key", "Edit the key {name}", "Save"),
 )
 REVOKE_ANY_KEY = Action(
     "revoke_any_key",
@@ -124,6 +158,17 @@ SET_ALLOWANCE = Action(
         Input("keys", "Keys at a time", example="5", half=True),
     ],
     dialog=Dialog("/allow-keys", "Allow an account its own keys", "Allow", rehearsed=True),
+)
+REMOVE_ALLOWANCE = Action(
+    "remove_allowance",
+    "POST /key-allowances/remove",
+    "admin",
+    WhoseAllowance,
+    Allowance,
+    "Remove an allowance.",
+    about="The keys that were made under it stay as they are.",
+    inputs=[Input("account", fixed=True)],
+    dialog=Dialog("/disallow-keys", "Remove the allowance of {account}", "Remove", harmful=True),
 )
 ADD_ACCOUNT = Action(
     "add_account",

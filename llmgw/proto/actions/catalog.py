@@ -5,6 +5,7 @@ from typing import Any
 from llmgw.proto.actions import (
     access,
     cluster,
+    groups,
     health,
     maintenance,
     models,
@@ -29,6 +30,7 @@ ACTIONS: list[Action[Any, Any]] = [
         slurm,
         slurm_auto,
         access,
+        groups,
         cluster,
         notify,
     )

@@ -13,7 +13,7 @@ from llmgw.util import host_lists
 from llmgw.util.errors import BadInput
 
 M = TypeVar("M", bound=BaseModel)
-Kind = Literal["text", "area", "password", "number", "check", "select", "nodes", "list", "pairs"]
+Kind = Literal["text", "area", "password", "number", "check", "select", "nodes", "list", "lines", "pairs"]
 _KINDS: dict[object, Kind] = {bool: "check", int: "number", Literal: "select", list: "list", dict: "pairs"}
 
 
@@ -56,6 +56,8 @@ class Input:
 
     def read(self, given: object) -> object:
         """Turns what was typed into what the request takes. An option that is repeated gives a list of texts."""
+        if self.kind == "lines" and isinstance(given, str):
+            return [line for line in given.splitlines() if line.strip()]
         if self.kind not in ("nodes", "list", "pairs"):
             return given
         text = ",".join(given) if isinstance(given, list) else str(given)

@@ -60,6 +60,7 @@ gateway_workers = Table(
     Column("heard_at", Double, nullable=False),
     Column("keys_revision", BigInteger, nullable=False),
     Column("trouble", Text),
+    Column("table_revision", BigInteger),
 )
 
 usage = Table(

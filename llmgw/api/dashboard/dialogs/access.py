@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from llmgw.api.dashboard.forms import Form, Offer
+from llmgw.api.dashboard.forms import Form, Offer, with_clear
 from llmgw.api.dashboard.wording import url
 from llmgw.control.access import accounts, personal_tokens
 from llmgw.control.actions.catalog import perform
@@ -24,14 +24,40 @@ _NEW_PASSWORD = [
 ]
 _CURRENT_PASSWORD = Input("current", "Current password", "Empty if you have none yet.", kind="password")
 _SSH_KEYS = Input("ssh_keys", "Public keys", "One a line.", "ssh-ed25519 AAAA… laptop", kind="area")
+_EDITED = ("name", "email", "role", "groups", "budget")
+_KEY_LIMITS = ("group", "budget", "models", *RATES)
 
 
-def _key(db: Connection, form: Form) -> list[object]:
+def _key(db: Connection, form: Form) -> keys.Key:
     """Only that very key. By its name alone, an admin would reach another account's once it is gone."""
     owner = (form["account"] or None) if form.caller.may("admin") else form.caller.login
     if found := keys.named(db, form["name"], owner):
-        return [(key.prefix, key.created_at) for key in found]
+        return found[0]
     raise NotFound("that key is gone, or was revoked meanwhile")
+
+
+def _key_identity(db: Connection, form: Form) -> list[object]:
+    key = _key(db, form)
+    return [key.prefix, key.created_at]
+
+
+def _key_as_it_is(db: Connection, form: Form) -> dict[str, str]:
+    key = _key(db, form)
+    return {name: str(getattr(key, name) or "") for name in _KEY_LIMITS} | {
+        "models": ", ".join(key.models or ())
+    }
+
+
+async def _edit_key(form: Form, dry: bool) -> Answer[Any]:
+    """Sends only the fields that differ. An emptied one takes its limit away."""
+    was = await form.cluster.store.read(_key_as_it_is, form)
+    changed = {name: form[name] for name in _KEY_LIMITS if form[name] != was[name]}
+    if form["expires"]:
+        changed["expires"] = "" if form["expires"].lower() == "never" else form["expires"]
+    if not changed:
+        return Answer(result=None, summary="Nothing was changed.", changes=False)
+    which = {"name": form["name"], "account": form["account"] or None}
+    return await form.perform(form.offer.action.parse(which | with_clear(changed, *changed)), dry=dry)
 
 
 def _allowance(db: Connection, form: Form) -> list[object]:
@@ -56,7 +82,7 @@ def _allowance_as_it_is(db: Connection, form: Form) -> dict[str, str]:
 def _account(db: Connection, form: Form, *shown: str) -> list[object]:
     """A login that is removed and added again is another person's."""
     account = accounts.existing(db, form.caller.acting_for(form["login"] or None))
-    return [getattr(account, name) for name in ("created_at", *shown)]
+    return [account.model_dump(include={"created_at", *shown})]
 
 
 def _account_as_it_is(db: Connection, form: Form) -> dict[str, str]:
@@ -65,6 +91,8 @@ def _account_as_it_is(db: Connection, form: Form) -> dict[str, str]:
         "name": found.name,
         "email": found.email,
         "role": found.role,
+        "groups": "\n".join(found.groups),
+        "budget": str(found.budget or ""),
         "ssh_keys": "\n".join(found.ssh_keys),
     }
 
@@ -72,10 +100,11 @@ def _account_as_it_is(db: Connection, form: Form) -> dict[str, str]:
 async def _edit_account(form: Form, dry: bool) -> Answer[Any]:
     """Sends only the fields that differ, so that the audit record names only those."""
     was = await form.cluster.store.read(_account_as_it_is, form)
-    changed = {name: form[name] for name in ("name", "email", "role") if form.values[name] != was[name]}
+    changed = {name: form[name] for name in _EDITED if form.values[name] != was[name]}
     if not changed:
         return Answer(result=None, summary="Nothing was changed.", changes=False)
-    return await form.perform(form.offer.action.parse({"login": form["login"], **changed}), dry=dry)
+    fields = with_clear(changed, "budget")
+    return await form.perform(form.offer.action.parse({"login": form["login"], **fields}), dry=dry)
 
 
 async def _set_ssh_keys(form: Form, dry: bool) -> Answer[Any]:
@@ -110,7 +139,17 @@ def _token(db: Connection, form: Form) -> list[float]:
 
 
 OFFERS = [
-    Offer(declared.REVOKE_KEY, subject=_key),
+    Offer(declared.REVOKE_KEY, subject=_key_identity),
+    Offer(
+        declared.CHANGE_KEY,
+        run=_edit_key,
+        subject=lambda db, form: [
+            _key_identity(db, form),
+            _key_as_it_is(db, form),
+            _key(db, form).expires_at,
+        ],
+        prefill=_key_as_it_is,
+    ),
     Offer(
         declared.SET_ALLOWANCE,
         other_fields=[Input("was", fixed=True), *declared.SET_ALLOWANCE.fields],
@@ -121,7 +160,7 @@ OFFERS = [
     Offer(
         declared.CHANGE_ACCOUNT,
         run=_edit_account,
-        subject=lambda db, form: _account(db, form, "name", "email", "role"),
+        subject=lambda db, form: _account(db, form, *_EDITED),
         prefill=_account_as_it_is,
     ),
     Offer(

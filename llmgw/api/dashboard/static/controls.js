@@ -109,7 +109,9 @@
     else if (target.matches("dialog [data-close]")) dialog.close();
     else if (target.matches("[data-swap]")) live.go(target.href);
     else if (target.matches("[data-copy]")) {
-      document.getElementById(target.dataset.copy).select();
+      const source = document.getElementById(target.dataset.copy);
+      if (source.select) source.select();
+      else getSelection().selectAllChildren(source);
       target.textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl-C";
     } else return;
     event.preventDefault();

@@ -89,6 +89,7 @@ def _track_changes_to_keys() -> None:
         sa.Column("heard_at", sa.Double(), nullable=False),
         sa.Column("keys_revision", sa.BigInteger(), nullable=False),
         sa.Column("trouble", sa.Text()),
+        sa.Column("table_revision", sa.BigInteger()),
     )
     op.add_column("restore_nodes", sa.Column("revocation_mark", sa.BigInteger()))
 

@@ -1,0 +1,51 @@
+"""Groups of accounts, with their models and budgets."""
+
+from typing import Annotated, Any
+
+import typer
+
+from llmgw.cli.config import pass_down
+from llmgw.cli.ctl import limits
+from llmgw.cli.ctl.declared import group
+from llmgw.cli.output import show_table
+from llmgw.cli.session import Session, command
+
+app = typer.Typer(
+    cls=group("groups"),
+    help="Groups of accounts, with their models and token budgets.",
+    no_args_is_help=True,
+    callback=pass_down,
+)
+
+
+@app.command("set")
+@command(dry_run=True)
+def change(
+    session: Session,
+    name: Annotated[str, typer.Argument(metavar="GROUP", help="The group's name. Capitals count.")],
+    tokens: limits.TokensOption = None,
+    models: limits.ModelsOption = None,
+    all_models: limits.AllModelsOption = False,
+) -> None:
+    """Add a group, or change what is given and keep the rest."""
+    from llmgw.proto.actions.groups import SET_GROUP
+
+    fields = limits.changes(budget=tokens)
+    if all_models:
+        fields["clear"].append("models")
+    session.run(SET_GROUP, name=name, models=limits.model_names(models), **fields)
+
+
+def _show(found: list[dict[str, Any]]) -> None:
+    show_table(
+        ["NAME", "MEMBERS", "TOKENS", "MODELS"],
+        ([g["name"], g["members"], g["budget"], limits.models_in_words(g["models"])] for g in found),
+        empty="No groups; an admin adds one with `llmgw ctl groups set NAME`.",
+    )
+
+
+@app.command("list")
+@command()
+def list_groups(session: Session) -> None:
+    """List the groups. The role `user` sees only its own."""
+    session.show(session.client.get("/groups"), _show)
