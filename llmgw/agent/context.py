@@ -3,16 +3,13 @@
 import asyncio
 import os
 from collections.abc import Iterable
-from contextlib import closing
-from functools import partial
 
 from llmgw import __version__
 from llmgw.agent.installs import Installs
+from llmgw.agent.peers.files import NodeFiles
 from llmgw.agent.runners import Runners
 from llmgw.agent.storage import Storage
 from llmgw.artifacts.cache import Cache
-from llmgw.artifacts.progress import Meter, with_heartbeats
-from llmgw.clients.files import FileSources
 from llmgw.clients.servers import KnownServers
 from llmgw.host.inventory import Inventory
 from llmgw.host.network import management_address
@@ -20,7 +17,7 @@ from llmgw.host.own_unit import is_own_unit
 from llmgw.host.upgrade.releases import Releases
 from llmgw.host.upgrade.trial import Trials
 from llmgw.proto.agent_config import AgentConfig
-from llmgw.proto.files import Blob, OnTransfer, Transfer
+from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.onboarding import INSTALL_ROOT
 from llmgw.proto.ports import PortRange
 from llmgw.proto.reports import Gpu, ShardReport
@@ -50,6 +47,7 @@ class AgentContext:
         self.servers = KnownServers(config.servers, config.data_dir / "servers.json")
         self.server = config.servers[0]
         """The one that last took a report."""
+        self.files = NodeFiles(config, self.cache, lambda: self.servers.starting_with(self.server))
         self.trials = Trials(Releases(INSTALL_ROOT))
         bundle = self.trials.releases.running()
         self.release = bundle or __version__
@@ -87,27 +85,9 @@ class AgentContext:
 
     def fetch(self, blobs: Iterable[Blob], what: str, on_transfer: OnTransfer) -> None:
         """Has sound copies of the files in this node's cache. It reads those that are here to be sure."""
-        wanted = list({blob.sha256: blob for blob in blobs}.values())
+        wanted = list(blobs)
         with self.storage.fetching([blob.sha256 for blob in wanted]):
-            if missing := self.cache.verify(wanted, on_transfer):
-                with closing(
-                    FileSources(self.servers.starting_with(self.server), self.credentials)
-                ) as sources:
-                    self._fetch(sources, missing, what, on_transfer)
-
-    def _fetch(self, sources: FileSources, missing: list[Blob], what: str, on_transfer: OnTransfer) -> None:
-        total, done = sum(blob.size for blob in missing), 0
-
-        def tell(one: Transfer) -> None:
-            on_transfer(Transfer(what=what, done=done + one.done, total=total))
-
-        for blob in missing if self.config.cache_dir else ():
-            # This may be the server's own cache. It could not repair a file whose lock this node held.
-            with_heartbeats(partial(sources.wait_for, blob), Meter(what, total, on_transfer).beat)
-        with self.cache.space_for(missing, what):
-            for blob in missing:
-                self.cache.write_twice(blob, partial(sources.read, blob), tell)
-                done += blob.size
+            self.files.fetch(wanted, what, on_transfer)
 
 
 def pids_of(shards: Iterable[ShardReport]) -> list[int]:

@@ -83,6 +83,10 @@ class Cache:
             raise BadInput(f"{sha256[:80]!r} is not a sha256 digest")
         return self.root / "blobs" / sha256
 
+    def partial_path(self, sha256: str) -> Path:
+        """Where the file grows until it is whole."""
+        return self.root / "partial" / self.path(sha256).name
+
     def has(self, blob: Blob) -> bool:
         """Goes by the size alone. `verify` reads the file."""
         return size_of(self.path(blob.sha256)) == blob.size
@@ -144,7 +148,7 @@ class Cache:
         """How many of the blob's bytes are here, those of an unfinished transfer included."""
         if self.has(blob):
             return blob.size
-        return min(size_of(self.root / "partial" / blob.sha256) or 0, blob.size)
+        return min(size_of(self.partial_path(blob.sha256)) or 0, blob.size)
 
     def space_for(self, blobs: Iterable[Blob], what: str) -> AbstractContextManager[None]:
         """Books the space that the blobs still need, and keeps them from eviction meanwhile."""

@@ -1,9 +1,12 @@
-"""gRPC channels to the agent API."""
+"""gRPC channels to the agent API and between nodes, and what their listeners share."""
+
+from typing import Any
 
 import grpc
 
+from llmgw.proto.peers import PIECE, Peer
 from llmgw.security.credentials import Credentials
-from llmgw.security.identity import SERVER_NAME
+from llmgw.security.identity import SERVER_NAME, node_tls_name
 
 PING_EVERY_MS = 4000
 PING_TIMEOUT_MS = 5000
@@ -27,6 +30,16 @@ _OPTIONS = (
     # A shared subchannel would carry an earlier channel's reconnection backoff into this one.
     ("grpc.use_local_subchannel_pool", 1),
 )
+LISTENER_OPTIONS = (
+    # By default, a second listener on a taken port would silently share it.
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
+    ("grpc.http2.max_ping_strikes", 0),
+    NO_BANDWIDTH_PROBES,
+)
 
 
 def _tls(credentials: Credentials, renewing: bool) -> grpc.ChannelCredentials:
@@ -44,3 +57,29 @@ def dial(server: str, credentials: Credentials, *, renewing: bool = False) -> gr
 def dial_blocking(server: str, credentials: Credentials) -> grpc.Channel:
     """Files come this way, so it keeps the probes."""
     return grpc.secure_channel(server, _tls(credentials, False), _OPTIONS)
+
+
+def dial_peer(peer: Peer, credentials: Credentials) -> grpc.Channel:
+    options = dict(_OPTIONS) | {
+        "grpc.ssl_target_name_override": node_tls_name(peer.node),
+        "grpc.max_receive_message_length": PIECE,
+    }
+    return grpc.secure_channel(peer.address, _tls(credentials, False), list(options.items()))
+
+
+def rotating(credentials: Credentials) -> grpc.ServerCredentials:
+    """For a listener, which then shows a renewed certificate with no restart."""
+    loaded = credentials.stamp()
+
+    def load() -> grpc.ServerCertificateConfiguration:
+        pair = (credentials.key.read_bytes(), credentials.certificate.read_bytes())
+        return grpc.ssl_server_certificate_configuration([pair], credentials.authority.read_bytes())
+
+    def if_renewed() -> Any:
+        nonlocal loaded
+        if (stamp := credentials.stamp()) == loaded:
+            return None
+        loaded = stamp
+        return load()
+
+    return grpc.dynamic_ssl_server_credentials(load(), if_renewed, require_client_authentication=True)

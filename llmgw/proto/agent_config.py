@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from llmgw.proto.base import Settings
 from llmgw.proto.names import Device, EngineName, FabricName, Host, Labels, NodeId, ServerAddress
 from llmgw.proto.paths import FilePath
-from llmgw.proto.ports import RUNNER_PORTS, RunnerPorts
+from llmgw.proto.ports import PEER_PORT, RUNNER_PORTS, RunnerPorts
 from llmgw.proto.units import Power
 
 
@@ -94,6 +94,9 @@ class AgentConfig(MachineSettings):
     cache_dir: FilePath | None = None
     """Where fetched files are kept. A node on the server's machine can share the server's cache, and then never
     cleans it. Default: `cache` in `data_dir`."""
+    peer_port: int | None = Field(PEER_PORT, ge=1024, le=65535)
+    """The TCP port at which other nodes fetch weights and packages from this one, or any free port if it is taken.
+    With `null`, the node passes nothing on."""
     base_power: Power | None = None
     """What the machine draws with its GPUs idle."""
     kernel_log: FilePath | None = None

@@ -1,4 +1,4 @@
-"""The ranges of TCP ports that a node's replicas and Slurm's `srun` use."""
+"""The TCP ports that a node's agent, its replicas and Slurm's `srun` use."""
 
 import re
 from typing import Annotated, NamedTuple
@@ -32,6 +32,7 @@ class PortRange(NamedTuple):
         return range(self.first, self.last + 1)
 
 
+PEER_PORT = 7444
 RUNNER_PORTS = PortRange(59000, 59499)
 """Among those that Linux picks from, since a firewall that was set up for release 0.1.0 allows only those."""
 SRUN_PORTS = PortRange(60001, 60999)

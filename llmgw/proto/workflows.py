@@ -40,7 +40,7 @@ KINDS = {
     "DrainNode": Kind("Drain {nodes}", revision=1),
     "MaintainNode": Kind("Drain, maintain, check and return {nodes}", revision=1),
     "RollNodes": Kind("Give the nodes their turns of maintenance, rack by rack"),
-    "StageWeights": Kind("Copy the weights of {model} to the nodes"),
+    "StageWeights": Kind("Copy the weights of {model} to the nodes", revision=1),
     "SlurmCluster": Kind("Keep Slurm set up on its machines", revision=1),
     "SlurmHandover": Kind("Lend {nodes} to Slurm, and take it back", revision=1),
     "SlurmSchedule": Kind("Lend nodes to Slurm in the window {name}"),

@@ -196,5 +196,6 @@ def grant(db: Connection, operation: str, nodes: list[str], digests: set[str]) -
         db.execute(insert(grants), rows)
 
 
-def granted(db: Connection, node: str, sha256: str) -> bool:
-    return db.execute(select(grants).filter_by(node=node, sha256=sha256).limit(1)).first() is not None
+def granted(db: Connection, node: str, *digests: str) -> bool:
+    found = select(grants.c.sha256).where(grants.c.node == node, grants.c.sha256.in_(digests))
+    return set(db.scalars(found)) == set(digests)

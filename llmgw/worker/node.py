@@ -96,6 +96,7 @@ async def _serve(config: AgentConfig) -> None:
         keep_runners(context),
         keep_tidy(context),
         keep_giving_back(context),
+        context.files.keep_offering(),
         slurm.watch(),
         work(),
         Reporter(context).run(),

@@ -11,8 +11,8 @@ from llmgw.proto.calls import Ref
 from llmgw.proto.staging import Delivery, StageIntent
 from llmgw.workflows.operation import Operation, cancellable, reason
 
-AT_ONCE = 8
-"""More would only share the server's link, and slow the replicas that are waiting for their own weights."""
+AT_ONCE = 64
+"""They pass the files on to each other. Where a firewall prevents that, they share the server's link with replicas."""
 TAKEN_WITHIN = 60.0
 
 

@@ -27,6 +27,7 @@ NO_WORKFLOW_WAITS_FOR = {
     *("notifications", "spending", "gpu_history", "fault_history"),
     *("gpu_time", "usage_spans"),
     *("scripts", "groups", "grants", "replaced_tokens"),
+    "offers",
     *("write_check", "database", "move", "snapshot", "scratch", "generations", "operations", "signals"),
 }
 """Modules of the store whose tables concern no waiting workflow, or that are the means of waking."""

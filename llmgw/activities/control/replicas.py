@@ -20,7 +20,7 @@ from llmgw.proto import calls
 from llmgw.proto.calls import Ref, ReplicaIntent, ReplicaNote, ShardRef, ShardSpec, Staged, install_ref
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.weights import Weights
-from llmgw.store import claims, models, nodes, operations, replica_failures, replicas
+from llmgw.store import claims, models, nodes, offers, operations, replica_failures, replicas
 from llmgw.store.replicas import Replica
 from llmgw.util.errors import Refused, Unavailable
 
@@ -150,9 +150,7 @@ class Replicas:
         served = await in_thread(
             lambda tell: prepare_weights(self._cluster.cache, weights, tell, replica.profile.engine)
         )
-        await self._store.write(
-            operations.grant, ref.id, replica.nodes, {blob.sha256 for blob in served.all_blobs}
-        )
+        await self._store.write(offers.grant_weights, ref.id, replica.nodes, weights, served)
         fabric = await self._store.read(_shared_fabric, replica)
         shards = [
             ShardSpec(

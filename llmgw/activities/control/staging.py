@@ -13,7 +13,7 @@ from llmgw.placement.candidates import could_run
 from llmgw.proto import staging as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.staging import Delivery, StageIntent, StageTargets, stage_ref
-from llmgw.store import models, operations
+from llmgw.store import models, offers, operations
 from llmgw.util.errors import Refused
 
 
@@ -62,6 +62,7 @@ class Staging:
         served = await in_thread(
             lambda tell: prepare_weights(self._cluster.cache, weights, tell, targets.engine)
         )
-        digests = {blob.sha256 for blob in served.all_blobs}
-        await self._store.write(operations.grant, stage_ref(targets.model).id, targets.nodes, digests)
+        await self._store.write(
+            offers.grant_weights, stage_ref(targets.model).id, targets.nodes, weights, served
+        )
         return Delivery(model=targets.model, weights=served)

@@ -13,7 +13,7 @@ from llmgw.control.slurm import queue, status
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.slurm import Phase
 from llmgw.proto.views import ProblemKind, Severity
-from llmgw.store import failures, gpu_history, operations, slurm
+from llmgw.store import failures, gpu_history, offers, operations, slurm
 
 ENDING_KINDS = (
     "Replica",
@@ -36,6 +36,8 @@ def measure(db: Connection, seen: Snapshot) -> Iterator[Metric]:
     yield from _slurm(db)
     failed = dict.fromkeys(ENDING_KINDS, 0) | failures.by_kind(db)
     yield counter("operation_failures", "Operations that failed.", "kind", failed)
+    fetched = "What nodes have fetched of weights, packages and releases. It rises when a transfer ends."
+    yield counter("fetched_bytes", fetched, "source", offers.received(db))
     unseen = len(operations.unseen(db))
     yield single("operations_waiting", "Operations whose latest change no workflow has taken up yet.", unseen)
     yield single("restore_waiting", "1 while a restore waits to be confirmed.", int(seen.restore.waiting))

@@ -38,6 +38,7 @@ from llmgw.store import (
     labels,
     machines,
     nodes,
+    offers,
     replicas,
     restores,
     scripts,
@@ -163,6 +164,7 @@ def forget(db: Connection, author: str, id: str) -> None:
     fault_history.forget(db, id)
     machines.forget(db, id)
     nodes.forget(db, id)
+    offers.forget(db, id)
     turns.forget_node(db, id)
     history.forget_node(db, id)
     scripts.forget_outputs(db, id)

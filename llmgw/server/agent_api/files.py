@@ -4,21 +4,21 @@ import asyncio
 import errno
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from io import RawIOBase
-from typing import TypeVar
 
 import grpc
 
 from llmgw.artifacts import weights
+from llmgw.artifacts.pieces import PieceDigests
 from llmgw.artifacts.transfer import WrongDigest
 from llmgw.control.cache import repair as cache_repair
 from llmgw.control.cluster import Cluster
 from llmgw.proto.agent_api import FetchRequest, NoteRequest, PrepareRequest
-from llmgw.proto.base import Message
+from llmgw.proto.peers import PIECE
 from llmgw.security.identity import Role
 from llmgw.server.agent_api.give_back import GiveBack
-from llmgw.server.agent_api.guard import Context, Guard, abort_if_invalid
+from llmgw.server.agent_api.guard import Context, Guard, parsed
 from llmgw.store import operations
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.files import CHUNK
@@ -28,12 +28,6 @@ REPAIR_WAIT = 60.0
 """Then the caller is told to come back. A node that shares the cache may hold the lock that the repair needs."""
 _REMEMBERED = 20_000
 _NOT_HERE = "this server's cache does not hold it"
-M = TypeVar("M", bound=Message)
-
-
-async def _parsed(body: bytes, model: type[M], context: Context) -> M:
-    async with abort_if_invalid(context):
-        return model.model_validate_json(body)
 
 
 class Files:
@@ -43,17 +37,16 @@ class Files:
         self._store, self._cache, self._guard = cluster.store, cluster.cache, guard
         self._cluster = cluster
         self.give_back = GiveBack(cluster, guard)
+        self._digests = PieceDigests()
         self._repairs: dict[tuple[str, Role], Future[None]] = {}
         self._sent: dict[tuple[str, str], None] = {}
         """Who was lately sent which file, the earliest first."""
 
     async def fetch(self, body: bytes, context: Context) -> AsyncIterator[bytes]:
         role, name = (await self._guard.admit(context, Role.NODE, Role.SERVER)).identity
-        request = await _parsed(body, FetchRequest, context)
+        request = await parsed(body, FetchRequest, context)
         sha256 = request.sha256
-        try:
-            if role == Role.NODE and not await self._store.read(operations.granted, name, sha256):
-                await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"that file is not meant for {name}")
+        async with self._giving(role, name, sha256, context):
             await self._repair(sha256, role, suspect=self._was_rejected(name, request))
             with self._cache.path(sha256).open("rb", buffering=0) as file:
                 file.seek(request.offset)
@@ -61,19 +54,41 @@ class Files:
                     await self._guard.admit(context, role)
                     self._note_sent(name, sha256)
                     yield chunk
+
+    async def digests(self, body: bytes, context: Context) -> bytes:
+        role, name = (await self._guard.admit(context, Role.NODE)).identity
+        request = await parsed(body, FetchRequest, context)
+        sha256 = request.sha256
+        async with self._giving(role, name, sha256, context):
+            await self._repair(sha256, role, suspect=False)
+            batch = self._digests.from_piece(self._cache.path(sha256), request.offset // PIECE)
+            async with self._repairing_bad_blocks(sha256, role):
+                return await asyncio.wrap_future(batch)
+
+    @asynccontextmanager
+    async def _giving(self, role: Role, name: str, sha256: str, context: Context) -> AsyncIterator[None]:
+        try:
+            if role == Role.NODE and not await self._store.read(operations.granted, name, sha256):
+                await context.abort(grpc.StatusCode.PERMISSION_DENIED, f"that file is not meant for {name}")
+            yield
         except (Refused, WrongDigest, OSError, OverflowError) as error:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"the server's cache cannot give it: {error}")
         except Unavailable as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def _read(self, file: RawIOBase, sha256: str, role: Role) -> bytes:
-        try:
+        async with self._repairing_bad_blocks(sha256, role):
             return await asyncio.to_thread(file.read, CHUNK) or b""
+
+    @asynccontextmanager
+    async def _repairing_bad_blocks(self, sha256: str, role: Role) -> AsyncIterator[None]:
+        try:
+            yield
         except OSError as error:
             if error.errno not in (errno.EIO, errno.EBADMSG):
                 raise
-        await self._repair(sha256, role, suspect=True)
-        raise Unavailable("the server could not read its copy")
+            await self._repair(sha256, role, suspect=True)
+            raise Unavailable("the server could not read its copy") from None
 
     def _note_sent(self, name: str, sha256: str) -> None:
         self._sent[name, sha256] = None
@@ -112,7 +127,7 @@ class Files:
 
     async def holds(self, body: bytes, context: Context) -> bytes:
         await self._guard.admit(context, Role.SERVER)
-        request = await _parsed(body, FetchRequest, context)
+        request = await parsed(body, FetchRequest, context)
         try:
             return b"%d" % self._cache.path(request.sha256).stat().st_size
         except OSError:
@@ -120,7 +135,7 @@ class Files:
 
     async def note(self, body: bytes, context: Context) -> bytes:
         await self._guard.admit(context, Role.SERVER)
-        request = await _parsed(body, NoteRequest, context)
+        request = await parsed(body, NoteRequest, context)
         note = None
         with suppress(Refused):
             note = await asyncio.to_thread(self._cache.own_note, request.kind, request.key)
@@ -130,7 +145,7 @@ class Files:
 
     async def prepare(self, body: bytes, context: Context) -> bytes:
         await self._guard.admit(context, Role.SERVER)
-        request = await _parsed(body, PrepareRequest, context)
+        request = await parsed(body, PrepareRequest, context)
         try:
             await off_loop(
                 lambda: weights.prepare(self._cache, request.weights, lambda _: None, request.engine, "size")

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import grpc
 from pydantic import ValidationError
@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 
 from llmgw.config.yamlfile import explain
 from llmgw.proto import agent_api
+from llmgw.proto.base import Message
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
 from llmgw.store import certificates, restores
@@ -28,6 +29,7 @@ STALE_AFTER = 8.0
 """An agent API that has not read a shared store for this long sends its callers to another server."""
 
 _holder = lru_cache(maxsize=8192)(Holder.of)
+M = TypeVar("M", bound=Message)
 
 
 @asynccontextmanager
@@ -49,6 +51,11 @@ async def abort_if_invalid(context: Context) -> AsyncIterator[None]:
         yield
     except ValidationError as error:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, explain(error)[:1000])
+
+
+async def parsed(body: bytes, model: type[M], context: Context) -> M:
+    async with abort_if_invalid(context):
+        return model.model_validate_json(body)
 
 
 class Guard:

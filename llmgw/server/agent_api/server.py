@@ -8,16 +8,16 @@ from typing import Any
 
 import grpc
 
-from llmgw.clients.channel import NO_BANDWIDTH_PROBES
+from llmgw.clients.channel import LISTENER_OPTIONS, rotating
 from llmgw.control.cluster import Cluster
 from llmgw.proto import agent_api
-from llmgw.security.credentials import Credentials
 from llmgw.security.tokens import kept_secret
 from llmgw.server.agent_api import request_log, temporal
 from llmgw.server.agent_api.files import Files
 from llmgw.server.agent_api.guard import Guard
 from llmgw.server.agent_api.intake import Intake
 from llmgw.server.agent_api.listener import ListenerRenewal
+from llmgw.server.agent_api.peers import Peers
 from llmgw.server.agent_api.publisher import Publisher
 from llmgw.server.agent_api.revocations import RevocationFeed
 from llmgw.server.agent_api.service import AgentService
@@ -32,17 +32,7 @@ log = logging.getLogger(__name__)
 
 EVERY = 1.0
 CHECK_TEMPORAL_EVERY = 5.0
-_OPTIONS = (
-    # By default, a second server on a taken port would silently share it.
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", agent_api.MAX_MESSAGE),
-    ("grpc.keepalive_time_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 2_000),
-    ("grpc.http2.max_ping_strikes", 0),
-    NO_BANDWIDTH_PROBES,
-)
+_OPTIONS = (*LISTENER_OPTIONS, ("grpc.max_receive_message_length", agent_api.MAX_MESSAGE))
 
 
 def _is_a_fault(record: logging.LogRecord) -> bool:
@@ -67,23 +57,6 @@ class _Methods(grpc.GenericRpcHandler):
         return self._own.get(method)
 
 
-def _rotating(credentials: Credentials) -> grpc.ServerCredentials:
-    loaded = credentials.stamp()
-
-    def load() -> grpc.ServerCertificateConfiguration:
-        pair = (credentials.key.read_bytes(), credentials.certificate.read_bytes())
-        return grpc.ssl_server_certificate_configuration([pair], credentials.authority.read_bytes())
-
-    def if_renewed() -> Any:
-        nonlocal loaded
-        if (stamp := credentials.stamp()) == loaded:
-            return None
-        loaded = stamp
-        return load()
-
-    return grpc.dynamic_ssl_server_credentials(load(), if_renewed, require_client_authentication=True)
-
-
 class AgentApi:
     """Runs the gRPC listener that nodes and gateways dial, and the loops that keep its answers current."""
 
@@ -102,6 +75,7 @@ class AgentApi:
         self._revocations = RevocationFeed(cluster.store, self._guard)
         self._spending = SpendingFeed(cluster.store, self._guard)
         files, listeners = Files(cluster, self._guard), ListenerRenewal(cluster, self._guard)
+        peers = Peers(cluster.store, self._guard)
         own: dict[str, Any] = {
             agent_api.REPORT: grpc.stream_stream_rpc_method_handler(service.report),
             agent_api.ROUTES: grpc.unary_stream_rpc_method_handler(service.routes),
@@ -112,6 +86,10 @@ class AgentApi:
             agent_api.SPENT: grpc.unary_unary_rpc_method_handler(self._spending.take),
             agent_api.REQUEST_LOG: grpc.unary_unary_rpc_method_handler(self._log.take),
             agent_api.FETCH: grpc.unary_stream_rpc_method_handler(files.fetch),
+            agent_api.DIGESTS: grpc.unary_unary_rpc_method_handler(files.digests),
+            agent_api.SOURCE: grpc.unary_unary_rpc_method_handler(peers.source),
+            agent_api.ADMIT: grpc.unary_unary_rpc_method_handler(peers.admit),
+            agent_api.OFFER: grpc.unary_unary_rpc_method_handler(peers.offer),
             agent_api.GIVE_BACK: grpc.stream_unary_rpc_method_handler(files.give_back.take),
             agent_api.HOLDS: grpc.unary_unary_rpc_method_handler(files.holds),
             agent_api.NOTE: grpc.unary_unary_rpc_method_handler(files.note),
@@ -134,7 +112,7 @@ class AgentApi:
         await self._revocations.open()
         address = self._cluster.config.agent_listen
         try:
-            self._server.add_secure_port(address, _rotating(self._cluster.credentials))
+            self._server.add_secure_port(address, rotating(self._cluster.credentials))
         except RuntimeError:
             raise Refused(f"cannot listen on {address}; change `agent_listen` in server.yaml") from None
         await self._server.start()

@@ -40,6 +40,20 @@ def _set_former_holders_apart() -> None:
         db.execute(old_usage.values(account=former))
 
 
+def _add_offers() -> None:
+    op.create_table(
+        "offers",
+        sa.Column("node", sa.Text(), primary_key=True),
+        sa.Column("address", sa.Text()),
+        sa.Column("sets", sa.Text(), nullable=False),
+    )
+    op.create_table(
+        "weight_sets",
+        sa.Column("weights", sa.Text(), primary_key=True),
+        sa.Column("files", sa.Text(), primary_key=True),
+    )
+
+
 def _add_groups() -> None:
     op.create_table(
         "groups",
@@ -390,6 +404,7 @@ def upgrade() -> None:
     _track_changes_to_keys()
     _set_former_holders_apart()
     _add_spending()
+    _add_offers()
     _add_groups()
     _date_last_use_of_keys()
     op.add_column("demand", sa.Column("endpoints_down", sa.JSON(none_as_null=True)))
