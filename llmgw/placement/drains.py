@@ -142,7 +142,8 @@ def _rehearse(plan: PlanInProgress, replicas: ModelReplicas, queue: list[Replica
 def _reserve(plan: PlanInProgress, replicas: ModelReplicas, version: Fallback, drain: Drain) -> bool:
     capacity = plan.later
     spread = Spread(capacity, replicas.staying(version.version))
-    if found := next(places(capacity, version.profiles, spread, failures.by_node(version.failures)), None):
+    failed = failures.by_node(version.failures)
+    if found := next(places(capacity, version.profiles, spread, failed, None, version.have_weights), None):
         capacity.reserve(*found)
         return True
     if eviction := _eviction(plan, replicas, version, drain):

@@ -21,7 +21,12 @@ class Emptiness(NamedTuple):
     gpus: int
     unused: bool
     minus_memory_used: int
+    lacks_weights: bool
+    """In the index, every node does. A search knows better."""
     position: int
+
+    def fullness(self) -> tuple[int, ...]:
+        return self[:4]
 
 
 class Host:
@@ -120,7 +125,7 @@ class Host:
     def emptiness(self) -> Emptiness:
         if self._emptiness is None:
             self._emptiness = Emptiness(
-                self.free, len(self.limits), not self.loads, -self.memory_used, self.position
+                self.free, len(self.limits), not self.loads, -self.memory_used, True, self.position
             )
         return self._emptiness
 

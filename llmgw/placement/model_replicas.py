@@ -63,7 +63,7 @@ class ModelReplicas:
 
     @property
     def latest(self) -> Fallback:
-        return Fallback(self.model.version, self.model.profiles, self.model.failures)
+        return Fallback(self.model.version, self.model.profiles, self.model.failures, self.model.have_weights)
 
     @property
     def on_trial(self) -> bool:

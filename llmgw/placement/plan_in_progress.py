@@ -95,7 +95,8 @@ class PlanInProgress:
                 break
             capacity = self.capacity if start else self.later
             spread = Spread(capacity, replicas.staying(version.version))
-            found = places(capacity, version.profiles, spread, failures.by_node(version.failures))
+            failed = failures.by_node(version.failures)
+            found = places(capacity, version.profiles, spread, failed, have_weights=version.have_weights)
             for profile, shards in islice(found, count - placed):
                 self.book(replicas, version.version, profile, shards, start=start)
                 spread.add(shards)

@@ -4,7 +4,7 @@ Nodes are read from the capacity index, fullest first, only until none further o
 wait in a heap for each rack and feed, since one placement changes the spread of all its neighbours alike.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from heapq import heappop, heappush, heapreplace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from llmgw.placement.capacity import CapacityIndex
 from llmgw.placement.filters import fit
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Emptiness, Gpus, Host
+from llmgw.placement.scorers import weights
 from llmgw.placement.scorers.scorer import Request
 from llmgw.placement.spread import Spread
 from llmgw.placement.teams import Shards, Team
@@ -62,8 +63,10 @@ class Search:
         spread: Spread,
         failed: Mapping[str, int],
         among: Iterable[Host] | None = None,
+        have_weights: Collection[str] = (),
     ) -> None:
         self._capacity, self._profile, self._spread, self._failed = capacity, profile, spread, failed
+        self._have_weights = have_weights
         self._request = Request(profile, spread, failed)
         self._cells: dict[object, list[_NodeRank]] = {}
         self._heads: list[_Head] = []
@@ -77,6 +80,8 @@ class Search:
         for host in sorted(self._early, key=lambda host: host.position):
             self._offer(host)
         indexed = capacity.fullest_first(profile) if among is None else ()
+        if have_weights:
+            indexed = weights.in_order(indexed, capacity.open, have_weights)
         self._unread = (each for each in indexed if capacity.open[each.position] not in self._refused)
         self._next = next(self._unread, None)
         self._find_lowest()
@@ -99,7 +104,7 @@ class Search:
             self._refused.add(host)
             return None
         scores = [scorer.score(self._request, host, gpus) for scorer in scorers.OF_NODE]
-        return _NodeRank(scores, host.emptiness), gpus
+        return _NodeRank(scores, weights.rank(host, self._have_weights)), gpus
 
     def _cell_scores(self, node: _NodeRank) -> _Scores:
         host = self._capacity.open[node.emptiness.position]
@@ -162,7 +167,8 @@ class Search:
 
         def rank(host: Host) -> _TeamRank:
             failures, here = self._failed.get(host.id, 0), self._spread.nodes.get(host.id, 0)
-            return _TeamRank(host is not first, failures, host.rack != first.rack, here, host.emptiness)
+            emptiness = weights.rank(host, self._have_weights)
+            return _TeamRank(host is not first, failures, host.rack != first.rack, here, emptiness)
 
         def members(team: Team, hosts: Iterable[Host]) -> list[Host]:
             allowed = (host for host in hosts if self._among is None or host in self._among)
@@ -191,8 +197,9 @@ def places(
     spread: Spread,
     failed: Mapping[str, int],
     among: Iterable[Host] | None = None,
+    have_weights: Collection[str] = (),
 ) -> Iterator[tuple[Profile, Shards]]:
     """Each place must be taken before the next is asked for. A profile is used until it fits no more."""
     for profile in profiles:
-        for shards in Search(capacity, profile, spread, failed, among):
+        for shards in Search(capacity, profile, spread, failed, among, have_weights):
             yield profile, shards

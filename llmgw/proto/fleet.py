@@ -94,6 +94,7 @@ class Fallback:
     version: int
     profiles: tuple[Profile, ...]
     failures: tuple[Failure, ...] = ()
+    have_weights: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +114,8 @@ class Model:
     """The operator has agreed that its last replica, or one of `keep_serving`, may make room for the update."""
     made_room: bool = False
     """Set by a stop whose cause is `update`, and cleared by the model's next start. It gets the first pick."""
+    have_weights: frozenset[str] = frozenset()
+    """The nodes that have all files of `version`."""
 
 
 @dataclass(frozen=True, slots=True)

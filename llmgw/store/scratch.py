@@ -7,7 +7,7 @@ from sqlalchemy import Connection, NullPool, create_engine, select
 
 from llmgw.store import tables
 from llmgw.store.parsed import unparsed
-from llmgw.store.tables import events, servers, traffic
+from llmgw.store.tables import events, peers, servers, traffic
 
 _COPIED = (
     tables.bookings,
@@ -28,6 +28,8 @@ _COPIED = (
     tables.slurm_reports,
     tables.slurm_schedules,
     tables.slurm_settings,
+    peers.offers,
+    peers.weight_sets,
     servers.clock,
     traffic.scaling,
 )

@@ -141,7 +141,7 @@ class Download:
         with self._turn, suppress(LlmgwError):
             while not self._closed.is_set() and (peer := self._ask()) != (self._link and self._link.peer):
                 try:
-                    self._use(peer and PeerLink(peer, self._credentials))
+                    self._use(PeerLink(peer, self._credentials) if peer else None)
                 except PeerFailed as failure:
                     self._note_unreachable(failure)
                     if not self._experience.cut_off:

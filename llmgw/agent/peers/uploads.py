@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from math import inf
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import grpc
 import psutil
@@ -85,7 +85,7 @@ class Uploads(grpc.GenericRpcHandler):
         return None
 
     def _send(self, body: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller = Holder.of(next(iter(context.auth_context()["x509_pem_cert"])))
+        caller = Holder.of(cast("list[bytes]", context.auth_context()["x509_pem_cert"])[0])
         try:
             request = PeerRequest.model_validate_json(body)
             self._admit(caller, request.files)

@@ -14,7 +14,7 @@ from llmgw.engines.profiles import profiles_of
 from llmgw.proto import fleet, slurm
 from llmgw.proto.reports import Gpu, Machine
 from llmgw.proto.views import EngineView, NodeView
-from llmgw.store import claims, holds, labels, models, nodes, replicas, scratch
+from llmgw.store import claims, holds, labels, models, nodes, offers, replicas, scratch
 from llmgw.store.decisions import Change
 from llmgw.store.parsed import ParseCache
 
@@ -91,6 +91,7 @@ def _models(db: Connection, stored: list[replicas.Replica], hardware: Hardware) 
                 fleet.Failure(tuple(replica.nodes), replica.retry_at)
             )
     found, versions = [], models.current_versions(db)
+    holders = offers.Holders(db)
     for model in models.every(db):
         current, fallback = versions[model.name], None
         if model.deleted or current.weights is None:
@@ -99,7 +100,9 @@ def _models(db: Connection, stored: list[replicas.Replica], hardware: Hardware) 
             good = models.version(db, model.name, model.previous)
             assert good.weights is not None, "only a version with weights can have served"
             profiles = profiles_of(good.spec, good.weights, hardware)
-            fallback = fleet.Fallback(good.version, profiles, tuple(failures[model.name, good.version]))
+            fallback = fleet.Fallback(
+                good.version, profiles, tuple(failures[model.name, good.version]), holders.of(good.weights)
+            )
         found.append(
             fleet.Model(
                 name=model.name,
@@ -112,6 +115,7 @@ def _models(db: Connection, stored: list[replicas.Replica], hardware: Hardware) 
                 fallback=fallback,
                 may_interrupt=model.may_interrupt,
                 made_room=model.made_room,
+                have_weights=holders.of(current.weights),
             )
         )
     return found
