@@ -150,6 +150,7 @@ def test_a_login_that_had_changed_hands_loses_sight_of_its_former_holder(tmp_pat
         store.migrate()
         with store.reading() as db:
             assert [(key.name, key.state) for key in keys.every(db, "eve")] == [("ci", "active")]
+            assert keys.every(db, "eve")[0].used_at == 7200
             assert [(row.key, row.requests) for row in usage.totals(db, account="eve")] == [("ci", 12)]
             former = usage.totals(db, account="eve~1")
             assert [(row.key, row.requests) for row in former] == [("ci", 1), ("secret", 2)]
