@@ -117,6 +117,8 @@ def _move_keys(db: Connection, which: ColumnElement[bool], revision: int) -> Non
     needs_no_budget = (api_keys.c.origin != "owner") | api_keys.c.group.is_(None) | allowed
     fitting = own.where(groups.c.budget.is_not(None) | needs_no_budget)
     first = fitting.order_by(groups.c.budget.is_(None), groups.c.name).limit(1).scalar_subquery()
-    astray = ~own.where(groups.c.name == api_keys.c.group).exists() & fitting.exists()
+    # Not EXISTS, which PostgreSQL turns into joins that take seconds while a new table has no statistics.
+    kept = own.where(memberships.c.group == api_keys.c.group).scalar_subquery()
+    astray = kept.is_(None) & first.is_not(None)
     moved = update(api_keys).where(which, api_keys.c.revoked_at.is_(None), astray)
     db.execute(moved.values(group=first, revision=revision))
