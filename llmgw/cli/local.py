@@ -24,7 +24,8 @@ from llmgw.cli.supervisor import Supervisor
 from llmgw.config import yamlfile
 from llmgw.config.server import ServerConfig
 from llmgw.host.network import listen_on, own_listener
-from llmgw.proto.actions.access import CREATE_KEY, CREATE_SIGN_IN_LINK, REVOKE_KEY
+from llmgw.proto.actions.access import CREATE_SIGN_IN_LINK
+from llmgw.proto.actions.keys import CREATE_KEY, REVOKE_KEY
 from llmgw.proto.actions.models import APPLY, SCALE
 from llmgw.proto.address import Address
 from llmgw.proto.agent_config import AgentConfig

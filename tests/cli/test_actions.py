@@ -17,10 +17,10 @@ from llmgw.cli.client import Admin
 from llmgw.cli.ctl.declared import command_of
 from llmgw.control.actions.invocation import FUNCTIONS, writes
 from llmgw.control.slurm import lending
-from llmgw.proto.actions.access import CREATE_KEY, REVOKE_KEY
 from llmgw.proto.actions.action import Action, Answer, Dialog
 from llmgw.proto.actions.catalog import ACTIONS
 from llmgw.proto.actions.inputs import NODES, Input
+from llmgw.proto.actions.keys import CREATE_KEY, REVOKE_KEY
 from llmgw.proto.actions.maintenance import SomeNodes
 from llmgw.proto.events import EventQuery
 from llmgw.proto.slurm import LendRequest, Shared

@@ -74,7 +74,7 @@ def create(
     expires: Annotated[str | None, typer.Option(metavar="TIME", help="Such as 90d, or 2030-03-01.")] = None,
 ) -> None:
     """Make a key and print it, this once."""
-    from llmgw.proto.actions.access import CREATE_KEY
+    from llmgw.proto.actions.keys import CREATE_KEY
 
     rates = {"rpm": rpm, "tpm": tpm, "concurrent": concurrent}
     session.run(
@@ -113,7 +113,7 @@ def change(
     ] = None,
 ) -> None:
     """Change what is given, and keep the rest. The key itself stays the same."""
-    from llmgw.proto.actions.access import CHANGE_KEY
+    from llmgw.proto.actions.keys import CHANGE_KEY
 
     fields = limits.changes(budget=tokens, rpm=rpm, tpm=tpm, concurrent=concurrent, expires=expires)
     fields["expires"] = _life(fields.get("expires"), dates=True)
@@ -166,7 +166,7 @@ def revoke(
     account: AccountOption = None,
 ) -> None:
     """Make the gateway refuse a key from now on."""
-    from llmgw.proto.actions.access import REVOKE_ANY_KEY
+    from llmgw.proto.actions.keys import REVOKE_ANY_KEY
 
     session.run(REVOKE_ANY_KEY, which=revoking.one_of(which), account=account)
 
@@ -208,7 +208,7 @@ def allow(
     expires: Annotated[str | None, typer.Option(metavar="D", help="A key's longest life, as 90d.")] = None,
 ) -> None:
     """Let an account make keys of its own, each up to these limits. Replaces its earlier allowance."""
-    from llmgw.proto.actions.access import SET_ALLOWANCE
+    from llmgw.proto.actions.keys import SET_ALLOWANCE
 
     rates = {"rpm": rpm, "tpm": tpm, "concurrent": concurrent}
     account, life = _whom(login, everyone), _life(expires, dates=False)
@@ -219,7 +219,7 @@ def allow(
 @command(dry_run=True)
 def disallow(session: Session, login: LoginArgument = None, everyone: EveryoneOption = False) -> None:
     """Remove an allowance. The keys that were made under it stay as they are."""
-    from llmgw.proto.actions.access import REMOVE_ALLOWANCE
+    from llmgw.proto.actions.keys import REMOVE_ALLOWANCE
 
     session.run(REMOVE_ALLOWANCE, account=_whom(login, everyone))
 

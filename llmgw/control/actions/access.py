@@ -21,6 +21,7 @@ from llmgw.proto.accounts import (
     UidRange,
 )
 from llmgw.proto.actions import access as declared
+from llmgw.proto.actions import keys as key_actions
 from llmgw.proto.actions.access import ChangeAccount, OneAccount, RevokeByName, SetPassword
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.keys import (
@@ -38,14 +39,14 @@ from llmgw.store import keys as stored_keys
 from llmgw.util.readable import count, few, format_duration
 
 
-@writes(declared.CREATE_KEY)
+@writes(key_actions.CREATE_KEY)
 def create_key(db: Connection, call: Invocation, request: KeyRequest) -> Answer[NewKey]:
     made = keys.create(db, call.author, request, admin=call.caller.may("admin"))
     summary = f"Created the key {made.name}. Keep it: only its hash is stored, so it cannot be shown again."
     return Answer(result=made, summary=summary, warnings=made.notes, secret=made.key)
 
 
-@implements(declared.CHANGE_KEY)
+@implements(key_actions.CHANGE_KEY)
 async def change_key(call: Invocation, request: KeyChange) -> Answer[KeyView]:
     def change(db: Connection) -> Answer[KeyView]:
         admin = call.caller.may("admin")
@@ -69,17 +70,17 @@ def _revoke_key(db: Connection, call: Invocation, which: str, account: str | Non
     return Answer(result=key, summary=summary, changes=(key.revoked_at or 0) >= began)
 
 
-@writes(declared.REVOKE_ANY_KEY)
+@writes(key_actions.REVOKE_ANY_KEY)
 def revoke_any_key(db: Connection, call: Invocation, request: RevokeRequest) -> Answer[KeyView]:
     return _revoke_key(db, call, request.which, request.account)
 
 
-@writes(declared.REVOKE_KEY)
+@writes(key_actions.REVOKE_KEY)
 def revoke_key(db: Connection, call: Invocation, request: RevokeByName) -> Answer[KeyView]:
     return _revoke_key(db, call, request.name, request.account)
 
 
-@implements(declared.SET_ALLOWANCE)
+@implements(key_actions.SET_ALLOWANCE)
 async def set_allowance(call: Invocation, request: Allowance) -> Answer[Allowance]:
     who = "Every account" if request.account == EVERYONE else request.account
     cuts = await call.cluster.store.read(keys.preview_allowance, request)
@@ -97,7 +98,7 @@ async def set_allowance(call: Invocation, request: Allowance) -> Answer[Allowanc
     return answer if call.dry else await call.write(change)
 
 
-@writes(declared.REMOVE_ALLOWANCE)
+@writes(key_actions.REMOVE_ALLOWANCE)
 def remove_allowance(db: Connection, call: Invocation, request: WhoseAllowance) -> Answer[Allowance]:
     allowance = keys.disallow(db, call.author, request.account)
     who = "everyone" if request.account == EVERYONE else request.account

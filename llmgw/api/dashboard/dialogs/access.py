@@ -11,6 +11,7 @@ from llmgw.control.actions.catalog import perform
 from llmgw.control.actions.invocation import Invocation
 from llmgw.proto.accounts import OwnSshKeys
 from llmgw.proto.actions import access as declared
+from llmgw.proto.actions import keys as key_actions
 from llmgw.proto.actions.access import LOGIN
 from llmgw.proto.actions.action import Answer, Dialog
 from llmgw.proto.actions.inputs import Input
@@ -139,9 +140,9 @@ def _token(db: Connection, form: Form) -> list[float]:
 
 
 OFFERS = [
-    Offer(declared.REVOKE_KEY, subject=_key_identity),
+    Offer(key_actions.REVOKE_KEY, subject=_key_identity),
     Offer(
-        declared.CHANGE_KEY,
+        key_actions.CHANGE_KEY,
         run=_edit_key,
         subject=lambda db, form: [
             _key_identity(db, form),
@@ -151,8 +152,8 @@ OFFERS = [
         prefill=_key_as_it_is,
     ),
     Offer(
-        declared.SET_ALLOWANCE,
-        other_fields=[Input("was", fixed=True), *declared.SET_ALLOWANCE.fields],
+        key_actions.SET_ALLOWANCE,
+        other_fields=[Input("was", fixed=True), *key_actions.SET_ALLOWANCE.fields],
         subject=_allowance,
         prefill=_allowance_as_it_is,
     ),
