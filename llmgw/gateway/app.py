@@ -1,5 +1,7 @@
 """The gateway's routes."""
 
+import struct
+from binascii import hexlify
 from random import getrandbits
 from time import time_ns
 from urllib.parse import unquote
@@ -16,7 +18,8 @@ from llmgw.gateway.health import health
 from llmgw.gateway.job import BaseJob
 from llmgw.gateway.limits import Limits
 from llmgw.gateway.probes import Prober
-from llmgw.gateway.request import Context, Request
+from llmgw.gateway.receiving import Context
+from llmgw.gateway.request import Request
 from llmgw.gateway.request_log import RequestLog
 from llmgw.gateway.table import Table
 from llmgw.gateway.uploads import Uploads
@@ -24,6 +27,7 @@ from llmgw.relay.errors import JSON, ApiError
 from llmgw.relay.exchange import Exchange
 
 MODELS = b"/v1/models"
+_ID = struct.Struct(">QI")
 
 
 class _Listing(BaseJob):
@@ -95,7 +99,7 @@ class App:
     def _add_headers(self, exchange: Exchange, path: bytes) -> None:
         """Those that go with any answer. Anthropic's clients know the request's id by another name."""
         # The request log is ordered by the time in it, and so needs no other index to find an id.
-        id = exchange.id = b"%024x" % (time_ns() << 32 | getrandbits(32))
+        id = exchange.id = hexlify(_ID.pack(time_ns(), getrandbits(32)))
         exchange.extra_fields = b"x-request-id: req_%b\r\n" % id
         if path.startswith(b"/v1/messages"):
             exchange.extra_fields += b"request-id: req_%b\r\n" % id

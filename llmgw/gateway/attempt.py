@@ -8,6 +8,7 @@ from llmgw.gateway.apis import Api
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
 from llmgw.gateway.chunks import ChunkStream
+from llmgw.gateway.estimate import estimated_prompt
 from llmgw.gateway.failures import Failure
 from llmgw.gateway.job import internal_error
 from llmgw.gateway.limits import Limits
@@ -106,6 +107,18 @@ class Attempt:
         """Ends the backend's work, if there is any left."""
         if self.call.receiver is not None:
             self.call.abort()
+
+    def used(self, outcome: Outcome) -> tuple[int, int, int, bool]:
+        """The prompt's, the answer's and the cached tokens, and whether the first is an estimate."""
+        prompt = completion = cached = 0
+        if self.stream is not None:
+            self.stream.catch_up()
+        if counts := self.stream or self.usage:
+            prompt, completion, cached = counts.prompt, counts.completion, counts.cached
+        # An engine that has been sent a prompt works on it, whether or not the client stays for a token.
+        if not prompt and (completion or outcome == "ok" or (outcome == "aborted" and self.under_way)):
+            return estimated_prompt(self._body), completion, 0, True
+        return prompt, completion, cached, False
 
     def header_lines(self) -> bytes:
         """For the client's answer."""

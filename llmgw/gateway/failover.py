@@ -1,7 +1,5 @@
 """Which backends a request may try, and how many."""
 
-from collections.abc import Container
-
 import msgspec
 
 from llmgw.gateway.admission import Ticket
@@ -58,21 +56,18 @@ class Failover(msgspec.Struct, eq=False):
         # Endpoints have no versions. Those that were listed together serve the same.
         return any((peer.url, peer.model) == (other.url, other.model) for peer in self._peers)
 
-    def _avoided(self) -> Container[Backend]:
-        """A tuple where that will do, which spares the usual request a call for each backend."""
-        return self._excluded if self.adapter is None and self._first is None else self
-
     def _candidates(self) -> list[Backend]:
         model = self._table.models.get(self._model)
         return [backend for backend in model.backends if backend not in self] if model else []
 
     def take(self) -> Backend | None:
         """A backend with a free slot. After None, call `wait`."""
-        return self._ticket.take(self._avoided())
+        # A tuple where that will do spares the usual request a call for each backend.
+        return self._ticket.take(self._excluded if self.adapter is None and self._first is None else self)
 
     async def wait(self) -> Backend:
         try:
-            return await self._ticket.wait(self._avoided())
+            return await self._ticket.wait(self)
         except ApiError as error:
             if error.status >= 500 and self._error is not None:
                 raise self._error from None

@@ -4,25 +4,30 @@ import asyncio
 import logging
 import traceback
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from llmgw.gateway.apis import refuse
 from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
+from llmgw.relay.turn import Turn
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class BaseJob:
     """Answers one exchange, as a relay `Job`. It gets a task only while it has to wait for something."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
-        self._task: asyncio.Task[Any] | None = None
-        exchange.job = self
+    _exchange: Exchange
+    _turn: Turn = field(init=False)
+    _task: asyncio.Task[Any] | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        self._exchange.job, self._turn = self, self._exchange.caller.turn
 
     def after(self, wait: Coroutine[Any, Any, T], then: Callable[[T], None]) -> None:
         """The client's leaving cancels `wait`, and an `ApiError` from either becomes the answer."""
@@ -41,7 +46,11 @@ class BaseJob:
                 then(task.result())
         except Exception as raised:  # noqa: BLE001
             error = raised
-        if error is not None and (job := self._exchange.job):
+        if error is not None:
+            self.on_fault(error)
+
+    def on_fault(self, error: BaseException) -> None:
+        if job := self._exchange.job:
             job.fail(error if isinstance(error, ApiError) else internal_error(error))
 
     def _stop_waiting(self) -> None:

@@ -1,158 +1,74 @@
-"""An inference request, from its head to its last byte. `states.py` has the table that it follows."""
+"""An inference request, from its admission to its last byte. `states.py` has the table that it follows."""
 
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
-from llmgw.gateway import auth, catalog, checks, failures, rewrites, shaping, template_probe
-from llmgw.gateway.admission import Admission, Ticket
-from llmgw.gateway.apis import CHAT, Api, refuse
-from llmgw.gateway.attempt import Attempt, Owner
+from llmgw.gateway import failures, rewrites, shaping, template_probe
+from llmgw.gateway.admission import Ticket
+from llmgw.gateway.apis import CHAT, refuse
+from llmgw.gateway.attempt import Attempt
 from llmgw.gateway.backends import Backend
-from llmgw.gateway.body import SLICE, Body, parse_body
+from llmgw.gateway.body import Body
 from llmgw.gateway.budgets import Hold
 from llmgw.gateway.chunks import ChunkStream
 from llmgw.gateway.continuation import Continuation, cannot_continue, engine_of
 from llmgw.gateway.dialects import Dialect
-from llmgw.gateway.estimate import estimated_prompt
 from llmgw.gateway.failover import Failover
 from llmgw.gateway.failures import Cause, Failure
-from llmgw.gateway.job import BaseJob
-from llmgw.gateway.ledger import Balance
-from llmgw.gateway.limits import Limits
-from llmgw.gateway.probes import Prober
+from llmgw.gateway.receiving import Receiving
 from llmgw.gateway.request_log import note_end
 from llmgw.gateway.states import TRANSITIONS, Event, State
-from llmgw.gateway.table import Key, Model, Table
+from llmgw.gateway.table import Key, Model
 from llmgw.gateway.translating import Translating
-from llmgw.gateway.uploads import Uploads
-from llmgw.proto.traffic import NO_MODEL, Outcome
+from llmgw.proto.traffic import Outcome
 from llmgw.relay.errors import ApiError
-from llmgw.relay.exchange import Exchange
 
 # Every request needs these, and Python 3.11 takes as long to find an enum's member as to make three calls.
 _RECEIVING, _DONE = State.RECEIVING, State.DONE
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
-    """What all the requests of one worker share."""
-
-    table: Table
-    admission: Admission
-    prober: Prober
-    uploads: Uploads
-    limits: Limits
-
-
-class Request(BaseJob):
+@dataclass(slots=True, eq=False, repr=False)
+class Request(Receiving):
     """Moves one request through its states, and is the only one to write to its client.
 
     Its `Ticket` holds its quota and its slot, its `Failover` finds it backends, and an `Attempt` reads the answer
     of one of them.
     """
 
-    # From the key's check on.
-    _key: Key
+    _state: State = State.RECEIVING
+    _translating: Translating | None = None
+    _attempt: Attempt | None = None
+    """The present one. While RESUMING, the one that was cut."""
+    _rewrites: int = 0
+    _instructs_late: bool = False
+    """Whether the chat may have an instruction that a template would drop."""
     # From the admission on.
-    _body: Body
-    _ticket: Ticket
-    _failover: Failover
-    _awaits_budget_since = 0.0
-    _asks_for_usage: bool
+    _body: Body = field(init=False)
+    _ticket: Ticket = field(init=False)
+    _failover: Failover = field(init=False)
+    _asks_for_usage: bool = field(init=False)
     """Whether fields are added that make a stream give its usage."""
-
-    def __init__(self, exchange: Exchange, context: Context, api: Api) -> None:
-        BaseJob.__init__(self, exchange)
-        self._context = context
-        self._api = api
-        self._state = _RECEIVING
-        self._model = NO_MODEL
-        self._translating: Translating | None = None
-        self._rewrites = 0
-        self._instructs_late = False
-        """Whether the chat may have an instruction that a template would drop."""
-        self._attempt: Attempt | None = None
-        """The present one. While RESUMING, the one that was cut."""
-
-    @property
-    def _owner_of_attempts(self) -> Owner:
-        """What they report to. A translation stands between them and this."""
-        return self._translating or self
 
     def _move(self, event: Event) -> None:
         self._state = TRANSITIONS[self._state][event]
 
-    # RECEIVING
-
-    def start(self) -> None:
-        table = self._context.table
-        if key := auth.find_key(table, self._exchange):
-            self._accept_body(key if key.expires_at is None else auth.require_valid(key))
-        else:
-            self.after(auth.await_key(table, self._exchange), self._accept_body)
-
-    def _accept_body(self, key: Key) -> None:
-        exchange = self._exchange
-        encoding = exchange.headers.get(b"content-encoding")
-        if encoding and encoding.lower() != b"identity":
-            raise ApiError(415, "unsupported_encoding", "send the request body uncompressed")
-        self._key = key
-        if exchange.caller.share.owner != key.sha256:
-            exchange.caller.charge_to(self._context.uploads.share_of(key))
-        exchange.accept()
-
-    def on_request(self, body: bytes) -> None:
-        if len(body) <= SLICE:
-            self._find_model(parse_body(body))
-        else:
-            self.after(self._context.uploads.parse_large(self._key, body), self._find_model)
-
-    def _find_model(self, body: Body) -> None:
-        table = self._context.table
-        if model := table.models.get(body.model):
-            self._admit(body, model)
-        else:
-            self.after(catalog.find_model(table, self._key, body.model), partial(self._admit, body))
-
-    def _admit(self, body: Body, model: Model) -> None:
-        context, table = self._context, self._context.table
-        self._model = model.name
-        # Again: a slow body must not carry a request past its key's revocation.
-        key = auth.require_valid(table.keys.get(self._key.sha256))
-        if key.models is not None and not table.allows(key, model):
-            raise catalog.not_allowed(body.model)
-        checks.check_request(model, self._api, body)
-        path = self._api.path
-        hold = None
-        if key.budgets and (hold := self._check_budgets(key, body)) is None:
-            return
+    def _admit(self, key: Key, model: Model, body: Body, hold: Hold | None) -> None:
+        context, exchange, path = self._context, self._exchange, self._api.path
         self._body = body = self._prepare(body, model)
+        self._ticket = ticket = context.admission.admit(key, model, body)
+        ticket.entry.id, ticket.entry.api = exchange.id, path
+        exchange.extra_fields += ticket.headers
         api = self._api
-        self._ticket = context.admission.admit(key, model, body)
-        self._exchange.extra_fields += self._ticket.headers
-        entry = self._ticket.entry
-        entry.id, entry.api = self._exchange.id, path
         if hold is not None:
             hold.take(body, api.generates)
-            self._ticket.hold = hold
-            self._exchange.extra_fields += hold.headers
+            ticket.hold = hold
+            exchange.extra_fields += hold.headers
         self._move("admitted")
         self._failover = Failover(
-            table, context.prober, self._ticket, api, model.name, model.adapter, model.backends
+            context.table, context.prober, ticket, api, model.name, model.adapter, model.backends
         )
         self._asks_for_usage = body.stream and api.stream is ChunkStream
-        self._find_backend()
-
-    def _check_budgets(self, key: Key, body: Body) -> Hold | None:
-        """None if the request waits for room in one, and is then looked at afresh."""
-        budgets = self._context.admission.budgets
-        found = budgets.check(key, self._awaits_budget_since > 0)
-        if not isinstance(found, Balance):
-            return found
-        self._awaits_budget_since = since = self._awaits_budget_since or time.monotonic()
-        self.after(budgets.wait(key, found, since), lambda _: self._find_model(body))
-        return None
+        self._turn.then(self, self._find_backend)
 
     def _prepare(self, body: Body, model: Model) -> Body:
         """What the model's backends are asked."""
@@ -166,7 +82,7 @@ class Request(BaseJob):
 
     def _find_backend(self) -> None:
         if backend := self._failover.take():
-            self._ask(backend)
+            self._turn.then(self, self._ask, backend)
         else:
             self.after(self._failover.wait(), self._ask)
 
@@ -198,18 +114,10 @@ class Request(BaseJob):
         if not backend.is_replica:
             failover.note_peers(backend)
         self._move("backend asked")
-        stream = self._attempt.stream if self._attempt else None
-        usage_per_chunk = usage and dialect.usage_per_chunk
-        self._attempt = Attempt(
-            self._owner_of_attempts,
-            context.limits,
-            api,
-            self._body,
-            backend,
-            content,
-            usage_per_chunk,
-            stream,
-        )
+        # A translation stands between the attempts and this.
+        owner, stream = self._translating or self, self._attempt.stream if self._attempt else None
+        per_chunk = usage and dialect.usage_per_chunk
+        self._attempt = Attempt(owner, context.limits, api, self._body, backend, content, per_chunk, stream)
         if self._exchange.caller.blocked_since:
             self.on_blocked(True)
 
@@ -243,6 +151,9 @@ class Request(BaseJob):
         self._exchange.start(attempt.call.status, attempt.header_lines(), data)
 
     def on_end(self, attempt: Attempt, data: bytes, outcome: Outcome) -> None:
+        self._turn.then(self, self._finish, attempt, data, outcome)
+
+    def _finish(self, attempt: Attempt, data: bytes, outcome: Outcome) -> None:
         self._settle(outcome)
         if self._exchange.started:
             self._exchange.end(data)
@@ -302,7 +213,7 @@ class Request(BaseJob):
             # Some servers hang up with no [DONE], and one that has given the whole answer is not to be blamed.
             if failure.cause is not Cause.DIED:
                 failover.record(attempt.backend, failure)
-            self._owner_of_attempts.on_end(attempt, ending, "ok")
+            (self._translating or self).on_end(attempt, ending, "ok")
             return
         error = failover.record(attempt.backend, failure)
         failover.record_cut(attempt)
@@ -389,14 +300,4 @@ class Request(BaseJob):
 
     def _used(self, attempt: Attempt | None, outcome: Outcome) -> tuple[int, int, int, bool]:
         """The prompt's, the answer's and the cached tokens, and whether the first is an estimate."""
-        if attempt is None:
-            return 0, 0, 0, False
-        prompt = completion = cached = 0
-        if attempt.stream is not None:
-            attempt.stream.catch_up()
-        if counts := attempt.stream or attempt.usage:
-            prompt, completion, cached = counts.prompt, counts.completion, counts.cached
-        # An engine that has been sent a prompt works on it, whether or not the client stays for a token.
-        if not prompt and (completion or outcome == "ok" or (outcome == "aborted" and attempt.under_way)):
-            return estimated_prompt(self._body), completion, 0, True
-        return prompt, completion, cached, False
+        return (0, 0, 0, False) if attempt is None else attempt.used(outcome)

@@ -61,7 +61,7 @@ class Caller(Inlet):
         """The first is being answered."""
         self._arriving: Exchange | None = None
         self._began = self._heard = time.monotonic()
-        self._bodiless = self._ahead = self._held = self._unsent = 0
+        self._bodiless = self._ahead = self._unsent = 0
         self.share = server.unowned
         self.advancing = self._closing = self._kept_alive = False
 
@@ -89,12 +89,12 @@ class Caller(Inlet):
 
     def charge_to(self, share: Share) -> None:
         """What this connection holds counts as that owner's from now on."""
-        self.share.held -= self._held
+        held = self._unsent + sum(exchange.held for exchange in self._queue)
+        self.share.held -= held
         self.share = share
-        share.held += self._held
+        share.held += held
 
     def _hold(self, size: int) -> None:
-        self._held += size
         self.share.held += size
         self.server.held += size
 
@@ -258,9 +258,12 @@ class Caller(Inlet):
             self._refuse(ApiError(400, "invalid_http", "the request is not valid HTTP/1.1"))
         if self._bodiless > self.server.bounds.head and self._parser is not None:
             self._refuse(self._head_too_large())
+        self.turn.then(self, self._hand_on, len(data))
+
+    def _hand_on(self, size: int) -> None:
         self.advance()
         if self._queue and not self._queue[-1].accepted:
-            before, self._ahead = self._ahead, self._ahead + len(data)
+            before, self._ahead = self._ahead, self._ahead + size
             if before <= HIGH_WATER < self._ahead and not self.transport.is_closing():
                 self.transport.pause_reading()
 

@@ -192,7 +192,7 @@ class Connection(Inlet):
         else:
             self.abort()
         if receiver is not None:
-            receiver.on_answer(call, body, True)
+            self.turn.then(self, receiver.on_answer, call, body, True)
 
     def on_message_begin(self) -> None:
         self._reusable = False

@@ -7,7 +7,7 @@ import msgspec
 
 from llmgw.relay.bounds import Share
 from llmgw.relay.errors import ApiError
-from llmgw.relay.turn import Outlet
+from llmgw.relay.turn import Outlet, Turn
 
 _REASONS = {status.value: status.phrase.encode() for status in HTTPStatus}
 _STATUS_LINES = {code: b"HTTP/1.1 %d %b\r\n" % (code, _REASONS.get(code, b"")) for code in range(200, 600)}
@@ -40,6 +40,7 @@ class Downstream(Protocol):
     last_key: tuple[object, str] | None
     outlet: Outlet
     share: Share
+    turn: Turn
 
     def advance(self) -> None: ...
     def answered(self, exchange: "Exchange") -> None: ...

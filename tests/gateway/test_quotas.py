@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from llmgw.gateway.meter import AT_ONCE
 from llmgw.gateway.shared import Counters
 from llmgw.proto.traffic import NO_MODEL
 from llmgw.relay.errors import ApiError
@@ -101,6 +102,22 @@ def test_a_row_goes_to_another_only_when_it_says_nothing(clock):
         counters.find(5)
     clock.now += 60
     assert (counters.find(5), counters.words[recent + 1], counters.find(1)) == (recent, 0, busy)
+
+
+def test_a_borrowed_row_goes_to_no_other_for_a_minute_though_it_counts_nothing(clock):
+    counters = Counters(1, workers=1)
+    counters.borrow(1, clock.now)
+    clock.now += 58
+    with pytest.raises(ApiError, match="too many keys"):
+        counters.find(2)
+
+
+async def test_each_request_is_metered_once_however_many_end_between_two_batches():
+    seats, count = Seats(chat("x")), 2 * AT_ONCE + 1
+    for _ in range(count):
+        seats.ask()
+    (use,) = seats.workers[0].meter.batch().usage
+    assert (use.requests, use.prompt_tokens, seats.workers[0].meter.batch()) == (count, count, None)
 
 
 async def test_a_key_may_name_a_model_or_any_of_its_aliases():

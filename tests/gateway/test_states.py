@@ -24,6 +24,7 @@ from llmgw.proto.traffic import NO_MODEL
 from tests.gateway.harness import HELLO, KEY, entry, route
 from tests.gateway.scripted import DONE, DROP, HANG, Script, Whole, chunk, counts
 from tests.runner.harness import Site
+from tests.support.waiting import eventually
 
 ANSWER = Whole({"choices": [{}], "usage": counts(2, 1)})
 LARGE = Whole({"usage": counts(2, 1), "choices": ["x" * 2 * HELD_WHOLE]})
@@ -150,6 +151,27 @@ async def test_a_refusal_is_counted_once_and_under_its_model_if_it_has_one(local
     assert (await local.post(model="other")).status_code == 404
     too_large = await local.http.post("/v1/embeddings", headers={"padding": "x" * 100_000})
     assert (too_large.status_code, local.outcomes(NO_MODEL)) == (431, {"rejected": 2})
+
+
+async def test_requests_that_are_read_in_one_turn_are_held_to_their_keys_limit(local):
+    local.serve([ANSWER])
+    body = json.dumps({"model": "chat", "messages": HELLO})
+    request = f"POST /v1/chat/completions HTTP/1.1\r\nx-api-key: {KEY}\r\ncontent-length: {len(body)}\r\n\r\n"
+    clients = [await asyncio.open_connection(*local.sock.getsockname()) for _ in range(3)]
+    await eventually(lambda: len(local.server.callers) == 3)
+    for caller in local.server.callers:
+        caller.data_received((request + body).encode())
+    statuses = [(await reader.readline()).split()[1] for reader, _ in clients]
+    for _, writer in clients:
+        writer.close()
+    assert (sorted(statuses), local.outcomes()) == ([b"200", b"429", b"429"], {"ok": 1, "limited": 2})
+
+
+@pytest.mark.parametrize("step", ["_find_backend", "_ask", "_finish"])
+async def test_a_fault_in_a_step_frees_everything_and_is_answered(local, monkeypatch, step):
+    monkeypatch.setattr(Request, step, Mock(side_effect=RuntimeError))
+    local.serve([ANSWER])
+    assert ((await local.post()).status_code, local.outcomes()) == (500, {"failed": 1})
 
 
 async def test_a_body_is_searched_for_links_once_however_often_it_is_sent(local, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 from llmgw.relay.bounds import Bounds
 from llmgw.relay.server import Server
-from llmgw.relay.turn import SMALL, Inlet, Outlet
+from llmgw.relay.turn import SMALL, TOGETHER, Inlet, Outlet
 from tests.relay.test_client import on_uvloop
 from tests.support.waiting import eventually
 
@@ -93,6 +93,42 @@ async def test_no_more_than_one_small_read_is_held(reads):
     for text in reads:
         echo.data_received(text.encode())
     assert happened[0] == ("handled", "".join(reads))
+
+
+class Stepping(Echo):
+    """Takes a step for each byte that it reads, and fails at one that is no text."""
+
+    def on_data(self, data):
+        self.happened.append(data[:1].decode())
+        if data[1:]:
+            self.turn.then(self, self.on_data, data[1:])
+
+
+@on_uvloop
+async def test_the_reads_of_a_turn_take_each_step_together_and_a_fault_ends_only_its_own():
+    happened = []
+    for data in (b"abc", b"1\xff3", b"xyz"):
+        Stepping(happened).data_received(data)
+    asyncio.get_running_loop().call_soon(happened.append, "another callback")
+    await asyncio.sleep(0)
+    assert happened == ["a", "1", "x", "b", "aborted", "y", "c", "z", "another callback"]
+
+
+@on_uvloop
+async def test_only_so_many_reads_are_between_their_steps_at_once():
+    happened = []
+    for _ in range(TOGETHER + 1):
+        Stepping(happened).data_received(b"ab")
+    await asyncio.sleep(0)
+    assert "".join(happened) == "a" * TOGETHER + "b" * TOGETHER + "ab"
+
+
+@on_uvloop
+async def test_a_read_that_is_taken_early_goes_through_all_its_steps_at_once():
+    inlet = Stepping(happened := [])
+    inlet.data_received(b"abc")
+    inlet.take_unread()
+    assert happened == ["a", "b", "c"]
 
 
 class Ending(Server):
