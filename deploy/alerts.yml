@@ -211,6 +211,20 @@ groups:
         annotations:
           summary: A receiver takes none of llmgw's notifications
           description: "`llmgw ctl notify test` has the error."
+      - alert: LlmgwSingleSignOnFailing
+        expr: max by (job) (llmgw_problems{kind="sso_failing"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: llmgw cannot use its OpenID Connect issuer
+          description: "`llmgw ctl status` has the error. Sessions, tokens and keys keep working meanwhile."
+      - alert: LlmgwAccessEnding
+        expr: max by (job) (llmgw_problems{kind="sso_access_ending"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: People must sign in again to keep their access
+          description: "`llmgw ctl status` names them."
       - alert: LlmgwAuthorityEnding
         expr: min by (job) (llmgw_certificate_expiry_timestamp_seconds{role="authority"}) - time() < 90 * 86400
         for: 10m

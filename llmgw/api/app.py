@@ -28,6 +28,7 @@ from llmgw.api import (
     roles,
     rolls,
     slurm,
+    sso,
     status,
     temporal_ui,
     upgrades,
@@ -84,6 +85,7 @@ def with_routes() -> FastAPI:
         app.include_router(router, prefix=PREFIX)
     app.include_router(monitoring.router)
     app.include_router(browser.router)
+    app.include_router(sso.router)
     app.include_router(dashboard.router)
     app.include_router(temporal_ui.router)
     app.include_router(debug.router)

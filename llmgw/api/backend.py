@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated
 
 from fastapi import Depends, Request
 from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client
 
 from llmgw.control.cluster import Cluster
+
+if TYPE_CHECKING:
+    from llmgw.control.sso.service import SingleSignOn
 
 
 @dataclass
@@ -22,6 +26,15 @@ class Backend:
     described: dict[tuple[str, str], Sequence[PendingActivityInfo]] = field(default_factory=dict)
     """What Temporal said of each operation's step in the second `described_in`."""
     described_in: int = 0
+
+    @cached_property
+    def sso(self) -> "SingleSignOn | None":
+        if self.cluster.config.sso is None:
+            return None
+        # Only a server that has an issuer pays for loading Authlib.
+        from llmgw.control.sso.service import SingleSignOn
+
+        return SingleSignOn(self.cluster, self.cluster.config.sso)
 
 
 async def _backend(request: Request) -> Backend:

@@ -12,29 +12,27 @@ from llmgw.api.dashboard.pages import sign_in_page
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.access import sign_in
 from llmgw.control.access.passwords import TooManyAttempts
-from llmgw.security.tokens import new_token
 
 HOME = "/admin"
+FIRST_PASSWORD = "/admin/first-password"
 _WRONG = "the login or the password is wrong"
 _USED_LINK = "this link is used or too old; `llmgw ctl dashboard` prints a new one"
 
 router = APIRouter(include_in_schema=False)
 
 
-def _destination(wanted: str) -> str:
+def destination(wanted: str) -> str:
     """Only a page of this server, so that a link to the sign-in form cannot lead anywhere else."""
     return wanted if re.fullmatch(r"/(admin|temporal)([/?][!-\[\]-~]{0,2000})?", wanted) else HOME
 
 
-def _form(request: Request, status: int = 200, error: str = "", login: str = "", next: str = "") -> Response:
-    visit = cookies.read(request, "visit")
-    if not re.fullmatch(r"[\w-]{43}", visit, re.ASCII):
-        visit = new_token()
+def form(request: Request, status: int = 200, error: str = "", login: str = "", next: str = "") -> Response:
+    visit = cookies.visit(request)
     response = sign_in_page(
         request,
         error=error and f"{error[0].upper()}{error[1:]}.",
         login=login[:64],
-        next=_destination(next),
+        next=destination(next),
         csrf=cookies.csrf_token(visit),
         status=status,
     )
@@ -42,8 +40,8 @@ def _form(request: Request, status: int = 200, error: str = "", login: str = "",
     return response
 
 
-def _enter(request: Request, session: str, next: str) -> Response:
-    response = RedirectResponse(_destination(next), 303)
+def enter(request: Request, session: str, next: str) -> Response:
+    response = RedirectResponse(destination(next), 303)
     cookies.give(request, response, "session", session, sign_in.SESSION_LIFE)
     return response
 
@@ -56,9 +54,12 @@ async def home() -> Response:
 @router.get(sign_in.PATH)
 async def sign_in_form(request: Request, cluster: TheCluster, token: str = "", next: str = "") -> Response:
     if not token:
-        return _form(request, next=next)
-    session = await sign_in.with_link(cluster.store, token)
-    return _enter(request, session, next) if session else _form(request, 401, _USED_LINK, next=next)
+        return form(request, next=next)
+    if (session := await sign_in.with_link(cluster.store, token)) is None:
+        return form(request, 401, _USED_LINK, next=next)
+    if not next and await cluster.store.read(sign_in.needs_password, session):
+        next = FIRST_PASSWORD
+    return enter(request, session, next)
 
 
 @router.post(sign_in.PATH)
@@ -66,17 +67,17 @@ async def sign_in_with_password(request: Request, cluster: TheCluster) -> Respon
     fields = cookies.form_fields(await request.body())
     login, next = fields.get("login", ""), fields.get("next", "")
     if origins.same_origin(request) is False:
-        return _form(request, 403, ANOTHER_SITE)
+        return form(request, 403, ANOTHER_SITE)
     if not cookies.csrf_matches(cookies.read(request, "visit"), fields.get("csrf", "")):
-        return _form(request, 403, STALE_FORM, login, next)
+        return form(request, 403, STALE_FORM, login, next)
     address = origins.client_address(request, cluster.config)
     try:
         session = await sign_in.with_password(cluster.store, login, fields.get("password", ""), address)
     except TooManyAttempts as error:
-        response = _form(request, error.http_status, str(error), login, next)
+        response = form(request, error.http_status, str(error), login, next)
         response.headers["Retry-After"] = str(error.retry_after)
         return response
-    return _enter(request, session, next) if session else _form(request, 401, _WRONG, login, next)
+    return enter(request, session, next) if session else form(request, 401, _WRONG, login, next)
 
 
 @router.post("/admin/sign-out", dependencies=needs("user"))

@@ -1,6 +1,7 @@
 """The browser's cookies, and the CSRF token that is derived from one."""
 
 import hmac
+import re
 from typing import Literal
 from urllib.parse import parse_qsl
 
@@ -9,9 +10,10 @@ from starlette.responses import Response
 
 from llmgw.api.origins import over_https
 from llmgw.proto.address import Address
+from llmgw.security.tokens import new_token
 
 Purpose = Literal["session", "visit"]
-"""A visit's cookie is random and stored nowhere. It protects the sign-in form, which has no session yet."""
+"""A visit's cookie is random and stored nowhere. It protects signing in, which has no session yet."""
 
 PREFIX = "llmgw_"
 
@@ -23,6 +25,12 @@ def _name(request: Request, purpose: Purpose) -> str:
 
 def read(request: Request, purpose: Purpose) -> str:
     return request.cookies.get(_name(request, purpose), "")
+
+
+def visit(request: Request) -> str:
+    """The browser's own secret, or a new one."""
+    found = read(request, "visit")
+    return found if re.fullmatch(r"[\w-]{43}", found, re.ASCII) else new_token()
 
 
 def give(request: Request, response: Response, purpose: Purpose, secret: str, life: float | None) -> None:

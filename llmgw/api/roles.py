@@ -11,7 +11,7 @@ from llmgw.proto.accounts import Caller as Caller
 from llmgw.proto.accounts import Role, highest
 
 MONITORING = {"/health", "/metrics"}
-_OPEN = {"/", sign_in.PATH, *MONITORING}
+_OPEN = {"/", sign_in.PATH, sign_in.SSO_PATH, sign_in.CALLBACK_PATH, *MONITORING}
 _STATIC = "/admin/static/"
 
 

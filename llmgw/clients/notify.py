@@ -18,10 +18,11 @@ SEND_WITHIN = 30.0
 
 @dataclass(frozen=True)
 class Receiver:
-    """One of the URLs under `notify`."""
+    """One Apprise URL of server.yaml."""
 
     number: int
     url: str = field(repr=False)
+    setting: str = "notify"
 
     @property
     def name(self) -> str:
@@ -53,8 +54,8 @@ class Receiver:
         apprise = Apprise()
         if not apprise.add(self.url):
             raise BadInput(
-                f"Apprise cannot use {self.name} under `notify` in server.yaml; its documentation has the form of "
-                "each service's URL"
+                f"Apprise cannot use {self.name} under `{self.setting}` in server.yaml; its documentation "
+                "has the form of each service's URL"
             )
         return apprise
 

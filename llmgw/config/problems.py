@@ -31,9 +31,11 @@ _LIMITS = {
     "finite_number": "must be a finite number",
     "string_pattern_mismatch": "is empty, too long, or holds a space or a character that it may not",
 }
-_SECRET_KEYS = {"api_key", "env", "notify"}
+_SECRET_KEYS = {"api_key", "client_secret", "env", "notify", "remind"}
 # A slip of indentation or punctuation can carry a secret into the value of another key.
-_SECRET = re.compile(r"(?i)(api[_-]?key\s*[:=]\s*+)(?!VALUE`)[^\s'\"]+|(://)[^/\s]*(?=@)")
+_SECRET = re.compile(
+    r"(?i)((?:api[_-]?key|client[_-]?secret)\s*[:=]\s*+)(?!VALUE`)[^\s'\"]+|(://)[^/\s]*(?=@)"
+)
 
 
 class Problem(NamedTuple):

@@ -12,6 +12,7 @@ from llmgw.config.gateway import TLS_FILES, GatewaySettings, Tls
 from llmgw.config.health import HealthSettings
 from llmgw.config.request_log import RequestLogSettings
 from llmgw.config.services import StoreUrl, TemporalSettings, passwords_in
+from llmgw.config.sso import SsoSettings
 from llmgw.proto.address import AGENT_API_PORT, Address
 from llmgw.proto.base import Settings
 from llmgw.proto.facility import FacilitySettings
@@ -124,6 +125,8 @@ class ServerConfig(Settings):
     `admin_tls: cluster` has these names too."""
     admin_proxies: list[Network] = Field(default_factory=list)
     """The addresses or networks of reverse proxies whose `X-Forwarded-For` is believed."""
+    sso: SsoSettings | None = None
+    """Single sign-on through an OpenID Connect issuer."""
     agent_listen: Listen = f"0.0.0.0:{AGENT_API_PORT}"
     """The address of the agent API, which nodes and gateways dial."""
     advertise: Annotated[str, AfterValidator(_check_advertised)] | None = None
@@ -242,7 +245,10 @@ class ServerConfig(Settings):
     @property
     def holds_secrets(self) -> bool:
         return bool(
-            passwords_in(self.store or "") or (self.temporal and self.temporal.api_key) or self.notify
+            passwords_in(self.store or "")
+            or (self.temporal and self.temporal.api_key)
+            or self.notify
+            or self.sso
         )
 
     @property

@@ -29,6 +29,7 @@ class Cluster:
     credentials: Credentials
     """This server's own."""
     temporal_is_away: Callable[[], bool] = lambda: False
+    issuer_trouble: Callable[[], str] = lambda: ""
 
     def certify(
         self, db: Connection, identity: Identity, key: CertificatePublicKeyTypes, *, dated: bool = False

@@ -9,6 +9,9 @@ from llmgw.relay.errors import ApiError
 from llmgw.relay.exchange import Exchange
 from llmgw.security.tokens import digest
 
+_SEND_A_KEY = "send `Authorization: Bearer KEY`, with a key from `llmgw ctl keys create NAME`"
+_SIGN_IN_AGAIN = "sign in to llmgw's dashboard with single sign-on, and this key works again"
+
 
 def find_key(table: Table, exchange: Exchange) -> Key | None:
     caller, headers = exchange.caller, exchange.headers
@@ -38,7 +41,9 @@ async def await_key(table: Table, exchange: Exchange) -> Key:
 def require_valid(key: Key | None) -> Key:
     if key is None:
         raise _unauthorized("the API key is unknown or revoked")
-    if key.expires_at is not None and time.time() >= key.expires_at:
+    if key.expires_at is not None and (key.suspended or time.time() >= key.expires_at):
+        if key.suspended:
+            raise _unauthorized("the API key's account is suspended", _SIGN_IN_AGAIN)
         at = datetime.fromtimestamp(key.expires_at, UTC)
         raise _unauthorized(f"the API key expired at {at:%Y-%m-%d %H:%M} UTC")
     return key
@@ -56,6 +61,5 @@ def _offered(exchange: Exchange) -> tuple[bytes, bytes]:
     return bearer.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"").strip()
 
 
-def _unauthorized(problem: str) -> ApiError:
-    message = f"{problem}; send `Authorization: Bearer KEY`, with a key from `llmgw ctl keys create NAME`"
-    return ApiError(401, "invalid_api_key", message, headers=[(b"www-authenticate", b"Bearer")])
+def _unauthorized(problem: str, fix: str = _SEND_A_KEY) -> ApiError:
+    return ApiError(401, "invalid_api_key", f"{problem}; {fix}", headers=[(b"www-authenticate", b"Bearer")])

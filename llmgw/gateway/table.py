@@ -51,12 +51,24 @@ def _translated(route: Route) -> frozenset[Api]:
 class Key:
     """A `KeyEntry` whose fields are quick to read, as a request does a dozen times."""
 
-    __slots__ = ("budgets", "concurrent", "expires_at", "hash", "models", "name", "rpm", "sha256", "tpm")
+    __slots__ = (
+        "budgets",
+        "concurrent",
+        "expires_at",
+        "hash",
+        "models",
+        "name",
+        "rpm",
+        "sha256",
+        "suspended",
+        "tpm",
+    )
 
     def __init__(self, entry: KeyEntry) -> None:
         self.name, self.sha256, self.models = entry.name, entry.sha256, entry.models
         self.rpm, self.tpm, self.concurrent = entry.rpm, entry.tpm, entry.concurrent
         self.expires_at, self.budgets = entry.expires_at, tuple(entry.budgets)
+        self.suspended = entry.suspended
         self.hash = hash_of(entry.sha256)
 
 

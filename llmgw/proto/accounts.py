@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, model_validator
 from llmgw.proto.base import Message
 from llmgw.proto.groups import Budget, GroupName, LimitChange
 from llmgw.proto.names import Name
+from llmgw.proto.sso import Identity
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
 from llmgw.util.errors import Forbidden
@@ -98,6 +99,8 @@ class Caller:
     """The digest of the browser session that the call came in."""
     token: str | None = None
     """The digest of the personal token that made the call, or the link that opened its session."""
+    sign_in_by: float | None = None
+    """For a session: when its account is suspended, unless its holder signs in through the issuer again."""
 
     @property
     def has_account(self) -> bool:
@@ -173,6 +176,9 @@ class Account(Message):
     budget: Budget | None = None
     """For all of its keys together."""
     has_password: bool = False
+    sso: Identity | None = None
+    """None for a local account. Otherwise the issuer owns `name`, `email`, `role` and `groups`, and sets them at
+    each sign-in and check, so no file should hold them. Admins still own `uid`, `ssh_keys` and `budget`."""
     created_at: float
     removed_at: float | None = None
 

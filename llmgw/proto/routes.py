@@ -96,6 +96,8 @@ class KeyEntry(Message):
     models: list[str] | None = None
     """Names or aliases. None allows all."""
     expires_at: float | None = None
+    suspended: bool = False
+    """`expires_at` is when its account was suspended, and will be taken back if its holder signs in again."""
     rpm: int | None = None
     tpm: int | None = None
     concurrent: int | None = None

@@ -89,7 +89,7 @@ class UnixLogin(Message):
     login: Annotated[str, StringConstraints(pattern=r"^[a-z_][a-z0-9_.-]{0,31}$")]
     uid: int
     locked: bool = False
-    """Its account was removed."""
+    """Its account was removed, or is suspended."""
 
 
 class UnixUser(UnixLogin):

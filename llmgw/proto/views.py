@@ -309,6 +309,8 @@ ProblemKind = Literal[
     "certificate_not_renewed",
     "authority_ending",
     "notify_failing",
+    "sso_failing",
+    "sso_access_ending",
 ]
 
 

@@ -30,6 +30,7 @@ from llmgw.server.listener_upkeep import admin_context, keep_certificates
 from llmgw.server.notifier import Notifier
 from llmgw.server.probes import RunnerProber
 from llmgw.server.rejoin import keep_rejoining
+from llmgw.server.sso_checks import SsoChecks
 from llmgw.server.state import open_state
 from llmgw.server.upkeep import Upkeep, send_heartbeats
 from llmgw.server.upstream import Upstream
@@ -78,6 +79,8 @@ async def _serve(
     config = cluster.config
     sweep = Sweep(cluster.store)
     backend = Backend(replace(cluster, temporal_is_away=lambda: sweep.temporal_is_away), ui_socket)
+    sso_checks = SsoChecks(cluster, backend.sso)
+    backend.cluster = replace(backend.cluster, issuer_trouble=lambda: sso_checks.trouble)
     agent_api = AgentApi(cluster, temporal)
     clock = ClockWatch(cluster.store, servers.server_id(config))
     await clock.start()
@@ -111,6 +114,7 @@ async def _serve(
         work_own_queue(cluster, own.id),
         RunnerProber(cluster).run(),
         Notifier(backend.cluster).run(),
+        sso_checks.run(),
         keep_rejoining(cluster, lambda: backend.temporal),
         keep_working(
             lambda client: control_worker(cluster, client),

@@ -62,6 +62,10 @@ def settings_of(config: ServerConfig) -> dict[str, Any]:
         settings["store"] = config.store
     if config.temporal and config.temporal.api_key:
         settings["temporal"]["api_key"] = config.temporal.api_key
+    if config.sso:
+        settings["sso"]["client_secret"] = config.sso.client_secret
+        if config.sso.remind:
+            settings["sso"]["remind"] = config.sso.remind
     return settings
 
 

@@ -8,7 +8,6 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from sqlalchemy import Connection
@@ -19,8 +18,9 @@ from llmgw.control.attention.problem import Problem
 from llmgw.control.cluster import Cluster
 from llmgw.control.notify import news
 from llmgw.security.tokens import kept_secret
+from llmgw.server.repeating import repeat
 from llmgw.store import notifications
-from llmgw.util.errors import LlmgwError, Unavailable
+from llmgw.util.errors import LlmgwError
 from llmgw.util.tasks import first_of, off_loop
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,6 @@ LOOK_EVERY = 5.0
 SEND_EVERY = 2.0
 REST = 20
 """After work that took long, as a look at a large fleet does, it rests this many times as long."""
-LONGEST_REST = 30.0
 
 
 class Notifier:
@@ -47,8 +46,8 @@ class Notifier:
     async def run(self) -> None:
         if not self._receivers:
             await asyncio.Event().wait()
-        deliveries = (_repeat(partial(self.deliver, id), SEND_EVERY, rest=0) for id in self._receivers)
-        await first_of(_repeat(lambda: self.look(time.time()), LOOK_EVERY, REST), *deliveries)
+        deliveries = (repeat("notifying", partial(self.deliver, id), SEND_EVERY) for id in self._receivers)
+        await first_of(repeat("notifying", lambda: self.look(time.time()), LOOK_EVERY, REST), *deliveries)
 
     async def look(self, now: float) -> None:
         store = self._cluster.store
@@ -83,16 +82,3 @@ class Notifier:
             await self._cluster.store.write(notifications.failed, waiting, str(error), time.time())
         else:
             await self._cluster.store.write(notifications.sent, waiting)
-
-
-async def _repeat(job: Callable[[], Awaitable[None]], every: float, rest: int) -> None:
-    while True:
-        began = time.monotonic()
-        try:
-            await job()
-        except Unavailable as error:
-            log.warning("notifications wait: %s", error)
-        except Exception:
-            # A fault in telling of troubles must not end the server.
-            log.exception("notifications have failed")
-        await asyncio.sleep(max(every, min(rest * (time.monotonic() - began), LONGEST_REST)))

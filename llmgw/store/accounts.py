@@ -7,7 +7,7 @@ from sqlalchemy import Connection, Select, func, select, update
 
 from llmgw.proto.accounts import Account
 from llmgw.proto.slurm_node import UnixUser
-from llmgw.store import groups, keys, wakeups
+from llmgw.store import groups, identities, keys, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
 from llmgw.store.wakeups import Changed
@@ -16,10 +16,16 @@ from llmgw.store.wakeups import Changed
 def _find(db: Connection, query: Select[Any]) -> list[Account]:
     rows = db.execute(query).mappings().all()
     # A statement takes only so many parameters.
-    names = groups.names_by_login(db, [row["login"] for row in rows] if len(rows) < 500 else None)
+    logins = [row["login"] for row in rows] if len(rows) < 500 else None
+    names, linked = groups.names_by_login(db, logins), identities.by_login(db, logins)
     return [
         Account.model_validate(
-            {**row, "has_password": row["password_hash"] is not None, "groups": names.get(row["login"], [])}
+            {
+                **row,
+                "has_password": row["password_hash"] is not None,
+                "groups": names.get(row["login"], []),
+                "sso": linked.get(row["login"]),
+            }
         )
         for row in rows
     ]
@@ -61,8 +67,8 @@ def next_uid(db: Connection, first: int, last: int) -> int | None:
 
 
 def put(db: Connection, account: Account) -> None:
-    """All but its password and its groups."""
-    values = account.model_dump(exclude={"login", "has_password", "groups"})
+    """All but its password, its groups and its subject."""
+    values = account.model_dump(exclude={"login", "has_password", "groups", "sso"})
     if values["budget"] != db.scalar(select(accounts.c.budget).filter_by(login=account.login)):
         keys.send_again(db, account.login)
     upsert(db, accounts, {"login": account.login}, **values)
@@ -91,7 +97,8 @@ def unix_users(db: Connection) -> list[UnixUser]:
             uid=each.uid,
             name=each.name,
             ssh_keys=each.ssh_keys,
-            locked=each.removed_at is not None,
+            locked=each.removed_at is not None or (each.sso is not None and each.sso.state == "suspended"),
         )
         for each in every(db)
+        if each.sso is None or each.sso.linux_user
     ]

@@ -4,7 +4,7 @@ from sqlalchemy import Connection, update
 
 from llmgw.host.clock import LEAST_JUMP
 from llmgw.store import operations, routes, slurm, tables, usage
-from llmgw.store.tables import access, servers, traffic
+from llmgw.store.tables import access, servers, sso, traffic
 
 _COUNTDOWNS = {
     tables.claims: ("since", "grace_ends", "deadline"),
@@ -14,6 +14,7 @@ _COUNTDOWNS = {
     servers.servers: ("started_at", "seen_at"),
     access.sign_ins: ("used_at", "expires_at"),
     access.password_attempts: ("at",),
+    sso.refresh_tokens: ("expires_at", "check_at"),
 }
 _DATED = [
     (traffic.api_keys, ["created_at", "expires_at"]),
@@ -35,6 +36,10 @@ def keep_time_left(db: Connection, jump: float) -> None:
     """Every deadline, grace and wait has as long to run after the jump as it had before."""
     for table, names in _COUNTDOWNS.items():
         db.execute(update(table).values({name: table.c[name] + jump for name in names}))
+    # A suspension's time is an expiry at the gateways, and must never move into their future.
+    people = sso.identities.c
+    shifted = {name: people[name] + jump for name in ("vouched_at", "refused_at", "ends_at", "remind_at")}
+    db.execute(update(sso.identities).where(people.state != "suspended").values(shifted))
     for member in slurm.members(db).values():
         times = {"deadline": member.deadline, "until": member.until}
         if moved := {name: at + jump for name, at in times.items() if at is not None}:

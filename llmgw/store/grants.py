@@ -9,7 +9,7 @@ from sqlalchemy import Connection, insert, select
 from llmgw.proto.accounts import Account, highest
 from llmgw.store.tables.theft import access_grants
 
-Kind = Literal["key", "token", "link", "password", "ssh_key", "role", "account"]
+Kind = Literal["key", "token", "link", "password", "ssh_key", "role", "account", "subject"]
 
 
 class Grant(NamedTuple):
@@ -20,7 +20,7 @@ class Grant(NamedTuple):
     kind: Kind
     account: str | None
     detail: str
-    """The digest of a key or a token, an ssh key, or the role that the account had before."""
+    """The digest of a key or a token, an ssh key, a subject at the issuer, or the role that the account had before."""
 
 
 def record(db: Connection, author: str, kind: Kind, account: str | None, detail: str = "") -> None:

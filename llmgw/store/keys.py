@@ -14,6 +14,7 @@ from llmgw.store import budgets, clock, revocations, routes
 from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
 from llmgw.store.tables.groups import groups, memberships
+from llmgw.store.tables.sso import identities
 from llmgw.store.tables.traffic import api_keys, key_allowances
 
 EXPIRED_ROUTED = 7 * 86400.0
@@ -23,7 +24,15 @@ USE_NOTED_EVERY = 60.0
 _LISTED = api_keys.c.origin != "playground"
 _HAS_LEFT = api_keys.c.account.is_not(None) & memberships.c.login.is_(None)
 _BLOCKED = api_keys.c.group.is_not(None) & (groups.c.name.is_(None) | _HAS_LEFT)
-_KEYS = select(api_keys, groups.c.models.label("group_models"), _BLOCKED.label("blocked")).select_from(
+_SUSPENDED = (
+    select(identities.c.ends_at).filter_by(login=api_keys.c.account, state="suspended").scalar_subquery()
+)
+_KEYS = select(
+    api_keys,
+    _SUSPENDED.label("suspended_at"),
+    groups.c.models.label("group_models"),
+    _BLOCKED.label("blocked"),
+).select_from(
     api_keys.outerjoin(groups, groups.c.name == api_keys.c.group).outerjoin(
         memberships, (memberships.c.login == api_keys.c.account) & (memberships.c.group == api_keys.c.group)
     )
@@ -106,7 +115,10 @@ def of_account(db: Connection, account: str | None) -> list[Key]:
 
 
 def _entry(row: RowMapping) -> KeyEntry:
-    return KeyEntry.model_validate({**row, "models": _allowed_models(row), "budgets": budgets.of_key(row)})
+    values = {**row, "models": _allowed_models(row), "budgets": budgets.of_key(row)}
+    if (since := row["suspended_at"]) is not None and (row["expires_at"] or since) >= since:
+        values |= {"expires_at": since, "suspended": True}
+    return KeyEntry.model_validate(values)
 
 
 def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:

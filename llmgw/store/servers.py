@@ -12,7 +12,7 @@ from llmgw.store.tables.servers import authority, report_streams, servers
 BEAT_EVERY = 2.0
 DOWN_AFTER = 10.0
 """By two servers' clocks, so nothing that stops an engine rests on it."""
-SHARED_SETTINGS = ("drain_grace", "engines", "facility", "health", "timings")
+SHARED_SETTINGS = ("drain_grace", "engines", "facility", "health", "sso", "timings")
 SETTINGS_DIFFER = (
     f"the servers' server.yaml differ in one of {', '.join(SHARED_SETTINGS)}; "
     "each acts on its own, so make them the same"

@@ -10,6 +10,7 @@ from llmgw.store import schema
 from llmgw.store.database import Store
 from llmgw.store.move import BATCH
 from llmgw.store.tables.base import Json
+from llmgw.store.tables.sso import refresh_tokens
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.files import sync_folder
 
@@ -35,6 +36,9 @@ def snapshot(store: Store, file: Path) -> str:
         schema.migrator(found)(target)
         for table in tables_in(target):
             target.execute(table.delete())
+            if table.name == refresh_tokens.name:
+                # A backup also holds the secret that seals them, and by its restore most would be spent.
+                continue
             for rows in source.execute(select(table)).mappings().partitions(BATCH):
                 target.execute(insert(table), [dict(row) for row in rows])
     return found

@@ -13,7 +13,7 @@ from tests.support.waiting import until
 
 _FLAGS = [
     # Nothing but loopback resolves, so neither a page nor Chromium itself can call out.
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE 127.0.0.2",
     "--no-proxy-server",
     "--disable-gpu",
 ]

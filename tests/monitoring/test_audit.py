@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from sqlalchemy.exc import IntegrityError
 from llmgw.artifacts import weights
 from llmgw.artifacts.cache import key_of
 from llmgw.clients.notify import Receiver
+from llmgw.config.sso import SsoSettings
 from llmgw.control.nodes import onboarding
 from llmgw.proto.calls import Progress
 from llmgw.proto.doctor import FabricSuggestion
@@ -129,6 +131,8 @@ CHANGES = [
     ("POST /accounts/{login}", "bob", {"role": "operator"}, "role to operator"),
     ("POST /passwords/{login}", "bob", {"password": SECRET}, "set the password of bob"),
     ("DELETE /passwords/{login}", "bob", None, "removed the password of bob"),
+    ("POST /identities/{login}", "bob", {"subject": "b-1"}, "linked bob to the subject b-1"),
+    ("DELETE /identities/{login}", "bob", None, "made bob a local account"),
     ("POST /tokens", None, {"name": "ci", "account": "bob"}, "token ci for bob"),
     ("POST /tokens", None, {"name": "leaked", "account": "bob"}, "token leaked for bob"),
     ("POST /tokens/revoke", None, {"which": "leaked", "account": "bob"}, "token leaked of bob"),
@@ -183,7 +187,8 @@ FORMS = {
     "create-token": {"account": "bob", "name": "ci"},
     "revoke-token": {"account": "bob", "name": "ci"},
     "remove-account": {"login": "bob"},
-    "password": PASSWORD,
+    "first-password": PASSWORD,
+    "password": PASSWORD | {"current": SECRET},
     "sign-out": {},
     "sign-in": {"login": "ada", "password": SECRET},
 }
@@ -213,7 +218,8 @@ def listener(filled, monkeypatch, cheap_hashes):
             db, Progress(id=onboard_ref("127.0.0.9").id, step="asking", question=[asked])
         )
     forbid_planning_in_writes(filled.store, monkeypatch)
-    return Listener(filled).with_accounts()
+    sso = SsoSettings(issuer="http://127.0.0.1:1", client_id="llmgw", client_secret="unused")
+    return Listener(replace(filled, config=filled.config.model_copy(update={"sso": sso}))).with_accounts()
 
 
 def contents(store):

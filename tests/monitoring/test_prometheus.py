@@ -218,6 +218,8 @@ TROUBLES = {
     "LlmgwOperationsFailing": {'llmgw_operation_failures_total{kind="OnboardNode"}': "0x60 1x9"},
     "LlmgwCertificateNotRenewed": {EXPIRY + '{role="node"}': held(6 * DAY)},
     "LlmgwNotificationsFailing": problem("notify_failing", "warning"),
+    "LlmgwSingleSignOnFailing": problem("sso_failing", "warning"),
+    "LlmgwAccessEnding": problem("sso_access_ending", "warning"),
     "LlmgwAuthorityEnding": {EXPIRY + '{role="authority"}': held(80 * DAY)},
 }
 

@@ -45,7 +45,11 @@ QUIET = {
     },
     "it is always part of a change that wakes": {
         *("models.note_served", "models.set_failures", "replica_failures.dismiss_failures"),
-        *("clock_shift.keep_time_left", "slurm.save_schedule"),
+        *("clock_shift.keep_time_left", "slurm.save_schedule", "identities.put", "identities.remove"),
+    },
+    "only the checks of single sign-on read it": {
+        *("identities.rename", "identities.claim_reminder", "identities.note_reminded"),
+        *("refresh_tokens.claim", "refresh_tokens.put", "refresh_tokens.replace", "refresh_tokens.remove"),
     },
     "routine reports must cost no wake-up": {"nodes.heard"},
 }

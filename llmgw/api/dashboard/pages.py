@@ -69,7 +69,8 @@ def error_page(request: Request, message: str, status: int) -> Response:
 def sign_in_page(
     request: Request, *, error: str = "", login: str = "", next: str = "", csrf: str = "", status: int = 200
 ) -> Response:
-    return render(request, "sign_in.html", status, error=error, login=login, next=next, csrf=csrf)
+    sso = request.app.state.backend.cluster.config.sso is not None
+    return render(request, "sign_in.html", status, error=error, login=login, next=next, csrf=csrf, sso=sso)
 
 
 class _Page(APIRoute):

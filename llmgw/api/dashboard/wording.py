@@ -13,10 +13,10 @@ from llmgw.proto.views import ShardView
 from llmgw.util.readable import count, few, format_duration, format_moment, format_power, format_size
 
 _TONES = {
-    "good": "ready serving done llmgw active empty open upgraded current",
+    "good": "ready serving done llmgw active empty open upgraded current vouched",
     "busy": "running starting updating pending installing stopping deleting start move copying copied trying",
-    "warn": "warning cordoned draining drained held restarting blocked stop skipped",
-    "bad": "critical failed unreachable lost unplaced unhealthy unknown",
+    "warn": "warning cordoned draining drained held restarting blocked stop skipped ending refused",
+    "bad": "critical failed unreachable lost unplaced unhealthy unknown suspended",
     "lent": "lending lent reclaiming",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}

@@ -1,8 +1,9 @@
 """The people who use the cluster."""
 
 import sys
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +14,7 @@ from llmgw.cli.output import one_line, show, show_json, show_table
 from llmgw.cli.passwords import ask_secret
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
+from llmgw.util.readable import format_duration
 
 app = typer.Typer(
     cls=group("accounts"),
@@ -167,6 +169,14 @@ def whoami(session: Session) -> None:
         show(f"{me['login']} (role {me['role']}{'' if me['account'] else ', by the admin token'})")
 
 
+def _single_sign_on(identity: dict[str, Any] | None) -> str:
+    if identity is None:
+        return ""
+    if identity["ends_at"] is None or identity["state"] == "suspended":
+        return str(identity["state"])
+    return f"{identity['state']}, {format_duration(max(0, identity['ends_at'] - time.time()))} left"
+
+
 @app.command("list")
 @command()
 def list_accounts(session: Session) -> None:
@@ -175,8 +185,9 @@ def list_accounts(session: Session) -> None:
     if session.as_json:
         show_json(found)
         return
+    sso = ["SSO"] if any(a.get("sso") for a in found) else []
     show_table(
-        ["LOGIN", "UID", "ROLE", "GROUPS", "TOKENS", "PASSWORD", "KEYS", "EMAIL", "NAME"],
+        ["LOGIN", "UID", "ROLE", "GROUPS", "TOKENS", "PASSWORD", *sso, "KEYS", "EMAIL", "NAME"],
         (
             [
                 a["login"],
@@ -185,6 +196,7 @@ def list_accounts(session: Session) -> None:
                 ", ".join(a["groups"]),
                 a["budget"],
                 "yes" if a["has_password"] else "no",
+                *([_single_sign_on(a["sso"])] if sso else []),
                 len(a["ssh_keys"]),
                 a["email"],
                 a["name"],

@@ -9,7 +9,17 @@ from llmgw.control.slurm import uids
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.accounts import TOKEN_HOLDER, UIDS, Account, AccountChange, NewAccount, UidRange
 from llmgw.security import ssh_keys
-from llmgw.store import accounts, events, grants, personal_tokens, sign_ins, slurm, usage
+from llmgw.store import (
+    accounts,
+    events,
+    grants,
+    identities,
+    personal_tokens,
+    refresh_tokens,
+    sign_ins,
+    slurm,
+    usage,
+)
 from llmgw.store import groups as stored_groups
 from llmgw.store import keys as stored_keys
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
@@ -102,6 +112,7 @@ def _pass_on(db: Connection, author: str, login: str) -> None:
     for key in stored_keys.of_account(db, login):
         stored_keys.change(db, key, account=former)
     usage.rename_account(db, login, former)
+    identities.rename(db, login, former)
     events.record(db, author, f"moved the keys and usage of the former {login} to {former}")
 
 
@@ -125,6 +136,7 @@ def remove(db: Connection, author: str, login: str) -> Account:
     accounts.set_password_hash(db, login, None)
     sign_ins.end_all(db, login)
     personal_tokens.remove_all(db, login)
+    refresh_tokens.remove(db, login)
     keys.revoke_account(db, author, login)
     stored_groups.set_memberships(db, login, ())
     return _save(db, author, account, f"removed account {login}")

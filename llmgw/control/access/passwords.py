@@ -74,7 +74,11 @@ async def verify(store: Store, login: str, password: str, address: str | None) -
 
 
 def _save(db: Connection, author: str, login: str, hashed: str | None, keep: str | None = None) -> Account:
-    existing(db, login)
+    if existing(db, login).sso and hashed:
+        raise Refused(
+            f"{login} signs in through the issuer, and so has no password; an admin can make it a local account "
+            f"with `llmgw ctl accounts unlink {login}`"
+        )
     accounts.set_password_hash(db, login, hashed)
     if hashed:
         grants.record(db, author, "password", login)

@@ -25,7 +25,7 @@ def create(db: Connection, caller: Caller, request: TokenRequest) -> NewToken:
     if login == caller.login and caller.token:
         raise Forbidden(
             "a personal token cannot make another, or it would never really expire; sign in to the dashboard "
-            "with your password and make it there, or ask an admin"
+            "and make it there, or ask an admin"
         )
     existing(db, login)
     theirs = personal_tokens.listing(db, login)

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from llmgw.control.access import accounts as account_changes
 from llmgw.proto.accounts import TOKEN_HOLDER, Account, AccountChange, Role, highest
 from llmgw.proto.events import SYSTEM
-from llmgw.store import accounts, events, grants, keys, personal_tokens, sign_ins
+from llmgw.store import accounts, events, grants, identities, keys, personal_tokens, sign_ins
 from llmgw.store.grants import Grant
 
 
@@ -58,6 +58,8 @@ def _in_force(db: Connection, grant: Grant) -> str | None:
         return None
     if grant.kind == "password" and account.has_password:
         return "password"
+    if grant.kind == "subject" and account.sso and account.sso.subject == grant.detail:
+        return f"single sign-on by the subject {grant.detail}"
     if grant.kind == "ssh_key" and _other_ssh_keys(account, grant) != account.ssh_keys:
         return f"ssh key ending in {grant.detail.split()[1][-12:]}"
     if grant.kind == "role" and highest([cast(Role, grant.detail), account.role]) != grant.detail:
@@ -92,6 +94,8 @@ def _undo(db: Connection, grant: Grant) -> None:
             personal_tokens.remove(db, token.login, token.name)
     elif grant.kind == "password":
         accounts.set_password_hash(db, login, None)
+    elif grant.kind == "subject":
+        identities.remove(db, login)
     elif grant.kind == "ssh_key":
         kept = _other_ssh_keys(account_changes.existing(db, login), grant)
         account_changes.change(db, SYSTEM, login, AccountChange(ssh_keys=kept))

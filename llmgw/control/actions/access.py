@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 from llmgw.control.access import accounts, key_changes, keys, passwords, personal_tokens, sign_in
 from llmgw.control.actions.invocation import Invocation, implements, writes
 from llmgw.control.actions.propagation import write_for_gateways
+from llmgw.control.sso import people
 from llmgw.proto.accounts import (
     Account,
     AccountChange,
@@ -135,10 +136,10 @@ async def change_account(call: Invocation, request: ChangeAccount) -> Answer[Acc
         wanted = AccountChange(**request.model_dump(exclude={"login"}))
         answer = _account(call, accounts.change(db, call.author, request.login, wanted), "changed")
         blocked = [key.name for key in stored_keys.every(db, request.login) if key.state == "blocked"]
-        if request.groups is None or not blocked:
-            return answer
-        warning = f"These keys {call.be(2)} blocked until they are given a group: {few(blocked)}."
-        return answer.model_copy(update={"warnings": [warning]})
+        warnings = people.overridden(answer.result, wanted, call.config.sso)
+        if request.groups is not None and blocked:
+            warnings.append(f"These keys {call.be(2)} blocked until they are given a group: {few(blocked)}.")
+        return answer.model_copy(update={"warnings": warnings})
 
     return await write_for_gateways(call, change)
 

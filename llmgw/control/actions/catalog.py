@@ -13,6 +13,7 @@ from llmgw.control.actions import (  # noqa: F401
     rolls,
     slurm,
     slurm_auto,
+    sso,
 )
 from llmgw.control.actions.invocation import perform
 

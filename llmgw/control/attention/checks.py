@@ -5,7 +5,7 @@ from shlex import quote
 
 from sqlalchemy import Connection
 
-from llmgw.control.attention import control_plane, gpus, machines, maintenance, serving, snapshot
+from llmgw.control.attention import control_plane, gpus, machines, maintenance, serving, snapshot, sso
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.cluster import Cluster
@@ -59,6 +59,8 @@ _CHECKS: tuple[Callable[[Snapshot], Iterator[Problem]], ...] = (
     machines.slurm,
     control_plane.certificates,
     control_plane.receivers,
+    sso.issuer,
+    sso.people,
     _operations,
 )
 

@@ -12,6 +12,7 @@ from llmgw.control.models import model_status
 from llmgw.control.nodes import membership
 from llmgw.control.restore import waiting
 from llmgw.control.slurm import status as slurm_status
+from llmgw.control.sso import deadlines
 from llmgw.proto.facility import Clash
 from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import DomainView
@@ -27,6 +28,7 @@ from llmgw.store import (
     fault_history,
     gateways,
     holds,
+    identities,
     lost_files,
     models,
     notifications,
@@ -36,6 +38,7 @@ from llmgw.store import (
     turns,
 )
 from llmgw.store.claims import Claim
+from llmgw.store.identities import Reminder
 from llmgw.store.replicas import Replica
 from llmgw.util.readable import naturally
 
@@ -86,11 +89,16 @@ class Snapshot:
     certificate_life: float
     authority_ends: float
     failing_receivers: dict[str, str]
+    issuer_trouble: str
+    refused_in_a_wave: list[str]
+    of_other_issuers: list[str]
+    not_reminded: list[Reminder]
 
 
 def read(db: Connection, cluster: Cluster) -> Snapshot:
     now, nodes = time.time(), membership.views(db, cluster.config)
     model_views, by_model = model_status.model_views(db), replicas.by_model(db)
+    sso = cluster.config.sso
     return Snapshot(
         now=now,
         nodes=sorted(nodes, key=lambda node: naturally(node.id)),
@@ -119,6 +127,10 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         certificate_life=cluster.config.timings.certificate_life,
         authority_ends=cluster.authority.expires_at,
         failing_receivers=notifications.failing(db, at_least=3, now=now),
+        issuer_trouble=cluster.issuer_trouble(),
+        refused_in_a_wave=deadlines.in_a_wave(db, sso) if sso else [],
+        of_other_issuers=identities.of_other_issuers(db, sso.issuers if sso else []),
+        not_reminded=identities.to_remind(db),
     )
 
 

@@ -16,6 +16,7 @@ from llmgw.proto.actions import (
     rolls,
     slurm,
     slurm_auto,
+    sso,
 )
 from llmgw.proto.actions.action import Action
 
@@ -33,6 +34,7 @@ ACTIONS: list[Action[Any, Any]] = [
         keys,
         access,
         groups,
+        sso,
         cluster,
         notify,
     )

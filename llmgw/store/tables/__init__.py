@@ -14,6 +14,7 @@ from llmgw.store.tables import restore as restore
 from llmgw.store.tables import scripts as scripts
 from llmgw.store.tables import servers as servers
 from llmgw.store.tables import spending as spending
+from llmgw.store.tables import sso as sso
 from llmgw.store.tables import theft as theft
 from llmgw.store.tables import traffic as traffic
 from llmgw.store.tables.base import Json

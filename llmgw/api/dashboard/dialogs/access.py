@@ -175,6 +175,12 @@ OFFERS = [
     ),
     Offer(declared.REMOVE_ACCOUNT, subject=_account, goes_to=lambda _: url("/accounts")),
     Offer(declared.CHANGE_OWN_PASSWORD, other_fields=[_CURRENT_PASSWORD, *_NEW_PASSWORD], run=_set_password),
+    Offer(
+        declared.CHANGE_OWN_PASSWORD,
+        other_dialog=Dialog("/first-password", "Set a password for your next sign-in", "Set"),
+        other_fields=_NEW_PASSWORD,
+        run=_set_password,
+    ),
     Offer(declared.SET_PASSWORD, other_fields=[LOGIN, *_NEW_PASSWORD], run=_set_password, subject=_account),
     Offer(
         declared.CREATE_SIGN_IN_LINK,

@@ -135,6 +135,31 @@ def _say_what_a_grace_keeps() -> None:
             db.execute(lend.filter_by(keeps="all").values(keeps="last"))
 
 
+def _add_single_sign_on() -> None:
+    op.create_table(
+        "identities",
+        sa.Column("login", sa.Text(), primary_key=True),
+        sa.Column("issuer", sa.Text(), nullable=False),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False, index=True),
+        sa.Column("why", sa.Text(), nullable=False),
+        sa.Column("vouched_at", sa.Double(), nullable=False),
+        sa.Column("refused_at", sa.Double()),
+        sa.Column("ends_at", sa.Double()),
+        sa.Column("linux_user", sa.Boolean(), nullable=False),
+        sa.Column("reminded", sa.Boolean(), nullable=False),
+        sa.Column("remind_at", sa.Double(), nullable=False),
+    )
+    op.create_index("ix_identities_subject", "identities", ["issuer", "subject"], unique=True)
+    op.create_table(
+        "refresh_tokens",
+        sa.Column("login", sa.Text(), primary_key=True),
+        sa.Column("sealed", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.Double()),
+        sa.Column("check_at", sa.Double(), nullable=False, index=True),
+    )
+
+
 def _mark_incidents() -> None:
     """Earlier formats have them only as sentences. A backoff or an upgrade that is under way goes by them."""
     op.add_column("events", sa.Column("incident", sa.Text()))
@@ -397,6 +422,7 @@ def upgrade() -> None:
     _add_scripts()
     _add_lending_by_demand()
     _add_signals()
+    _add_single_sign_on()
     _mark_incidents()
     _add_notifications()
     _say_what_a_grace_keeps()
