@@ -99,6 +99,7 @@ class FacilitySettings(Settings):
     margin: float = Field(0.1, ge=0, lt=1)
     """A domain is full at cap x (1 - margin)."""
     budgets: dict[Domain, Power] = Field(default_factory=dict)
-    """Each domain's power cap, such as `{"rack:r1": 20kW}`."""
+    """Each domain's power cap, such as `{"rack:r1": 20kW}`. A server copies those that are new or edited into the
+    store when it starts. `llmgw ctl facility budget` changes one with no restart, and removes one."""
     estimates: Estimates = Field(default_factory=Estimates)
     """The draw to assume where a node neither declares nor reports one."""

@@ -18,6 +18,7 @@ from llmgw.clients.temporal import keep_working
 from llmgw.config.server import ServerConfig
 from llmgw.control import servers
 from llmgw.control.cluster import Cluster
+from llmgw.control.maintenance import power
 from llmgw.proto.maintenance import FACILITY
 from llmgw.relay.sockets import allow_many_sockets
 from llmgw.server.agent_api.server import AgentApi
@@ -86,7 +87,8 @@ async def _serve(
     await clock.start()
     own = await cluster.store.write(servers.enter, config)
     await agent_api.open()
-    # server.yaml may have new budgets.
+    await cluster.store.write(power.copy_from_file, config)
+    # server.yaml may have a new margin, or new estimates.
     await cluster.store.write(operations.replan)
     # It must be there to be signalled before anything is held.
     await cluster.store.write(operations.request, FACILITY)

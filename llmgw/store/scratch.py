@@ -7,7 +7,7 @@ from sqlalchemy import Connection, NullPool, create_engine, select
 
 from llmgw.store import tables
 from llmgw.store.parsed import unparsed
-from llmgw.store.tables import events, peers, servers, traffic
+from llmgw.store.tables import events, peers, power, servers, traffic
 
 _COPIED = (
     tables.bookings,
@@ -30,6 +30,7 @@ _COPIED = (
     tables.slurm_settings,
     peers.offers,
     peers.weight_sets,
+    power.power_budgets,
     servers.clock,
     traffic.scaling,
 )

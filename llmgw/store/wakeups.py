@@ -65,6 +65,7 @@ class Changed(Enum):
     LENDING_TERMS = auto()
     LOST_FILES = auto()
     MARKS = auto()
+    POWER_BUDGETS = auto()
     SLURM_QUEUE = auto()
 
 
@@ -206,6 +207,7 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     # A lent node is reserved in Slurm from the time of a booking that covers it.
     Changed.BOOKING: (_every_handover,),
     Changed.MARKS: (_planner,),
+    Changed.POWER_BUDGETS: (_planner, _slurm_auto),
     Changed.SCHEDULE_DELETED: (_its(schedule_ref),),
     Changed.ACCOUNTS: (_slurm_cluster,),
     Changed.LENDING_TERMS: (_slurm_auto,),

@@ -90,6 +90,7 @@ CHANGES = [
     ("POST /nodes/engine-build", None, BOTH | {"engine": "llamacpp", "build": "auto"}, "for gpu-held"),
     ("POST /facility/hold", None, {"domain": "rack:r3", "reason": "PDU"}, "held rack:r3: PDU"),
     ("POST /facility/release", None, {"domain": "rack:r3"}, "released rack:r3"),
+    ("POST /facility/budget", None, {"domain": "rack:r3", "power": "9kW"}, "rack:r3 to 9 kW"),
     ("POST /apply", None, {"models": [REMOTE]}, "created model remote"),
     ("POST /apply", None, {"models": [CHAT], "may_interrupt": True}, "updated model chat"),
     ("POST /apply", None, {"models": [CHAT], "may_interrupt": True}, "reapplied model chat"),

@@ -27,7 +27,7 @@ def facility(
     admin: AdminOption = None,
     token_file: TokenFileOption = None,
 ) -> None:
-    """List the domains with their power and holds; or hold or release one."""
+    """List the domains with their power and holds; or hold one, release it or set its power budget."""
     if context.invoked_subcommand:
         pass_down(context, config, admin, token_file)
         assert context.default_map is not None

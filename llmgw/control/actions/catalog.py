@@ -9,6 +9,7 @@ from llmgw.control.actions import (  # noqa: F401
     models,
     nodes,
     notify,
+    power,
     replacing,
     rolls,
     slurm,

@@ -14,7 +14,7 @@ from llmgw.engines.profiles import profiles_of
 from llmgw.proto import fleet, slurm
 from llmgw.proto.reports import Gpu, Machine
 from llmgw.proto.views import EngineView, NodeView
-from llmgw.store import claims, holds, labels, models, nodes, offers, replicas, scratch
+from llmgw.store import claims, holds, labels, models, nodes, offers, power_budgets, replicas, scratch
 from llmgw.store.decisions import Change
 from llmgw.store.parsed import ParseCache
 
@@ -154,13 +154,14 @@ def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = (
     _replicas.keep_only({replica.id for replica in stored})
     machines = tuple(_node(node, overrides[node.id], engines[node.id], held[node.id]) for node in every)
     bad = BadGpus({node.id: node.machine for node in every})
+    budgets = power_budgets.in_force(db, config.facility.budgets)
     return fleet.Fleet(
         nodes=machines,
         models=tuple(_models(db, stored, hardware_of(machines))),
         replicas=tuple(
             _replicas.of(replica.id, replica, bad.under(replica)) for replica in stored if replica.reserved
         ),
-        facility=config.facility,
+        facility=config.facility.model_copy(update={"budgets": budgets}),
         holds=frozenset(hold.domain for hold in holds.every(db)),
     )
 

@@ -17,7 +17,7 @@ from llmgw.placement import planner
 from llmgw.placement.rejections import in_words
 from llmgw.proto import slurm
 from llmgw.proto.fleet import Fleet, Node, Plan, Replica, Stop, Unplaced
-from llmgw.store import claims, models, operations, replicas, routes
+from llmgw.store import claims, models, operations, power_budgets, replicas, routes
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,9 @@ def _write(db: Connection, proposal: Proposal) -> None:
 
 
 def _room_was_taken(db: Connection, seen: Fleet) -> bool:
-    """By another plan, or by a lend, which draws power. Either can concern nodes that have not changed themselves."""
+    """By another plan, a lend or a new power budget. Each can concern nodes that have not changed themselves."""
+    if any(seen.facility.budgets.get(domain) != watts for domain, watts in power_budgets.stored(db).items()):
+        return True
     if replicas.reserved_ids(db) - {replica.id for replica in seen.replicas}:
         return True
     lent = {node.id for node in seen.nodes if node.lent}

@@ -12,6 +12,7 @@ from llmgw.proto.actions import (
     models,
     nodes,
     notify,
+    power,
     replacing,
     rolls,
     slurm,
@@ -24,6 +25,7 @@ ACTIONS: list[Action[Any, Any]] = [
     declared
     for module in (
         maintenance,
+        power,
         health,
         nodes,
         rolls,

@@ -10,6 +10,7 @@ from llmgw.store.tables import health as health
 from llmgw.store.tables import lending as lending
 from llmgw.store.tables import notify as notify
 from llmgw.store.tables import peers as peers
+from llmgw.store.tables import power as power
 from llmgw.store.tables import restore as restore
 from llmgw.store.tables import scripts as scripts
 from llmgw.store.tables import servers as servers

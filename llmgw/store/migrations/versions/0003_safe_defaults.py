@@ -241,6 +241,15 @@ def _add_lending_by_demand() -> None:
     )
 
 
+def _add_power_budgets() -> None:
+    op.create_table(
+        "power_budgets",
+        sa.Column("domain", sa.Text(), primary_key=True),
+        sa.Column("watts", sa.Double()),
+        sa.Column("from_file", sa.Double()),
+    )
+
+
 def _add_scripts() -> None:
     for table, keys in (("scripts", ("sha256",)), ("script_outputs", ("node", "step"))):
         op.create_table(
@@ -423,6 +432,7 @@ def upgrade() -> None:
     _add_lending_by_demand()
     _add_signals()
     _add_single_sign_on()
+    _add_power_budgets()
     _mark_incidents()
     _add_notifications()
     _say_what_a_grace_keeps()
