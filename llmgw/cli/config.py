@@ -88,13 +88,20 @@ def read_file(path: Path, model: type[M]) -> M:
     return parse(read_bytes(path), model, name=str(path), folder=path.absolute().parent)
 
 
-def read_file_or_stdin(path: Path, model: type[M]) -> M:
-    from llmgw.config.yamlfile import parse
+def read_source(path: Path) -> tuple[bytes, str]:
+    """A file's content, or that of stdin for `-`, and what errors call it."""
     from llmgw.config.yamltree import MAX_BYTES
 
-    if str(path) != "-":
-        return read_file(path, model)
-    return parse(sys.stdin.buffer.read(MAX_BYTES + 1), model, name="standard input", folder=Path.cwd())
+    if str(path) == "-":
+        return sys.stdin.buffer.read(MAX_BYTES + 1), "standard input"
+    return read_bytes(path), str(path)
+
+
+def read_file_or_stdin(path: Path, model: type[M]) -> M:
+    from llmgw.config.yamlfile import parse
+
+    content, name = read_source(path)
+    return parse(content, model, name=name, folder=path.absolute().parent)
 
 
 def state_home() -> Path:

@@ -130,7 +130,8 @@ def prefetch(
     from llmgw.cli.follow import transfers
     from llmgw.cli.local import MODEL
     from llmgw.engines.registry import ENGINES
-    from llmgw.proto.models import ModelsFile, ModelSpec
+    from llmgw.proto.desired import FileWithModels
+    from llmgw.proto.models import ModelSpec
     from llmgw.server.embedded import process as temporal
     from llmgw.util.files import explained
 
@@ -141,7 +142,7 @@ def prefetch(
     targets = _targets(settings, builds or [], platforms, glibc)
     digests = {name: digest for name, _, digest in (each.partition("=") for each in container_digests or [])}
     kinds = containers.kinds(digests) if digests else []
-    specs = read_file_or_stdin(file, ModelsFile).models if file else [ModelSpec.model_validate(MODEL)]
+    specs = read_file_or_stdin(file, FileWithModels).models if file else [ModelSpec.model_validate(MODEL)]
     cache = Cache(default_root(settings.cache_dir))
     # First, so that a misspelt model is refused before anything large is downloaded.
     pinned = [(spec, weights.pin_model(cache, spec, say)) for spec in specs if spec.source]

@@ -77,8 +77,11 @@ class _Dumper(yaml.SafeDumper):
     """Writes YAML that reads back as the same text."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        # Only double quotes carry every kind of line break and control character unchanged.
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if text.isprintable() else '"')
+        style = None
+        if not text.isprintable():
+            # Only double quotes carry every kind of line break and control character unchanged.
+            style = "|" if text.strip() and text.replace("\n", "").isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

@@ -78,6 +78,9 @@ def _check_email(value: str) -> str:
     return value
 
 
+FullName = Annotated[str, AfterValidator(_check_full_name)]
+Email = Annotated[str, AfterValidator(_check_email)]
+Uid = Annotated[int, AfterValidator(_check_uid)]
 Role = Literal["admin", "operator", "viewer", "user"]
 _RANK: dict[Role, int] = {"user": 0, "viewer": 1, "operator": 2, "admin": 3}
 
@@ -126,8 +129,8 @@ class Caller:
 class AccountChange(LimitChange):
     """None leaves a field as it is."""
 
-    name: Annotated[str, AfterValidator(_check_full_name)] | None = None
-    email: Annotated[str, AfterValidator(_check_email)] | None = None
+    name: FullName | None = None
+    email: Email | None = None
     role: Role | None = None
     ssh_keys: list[str] | None = Field(None, max_length=100)
     """Each is a public key or the text of a file of them. They replace the account's keys."""
@@ -144,7 +147,7 @@ class NewAccount(AccountChange):
     login: Annotated[str, AfterValidator(check_login)]
     same_person: bool = False
     """The login was removed, and its holder is back. They get their files and their past usage."""
-    uid: Annotated[int, AfterValidator(_check_uid)] | None = None
+    uid: Uid | None = None
     """Also the gid of its own group. None takes the next of the range."""
 
 

@@ -12,7 +12,7 @@ from llmgw.proto.base import Message
 from llmgw.proto.calls import Ref
 from llmgw.proto.insight import Move
 from llmgw.proto.names import NodeId
-from llmgw.proto.slurm_auto import AutoSettings, AutoStatus
+from llmgw.proto.slurm_auto import DEFAULT_NOTICE, AutoSettings, AutoStatus
 from llmgw.proto.slurm_node import ContainerFiles
 from llmgw.proto.slurm_site import LONGEST_FILE, Proposal, SiteFile
 from llmgw.proto.units import Duration
@@ -165,6 +165,21 @@ class ContainersRequest(Body):
 
     on: bool
     digests: dict[str, str] = Field(default_factory=dict, max_length=16)
+
+
+def _check_notice(seconds: float) -> float:
+    if not 1 <= seconds <= 3600:
+        raise ValueError("give between 1s and 1h")
+    return seconds
+
+
+class AutoOn(Body):
+    """The terms on which nodes are to follow demand."""
+
+    nodes: Annotated[Nodes, Field(min_length=1)] | None = None
+    spare_gpus: int | None = Field(None, ge=0, le=100_000)
+    notice: Annotated[Duration, AfterValidator(_check_notice)] = DEFAULT_NOTICE
+    cancel_jobs: bool = False
 
 
 class ConfigRequest(Body):

@@ -9,7 +9,9 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Annotated, NamedTuple
 
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator, PlainSerializer, SerializationInfo
+
+from llmgw.util.readable import format_duration, format_power
 
 _TERM = r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([A-Za-z]+)"
 _LONGEST_TEXT = 400
@@ -120,10 +122,27 @@ def _exact_size(size: int) -> str:
     return f"{size}B"
 
 
+READABLE = "readable"
+"""As the context of `model_dump`, gives `5m` for `300s` and `20 kW` for `20000W`."""
+
+
+def readable_power(watts: float) -> str:
+    """Rounded only where that loses nothing."""
+    return format_power(watts) if parse_power(format_power(watts)) == watts else f"{_digits(watts)}W"
+
+
+def _power_text(watts: float, info: SerializationInfo) -> str:
+    return readable_power(watts) if info.context == READABLE else f"{_digits(watts)}W"
+
+
+def _duration_text(seconds: float, info: SerializationInfo) -> str:
+    if info.context == READABLE and parse_duration(format_duration(seconds)) == seconds:
+        return format_duration(seconds)
+    return f"{_digits(seconds)}s"
+
+
 Duration = Annotated[
-    float, BeforeValidator(parse_duration), PlainSerializer(lambda v: f"{_digits(v)}s", when_used="json")
+    float, BeforeValidator(parse_duration), PlainSerializer(_duration_text, when_used="json")
 ]
 Size = Annotated[int, BeforeValidator(parse_size), PlainSerializer(_exact_size, when_used="json")]
-Power = Annotated[
-    float, BeforeValidator(parse_power), PlainSerializer(lambda v: f"{_digits(v)}W", when_used="json")
-]
+Power = Annotated[float, BeforeValidator(parse_power), PlainSerializer(_power_text, when_used="json")]

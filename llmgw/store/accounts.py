@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import Connection, Select, func, select, update
+from sqlalchemy import Connection, Select, func, insert, select, update
 
 from llmgw.proto.accounts import Account
 from llmgw.proto.slurm_node import UnixUser
 from llmgw.store import groups, identities, keys, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
+from llmgw.store.tables.groups import memberships
 from llmgw.store.wakeups import Changed
 
 
@@ -72,6 +73,15 @@ def put(db: Connection, account: Account) -> None:
     if values["budget"] != db.scalar(select(accounts.c.budget).filter_by(login=account.login)):
         keys.send_again(db, account.login)
     upsert(db, accounts, {"login": account.login}, **values)
+    wakeups.notify(db, Changed.ACCOUNTS)
+
+
+def add_many(db: Connection, new: list[Account]) -> None:
+    """With their groups. No account has had their logins, so there are no keys to follow."""
+    columns = {"login", "uid", "name", "email", "role", "ssh_keys", "budget", "created_at"}
+    db.execute(insert(accounts), [account.model_dump(include=columns) for account in new])
+    if rows := [{"login": account.login, "group": name} for account in new for name in account.groups]:
+        db.execute(insert(memberships), rows)
     wakeups.notify(db, Changed.ACCOUNTS)
 
 

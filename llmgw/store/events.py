@@ -54,6 +54,11 @@ def record(
         db.execute(insert(event_nodes), [{"event": id, "node": each} for each in concerned])
 
 
+def record_many(db: Connection, author: str, sentences: list[str]) -> None:
+    now = time.time()
+    db.execute(insert(events), [{"at": now, "author": author, "what": _storable(each)} for each in sentences])
+
+
 def find(db: Connection, query: EventQuery) -> list[EventView]:
     """Oldest first. Writers take turns, so no event can turn up later below an id that has been read."""
     rows, id = select(events), events.c.id

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, insert, select
@@ -28,16 +29,29 @@ def record(db: Connection, author: str, kind: Kind, account: str | None, detail:
     db.execute(insert(access_grants).values(id=secrets.token_hex(12), **grant._asdict()))
 
 
-def record_account(db: Connection, author: str, before: Account | None, after: Account) -> None:
-    """What the account has gained. `before` is None for a new one."""
+def _gains(before: Account | None, after: Account) -> Iterator[tuple[Kind, str]]:
     if before is None or before.removed_at is not None:
-        record(db, author, "account", after.login)
+        yield "account", ""
     role = before.role if before and before.removed_at is None else "user"
     if highest([role, after.role]) != role:
-        record(db, author, "role", after.login, role)
+        yield "role", role
     for key in after.ssh_keys:
         if before is None or key not in before.ssh_keys:
-            record(db, author, "ssh_key", after.login, key)
+            yield "ssh_key", key
+
+
+def record_account(db: Connection, author: str, before: Account | None, after: Account) -> None:
+    """What the account has gained. `before` is None for a new one."""
+    for kind, detail in _gains(before, after):
+        record(db, author, kind, after.login, detail)
+
+
+def record_new_accounts(db: Connection, author: str, new: list[Account]) -> None:
+    now = time.time()
+    made = (
+        Grant(now, author, kind, each.login, detail) for each in new for kind, detail in _gains(None, each)
+    )
+    db.execute(insert(access_grants), [{"id": secrets.token_hex(12), **grant._asdict()} for grant in made])
 
 
 def made_by(db: Connection, author: str, since: float) -> list[Grant]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, bindparam, delete, insert, select
 
 from llmgw.store import wakeups
 from llmgw.store.database import upsert
@@ -29,11 +29,26 @@ def merged(own: Mapping[str, str], overrides: Overrides) -> dict[str, str]:
     return {key: value for key, value in sorted({**own, **overrides}.items()) if value is not None}
 
 
+def given_by_nodes(db: Connection) -> dict[str, dict[str, str]]:
+    """Those in the `agent.yaml` of each node that has reported."""
+    rows = db.execute(select(nodes.c.id, nodes.c.machine["labels"]).order_by(nodes.c.id))
+    return {id: own or {} for id, own in rows}
+
+
 def in_force(db: Connection) -> dict[str, dict[str, str]]:
     """For each node that has reported."""
     overrides = by_node(db)
-    rows = db.execute(select(nodes.c.id, nodes.c.machine["labels"]).order_by(nodes.c.id))
-    return {id: merged(own or {}, overrides[id]) for id, own in rows}
+    return {id: merged(own, overrides[id]) for id, own in given_by_nodes(db).items()}
+
+
+def replace(db: Connection, wanted: Mapping[str, Overrides]) -> None:
+    """All labels of each of these nodes."""
+    db.execute(delete(labels).filter_by(node=bindparam("id")), [{"id": node} for node in wanted])
+    rows = [{"node": node, "key": k, "value": v} for node, each in wanted.items() for k, v in each.items()]
+    if rows:
+        db.execute(insert(labels), rows)
+    for node in wanted:
+        wakeups.notify(db, Changed.LABELS, node)
 
 
 def put(db: Connection, node: str, key: str, value: str | None) -> None:

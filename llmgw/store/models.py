@@ -80,6 +80,11 @@ def every(db: Connection) -> list[Model]:
     return _find(db, ~models.c.deleted | models.c.name.in_(select(replicas.c.model)))
 
 
+def specs(db: Connection) -> dict[str, ModelSpec]:
+    """Of those that are not deleted, by name."""
+    return {model.name: model.spec for model in _find(db, ~models.c.deleted)}
+
+
 def with_range(db: Connection) -> list[Model]:
     return _find(db, scaling.c.model.is_not(None))
 

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, NullPool, create_engine, select
 
 from llmgw.store import tables
 from llmgw.store.parsed import unparsed
-from llmgw.store.tables import events, peers, power, servers, traffic
+from llmgw.store.tables import access, events, groups, peers, power, servers, sso, traffic
 
 _COPIED = (
     tables.bookings,
@@ -36,16 +36,28 @@ _COPIED = (
 )
 _EMPTY = (events.events, events.event_nodes, tables.signals)
 """Commands only add to these. Any other table is absent, so that it cannot be taken for an empty one."""
+_OF_ACCESS = (
+    access.accounts,
+    groups.groups,
+    groups.memberships,
+    sso.identities,
+    traffic.api_keys,
+    traffic.key_allowances,
+)
 # With no pool, each connection is a database of its own.
 _ENGINE = create_engine("sqlite://", poolclass=NullPool, hide_parameters=True)
 
 
 @contextmanager
-def copy_of(db: Connection) -> Iterator[Connection]:
-    """In memory, and gone at the end."""
+def copy_of(db: Connection, *, with_access: bool = False) -> Iterator[Connection]:
+    """In memory, and gone at the end.
+
+    `with_access` adds accounts, groups and keys. A change to those clears or adds to many more tables, such as that of
+    sessions, so every other table is then there, and empty.
+    """
     with _ENGINE.connect() as copy:
-        tables.metadata.create_all(copy, (*_COPIED, *_EMPTY), checkfirst=False)
-        for table in _COPIED:
+        tables.metadata.create_all(copy, None if with_access else (*_COPIED, *_EMPTY), checkfirst=False)
+        for table in (*_COPIED, *_OF_ACCESS) if with_access else _COPIED:
             query = select(*unparsed(table))
             if table is tables.operations:
                 # A week of these is kept, and commands only wake them.

@@ -9,7 +9,7 @@ import pytest
 from llmgw.config import yamlfile
 from llmgw.config.fleet_file import FleetFile
 from llmgw.config.server import ServerConfig
-from llmgw.proto.models import ModelsFile
+from llmgw.proto.desired import ClusterFile
 from scripts import make_docs
 from tests.support.places import CHECKOUT
 
@@ -160,5 +160,5 @@ def test_flags_that_stand_alone_exist():
 def test_yaml_examples_are_accepted(example):
     if example.startswith("    "):
         example = f"models:\n  - name: a\n    source: hf:a/b\n{example}"
-    kind = {"models": ModelsFile, "nodes": FleetFile}.get(example.partition(":")[0], ServerConfig)
+    kind = {"models": ClusterFile, "nodes": FleetFile}.get(example.partition(":")[0], ServerConfig)
     assert yamlfile.parse(example.encode(), kind, name="example").model_fields_set

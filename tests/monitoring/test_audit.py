@@ -95,6 +95,7 @@ CHANGES = [
     ("POST /apply", None, {"models": [CHAT], "may_interrupt": True}, "updated model chat"),
     ("POST /apply", None, {"models": [CHAT], "may_interrupt": True}, "reapplied model chat"),
     ("POST /apply", None, {"models": [CHAT], "may_interrupt": True, "stage": True}, "staging"),
+    ("POST /desired-state", None, {"models": [REMOTE | {"slots": 2}]}, "1 change: ~model remote"),
     ("POST /rollback", None, {"model": "chat", "may_interrupt": True}, "rolled model chat back"),
     ("POST /restart", None, {"name": "chat", "may_interrupt": True}, "restarting chat-"),
     ("POST /rebalance", None, None, "spread"),

@@ -9,6 +9,7 @@ from llmgw.cli.ctl import (
     ca,
     cache,
     dashboard,
+    desired,
     engines,
     events,
     facility,
@@ -39,7 +40,8 @@ app.command()(engines.engine_build)
 app.add_typer(facility.app, name="facility")
 app.command()(models.models)
 app.command()(replicas.replicas)
-app.command()(models.apply)
+app.command()(desired.get)
+app.command()(desired.apply)
 app.command()(placement.explain_placement)
 app.command()(placement.headroom)
 app.command()(placement.export)

@@ -34,8 +34,8 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
     if earlier and not request.same_person:
         _pass_on(db, author, login)
     uid = _uid(db, request, earlier)
-    _check_machines(db, login, uid)
-    account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=_fields(request))
+    check_machines(ClusterSnapshot.read(db), login, uid)
+    account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=fields_of(request))
     what = f"added account {login} with the role {account.role}"
     _save(db, author, account, f"{what} and tokens {account.budget}" if account.budget else what)
     return _set_groups(db, author, login, request.groups)
@@ -47,9 +47,8 @@ def _set_groups(db: Connection, author: str, login: str, names: list[str] | None
     return existing(db, login)
 
 
-def _check_machines(db: Connection, login: str, uid: int) -> None:
+def check_machines(snapshot: ClusterSnapshot, login: str, uid: int) -> None:
     """Slurm runs a job as whoever has its uid on the node."""
-    snapshot = ClusterSnapshot.read(db)
     if uid not in UIDS and snapshot.old_agents:
         raise Refused(
             f"the agents of {few(snapshot.old_agents)} are too old for a uid outside {UIDS[0]} to {UIDS[-1]}; "
@@ -117,7 +116,7 @@ def _pass_on(db: Connection, author: str, login: str) -> None:
 
 
 def change(db: Connection, author: str, login: str, request: AccountChange) -> Account:
-    account, fields = existing(db, login), _fields(request)
+    account, fields = existing(db, login), fields_of(request)
     if not fields and request.groups is None:
         raise BadInput("nothing to change; give --name, --email, --role, --group, --tokens or --ssh-key")
     if request.role not in (None, account.role):
@@ -142,18 +141,21 @@ def remove(db: Connection, author: str, login: str) -> Account:
     return _save(db, author, account, f"removed account {login}")
 
 
-def _fields(request: AccountChange) -> dict[str, object]:
+def fields_of(request: AccountChange) -> dict[str, object]:
     fields = request.model_dump(
         exclude_none=True, exclude={"same_person", "uid", "groups", "budget", "clear"}
     )
     if request.budget or request.clear:
         fields["budget"] = request.budget
     if request.ssh_keys is not None:
-        texts = enumerate(request.ssh_keys)
-        fields["ssh_keys"] = ssh_keys.distinct(
-            key for index, text in texts for key in ssh_keys.parse(text, f"ssh_keys[{index}]")
-        )
+        fields["ssh_keys"] = read_ssh_keys(request.ssh_keys)
     return fields
+
+
+def read_ssh_keys(texts: list[str]) -> list[str]:
+    return ssh_keys.distinct(
+        key for index, text in enumerate(texts) for key in ssh_keys.parse(text, f"ssh_keys[{index}]")
+    )
 
 
 def existing(db: Connection, login: str) -> Account:

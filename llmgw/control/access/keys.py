@@ -145,13 +145,15 @@ def preview_allowance(db: Connection, allowance: Allowance) -> list[str]:
 
 def _to_cut(db: Connection, allowance: Allowance) -> list[tuple[keys.Key, dict[str, Any]]]:
     """No later allowance gives a key its models back, so a misspelt one must not take them."""
-    if allowance.account != EVERYONE:
+    if allowance.account == EVERYONE:
+        concerned, in_force = keys.unrevoked(db), {each.account: each for each in keys.allowances(db)}
+    else:
         _require_account(db, allowance.account)
-    in_force = {each.account: each for each in [*keys.allowances(db), allowance]}
+        concerned, in_force = keys.of_account(db, allowance.account), {}
     cut = [
         (key, cuts)
-        for key in keys.unrevoked(db)
-        if key.origin == "owner" and allowance.account in (EVERYONE, key.account)
+        for key in concerned
+        if key.origin == "owner" and key.revoked_at is None
         if (cuts := self_service.cuts(key, in_force.get(key.account or "", allowance)))
     ]
     losing = [

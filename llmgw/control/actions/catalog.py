@@ -3,6 +3,7 @@
 from llmgw.control.actions import (  # noqa: F401
     access,
     cluster,
+    desired,
     groups,
     health,
     maintenance,

@@ -3,9 +3,10 @@
 from sqlalchemy import Connection
 
 from llmgw.control.actions.invocation import Invocation, decides, implements, writes
-from llmgw.control.models import changes, permissions, previews
+from llmgw.control.models import changes, permissions, previews, secrets
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.models import APPLY, DELETE_MODEL, ROLLBACK, SCALE, DeleteModel
+from llmgw.proto.models import ModelSpec
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest, ScaleRequest
 from llmgw.store import models
 from llmgw.store.decisions import Change
@@ -22,15 +23,20 @@ def _answer(call: Invocation, change: ModelChange, more: str = "") -> Answer[Mod
     return Answer(result=change, summary=summary, warnings=change.notes, operations=[change.operation])
 
 
+def _with_secrets(db: Connection, specs: list[ModelSpec]) -> list[ModelSpec]:
+    stored = models.specs(db)
+    return [secrets.restored(spec, stored.get(spec.name)) for spec in specs]
+
+
 @implements(APPLY)
 async def apply(call: Invocation, request: ApplyRequest) -> Answer[list[ModelChange]]:
-    def may_run_new_code(model: str) -> None:
-        what = f"model {model}: its code has changed since an admin trusted it, so applying it"
-        call.caller.require("admin", what)
-
+    given, may_run_new_code = request.models, permissions.guard_of_new_code(call.caller)
+    request = request.model_copy(update={"models": await call.cluster.store.read(_with_secrets, given)})
     await call.cluster.store.read(permissions.check, call.caller, request)
     edits = await call.cluster.store.read(previews.edits, request.models) if call.dry else []
     applied = await changes.apply(call.cluster, call.author, request, may_run_new_code, call.precondition)
+    if request.models != given:
+        applied = [secrets.withheld_change(each) for each in applied]
     answer = Answer[list[ModelChange]](
         result=applied,
         summary="\n".join(_summary(call, each) for each in applied)

@@ -28,9 +28,12 @@ async def write_for_gateways(call: Invocation, change: Change[Answer[T]]) -> Ans
             revision = after
         return answer
 
-    answer, ends = await call.write(noted), time.monotonic() + LONGEST_WAIT
-    if call.dry or not revision:
-        return answer
+    answer = await call.write(noted)
+    return answer if call.dry or not revision else await once_gateways_have(call, revision, answer)
+
+
+async def once_gateways_have(call: Invocation, revision: int, answer: Answer[T]) -> Answer[T]:
+    ends = time.monotonic() + LONGEST_WAIT
     while await call.cluster.store.read(gateways.any_behind, revision, time.time()):
         if time.monotonic() > ends:
             return answer.model_copy(update={"warnings": [*answer.warnings, LATE]})

@@ -7,8 +7,8 @@ from llmgw.control.slurm import queue
 from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.slurm.snapshot import ClusterSnapshot
 from llmgw.proto.actions.action import Answer
-from llmgw.proto.actions.slurm_auto import AUTO_OFF, AUTO_ON, AutoOn
-from llmgw.proto.slurm import Started, handover_ref
+from llmgw.proto.actions.slurm_auto import AUTO_OFF, AUTO_ON
+from llmgw.proto.slurm import AutoOn, Started, handover_ref
 from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.views import Body
 from llmgw.store import slurm

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from sqlalchemy import Connection
 
@@ -30,6 +31,70 @@ from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, Refused
 
 
+class Checked(NamedTuple):
+    """Models whose sources have been read, and that are ready to be stored."""
+
+    hardware: Hardware
+    models: list[tuple[ModelSpec, Weights | None, Estimate | None]]
+    warnings: dict[str, list[str]]
+
+
+async def check_all(
+    cluster: Cluster, specs: list[ModelSpec], pins: Mapping[str, Weights] | None = None
+) -> Checked:
+    """The models in `pins` keep those weights, and their sources are not read."""
+    checked = Checked(Hardware(), [], {spec.name: [] for spec in specs})
+    if not specs:
+        return checked
+    hardware, versions = await cluster.store.read(_fleet_facts, cluster.config)
+    for spec in specs:
+        warn, pinned = checked.warnings[spec.name].append, (pins or {}).get(spec.name)
+        checked.models.append(
+            await asyncio.to_thread(_check, cluster, spec, hardware, versions, warn, pinned)
+        )
+    return checked._replace(hardware=hardware)
+
+
+def prepare_all(
+    db: Connection,
+    config: ServerConfig,
+    author: str,
+    request: ApplyRequest,
+    checked: Checked,
+    on_new_code: Callable[[str], None],
+) -> Change[list[ModelChange]]:
+    """Only the options of `request` count."""
+    specs = [spec for spec, _, _ in checked.models]
+    for spec, weights, _ in checked.models:
+        if spec.trust_remote_code and weights and _code_of(weights) != _stored_code(db, spec.name):
+            on_new_code(spec.name)
+    _check_names(db, specs)
+    stores = [
+        prepare_model(db, author, spec, weights, request.may_interrupt, checked.hardware)
+        for spec, weights, _ in checked.models
+    ]
+    retry_installs = installs.prepare_retry(db, config)
+
+    def store_all(db: Connection) -> list[ModelChange]:
+        changes = []
+        for (spec, weights, estimated), store in zip(checked.models, stores, strict=True):
+            change, staging = store(db), None
+            if request.stage and weights:
+                staging = stage_ref(spec.name).id
+                operations.request(db, stage_ref(spec.name), author)
+                events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)
+            notes = [*change.notes, *checked.warnings[spec.name]]
+            changes.append(
+                change.model_copy(update={"estimate": estimated, "staging": staging, "notes": notes})
+            )
+        retry_installs(db)
+        return changes
+
+    if not request.dry_run:
+        _check_consent(db, config, specs, store_all)
+    return store_all
+
+
 async def apply(
     cluster: Cluster,
     author: str,
@@ -42,45 +107,16 @@ async def apply(
     `on_new_code` is given the name of a model whose repository's own code is not what was last applied, as when its
     branch has moved. It raises to refuse that. So may `precondition`, which runs in the transaction that stores them.
     """
-    hardware, versions = await cluster.store.read(_fleet_facts, cluster.config)
-    warnings: dict[str, list[str]] = {spec.name: [] for spec in request.models}
-    checked = [
-        await asyncio.to_thread(_check, cluster, spec, hardware, versions, warnings[spec.name].append)
-        for spec in request.models
-    ]
-
-    specs = [spec for spec, _, _ in checked]
+    checked = await check_all(cluster, request.models)
 
     def prepare(db: Connection) -> Change[list[ModelChange]]:
-        for spec, weights, _ in checked:
-            if spec.trust_remote_code and weights and _code_of(weights) != _stored_code(db, spec.name):
-                on_new_code(spec.name)
-        _check_names(db, specs)
-        stores = [
-            prepare_model(db, author, spec, weights, request.may_interrupt, hardware)
-            for spec, weights, _ in checked
-        ]
-        retry_installs = installs.prepare_retry(db, cluster.config)
+        store_all = prepare_all(db, cluster.config, author, request, checked, on_new_code)
 
-        def store_all(db: Connection) -> list[ModelChange]:
+        def change(db: Connection) -> list[ModelChange]:
             precondition(db)
-            changes = []
-            for (spec, weights, estimated), store in zip(checked, stores, strict=True):
-                change, staging = store(db), None
-                if request.stage and weights:
-                    staging = stage_ref(spec.name).id
-                    operations.request(db, stage_ref(spec.name), author)
-                    events.record(db, author, f"staging the weights of {spec.name}", model=spec.name)
-                notes = [*change.notes, *warnings[spec.name]]
-                changes.append(
-                    change.model_copy(update={"estimate": estimated, "staging": staging, "notes": notes})
-                )
-            retry_installs(db)
-            return changes
+            return store_all(db)
 
-        if not request.dry_run:
-            _check_consent(db, cluster.config, specs, store_all)
-        return store_all
+        return change
 
     if not request.dry_run:
         return await decisions.commit(cluster.store, prepare)
@@ -151,6 +187,7 @@ def _check(
     hardware: Hardware,
     versions: checks.Versions,
     warn: Callable[[str], None],
+    pinned: Weights | None,
 ) -> tuple[ModelSpec, Weights | None, Estimate | None]:
     """The model as it is to be stored, its pinned weights, and how it would run."""
     if spec.endpoints:
@@ -160,7 +197,7 @@ def _check(
             raise BadInput("it needs a `source`, such as hf:ORG/REPO")
         spec = checks.tidied(spec)
         checks.check_settings(spec, versions)
-        weights = sources.pin_model(cluster.cache, spec, warn, lambda: needs.applied(cluster))
+        weights = pinned or sources.pin_model(cluster.cache, spec, warn, lambda: needs.applied(cluster))
         checks.check_with_weights(spec, weights, hardware, versions)
         return spec, weights, estimate(spec, weights, hardware)
     except LlmgwError as error:

@@ -5,6 +5,8 @@ server or the nodes, and an endpoint makes the gateway call any address. An oper
 with those parts as they are.
 """
 
+from collections.abc import Callable
+
 from sqlalchemy import Connection
 
 from llmgw.engines import checks
@@ -54,3 +56,10 @@ def check(db: Connection, caller: Caller, request: ApplyRequest) -> None:
             checks.tidied(spec), checks.tidied(earlier.spec) if earlier and not earlier.deleted else None
         ):
             caller.require("admin", f"model {spec.name}: {what}")
+
+
+def guard_of_new_code(caller: Caller) -> Callable[[str], None]:
+    """It is called with the name of a model whose repository has other code than when it was last applied."""
+    return lambda model: caller.require(
+        "admin", f"model {model}: its code has changed since an admin trusted it, so applying it"
+    )

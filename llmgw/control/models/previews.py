@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from sqlalchemy import Connection
 
+from llmgw.control.models import secrets
 from llmgw.proto.estimate import Estimate
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.store import models
@@ -19,12 +20,15 @@ def edits(db: Connection, specs: list[ModelSpec]) -> list[str]:
         if (earlier := models.get(db, spec.name)) is None or earlier.deleted:
             continue
         was, new = (each.model_dump(mode="json", exclude_defaults=True) for each in (earlier.spec, spec))
+        shown = [
+            secrets.withheld(each).model_dump(mode="json", exclude_defaults=True)
+            for each in (earlier.spec, spec)
+        ]
         for key in (key for key in was | new if was.get(key) != new.get(key)):
             old, then = (
-                json.dumps(each[key], ensure_ascii=False) if key in each else "the default"
-                for each in (was, new)
+                json.dumps(each[key], ensure_ascii=False) if key in each else "the default" for each in shown
             )
-            values = "" if key in ("api_key", "env") else f" from {old} to {then}"
+            values = "" if key in ("api_key", "env") or old == then else f" from {old} to {then}"
             found.append(f"{spec.name}: {key} changes{values}.")
     return found
 

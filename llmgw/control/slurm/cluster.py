@@ -1,5 +1,7 @@
 """Turning Slurm on and off, its membership, and its settings."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import Connection
 
 from llmgw.artifacts import containers as container_files
@@ -27,7 +29,7 @@ from llmgw.util.errors import BadInput, Refused
 _CLUSTER = Started(operations=[SLURM_CLUSTER.id])
 
 
-def enable(db: Connection, author: str, request: EnableRequest) -> Started:
+def enable(db: Connection, author: str, request: EnableRequest, excluded: Sequence[str] = ()) -> Started:
     """Enabling again adds nodes. What would strand running jobs, such as another controller, is refused."""
     earlier = slurm.settings(db)
     if bool(request.nodes) == request.all_nodes:
@@ -50,7 +52,12 @@ def enable(db: Connection, author: str, request: EnableRequest) -> Started:
     # Nothing of llmgw's is set up for a site's own Slurm.
     unused = {"shared": None, "users": "site", "containers": False} if request.existing else {}
     slurm.configure(
-        db, author, **fixed, **unused, all_nodes=request.all_nodes or earlier.all_nodes, excluded=[]
+        db,
+        author,
+        **fixed,
+        **unused,
+        all_nodes=request.all_nodes or earlier.all_nodes,
+        excluded=list(excluded),
     )
     site.follow_enable(db, author)
     _add(db, author, request.nodes, request.names)

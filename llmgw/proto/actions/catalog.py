@@ -5,6 +5,7 @@ from typing import Any
 from llmgw.proto.actions import (
     access,
     cluster,
+    desired,
     groups,
     health,
     keys,
@@ -30,6 +31,7 @@ ACTIONS: list[Action[Any, Any]] = [
         nodes,
         rolls,
         models,
+        desired,
         replacing,
         slurm,
         slurm_auto,

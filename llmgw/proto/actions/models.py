@@ -10,7 +10,7 @@ CONSENT = Input(
     "Stop a model's only replica, or go below keep_serving, if its new version fits nowhere else",
     option="--yes",
 )
-_NEEDS_CONSENT = {428: "It would interrupt service. Send it again with `may_interrupt` to agree."}
+NEEDS_CONSENT = {428: "It would interrupt service. Send it again with `may_interrupt` to agree."}
 
 
 class DeleteModel(Body):
@@ -29,7 +29,7 @@ APPLY = Action(
     about="Only an admin may set `args`, `env`, `trust_remote_code`, `endpoints`, or a `file:` or `shared:` source.",
     inputs=[Input("stage", "Also copy the weights to every node that could run it"), CONSENT],
     dialog=Dialog("/apply", "Apply models.yaml", "Apply", rehearsed=True),
-    errors=_NEEDS_CONSENT,
+    errors=NEEDS_CONSENT,
 )
 SCALE = Action(
     "scale",
@@ -54,7 +54,7 @@ ROLLBACK = Action(
     command="rollback",
     follows=True,
     dialog=Dialog("/rollback", "Roll {model} back", "Roll back", rehearsed=True),
-    errors=_NEEDS_CONSENT,
+    errors=NEEDS_CONSENT,
 )
 DELETE_MODEL = Action(
     "delete_model",

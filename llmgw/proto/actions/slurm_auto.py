@@ -1,32 +1,12 @@
 """Turning lending by demand on and off."""
 
 from dataclasses import replace
-from typing import Annotated
 
-from pydantic import AfterValidator, Field
-
-from llmgw.proto.actions.action import Action, Dialog, NodeNames
+from llmgw.proto.actions.action import Action, Dialog
 from llmgw.proto.actions.inputs import NODES, Input
-from llmgw.proto.slurm import Started
-from llmgw.proto.slurm_auto import DEFAULT_NOTICE, AutoSettings
-from llmgw.proto.units import Duration
+from llmgw.proto.slurm import AutoOn, Started
+from llmgw.proto.slurm_auto import AutoSettings
 from llmgw.proto.views import Body
-
-
-def _check_notice(seconds: float) -> float:
-    if not 1 <= seconds <= 3600:
-        raise ValueError("give between 1s and 1h")
-    return seconds
-
-
-class AutoOn(Body):
-    """The terms on which nodes are to follow demand."""
-
-    nodes: NodeNames | None = None
-    spare_gpus: int | None = Field(None, ge=0, le=100_000)
-    notice: Annotated[Duration, AfterValidator(_check_notice)] = DEFAULT_NOTICE
-    cancel_jobs: bool = False
-
 
 AUTO_ON = Action(
     "auto_on",

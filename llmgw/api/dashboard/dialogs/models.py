@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 from llmgw.api.dashboard.forms import Form, Offer
 from llmgw.api.dashboard.wording import url
 from llmgw.config import yamlfile
+from llmgw.control.models import secrets
 from llmgw.proto.actions.action import Answer, Dialog
 from llmgw.proto.actions.inputs import Input, checked
 from llmgw.proto.actions.models import APPLY, DELETE_MODEL, SCALE
@@ -15,8 +16,6 @@ from llmgw.proto.views import ModelChange
 from llmgw.store import models
 from llmgw.util.errors import BadInput
 
-KEPT = "(unchanged)"
-"""Stands for an endpoint's key or a value of `env`, which no page shows."""
 _NEW_MODEL = [
     Input("name", "Name", "What clients ask for.", "chat", required=True),
     Input("source", "Source", example="hf:ORG/REPO[@REVISION][:QUANT]", required=True),
@@ -52,32 +51,15 @@ async def _deploy(form: Form, dry: bool) -> Answer[Any]:
 def _as_yaml(db: Connection, form: Form) -> dict[str, str]:
     if not form["model"]:
         return {}
-    spec = models.require(db, form["model"]).spec
-    hidden = spec.model_copy(
-        update={"api_key": KEPT if spec.api_key else None, "env": dict.fromkeys(spec.env, KEPT)}
-    )
-    return {"yaml": yamlfile.dump(ModelsFile(models=[hidden]))}
-
-
-def _with_secrets(db: Connection, spec: ModelSpec) -> ModelSpec:
-    if KEPT not in (spec.api_key, *spec.env.values()):
-        return spec
-    earlier, env = models.require(db, spec.name).spec, dict(spec.env)
-    for name, value in spec.env.items():
-        if value == KEPT:
-            if name not in earlier.env:
-                raise BadInput(f"model {spec.name} has no {name} in its `env` to keep; give it a value")
-            env[name] = earlier.env[name]
-    api_key = earlier.api_key if spec.api_key == KEPT else spec.api_key
-    return spec.model_copy(update={"api_key": api_key, "env": env})
+    spec = secrets.withheld(models.require(db, form["model"]).spec)
+    return {"yaml": yamlfile.dump(ModelsFile(models=[spec]))}
 
 
 async def _apply(form: Form, dry: bool) -> Answer[Any]:
     file = yamlfile.parse(form.values["yaml"].encode(), ModelsFile, name="models.yaml")
     if not file.models:
         raise BadInput("this names no model; list them under `models:`")
-    specs = [await form.cluster.store.read(_with_secrets, spec) for spec in file.models]
-    return await form.perform(form.body(models=specs), dry=dry)
+    return await form.perform(form.body(models=file.models), dry=dry)
 
 
 def _page_of(changes: list[ModelChange]) -> str:
