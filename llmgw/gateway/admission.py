@@ -90,6 +90,9 @@ class Admission:
             queue.peak = load
         return demand
 
+    def busy_models(self) -> list[str]:
+        return [name for name, queue in self._queues.items() if queue.in_flight]
+
     def listen(self) -> None:
         """From now on, other workers can say that a slot is free for a request that waits here."""
         if self.shared.wakeups:

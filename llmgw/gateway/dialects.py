@@ -12,6 +12,7 @@ class Dialect:
 
     __slots__ = (
         "adapter_by",
+        "cache_gauge",
         "completion_tokens",
         "continues_with",
         "counting",
@@ -32,6 +33,7 @@ class Dialect:
         self.tokenizes_chats = declared.tokenizes_chats
         self.repeats_prefill = declared.repeats_prefill
         self.adapter_by = declared.adapter_by
+        self.cache_gauge = declared.cache_gauge
         self.counting: dict[str, Any] = {"stream_options": {"include_usage": True}}
         """The fields that make a stream give its counts, in every chunk if it can: a cut stream has no last one."""
         if declared.usage_per_chunk:

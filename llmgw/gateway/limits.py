@@ -30,6 +30,8 @@ class Limits:
     """How long an unknown key or model waits for a server that is slow to say whether it is new."""
     any_backend: float = 5.0
     """How long a request that every backend has refused waits for one that takes it."""
+    cache_sample: float = 5.0
+    """How often a busy model's engines are asked how full their caches are."""
     connect: float = _DEFAULT.connect_timeout
     first_token: float = _DEFAULT.first_token_timeout
     idle: float = _DEFAULT.idle_timeout

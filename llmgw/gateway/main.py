@@ -17,6 +17,7 @@ from llmgw.config.gateway import GatewaySettings, GatewayTls
 from llmgw.gateway import service
 from llmgw.gateway.admission import Admission
 from llmgw.gateway.app import App
+from llmgw.gateway.cache_use import keep_sampling
 from llmgw.gateway.carryover import Carryover
 from llmgw.gateway.certificate import issued_files, keep_issued_renewed
 from llmgw.gateway.feed import Feed
@@ -159,6 +160,7 @@ class Worker:
         self._admission.listen()
         background = [self._feed.follow(), self._reporter.keep_spooling(), self._reporter.keep_sending()]
         background.append(self._log_sender.keep_sending())
+        background.append(keep_sampling(self._admission, self._limits.cache_sample))
         background += [self._spending.follow(), self._spending.keep_saved()]
         if self._keeps_files:
             background += [self._feed.keep_saved(), keep_renewed(self._servers, self._credentials)]

@@ -29,6 +29,8 @@ class Dialect(Message):
     """Whether /tokenize takes messages directly, or once /apply-template has rendered them."""
     fetches_media: bool = False
     """It downloads any URL that a prompt gives for an image, and cannot be told not to."""
+    cache_gauge: str = ""
+    """The series of its /metrics that says how full its KV cache is, from 0 to 1. llama.cpp has none."""
 
 
 class ReplicaBackend(Message):

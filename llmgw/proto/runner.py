@@ -33,6 +33,8 @@ LOG_PATH = "/_llmgw/log"
 """GET `?offset=N` gives a `LogChunk`; without an offset, the end of the log. For servers only."""
 HEALTH_PATH = "/_llmgw/health"
 """GET gives the engine's own answer to a health check, or the 503 that a request would get."""
+METRICS_PATH = "/_llmgw/metrics"
+"""GET gives the engine's own /metrics."""
 
 RERANK_PATH = "/v1/rerank"
 INFERENCE_PATHS = frozenset(

@@ -8,6 +8,7 @@ from llmgw.proto.runner import (
     HEALTH_PATH,
     INFERENCE_PATHS,
     LOG_PATH,
+    METRICS_PATH,
     REPLICA_HEADER,
     RERANK_PATH,
     RETRY_HEADER,
@@ -73,6 +74,9 @@ class Service:
         elif method == b"GET" and path == HEALTH_PATH:
             # With counts of its own: a healthy answer is no sign of work, and must not calm the watchdog.
             exchange.job = _EngineRequest(self, exchange, self.spec.health_path, Traffic())
+            exchange.accept()
+        elif method == b"GET" and path == METRICS_PATH:
+            exchange.job = _EngineRequest(self, exchange, "/metrics", Traffic())
             exchange.accept()
         elif method == b"GET" and path == STATUS_PATH:
             exchange.reply(200, JSON, self._status.current.model_dump_json().encode())

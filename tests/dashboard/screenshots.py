@@ -33,6 +33,7 @@ ALWAYS = {
             "operations",
             "events",
             "usage",
+            "requests",
             "keys",
             "accounts",
             "account",

@@ -12,6 +12,7 @@ from llmgw.control.slurm import cluster as slurm_settings
 from llmgw.control.slurm import handover, lending, schedules
 from llmgw.proto.calls import Outcome, Progress, install_ref
 from llmgw.proto.keys import Allowance, KeyRequest
+from llmgw.proto.log_batch import Gap
 from llmgw.proto.maintenance import DrainRequest, HoldRequest
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.reports import Gpu, GpuLoad, Health, InstalledEngine, Load, Machine
@@ -19,7 +20,7 @@ from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm import EnableRequest, LendRequest, ScheduleRequest
 from llmgw.proto.slurm_auto import GpuSample
 from llmgw.proto.slurm_node import ObservedState, SlurmReport
-from llmgw.proto.traffic import BOUNDS, Batch, Demand, KeyUse, ModelTraffic, Spread
+from llmgw.proto.traffic import BOUNDS, Batch, Demand, KeyUse, ModelTraffic, Pace, Spread
 from llmgw.proto.weights import Weights
 from llmgw.security.tokens import digest
 from llmgw.store import claims as stored_claims
@@ -34,7 +35,8 @@ from llmgw.store import (
     traffic,
     usage,
 )
-from tests.support import stored
+from llmgw.store.request_log import rows
+from tests.support import logged, stored
 from tests.support.cluster import free_port
 from tests.support.stored import at_once
 
@@ -170,6 +172,16 @@ def _traffic(db, names, text, minutes):
                 requests={"ok": count, "limited": count // 30, "failed": count // 5 * (minute % 97 == 20)},
                 first_token=_spread(count, 0.1 + wave / 10 * dice.uniform(0.8, 1.2)),
                 duration=_spread(count, 3 + wave),
+                pace=Pace(
+                    served=count,
+                    queue_seconds=count * max(wave - 1.5, 0) * 3,
+                    engine_seconds=count * (3 + wave),
+                    cached_tokens=count * 900,
+                    cache_samples=12,
+                    cache_sum=12 * wave / 2.8,
+                    cache_peak=wave / 2.6,
+                    **tokens,
+                ),
                 **tokens,
             )
             uses.append(KeyUse(key=made[place % 3], model=name, requests=count, **tokens))
@@ -177,6 +189,27 @@ def _traffic(db, names, text, minutes):
     usage.add(db, batches)
     traffic.add(db, batches, now)
     hear_gateway(db)
+
+
+def _requests(store, model, text):
+    senders = {"a": rows.Sender("ada~1", f"search{text}"), "u": rows.Sender("uma~1", "notebook")}
+    served = {
+        "replica": "coder-4f2a9c",
+        "prompt_tokens": 1400,
+        "completion_tokens": 310,
+        "first_token": 0.4,
+        "total": 4.2,
+    }
+    kinds = [served] * 5 + [
+        served | {"queue": 12, "total": 16.5, "retries": 1, "failure": f"coder-77d0be: it hung up{text}"},
+        served | {"status": 499, "error": "client_left"},
+        served | {"status": 502, "error": "backend_failed"},
+        {"status": 429, "error": "rate_limit_exceeded"},
+    ]
+    now = time.time()
+    entries = [logged.entry("au"[n % 2], model, now - 7 * n, **kinds[n % 9]) for n in range(120)]
+    with store.request_log.writing() as db:
+        rows.add(db, entries, senders, [Gap("backlog", now - 300, now - 200, 1234)])
 
 
 def _gpu_history(db, total, minutes):
@@ -199,6 +232,7 @@ def hear_gateway(db):
 def fill(cluster, racks, text="", minutes=30):
     """`text` is added to every name, label, reason and log that may hold it. The accounts must exist."""
     config = cluster.config
+    _requests(cluster.store, f"llama-70b{text}", text)
     with cluster.store.writing() as db:
         every = [
             _node(db, rack, slot, text) for rack in range(1, racks + 1) for slot in range(1, PER_RACK + 1)

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -13,7 +14,7 @@ from llmgw.proto.log_batch import Entry, LogBatch
 from llmgw.proto.traffic import ModelTraffic
 from llmgw.security.tokens import digest
 from tests.gateway.harness import HELLO, KEY, endpoint, entry, route
-from tests.gateway.scripted import DONE, DROP, HANG, Whole, chunk, counts, event
+from tests.gateway.scripted import DONE, DROP, HANG, Script, Whole, chunk, counts, event
 from tests.support.waiting import until
 
 SECRET = HELLO[0]["content"]
@@ -166,3 +167,36 @@ def test_a_full_spool_counts_what_it_drops(tmp_path, disk):
         min(kept),
         100,
     )
+
+
+METRICS = b"""# HELP vllm:kv_cache_usage_perc KV-cache usage.
+vllm:kv_cache_usage_perc{engine="0",model_name="a} 1"} 2.5e-05
+vllm:kv_cache_usage_perc{engine="1",model_name="a} 1"} 0.75
+sglang:token_usage_total 1.0
+sglang:token_usage{tp_rank="0"} 0.25
+"""
+
+
+def test_the_caches_of_a_busy_model_are_sampled_where_the_engine_has_a_gauge(own_gateway):
+    gateway = own_gateway
+    gateway.agent_api.start()
+    with closing(Script(gateway.site)) as script:
+        engines, script.listing = ("vllm", "sglang", "llamacpp"), Whole(METRICS)
+        routes = [route(name, script.backend(name)) for name in engines]
+        gateway.start(cache_sample=0.05).serve(*routes, route("idle", script.backend("vllm")))
+        script.answers += [[gate := threading.Event(), ANSWER]] * 3
+
+        def peaks():
+            models = [
+                each for batch in list(gateway.agent_api.batches.values()) for each in batch.models.items()
+            ]
+            return {name: each.pace.cache_peak for name, each in models if each.pace.cache_samples}
+
+        with ThreadPoolExecutor() as pool:
+            answers = pool.map(gateway.post, engines)
+            try:
+                until(lambda: len(peaks()) >= 2, "the samples")
+            finally:
+                gate.set()
+        assert [each.status_code for each in answers] == [200] * 3
+        assert peaks() == {"vllm": 0.75, "sglang": 0.25}

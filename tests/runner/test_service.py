@@ -7,7 +7,7 @@ import pytest
 
 from llmgw.agent import revocations
 from llmgw.proto.agent_api import Revocations
-from llmgw.proto.runner import HEALTH_PATH, LOG_PATH, RETRY_HEADER, STATUS_PATH, LogChunk
+from llmgw.proto.runner import HEALTH_PATH, LOG_PATH, METRICS_PATH, RETRY_HEADER, STATUS_PATH, LogChunk
 from llmgw.security.authority import Authority
 from llmgw.security.keys import Holder
 from tests.runner.harness import CHAT, Site
@@ -107,6 +107,10 @@ def test_a_health_probe_gets_the_engines_own_answer(runner):
     finally:
         (runner.folder / "loading").unlink()
     assert runner.ask(HEALTH_PATH).status == 200
+
+
+def test_a_gateway_gets_the_engines_metrics(runner):
+    assert b"steps_total" in runner.ask(METRICS_PATH).read()
 
 
 def test_an_engines_own_503_is_not_marked_safe_to_retry(runner):

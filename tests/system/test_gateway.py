@@ -1,6 +1,7 @@
 """The official clients against two real llama.cpp replicas."""
 
 import os
+import re
 import signal
 from operator import mul
 
@@ -15,7 +16,7 @@ from llmgw.proto.routes import RouteTable
 from llmgw.proto.runner import REPLICA_HEADER, STATUS_PATH
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import node_tls_name
-from tests.support.cluster import EMBED, ONE_THREAD, Cluster, alive, chat_model
+from tests.support.cluster import EMBED, ONE_THREAD, PLAIN_HTTP, Cluster, alive, chat_model
 from tests.support.waiting import until
 
 MODEL = "org/chat:v1"
@@ -214,3 +215,34 @@ def test_runners_refuse_a_revoked_gateway_also_with_no_agent_and_no_server(clust
         assert (status(), bool(cluster.answers())) == (403, True)
     cluster.start_server()
     cluster.start_agent("n1")
+
+
+def test_a_request_is_found_by_its_id_and_the_models_page_says_where_the_time_went(cluster, key):
+    def ask(**more):
+        body = {"model": "chat", "messages": QUESTION, "max_tokens": 5, **more}
+        headers = {"x-api-key": key["key"]}
+        return httpx.post(f"{cluster.url}/chat/completions", json=body, headers=headers, **PLAIN_HTTP)
+
+    # Of three, one goes to a replica that has had the prompt.
+    again = max((ask() for _ in range(3)), key=lambda each: each.json()["timings"]["cache_n"])
+    too_long = ask(messages=[{"role": "user", "content": DAYS * 100}])
+    id, usage = again.headers["x-request-id"], again.json()["usage"]
+    until(lambda: cluster.admin.get("/requests", id=too_long.headers["x-request-id"]), "the log")
+    [row] = cluster.ctl("requests", "--id", id)
+    assert (row["key"], row["model"], row["replica"]) == (key["name"], MODEL, again.headers[REPLICA_HEADER])
+    assert (row["prompt_tokens"], row["completion_tokens"]) == (
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+    )
+    assert row["cached_tokens"] == usage["prompt_tokens_details"]["cached_tokens"] > 0
+    assert row["queue_ms"] < row["first_token_ms"] <= row["total_ms"]
+    [refused] = cluster.admin.get("/requests", key=key["name"], failed="true")
+    assert (refused["status"], refused["error"]) == (400, "context_length_exceeded")
+
+    used(cluster, key, 3)
+    headers = {"authorization": f"Bearer {(cluster.folder / 'admin.token').read_text().strip()}"}
+    page = httpx.get(
+        f"{cluster.admin_url}/admin/model", params={"name": MODEL}, headers=headers, **PLAIN_HTTP
+    )
+    assert "of their time in the" in page.text
+    assert re.search(r"Prompt cached</dt><dd>[1-9][0-9]?%", page.text)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheBackend, TheCluster
-from llmgw.api.dashboard import charts
+from llmgw.api.dashboard import charts, pace
 from llmgw.api.dashboard.charts import PERIODS, POINTS, Period
 from llmgw.api.dashboard.history import latest
 from llmgw.api.dashboard.pages import page_router, render
@@ -17,7 +17,7 @@ from llmgw.api.roles import TheCaller, needs
 from llmgw.control.models import logs, model_status
 from llmgw.control.planning import insight
 from llmgw.proto.actions.inputs import checked
-from llmgw.proto.traffic import ModelTraffic
+from llmgw.proto.traffic import ModelTraffic, Pace
 from llmgw.proto.views import LogsRequest, ReplicaView
 from llmgw.store import demand, models, replica_logs, replicas, traffic
 from llmgw.util.errors import NotFound, did_you_mean
@@ -60,13 +60,17 @@ async def model_page(
         stored, points = models.get(db, name), traffic.series(db, name, now - PERIODS[period], points=POINTS)
         assert stored is not None
         weights = models.version(db, name, stored.version).weights
+        sums = ModelTraffic().plus(*points)
         return {
             "model": views[name],
             "previous": stored.previous,
             "chats": weights is None or weights.task == "generate",
             "replicas": _replicas(db, name),
             "load": demand.present(db, now),
-            "sums": ModelTraffic().plus(*points),
+            "sums": sums,
+            "pace": sums.pace or Pace(),
+            "verdict": pace.verdict(sums.pace or Pace()),
+            "pace_charts": pace.charts_of(points),
             "charts": charts.of_traffic(points),
             "events": latest(db, model=name),
         }

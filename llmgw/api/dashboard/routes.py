@@ -12,6 +12,7 @@ from llmgw.api.dashboard import (
     keys,
     models,
     playground,
+    request_log,
     restore,
     rolls,
     slurm,
@@ -35,6 +36,7 @@ for part in (
     home,
     restore,
     rolls,
+    request_log,
     catalog,
 ):
     router.include_router(part.router)

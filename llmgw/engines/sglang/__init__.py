@@ -22,6 +22,7 @@ ENGINE = Engine(
         continues_with=(("continue_final_message", True),),
         completion_tokens=16,
         adapter_by="suffix",
+        cache_gauge="sglang:token_usage",
     ),
     # Not the default: it is slower, and gives every request without a seed the same one.
     seed_flags=("--enable-deterministic-inference", "--rl-on-policy-target"),

@@ -22,5 +22,6 @@ ENGINE = Engine(
         trims_prefill=True,
         completion_tokens=16,
         tokenizes_chats="directly",
+        cache_gauge="vllm:kv_cache_usage_perc",
     ),
 )
