@@ -161,12 +161,14 @@ def look_up(admin, start, oldest):
 def write(cluster, traffic):
     """Into the full log, as a gateway sends them."""
     batches = [traffic.entries(log_batch.MOST_ENTRIES, time.time() + n, 1e-4) for n in range(25)]
-    bodies = [log_batch.encode(LogBatch(entries, [])) for entries in batches]
     server, count = psutil.Process(cluster.processes["server"].pid), sum(map(len, batches))
     with dial_blocking(cluster.agent_api, Credentials(cluster.folder / "gateway" / "pki")) as channel:
-        began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
-        for body in bodies:
-            channel.unary_unary(agent_api.REQUEST_LOG)(body)
+        send = channel.unary_unary(agent_api.REQUEST_LOG)
+        send(log_batch.encode(LogBatch([], [])))
+        began, cpu, own = time.perf_counter(), sum(server.cpu_times()[:2]), time.process_time()
+        for entries in batches:
+            send(log_batch.encode(LogBatch(entries, [])))
+        report("the sender's CPU to encode and send a row", [1e6 * (time.process_time() - own) / count], "µs")
     report("written", [count / (time.perf_counter() - began)], "rows a second")
     report("the server's CPU for a row", [1e6 * (sum(server.cpu_times()[:2]) - cpu) / count], "µs")
     assert cluster.admin.get("/requests", id=batches[-1][-1].id.decode())

@@ -90,6 +90,8 @@ class AgentApi:
         self.demand = {}
         self.entries = []
         self.gaps = []
+        self.log_turn = threading.Lock()
+        """While a test holds it, the request log gets no answer."""
 
     def start(self):
         handlers = {
@@ -147,7 +149,8 @@ class AgentApi:
         return b"{}"
 
     def _request_log(self, body, _):
-        batch = log_batch.decode(body)
+        with self.log_turn:
+            batch = log_batch.decode(body)
         self.entries += batch.entries
         self.gaps += batch.gaps
         return b""

@@ -126,6 +126,17 @@ def test_retries_continued_streams_cut_ones_and_aborts_are_told_apart(gateway, s
     assert cut.status_code == 200
 
 
+def test_usage_is_reported_while_the_log_hangs(gateway, engine):
+    gateway.serve(route("hung-log", endpoint(engine)))
+    with gateway.agent_api.log_turn:
+        for count in (1, 2):
+            answer = gateway.post("hung-log")
+            assert gateway.counted("hung-log", count)[0] == {"ok": count}
+    until(
+        lambda: answer.headers["x-request-id"][4:].encode() in {each.id for each in gateway.agent_api.entries}
+    )
+
+
 def test_entries_outlast_a_dead_server_and_a_restart_and_strangers_are_bounded(own_gateway, engine):
     gateway, server = own_gateway, own_gateway.agent_api
     server.start()
