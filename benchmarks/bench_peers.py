@@ -15,11 +15,11 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.bench_up import quiet_cluster
 from benchmarks.figures import report
 from llmgw.artifacts.cache import Cache
 from llmgw.server.embedded import process as temporal
 from tests.artifacts.models import save_gguf
-from tests.support.cluster import Cluster
 from tests.support.namespaces import Network
 from tests.support.waiting import until
 
@@ -63,7 +63,7 @@ def main():
         switch = held.enter_context(closing(Network()))
         switch.ip("link add name switch type bridge", "link set switch up")
         held.enter_context(held.enter_context(closing(plug_in(switch, 1))).inside())
-        cluster = held.enter_context(Cluster(root / "cluster", root / "cache", host=SERVER))
+        cluster = held.enter_context(quiet_cluster(root / "cluster", root / "cache", host=SERVER))
         cluster.start_server()
         for number, name in enumerate(NODES, 2):
             labels = {"name": name, "llmgw.io/rack": f"r{number % RACKS}"}

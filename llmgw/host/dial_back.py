@@ -11,7 +11,7 @@ import psutil
 
 from llmgw.host import firewall, rendezvous
 from llmgw.host.firewall import Network, Opening, Rule
-from llmgw.host.network import PortInUse, listen_in, management_address
+from llmgw.host.network import PortInUse, address_towards, listen_in, management_address
 from llmgw.proto.address import Address
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.onboarding import DIAL_SECONDS, Listening
@@ -69,7 +69,7 @@ def how_to_open(config: AgentConfig, server: str) -> str:
 
 def how_to_open_for_peers(config: AgentConfig) -> list[str]:
     """NCCL and the engines let the kernel pick their ports, so ranks need them all. No server can try that."""
-    warnings = []
+    warnings = [] if config.fabrics else _how_to_open_for_files(config)
     for name, adapters in config.fabrics.items():
         own = rendezvous.fabric_address(adapters, config.ib_root)
         own = own or _resolved(management_address(config, config.servers[0]))
@@ -82,6 +82,19 @@ def how_to_open_for_peers(config: AgentConfig) -> list[str]:
                 + _instruction(rule)
             )
     return warnings
+
+
+def _how_to_open_for_files(config: AgentConfig) -> list[str]:
+    own = address_towards(Address.parse(config.servers[0]))
+    if config.peer_port is None or (network := _network_of(own)) is None:
+        return []
+    port = PortRange(config.peer_port, config.peer_port)
+    if (rule := firewall.rule_for(Opening(network, rendezvous.interface_of(own), port))) is None:
+        return []
+    return [
+        f"note: nodes pass weights to each other on TCP {config.peer_port}, which was not tried. While it is "
+        f"closed, each takes them from the server. {_instruction(rule)}"
+    ]
 
 
 def _instruction(rule: Rule) -> str:

@@ -37,6 +37,11 @@ def set_id(digests: Iterable[str]) -> str:
     return f"{ordered[0]}-{hashlib.sha256(''.join(ordered).encode()).hexdigest()[:16]}"
 
 
+def next_ask(fetching_for: float) -> float:
+    """Sooner at first, while nodes that start together are still being put in order."""
+    return min(max(fetching_for / 4, 0.25), ASK_EVERY)
+
+
 def first_file(files: SetId) -> str:
     return files.partition("-")[0]
 

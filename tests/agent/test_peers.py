@@ -143,7 +143,6 @@ def test_a_peer_that_dies_is_replaced_by_another_from_the_same_byte(site, blob):
 def test_a_peer_that_stalls_is_left(state, tmp_path, blob, monkeypatch):
     monkeypatch.setattr("llmgw.server.agent_api.peers.REREAD_AFTER", 0)
     monkeypatch.setattr(links, "DIAL_WITHIN", 60)
-    monkeypatch.setattr(download, "ASK_EVERY", 0.05)
     monkeypatch.setattr(chains, "FIRST_TRIAL", 0.5)
 
     def stall():

@@ -1,9 +1,13 @@
 """What is under way during the faults. Whether it still is, the hosts say: the API may be down."""
 
+import hashlib
 import itertools
+import os
+import subprocess
 import time
 from contextlib import ExitStack
 
+from tests.artifacts.models import save_gguf
 from tests.chaos import census
 from tests.chaos.invariants import Closed
 from tests.chaos.site import CONTROLLER, RACKS
@@ -246,6 +250,63 @@ class Roll(Operation):
         self._held.close()
 
 
+class Stage(Operation):
+    """New weights go from node to node, over links that are slowed so that it takes a quarter of a minute."""
+
+    id = "stage/ballast"
+    SIZE, RATE = 32 * 2**20, "16mbit"
+
+    def begin(self, _):
+        self.file = self.site.folder / "ballast.gguf"
+        with save_gguf(self.file).open("ab") as file:
+            file.write(os.urandom(self.SIZE))
+        self.digest = hashlib.sha256(self.file.read_bytes()).hexdigest()
+        self._shape(f"replace dev {{}} root tbf rate {self.RATE} burst 128k latency 50ms")
+        self._start()
+        self.watch.promise("stage", lambda look: any(each["id"] == self.id for each in look.operations))
+        reading = "ss -Htn state established dport 7444"
+        until(
+            lambda: any(host.run(reading).stdout for host in self.site.hosts.values()),
+            "a node to read from another",
+        )
+
+    def _shape(self, change):
+        """A host that has rebooted has a new port, with no limit."""
+        with self.site.lab.inside():
+            for host in self.site.hosts.values():
+                subprocess.run(["tc", "qdisc", *change.format(host.port).split()], capture_output=True)
+
+    def _start(self):
+        model = self.site.model("bait") | {"name": "ballast", "source": f"file:{self.file}"}
+        self.site.command("/apply", {"models": [model | {"profiles": [{"gpus": 1}]}], "stage": True})
+
+    def _copies(self):
+        blob = f"var/lib/llmgw-agent/cache/blobs/{self.digest}"
+        return {name: host.files / blob for name, host in self.site.hosts.items()}
+
+    def under_way(self, censuses):
+        return not all(copy.exists() for copy in self._copies().values())
+
+    def goes_on_after(self, view):
+        if view["state"] != "failed" or "full" not in view["step"]:
+            return False
+        self.watch.say(f"  staging again, after: {view['step']}")
+        self._start()
+        return True
+
+    def unfinished(self, censuses):
+        return [
+            f"{name} has no sound copy of the staged weights"
+            for name, copy in self._copies().items()
+            if not copy.exists() or hashlib.sha256(copy.read_bytes()).hexdigest() != self.digest
+        ]
+
+    def end(self):
+        self._shape("delete dev {} root")
+        for copy in self._copies().values():
+            copy.unlink(missing_ok=True)
+
+
 OPERATIONS = {
     "drain": Drain,
     "hold": Hold,
@@ -255,4 +316,5 @@ OPERATIONS = {
     "auto-recall": RecallByDemand,
     "rollout": Rollout,
     "roll": Roll,
+    "stage": Stage,
 }

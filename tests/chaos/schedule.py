@@ -13,6 +13,7 @@ GROUPS = {
     "auto": ["auto-lend", "auto-recall"],
     "rollout": ["rollout"],
     "roll": ["roll"],
+    "stage": ["stage"],
 }
 
 

@@ -71,7 +71,9 @@ def test_firewallds_default_zone_stops_the_command_and_the_printed_rule_lets_a_m
     assert not room.node("n1")
     until(lambda: ":59" not in host.run("ss -Hltn").stdout, "the ports to be free again", 30)
     run_the_printed_rule(host, said)
-    assert "warning: a replica" not in add(room)
+    said = add(room)
+    assert "warning: a replica" not in said and "on TCP 7444" in said
+    run_the_printed_rule(host, said)
     room.apply(chat_model())
     assert room.answers()
     assert runner(host)["port"] in RUNNER_PORTS.numbers

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from llmgw.proto.peers import ASK_EVERY, Progress, set_id
+from llmgw.proto.peers import Progress, next_ask, set_id
 from llmgw.server.agent_api.chains import Chains, Site
 
 FILES = set_id(["0" * 64])
 RATE, STEP = 10**8, 0.25
+HOP = 0.05
+"""The seconds that a piece takes from one node to the next."""
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Room:
         done = int(node.position)
         progress = Progress(files=FILES, size=self.size, position=done, received=done, avoid=node.avoid)
         peer = self.chains.answer(name, node.site, progress, self.holders, self.now)
-        node.source, node.asks = peer and peer.node, self.now + ASK_EVERY
+        node.source, node.asks = peer and peer.node, self.now + next_ask(self.now - node.starts)
 
     def run(self, until=None):
         """Gives the time at which the last node had it all."""
@@ -74,7 +76,8 @@ class Room:
             node, giver = fetching[name], self.nodes.get(fetching[name].source)
             move(node.source)
             rate = min(node.down, (giver.up if giver else RATE) / readers[node.source])
-            got = max(min(rate * STEP, (giver.position if giver else self.size) - node.position), 0)
+            has = giver.position - HOP * RATE if giver and giver.ended is None else self.size
+            got = max(min(rate * STEP, has - node.position), 0)
             node.position += got
             self.sent[node.source, name] += got
 

@@ -144,7 +144,9 @@ class Onboard:
             try:
                 listening = Listening.model_validate_json(await _on_node(shell, "listen", setup))
                 problem = await _why_blocked(shell, setup, listening)
-                notes = json.loads(await _on_node(shell, "peers", setup)) if session.config.fabrics else []
+                # A machine that the server cannot reach is told one rule at a time.
+                tell = session.config.fabrics or not problem
+                notes = json.loads(await _on_node(shell, "peers", setup)) if tell else []
             except (ValidationError, json.JSONDecodeError):
                 return Dialled(problem="runners: the machine's answer about its ports cannot be read")
             except Refused as error:

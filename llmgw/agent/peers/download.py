@@ -13,7 +13,7 @@ from llmgw.clients.files import FileSources
 from llmgw.clients.peers import PeerFailed, PeerLink, WrongPiece
 from llmgw.proto import agent_api
 from llmgw.proto.files import Blob
-from llmgw.proto.peers import ASK_EVERY, MOST_AVOIDED, Origin, Peer, Progress, Source, set_id
+from llmgw.proto.peers import MOST_AVOIDED, Origin, Peer, Progress, Source, next_ask, set_id
 from llmgw.security.credentials import Credentials
 from llmgw.util.errors import LlmgwError, Unavailable
 from llmgw.util.tasks import in_background
@@ -125,11 +125,13 @@ class Download:
         self._consult()
 
     def _keep_consulting(self) -> None:
-        wait = 0.0 if self._experience.cut_off else ASK_EVERY
+        began, wait = time.monotonic(), 0.0 if self._experience.cut_off else next_ask(0)
         with closing(self._adviser):
             while not self._closed.wait(wait):
                 self._consult()
-                wait = ASK_EVERY_WHEN_CUT_OFF if self._experience.cut_off else ASK_EVERY
+                wait = (
+                    ASK_EVERY_WHEN_CUT_OFF if self._experience.cut_off else next_ask(time.monotonic() - began)
+                )
             with self._turn, suppress(LlmgwError):
                 self._use(None)
                 if self._position == self._size:

@@ -99,12 +99,16 @@ class NodeFiles:
     async def keep_offering(self) -> None:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
         self._on_change = lambda: loop.call_soon_threadsafe(changed.set)
+        with closing(self.uploads):
+            await self._keep_offering(changed)
+
+    async def _keep_offering(self, changed: asyncio.Event) -> None:
         complaint = None
         while True:
             try:
                 await off_loop(self.offer)
                 complaint = None
-            except (LlmgwError, OSError) as error:
+            except (LlmgwError, OSError, UnicodeError, RuntimeError) as error:
                 if complaint != str(error):
                     log.info("cannot offer this node's files to other nodes yet: %s", complaint := str(error))
             await pause(changed, LOOK_EVERY)

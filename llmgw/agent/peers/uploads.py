@@ -55,18 +55,16 @@ class Uploads(grpc.GenericRpcHandler):
 
     def listen(self, host: str, port: int) -> None:
         self.close()
-        try:
-            listen_on(Address(host, port), "`peer_port` in agent.yaml").close()
-        except PortInUse:
-            log.warning("port %d is in use, so other nodes fetch files from this one at another port", port)
-            port = 0
         threads = ThreadPoolExecutor(MOST_UPLOADS, initializer=_yield_the_disk)
         options = (*LISTENER_OPTIONS, ("grpc.max_receive_message_length", 4096))
         server = grpc.server(threads, [self], options=options, maximum_concurrent_rpcs=MOST_UPLOADS)
         try:
-            port = server.add_secure_port(str(Address(host, port)), rotating(self._credentials))
-        except RuntimeError:
-            raise Unavailable(f"cannot listen on {Address(host, port)}") from None
+            # First by itself, since gRPC gives no reason for a failure.
+            listen_on(Address(host, port), "`peer_port` in agent.yaml").close()
+            server.add_secure_port(str(Address(host, port)), rotating(self._credentials))
+        except (PortInUse, RuntimeError):
+            taken, port = port, server.add_secure_port(str(Address(host, 0)), rotating(self._credentials))
+            log.info("port %d is in use, so other nodes fetch files from this one at %d", taken, port)
         server.start()
         self._server, self.address = server, Address(host, port)
 

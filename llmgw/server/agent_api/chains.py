@@ -67,6 +67,8 @@ class _Member:
     progress: Progress
     joined_at: float
     asked_at: float
+    measured_since: float
+    """When it got its source, or that source its first bytes."""
     source: str | None = None
     rate: float = 0.0
     tried_at_rate: float = inf
@@ -76,10 +78,14 @@ class _Member:
     def finished(self) -> bool:
         return self.progress.position >= self.progress.size
 
+    def lead_over(self, other: "_Member") -> float:
+        """Each position is as old as its node's last word, so the older one is brought up to date."""
+        older = min(self, other, key=lambda each: each.asked_at)
+        since = (other.asked_at - self.asked_at) * older.rate
+        return self.progress.position - other.progress.position + since
+
     def is_ahead_of(self, other: "_Member") -> bool:
-        # Each position is as old as its node's last word.
-        margin = max(LEVEL * other.progress.size, 2 * ASK_EVERY * other.rate)
-        return self.progress.position > other.progress.position + margin
+        return self.lead_over(other) > max(LEVEL * other.progress.size, ASK_EVERY * other.rate)
 
 
 @dataclass
@@ -123,14 +129,19 @@ class Chains:
             self._assign(self._members.pop(oldest.id), None)
         if not self._members:
             self._trial_at = now
-        member = self._members.pop(node, None) or _Member(node, site, progress, now, now)
+        member = self._members.pop(node, None) or _Member(node, site, progress, now, now, now)
         self._members[node] = member
         if (elapsed := now - member.asked_at) > 0:
             rate = max(progress.received - member.progress.received, 0) / elapsed
             if member is self._on_trial and self._trial_at <= member.asked_at:
                 self._judge_trial(member, rate, now)
             else:
-                member.rate += (rate - member.rate) * min(elapsed / min(now - member.joined_at, RATE_OVER), 1)
+                member.rate += (rate - member.rate) * min(
+                    elapsed / min(max(now - member.measured_since, elapsed), RATE_OVER), 1
+                )
+        giver = self._members.get(member.source or SERVER)
+        if giver and not giver.progress.position and now - member.joined_at < LONGEST_BETWEEN_TRIALS:
+            member.measured_since = now
         member.site, member.progress, member.asked_at = site, progress, now
         return member
 
@@ -150,9 +161,10 @@ class Chains:
     def _assign(self, member: _Member, source: str | None) -> None:
         if member.source is not None and self._fed.get(member.source) is member:
             del self._fed[member.source]
-        if member is self._on_trial and source != member.source:
-            self._on_trial = None
-        member.source = source
+        if source != member.source:
+            member.source, member.measured_since = source, self.asked_at
+            if member is self._on_trial:
+                self._on_trial = None
 
     def _choose(self, member: _Member, holders: Mapping[str, Site]) -> None:
         behind, ranks = self._behind(member), []
@@ -190,7 +202,7 @@ class Chains:
             return False
         if self._is_slow(taker.id) or taker.id in member.progress.avoid or member.is_ahead_of(taker):
             return True
-        if not member.site.port or taker.is_ahead_of(member):
+        if not member.site.port or taker.lead_over(member) > LEVEL * member.progress.size:
             return False
         nearer = source is not None and source.distance(member.site) < source.distance(taker.site)
         return nearer or not taker.site.port
@@ -200,15 +212,17 @@ class Chains:
         now = self.asked_at
         if now < self._trial_at + self._between_trials:
             return
-        self._trial_at, self._on_trial = now, None
         untried = [
             each
             for each in self._members.values()
-            if each.source and each.joined_at < each.asked_at and each.rate * FASTER < each.tried_at_rate
+            if each.source
+            and each.asked_at - each.measured_since >= FIRST_TRIAL
+            and each.rate * FASTER < each.tried_at_rate
         ]
         least = min((each.rate for each in untried), default=0.0)
         slowest = {each.id: each for each in untried if each.rate <= least * FASTER}
         self._on_trial = next((each for each in slowest.values() if each.source not in slowest), None)
+        self._trial_at = now
 
     def _judge_trial(self, member: _Member, rate: float, now: float) -> None:
         self._on_trial = None
