@@ -21,7 +21,7 @@ from llmgw.proto import agent_api, log_batch
 from llmgw.proto.log_batch import Entry, LogBatch
 from llmgw.security.credentials import Credentials
 from llmgw.security.tokens import digest
-from llmgw.store.database import REQUEST_LOG_FILE, Store
+from llmgw.store.database import Store
 from llmgw.store.request_log import rows, trimming
 from llmgw.store.request_log.rows import Sender
 from llmgw.store.tables.access import accounts
@@ -115,9 +115,11 @@ def fill(store, traffic, start):
 
 
 def size_of(store):
-    if not store.shared:
-        return Path(store.place).with_name(REQUEST_LOG_FILE).stat().st_size
-    with store.reading() as db:
+    with store.request_log.reading() as db:
+        if not store.shared:
+            return db.exec_driver_sql(
+                "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            ).scalar()
         tables = "FROM pg_class WHERE relkind = 'r' AND starts_with(relname, 'request_log')"
         return db.exec_driver_sql(f"SELECT sum(pg_total_relation_size(oid)) {tables}").scalar()
 

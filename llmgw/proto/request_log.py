@@ -20,7 +20,7 @@ def _check_id(text: str) -> str:
 RequestId = Annotated[str, AfterValidator(_check_id)]
 _Moment = Annotated[float, Field(ge=0, lt=2**38)]
 # PostgreSQL refuses a NUL in any text.
-_Name = Annotated[str, Field(max_length=1000, pattern=r"^[^\x00]+$")]
+_Name = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]+$")]
 
 
 class RequestQuery(Settings):
