@@ -155,8 +155,8 @@ class ServerConfig(Settings):
     """The `--grace` of drains, holds and lends that give none. Default: not set, so a drain waits for a replica
     with nowhere to go, and a lend gives it 10 minutes."""
     facility: FacilitySettings = Field(default_factory=FacilitySettings)
-    """Power caps. `budgets` gives each domain's cap, such as `{"rack:r1": 20kW}`. `estimates` gives a node's idle
-    draw (`base_power`) and each GPU class's draw where the nodes do not say."""
+    """Power caps. `llmgw ctl facility budget` sets each domain's cap, and `budgets` can too. `estimates` gives a node's
+    idle draw (`base_power`) and each GPU class's draw where the nodes do not say."""
     engines: Annotated[dict[EngineName, EngineSettings], AfterValidator(_check_builds)] = Field(
         default_factory=dict
     )

@@ -1,6 +1,5 @@
 """The cluster as one file: `get` and `apply`."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -55,8 +54,7 @@ def _read(path: Path, *, prune: bool) -> "ClusterFile":
 
     content, name = read_source(path)
     text = decode(content)
-    has_first, has_last = (re.search(f"(?m)^{re.escape(line)}", text) for line in (FIRST_LINE, LAST_LINE))
-    if has_first and not has_last:
+    if FIRST_LINE in text and LAST_LINE not in text:
         raise BadInput(
             f"{name} is cut short: it lacks the last line that `get` prints, `{LAST_LINE}` "
             "If it is whole, put that line back"

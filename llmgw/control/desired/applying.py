@@ -9,7 +9,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.control.desired import access, facility, models, slurm
 from llmgw.control.desired.draft import MOST_ONE_BY_ONE, Draft
 from llmgw.control.maintenance import power
-from llmgw.control.models import changes
+from llmgw.control.models import checking
 from llmgw.control.planning import fleet
 from llmgw.placement import dry_run
 from llmgw.proto.accounts import Caller
@@ -47,7 +47,7 @@ async def apply(cluster: Cluster, caller: Caller, request: ApplyFile) -> Outcome
     if not request.sections:
         raise BadInput("the file has no section, such as `models`; `llmgw ctl get` prints a whole one")
     selection = await cluster.store.read(models.select, caller, request)
-    checked = await changes.check_all(cluster, selection.to_store, selection.pins)
+    checked = await checking.check_all(cluster, selection.to_store, selection.pins)
 
     def prepare(db: Connection) -> Change[Outcome]:
         with scratch.copy_of(db, with_access=True) as copy:
@@ -74,7 +74,7 @@ async def apply(cluster: Cluster, caller: Caller, request: ApplyFile) -> Outcome
         return outcome
 
 
-def _decide(draft: Draft, selection: models.Selection, checked: changes.Checked) -> Outcome:
+def _decide(draft: Draft, selection: models.Selection, checked: checking.Checked) -> Outcome:
     """A section comes after those that it names, or whose changes make room for it."""
     request, made = draft.request, list(selection.unchanged)
     if request.labels is not None:

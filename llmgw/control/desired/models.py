@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from llmgw.control.desired.draft import Draft, edit_of, fields_of
-from llmgw.control.models import changes, permissions, secrets
+from llmgw.control.models import changes, checking, permissions, secrets
 from llmgw.control.models.model_status import operation_id
 from llmgw.engines import checks
 from llmgw.proto.accounts import Caller
@@ -90,7 +90,7 @@ def prune(draft: Draft) -> list[ModelChange]:
     return deleted
 
 
-def store(draft: Draft, selection: Selection, checked: changes.Checked) -> list[ModelChange]:
+def store(draft: Draft, selection: Selection, checked: checking.Checked) -> list[ModelChange]:
     def check_unchanged(db: Connection) -> None:
         """The secrets, the pins and the caller's rights were all taken from the models as they were."""
         for spec in selection.to_store:

@@ -1,58 +1,29 @@
 """apply, scale, rollback and delete."""
 
-import asyncio
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable
 
 from sqlalchemy import Connection
 
-from llmgw.artifacts import weights as sources
 from llmgw.config.server import ServerConfig
 from llmgw.control import installs
-from llmgw.control.cache import needs
 from llmgw.control.cluster import Cluster
+from llmgw.control.models.checking import Checked, check_all
 from llmgw.control.models.model_status import BELOW_KEEP_SERVING, NEEDS_CONSENT, operation_id, serving
 from llmgw.control.planning import fleet, insight
 from llmgw.engines import checks
-from llmgw.engines.estimate import as_launched, estimate
+from llmgw.engines.estimate import as_launched
 from llmgw.engines.fitting import SHORT_CONTEXT
-from llmgw.engines.node_kinds import Hardware, hardware_of
-from llmgw.engines.packages import CPU
+from llmgw.engines.node_kinds import Hardware
 from llmgw.engines.profiles import profiles_of
 from llmgw.placement import dry_run
-from llmgw.proto.estimate import Estimate
 from llmgw.proto.models import ModelSpec, check_unique
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest
 from llmgw.proto.weights import SourceFile, Weights
-from llmgw.store import decisions, events, models, nodes, operations, replica_failures, replicas
+from llmgw.store import decisions, events, models, operations, replica_failures, replicas
 from llmgw.store.decisions import Change
-from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, Refused
-
-
-class Checked(NamedTuple):
-    """Models whose sources have been read, and that are ready to be stored."""
-
-    hardware: Hardware
-    models: list[tuple[ModelSpec, Weights | None, Estimate | None]]
-    warnings: dict[str, list[str]]
-
-
-async def check_all(
-    cluster: Cluster, specs: list[ModelSpec], pins: Mapping[str, Weights] | None = None
-) -> Checked:
-    """The models in `pins` keep those weights, and their sources are not read."""
-    checked = Checked(Hardware(), [], {spec.name: [] for spec in specs})
-    if not specs:
-        return checked
-    hardware, versions = await cluster.store.read(_fleet_facts, cluster.config)
-    for spec in specs:
-        warn, pinned = checked.warnings[spec.name].append, (pins or {}).get(spec.name)
-        checked.models.append(
-            await asyncio.to_thread(_check, cluster, spec, hardware, versions, warn, pinned)
-        )
-    return checked._replace(hardware=hardware)
+from llmgw.util.errors import NeedsConsent, Refused
 
 
 def prepare_all(
@@ -167,42 +138,6 @@ def _check_consent(
         if move.action == "blocked" and move.model in tight:
             why = NEEDS_CONSENT if up[move.model] == 1 else BELOW_KEEP_SERVING
             raise NeedsConsent(f"model {move.model}: {why}. Nothing was changed")
-
-
-def _fleet_facts(db: Connection, config: ServerConfig) -> tuple[Hardware, checks.Versions]:
-    versions = checks.Versions()
-    for engine, settings in config.engines.items():
-        if settings.version:
-            versions.add(engine, settings.version, on_gpus=True)
-    for node in nodes.every(db):
-        for engine, installed in node.engines.items():
-            on_gpus = bool(node.machine.gpus) and installed.build != CPU
-            versions.add(engine, installed.version, on_gpus=on_gpus)
-    return hardware_of(fleet.snapshot(db, config).nodes), versions
-
-
-def _check(
-    cluster: Cluster,
-    spec: ModelSpec,
-    hardware: Hardware,
-    versions: checks.Versions,
-    warn: Callable[[str], None],
-    pinned: Weights | None,
-) -> tuple[ModelSpec, Weights | None, Estimate | None]:
-    """The model as it is to be stored, its pinned weights, and how it would run."""
-    if spec.endpoints:
-        return spec, None, None
-    try:
-        if spec.source is None:
-            raise BadInput("it needs a `source`, such as hf:ORG/REPO")
-        spec = checks.tidied(spec)
-        checks.check_settings(spec, versions)
-        weights = pinned or sources.pin_model(cluster.cache, spec, warn, lambda: needs.applied(cluster))
-        checks.check_with_weights(spec, weights, hardware, versions)
-        return spec, weights, estimate(spec, weights, hardware)
-    except LlmgwError as error:
-        error.args = (f"model {spec.name}: {error}",)
-        raise
 
 
 def _runs_alike(
