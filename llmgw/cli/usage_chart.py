@@ -11,7 +11,7 @@ from llmgw.control.usage.usage_csv import HOW_MEASURED, NAMES
 from llmgw.proto.chargeback import NOBODY
 
 MOST_BARS = 30
-WIDTH, NAMES_WIDTH, PANEL, LONGEST_BAR = 1100, 290, 270, 170
+WIDTH, NAMES_WIDTH, PANEL, LONGEST_BAR = 1140, 290, 270, 170
 TOP, ROW = 100, 22
 LONGEST_NAME = 38
 _PANELS = ("GPU-hours", "kWh", "Tokens")

@@ -92,10 +92,15 @@ def add_to(db: Connection, span: int, *which: ColumnElement[bool], sign: int = 1
     db.execute(buckets.adding(db, usage, COUNTS).from_select(["span", "at", *Payer._fields, *COUNTS], rows))
 
 
-def _first_part(db: Connection, piece: Piece) -> Piece:
-    """As much of it as one write may take, since other writers wait meanwhile."""
-    last = db.scalar(select(usage.c.at).where(piece.rows).order_by(usage.c.at).offset(ROWS_AT_ONCE).limit(1))
-    return piece if last is None else piece._replace(until=last + 1)
+def _first_part(db: Connection, piece: Piece) -> tuple[Piece, bool]:
+    """As much of it as one write may take, since other writers wait meanwhile, and whether more may be left.
+
+    The part starts and ends at rows that exist. For a wide period, PostgreSQL would scan the whole table.
+    """
+    times = db.scalars(select(usage.c.at).where(piece.rows).order_by(usage.c.at).limit(ROWS_AT_ONCE)).all()
+    if not times:
+        return Piece(piece.span, 0, 0), False
+    return Piece(piece.span, times[0], times[-1] + 1), len(times) == ROWS_AT_ONCE
 
 
 def _quarters_before(db: Connection, until: int) -> Iterator[Piece]:
@@ -114,17 +119,17 @@ def roll_up(db: Connection, now: float) -> bool:
         buckets.floor(clock.before(db, KEPT[span], now), wider)
         for span, wider in pairwise((NEW, MINUTE, QUARTER, HOUR))
     )
-    due = _first_part(db, Piece(NEW, 0, new_from))
+    due, more = _first_part(db, Piece(NEW, 0, new_from))
     add_to(db, MINUTE, due.rows, usage.c.at >= minutes_from)
     for span in SUMS[1:]:
         add_to(db, span, due.rows)
     db.execute(delete(usage).where(due.rows))
-    if due.until < new_from:
+    if more:
         return True
     for old in (Piece(MINUTE, 0, minutes_from), *_quarters_before(db, quarters_from)):
-        part = _first_part(db, old)
+        part, more = _first_part(db, old)
         db.execute(delete(usage).where(part.rows))
-        if part != old:
+        if more:
             return True
     return False
 

@@ -11,6 +11,7 @@ from llmgw.proto.slurm import EnableRequest
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.slurm_queue import Queue, Running, SlurmNode, Waiting
 from llmgw.store import nodes, slurm
+from tests.support.charges import add_gpu_node, add_member, gpu_seconds, meter
 from tests.support.stored import add_node
 
 
@@ -42,6 +43,23 @@ def test_slurms_names_become_node_ids_and_a_sites_node_never_passes_for_one_of_l
     found = queue.read(db)
     assert list(found.nodes) == found.running[0].nodes == ["b", "slurm:b"]
     assert (found.waiting[0].required, found.waiting[0].parts[0].excluded) == (["slurm:b"], ["b"])
+
+
+def test_jobs_are_charged_to_their_users_groups_for_as_long_as_the_queue_is_read(db):
+    add_gpu_node(db, "b", [100] * 4)
+    add_member(db, "ana", "bio")
+    slurm.save(db, slurm.member(db, "b"), "test", phase="lent")
+    jobs = [
+        Running(id=user, user=user, nodes=["gpu-2"], gpus=gpus, started_at=1)
+        for user, gpus in (("ana", 2), ("guest", 1))
+    ]
+    now = time.time()
+    report(db, "a", slurm_queue=Queue(running=jobs))
+    meter(db, now - 20, now - 10)
+    report(db, "a", slurm_queue=Queue(error="no answer"))
+    meter(db, now)
+    assert gpu_seconds(db) == {"bio": 20, "(no group)": 10, "(idle)": 10, "(unobserved)": 40}
+    assert gpu_seconds(db, by="account", key="(slurm)") == {"ana": 20, "guest": 10}
 
 
 def test_a_queue_that_is_unread_or_old_says_why(db, monkeypatch):

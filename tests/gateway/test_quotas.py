@@ -76,6 +76,16 @@ async def test_a_request_longer_than_a_minute_is_charged_when_it_ends(clock):
     assert retry_after(seats) == 60
 
 
+async def test_a_batch_says_how_long_its_tokens_took(clock):
+    seats = Seats(chat("x"), key())
+    long = seats.admit()
+    clock.now += 120
+    long.close("ok", 200, 100)
+    seats.admit().close("ok", 100, 0)
+    (use,) = seats.workers[0].meter.batch().usage
+    assert use.seconds == pytest.approx(90, abs=0.01)
+
+
 async def test_concurrent_requests_are_counted_over_all_workers_and_a_refusal_costs_no_request():
     seats = Seats(chat("x"), key(concurrent=2, rpm=3), workers=2)
     first, _ = seats.admit(), seats.admit(worker=1)

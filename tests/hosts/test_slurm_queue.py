@@ -122,6 +122,7 @@ def test_running_jobs_use_up_their_node_and_their_arrays_throttle(host):
         (job.id, job.nodes, job.gpus, job.can_requeue, job.ends_by - job.started_at) for job in queue.running
     ]
     assert running == [(once, ["real"], 1, False, 600), (f"{array}_1", ["real"], 1, True, 600)]
+    assert {job.user for job in queue.running} == {"admin"}
     assert (queue.pending, [kind.count for kind in queue.waiting]) == (8, [2])
     assert queue.nodes["real"].gpus_in_use == {"t4": 2}
     as_the_sites = read(host)

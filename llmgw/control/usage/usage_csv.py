@@ -10,7 +10,7 @@ TOKENS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
 AMOUNTS = ("gpu_hours", "kwh", "estimated_kwh")
 HOW_MEASURED = (
     "Tokens, and who had each GPU, are measured. Each group's or account's part of a model's GPU time and "
-    "energy is an estimate, by tokens. Energy is measured by the nodes' sensors, but for the estimated kWh."
+    "energy is an estimate, by tokens. Energy is measured, except for the estimated kWh."
 )
 
 
