@@ -94,7 +94,9 @@ def _amounts(holdings: Mapping[Payer, Holding], since: int, until: int) -> Itera
         for (payer, holding), gpu_ms in zip(holdings.items(), times, strict=True):
             amounts = gpu_ms, round(holding.watts * seconds), round(holding.estimated_watts * seconds)
             if any(amounts):
-                yield at, payer, dict(zip(_AMOUNTS, amounts, strict=True))
+                # A model's time has one date in each minute, so that no period has a correction without it.
+                dated = buckets.floor(at, MINUTE) if payer.account == UNUSED else at
+                yield dated, payer, dict(zip(_AMOUNTS, amounts, strict=True))
 
 
 def record(db: Connection, holdings: Mapping[Payer, Holding], now: float) -> bool:

@@ -47,6 +47,8 @@ _DEFAULTS = {
 _SESSION = """
     SET idle_in_transaction_session_timeout = '5min'; SET tcp_keepalives_idle = 30; SET tcp_user_timeout = '5min'
 """
+# With the defaults, a report spends a second on compiling its query, and scans all usage rather than use the index.
+_PLANNING = "SET jit = off; SET random_page_cost = 1.1"
 _EVICT = text("""
     SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE locktype = 'advisory' AND classid = 0 AND objid = :turn AND granted AND datname = current_database()
@@ -152,7 +154,7 @@ class Postgres:
             raise Refused(f"{self.place} has the encoding {encoding}; create it with `ENCODING 'UTF8'`")
         connection.adapters.register_dumper(str, _Text)
         connection.adapters.register_loader("numeric", _Number)
-        connection.execute(_SESSION)
+        connection.execute(f"{_SESSION}; {_PLANNING}")
         return connection
 
     def begin(self, *, writing: bool) -> Connection:

@@ -71,6 +71,13 @@ def test_a_models_time_goes_by_tokens_and_the_rest_has_rows_of_its_own(db, peopl
     assert [row.key for row in usage.totals(db)] == ["of-ana", "of-bo", "of-cy"]
 
 
+def test_a_period_that_cuts_a_minute_has_its_charge_whole_or_not_at_all(db, people):
+    use(db, people[0], T + 35, 100)
+    meter(db, *range(T, T + 61, 10))
+    assert gpu_seconds(db, T, T + 30) == {"(idle)": 30}
+    assert gpu_seconds(db, T + 30, T + 60) == {"bio": 180, "(idle)": 30}
+
+
 def test_a_long_request_pays_for_the_minutes_before_it_ended(db, people):
     use(db, people[1], T + 90, 100)
     meter(db, T, T + 120, T + 180)

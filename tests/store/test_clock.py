@@ -17,6 +17,7 @@ from llmgw.store import claims, events, keys, nodes, operations, servers, sign_i
 from llmgw.store.tables.events import events as event_rows
 from llmgw.store.tables.servers import clock as timeline
 from llmgw.store.tables.traffic import model_traffic, usage
+from tests.support.charges import add_gpu_node, gpu_seconds, meter
 
 DAY = 86400.0
 COUNTS = dict.fromkeys(("requests", "prompt_tokens", "completion_tokens"), 1)
@@ -140,6 +141,19 @@ def test_keys_and_usage_from_a_clock_that_was_ahead_get_their_true_dates(state, 
     with state.store.writing() as db:
         assert db.scalars(select(usage.c.at)).all() == pytest.approx([time.time()] * 2, abs=60)
         assert [key.expires_at for key in keys.every(db)] == pytest.approx([time.time() + DAY] * 2, abs=60)
+
+
+@pytest.mark.parametrize("off", [DAY, -DAY])
+def test_a_jump_of_the_clock_adds_no_gpu_time(state, set_clock, off):
+    began = time.time()
+    for each in (0, off, 0):
+        set_clock(each)
+        with state.store.writing() as db:
+            add_gpu_node(db, "a", [100])
+            meter(db, time.time())
+    with state.store.writing() as db:
+        meter(db, time.time() + 5)
+        assert 4 <= sum(gpu_seconds(db).values()) <= time.time() - began + 7
 
 
 def test_a_server_whose_clock_leaves_the_others_changes_nothing_until_they_are_gone(
