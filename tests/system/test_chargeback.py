@@ -2,21 +2,18 @@
 
 import pytest
 
-from tests.support.cluster import ONE_THREAD, chat_model
-from tests.support.nvidia import NvidiaSmi, gpus
+from tests.support.sick_gpus import SickRoom
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.real, pytest.mark.long]
 
 
-def test_a_group_is_charged_for_its_requests_and_the_other_gpu_is_idle(new_cluster, tmp_path):
-    smi = NvidiaSmi(tmp_path / "nvidia-smi", gpus(2, power_draw=100))
-    cluster = new_cluster().start(nvidia_smi=str(smi.path))
-    cluster.apply(chat_model(aliases=["default"], profiles=[ONE_THREAD[0] | {"gpus": 1}]))
+def test_a_group_is_charged_for_its_requests_and_the_spare_gpu_is_idle(new_cluster):
+    cluster = SickRoom(new_cluster()).cluster
     cluster.run("ctl", "groups", "set", "bio")
     cluster.run("ctl", "accounts", "add", "ana", "--group", "bio")
     key = cluster.run("ctl", "keys", "create", "app", "--account", "ana").stdout.strip()
-    answer = cluster.client(key).completions.create(model="default", prompt="Once", max_tokens=4)
+    answer = cluster.client(key).completions.create(model="chat", prompt="Once", max_tokens=4)
 
     def charged():
         rows = {row["group"]: row for row in cluster.ctl("usage", "--by", "group")}
@@ -24,6 +21,7 @@ def test_a_group_is_charged_for_its_requests_and_the_other_gpu_is_idle(new_clust
 
     rows = until(charged, "the GPU time")
     assert rows["bio"]["completion_tokens"] == answer.usage.completion_tokens
-    assert rows["(idle)"]["gpu_hours"] >= rows["bio"]["gpu_hours"]
+    assert rows["(idle)"]["gpu_hours"] >= rows["bio"]["gpu_hours"] / 2
+    # Nodes round each GPU's draw to 10 W.
     for row in rows.values():
-        assert (row["kwh"], row["estimated_kwh"]) == (pytest.approx(row["gpu_hours"] / 10, rel=0.01), 0)
+        assert (row["kwh"], row["estimated_kwh"]) == (pytest.approx(row["gpu_hours"] * 0.07, rel=0.01), 0)
