@@ -43,6 +43,13 @@ groups:
         annotations:
           summary: "There is no room for {{ $value }} replicas of {{ $labels.model }}"
           description: "`llmgw ctl explain-placement MODEL` says what is in the way."
+      - alert: LlmgwGroupBudgetRunningOut
+        expr: max by (job, kind) (llmgw_problems{kind=~"budget_low|budget_spent",severity="warning"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} groups have little or none of their tokens left: {{ $labels.kind }}"
+          description: "`llmgw ctl budgets` says which, and when each renews."
       - alert: LlmgwRequestsFailing
         expr: |
           max by (job, model) (rate(llmgw_requests_total{outcome="failed"}[5m]))

@@ -126,6 +126,8 @@ class Budgets:
         """Until `check` is worth calling again. Only the first in a line looks, so a long one costs nothing."""
         balance.line = balance.line or asyncio.Lock()
         balance.waiting += 1
+        # The worker that spent the share may have died before it told a server.
+        self.ledger.untold.add(balance)
         try:
             async with asyncio.timeout(since + self._longest_wait - time.monotonic()), balance.line:
                 # The request before this one has yet to take its hold.

@@ -117,6 +117,8 @@ class Ledger:
             balance = self._balance(row.period, row.payer)
             balance.own_at_least = balance.saved = row.own
             balance.stored, balance.others, balance.others_held = row.stored, row.others, row.others_held
+            if row.own > row.stored:
+                self.untold.add(balance)
 
     def hear(self, count: ClusterCount) -> Balance:
         balance = self._balance(count.period, count.payer)

@@ -94,24 +94,31 @@ class LedgerSync:
         return GatewayCounts(source=self._file.source, counts=counts).model_dump_json().encode()
 
     async def _keep_telling(self, channel: grpc.aio.Channel) -> None:
-        """What a failure leaves untold, `Ledger.settle` finds again."""
         ledger, told_at = self._ledger, time.monotonic()
-        tell: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SPENT)
+        await channel.channel_ready()
         while True:
+            if ledger.untold or time.monotonic() > told_at + STILL_HERE_EVERY:
+                balances, ledger.untold = ledger.untold, set()
+                try:
+                    await self._tell(channel, balances)
+                except BaseException:
+                    ledger.untold |= balances
+                    raise
+                told_at = time.monotonic()
+                await asyncio.sleep(TELLS_APART)
             await pause(ledger.tell_soon, EVERY)
-            if not ledger.untold and time.monotonic() < told_at + STILL_HERE_EVERY:
-                continue
-            counts = []
-            for balance in list(ledger.untold):
-                own, held = ledger.counts(balance)
-                counts.append(OwnCount(balance.period, balance.payer, min(own, MOST), min(held, MOST)))
+
+    async def _tell(self, channel: grpc.aio.Channel, balances: Collection[Balance]) -> None:
+        tell: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SPENT)
+        counts = []
+        for balance in balances:
+            own, held = self._ledger.counts(balance)
+            counts.append(OwnCount(balance.period, balance.payer, min(own, MOST), min(held, MOST)))
+            if held:
                 # A server forgets what is held unless it hears it again.
-                if not held:
-                    ledger.untold.remove(balance)
-            for start in range(0, len(counts) or 1, COUNTS_AT_ONCE):
-                await tell(self._message(counts[start : start + COUNTS_AT_ONCE]), timeout=ANSWER_WITHIN)
-            told_at = time.monotonic()
-            await asyncio.sleep(TELLS_APART)
+                self._ledger.untold.add(balance)
+        for start in range(0, len(counts) or 1, COUNTS_AT_ONCE):
+            await tell(self._message(counts[start : start + COUNTS_AT_ONCE]), timeout=ANSWER_WITHIN)
 
     async def keep_saved(self) -> None:
         """Runs for ever, apart from the rest, so that a server that hangs keeps nothing off the disk."""

@@ -10,6 +10,7 @@ from llmgw.proto.groups import Period
 from llmgw.proto.traffic import Tally
 
 PayerKind = Literal["group", "account", "key"]
+BudgetState = Literal["ok", "low", "spent"]
 PERIODS: tuple[Period, ...] = ("day", "month")
 LOW = 0.9
 """From this share on, a budget is shown as nearly spent."""
@@ -131,7 +132,7 @@ class BudgetStatus(Message):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def state(self) -> Literal["ok", "low", "spent"]:
+    def state(self) -> BudgetState:
         if not self.left:
             return "spent"
         return "low" if self.spent >= LOW * self.tokens else "ok"

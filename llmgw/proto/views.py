@@ -276,13 +276,15 @@ class IssueRequest(Body):
 
 Severity = Literal["critical", "warning"]
 SubjectType = Literal[
-    "restore", "gateway", "model", "weights", "node", "domain", "slurm", "operation", "server"
+    "restore", "gateway", "model", "weights", "node", "domain", "slurm", "operation", "server", "budget"
 ]
 ProblemKind = Literal[
     "restore_waiting",
     "gateway_out_of_date",
     "gateway_silent",
     "requests_failing",
+    "budget_low",
+    "budget_spent",
     "model_down",
     "model_degraded",
     "model_failed",

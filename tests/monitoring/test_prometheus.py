@@ -200,6 +200,7 @@ TROUBLES = {
     "LlmgwRequestsFailing": {'llmgw_requests_total{model="m",outcome="failed"}': rising(6)},
     "LlmgwFirstTokenSlow": {FIRST_TOKEN + '{model="m",le="10.0"}': rising(90)},
     "LlmgwQueueStanding": {'llmgw_queue_depth{model="m"}': held(1)},
+    "LlmgwGroupBudgetRunningOut": problem("budget_low", "warning"),
     "LlmgwNoGateway": problem("gateway_silent"),
     "LlmgwGatewayOutOfDate": problem("gateway_out_of_date"),
     "LlmgwNodesSilent": problem("node_silent"),

@@ -53,6 +53,8 @@ def page(problem: Problem) -> str:
             return url("/operation", id=first)
         case "slurm" | "restore":
             return url(f"/{problem.about}")
+        case "budget":
+            return url("/budgets", q="group")
         case "server":
             return url("/events")
         case "gateway" | "weights":

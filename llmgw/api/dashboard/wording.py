@@ -26,6 +26,7 @@ _IN_THE_DASHBOARD = {
     r"`llmgw ctl (models|replicas)`": "the Models page",
     r"`llmgw ctl nodes`": "the Cluster page",
     r"`llmgw ctl slurm status`": "the Slurm page",
+    r"`llmgw ctl budgets`": "the Budgets page",
     r"`llmgw ctl keys`": "the Keys page",
     r"`llmgw ctl accounts list`": "the Accounts page",
     r"`llmgw ctl explain-placement[^`]*`": "the model's page",

@@ -8,8 +8,9 @@ from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily
 from sqlalchemy import Connection
 
-from llmgw.api.metrics.families import counter, gauge, single
+from llmgw.api.metrics.families import counter, gauge, single, tally
 from llmgw.control.attention.snapshot import Snapshot
+from llmgw.proto.budgets import BudgetState
 from llmgw.proto.traffic import BOUNDS, NO_MODEL, Demand, ModelTraffic, Outcome, Spread
 from llmgw.store import traffic
 
@@ -55,6 +56,9 @@ def measure(db: Connection, seen: Snapshot) -> Iterator[Metric]:
     yield _histogram(
         "request_duration_seconds", "Time to a request's end.", {n: t.duration for n, t in totals.items()}
     )
+
+    states = tally(((each.state,) for each in seen.group_budgets), get_args(BudgetState))
+    yield gauge("group_budgets", "Groups with a token budget, by how much of it is spent.", "state", states)
 
     load = seen.load
     present = {name: load.models.get(name) or Demand() for name in names} if load.known else {}

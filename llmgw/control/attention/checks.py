@@ -5,7 +5,16 @@ from shlex import quote
 
 from sqlalchemy import Connection
 
-from llmgw.control.attention import control_plane, gpus, machines, maintenance, serving, snapshot, sso
+from llmgw.control.attention import (
+    budgets,
+    control_plane,
+    gpus,
+    machines,
+    maintenance,
+    serving,
+    snapshot,
+    sso,
+)
 from llmgw.control.attention.problem import Problem, Remedy
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.cluster import Cluster
@@ -57,6 +66,7 @@ _CHECKS: tuple[Callable[[Snapshot], Iterator[Problem]], ...] = (
     maintenance.power,
     machines.engines,
     machines.slurm,
+    budgets.groups,
     control_plane.certificates,
     control_plane.receivers,
     sso.issuer,

@@ -13,6 +13,8 @@ from llmgw.control.nodes import membership
 from llmgw.control.restore import waiting
 from llmgw.control.slurm import status as slurm_status
 from llmgw.control.sso import deadlines
+from llmgw.control.usage import budgets
+from llmgw.proto.budgets import BudgetStatus
 from llmgw.proto.facility import Clash
 from llmgw.proto.files import Blob
 from llmgw.proto.maintenance import DomainView
@@ -78,6 +80,7 @@ class Snapshot:
     load: Load
     outdated_gateways: list[OutdatedGateway]
     recent_traffic: ModelTraffic
+    group_budgets: list[BudgetStatus]
     slurm_errors: dict[str, str]
     slurm_unconfined_by: list[str]
     slurm_queue_error: str
@@ -117,6 +120,7 @@ def read(db: Connection, cluster: Cluster) -> Snapshot:
         load=demand.present(db, now),
         outdated_gateways=gateways.outdated(db, now),
         recent_traffic=ModelTraffic().plus(*traffic.series(db, None, now - RECENT, points=5)),
+        group_budgets=budgets.of_groups(db),
         slurm_errors=slurm_status.errors(db),
         slurm_unconfined_by=slurm_status.spoil_confinement(db),
         slurm_queue_error=slurm_status.why_lending_is_blind(db),

@@ -18,6 +18,8 @@ HELD_FOR = 10.0
 """A gateway repeats each second what its open requests hold, so one that has died holds nothing for long."""
 LEAST_APART = 0.05
 """Between two changes that are sent to one gateway."""
+ALL_BACK_IN = 2.0
+"""After an outage, the first gateway to return gets no new share until the others have told what they spent."""
 REREAD_EVERY = 86400.0
 """Only a reading of all the counts drops those of periods that are over."""
 
@@ -42,6 +44,7 @@ class SpendingFeed:
         self._guard = guard
         self._revision = -1
         self._reread_at = 0.0
+        self._first_heard_at: float | None = None
         self._gateways = 1
         self._parts: dict[_Name, dict[str, Part]] = {}
         self._holding: dict[tuple[_Name, str], Part] = {}
@@ -123,12 +126,19 @@ class SpendingFeed:
             piece = ClusterCounts(gateways=self._gateways, counts=counts, completes=completes)
             yield piece.model_dump_json().encode()
 
+    async def _await_the_others(self) -> None:
+        self._first_heard_at = self._first_heard_at or time.monotonic()
+        left = self._first_heard_at + ALL_BACK_IN - time.monotonic()
+        if left > 0 and await self._store.read(spending.gateways) > 1:
+            await asyncio.sleep(left)
+
     async def follow(self, body: bytes, context: Context) -> AsyncIterator[bytes]:
         # Stored first, so that the caller is among the gateways that it is told of.
         source = await self._hear(body, context)
         self._followers.add(follower := _Follower())
         try:
             async with abort_on_error(context):
+                await self._await_the_others()
                 await self.refresh()
             while True:
                 unsent, follower.unsent = follower.unsent, set()
