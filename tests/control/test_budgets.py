@@ -23,8 +23,8 @@ from llmgw.security.tokens import digest
 from llmgw.server.agent_api import spending as feed
 from llmgw.store import accounts as stored_accounts
 from llmgw.store import groups, routes, schema, spending
-from llmgw.store.database import Store
 from llmgw.store import keys as stored_keys
+from llmgw.store.database import Store
 from llmgw.store.tables.spending import spending as rows
 from tests.support.admin import Listener
 from tests.support.waiting import until
@@ -42,7 +42,9 @@ def new_key(db, name="app", **fields):
 
 
 def set_budget(db, login, budget):
-    stored_accounts.put(db, stored_accounts.get(db, login).model_copy(update={"budget": Budget.parse(budget)}))
+    stored_accounts.put(
+        db, stored_accounts.get(db, login).model_copy(update={"budget": Budget.parse(budget)})
+    )
 
 
 def use(db, key, tokens, number=1, at=None, source="a"):

@@ -1,89 +1,27 @@
-"""Budgets at two real gateways and a real server. Only the engine is a stand-in, whose answers take 4 tokens."""
+"""Budgets at two real gateways and a real server."""
 
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import anthropic
-import httpx
 import openai
 import pytest
 
 from llmgw.clients.channel import dial_blocking
-from llmgw.config import yamlfile
 from llmgw.proto import agent_api
 from llmgw.proto.budgets import format_renewal, renewal
 from llmgw.proto.traffic import TrafficReport
 from llmgw.security.credentials import Credentials
-from tests.support.cluster import Cluster, answers, free_port
-from tests.support.fake_engine import recorded, serving_on_loopback
+from tests.support.fake_engine import recorded
+from tests.support.two_gateways import EACH, HELLO, OVERSHOOT, WORKERS, two_gateways
 from tests.support.waiting import until
-
-EACH = 4
-HELLO = [{"role": "user", "content": "Hi"}]
-WORKERS = {"gateway": 1, "edge": 2}
-OVERSHOOT = EACH * sum(WORKERS.values())
-"""One request for each worker."""
-
-
-class Site(Cluster):
-    def open(self, engine):
-        self.engine, self.http = engine, httpx.Client(trust_env=False, timeout=60)
-        self.start_server()
-        self.run("server", "issue-gateway", "edge", "--out", self.folder / "edge")
-        self.urls = {"gateway": self.url.removesuffix("/v1"), "edge": f"http://127.0.0.1:{free_port()}"}
-        settings = {
-            "state_dir": str(self.folder / "edge"),
-            "listen": self.urls["edge"].removeprefix("http://"),
-            "gateway": {"servers": [self.agent_api], "workers": WORKERS["edge"]},
-        }
-        (self.folder / "edge.yaml").write_text(yamlfile.dump(settings))
-        self.apply({"name": "chat", "endpoints": [f"http://127.0.0.1:{engine.server_port}/v1"]})
-        self.start_gateways("gateway", "edge")
-
-    def start_gateways(self, *names):
-        for name in names:
-            config = self.config if name == "gateway" else self.folder / "edge.yaml"
-            self.spawn(name, "gateway", "run", "--config", config)
-        for name in names:
-            until(lambda name=name: answers(self.urls[name]), name)
-
-    def new_key(self, name, **fields):
-        return self.admin.post("/keys", {"name": name, **fields})["key"]
-
-    def ask(self, at, key, **fake):
-        """On a new connection, so that any worker may get it."""
-        body = {"model": "chat", "messages": HELLO, "max_tokens": 3, "fake": fake}
-        headers = {"x-api-key": key, "connection": "close"}
-        return self.http.post(f"{self.urls[at]}/v1/chat/completions", json=body, headers=headers)
-
-    def spend(self, key, *gateways):
-        """A client at each, until it is refused. Gives the tokens that they got, and the refusals."""
-
-        def client(at):
-            tokens = 0
-            while (answer := self.ask(at, key)).status_code == 200:
-                tokens += answer.json()["usage"]["total_tokens"]
-                assert tokens < 10_000, "nothing stops it"
-            assert (answer.status_code, answer.json()["error"]["code"]) == (429, "insufficient_quota")
-            return tokens, answer.json()["error"]["message"]
-
-        with ThreadPoolExecutor(len(gateways)) as pool:
-            tokens, refusals = zip(*pool.map(client, gateways), strict=True)
-        return sum(tokens), refusals
-
-    def spent(self, name):
-        return next((each["spent"] for each in self.get("/budgets") if each["name"] == name), None)
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, shared_cache):
-    folder = tmp_path_factory.mktemp("budgets")
-    with serving_on_loopback(folder / "engine") as engine, Site(folder / "site", shared_cache) as site:
-        site.open(engine)
-        with closing(site.http):
-            yield site
+    with two_gateways(tmp_path_factory.mktemp("budgets"), shared_cache) as site:
+        yield site
         for name in ("server", *WORKERS):
             assert "Traceback" not in site.output(name)
 
@@ -139,6 +77,18 @@ def test_a_crowd_waits_for_an_open_request_that_may_use_all_that_is_left(site):
         assert sorted(crowd) == [200] * 3 + [429] * 7
 
 
+def test_a_stream_that_its_client_leaves_counts_as_far_as_it_got(site):
+    key = site.new_key("leaver", budget="2/month")
+    body = {"model": "chat", "messages": HELLO, "stream": True, "fake": {"gate": "never"}}
+    url = f"{site.urls['gateway']}/v1/chat/completions"
+    with site.http.stream("POST", url, json=body, headers={"x-api-key": key}) as answer:
+        assert answer.headers["x-budget-remaining-tokens"] == "2"
+        next(line for line in answer.iter_lines() if "t0" in line)
+    assert site.ask("gateway", key).status_code == 429
+    (row,) = until(lambda: [row for row in site.get("/usage") if row["key"] == "leaver"], "the usage")
+    assert site.spent("leaver") == row["prompt_tokens"] + row["completion_tokens"]
+
+
 def test_a_budget_holds_with_the_server_killed_and_the_gateways_restarted(site):
     site.admin.post("/accounts", {"login": "ana"})
     key, rich = (
@@ -159,7 +109,7 @@ def test_a_budget_holds_with_the_server_killed_and_the_gateways_restarted(site):
     assert "reaches no server, and has spent its share of the budget of key 'app'" in refusal
     assert [site.ask("edge", key).status_code for _ in range(10)] == [200] * 10
 
-    site.kill("gateway", signal.SIGTERM)
+    site.kill("gateway")
     site.kill("edge", signal.SIGTERM)
     site.start_gateways("gateway", "edge")
     second, _ = site.spend(key, "gateway", "edge", "edge", "edge")
