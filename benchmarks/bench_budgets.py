@@ -29,8 +29,8 @@ ACCOUNTS, ACTIVE = 5000, 100
 RUNS = 5
 
 
-def cost_to_a_request(count):
-    held = [KeyBudget(payer=f"p{number}", title="", tokens=10**15, period="month") for number in range(count)]
+def cost_to_a_request(count, tokens):
+    held = [KeyBudget(payer=f"p{number}", title="", tokens=tokens, period="month") for number in range(count)]
     gateway, caller = Budgets(None, Shared(), 0), Key(key(budgets=held))
     gateway.ledger.gateways = 2
     request = parse_body(body("What is the capital of France?", max_tokens=100))
@@ -39,10 +39,10 @@ def cost_to_a_request(count):
         request.estimate = None
         hold = gateway.check(caller)
         hold.take(request, True)
-        hold.close(30)
+        hold.close(0)
 
     took = timeit.repeat(once, timer=time.process_time, number=20_000, repeat=RUNS)
-    report(f"CPU for a short request under {count} of them", [each / 20_000 * 1e6 for each in took], "µs")
+    report(f"CPU for a short request under {count} of {tokens:,} tokens", [each / 20_000 * 1e6 for each in took], "µs")
 
 
 def cpu_ms(work):
@@ -82,8 +82,8 @@ def overshoot(folder):
 
 
 def main():
-    for count in (1, 3):
-        cost_to_a_request(count)
+    for count, tokens in ((1, 500_000_000), (3, 500_000_000), (1, 200_000)):
+        cost_to_a_request(count, tokens)
     with tempfile.TemporaryDirectory() as folder:
         cost_to_a_server(Path(folder))
         overshoot(Path(folder))

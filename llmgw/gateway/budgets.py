@@ -19,6 +19,8 @@ from llmgw.relay.errors import ApiError
 LOOK_EVERY = 0.01
 PRESSING = 8
 """Once this much of the room (an eighth) is used, the disk and the server hear of it at once."""
+NEGLIGIBLE = 1 / 64
+"""Of the room. A request that cannot use more is not worth a close estimate."""
 SERVER_BACK_IN = 60
 
 _HEADERS = b"x-budget-limit-tokens: %d\r\nx-budget-remaining-tokens: %d\r\nx-budget-reset-tokens: %ds\r\n"
@@ -43,7 +45,7 @@ class Hold:
 
     def take(self, body: Body, generates: bool) -> None:
         budgets, ledger = self._budgets, self._budgets.ledger
-        self._tokens = tokens = most_tokens(body, generates)
+        self._tokens = tokens = most_tokens(body, generates, self._slack * NEGLIGIBLE)
         for balance in self._balances:
             budgets.words[balance.row + budgets.held] += tokens
         if ledger.gateways > 1:

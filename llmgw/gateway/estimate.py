@@ -57,12 +57,14 @@ def held_tokens(body: Body) -> tuple[int, int]:
     return body.estimate
 
 
-def most_tokens(body: Body, generates: bool) -> int:
-    """What a request holds of its key's budgets while it is open."""
+def most_tokens(body: Body, generates: bool, to_spare: float = 0) -> int:
+    """What a request holds of its key's budgets while it is open. Within `to_spare`, a rough bound will do."""
+    asked, roughly = body.asked, len(body.content) + LONGEST_OPEN_ANSWER
+    if roughly < to_spare and asked.messages and not (asked.n or asked.n_cmpl or asked.best_of):
+        return roughly
     prompt, short_answers = held_tokens(body)
     if not generates:
         return prompt
-    asked = body.asked
     most = _largest(asked.max_tokens, asked.max_completion_tokens, asked.max_output_tokens)
     answers = short_answers // (min(most, LONGEST_ANSWER) or USUAL_ANSWER) or 1
     return prompt + min(answers, MOST_VALUES) * (min(most, LONGEST_OPEN_ANSWER) or OPEN_ANSWER)

@@ -158,6 +158,7 @@ def test_a_request_holds_its_prompt_and_the_answers_that_it_may_get(fields, answ
     request = parse_body(body("Hi", **fields))
     assert most_tokens(request, True) - most_tokens(request, False) == answers
     assert most_tokens(request, False) == held_tokens(request)[0]
+    assert most_tokens(request, True) <= most_tokens(request, True, to_spare=10**9) < 40_000
 
 
 async def test_a_wait_ends_with_room_with_a_higher_budget_or_in_time():
