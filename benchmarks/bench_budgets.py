@@ -42,7 +42,11 @@ def cost_to_a_request(count, tokens):
         hold.close(0)
 
     took = timeit.repeat(once, timer=time.process_time, number=20_000, repeat=RUNS)
-    report(f"CPU for a short request under {count} of {tokens:,} tokens", [each / 20_000 * 1e6 for each in took], "µs")
+    report(
+        f"CPU for a short request under {count} of {tokens:,} tokens",
+        [each / 20_000 * 1e6 for each in took],
+        "µs",
+    )
 
 
 def cpu_ms(work):

@@ -3,12 +3,15 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import anthropic
+import httpx
 import openai
 import pytest
 
 from llmgw.clients.channel import dial_blocking
+from llmgw.gateway.ledger_file import LedgerFile
 from llmgw.proto import agent_api
 from llmgw.proto.budgets import format_renewal, renewal
 from llmgw.proto.traffic import TrafficReport
@@ -90,13 +93,12 @@ def test_a_stream_that_its_client_leaves_counts_as_far_as_it_got(site):
 
 
 def test_a_budget_holds_with_the_server_killed_and_the_gateways_restarted(site):
-    site.admin.post("/accounts", {"login": "ana"})
-    key, rich = (
-        site.new_key("app", account="ana", budget="400/month"),
-        site.new_key("rich", budget="1M/month"),
-    )
+    site.ctl("groups", "set", "lab", "--tokens", "400/month")
+    site.admin.post("/accounts", {"login": "ana", "groups": ["lab"]})
+    key = site.new_key("app", account="ana")
+    rich = site.new_key("rich", budget="1M/month")
     assert [site.ask(at, key).status_code for at in ["gateway"] * 15 + ["edge"] * 10] == [200] * 25
-    until(lambda: site.spent("app") == 100, "the server's count")
+    until(lambda: site.spent("lab") == 100, "the server's count")
     # The stream is in order, so a gateway that knows of this later use knows of that too.
     for here, there in (("gateway", "edge"), ("edge", "gateway")):
         probe = site.new_key(f"probe-{here}", budget="4/month")
@@ -106,9 +108,11 @@ def test_a_budget_holds_with_the_server_killed_and_the_gateways_restarted(site):
     site.kill("server")
     first, (refusal,) = site.spend(key, "gateway")
     assert 150 <= first < 150 + EACH
-    assert "reaches no server, and has spent its share of the budget of key 'app'" in refusal
+    assert "reaches no server, and has spent its share of the budget of group 'lab'" in refusal
     assert [site.ask("edge", key).status_code for _ in range(10)] == [200] * 10
 
+    with closing(LedgerFile(site.folder / "gateway", f"port-{httpx.URL(site.url).port}")) as file:
+        until(lambda: ("group:lab", 60 + first) in [row[1:3] for row in file.read()[1]], "the disk")
     site.kill("gateway")
     site.kill("edge", signal.SIGTERM)
     site.start_gateways("gateway", "edge")
@@ -119,12 +123,19 @@ def test_a_budget_holds_with_the_server_killed_and_the_gateways_restarted(site):
     assert {site.ask(at, rich).status_code for at in WORKERS} == {200}
 
     site.start_server()
-    until(
-        lambda: sum(row["requests"] for row in site.get("/usage?account=ana")) == total / EACH, "the spools"
-    )
-    assert site.spent("app") == total
+    # All but the last second of the gateway that was killed.
+    spooled = (total - first) / EACH
+    until(lambda: sum(row["requests"] for row in site.get("/usage?account=ana")) >= spooled, "the spools")
+    until(lambda: site.spent("lab") >= total, "the gateways' own counts")
+    assert site.spent("lab") == total
     for at in WORKERS:
         until(lambda at=at: "(400 tokens a month) is spent" in site.ask(at, key).text, "the other's count")
+    assert f"400/month {total} 0 " in " ".join(site.run("ctl", "groups", "list").stdout.split())
+    assert f"group lab - spent 400/month {total} 0 " in " ".join(site.run("ctl", "budgets").stdout.split())
+
+    site.ctl("groups", "set", "lab", "--tokens", "500/month")
+    for at in WORKERS:
+        until(lambda at=at: site.ask(at, key).status_code == 200, "the higher budget")
 
 
 def test_the_status_names_a_gateway_of_the_first_release_once_there_is_a_budget(site):

@@ -5,6 +5,7 @@ from starlette.responses import Response
 
 from llmgw.api.dashboard import (
     accounts,
+    budgets,
     fleet,
     groups,
     history,
@@ -33,6 +34,7 @@ for part in (
     usage,
     accounts,
     groups,
+    budgets,
     home,
     restore,
     rolls,

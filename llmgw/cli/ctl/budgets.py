@@ -1,12 +1,20 @@
 """What is left of each token budget."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from llmgw.cli.output import show_json, show_table
 from llmgw.cli.session import Session, command
 from llmgw.util.readable import format_moment
+
+SPENDING = ["SPENT", "LEFT", "RENEWS"]
+
+
+def spending_cells(status: dict[str, Any] | None) -> list[str | None]:
+    if status is None:
+        return [None] * len(SPENDING)
+    return [f"{status['spent']:,}", f"{status['left']:,}", format_moment(status["renews_at"])]
 
 
 @command()
@@ -21,17 +29,8 @@ def budgets(
     if session.as_json:
         show_json(found)
         return
-    show_table(
-        ["KIND", "NAME", "ACCOUNT", "STATE", "BUDGET", "SPENT", "LEFT", "RENEWS"],
-        (
-            [
-                *(each[column] for column in ("kind", "name", "account", "state")),
-                f"{each['tokens']:,}/{each['period']}",
-                f"{each['spent']:,}",
-                f"{each['left']:,}",
-                format_moment(each["renews_at"]),
-            ]
-            for each in found
-        ),
-        empty="No budget applies.",
+    rows = (
+        [b["kind"], b["name"], b["account"], b["state"], f"{b['tokens']:,}/{b['period']}", *spending_cells(b)]
+        for b in found
     )
+    show_table(["KIND", "NAME", "ACCOUNT", "STATE", "TOKENS", *SPENDING], rows, empty="No budget applies.")

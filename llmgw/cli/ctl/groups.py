@@ -1,11 +1,13 @@
 """Groups of accounts, with their models and budgets."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import limits
+from llmgw.cli.ctl.budgets import SPENDING, spending_cells
 from llmgw.cli.ctl.declared import group
 from llmgw.cli.output import show_table
 from llmgw.cli.session import Session, command
@@ -36,10 +38,19 @@ def change(
     session.run(SET_GROUP, name=name, models=limits.model_names(models), **fields)
 
 
-def _show(found: list[dict[str, Any]]) -> None:
+def _show(session: Session, found: list[dict[str, Any]]) -> None:
+    statuses = {each["name"]: each for each in session.client.get("/budgets") if each["kind"] == "group"}
+
+    def row(group: dict[str, Any]) -> list[object]:
+        spending, models = (
+            spending_cells(statuses.get(group["name"])),
+            limits.models_in_words(group["models"]),
+        )
+        return [group["name"], group["members"], group["budget"], *spending, models]
+
     show_table(
-        ["NAME", "MEMBERS", "TOKENS", "MODELS"],
-        ([g["name"], g["members"], g["budget"], limits.models_in_words(g["models"])] for g in found),
+        ["NAME", "MEMBERS", "TOKENS", *SPENDING, "MODELS"],
+        map(row, found),
         empty="No groups; an admin adds one with `llmgw ctl groups set NAME`.",
     )
 
@@ -48,4 +59,4 @@ def _show(found: list[dict[str, Any]]) -> None:
 @command()
 def list_groups(session: Session) -> None:
     """List the groups. The role `user` sees only its own."""
-    session.show(session.client.get("/groups"), _show)
+    session.show(session.client.get("/groups"), partial(_show, session))
