@@ -98,14 +98,18 @@ class KeyView(Message):
     """To the minute."""
     blocked: bool = False
     """Its group was removed, or its account has left that and has no other. It may call no model."""
+    suspended_at: float | None = None
+    """When its account was suspended. It works again once its holder signs in through the issuer."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
-    def state(self) -> Literal["active", "blocked", "expired", "revoked"]:
+    def state(self) -> Literal["active", "blocked", "suspended", "expired", "revoked"]:
         if self.revoked_at is not None:
             return "revoked"
         if self.expires_at is not None and self.expires_at <= time.time():
             return "expired"
+        if self.suspended_at is not None:
+            return "suspended"
         return "blocked" if self.blocked else "active"
 
 

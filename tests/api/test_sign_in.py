@@ -293,3 +293,15 @@ async def test_hashes_run_on_one_thread_and_a_flood_is_turned_away():
         go.set()
     (thread,) = set(await asyncio.gather(*jobs))
     assert thread != threading.get_ident()
+
+
+async def test_a_link_leads_to_setting_a_password_only_where_one_is_lacking_and_can_be_set(listener):
+    async def landing(maker, **whose):
+        link = (await listener.api(maker).post("/sign-in-links", json=whose)).json()["path"]
+        return (await listener.visitor().get(link)).headers["location"]
+
+    assert await landing("ada", account="uma") == "/admin/first-password"
+    # One who has a password, one who has only shown a personal token, and the admin token.
+    assert [await landing("ada", account="otto"), await landing("uma"), await landing("admin")] == [
+        "/admin"
+    ] * 3

@@ -35,13 +35,12 @@ async def test_someone_disabled_at_the_issuer_loses_all_in_the_stated_times_and_
     script = site.api(token=(await site.post("/tokens", name="ci", account="hal"))["token"])
     await after(HOUR, clock, site)
     assert await is_signed_in(browser) and site.problems() == {}
-    link = (await site.post("/sign-in-links", account="hal"))["path"]
 
     provider.disable("sub-hal")
-    await site.cluster.store.write(
-        lambda db: db.execute(update(refresh_tokens.refresh_tokens).values(check_at=0))
-    )
-    await site.checks.look()
+    await after(HOUR - 300, clock, site)
+    assert await is_signed_in(browser)
+    link = (await site.post("/sign-in-links", account="hal"))["path"]
+    await after(300, clock, site)
     assert not await is_signed_in(browser) and (await site.visitor().get(link)).status_code == 401
     assert "signs in to the dashboard with single sign-on" in (await script.get("/me")).json()["error"]
     assert (await site.api().post("/sign-in-links", json={"account": "hal"})).status_code == 403
@@ -53,6 +52,8 @@ async def test_someone_disabled_at_the_issuer_loses_all_in_the_stated_times_and_
     await after(HOUR, clock, site)
     assert [entry.suspended for entry in site.read(keys.changed_after, revision).values()] == [True]
     assert not site.key_works(key) and site.linux_users() == [] and site.problems() == {}
+    assert [each["state"] for each in (await site.api().get("/keys")).json()] == ["suspended"]
+    assert (await site.api().post("/keys", json={"name": "app", "account": "hal"})).status_code == 409
     assert not site.key_works((await site.post("/keys", name="later", account="hal"))["key"])
 
     provider.reset()

@@ -210,6 +210,7 @@ async def test_an_issuer_that_cannot_be_used_is_named_on_the_form(site, provider
     assert page.status_code == 503 and said in error_in(page) and csrf_in(page)
 
 
+@pytest.mark.long
 async def test_a_private_authority_is_trusted_only_if_it_is_named(state, tmp_path):
     key, authority, pem = keys.new_key(), tmp_path / "ca.crt", tmp_path / "issuer.pem"
     issued = state.authority.issue_for_listener(

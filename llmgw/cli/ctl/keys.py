@@ -124,6 +124,8 @@ def change(
 def _state(key: dict[str, Any]) -> str:
     if key["state"] == "blocked":
         return "blocked: needs a group"
+    if key["state"] == "suspended":
+        return "suspended: its holder must sign in"
     if key["state"] != "active":
         return f"{key['state']} {ago(key['revoked_at' if key['state'] == 'revoked' else 'expires_at'])}"
     if key["expires_at"] is None:

@@ -48,7 +48,9 @@ def findings(db: Connection, suspected: dict[str, float]) -> list[Finding]:
 def _in_force(db: Connection, grant: Grant) -> str | None:
     """What it is, in words. None if it has ended."""
     if grant.kind == "key":
-        active = [key for key in keys.with_digest(db, grant.detail) if key.state in ("active", "blocked")]
+        active = [
+            key for key in keys.with_digest(db, grant.detail) if key.state not in ("expired", "revoked")
+        ]
         return f"API key {active[0].name}" if active else None
     if grant.kind == "token":
         token = personal_tokens.valid(db, grant.detail)

@@ -57,9 +57,11 @@ def _wave(every: list[Identity], grace: float) -> set[str]:
     refused = sorted((each.refused_at, each.login) for each in every if each.refused_at is not None)
     most = int(max(WAVE_LEAST, WAVE_SHARE * len(every)))
     found: set[str] = set()
+    taken = 0
     for first in range(len(refused) - most):
         if refused[first + most][0] - refused[first][0] <= grace:
-            found.update(login for _, login in refused[first : first + most + 1])
+            found.update(login for _, login in refused[max(first, taken) : first + most + 1])
+            taken = first + most + 1
     return found
 
 
