@@ -11,6 +11,7 @@ from llmgw.config.sso import SsoSettings
 from llmgw.control.access import theft
 from llmgw.security import keys
 from llmgw.security.listeners import as_names
+from llmgw.store import restores
 from llmgw.util.errors import Unavailable
 from tests.sso.provider import PEOPLE, Provider
 from tests.sso.site import PROXIED, Site, error_in, is_signed_in
@@ -98,6 +99,11 @@ async def test_a_removed_account_comes_back_only_by_an_admins_word(site):
     await site.post("/accounts", login="ana", role="admin")
     assert "was removed" in await site.refusal("sub-ana")
     assert site.logins() == ["ana"] and site.account("ana").sso is None
+
+
+async def test_nobody_signs_in_while_a_restore_may_have_revived_their_account(site):
+    await site.cluster.store.write(restores.begin, 0.0, ["n1"])
+    assert "a restore waits to be confirmed" in await site.refusal("sub-hal")
 
 
 async def test_an_admin_links_an_existing_account_which_then_has_no_password(site, cheap_hashes):
