@@ -75,6 +75,7 @@ def replace_token(
     if not keep:
         say(
             f"Revoked {count(len(found), 'thing')}, and ended the sessions of {few(list(suspected))}.\n"
-            "Accounts stay, as do changes to nodes, models, limits and Slurm, and an admin is root on every node. "
+            "Accounts stay, as do changes to nodes, models, groups, budgets, limits and Slurm, and an admin is "
+            "root on every node. "
             f"Check them with `llmgw ctl events --kind audit --since {int(start) or '400d'} -n 10000`"
         )

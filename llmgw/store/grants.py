@@ -8,9 +8,11 @@ from typing import Literal, NamedTuple
 from sqlalchemy import Connection, insert, select
 
 from llmgw.proto.accounts import Account, highest
+from llmgw.store import identities
+from llmgw.store.keys import Key
 from llmgw.store.tables.theft import access_grants
 
-Kind = Literal["key", "token", "link", "password", "ssh_key", "role", "account", "subject"]
+Kind = Literal["key", "expiry", "token", "link", "password", "ssh_key", "role", "account", "subject"]
 
 
 class Grant(NamedTuple):
@@ -21,7 +23,8 @@ class Grant(NamedTuple):
     kind: Kind
     account: str | None
     detail: str
-    """The digest of a key or a token, an ssh key, a subject at the issuer, or the role that the account had before."""
+    """The digest of a key or a token, or an ssh key. For a `role`, a `subject` and an `expiry`, it has what was there
+    before. For an `account`, it is the subject that can sign in again now that the account is back, if any."""
 
 
 def record(db: Connection, author: str, kind: Kind, account: str | None, detail: str = "") -> None:
@@ -29,9 +32,21 @@ def record(db: Connection, author: str, kind: Kind, account: str | None, detail:
     db.execute(insert(access_grants).values(id=secrets.token_hex(12), **grant._asdict()))
 
 
+def record_expiry(db: Connection, author: str, before: Key, expires_at: float | None) -> None:
+    """If the key now lasts longer. An expired one works again by that."""
+    if before.expires_at is not None and (expires_at is None or expires_at > before.expires_at):
+        record(db, author, "expiry", before.account, f"{before.sha256} {before.expires_at}")
+
+
+def record_subject(db: Connection, author: str, login: str) -> None:
+    """Call it before the account is linked or unlinked."""
+    before = identities.get(db, login)
+    record(db, author, "subject", login, before.model_dump_json() if before else "")
+
+
 def _gains(before: Account | None, after: Account) -> Iterator[tuple[Kind, str]]:
     if before is None or before.removed_at is not None:
-        yield "account", ""
+        yield "account", before.sso.subject if before and before.sso else ""
     role = before.role if before and before.removed_at is None else "user"
     if highest([role, after.role]) != role:
         yield "role", role

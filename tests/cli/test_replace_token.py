@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import time
 from contextlib import closing
 
 import pytest
@@ -80,6 +81,24 @@ async def test_all_that_a_thief_made_ends_and_what_others_made_stays(listener, s
     now = {each["login"]: each for each in (await owner.get("/accounts")).json()}
     assert (now["vera"]["role"], now["vera"]["ssh_keys"]) == ("viewer", [hers])
     assert (now["eve"]["role"], now["otto"]["has_password"]) == ("user", False)
+
+
+async def test_a_key_that_the_thief_revived_or_prolonged_ends_when_it_would_have(listener, state, replace):
+    thief, ada = listener.api(), listener.api("ada")
+    for name in ("expired", "prolonged", "shortened"):
+        await post(ada, "/keys", name=name, expires=3600)
+    stolen_at = time.time()
+    with state.store.writing() as db:
+        keys.change(db, keys.named(db, "expired", "ada")[0], expires_at=1.0)
+        before = {key.name: key.expires_at for key in keys.every(db)}
+    await post(thief, "/keys/change", name="expired", clear=["expires"])
+    await post(thief, "/keys/change", name="prolonged", expires=7200)
+    await post(thief, "/keys/change", name="prolonged", expires=9000)
+    before["shortened"] = (await post(thief, "/keys/change", name="shortened", expires=1800))["expires_at"]
+
+    assert len(json.loads(replace("--since", stolen_at, "--yes", "--json").stdout)["made"]) == 2
+    with state.store.reading() as db:
+        assert {key.name: key.expires_at for key in keys.every(db)} == before
 
 
 async def test_nothing_changes_in_a_dry_run_or_without_a_yes(listener, state, replace):

@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from llmgw.control.access import groups, keys, self_service
 from llmgw.proto.keys import RATES, KeyChange, KeyView
-from llmgw.store import events
+from llmgw.store import events, grants
 from llmgw.store import groups as stored_groups
 from llmgw.store import keys as stored
 from llmgw.util.errors import BadInput, Forbidden, Refused
@@ -26,6 +26,7 @@ def change(db: Connection, author: str, request: KeyChange, *, admin: bool) -> K
         # Or its owner could lift a limit that the admin has set.
         values["origin"] = "admin"
     changed = stored.change(db, key, **values).view()
+    grants.record_expiry(db, author, key, changed.expires_at)
     events.record(db, author, f"changed key {keys.title(key.name, key.account)}: {in_words(changed)}")
     return changed
 

@@ -123,13 +123,14 @@ def link(db: Connection, author: str, settings: SsoSettings | None, login: str, 
                 f"that subject signs in as {other.login}; if that account was made by mistake, "
                 f"run `llmgw ctl accounts remove {other.login}` first"
             )
+        grants.record_subject(db, author, other.login)
         identities.remove(db, other.login)
+    grants.record_subject(db, author, login)
     stored_accounts.set_password_hash(db, login, None)
     if account.sso is None or other != account.sso:
         sign_ins.end_all(db, login)
         refresh_tokens.remove(db, login)
     _vouch(db, settings, login, subject, linux_user=True)
-    grants.record(db, author, "subject", login, subject)
     events.record(db, author, f"linked {login} to the subject {subject} of {settings.issuer}")
     return accounts.existing(db, login)
 
@@ -137,6 +138,7 @@ def link(db: Connection, author: str, settings: SsoSettings | None, login: str, 
 def unlink(db: Connection, author: str, login: str) -> Account:
     if accounts.existing(db, login).sso is None:
         raise Refused(f"{login} is linked to no issuer")
+    grants.record_subject(db, author, login)
     identities.remove(db, login)
     sign_ins.end_all(db, login)
     events.record(db, author, f"made {login} a local account")
