@@ -38,10 +38,14 @@ async def await_key(table: Table, exchange: Exchange) -> Key:
     return require_valid(key)
 
 
+def has_ended(key: Key) -> bool:
+    return key.expires_at is not None and (key.suspended or time.time() >= key.expires_at)
+
+
 def require_valid(key: Key | None) -> Key:
     if key is None:
         raise _unauthorized("the API key is unknown or revoked")
-    if key.expires_at is not None and (key.suspended or time.time() >= key.expires_at):
+    if key.expires_at is not None and has_ended(key):
         if key.suspended:
             raise _unauthorized("the API key's account is suspended", _SIGN_IN_AGAIN)
         at = datetime.fromtimestamp(key.expires_at, UTC)

@@ -53,7 +53,7 @@ class RequestLog:
         if path == b"/health":
             return
         key, arrival = auth.find_key(self._table, exchange), arrival_of(exchange.id)
-        stranger = key is None or (error is not None and error.status == 401)
+        stranger = key is None or auth.has_ended(key) or (error is not None and error.status == 401)
         if stranger and not self._takes_stranger(arrival):
             return
         # The server knows revoked keys too, so their owners can see why they are refused.

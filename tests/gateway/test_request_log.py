@@ -93,6 +93,14 @@ def test_refusals_are_logged_by_their_code_alone(gateway, script):
     assert [each.stranger for each in found] == [False] * 7 + [True]
 
 
+def test_a_key_that_has_ended_is_a_stranger_whatever_it_is_refused_for(gateway):
+    gateway.serve(keys=[KEY, entry("ended", expires_at=1)])
+    answers = [
+        gateway.http.get("/none", headers={"x-api-key": key, "authorization": ""}) for key in (KEY, "ended")
+    ]
+    assert [logged(gateway, answer).stranger for answer in answers] == [False, True]
+
+
 def test_retries_continued_streams_cut_ones_and_aborts_are_told_apart(gateway, script):
     def serve(count):
         backends = [script.backend("llamacpp") for _ in range(count)]
