@@ -56,6 +56,8 @@ class Request(Receiving):
         context, exchange, path = self._context, self._exchange, self._api.path
         self._body = body = self._prepare(body, model)
         self._ticket = ticket = context.admission.admit(key, model, body)
+        # At once, since only an admitted request closes its ticket when it fails.
+        self._move("admitted")
         ticket.entry.id, ticket.entry.api = exchange.id, path
         exchange.extra_fields += ticket.headers
         api = self._api
@@ -63,7 +65,6 @@ class Request(Receiving):
             hold.take(body, api.generates)
             ticket.hold = hold
             exchange.extra_fields += hold.headers
-        self._move("admitted")
         self._failover = Failover(
             context.table, context.prober, ticket, api, model.name, model.adapter, model.backends
         )

@@ -174,6 +174,14 @@ async def test_a_fault_in_a_step_frees_everything_and_is_answered(local, monkeyp
     assert ((await local.post()).status_code, local.outcomes()) == (500, {"failed": 1})
 
 
+async def test_a_fault_in_holding_a_budget_frees_the_keys_limit(local, monkeypatch):
+    monkeypatch.setattr(
+        local.admission.budgets, "check", lambda *_: Mock(take=Mock(side_effect=RuntimeError))
+    )
+    local.serve(budgets=[{"payer": "group:lab", "title": "lab", "tokens": 100, "period": "day"}])
+    assert ((await local.post()).status_code, local.outcomes()) == (500, {"failed": 1})
+
+
 async def test_a_body_is_searched_for_links_once_however_often_it_is_sent(local, monkeypatch):
     loads = Mock(wraps=json.loads)
     monkeypatch.setattr(media, "json", SimpleNamespace(loads=loads))
