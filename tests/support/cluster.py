@@ -61,6 +61,13 @@ def answers(url):
         return httpx.get(f"{url}/health", **PLAIN_HTTP).status_code == 200
 
 
+def forks_of(process):
+    with suppress(psutil.NoSuchProcess):
+        if process.poll() is None:
+            return [each for each in psutil.Process(process.pid).children() if each.cmdline() == process.args]
+    return []
+
+
 def gguf_of(cache_root, source):
     cache = Cache(cache_root)
     served = weights.prepare(cache, weights.pin(cache, source), lambda _: None)
@@ -240,7 +247,13 @@ class Cluster:
 
     def close(self):
         for name in list(self.processes):
+            workers = forks_of(self.processes[name])
             self.kill(name, signal.SIGINT if name == "up" else signal.SIGKILL)
+            # A killed gateway's workers would finish in their own time, and write to a folder that is being deleted.
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
+                until(lambda worker=worker: not alive(worker.pid), "a worker to end")
         for ledger in self.folder.glob("nodes/*/ledger.json"):
             Runners(ledger.parent).halt_all()
         logs = {p.name: p.read_text() for p in [*self.folder.glob("*.out"), *self.folder.glob("logs/*")]}
