@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,10 +31,10 @@ def tidy(db, now):
         pass
 
 
-def held(db, jobs=(), unseen=(), groups_of=None, **estimates):
+def held(db, jobs=(), unseen=(), group_of=None, **estimates):
     """GPUs, watts and estimated watts, by the account and the model."""
     found = holdings.divide(
-        nodes.every(db), replicas.every(db), jobs, set(unseen), groups_of or {}, Estimates(**estimates)
+        nodes.every(db), replicas.every(db), jobs, set(unseen), group_of or {}, Estimates(**estimates)
     )
     return {
         f"{p.account} {p.model or p.group}".strip(): pytest.approx(tuple(each)) for p, each in found.items()
@@ -192,11 +193,24 @@ def test_jobs_count_for_their_users_and_only_on_our_nodes(db):
     add_gpu_node(db, "a", [100] * 4)
     add_gpu_node(db, "b", [200] * 4)
     jobs = [job("ana", 5, "a", "b"), job("guest", 2, "b"), job("bo", 0, "a"), job("", 2, "a", "slurm:x")]
-    found = held(db, jobs, groups_of={"ana": ["chem", "bio"]})
+    found = held(db, jobs, group_of={"ana": "bio"})
     assert {name: each.expected[0] for name, each in found.items()} == pytest.approx(
         {"ana bio": 5, "guest": 2, "(unknown)": 1}
     )
     assert found["guest"] == (2, 400, 0)
+
+
+def test_a_job_is_charged_to_the_group_that_its_users_keys_are(db, monkeypatch):
+    add_gpu_node(db, "a", [100])
+    add_member(db, "ana", "all-staff")
+    groups.put(db, "admin", Group(name="physics", budget="1M/month"))
+    groups.set_memberships(db, "admin", "ana", ["all-staff", "physics"])
+    monkeypatch.setattr(holdings.slurm, "settings", lambda _: SimpleNamespace(controller="a"))
+    monkeypatch.setattr(
+        holdings.queue, "read", lambda _: SimpleNamespace(running=[job("ana", 1, "a")], error=None)
+    )
+    meter(db, T, T + 60)
+    assert gpu_seconds(db) == {groups.to_charge(db, "ana", None, None): 60} == {"physics": 60}
 
 
 def test_what_cannot_be_seen_or_used_is_not_called_idle(db):
@@ -241,7 +255,7 @@ def test_the_rows_add_up_to_the_fleet_and_periods_that_meet_to_the_whole(db, see
         step = dice.choice((7, 10, 10, 45, 110, 1000))
         now, observed = now + step, observed + (step if step <= gpu_time.LONGEST_STEP else 1)
         jobs = [job(f"u{n}", dice.randint(0, 9), *dice.sample([*sizes, "slurm:x"], 2)) for n in (1, 2, 9)]
-        divided = holdings.divide(*fleet, jobs, {dice.choice(list(sizes))}, {"u1": ["bio"]}, Estimates())
+        divided = holdings.divide(*fleet, jobs, {dice.choice(list(sizes))}, {"u1": "bio"}, Estimates())
         while gpu_time.record(db, divided, now):
             pass
         for _ in range(dice.randrange(4)):

@@ -39,7 +39,7 @@ def _reserved(node: Node, gpu: Gpu, holders: Sequence[Replica]) -> Shares:
 
 
 def _jobs_on(
-    jobs: Sequence[Running], free: Mapping[str, int], groups_of: Mapping[str, Sequence[str]]
+    jobs: Sequence[Running], free: Mapping[str, int], group_of: Mapping[str, str]
 ) -> dict[str, Shares]:
     """For each node, how many GPUs each user's jobs have there.
 
@@ -49,7 +49,7 @@ def _jobs_on(
     found: dict[str, dict[Payer, float]] = defaultdict(lambda: defaultdict(float))
 
     def give(job: Running, node: str, most: float) -> float:
-        payer = Payer(job.user or UNKNOWN, SLURM, "", min(groups_of.get(job.user, ()), default=""))
+        payer = Payer(job.user or UNKNOWN, SLURM, "", group_of.get(job.user, ""))
         given = min(most, room[node])
         found[node][payer] += given
         room[node] -= given
@@ -118,7 +118,7 @@ def divide(
     reserved: Sequence[Replica],
     jobs: Sequence[Running],
     unseen: set[str],
-    groups_of: Mapping[str, Sequence[str]],
+    group_of: Mapping[str, str],
     estimates: Estimates,
 ) -> dict[Payer, Holding]:
     """`unseen` are the nodes that Slurm has while its queue cannot be read."""
@@ -132,7 +132,7 @@ def divide(
         node.id: sum(not (gpu.unusable or on_gpu[node.id, gpu.index]) for gpu in node.machine.gpus)
         for node in fleet
     }
-    of_jobs = _jobs_on(jobs, free, groups_of)
+    of_jobs = _jobs_on(jobs, free, group_of)
     found: dict[Payer, Holding] = defaultdict(Holding)
     for node in fleet:
         # Slurm does not say which of a node's GPUs a job has, so each job has a part of all the free ones.
@@ -160,5 +160,6 @@ def present(db: Connection, estimates: Estimates) -> dict[Payer, Holding]:
                 id for id, member in slurm.members(db).items() if member.phase in ("lent", "reclaiming")
             }
     reserved = [replica for replica in replicas.every(db) if replica.reserved]
-    groups_of = groups.names_by_login(db, {job.user for job in jobs}) if jobs else {}
-    return divide(nodes.every(db), reserved, jobs, unseen, groups_of, estimates)
+    users = {job.user for job in jobs}
+    group_of = {user: own[0].name for user in users if (own := groups.of_account(db, user))}
+    return divide(nodes.every(db), reserved, jobs, unseen, group_of, estimates)
