@@ -106,7 +106,8 @@ class Ledger:
     def _raise(self, balance: Balance, own: int) -> None:
         shared = self._shared
         balance.own_at_least = max(balance.own_at_least, own)
-        if balance.row and own > self.counts(balance)[0]:
+        # The row of a period that is over may have gone to another balance.
+        if balance.row and own > self.counts(balance)[0] and not is_over(balance.period, time.time()):
             with shared.lock:
                 lacking = max(own - self.counts(balance)[0], 0)
                 shared.spending.words[balance.row + shared.workers + shared.worker] += lacking

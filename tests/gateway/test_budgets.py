@@ -14,7 +14,7 @@ from llmgw.gateway.budgets import Budgets, Hold
 from llmgw.gateway.estimate import held_tokens, most_tokens
 from llmgw.gateway.ledger_file import LedgerFile
 from llmgw.gateway.ledger_sync import LedgerSync
-from llmgw.gateway.shared import Shared
+from llmgw.gateway.shared import Counters, Shared
 from llmgw.gateway.table import Key
 from llmgw.proto.budgets import ClusterCount, KeyBudget
 from llmgw.relay.errors import ApiError
@@ -202,6 +202,20 @@ def test_a_server_that_is_restored_from_a_backup_is_told_what_it_lacks():
     )
     assert {(each.payer, ledger.counts(each)[0]) for each in ledger.untold} == {("lab", 60), ("newer", 5)}
     assert drain(budgets, key) == 40
+
+
+def test_late_news_of_yesterday_is_not_charged_to_the_payer_that_has_its_memory_now(calendar):
+    shared = Shared()
+    shared.spending = Counters(1, workers=1, extra=1)
+    budgets = Budgets(SimpleNamespace(keys={}), shared, 60)
+    budgets.ledger.gateways = 1
+    calendar.monotonic = lambda: time.monotonic() - 7200
+    begin(budgets, with_budgets(budget(100))).close(90)
+    calendar.now += 7200
+    key = with_budgets(budget(100, payer="other"))
+    begin(budgets, key).close(10)
+    budgets.ledger.hear(ClusterCount(DAY, "lab", own=90, others=5, others_held=0))
+    assert drain(budgets, key) == 90
 
 
 def started(folder):
