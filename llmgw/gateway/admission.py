@@ -18,7 +18,7 @@ from llmgw.gateway.meter import Meter
 from llmgw.gateway.prefixes import Chain, chain_of
 from llmgw.gateway.queue import Queue, Reason, Waiter
 from llmgw.gateway.quotas import Quota, Quotas
-from llmgw.gateway.request_log import RequestLog
+from llmgw.gateway.request_log import RequestLog, after_wait
 from llmgw.gateway.shared import Shared
 from llmgw.gateway.table import Key, Model, Table
 from llmgw.gateway.waiting import WaitingKeys
@@ -138,6 +138,8 @@ class Ticket(msgspec.Struct, eq=False):
     _prompt_estimate: int
     hold: Hold | None = None
     """Of its key's budgets."""
+    waited: float = 0.0
+    """For room in them. Only the request log has it, since it says nothing of the model's speed."""
     _backend: Backend | None = None
     _awaits_token: bool = False
     """Whether it counts in its backend's `unanswered`."""
@@ -266,5 +268,5 @@ class Ticket(msgspec.Struct, eq=False):
             quota.leave()
         entry.prompt_tokens, entry.completion_tokens, entry.cached_tokens = prompt, completion, cached
         entry.total = now - self._began
-        admission.log.entries.append(entry)
-        admission.meter.add(entry, outcome)
+        admission.log.entries.append(after_wait(entry, self.waited) if self.waited else entry)
+        admission.meter.add(entry, outcome, self._key.group)

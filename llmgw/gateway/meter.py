@@ -32,8 +32,8 @@ class ModelCounts:
 
     def __init__(self) -> None:
         self.requests: defaultdict[Outcome, int] = defaultdict(int)
-        self.keys: defaultdict[str, list[int]] = defaultdict(lambda: [0, 0, 0, 0, 0])
-        """Requests, and prompt, completion and cached tokens, and each request's tokens times its ms, by digest."""
+        self.keys: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0, 0, 0])
+        """By digest and group: requests, prompt, completion and cached tokens, and tokens times ms."""
         self.retries = self.continued = 0
         self.first_token = Histogram()
         self.duration = Histogram()
@@ -42,7 +42,7 @@ class ModelCounts:
         self.unserved = 0
         self.cache_samples: list[float] = []
 
-    def add(self, entry: Entry, outcome: Outcome) -> None:
+    def add(self, entry: Entry, outcome: Outcome, group: str) -> None:
         self.requests[outcome] += 1
         self.retries += entry.retries
         self.continued += entry.continued
@@ -52,7 +52,7 @@ class ModelCounts:
             self.duration.add(entry.total)
             if entry.queue:
                 self.queue_seconds += min(entry.queue, entry.total)
-            use = self.keys[entry.key]
+            use = self.keys[entry.key, group]
             use[0] += 1
             use[1] += entry.prompt_tokens
             use[2] += entry.completion_tokens
@@ -98,18 +98,18 @@ class Meter:
         self.source = ""
         """The gateway's name in the counts of budgets."""
         self.models: defaultdict[str, ModelCounts] = defaultdict(ModelCounts)
-        self._ended: list[tuple[Entry, Outcome]] = []
+        self._ended: list[tuple[Entry, Outcome, str]] = []
         self._number = 0
 
-    def add(self, entry: Entry, outcome: Outcome) -> None:
+    def add(self, entry: Entry, outcome: Outcome, group: str) -> None:
         """For a request that was admitted, once it has ended."""
-        self._ended.append((entry, outcome))
+        self._ended.append((entry, outcome, group))
         if len(self._ended) >= AT_ONCE:
             self._count_ended()
 
     def _count_ended(self) -> None:
-        for entry, outcome in self._ended:
-            self.models[entry.model].add(entry, outcome)
+        for entry, outcome, group in self._ended:
+            self.models[entry.model].add(entry, outcome, group)
         self._ended.clear()
 
     def batch(self) -> Batch | None:
@@ -128,9 +128,10 @@ class Meter:
                 completion_tokens=completion,
                 cached_tokens=cached,
                 seconds=token_ms / 1000 / (prompt + completion or 1),
+                group=group,
             )
             for name, counts in models.items()
-            for key, (requests, prompt, completion, cached, token_ms) in counts.keys.items()
+            for (key, group), (requests, prompt, completion, cached, token_ms) in counts.keys.items()
         ]
         traffic = {name: counts.traffic() for name, counts in models.items()}
         return Batch(

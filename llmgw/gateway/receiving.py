@@ -38,6 +38,8 @@ class Receiving(BaseJob, ABC):
     _context: Context
     _api: Api
     _model: str = NO_MODEL
+    _waits_since: float = 0.0
+    """For room in a budget, if it has had to."""
     _key: Key = field(init=False)
 
     @abstractmethod
@@ -67,16 +69,16 @@ class Receiving(BaseJob, ABC):
         else:
             self.after(self._context.uploads.parse_large(self._key, body), self._find_model)
 
-    def _find_model(self, body: Body, waits_since: float = 0.0) -> None:
+    def _find_model(self, body: Body) -> None:
         table = self._context.table
         if model := table.models.get(body.model):
-            self._check(body, waits_since, model)
+            self._check(body, model)
         else:
             finding = catalog.find_model(table, self._key, body.model)
-            self.after(finding, partial(self._check, body, waits_since))
+            self.after(finding, partial(self._check, body))
 
-    def _check(self, body: Body, waits_since: float, model: Model) -> None:
-        """`waits_since` is 0 unless it has waited for a budget, after which it is looked at afresh."""
+    def _check(self, body: Body, model: Model) -> None:
+        """After a wait for a budget, the request is looked at afresh."""
         table, budgets = self._context.table, self._context.admission.budgets
         self._model = model.name
         # Again: a slow body must not carry a request past its key's revocation.
@@ -84,9 +86,9 @@ class Receiving(BaseJob, ABC):
         if key.models is not None and not table.allows(key, model):
             raise catalog.not_allowed(body.model)
         checks.check_request(model, self._api, body)
-        found = budgets.check(key, waits_since > 0) if key.budgets else None
+        found = budgets.check(key, self._waits_since > 0) if key.budgets else None
         if isinstance(found, Balance):
-            since = waits_since or time.monotonic()
-            self.after(budgets.wait(key, found, since), lambda _: self._find_model(body, since))
+            self._waits_since = self._waits_since or time.monotonic()
+            self.after(budgets.wait(key, found, self._waits_since), lambda _: self._find_model(body))
         else:
             self._admit(key, model, body, found)

@@ -1,5 +1,6 @@
 """An inference request, from its admission to its last byte. `states.py` has the table that it follows."""
 
+import time
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -64,6 +65,8 @@ class Request(Receiving):
         if hold is not None:
             hold.take(body, api.generates)
             ticket.hold = hold
+            if self._waits_since:
+                ticket.waited = time.monotonic() - self._waits_since
             exchange.extra_fields += hold.headers
         self._failover = Failover(
             context.table, context.prober, ticket, api, model.name, model.adapter, model.backends

@@ -2,6 +2,8 @@
 
 import time
 
+import msgspec
+
 from llmgw.gateway import auth
 from llmgw.gateway.apis import APIS, COUNTERS
 from llmgw.gateway.table import Table
@@ -25,6 +27,14 @@ def note_end(entry: Entry, outcome: Outcome, error: ApiError | None, *, stalled:
     else:
         # The backend's own last event told the client.
         entry.status, entry.error = 502, "backend_failed"
+
+
+def after_wait(entry: Entry, seconds: float) -> Entry:
+    """A copy whose times begin that much earlier, in the queue."""
+    first_token = None if entry.first_token is None else entry.first_token + seconds
+    return msgspec.structs.replace(
+        entry, queue=entry.queue + seconds, first_token=first_token, total=entry.total + seconds
+    )
 
 
 def _api_of(path: bytes) -> bytes:

@@ -55,6 +55,7 @@ class Key:
         "budgets",
         "concurrent",
         "expires_at",
+        "group",
         "hash",
         "models",
         "name",
@@ -68,7 +69,7 @@ class Key:
         self.name, self.sha256, self.models = entry.name, entry.sha256, entry.models
         self.rpm, self.tpm, self.concurrent = entry.rpm, entry.tpm, entry.concurrent
         self.expires_at, self.budgets = entry.expires_at, tuple(entry.budgets)
-        self.suspended = entry.suspended
+        self.suspended, self.group = entry.suspended, entry.group or ""
         self.hash = hash_of(entry.sha256)
 
 

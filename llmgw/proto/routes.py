@@ -103,6 +103,8 @@ class KeyEntry(Message):
     rpm: int | None = None
     tpm: int | None = None
     concurrent: int | None = None
+    group: str | None = None
+    """The one that it charges."""
     budgets: list[KeyBudget] = Field(default_factory=list)
     """Its own, its account's and its group's."""
 

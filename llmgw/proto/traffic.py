@@ -134,6 +134,8 @@ class KeyUse(Message):
     cached_tokens: Tally = 0
     seconds: float = Field(0, ge=0)
     """How long the requests took, as a mean weighted by their tokens. Zero from release 0.1.0."""
+    group: str | None = None
+    """The key's when the requests began, or empty if it had none. Release 0.1.0 does not say."""
 
 
 class Batch(Message):

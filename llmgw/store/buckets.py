@@ -1,9 +1,9 @@
 """What the tables of time buckets share."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import (
     BigInteger,
@@ -20,6 +20,8 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 
 from llmgw.proto.traffic import MOST
+
+T = TypeVar("T")
 
 MOST_POINTS = 1000
 PARAMETERS = 500
@@ -39,8 +41,9 @@ def grid(since: float, until: float, points: int, span: int) -> range:
     return range(floor(since, step), math.ceil(until), step)
 
 
-def parts(times: Sequence[int]) -> Iterator[Sequence[int]]:
-    return (times[start : start + PARAMETERS] for start in range(0, len(times), PARAMETERS))
+def parts(values: Iterable[T]) -> Iterator[list[T]]:
+    listed = list(values)
+    return (listed[start : start + PARAMETERS] for start in range(0, len(listed), PARAMETERS))
 
 
 def capped(count: ColumnElement[Any]) -> ColumnElement[int]:

@@ -52,7 +52,7 @@ def not_set_up(db: Connection) -> dict[str, int]:
     """The groups that only an identity provider has named, with their numbers of members, largest first."""
     name = memberships.c.group
     query = select(name, func.count()).where(name.not_in(select(groups.c.name))).group_by(name)
-    return dict(db.execute(query.order_by(func.count().desc(), name)).tuples().all())
+    return dict(db.execute(query.order_by(func.count().desc(), name)).all())
 
 
 def names_by_login(db: Connection, logins: Collection[str] | None = None) -> dict[str, list[str]]:

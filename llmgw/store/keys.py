@@ -8,9 +8,9 @@ from sqlalchemy import Connection, RowMapping, delete, func, insert, select, upd
 
 from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView, Origin
 from llmgw.proto.routes import KeyEntry
-from llmgw.proto.traffic import Batch
+from llmgw.proto.traffic import Batch, KeyUse
 from llmgw.security import tokens
-from llmgw.store import budgets, clock, revocations, routes
+from llmgw.store import buckets, budgets, clock, revocations, routes
 from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
 from llmgw.store.tables.groups import groups, memberships
@@ -47,6 +47,12 @@ class Owner(NamedTuple):
     name: str
     """The key's."""
     group: str | None = None
+    former_holders: int | None = None
+    """Of the account's login."""
+
+    def group_of(self, use: KeyUse) -> str | None:
+        """The key may have moved since that use."""
+        return self.group if use.group is None else use.group or None
 
 
 class Key(KeyView):
@@ -151,13 +157,14 @@ def revoked(db: Connection) -> list[str]:
 
 def owners(db: Connection, digests: Collection[str]) -> dict[str, Owner]:
     """Of each that is known."""
-    found, listed = {}, list(digests)
-    # A statement takes only so many parameters.
-    for start in range(0, len(listed), 500):
-        query = select(api_keys.c.sha256, api_keys.c.account, api_keys.c.name, api_keys.c.group)
-        for digest, *owner in db.execute(query.where(api_keys.c.sha256.in_(listed[start:][:500]))):
-            found[digest] = Owner(*owner)
-    return found
+    key = api_keys.c
+    query = select(key.sha256, key.account, key.name, key.group, accounts.c.former_holders)
+    query = query.outerjoin(accounts, accounts.c.login == key.account)
+    return {
+        digest: Owner(*owner)
+        for some in buckets.parts(digests)
+        for digest, *owner in db.execute(query.where(key.sha256.in_(some)))
+    }
 
 
 def add(db: Connection, request: KeyRequest, key: str, origin: Origin) -> None:
@@ -194,11 +201,9 @@ def send_again(db: Connection, account: str) -> None:
 def note_use(db: Connection, batches: Sequence[Batch]) -> None:
     """A key's row is written once a minute at most, and with no new revision, so gateways hear nothing of it."""
     for batch in batches:
-        digests = list({use.key for use in batch.usage})
         due = func.coalesce(api_keys.c.used_at, 0) < batch.at - USE_NOTED_EVERY
-        for start in range(0, len(digests), 500):
-            used = api_keys.c.sha256.in_(digests[start : start + 500])
-            db.execute(update(api_keys).where(used, due).values(used_at=batch.at))
+        for some in buckets.parts({use.key for use in batch.usage}):
+            db.execute(update(api_keys).where(api_keys.c.sha256.in_(some), due).values(used_at=batch.at))
 
 
 def charging(db: Connection, group: str) -> int:

@@ -6,19 +6,17 @@ sooner, and makes good what a restore from a backup has lost.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, delete, func, select
 
 from llmgw.proto.budgets import PERIODS, GatewayCounts, Payers, period_name
 from llmgw.proto.traffic import MOST, Batch
-from llmgw.store import buckets, clock
+from llmgw.store import buckets, clock, keys
 from llmgw.store.database import upsert
 from llmgw.store.tables import counters
-from llmgw.store.tables.access import accounts
 from llmgw.store.tables.spending import spending, spending_sources
-from llmgw.store.tables.traffic import api_keys
 
 KEPT = 3600.0
 """How long a period stays after its end, and a gateway keeps its share after it was last heard."""
@@ -40,12 +38,6 @@ class Part(NamedTuple):
     told_at: float
 
 
-def _slices(names: Collection[str]) -> Iterator[list[str]]:
-    """A statement takes only so many parameters."""
-    listed = list(names)
-    return (listed[start : start + 500] for start in range(0, len(listed), 500))
-
-
 def revision(db: Connection) -> int:
     return db.scalar(_REVISION) or 0
 
@@ -59,32 +51,23 @@ def _stored(db: Connection, places: Collection[_Place]) -> dict[_Place, dict[str
     found = {}
     query = select(spending.c.period, spending.c.payer, spending.c.source, *spending.c[tuple(_NOTHING)])
     query = query.where(spending.c.period.in_({period for period, _, _ in places}))
-    for payers in _slices({payer for _, payer, _ in places}):
+    for payers in buckets.parts({payer for _, payer, _ in places}):
         for period, payer, source, *values in db.execute(query.where(spending.c.payer.in_(payers))):
             found[period, payer, source] = dict(zip(_NOTHING, values, strict=True))
     return found
 
 
-def _payers(db: Connection, digests: Collection[str]) -> dict[str, Payers]:
-    key = api_keys.c
-    query = select(key.sha256, key.name, key.account, accounts.c.former_holders, key.group).outerjoin(
-        accounts, accounts.c.login == key.account
-    )
-    return {
-        digest: Payers.of(*owner)
-        for some in _slices(digests)
-        for digest, *owner in db.execute(query.where(key.sha256.in_(some)))
-    }
-
-
 def add(db: Connection, batches: Sequence[Batch]) -> None:
     """Each batch must come only once."""
-    payers = _payers(db, {use.key for batch in batches for use in batch.usage})
+    owners = keys.owners(db, {use.key for batch in batches for use in batch.usage})
     added = Counter[_Place]()
     for batch in batches:
         periods = [period_name(period, batch.at) for period in PERIODS]
         for use in batch.usage:
-            for payer in filter(None, payers.get(use.key, ())):
+            if (owner := owners.get(use.key)) is None:
+                continue
+            payers = Payers.of(owner.name, owner.account, owner.former_holders, owner.group_of(use))
+            for payer in filter(None, payers):
                 for period in periods:
                     added[period, payer, batch.source] += use.prompt_tokens + use.completion_tokens
     if not added:
@@ -123,7 +106,7 @@ def totals(db: Connection, period: str, payers: Collection[str]) -> dict[str, in
     """Over all gateways. A payer that has spent nothing is at zero."""
     found: dict[str, int] = defaultdict(int)
     query = select(spending.c.payer, spending.c.summed, spending.c.told).filter_by(period=period)
-    for some in _slices(payers):
+    for some in buckets.parts(payers):
         for payer, summed, told in db.execute(query.where(spending.c.payer.in_(some))):
             found[payer] += max(summed, told)
     return found

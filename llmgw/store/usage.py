@@ -23,7 +23,7 @@ def add(db: Connection, batches: Sequence[Batch]) -> None:
     for batch in batches:
         for use in batch.usage:
             owner = owners.get(use.key, keys.Owner(None, UNKNOWN))
-            payer = Payer(owner.account or "", owner.name, use.model, owner.group or "")
+            payer = Payer(owner.account or "", owner.name, use.model, owner.group_of(use) or "")
             entries.append((int(batch.at), payer, {name: getattr(use, name) for name in _OF_REQUESTS}))
             done.append(
                 gpu_time.Work(payer, use.prompt_tokens + use.completion_tokens, batch.at, use.seconds)

@@ -12,7 +12,7 @@ from sqlalchemy import func, select, text
 from llmgw.api import metrics
 from llmgw.control.access import accounts, keys
 from llmgw.control.attention import checks
-from llmgw.control.usage import budgets
+from llmgw.control.usage import budgets, chargeback
 from llmgw.control.usage.traffic import take
 from llmgw.proto.accounts import Account, NewAccount
 from llmgw.proto.budgets import ClusterCounts, GatewayCounts, OwnCount, is_over, period_name, renewal
@@ -26,6 +26,7 @@ from llmgw.store import groups, routes, schema, spending
 from llmgw.store import keys as stored_keys
 from llmgw.store.database import Store
 from llmgw.store.tables.spending import spending as rows
+from tests.gateway.seats import Seats, chat
 from tests.support.admin import Listener
 from tests.support.waiting import until
 
@@ -123,6 +124,25 @@ def test_a_key_that_is_made_again_keeps_its_count_and_a_logins_next_holder_start
     new_key(db, account="ana", budget="100/day")
     use(db, again, 7)
     assert spent(db, "ana") == {"account ana": 0, "key app": 0}
+
+
+@pytest.mark.parametrize("former", ["lab", None])
+def test_usage_that_arrives_after_a_move_stays_with_the_group_that_it_was_used_in(db, former):
+    accounts.add(db, "admin", NewAccount(login="ana"))
+    for name in ("lab", "new"):
+        groups.put(db, Group(name=name, budget="1k/month"))
+    groups.set_memberships(db, "ana", [former] if former else [])
+    new_key(db, account="ana")
+    seats = Seats(chat("e1"), *stored_keys.valid(db))
+    seats.ask()
+    groups.set_memberships(db, "ana", ["new"])
+    seats.keys = stored_keys.valid(db)
+    seats.ask()
+    seats.ask()
+    take(db, "g", TrafficReport(sender="w", batches=[seats.workers[0].meter.batch()]), time.time())
+    charged = {row["group"]: row["requests"] for row in chargeback.report(db, "group")}
+    assert charged == {former or "(no group)": 1, "new": 2}
+    assert spent(db) == {"group lab": 2 if former else 0, "group new": 4}
 
 
 def test_gateways_get_each_change_of_a_budget_with_just_the_keys_that_it_holds_for(db, key):

@@ -1,9 +1,11 @@
 """Budgets at two real gateways and a real server."""
 
+import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from http.client import HTTPConnection
 
 import anthropic
 import httpx
@@ -78,6 +80,23 @@ def test_a_crowd_waits_for_an_open_request_that_may_use_all_that_is_left(site):
         until(lambda: len(recorded(site.engine.folder)) > before, "the first request")
         (site.engine.folder / "crowd").touch()
         assert sorted(crowd) == [200] * 3 + [429] * 7
+
+
+def test_the_wait_for_a_budget_is_in_the_request_log(site):
+    key, before = site.new_key("patient", budget="12/month"), len(recorded(site.engine.folder))
+    second = HTTPConnection(site.urls["gateway"].removeprefix("http://"))
+    with ThreadPoolExecutor() as pool, closing(second):
+        pool.submit(site.ask, "gateway", key, gate="patient")
+        until(lambda: len(recorded(site.engine.folder)) > before, "the first request")
+        body = json.dumps({"model": "chat", "messages": HELLO})
+        second.request("POST", "/v1/chat/completions", body, {"x-api-key": key})
+        # The gateway has one worker, which has then read the second request.
+        assert site.ask("gateway", "wrong").status_code == 401
+        (site.engine.folder / "patient").touch()
+        id = second.getresponse().headers["x-request-id"]
+    (row,) = until(lambda: [row for row in site.ctl("requests") if row["id"] == id], "its entry")
+    assert row["status"] == 200
+    assert 0 < row["queue_ms"] <= row["first_token_ms"] <= row["total_ms"]
 
 
 def test_a_stream_that_its_client_leaves_counts_as_far_as_it_got(site):
