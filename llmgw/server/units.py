@@ -133,6 +133,8 @@ def services(config_file: Path, config: ServerConfig) -> tuple[Service, Service]
     program = _program()
     # systemd ignores X- keys. This one makes the unit differ when what the process has loaded is out of date.
     release = [sys.prefix, llmgw.__version__]
+    # JSON hides these two, and a new client secret needs a restart too.
+    secrets = config.sso and [config.sso.client_secret, config.sso.remind]
     # No sandbox: it reads root's ~/.ssh, models in homes, and callers' ssh-agent sockets in /tmp.
     server = {
         # Only a unit that names its user gets HOME.
@@ -140,7 +142,7 @@ def services(config_file: Path, config: ServerConfig) -> tuple[Service, Service]
         "EnvironmentFile": "-" + systemd.pattern(environment_file(config_file)),
         # The server stops Temporal itself, and would start one again that was signalled beside it.
         "KillMode": "mixed",
-        "X-Inputs": key_of(release, config.model_dump(mode="json")),
+        "X-Inputs": key_of(release, config.model_dump(mode="json"), secrets),
     }
     prepare = [*program, "gateway", "prepare", "--config", str(config_file)]
     gateway = {

@@ -11,6 +11,7 @@ from llmgw.config.server import ServerConfig
 from llmgw.config.sso import SsoSettings
 from llmgw.control.sso import claims
 from llmgw.proto.accounts import check_login
+from llmgw.server import units
 from llmgw.util.errors import BadInput
 
 LEAST = {"issuer": "https://id.example.org", "client_id": "llmgw", "client_secret": "hush-hush"}
@@ -47,6 +48,14 @@ def test_a_bad_setting_is_explained_without_a_secret(changes, said):
     with pytest.raises(BadInput) as refusal:
         parsed(**changes)
     assert said in str(refusal.value) and "hush" not in str(refusal.value)
+
+
+def test_a_new_client_secret_changes_the_servers_unit_so_that_init_restarts_it(tmp_path):
+    old, new = (
+        units.services(tmp_path / "server.yaml", ServerConfig(sso=parsed(client_secret=secret)))[0]
+        for secret in ("hush-old", "hush-new")
+    )
+    assert old != new and "hush" not in repr(new)
 
 
 @pytest.mark.parametrize(
