@@ -24,6 +24,9 @@ LONGEST_NEXT = 500
 """It travels in the state, and issuers limit the length of that."""
 _NO_ISSUER = "this cluster has no single sign-on"
 _NOT_BEGUN_HERE = "this sign-in was not begun in this browser, or its cookies are blocked; try again"
+_OTHER_SCOPES = (
+    "; an admin must allow this client the scopes that it asks for, or name others as `sso.scopes`"
+)
 
 router = APIRouter(include_in_schema=False)
 
@@ -91,7 +94,8 @@ async def return_from_issuer(
             raise Forbidden("the answer is from another issuer")
         if not code:
             said = described(query.get("error", "nothing"), query.get("error_description"))
-            raise Forbidden(f"the issuer answers {said}")
+            fix = _OTHER_SCOPES if query.get("error") == "invalid_scope" else ""
+            raise Forbidden(f"the issuer answers {said}{fix}")
         session = await backend.sso.sign_in(
             attempt, code, origins.client_address(request, backend.cluster.config)
         )

@@ -85,6 +85,7 @@ class Issuer:
         self.bad_client = ""
         """The issuer's complaint about llmgw's credentials, until it next accepts them."""
         self._known: _Discovered | None = None
+        self._fetching: asyncio.Task[_Discovered] | None = None
 
     @cached_property
     def _trust(self) -> ssl.SSLContext:
@@ -136,9 +137,12 @@ class Issuer:
             return found
 
     async def discover(self, *, again: bool = False) -> _Discovered:
+        """Callers share one fetch, so that visitors cannot pile up connections to an issuer that hangs."""
         if self._known is None or again or time.monotonic() - self._known.at > KEEP_KEYS:
+            if self._fetching is None or self._fetching.done():
+                self._fetching = asyncio.create_task(self._fetch())
             try:
-                self._known = await self._fetch()
+                self._known = await asyncio.shield(self._fetching)
             except Unavailable:
                 # Or browsers would be sent to an issuer that is known to be down, and shown no reason.
                 self._known = None
@@ -216,6 +220,7 @@ class Issuer:
                 raise Unavailable(self.bad_client) from None
             if error.error in _BUSY or status == 429:
                 raise Unavailable(f"the issuer cannot answer now ({said})") from None
+            self.bad_client = ""
             raise Denied(f"the issuer answers {said}") from None
         self.bad_client = ""
         return tokens

@@ -29,8 +29,10 @@ class Identity(Message):
     refused_at: float | None = None
     ends_at: float | None = None
     """When the account is suspended unless its holder signs in, or when it was. None while checks renew it."""
+    linked: bool = False
+    """Whether an admin has tied the account to the subject, and not a first sign-in."""
     linux_user: bool = False
-    """Whether it gets one on Slurm's machines. It does once an admin, or a group that llmgw knows, speaks for it."""
+    """Whether it has one on Slurm's machines. It does if it is linked, or while it is in a group that llmgw knows."""
 
     @property
     def may_act(self) -> bool:

@@ -161,6 +161,51 @@ async def test_an_issuer_that_has_lost_its_tokens_ends_no_key_before_max_age(sit
     assert not site.key_works(key)
 
 
+async def test_many_who_leave_the_allowed_groups_at_once_get_only_the_grace(state, provider, clock):
+    await crowd(Site(state, provider), provider, 6)
+    strict = Site(state, provider, allowed_groups=["physics"])
+    key = await strict.key_for("p0")
+    await after(HOUR, clock, strict)
+    await after(DAY, clock, strict)
+    assert not strict.key_works(key)
+
+
+async def test_a_long_grace_adds_nothing_to_max_age(state, provider, clock):
+    provider.change(answer=NO_REFRESH_TOKEN)
+    site = Site(state, provider, max_age=DAY)
+    await site.sign_in("sub-ana")
+    key = await site.key_for("ana")
+    await after(18 * HOUR, clock, site)
+    assert site.key_works(key)
+    await after(6 * HOUR + 60, clock, site)
+    assert not site.key_works(key)
+
+
+async def test_a_refusal_shows_that_the_client_secret_is_accepted_again(site, provider, clock):
+    await site.sign_in("sub-ana")
+    key = await site.key_for("ana")
+    provider.change(outage={"path": "/token", "status": 401, "body": '{"error": "invalid_client"}'})
+    await after(HOUR, clock, site)
+    provider.change(outage=None, forget=True)
+    await after(HOUR, clock, site)
+    await after(DAY, clock, site)
+    assert not site.key_works(key) and site.problems() == {}
+
+
+async def test_a_linux_user_goes_with_the_last_known_group_unless_an_admin_has_linked_it(
+    site, provider, clock
+):
+    await site.add_group("physics")
+    await site.post("/accounts", login="zoe")
+    await site.post("/identities/zoe", subject="sub-zoe")
+    for subject in ("sub-ana", "sub-zoe"):
+        await site.sign_in(subject)
+    assert site.linux_users() == ["ana", "zoe"]
+    provider.change_person("sub-ana", groups=["alumni"])
+    await after(HOUR, clock, site)
+    assert site.linux_users() == ["zoe"]
+
+
 @on_both_stores
 async def test_two_servers_never_use_one_refresh_token_twice(state, site, provider, clock):
     await crowd(site, provider, 3)

@@ -1,5 +1,6 @@
 """Who gets in through the issuer, and as whom."""
 
+import asyncio
 import time
 
 import httpx
@@ -9,6 +10,7 @@ from llmgw.clients import oidc
 from llmgw.clients.oidc import Issuer
 from llmgw.config.sso import SsoSettings
 from llmgw.control.access import theft
+from llmgw.control.sso import service
 from llmgw.security import keys
 from llmgw.security.listeners import as_names
 from llmgw.store import restores
@@ -180,6 +182,33 @@ async def test_a_callback_works_once_and_only_in_the_browser_that_began(site):
     assert site.logins() == []
     second_tab = await site.to_callback(own, "sub-ana")
     assert [(await own.get(url)).status_code for url in (callback, second_tab, callback)] == [303, 303, 403]
+
+
+async def test_an_address_gets_only_so_many_wrong_codes_to_the_issuer(site, provider, monkeypatch):
+    monkeypatch.setattr(service, "WRONG_CODES", 2)
+    for _ in range(3):
+        await site.sign_in("sub-ana")
+    stranger = site.visitor("127.0.0.9")
+    wrong = httpx.URL(await site.to_callback(stranger, "sub-zoe")).copy_set_param("code", "made-up")
+    answers = await asyncio.gather(*(stranger.get(wrong) for _ in range(4)))
+    assert sorted(answer.status_code for answer in answers) == [403, 403, 429, 429]
+    await site.sign_in("sub-ana")
+
+
+async def test_all_visitors_wait_for_one_call_to_a_hanging_issuer(site, provider, monkeypatch):
+    monkeypatch.setattr(oidc, "ANSWER_WITHIN", 0.5)
+    provider.change(outage="hanging")
+    pages = await asyncio.gather(*(site.visitor().get("/admin/sign-in/sso") for _ in range(5)))
+    assert {page.status_code for page in pages} == {503} and provider.change()["hanging"] == 1
+
+
+async def test_a_scope_that_the_issuer_lists_but_denies_this_client_names_the_setting(site):
+    browser = site.visitor()
+    asked = httpx.URL((await browser.get("/admin/sign-in/sso")).headers["location"]).params
+    page = await browser.get(
+        asked["redirect_uri"], params={"state": asked["state"], "error": "invalid_scope"}
+    )
+    assert "`sso.scopes`" in error_in(page)
 
 
 async def test_signing_in_never_leads_to_another_site(site):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from llmgw.config.sso import GRACE, MAX_AGE, SsoSettings
-from llmgw.control.sso.people import AUTHOR
+from llmgw.control.sso.people import AUTHOR, NOT_ALLOWED
 from llmgw.proto.sso import Identity
 from llmgw.store import clock, events, identities, refresh_tokens, sign_ins
 from llmgw.util.readable import format_duration
@@ -31,16 +31,15 @@ def plan(db: Connection, settings: SsoSettings | None) -> list[Step]:
         return []
     grace, max_age = (settings.grace, settings.max_age) if settings else (GRACE, MAX_AGE)
     now, every, checked = time.time(), identities.unsuspended(db), refresh_tokens.holders(db)
-    wave = _wave(every, grace)
+    wave, notice = _wave(every, grace), NOTICE * max_age
     steps = []
     for before in every:
         after, oldest = before, before.vouched_at + max_age
-        if before.state == "vouched" and now > oldest - NOTICE * max_age:
+        if before.state == "vouched" and now > oldest - notice:
             why = f"the issuer has not vouched for it within {format_duration(max_age)}"
             # However late this is noticed, there is time to sign in.
-            after = before.model_copy(
-                update={"state": "ending", "why": why, "ends_at": max(oldest, now + grace)}
-            )
+            ends_at = max(oldest, now + min(grace, notice))
+            after = before.model_copy(update={"state": "ending", "why": why, "ends_at": ends_at})
         elif before.state == "vouched":
             after = before.model_copy(update={"ends_at": None if before.login in checked else oldest})
         elif before.login in wave and oldest > (before.ends_at or 0):
@@ -53,8 +52,10 @@ def plan(db: Connection, settings: SsoSettings | None) -> list[Step]:
 
 
 def _wave(every: list[Identity], grace: float) -> set[str]:
-    """The logins of those whose refusal came among too many others."""
-    refused = sorted((each.refused_at, each.login) for each in every if each.refused_at is not None)
+    """The logins of those whose refusal came among too many others. Leaving a group is no lost token."""
+    refused = sorted(
+        (each.refused_at, each.login) for each in every if each.refused_at and each.why != NOT_ALLOWED
+    )
     most = int(max(WAVE_LEAST, WAVE_SHARE * len(every)))
     found: set[str] = set()
     taken = 0

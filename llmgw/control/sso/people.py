@@ -67,11 +67,13 @@ def follow(db: Connection, settings: SsoSettings, identity: Identity, person: Pe
         or not settings.roles.keys().isdisjoint(person.groups or ())
         or bool(stored_groups.of_account(db, account.login))
     )
-    _vouch(db, settings, identity.login, identity.subject, linux_user=identity.linux_user or is_known)
+    _vouch(db, settings, identity.login, identity.subject, linked=identity.linked, is_known=is_known)
     return True
 
 
-def _vouch(db: Connection, settings: SsoSettings, login: str, subject: str, *, linux_user: bool) -> None:
+def _vouch(
+    db: Connection, settings: SsoSettings, login: str, subject: str, *, linked: bool, is_known: bool = False
+) -> None:
     now = time.time()
     ends_at = None if refresh_tokens.has(db, login) else now + settings.max_age
     identity = Identity(
@@ -80,7 +82,8 @@ def _vouch(db: Connection, settings: SsoSettings, login: str, subject: str, *, l
         subject=subject,
         vouched_at=now,
         ends_at=ends_at,
-        linux_user=linux_user,
+        linked=linked,
+        linux_user=linked or is_known,
     )
     identities.put(db, identity)
 
@@ -130,7 +133,7 @@ def link(db: Connection, author: str, settings: SsoSettings | None, login: str, 
     if account.sso is None or other != account.sso:
         sign_ins.end_all(db, login)
         refresh_tokens.remove(db, login)
-    _vouch(db, settings, login, subject, linux_user=True)
+    _vouch(db, settings, login, subject, linked=True)
     events.record(db, author, f"linked {login} to the subject {subject} of {settings.issuer}")
     return accounts.existing(db, login)
 

@@ -1,8 +1,10 @@
 """Signing people in through the issuer, and asking it about them later."""
 
+import asyncio
 import base64
 import hmac
 import time
+from collections import Counter
 
 from cryptography.fernet import Fernet, InvalidToken
 from sqlalchemy import Connection
@@ -17,14 +19,23 @@ from llmgw.proto.sso import Attempt, Identity
 from llmgw.security.tokens import kept_secret
 from llmgw.store import identities, refresh_tokens
 from llmgw.store.refresh_tokens import RefreshToken
-from llmgw.util.errors import Forbidden
+from llmgw.util.errors import Forbidden, Refused
 
 LEASE = 300.0
 """How long other servers keep off a token that one is using. A check that fails is tried again after this."""
+WRONG_CODES = 30
+"""From one address in a minute. Anyone can make up a code, and only the issuer can tell."""
+CODES_AT_ONCE = 16
 _TOO_MANY_GROUPS = (
     "you are in more groups than the issuer puts into a token; ask an admin to have it send only the groups "
     "that are assigned to this application"
 )
+
+
+class TooManyCodes(Refused):
+    """An address has brought too many codes that the issuer did not take."""
+
+    http_status = 429
 
 
 class SingleSignOn:
@@ -37,10 +48,13 @@ class SingleSignOn:
         # Every server has this secret, and the database has not.
         key = hmac.digest(kept_secret(cluster.config.cluster_secret).encode(), b"refresh tokens", "sha256")
         self._seal = Fernet(base64.urlsafe_b64encode(key))
+        self._redeeming = asyncio.Semaphore(CODES_AT_ONCE)
+        self._wrong_codes: Counter[str] = Counter()
+        self._counted_until = 0.0
 
     async def sign_in(self, attempt: Attempt, code: str, address: str) -> str:
         """A session's secret."""
-        tokens = await self.issuer.redeem(attempt, code)
+        tokens = await self._redeem(attempt, code, address)
         person = await self._person(
             tokens, await self.issuer.verified(tokens, attempt.nonce), signing_in=True
         )
@@ -63,6 +77,19 @@ class SingleSignOn:
         if session := await self._store.write(enter):
             return session
         raise Forbidden("you are in none of the groups that may use this cluster; ask an admin")
+
+    async def _redeem(self, attempt: Attempt, code: str, address: str) -> Tokens:
+        """A code counts as wrong until the issuer takes it, or many sent at once would all pass the limit."""
+        if time.monotonic() > self._counted_until:
+            self._wrong_codes, self._counted_until = Counter(), time.monotonic() + 60
+        wrong = self._wrong_codes
+        if wrong[address] >= WRONG_CODES:
+            raise TooManyCodes("too many tries from this address have failed; try again in a minute")
+        wrong[address] += 1
+        async with self._redeeming:
+            tokens = await self.issuer.redeem(attempt, code)
+        wrong[address] -= 1
+        return tokens
 
     def _kept(self, login: str, tokens: Tokens, check_at: float) -> RefreshToken:
         sealed = self._seal.encrypt(str(tokens.refresh_token).encode()).decode()

@@ -15,6 +15,7 @@ identities = Table(
     Column("vouched_at", Double, nullable=False),
     Column("refused_at", Double),
     Column("ends_at", Double),
+    Column("linked", Boolean, nullable=False),
     Column("linux_user", Boolean, nullable=False),
     Column("reminded", Boolean, nullable=False),
     Column("remind_at", Double, nullable=False),

@@ -59,7 +59,7 @@ class Provider:
                 process.kill()
 
     def change(self, **changes):
-        """Gives the number of refreshes so far, and the refresh tokens."""
+        """Gives the numbers of refreshes and of hanging calls so far, and the refresh tokens."""
         return httpx.post(f"{self.url}/control", json=changes, **PLAIN_HTTP).json()
 
     def reset(self):

@@ -17,7 +17,7 @@ const USUAL = {
   metadata: {}, // The same, for discovery
 };
 let world = { ...USUAL };
-let refreshes = 0;
+let refreshes = 0, hanging = 0;
 
 const stored = new Map();
 class Adapter {
@@ -99,13 +99,13 @@ async function serve(request, response) {
     const { reset, rotate, forget, ...changes } = await json(request);
     world = { ...(reset ? USUAL : world), ...changes };
     if (reset || forget) stored.clear();
-    if (reset) refreshes = 0;
+    if (reset) refreshes = hanging = 0;
     if (rotate) startWithNewKey();
     const tokens = [...stored.values()].filter((each) => each.kind === "RefreshToken").map((each) => each.jti);
-    return response.end(JSON.stringify({ refreshes, tokens }));
+    return response.end(JSON.stringify({ refreshes, hanging, tokens }));
   }
   if (world.outage === "closed") return request.socket.destroy();
-  if (world.outage === "hanging") return;
+  if (world.outage === "hanging") return hanging++;
   if (world.outage?.path === request.url) return response.writeHead(world.outage.status).end(world.outage.body);
   return request.url.startsWith("/interaction/") ? interact(request, response) : handle(request, response);
 }

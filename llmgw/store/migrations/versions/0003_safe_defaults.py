@@ -146,6 +146,7 @@ def _add_single_sign_on() -> None:
         sa.Column("vouched_at", sa.Double(), nullable=False),
         sa.Column("refused_at", sa.Double()),
         sa.Column("ends_at", sa.Double()),
+        sa.Column("linked", sa.Boolean(), nullable=False),
         sa.Column("linux_user", sa.Boolean(), nullable=False),
         sa.Column("reminded", sa.Boolean(), nullable=False),
         sa.Column("remind_at", sa.Double(), nullable=False),
