@@ -100,11 +100,33 @@ class Fleet:
         self.until(lambda: self.engines() >= sum(spec["replicas"] for spec in specs), "the engines")
         self.settle()
 
+    def _store(self):
+        state = load_config(self.cluster.config).state_dir
+        return closing(Store(state / "store" / "llmgw.db", migrate=False))
+
+    def kill(self, node):
+        """Cuts its power just after a report, which is the worst moment.
+
+        Gives the seconds until the store has a new reservation for each of its replicas, and returns once they serve.
+        """
+        lost, engines = len(node.shards), self.engines()
+        with self._store() as store:
+
+            def reserved():
+                with store.reading() as db:
+                    return replicas.reserved_ids(db)
+
+            before, died_at = reserved(), self._start(node.die()).result()
+            self.until(lambda: len(reserved() - before) >= lost, "the replacements", 0.05, 120)
+            took = time.monotonic() - died_at
+        self.until(lambda: self.engines() == engines, "the replacements' engines")
+        return took
+
     def seed(self, names, count):
         """Scales models as if their new replicas had already started. Each workflow then begins at `serving`."""
         config = load_config(self.cluster.config)
         by_name = {node.name: node for node in self.nodes}
-        with closing(Store(config.state_dir / "store" / "llmgw.db", migrate=False)) as store:
+        with self._store() as store:
             for name in names:
                 with store.writing() as db:
                     changes.scale(db, "benchmark", name, count)
@@ -153,6 +175,8 @@ class Fleet:
             recorded += [event["what"] for event in page]
             older = {"before": page[0]["id"]}
         faults = [what for what in recorded if re.search(r" is (unreachable|lost)$| failed: ", what)]
+        dead = tuple(f"node {node.name} " for node in self.nodes if node.dead)
+        faults = [what for what in faults if not what.startswith(dead)]
         return faults + [why for node in self.nodes for why in node.broken]
 
     def parts(self):
@@ -167,6 +191,10 @@ class Fleet:
     def cpu(self):
         """Seconds so far, by part."""
         return {name: sum(sum(p.cpu_times()[:2]) for p in each) for name, each in self.parts().items()}
+
+    def written(self):
+        """The bytes that the server has written to files so far: the store, its log and its checkpoints."""
+        return self.parts()["server"][0].io_counters().write_chars
 
     def memory(self):
         """Resident megabytes, by part."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 
 import grpc
 from temporalio.api.common.v1 import Payload, Payloads
@@ -92,6 +93,8 @@ class Node:
         self.credentials = credentials
         self.shards = {}
         self.reported = False
+        self.dead = False
+        self._answered = asyncio.Event()
         self.broken = []
         """Why a stream or a poll ended in an error."""
         self._server = server
@@ -106,6 +109,17 @@ class Node:
     async def run(self):
         await asyncio.gather(self._again_and_again(self._report), self._again_and_again(self._work))
 
+    async def die(self):
+        """Just after its next report. It closes nothing, and neither it nor its runners answer any more."""
+        self._answered.clear()
+        await self._answered.wait()
+        self.dead, self.shards = True, {}
+        return time.monotonic()
+
+    async def hang_if_dead(self):
+        if self.dead:
+            await asyncio.Event().wait()
+
     async def _again_and_again(self, job):
         while True:
             try:
@@ -119,10 +133,13 @@ class Node:
 
     async def _report(self, channel):
         call, sent = channel.stream_stream(agent_api.REPORT)(), None
+        revocations = channel.unary_stream(agent_api.REVOCATIONS)(b"{}")
+        await revocations.read()
         clock, phase, load = asyncio.get_running_loop().time, random.uniform(0, len(_LOADS)), None
         # Real agents did not all start in the same instant.
         wait = random.uniform(0, REPORT_EVERY)
         while True:
+            await self.hang_if_dead()
             began, shards, earlier = clock(), dict(self.shards), load
             load = _LOADS[int(began / Intervals.gpus + phase) % len(_LOADS)]
             report = NodeReport(
@@ -134,6 +151,7 @@ class Node:
             if not isinstance(await call.read(), bytes):
                 raise EOFError("the agent API closed the stream")
             sent, self.reported = shards, True
+            self._answered.set()
             for id, shard in shards.items():
                 if shard.status.state == "loading" and id in self.shards:
                     self.show(id, shard.model, shard.gpus, "ready")
@@ -157,6 +175,7 @@ class Node:
         )
         while True:
             task = api.PollActivityTaskQueueResponse.FromString(await ask("PollActivityTaskQueue", poll))
+            await self.hang_if_dead()
             if not task.task_token:
                 continue
             result = self._do(task.activity_type.name, task.input.payloads[0].data)

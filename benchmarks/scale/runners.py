@@ -57,6 +57,7 @@ class Runners:
             while True:
                 head = (await reader.readuntil(b"\r\n\r\n")).decode()
                 await reader.readexactly(int(_header(head, "content-length") or 0))
+                await node.hang_if_dead()
                 shard = node.shards.get(_header(head, runner.REPLICA_HEADER))
                 if shard is None:
                     writer.write(_response("503 Stopped", b"{}", f"{runner.RETRY_HEADER}: 1\r\n"))
