@@ -52,6 +52,8 @@ services:
       POSTGRES_SEEDS: postgres
       POSTGRES_USER: temporal
       POSTGRES_PWD: ${LLMGW_POSTGRES_PASSWORD:-}
+      # Fixed at the first start. On an older volume, Temporal logs a warning and keeps the number that it had.
+      NUM_HISTORY_SHARDS: "512"
       BIND_ON_IP: 0.0.0.0
       DYNAMIC_CONFIG_FILE_PATH: /etc/temporal/llmgw.yaml
     ports:

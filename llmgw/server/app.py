@@ -29,6 +29,7 @@ from llmgw.server.gpu_meter import meter_gpus
 from llmgw.server.gpu_sampler import sample_gpus
 from llmgw.server.listener_upkeep import admin_context, keep_certificates
 from llmgw.server.notifier import Notifier
+from llmgw.server.presence import PresenceWatch
 from llmgw.server.probes import RunnerProber
 from llmgw.server.rejoin import keep_rejoining
 from llmgw.server.sso_checks import SsoChecks
@@ -83,6 +84,7 @@ async def _serve(
     sso_checks = SsoChecks(cluster, backend.sso)
     backend.cluster = replace(backend.cluster, issuer_trouble=lambda: sso_checks.trouble)
     agent_api = AgentApi(cluster, temporal)
+    prober = RunnerProber(cluster)
     clock = ClockWatch(cluster.store, servers.server_id(config))
     await clock.start()
     own = await cluster.store.write(servers.enter, config)
@@ -114,7 +116,8 @@ async def _serve(
         meter_gpus(cluster),
         keep_certificates(cluster),
         work_own_queue(cluster, own.id),
-        RunnerProber(cluster).run(),
+        prober.run(),
+        PresenceWatch(cluster, agent_api.attendance, prober).run(),
         Notifier(backend.cluster).run(),
         sso_checks.run(),
         keep_rejoining(cluster, lambda: backend.temporal),

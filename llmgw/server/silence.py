@@ -1,29 +1,40 @@
 """How long each node has been silent, by this server's clock alone: the others' clocks may be wrong."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 
+from llmgw.proto.reports import REPORT_EVERY
+
+LATE_AFTER = REPORT_EVERY + 1.0
 FAILOVER = 15.0
 """What a node may take to find another server."""
 DARK_AFTER = 5.0
 """A server that has not written its beat for this long has lost its nodes."""
 
 
+def steady_clock() -> float:
+    """It never leaps, and it counts the time that the machine was suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
 class _Changes:
     """Records when each value was last seen to change."""
 
     def __init__(self) -> None:
-        self._values: Mapping[str, float] = {}
+        self.values: Mapping[str, float] = {}
         self.at: dict[str, float] = {}
 
     def observe(self, values: Mapping[str, float], now: float) -> None:
-        self.at = {id: self.at[id] if self._values.get(id) == value else now for id, value in values.items()}
-        self._values = values
+        self.at = {id: self.at[id] if self.values.get(id) == value else now for id, value in values.items()}
+        self.values = values
 
 
 class SilenceTracker:
     """Measures how long each node has been silent, and allows it time to find another server."""
 
-    def __init__(self) -> None:
+    def __init__(self, last_heard: Callable[[str, float], float | None] = lambda *_: None) -> None:
+        """`last_heard` gives the very moment of a stored sign of life, where this server took that report."""
+        self._last_heard = last_heard
         self._nodes, self._peers = _Changes(), _Changes()
         self._listening_since = 0.0
 
@@ -36,8 +47,13 @@ class SilenceTracker:
         self._nodes.observe(nodes, now)
         self._peers.observe(peers, now)
 
+    def unchanged(self, now: float) -> list[str]:
+        """The nodes that the look at `now` found no new sign of. No other can be silent for long."""
+        return [node for node, at in self._nodes.at.items() if at < now]
+
     def of(self, node: str, now: float) -> float:
-        since = heard = max(self._nodes.at[node], self._listening_since)
+        exact = self._last_heard(node, self._nodes.values[node])
+        since = heard = max(self._nodes.at[node] if exact is None else exact, self._listening_since)
         for beat in self._peers.at.values():
             # It fell silent together with a server, so it may be on its way from that one to another.
             if now - max(beat, self._listening_since) > DARK_AFTER and abs(heard - beat) < DARK_AFTER:

@@ -4,7 +4,7 @@ from sqlalchemy import Connection, update
 
 from llmgw.host.clock import LEAST_JUMP
 from llmgw.store import operations, routes, slurm, tables, usage
-from llmgw.store.tables import access, servers, sso, traffic
+from llmgw.store.tables import access, hearing, servers, sso, traffic
 
 _COUNTDOWNS = {
     tables.claims: ("since", "grace_ends", "deadline"),
@@ -27,6 +27,7 @@ _DATED = [
     (tables.models, ["created_at"]),
     (tables.models, ["updated_at"]),
     (tables.nodes, ["seen_at"]),
+    (hearing.listeners, ["written_at", "heard_at"]),
     (tables.replica_logs, ["kept_at"]),
 ]
 """The first column says when the row was written."""

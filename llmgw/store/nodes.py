@@ -2,17 +2,18 @@
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from sqlalchemy import Connection, Row, bindparam, delete, select, update
+from sqlalchemy import Connection, Row, bindparam, case, delete, func, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.reports import InstalledEngine, Load, Machine
-from llmgw.store import wakeups
+from llmgw.store import hearing, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.parsed import ParseCache, unparsed
 from llmgw.store.tables import nodes
+from llmgw.store.tables.hearing import listeners, punctual_nodes
 from llmgw.store.wakeups import Changed
 from llmgw.util.errors import NotFound, did_you_mean
 
@@ -32,10 +33,18 @@ class Node(Message):
     seen_at: float
 
 
-_EVERY = select(*unparsed(nodes)).order_by(nodes.c.id)
+_VOUCHED = nodes.outerjoin(punctual_nodes, punctual_nodes.c.node == nodes.c.id).outerjoin(
+    listeners, listeners.c.id == punctual_nodes.c.listener
+)
+# While a node reports on time, its own row is not written.
+_SEEN_AT = case((listeners.c.heard_at > nodes.c.seen_at, listeners.c.heard_at), else_=nodes.c.seen_at)
+_COLUMNS = [each for each in unparsed(nodes) if each.name != "seen_at"]
+_EVERY = select(*_COLUMNS, _SEEN_AT.label("seen_at")).select_from(_VOUCHED).order_by(nodes.c.id)
 _ONE = _EVERY.where(nodes.c.id == bindparam("id"))
-_LAST_SEEN = select(nodes.c.id, nodes.c.presence, nodes.c.seen_at)
-_SILENT = select(nodes.c.id).where(nodes.c.presence != "here")
+_MACHINES = select(nodes.c.id, _EVERY.selected_columns.machine).order_by(nodes.c.id)
+_LAST_SEEN = select(nodes.c.id, nodes.c.presence, _SEEN_AT).select_from(_VOUCHED)
+_SIGNS = select(nodes.c.id, func.coalesce(listeners.c.written_at, nodes.c.seen_at)).select_from(_VOUCHED)
+_SILENT = select(nodes.c.id, nodes.c.presence).where(nodes.c.presence.in_(("unreachable", "lost")))
 _machines = ParseCache(Machine.model_validate_json)
 _loads = ParseCache(Load.model_validate_json)
 _engines = ParseCache(lambda text: {name: InstalledEngine(**each) for name, each in json.loads(text).items()})
@@ -62,7 +71,7 @@ def every(db: Connection) -> list[Node]:
 
 
 def machines(db: Connection) -> dict[str, Machine]:
-    rows = db.execute(_EVERY.with_only_columns(nodes.c.id, _EVERY.selected_columns.machine)).all()
+    rows = db.execute(_MACHINES).all()
     return {id: _machines.of(id, machine) for id, machine in rows}
 
 
@@ -87,6 +96,7 @@ def save(db: Connection, node: Node, earlier: Node | None = None) -> None:
 
 def forget(db: Connection, id: str) -> None:
     db.execute(delete(nodes).filter_by(id=id))
+    hearing.forget_node(db, id)
     wakeups.notify(db, Changed.MACHINE, id)
 
 
@@ -97,6 +107,16 @@ def set_presence(db: Connection, id: str, presence: Presence) -> None:
 
 def last_seen(db: Connection) -> list[tuple[str, Presence, float]]:
     return [(id, presence, at) for id, presence, at in db.execute(_LAST_SEEN).all()]
+
+
+def signs_of_life(db: Connection, only: Collection[str] = ()) -> dict[str, float]:
+    """For each node, a time that keeps changing for as long as it reports."""
+    query = _SIGNS.where(nodes.c.id.in_(list(only))) if only else _SIGNS
+    return dict(db.execute(query).tuples().all())
+
+
+def absences(db: Connection) -> dict[str, Presence]:
+    return dict(db.execute(_SILENT).tuples().all())
 
 
 def silent(db: Connection) -> set[str]:

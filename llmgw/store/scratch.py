@@ -7,7 +7,7 @@ from sqlalchemy import Connection, NullPool, create_engine, select
 
 from llmgw.store import tables
 from llmgw.store.parsed import unparsed
-from llmgw.store.tables import access, events, groups, peers, power, servers, sso, traffic
+from llmgw.store.tables import access, events, groups, hearing, peers, power, servers, sso, traffic
 
 _COPIED = (
     tables.bookings,
@@ -28,6 +28,8 @@ _COPIED = (
     tables.slurm_reports,
     tables.slurm_schedules,
     tables.slurm_settings,
+    hearing.listeners,
+    hearing.punctual_nodes,
     peers.offers,
     peers.weight_sets,
     power.power_budgets,

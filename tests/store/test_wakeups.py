@@ -51,7 +51,9 @@ QUIET = {
         *("identities.rename", "identities.claim_reminder", "identities.note_reminded"),
         *("refresh_tokens.claim", "refresh_tokens.put", "refresh_tokens.replace", "refresh_tokens.remove"),
     },
-    "routine reports must cost no wake-up": {"nodes.heard"},
+    "routine reports must cost no wake-up": {
+        *("nodes.heard", "hearing.vouch", "hearing.add", "hearing.forget_idle_listeners"),
+    },
 }
 
 

@@ -20,6 +20,9 @@ from llmgw.proto.models import Profile
 from llmgw.proto.reports import Load, NodeReport, ShardReport
 from llmgw.security.identity import Identity
 from llmgw.security.keys import Holder
+from llmgw.server.agent_api.attendance import Attendance
+from llmgw.server.agent_api.loads import Loads
+from llmgw.server.silence import steady_clock
 from llmgw.store import (
     certificates,
     events,
@@ -36,16 +39,17 @@ from llmgw.util.errors import BadInput, LlmgwError, Refused
 
 MOST_STRAYS = 64
 _STORED = ("machine", "load", "engines")
-_URGENT = NodeReport.model_fields.keys() - {"load"}
 
 
 class Intake:
-    """Writes nodes' reports to the store: changes at once, and routine ones together."""
+    """Writes nodes' reports to the store: changes at once, and of routine ones as little as will do."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._heard: dict[str, float] = {}
-        self._loads: dict[str, Load] = {}
+        self.attendance = Attendance()
+        self._loads = Loads()
+        self._fresh: set[str] = set()
+        """The nodes that have reported since the last flush."""
 
     async def open_stream(self, holder: Holder) -> str | None:
         """Makes the node's earlier streams void. A server that thaws still holds reports from before it froze."""
@@ -60,11 +64,16 @@ class Intake:
         self, holder: Holder, report: NodeReport, *, first: bool, stream: str | None = None
     ) -> None:
         node = holder.identity.name
-        self._heard[node] = time.time()
+        self.attendance.hear(node, steady_clock())
+        self._fresh.add(node)
         if report.load is not None:
-            self._loads[node] = report.load
-        if first or any(getattr(report, name) is not None for name in _URGENT):
+            self._loads.take(node, report.load)
+        if first or any(getattr(report, name) is not None for name in report.model_fields_set - {"load"}):
+            # An engine that has ended changes the memory in use, and the next plan must know both.
+            load = report.load or (None if first else self._loads.latest(node))
+            report = report.model_copy(update={"load": load})
             await self._cluster.store.write(self._store, holder, report, first, stream)
+            self._loads.written({node: load} if load else {})
 
     async def take_log(self, node: str, log: FailedLog) -> None:
         def store(db: Connection) -> None:
@@ -76,19 +85,21 @@ class Intake:
         await self._cluster.store.write(store)
 
     async def flush(self) -> None:
-        """Routine reports are written together, so that a large fleet costs one transaction a second."""
-        heard, loads, self._heard, self._loads = self._heard, self._loads, {}, {}
-        if heard:
+        """Once a second. What it writes does not grow with the fleet."""
+        fresh, self._fresh = self._fresh, set()
+        if self.attendance.has_news(fresh):
+            loads = self._loads.due(fresh)
             try:
-                await self._cluster.store.write(self._store_routine, heard, loads)
+                await self._cluster.store.write(self._store_routine, fresh, loads)
             except LlmgwError:
-                self._heard, self._loads = heard | self._heard, loads | self._loads
+                self._fresh |= fresh
                 raise
+            self._loads.written(loads)
 
-    @staticmethod
-    def _store_routine(db: Connection, heard: dict[str, float], loads: dict[str, Load]) -> None:
-        nodes.heard(db, heard, loads)
-        for id in sorted(nodes.silent(db) & heard.keys()):
+    def _store_routine(self, db: Connection, fresh: set[str], loads: dict[str, Load]) -> None:
+        self.attendance.write(db, fresh, steady_clock())
+        nodes.heard(db, {}, loads)
+        for id in sorted(nodes.silent(db) & fresh):
             _mark_present(db, id)
 
     def _store(

@@ -64,6 +64,7 @@ class AgentApi:
         self._cluster = cluster
         self._guard = Guard(cluster.store)
         self._intake = Intake(cluster)
+        self.attendance = self._intake.attendance
         self._publisher = Publisher(cluster.store)
         # Kept across restarts, or tasks that are under way could no longer be answered.
         secret = kept_secret(cluster.config.state_dir / "authority" / "task.secret").encode()

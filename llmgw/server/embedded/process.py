@@ -31,6 +31,10 @@ _SETTINGS = {
     # With one partition a queue, 200 idle nodes cost a quarter of the CPU and under half of the memory.
     "matching.numTaskqueueReadPartitions": 1,
     "matching.numTaskqueueWritePartitions": 1,
+    # Each node keeps one poll open, and by default the 1,201st is refused.
+    "frontend.namespaceCount": 100_000,
+    # After a restart every node polls at once. The defaults are 1,200 to 3,000 calls a second.
+    **dict.fromkeys(("frontend.rps", "frontend.namespaceRPS", "matching.rps", "history.rps"), 50_000),
     # Takes a third off the time between one activity and the next.
     "history.transferProcessorMaxPollRPS": 1000,
     # Otherwise every workflow that has ended stays in memory, until there are 128,000 of them.

@@ -7,6 +7,7 @@ from llmgw.store.tables import events as events
 from llmgw.store.tables import gpu_time as gpu_time
 from llmgw.store.tables import groups as groups
 from llmgw.store.tables import health as health
+from llmgw.store.tables import hearing as hearing
 from llmgw.store.tables import lending as lending
 from llmgw.store.tables import notify as notify
 from llmgw.store.tables import peers as peers
@@ -63,7 +64,7 @@ nodes = Table(
     Column("machine", Json, nullable=False),
     Column("load", Json, nullable=False),
     Column("engines", Json, nullable=False),
-    Column("presence", Text, nullable=False),
+    Column("presence", Text, nullable=False, index=True),
     Column("key", Text, nullable=False),
     Column("seen_at", Double, nullable=False),
 )

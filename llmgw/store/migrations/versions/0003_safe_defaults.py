@@ -54,6 +54,21 @@ def _add_offers() -> None:
     )
 
 
+def _add_listeners() -> None:
+    op.create_table(
+        "listeners",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("written_at", sa.Double(), nullable=False),
+        sa.Column("heard_at", sa.Double(), nullable=False),
+    )
+    op.create_table(
+        "punctual_nodes",
+        sa.Column("node", sa.Text(), primary_key=True),
+        sa.Column("listener", sa.Text(), nullable=False, index=True),
+    )
+    op.create_index("ix_nodes_presence", "nodes", ["presence"])
+
+
 def _add_groups() -> None:
     op.create_table(
         "groups",
@@ -442,6 +457,7 @@ def upgrade() -> None:
     _set_former_holders_apart()
     _add_spending()
     _add_offers()
+    _add_listeners()
     _add_groups()
     _date_last_use_of_keys()
     op.add_column("demand", sa.Column("endpoints_down", sa.JSON(none_as_null=True)))
