@@ -94,7 +94,7 @@ class Node:
         self.shards = {}
         self.reported = False
         self.dead = False
-        self._answered = asyncio.Event()
+        self._answered, self._never = asyncio.Event(), asyncio.Event()
         self.broken = []
         """Why a stream or a poll ended in an error."""
         self._server = server
@@ -118,7 +118,7 @@ class Node:
 
     async def hang_if_dead(self):
         if self.dead:
-            await asyncio.Event().wait()
+            await self._never.wait()
 
     async def _again_and_again(self, job):
         while True:

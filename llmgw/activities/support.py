@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from llmgw.artifacts.transfer import WrongDigest
-from llmgw.proto.calls import REFUSED, Call, In, Out
+from llmgw.proto.calls import REFUSED, WAITING, Call, In, Out
 from llmgw.proto.files import OnTransfer, Transfer
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
 from llmgw.util.files import explain
@@ -22,7 +23,9 @@ Self = TypeVar("Self")
 T = TypeVar("T")
 Method = Callable[[Self, In], Awaitable[Out]]
 
-HEARTBEAT_EVERY = 0.5
+BEATS_PER_TIMEOUT = 4
+PATIENCE = 3.0
+"""How long an activity may wait for what it does not do itself."""
 UNEXPECTED_ATTEMPTS = 4
 DAMAGED_ATTEMPTS = 6
 # The operation shows these errors. Any other category would also put a traceback into the log.
@@ -43,6 +46,21 @@ class _Abandoned(Exception):
     """Ends a thread whose activity was cancelled."""
 
 
+class Waiting(Exception):
+    """Ends an activity that could only wait. What it began goes on, and its workflow asks again after a report."""
+
+
+class Patience:
+    """Runs out `PATIENCE` after it is first asked."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def is_over(self) -> bool:
+        self._since = self._since or time.monotonic()
+        return time.monotonic() - self._since > PATIENCE
+
+
 def implements(
     call: Call[In, Out], *, give_up_after: int | None = None
 ) -> Callable[[Method[Self, In, Out]], Method[Self, In, Out]]:
@@ -57,9 +75,14 @@ def implements(
         async def run(self: Self, argument: In) -> Out:
             _latest.set(latest := _Latest())
             info = activity.info()
-            beating = None if info.is_local else asyncio.create_task(_beat(latest))
+            timeout = info.heartbeat_timeout
+            beating = asyncio.create_task(_beat(latest, timeout.total_seconds())) if timeout else None
             try:
                 return await method(self, argument)
+            except Waiting as waiting:
+                raise ApplicationError(
+                    f"waiting for {waiting}", type=WAITING, non_retryable=True, category=_EXPECTED
+                ) from None
             except (LlmgwError, OSError) as raised:
                 error = explain(raised) if isinstance(raised, OSError) else raised
                 limit = give_up_after or (DAMAGED_ATTEMPTS if isinstance(error, WrongDigest) else None)
@@ -85,9 +108,15 @@ def final(error: LlmgwError) -> ApplicationError:
     return ApplicationError(str(error), type=REFUSED, non_retryable=True, category=_EXPECTED)
 
 
-async def _beat(latest: _Latest) -> None:
+def heartbeat_pause(age: float, timeout: float) -> float:
+    """Short at first, while someone watches its progress. A cancellation arrives with a heartbeat's answer."""
+    return min(max(age / 5, 1.0), timeout / BEATS_PER_TIMEOUT)
+
+
+async def _beat(latest: _Latest, timeout: float) -> None:
+    began = time.monotonic()
     while True:
-        await asyncio.sleep(HEARTBEAT_EVERY)
+        await asyncio.sleep(heartbeat_pause(time.monotonic() - began, timeout))
         activity.heartbeat(latest.transfer)
 
 

@@ -56,6 +56,7 @@ class AgentContext:
         self.upgradable = bool(bundle and self.setup)
         self.own_unit = is_own_unit()
         self.inventory = Inventory(config, self._engine_pids)
+        self.runs_script = False
         self.slurm: SlurmReport | None = None
         self.slurm_queue: Queue | None = None
         self.slurm_requeues: int | None = None

@@ -42,6 +42,7 @@ def observe(context: AgentContext) -> NodeReport:
                     "features": FEATURES,
                     "upgradable": context.upgradable,
                     "own_unit": context.own_unit,
+                    "runs_script": context.runs_script,
                     "services": machine.services(),
                     "trial": context.trials.report() if context.upgradable else None,
                     "address": context.address(),

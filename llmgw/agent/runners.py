@@ -44,6 +44,8 @@ class Runners:
         self.ledger.reserve_space()
         self._stopping: set[str] = set()
         """Stops that the ledger could not record."""
+        self._kill_at: dict[str, float] = {}
+        """So that a stop which is asked for again keeps its first deadline."""
         self._children: list[subprocess.Popen[bytes]] = []
         self._cannot_start: dict[str, tuple[str, float]] = {}
         """Why, and since when."""
@@ -194,7 +196,9 @@ class Runners:
         if at_once:
             self._end(replica, signal.SIGINT, HALT_TIMEOUT, tick)
         else:
-            self._end(replica, signal.SIGTERM, patience, tick)
+            kill_at = self._kill_at.setdefault(replica, time.monotonic() + patience)
+            self._end(replica, signal.SIGTERM, kill_at - time.monotonic(), tick)
+        self._kill_at.pop(replica, None)
         if self.status(replica):
             confirm_free()
         if replica in self._stopping:

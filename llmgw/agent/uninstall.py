@@ -20,7 +20,7 @@ from llmgw.proto.names import ENGINES
 from llmgw.proto.onboarding import AGENT_CONFIG, AGENT_UNIT, INSTALL_ROOT, UNINSTALL_UNIT
 from llmgw.util import spares
 
-_FOLDERS = ("cache", "engines", "failed", "homes", "replicas", "scripts", "slurm", "turns")
+_FOLDERS = ("activities", "cache", "engines", "failed", "homes", "replicas", "scripts", "slurm", "turns")
 _FILES = (
     *(f"{name}.json" for name in ("clock", "gpus", "ledger", "servers", "weights")),
     *(f"{name}.lock" for name in ("agent", "gpus", "ledger", "proof", "release")),

@@ -12,6 +12,7 @@ from temporalio.service import RPCError
 
 from llmgw.api.backend import Backend, TheBackend
 from llmgw.api.roles import TheCaller, needs
+from llmgw.clients import interrupted
 from llmgw.control import operations
 from llmgw.proto.files import Transfer
 from llmgw.proto.views import OperationView
@@ -37,7 +38,7 @@ async def get_operation(id: str, backend: TheBackend, caller: TheCaller) -> Oper
 
 def _last_error(pending: PendingActivityInfo) -> str:
     if pending.last_failure.HasField("timeout_failure_info"):
-        return "its server or agent restarted, or stopped answering"
+        return interrupted.WHY
     return pending.last_failure.message[:500]
 
 
@@ -67,7 +68,7 @@ def _with_outage(backend: Backend, view: OperationView) -> OperationView:
 
 
 async def _pending(backend: Backend, view: OperationView) -> Sequence[PendingActivityInfo]:
-    """Heartbeats reach Temporal once a second, so asking more often would cost its CPU and show nothing new."""
+    """Heartbeats reach Temporal at most once a second, so asking more often would cost its CPU and show nothing new."""
     key, second = (view.id, view.step), int(time.monotonic())
     if backend.described_in != second:
         backend.described, backend.described_in = {}, second

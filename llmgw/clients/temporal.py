@@ -5,14 +5,16 @@ import logging
 import warnings
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
 from temporalio.client import Client
 from temporalio.contrib.pydantic import pydantic_data_converter
 from temporalio.runtime import LoggingConfig, Runtime, TelemetryConfig, TelemetryFilter
 from temporalio.service import KeepAliveConfig, RetryConfig, TLSConfig
-from temporalio.worker import Worker
+from temporalio.worker import Interceptor, Worker
 
 from llmgw.clients.channel import CONNECT_TIMEOUT_MS, PING_EVERY_MS, PING_TIMEOUT_MS
+from llmgw.clients.interrupted import Interrupted
 from llmgw.proto.calls import NAMESPACE
 from llmgw.security.credentials import Credentials
 from llmgw.security.identity import SERVER_NAME
@@ -65,20 +67,28 @@ async def connect(
 
 
 async def keep_working(
-    make_worker: Callable[[Client], Worker],
+    make_worker: Callable[[Client, Interceptor], Worker],
+    folder: Path,
     server: Callable[[], str],
     credentials: Credentials,
     identity: str,
     on_client: Callable[[Client], None] = lambda _: None,
     namespace: str = NAMESPACE,
 ) -> None:
-    """Runs a worker for ever. A new certificate takes effect with no activity interrupted."""
+    """Runs a worker for ever. A new certificate takes effect with no activity interrupted.
+
+    `folder` is the worker's own, for its notes of what it runs.
+    """
     retiring: set[asyncio.Task[None]] = set()
+    interrupted = Interrupted(folder)
     while True:
+        left = interrupted.left()
         stamp = credentials.stamp()
         client = await connect(server, credentials, identity, namespace)
         on_client(client)
-        worker, address = make_worker(client), client.service_client.config.target_host
+        retiring.add(task := asyncio.create_task(interrupted.fail(client, left)))
+        task.add_done_callback(retiring.discard)
+        worker, address = make_worker(client, interrupted), client.service_client.config.target_host
         running = asyncio.create_task(worker.run())
         try:
             while not (await asyncio.wait([running], timeout=0.5))[0]:

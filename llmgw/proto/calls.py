@@ -23,6 +23,8 @@ CHANGED = "changed"
 STORED = "stored"
 """Set in the input of a signal whose command is in the store already, so that it is not run twice."""
 REFUSED = "Refused"
+WAITING = "Waiting"
+"""The type of the error with which an activity leaves its waiting to the workflow."""
 """The type of an activity's error that trying again will not cure."""
 
 In = TypeVar("In")
@@ -180,6 +182,8 @@ class ReplicaIntent(Seen):
     """Every shard's engine answers its health check."""
     detail: str = ""
     failed: bool = False
+    running_on: list[str] = Field(default_factory=list)
+    """The nodes whose last report has its runner alive."""
     read_at: float | None = None
     """By the clock that `deadline` goes by, which need not be Temporal's."""
     deadline: float | None = None

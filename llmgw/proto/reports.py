@@ -95,6 +95,8 @@ class Machine(Message):
     """`node add` installed it, so it can replace itself."""
     own_unit: bool = False
     """Its agent runs as root in llmgw's unit, so it may run scripts and reboot."""
+    runs_script: bool = False
+    """A roll's script has outlasted the activity that started it."""
     services: list[Word] = Field(default_factory=list, max_length=8)
     """Which of `server` and `gateway` have a unit on the machine."""
     trial: TrialReport | None = None

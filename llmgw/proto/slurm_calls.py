@@ -32,6 +32,8 @@ class HandoverStatus(Status):
     desired: DesiredState | None = None
     confirmed: bool = True
     """The node has confirmed `desired`."""
+    under_way: bool = False
+    """By its report, the node has `desired` and has yet to meet it."""
     may_have_jobs: bool = False
     replicas: int = 0
     obstacle: str | None = None

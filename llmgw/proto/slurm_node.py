@@ -199,6 +199,8 @@ class ObservedState(Message):
     """By the ledger."""
     number: int | None = Field(None, ge=-1, lt=2**62)
     """Of the newest desired state in the ledger; -1 before the first."""
+    met: int | None = Field(None, ge=-1, lt=2**62)
+    """The number of the desired state that held at its last look, if one did."""
     connected: bool = False
     """The controller answers, and has heard from this node's slurmd."""
     state: Text = ""

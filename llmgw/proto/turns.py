@@ -143,6 +143,7 @@ class TurnStatus(Status):
     gpus: list[str] = Field(default_factory=list)
     waits_for: str = ""
     """What the store has yet to show before the step can end."""
+    runs_script: bool = False
     silent: bool = False
     held: bool = False
     """A hold keeps it from going past its drain."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 import uvicorn
 import uvloop
@@ -122,7 +123,8 @@ async def _serve(
         sso_checks.run(),
         keep_rejoining(cluster, lambda: backend.temporal),
         keep_working(
-            lambda client: control_worker(cluster, client),
+            partial(control_worker, cluster),
+            config.state_dir / "activities" / "control",
             lambda: config.local_agent_api,
             cluster.credentials,
             "server",

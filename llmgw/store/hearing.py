@@ -11,7 +11,7 @@ from llmgw.store.tables.hearing import listeners, punctual_nodes
 _OF_LISTENER = punctual_nodes.c.listener == bindparam("by")
 _NODES = select(punctual_nodes.c.node).where(_OF_LISTENER)
 _COUNT = select(func.count()).where(_OF_LISTENER)
-_DROP = delete(punctual_nodes).where(punctual_nodes.c.node == bindparam("id"))
+_OF_NODE = punctual_nodes.c.node == bindparam("id")
 
 
 def vouch(db: Connection, listener: str, heard_at: float) -> None:
@@ -21,14 +21,14 @@ def vouch(db: Connection, listener: str, heard_at: float) -> None:
 def add(db: Connection, listener: str, nodes: Collection[str]) -> None:
     """Takes them over from any other listener."""
     if nodes:
-        db.execute(_DROP, [{"id": node} for node in nodes])
+        db.execute(delete(punctual_nodes).where(_OF_NODE), [{"id": node} for node in nodes])
         db.execute(insert(punctual_nodes), [{"node": node, "listener": listener} for node in nodes])
 
 
 def drop(db: Connection, listener: str, nodes: Collection[str]) -> None:
     """Leaves those that another listener has taken over."""
     if nodes:
-        db.execute(_DROP.where(_OF_LISTENER), [{"id": node, "by": listener} for node in nodes])
+        db.execute(delete(punctual_nodes).where(_OF_NODE, _OF_LISTENER), [{"id": node, "by": listener} for node in nodes])
 
 
 def count(db: Connection, listener: str) -> int:
@@ -40,7 +40,7 @@ def nodes_of(db: Connection, listener: str) -> set[str]:
 
 
 def forget_node(db: Connection, node: str) -> None:
-    db.execute(_DROP, {"id": node})
+    db.execute(delete(punctual_nodes).where(_OF_NODE), {"id": node})
 
 
 def forget_idle_listeners(db: Connection) -> None:

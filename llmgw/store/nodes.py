@@ -112,11 +112,11 @@ def last_seen(db: Connection) -> list[tuple[str, Presence, float]]:
 def signs_of_life(db: Connection, only: Collection[str] = ()) -> dict[str, float]:
     """For each node, a time that keeps changing for as long as it reports."""
     query = _SIGNS.where(nodes.c.id.in_(list(only))) if only else _SIGNS
-    return dict(db.execute(query).tuples().all())
+    return dict(db.execute(query).all())
 
 
 def absences(db: Connection) -> dict[str, Presence]:
-    return dict(db.execute(_SILENT).tuples().all())
+    return dict(db.execute(_SILENT).all())
 
 
 def silent(db: Connection) -> set[str]:

@@ -15,6 +15,8 @@ from llmgw.proto.calls import RECONCILE, SLURM_CLUSTER, Ref, install_ref, replic
 from llmgw.proto.events import SYSTEM
 from llmgw.proto.maintenance import HOLD, drain_ref, hold_ref
 from llmgw.proto.names import ENGINES
+from llmgw.proto.onboarding import onboard_ref
+from llmgw.proto.removal import removal_ref
 from llmgw.proto.replacing import REBALANCE, restart_ref
 from llmgw.proto.rolls import ROLL
 from llmgw.proto.slurm import handover_ref, schedule_ref
@@ -22,7 +24,7 @@ from llmgw.proto.slurm_auto import AUTO
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.turns import OWNERS, turn_ref
 from llmgw.store import generations
-from llmgw.store.tables import claims, replicas, shards, slurm_members
+from llmgw.store.tables import claims, machines, replicas, shards, slurm_members
 
 
 class Changed(Enum):
@@ -90,6 +92,7 @@ _RESERVED_ON = (
 _MODEL_OF_MARKED = select(replicas.c.model).where(
     replicas.c.id == bindparam("replica"), replicas.c.mark.is_not(None)
 )
+_ADDRESS_OF = select(machines.c.address).filter_by(node=bindparam("node"))
 _MEMBERS = select(slurm_members.c.node)
 _MEMBER = _MEMBERS.filter_by(node=bindparam("node"))
 
@@ -129,6 +132,14 @@ def _roll(_: Connection, __: str) -> list[Ref]:
 
 def _turns(_: Connection, subject: str) -> list[Ref]:
     return [turn_ref(_node(subject), owner) for owner in OWNERS]
+
+
+def _onboarding(db: Connection, subject: str) -> list[Ref]:
+    return [onboard_ref(address) for address in db.scalars(_ADDRESS_OF, {"node": _node(subject)})]
+
+
+def _removal(_: Connection, subject: str) -> list[Ref]:
+    return [removal_ref(_node(subject))]
 
 
 def _installs(_: Connection, node: str) -> list[Ref]:
@@ -180,21 +191,21 @@ def _claimants_of_a_member(db: Connection, node: str) -> Iterable[Ref | _Start]:
 
 
 WAKES: dict[Changed, tuple[Audience, ...]] = {
-    Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover, _turns),
-    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto, _turns),
+    Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover, _turns, _onboarding),
+    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto, _turns, _onboarding),
     Changed.LABELS: (_planner, _handover),
-    Changed.BUILD_CHOICE: (_planner, _replicas_on_node),
+    Changed.BUILD_CHOICE: (_planner, _replicas_on_node, _onboarding),
     Changed.GPUS_FREED: (_claimants,),
     Changed.SLURM_REPORT: (_handover, _claimants_of_a_member),
     Changed.SLURM_ACCESS: (_claimants, _turns),
-    Changed.SLURM_LEFT: (_handover,),
+    Changed.SLURM_LEFT: (_handover, _removal),
     Changed.SLURM_QUEUE: (_slurm_auto,),
     # A replica that is already stopping must learn of a deadline.
     Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node, _slurm_auto, _turns),
-    Changed.DRAIN_ENDED: (_owners_hold, _turns),
+    Changed.DRAIN_ENDED: (_owners_hold, _turns, _removal),
     Changed.TURN_ENDED: (_roll, _holds_on_node),
     Changed.INSTALL_TARGET: (_planner,),
-    Changed.INSTALL_ENDED: (_planner, _replicas_on_node),
+    Changed.INSTALL_ENDED: (_planner, _replicas_on_node, _onboarding),
     Changed.RESERVATION: (_planner,),
     Changed.REPLICA: (_planner, _its(replica_ref), _claimants_of_its_nodes, _replacers),
     Changed.ENGINE_STATE: (_its(replica_ref),),

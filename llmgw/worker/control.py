@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio.client import Client
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import Interceptor, UnsandboxedWorkflowRunner, Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from llmgw.activities.control.engines import Engines
@@ -98,12 +98,13 @@ def control_activities(cluster: Cluster) -> list[Callable[..., Any]]:
     )
 
 
-def control_worker(cluster: Cluster, client: Client) -> Worker:
+def control_worker(cluster: Cluster, client: Client, notes: Interceptor) -> Worker:
     return Worker(
         client,
         task_queue=CONTROL_QUEUE,
         workflows=WORKFLOWS,
         activities=control_activities(cluster),
+        interceptors=[notes],
         # The sandbox would import the workflows afresh for each replica, and keep every copy. Tests replay in it.
         workflow_runner=UnsandboxedWorkflowRunner(),
         # They take turns at the store. With more of them, each would wait until Temporal timed it out.
@@ -120,16 +121,22 @@ async def work_own_queue(cluster: Cluster, server: str) -> None:
     if not cluster.store.shared:
         await asyncio.Event().wait()
 
-    def worker(client: Client) -> Worker:
+    def worker(client: Client, notes: Interceptor) -> Worker:
         return Worker(
             client,
             task_queue=server_queue(server),
             activities=activities_of(Onboard(cluster)),
+            interceptors=[notes],
             max_concurrent_activities=1000,
             max_heartbeat_throttle_interval=timedelta(seconds=1),
         )
 
     config = cluster.config
     await keep_working(
-        worker, lambda: config.local_agent_api, cluster.credentials, server, namespace=config.namespace
+        worker,
+        config.state_dir / "activities" / "own",
+        lambda: config.local_agent_api,
+        cluster.credentials,
+        server,
+        namespace=config.namespace,
     )

@@ -6,7 +6,7 @@ import os
 from datetime import timedelta
 
 from temporalio.client import Client
-from temporalio.worker import PollerBehaviorSimpleMaximum, Worker
+from temporalio.worker import Interceptor, PollerBehaviorSimpleMaximum, Worker
 
 from llmgw.activities.node.dispatch import dispatcher
 from llmgw.activities.node.engines import Engines
@@ -75,11 +75,12 @@ async def _serve(config: AgentConfig) -> None:
         slurm,
     )
 
-    def worker(client: Client) -> Worker:
+    def worker(client: Client, notes: Interceptor) -> Worker:
         return Worker(
             client,
             task_queue=node_queue(config.node),
             activities=[dispatcher(config.node, context.release, *holders)],
+            interceptors=[notes],
             # One poller a node keeps an idle fleet cheap for Temporal.
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             max_heartbeat_throttle_interval=timedelta(seconds=1),
@@ -88,7 +89,9 @@ async def _serve(config: AgentConfig) -> None:
     async def work() -> None:
         # A start that was queued during a restart would find no GPUs before the first look at them.
         await off_loop(lambda: context.inventory.await_first_look(FIRST_LOOK))
-        await keep_working(worker, lambda: context.server, context.credentials, config.node)
+        await keep_working(
+            worker, config.data_dir / "activities", lambda: context.server, context.credentials, config.node
+        )
 
     await first_of(
         wait_for_stop_signal(),

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping
@@ -32,6 +33,8 @@ SIGNAL_AGAIN_AFTER = 10.0
 LONGEST_PATIENCE = 80.0
 """The wait doubles up to this: signals for a thousand queued workflows would only lengthen the queue."""
 AUDIT_EVERY = 20.0
+LISTED_PER_SECOND = 10
+_RUNNING = "ExecutionStatus = 'Running'"
 SHARE = 0.03
 """Of a core, for looking at the store, which every write asks for."""
 AT_ONCE = 8
@@ -63,7 +66,7 @@ class Sweep:
         """When Temporal last refused an operation's commands."""
         self._starter = Starter()
         self._pace = Throttle(SHARE)
-        self._audited_at = -AUDIT_EVERY
+        self._audited_at = self._listed_at = -math.inf
         self._has_audited = False
         self.temporal_is_away = False
 
@@ -119,8 +122,18 @@ class Sweep:
         room = max(MOST_UNREAD - len(others) - len(self._lately()), 0)
         await self._signal(others + list(filter(self._is_new_replica, due))[:room])
         if audit_is_due:
-            await self._audit()
+            if await self._may_lack_any(now):
+                await self._audit()
+                self._listed_at = now
             self._audited_at = now
+
+    async def _may_lack_any(self, now: float) -> bool:
+        """Listing thousands of runs costs far more than counting them, so a large fleet is listed less often."""
+        assert self._client is not None
+        wanted = len(await self._store.read(operations.running_ids))
+        if now - self._listed_at > wanted / LISTED_PER_SECOND:
+            return True
+        return (await self._client.count_workflows(_RUNNING, rpc_timeout=PATIENCE)).count != wanted
 
     def _is_new_replica(self, operation: Operation) -> bool:
         return operation.kind == "Replica" and not operation.seen and operation.id not in self._sent
@@ -148,9 +161,7 @@ class Sweep:
         assert self._client is not None
         wanted, present, outdated = await self._store.read(operations.running_ids), set[str](), set[str]()
         # Not `list_workflows`, which decodes all that Temporal says of each.
-        request = ListWorkflowExecutionsRequest(
-            namespace=self._client.namespace, query="ExecutionStatus = 'Running'"
-        )
+        request = ListWorkflowExecutionsRequest(namespace=self._client.namespace, query=_RUNNING)
         while True:
             page = await self._client.workflow_service.list_workflow_executions(
                 request, retry=True, timeout=PATIENCE

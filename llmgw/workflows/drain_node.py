@@ -11,6 +11,7 @@ from llmgw.proto.calls import Ref
 from llmgw.proto.maintenance import DrainOutcome, DrainStatus
 from llmgw.workflows.commanded import Commanded
 from llmgw.workflows.operation import cancellable, reason
+from llmgw.workflows.waiting import growing_pause
 
 TAKEN_WITHIN = 10.0
 ASK_AGAIN_AFTER = 5.0
@@ -28,6 +29,7 @@ class DrainNode(Commanded):
         super().__init__(ref)
         self._node = ref.subject.partition("/")[0]
         self._last_found = ""
+        self._asking_since: float | None = None
 
     @workflow.signal
     def cancel(self, request: Any = None, *_: Any) -> None:
@@ -77,7 +79,8 @@ class DrainNode(Commanded):
     async def _wait_for_the_node(self, why: str) -> None:
         await self.step(f"waiting for {self._node} to confirm that it is empty: {why}")
         await self.renew_if_long()
-        await self.wait(ASK_AGAIN_AFTER, "Ask the node again")
+        self._asking_since = self._asking_since or workflow.time()
+        await self.wait(growing_pause(self._asking_since, ASK_AGAIN_AFTER), "Ask the node again")
 
     async def _end(self, drain: DrainStatus, unconfirmed: str) -> bool:
         if self.commands:

@@ -1,6 +1,7 @@
 """`MaintainNode`: one node's turn in a roll or a repair."""
 
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 from temporalio import workflow
@@ -11,6 +12,7 @@ from llmgw.proto.calls import Ref
 from llmgw.proto.turns import CheckOrder, Order, Script, ScriptEnd, ScriptFate, Step, StepEnd, TurnStatus
 from llmgw.util.readable import format_duration
 from llmgw.workflows.operation import Operation, cancellable, reason
+from llmgw.workflows.waiting import ask_until_done
 
 T = TypeVar("T")
 
@@ -135,7 +137,10 @@ class MaintainNode(Operation):
         work, doing = self._turn.work, f"running {script.name}"
         await self.step(doing)
         gives_up = workflow.time() + work.script_timeout + ANSWER_MARGIN
-        answers = await self._ask(self.on_node(self._node, calls.RUN_SCRIPT, order))
+        ask = partial(self.on_node, self._node, calls.RUN_SCRIPT, order)
+        answers = await self._ask(
+            ask_until_done(ask, lambda: not self._turn.runs_script, work.script_timeout)
+        )
         while not answers:
             left = gives_up - workflow.time()
             if self._turn.silent:

@@ -12,6 +12,7 @@ from llmgw.proto.calls import Call, In, Out, Ref, server_queue
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.onboarding import FabricAnswer, FabricCase, Onboarding, Session
 from llmgw.workflows.operation import Operation, cancellable, reason
+from llmgw.workflows.waiting import LONGEST_PAUSE, ask_until_done
 
 ANSWER_WITHIN = 600.0
 """The terminal that was to answer may have been closed."""
@@ -111,7 +112,17 @@ class OnboardNode(Operation):
         await self.step("waiting for the agent to join")
         await self.on_server(calls.AWAIT_JOIN, session)
         await self.step("waiting for the engines")
-        return await self.on_server(calls.AWAIT_ENGINES, session), False
+        return await self._engines(session), False
+
+    async def _engines(self, session: Session) -> str:
+        asked_at = self._generation
+
+        async def ask() -> str:
+            nonlocal asked_at
+            asked_at = self._generation
+            return await self.on_server(calls.AWAIT_ENGINES, session)
+
+        return await ask_until_done(ask, lambda: self._generation != asked_at, LONGEST_PAUSE)
 
     async def _with_fabrics(self, session: Session, suggestions: list[FabricSuggestion]) -> Session:
         asked_until = workflow.time() + (ANSWER_WITHIN if session.onboarding.options.interactive else 0)

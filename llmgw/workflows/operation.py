@@ -22,7 +22,9 @@ from llmgw.proto.maintenance import Signalled
 from llmgw.proto.workflows import KINDS, REVISION, as_markdown
 
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=15))
-_HEARTBEAT = timedelta(seconds=10)
+SERVER_HEARTBEAT = timedelta(seconds=20)
+NODE_HEARTBEAT = timedelta(seconds=40)
+"""Long enough for a machine that stalls. An agent or a server that restarts gives its activities up at once."""
 _LONGEST = timedelta(days=7)
 _MOST_EVENTS = 500
 """After a restart every history is replayed at once. One that takes over 10 s times out, and is replayed again."""
@@ -220,7 +222,7 @@ class Operation:
                 task_queue=queue,
                 start_to_close_timeout=_LONGEST,
                 schedule_to_start_timeout=timedelta(seconds=taken_within) if taken_within else None,
-                heartbeat_timeout=_HEARTBEAT,
+                heartbeat_timeout=SERVER_HEARTBEAT if queue == calls.CONTROL_QUEUE else NODE_HEARTBEAT,
                 retry_policy=_RETRY,
                 summary=call.summary,
             )

@@ -10,6 +10,7 @@ from llmgw.proto import removal as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.removal import Removal
 from llmgw.workflows.operation import Operation, cancellable, reason
+from llmgw.workflows.waiting import growing_pause
 
 LOOK_EVERY = 2.0
 TAKEN_WITHIN = 30.0
@@ -67,6 +68,7 @@ class RemoveNode(Operation):
         await self.finish(self._generation, f"{node} is removed", call=calls.FORGET_NODE)
 
     async def _wait_while(self, *states: str) -> None:
+        began = workflow.time()
         while True:
             removal = await self.read(calls.TRACK_REMOVAL)
             self._generation = removal.generation
@@ -76,4 +78,4 @@ class RemoveNode(Operation):
                 return
             await self.step(removal.words)
             await self.renew_if_long()
-            await self.wait(LOOK_EVERY)
+            await self.wait(growing_pause(began, LOOK_EVERY))

@@ -19,6 +19,10 @@ from llmgw.proto.calls import (
     ShardStop,
 )
 from llmgw.workflows.operation import Operation, cancellable, reason
+from llmgw.workflows.waiting import ask_until_done, growing_pause
+
+CHECK_STOP_EVERY = 60.0
+"""A runner that hangs is killed only while its node is being asked."""
 
 
 @workflow.defn
@@ -121,14 +125,19 @@ class Replica(Operation):
         async def stop_on(node: str) -> None:
             if node != nodes[0] and not at_once:
                 await workflow.wait_condition(lambda: nodes[0] in stopped or not self._intent.leader_serves)
+            began = workflow.time()
             while node not in stopped:
                 try:
-                    await self.on_node(node, calls.STOP_SHARD, order)
+                    await ask_until_done(
+                        lambda: self.on_node(node, calls.STOP_SHARD, order),
+                        lambda: node not in self._intent.running_on,
+                        CHECK_STOP_EVERY,
+                    )
                     stopped.add(node)
                 except ActivityError as error:
                     # Without the node's word the reservation must stay, so all that is left is to ask again.
                     await self.step(f"cannot stop yet on {node}: {reason(error)}")
-                    await workflow.sleep(15, summary="Ask the node again")
+                    await workflow.sleep(growing_pause(began, 15), summary="Ask the node again")
             await workflow.wait_condition(lambda: len(stopped) == len(nodes) or not self._intent.answers)
             if len(stopped) < len(nodes):
                 # Or a node that never comes back would keep all the others' GPUs reserved.

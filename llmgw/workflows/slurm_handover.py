@@ -12,8 +12,11 @@ from llmgw.proto.slurm_calls import Confirmation, HandoverStatus
 from llmgw.proto.slurm_node import DesiredState
 from llmgw.workflows.commanded import Commanded
 from llmgw.workflows.operation import cancellable, history_is_long, reason
+from llmgw.workflows.waiting import ask_until_done
 
 AGAIN_AFTER = 5.0
+CHECK_EVERY = 3600.0
+"""Only in case the report that ends a wait never comes."""
 
 
 def _summary(desired: DesiredState) -> str:
@@ -149,7 +152,9 @@ class SlurmHandover(Commanded):
         node, apply = self.ref.subject, replace(calls.APPLY_STATE, summary=_summary(desired))
         while True:
             try:
-                await self.on_node(node, apply, desired)
+                await ask_until_done(
+                    lambda: self.on_node(node, apply, desired), lambda: not self._node.under_way, CHECK_EVERY
+                )
                 break
             except ActivityError as error:
                 # Only the node's word moves the phase on, so there is nothing to do but ask again.

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from llmgw.server.embedded import process
 from llmgw.store.database import Store
 from tests.support import debian
 from tests.support.places import CHECKOUT
@@ -52,6 +53,16 @@ def test_every_image_is_official_and_pinned_and_every_mounted_file_is_there(serv
     volumes = [volume for service in services.values() for volume in service.get("volumes", [])]
     sources = [Path(each.split(":")[0] if isinstance(each, str) else each["source"]) for each in volumes]
     assert [source.is_file() for source in sources if source.is_absolute()] == [True, True]
+
+
+def test_temporal_gets_shards_and_limits_for_a_large_fleet(services):
+    assert int(services["temporal"]["environment"]["NUM_HISTORY_SHARDS"]) == 512
+    settings = yaml.safe_load((CHECKOUT / "deploy/temporal/settings.yaml").read_text())
+    limits = [name for name in process._SETTINGS if name.lower().endswith((".rps", "namespacerps", "count"))]
+    assert len(limits) == 5
+    assert {name: settings[name][0]["value"] for name in limits} == {
+        name: process._SETTINGS[name] for name in limits
+    }
 
 
 def test_its_sql_makes_a_database_that_the_store_opens(postgres):

@@ -52,7 +52,8 @@ QUIET = {
         *("refresh_tokens.claim", "refresh_tokens.put", "refresh_tokens.replace", "refresh_tokens.remove"),
     },
     "routine reports must cost no wake-up": {
-        *("nodes.heard", "hearing.vouch", "hearing.add", "hearing.forget_idle_listeners"),
+        *("nodes.heard", "hearing.vouch", "hearing.add", "hearing.drop"),
+        *("hearing.forget_node", "hearing.forget_idle_listeners"),
     },
 }
 

@@ -6,7 +6,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.activities.control.operations import read_intent
-from llmgw.activities.support import implements
+from llmgw.activities.support import Waiting, implements
 from llmgw.control import installs
 from llmgw.control.cluster import Cluster
 from llmgw.control.nodes import onboarding
@@ -71,8 +71,8 @@ class Joining:
 
     @implements(calls.AWAIT_ENGINES)
     async def await_engines(self, session: Session) -> str:
-        while (summary := await self._store.read(self._engines_settled, session)) is None:
-            await asyncio.sleep(POLL)
+        if (summary := await self._store.read(self._engines_settled, session)) is None:
+            raise Waiting("the engines")
         return summary
 
     def _engines_settled(self, db: Connection, session: Session) -> str | None:

@@ -105,6 +105,11 @@ def _intent(db: Connection, id: str, generation: int) -> ReplicaIntent:
         broken=replica.profile.nodes > 1 and lost_a_rank,
         answers=replica.answers,
         leader_serves=replica.answers and states[0] in ("ready", "stopping"),
+        running_on=[
+            node
+            for node, state in zip(replica.nodes, states, strict=True)
+            if state not in (None, "stopped", "failed")
+        ],
         read_at=time.time(),
         deadline=min(
             (c.deadline for node in replica.nodes for c in claims.on_node(db, node) if c.deadline),

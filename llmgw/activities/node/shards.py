@@ -3,7 +3,7 @@
 import threading
 import time
 
-from llmgw.activities.support import implements, in_thread
+from llmgw.activities.support import Patience, Waiting, implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.failed_logs import FailedLogs
 from llmgw.agent.gpu_release import in_use, out_of_use, still_held
@@ -96,10 +96,16 @@ class Shards:
         def stop(tell: OnTransfer) -> None:
             if order.keep_log:
                 self._keep_log(order.replica)
-            waiting = Transfer(what="open requests")
+            patience = Patience()
+
+            def tick() -> None:
+                tell(Transfer(what="open requests"))
+                if patience.is_over() and not order.at_once:
+                    raise Waiting("open requests")
+
             self._context.runners.stop(
                 order.replica,
-                lambda: tell(waiting),
+                tick,
                 at_once=order.at_once,
                 confirm_free=lambda: self._confirm_free(order.replica, tell),
             )

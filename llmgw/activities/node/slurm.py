@@ -10,7 +10,7 @@ import grpc
 from pydantic import ValidationError
 from temporalio import activity
 
-from llmgw.activities.support import implements, in_thread
+from llmgw.activities.support import Patience, Waiting, implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.slurm.requeues import Requeues
 from llmgw.clients.channel import dial_blocking
@@ -76,13 +76,18 @@ class Slurm:
 
     @implements(calls.APPLY_STATE)
     async def apply_state(self, desired: DesiredState) -> None:
-        machine, waiting = self._machine(), Transfer(what="Slurm")
+        """Once the ledger has it, `watch` carries on without this activity, as it must for a job of days."""
+        machine, patience = self._machine(), Patience()
 
-        def apply(tell: OnTransfer) -> None:
-            machine.apply(desired, self._fetch_setup, lambda: tell(waiting))
+        def tick(tell: OnTransfer) -> None:
+            tell(Transfer(what="Slurm"))
+            if patience.is_over():
+                raise Waiting("Slurm")
 
-        await in_thread(apply)
-        await self._look()
+        try:
+            await in_thread(lambda tell: machine.apply(desired, self._fetch_setup, lambda: tick(tell)))
+        finally:
+            await self._look()
 
     async def _look(self) -> None:
         # One at a time, or a slow look could put an older report over a newer one.

@@ -1,9 +1,10 @@
 """The node's half of `MaintainNode`."""
 
+import asyncio
 import time
 from contextlib import suppress
 
-from llmgw.activities.support import implements, in_thread
+from llmgw.activities.support import Patience, Waiting, implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.maintenance import scripts
 from llmgw.agent.maintenance.reset import reset_sick_gpus
@@ -22,7 +23,9 @@ from llmgw.proto.turns import (
     ScriptOutput,
 )
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
+from llmgw.util.tasks import off_loop
 
+LOOK_EVERY = 0.5
 SEND_OUTPUT_EVERY = 5.0
 FIRST_LOOK = 60.0
 
@@ -33,6 +36,7 @@ class Turns:
     def __init__(self, context: AgentContext) -> None:
         self._context = context
         self._scripts = scripts.Scripts(context.config.data_dir, context.config.node)
+        self._following: asyncio.Task[None] | None = None
 
     def _permit(self, order: Order) -> Permit:
         """The node has the last word, even on a step that the store says is due."""
@@ -46,27 +50,46 @@ class Turns:
 
     @implements(calls.RUN_SCRIPT)
     async def run_script(self, order: Order) -> ScriptEnd:
-        return await in_thread(lambda tell: self._run_script(order, tell))
+        permit = await off_loop(lambda: self._permit(order))
+        try:
+            return await in_thread(lambda tell: self._run_script(order, permit, tell))
+        except Waiting:
+            if self._following:
+                self._following.cancel()
+            self._following = asyncio.create_task(self._follow(order, permit))
+            raise
 
-    def _run_script(self, order: Order, tell: OnTransfer) -> ScriptEnd:
-        context, permit, sent_at = self._context, self._permit(order), time.monotonic()
-
-        def send() -> None:
-            output = ScriptOutput(order=order, text=self._scripts.output(permit))
-            send_output(context.server, context.credentials, output)
+    def _run_script(self, order: Order, permit: Permit, tell: OnTransfer) -> ScriptEnd:
+        patience = Patience()
 
         def beat() -> None:
-            nonlocal sent_at
             tell(Transfer(what="running the script"))
-            if time.monotonic() - sent_at > SEND_OUTPUT_EVERY:
-                # If the node never answers again, this is all that there is to read.
-                with suppress(LlmgwError):
-                    send()
-                sent_at = time.monotonic()
+            if patience.is_over() and scripts.is_running():
+                raise Waiting("the script")
 
         end = self._scripts.run(permit, beat)
-        send()
+        self._send_output(order, permit)
         return end
+
+    def _send_output(self, order: Order, permit: Permit) -> None:
+        output = ScriptOutput(order=order, text=self._scripts.output(permit))
+        send_output(self._context.server, self._context.credentials, output)
+
+    async def _follow(self, order: Order, permit: Permit) -> None:
+        """Has the reports say that a script runs, for as long as one does. It starts none."""
+        context, send_at = self._context, 0.0
+        context.runs_script = True
+        context.changed.set()
+        with suppress(LlmgwError, OSError):
+            while await off_loop(scripts.is_running):
+                if time.monotonic() >= send_at:
+                    # If the node never answers again, this is all that there is to read.
+                    with suppress(LlmgwError):
+                        await off_loop(lambda: self._send_output(order, permit))
+                    send_at = time.monotonic() + SEND_OUTPUT_EVERY
+                await asyncio.sleep(LOOK_EVERY)
+        context.runs_script = False
+        context.changed.set()
 
     @implements(calls.RESET_GPUS)
     async def reset_gpus(self, order: Order) -> ResetEnd:

@@ -67,6 +67,8 @@ class Reconciler:
         self._awake = Awake()
         self._observed = ObservedState()
         self._held: DesiredState | None = None
+        self._met: int | None = None
+        """The number of `_held`, but steady during a round."""
         self._spared: DesiredState | None = None
         self._signs: object = None
         self._changed_at = self._due = 0.0
@@ -107,7 +109,8 @@ class Reconciler:
 
     def observe(self) -> ObservedState:
         try:
-            return self._observed.model_copy(update={"slurm_has_it": self._ledger.read().slurm.has_node})
+            has_it = self._ledger.read().slurm.has_node
+            return self._observed.model_copy(update={"slurm_has_it": has_it, "met": self._met})
         except (LlmgwError, OSError) as error:
             return ObservedState(slurm_has_it=True, waiting=str(error)[:2000])
 
@@ -121,6 +124,7 @@ class Reconciler:
             self._held = None
             if time.monotonic() >= self._due:
                 self._due = time.monotonic() + 2
+        self._met = self._held.number if self._held else None
 
     def _stay_awake(self) -> None:
         known, setup = self._known, self._setup_of()

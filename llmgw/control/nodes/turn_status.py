@@ -25,6 +25,7 @@ def read(db: Connection, ref: Ref, generation: int) -> TurnStatus:
         work=turn.work,
         gpus=turn.gpus,
         waits_for=held or (_waits_for(db, turn, node) if node else ""),
+        runs_script=node is not None and node.machine.runs_script,
         silent=node is not None and node.presence != "here" and not held,
         held=bool(held),
         removed=node is None,

@@ -30,6 +30,7 @@ def read(db: Connection, id: str, generation: int = 0) -> HandoverStatus:
         phase=member.phase,
         desired=member.posture,
         confirmed=member.confirmed,
+        under_way=_is_under_way(db, member),
         may_have_jobs=member.may_have_jobs,
         replicas=len(replicas.on_node(db, id)),
         obstacle=_obstacle(db, member) if member.phase in ("lending", "lent") else None,
@@ -40,6 +41,14 @@ def read(db: Connection, id: str, generation: int = 0) -> HandoverStatus:
         cancels=not member.spares_jobs or any(moment <= now for moment in _others_deadlines(db, member)),
         new_hardware=lines.to_take_up(db, member) is not None,
     )
+
+
+def _is_under_way(db: Connection, member: Member) -> bool:
+    if member.confirmed or member.posture is None:
+        return False
+    report = slurm.report(db, member.node)
+    seen = report.tenancy if report else None
+    return seen is not None and seen.number == member.posture.number != seen.met
 
 
 def _facts(member: Member) -> dict[str, str]:

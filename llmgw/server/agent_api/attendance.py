@@ -21,6 +21,8 @@ class Attendance:
         self._dropped: dict[str, float] = {}
         """The time that was stored for each node that became late here."""
         self._written_at = 0.0
+        self.in_doubt = False
+        """The last `write` may have been rolled back."""
 
     def hear(self, node: str, now: float) -> None:
         self._heard[node] = now
@@ -30,14 +32,14 @@ class Attendance:
         return self._heard.get(node) if self._dropped.get(node) == stored else None
 
     def has_news(self, fresh: Set[str]) -> bool:
-        return bool(fresh or self._listed)
+        return bool(fresh or self._listed or self.in_doubt)
 
     def write(self, db: Connection, fresh: Set[str], now: float) -> None:
         """`fresh` has the nodes that have reported since the last call."""
         wall = time.time()
-        # Another server may have taken some over, or the last transaction may have been rolled back.
-        if hearing.count(db, self._id) != len(self._listed):
-            self._listed = hearing.nodes_of(db, self._id)
+        # Another server may have taken some over.
+        if self.in_doubt or hearing.count(db, self._id) != len(self._listed):
+            self._listed, self.in_doubt = hearing.nodes_of(db, self._id), False
         heard, listed = self._heard, self._listed
         late = {node for node in listed | set(fresh) if now - heard[node] > LATE_AFTER}
         # After the clock has gone back, every stored time is in the future.

@@ -70,10 +70,12 @@ class Intake:
             self._loads.take(node, report.load)
         if first or any(getattr(report, name) is not None for name in report.model_fields_set - {"load"}):
             # An engine that has ended changes the memory in use, and the next plan must know both.
-            load = report.load or (None if first else self._loads.latest(node))
+            load = report.load if first else self._loads.latest.get(node)
             report = report.model_copy(update={"load": load})
             await self._cluster.store.write(self._store, holder, report, first, stream)
             self._loads.written({node: load} if load else {})
+            # The node has waited for this, and the store has the later time.
+            self.attendance.hear(node, steady_clock())
 
     async def take_log(self, node: str, log: FailedLog) -> None:
         def store(db: Connection) -> None:
@@ -93,6 +95,7 @@ class Intake:
                 await self._cluster.store.write(self._store_routine, fresh, loads)
             except LlmgwError:
                 self._fresh |= fresh
+                self.attendance.in_doubt = True
                 raise
             self._loads.written(loads)
 

@@ -32,33 +32,31 @@ class Loads:
     """
 
     def __init__(self) -> None:
+        self.latest: dict[str, Load] = {}
         self._stored: dict[str, Load] = {}
-        self._waiting: dict[str, tuple[Load, float]] = {}
-        """Each with its distance from what is stored."""
+        self._distances: dict[str, float] = {}
+        """Of each latest load that differs from the stored one."""
         self._errors: dict[str, float] = {}
 
     def take(self, node: str, load: Load) -> None:
-        stored = self._stored.get(node)
+        self.latest[node], stored = load, self._stored.get(node)
         if distance := OTHER_CHANGE if stored is None else _distance(stored, load):
-            self._waiting[node] = load, distance
+            self._distances[node] = distance
         else:
-            self._waiting.pop(node, None)
-
-    def latest(self, node: str) -> Load | None:
-        """None if the store has it."""
-        return self._waiting[node][0] if node in self._waiting else None
+            self._distances.pop(node, None)
 
     def due(self, reporting: Set[str]) -> dict[str, Load]:
         """To be asked once a second. A node that is not `reporting` may have given another server a newer one."""
-        errors, waiting = self._errors, self._waiting.keys() & reporting
-        for node in waiting:
-            errors[node] = errors.get(node, 0.0) + self._waiting[node][1]
-        worst = heapq.nlargest(AT_ONCE, waiting, key=errors.__getitem__)
-        return {node: self._waiting[node][0] for node in worst}
+        errors, differing = self._errors, self._distances.keys() & reporting
+        for node in differing:
+            errors[node] = errors.get(node, 0.0) + self._distances[node]
+        return {
+            node: self.latest[node] for node in heapq.nlargest(AT_ONCE, differing, key=errors.__getitem__)
+        }
 
     def written(self, loads: Mapping[str, Load]) -> None:
         for node, load in loads.items():
             self._stored[node] = load
             self._errors.pop(node, None)
             # A newer one may have come meanwhile.
-            self.take(node, self.latest(node) or load)
+            self.take(node, self.latest[node])
