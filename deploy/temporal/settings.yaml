@@ -17,6 +17,9 @@ matching.rps:
   - value: 50000
 history.rps:
   - value: 50000
+# By default, each node's queue is written once a minute, even when it is empty.
+matching.updateAckInterval:
+  - value: 5m
 # Drops a server that froze or lost power. Its open polls would go on taking tasks for a minute, each lost for 10 s.
 frontend.keepAliveTime:
   - value: 4s

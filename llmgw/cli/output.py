@@ -26,6 +26,8 @@ def sanitize(text: object) -> str:
 
 
 def one_line(text: object) -> str:
+    if (plain := str(text)).isprintable():
+        return plain.strip()
     return re.sub(r"[\n\t]+", " ", sanitize(text)).strip()
 
 

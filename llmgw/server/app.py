@@ -1,6 +1,7 @@
 """The server's parts, wired together."""
 
 import asyncio
+import gc
 import logging
 import socket
 from collections.abc import Iterator
@@ -145,6 +146,8 @@ def serve(
 ) -> None:
     """The sockets and `running` are the embedded Temporal's."""
     allow_many_sockets()
+    # A large fleet is millions of objects that last. By default, each listing of it would search them for garbage.
+    gc.set_threshold(20_000, 10, 20)
     # Not `uvloop.run`, whose clean-up would wait for threads that are downloading.
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)

@@ -28,7 +28,10 @@ def add(db: Connection, listener: str, nodes: Collection[str]) -> None:
 def drop(db: Connection, listener: str, nodes: Collection[str]) -> None:
     """Leaves those that another listener has taken over."""
     if nodes:
-        db.execute(delete(punctual_nodes).where(_OF_NODE, _OF_LISTENER), [{"id": node, "by": listener} for node in nodes])
+        db.execute(
+            delete(punctual_nodes).where(_OF_NODE, _OF_LISTENER),
+            [{"id": node, "by": listener} for node in nodes],
+        )
 
 
 def count(db: Connection, listener: str) -> int:

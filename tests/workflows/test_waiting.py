@@ -30,7 +30,7 @@ from tests.workflows.world import Elsewhere, Node, world_on
 
 
 async def actions_an_hour(world):
-    """From what is open now. A timer that fires starts an activity and another timer; heartbeats are at their rarest."""
+    """From what is open now. A timer leads to an activity and another timer; heartbeats are at their rarest."""
     total = 0.0
     for id in await world.read(operations.running_ids):
         timers = {}

@@ -44,7 +44,12 @@ from llmgw.store import (
     scripts,
 )
 from llmgw.store import slurm as stored_slurm
+from llmgw.store.parsed import ParseCache
 from llmgw.util.errors import Refused
+
+_gpu_views = ParseCache(
+    lambda machine: [GpuView.model_validate(gpu, from_attributes=True) for gpu in machine.gpus]
+)
 
 
 def state_of(node: nodes.Node, held: list[claims.Claim], *, busy: bool) -> NodeState:
@@ -82,7 +87,9 @@ def view(db: Connection, config: ServerConfig, id: str) -> NodeView:
 
 def views(db: Connection, config: ServerConfig, domain: str | None = None) -> list[NodeView]:
     inside = facility.members(db, domain) if domain else None
-    return _views(db, config, [node for node in nodes.every(db) if inside is None or node.id in inside])
+    every = nodes.every(db)
+    _gpu_views.keep_only({node.id for node in every})
+    return _views(db, config, [node for node in every if inside is None or node.id in inside])
 
 
 def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> list[NodeView]:
@@ -90,11 +97,11 @@ def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> li
     for replica in replicas.every(db):
         for node_id in replica.nodes if replica.reserved else ():
             hosted[node_id].append(replica.id)
-    installing, held, in_force = installs.by_id(db), claims.by_node(db), labels.in_force(db)
+    installing, held, overrides = installs.by_id(db), claims.by_node(db), labels.by_node(db)
     phases = {id: member.phase for id, member in stored_slurm.members(db).items()}
 
     def view_of(node: nodes.Node) -> NodeView:
-        own = held[node.id]
+        own, in_force = held[node.id], labels.merged(node.machine.labels, overrides[node.id])
         draining = any(claim.effect == "drain" for claim in own)
         busy = bool(hosted[node.id] or (draining and jobs_in_the_way(db, node.id)))
         state, holder = state_of(node, own, busy=busy), _holder(node, own)
@@ -104,8 +111,8 @@ def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> li
             status=_status(state, holder, own, phases.get(node.id)),
             holder=holder,
             claims=[ClaimView.model_validate(claim.model_dump()) for claim in own],
-            labels=in_force[node.id],
-            domains=list(domains_of(in_force[node.id])),
+            labels=in_force,
+            domains=list(domains_of(in_force)),
             address=node.machine.address,
             release=node.machine.release,
             kernel=node.machine.kernel,
@@ -113,7 +120,7 @@ def _views(db: Connection, config: ServerConfig, chosen: list[nodes.Node]) -> li
             cuda_version=node.machine.cuda_version,
             cpus=node.machine.cpus,
             memory=node.machine.memory,
-            gpus=[GpuView.model_validate(gpu, from_attributes=True) for gpu in node.machine.gpus],
+            gpus=_gpu_views.of(node.id, node.machine),
             engines=installs.states(config, node, installing),
             fabrics=node.machine.fabrics,
             replicas=hosted[node.id],

@@ -12,6 +12,7 @@ from llmgw.proto.reports import Gpu, Load
 from llmgw.proto.slurm_queue import Running
 from llmgw.store import groups, nodes, replicas, slurm
 from llmgw.store.nodes import Node
+from llmgw.store.parsed import ParseCache
 from llmgw.store.replicas import Replica
 
 Shares = Mapping[Payer, float]
@@ -113,6 +114,46 @@ def _of_node(
             yield payer, Holding(0.0, watts, watts if estimated else 0.0)
 
 
+def _total(parts: Sequence[Holding]) -> Holding:
+    return Holding(*map(sum, zip(*parts, strict=True)))
+
+
+def _holders(node: Node, reserved: Sequence[Replica]) -> Mapping[int, Sequence[Replica]]:
+    on_gpu = defaultdict(list)
+    for replica in reserved:
+        for index in (index for shard in replica.shards if shard.node == node.id for index in shard.gpus):
+            on_gpu[index].append(replica)
+    return on_gpu
+
+
+def _free_gpus(node: Node, reserved: Sequence[Replica]) -> int:
+    on_gpu = _holders(node, reserved)
+    return sum(not (gpu.unusable or on_gpu[gpu.index]) for gpu in node.machine.gpus)
+
+
+def _divide_node(
+    node: Node, reserved: Sequence[Replica], of_jobs: Shares, unseen: bool, estimates: Estimates
+) -> dict[Payer, Holding]:
+    on_gpu, free = _holders(node, reserved), _free_gpus(node, reserved)
+    # Slurm does not say which of a node's GPUs a job has, so each job has a part of all the free ones.
+    of_free = {payer: gpus / free for payer, gpus in of_jobs.items() if gpus}
+    if (left := 1 - sum(of_free.values())) > 1e-9:
+        of_free[_IDLE if node.presence == "here" and not unseen else _UNOBSERVED] = left
+    gpus: list[tuple[Gpu, Shares]] = []
+    for gpu in node.machine.gpus:
+        if holders := on_gpu[gpu.index]:
+            gpus.append((gpu, _reserved(node, gpu, holders)))
+        else:
+            gpus.append((gpu, {Payer.nobody(UNAVAILABLE): 1.0} if gpu.unusable else of_free))
+    parts = defaultdict(list)
+    for payer, part in _of_node(node, gpus, reserved, estimates):
+        parts[payer].append(part)
+    return {payer: _total(each) for payer, each in parts.items()}
+
+
+_divided = ParseCache(_divide_node)
+
+
 def divide(
     fleet: Sequence[Node],
     reserved: Sequence[Replica],
@@ -122,32 +163,22 @@ def divide(
     estimates: Estimates,
 ) -> dict[Payer, Holding]:
     """`unseen` are the nodes that Slurm has while its queue cannot be read."""
-    on_node, on_gpu = defaultdict(list), defaultdict(list)
+    on_node = defaultdict(list)
     for replica in reserved:
-        for shard in replica.shards:
-            on_node[shard.node].append(replica)
-            for index in shard.gpus:
-                on_gpu[shard.node, index].append(replica)
-    free = {
-        node.id: sum(not (gpu.unusable or on_gpu[node.id, gpu.index]) for gpu in node.machine.gpus)
-        for node in fleet
-    }
+        for node_id in replica.nodes:
+            on_node[node_id].append(replica)
+    with_jobs = {node for job in jobs for node in job.nodes}
+    free = {node.id: _free_gpus(node, on_node[node.id]) for node in fleet if node.id in with_jobs}
     of_jobs = _jobs_on(jobs, free, group_of)
-    found: dict[Payer, Holding] = defaultdict(Holding)
+    parts: dict[Payer, list[Holding]] = defaultdict(list)
     for node in fleet:
-        # Slurm does not say which of a node's GPUs a job has, so each job has a part of all the free ones.
-        of_free = {payer: gpus / free[node.id] for payer, gpus in of_jobs.get(node.id, {}).items() if gpus}
-        if (left := 1 - sum(of_free.values())) > 1e-9:
-            of_free[_IDLE if node.presence == "here" and node.id not in unseen else _UNOBSERVED] = left
-        gpus: list[tuple[Gpu, Shares]] = []
-        for gpu in node.machine.gpus:
-            if holders := on_gpu[node.id, gpu.index]:
-                gpus.append((gpu, _reserved(node, gpu, holders)))
-            else:
-                gpus.append((gpu, {Payer.nobody(UNAVAILABLE): 1.0} if gpu.unusable else of_free))
-        for payer, more in _of_node(node, gpus, on_node[node.id], estimates):
-            found[payer] = Holding(*(one + other for one, other in zip(found[payer], more, strict=True)))
-    return dict(found)
+        # Its time changes at each reading, and is no part of the result.
+        timeless = node.model_copy(update={"seen_at": 0.0})
+        given = (timeless, on_node[node.id], of_jobs.get(node.id, {}), node.id in unseen, estimates)
+        for payer, holding in _divided.of(node.id, *given).items():
+            parts[payer].append(holding)
+    _divided.keep_only({node.id for node in fleet})
+    return {payer: _total(each) for payer, each in parts.items()}
 
 
 def present(db: Connection, estimates: Estimates) -> dict[Payer, Holding]:

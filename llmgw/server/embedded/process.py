@@ -35,6 +35,8 @@ _SETTINGS = {
     "frontend.namespaceCount": 100_000,
     # After a restart every node polls at once. The defaults are 1,200 to 3,000 calls a second.
     **dict.fromkeys(("frontend.rps", "frontend.namespaceRPS", "matching.rps", "history.rps"), 50_000),
+    # By default, each node's queue is written once a minute, even when it is empty.
+    "matching.updateAckInterval": '"5m"',
     # Takes a third off the time between one activity and the next.
     "history.transferProcessorMaxPollRPS": 1000,
     # Otherwise every workflow that has ended stays in memory, until there are 128,000 of them.
