@@ -32,10 +32,6 @@ def model(number, replicas):
     return {"name": f"m{number}", "source": QUICK_CHAT, "replicas": replicas, "profiles": [profile]}
 
 
-async def _call(function, *arguments):
-    function(*arguments)
-
-
 class Fleet:
     def __init__(self, cluster, rack_size):
         self._rack_size = rack_size
@@ -126,18 +122,23 @@ class Fleet:
         """Scales models as if their new replicas had already started. Each workflow then begins at `serving`."""
         config = load_config(self.cluster.config)
         by_name = {node.name: node for node in self.nodes}
+
+        async def show(new):
+            for replica in new:
+                (shard,) = replica.shards
+                by_name[shard.node].show(replica.id, replica.model, shard.gpus, "ready")
+
         with self._store() as store:
             for name in names:
                 with store.writing() as db:
                     changes.scale(db, "benchmark", name, count)
                     assert reconcile.commit(db, reconcile.propose(db, config, time.time()))
-                    for replica in replicas.of_model(db, name):
-                        (shard,) = replica.shards
-                        if replica.phase == "pending":
-                            node = by_name[shard.node]
-                            self._start(_call(node.show, replica.id, name, shard.gpus, "ready")).result()
-                            replicas.set_status(db, replica.id, node.name, node.shards[replica.id].status)
-                            replicas.route(db, replica.id)
+                    new = [each for each in replicas.of_model(db, name) if each.phase == "pending"]
+                    self._start(show(new)).result()
+                    for replica in new:
+                        node = by_name[replica.shards[0].node]
+                        replicas.set_status(db, replica.id, node.name, node.shards[replica.id].status)
+                        replicas.route(db, replica.id)
 
                 def caught_up():
                     with store.reading() as db:

@@ -38,8 +38,8 @@ _VOUCHED = nodes.outerjoin(punctual_nodes, punctual_nodes.c.node == nodes.c.id).
 )
 # While a node reports on time, its own row is not written.
 _SEEN_AT = case((listeners.c.heard_at > nodes.c.seen_at, listeners.c.heard_at), else_=nodes.c.seen_at)
-_COLUMNS = [each for each in unparsed(nodes) if each.name != "seen_at"]
-_EVERY = select(*_COLUMNS, _SEEN_AT.label("seen_at")).select_from(_VOUCHED).order_by(nodes.c.id)
+_COLUMNS = [_SEEN_AT.label("seen_at") if each.name == "seen_at" else each for each in unparsed(nodes)]
+_EVERY = select(*_COLUMNS).select_from(_VOUCHED).order_by(nodes.c.id)
 _ONE = _EVERY.where(nodes.c.id == bindparam("id"))
 _MACHINES = select(nodes.c.id, _EVERY.selected_columns.machine).order_by(nodes.c.id)
 _LAST_SEEN = select(nodes.c.id, nodes.c.presence, _SEEN_AT).select_from(_VOUCHED)

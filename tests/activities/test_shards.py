@@ -8,10 +8,11 @@ import pytest
 from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 
+from llmgw.activities import support
 from llmgw.activities.node import shards
 from llmgw.agent.context import AgentContext
 from llmgw.proto.agent_config import AgentConfig
-from llmgw.proto.calls import Ref, ShardLaunch, ShardSpec, ShardStop
+from llmgw.proto.calls import WAITING, Ref, ShardLaunch, ShardSpec, ShardStop
 from llmgw.proto.models import Profile
 from llmgw.proto.weights import ServedWeights
 from tests.runner import harness
@@ -70,6 +71,15 @@ async def test_sglang_gets_its_gpus_present_index_and_its_share_and_frees_it(tmp
         engine = psutil.Process(runner.status.pid)
         assert engine.environ()["CUDA_VISIBLE_DEVICES"] == "0"
         assert engine.cmdline()[-2:] == ["--mem-fraction-static", "0.4250"]
+
+        # A runner that takes its time, as over a long stream, leaves the waiting to the workflow.
+        (slow := psutil.Process(runner.status.runner_pid)).suspend()
+        with monkeypatch.context() as patch, pytest.raises(ApplicationError) as waiting:
+            patch.setattr(support, "PATIENCE", 0.05)
+            await run(node.stop_shard, ShardStop(replica="r1"))
+        assert waiting.value.type == WAITING and engine.is_running()
+        slow.resume()
+        until(lambda: site.runners.reports()["r1"].status.state == "stopped")
 
         with pytest.raises(ApplicationError, match="GPU 1 still has 40 GiB in use"):
             await run(node.stop_shard, ShardStop(replica="r1"))

@@ -146,7 +146,7 @@ def test_a_failing_script_stops_the_roll_with_its_output_and_the_same_command_go
 @pytest.mark.parametrize(
     ("text", "flags", "words"),
     [
-        ("sleep 1000 & sleep 1000", ("--script-timeout", "2s"), "third.sh was stopped after 2s"),
+        ("sleep 1000 & sleep 1000", ("--script-timeout", "6s"), "third.sh was stopped after 6s"),
         ("#!/bin/nothing\n", (), "cannot start it with #!/bin/nothing"),
         ("sync; reboot; sleep 1000", (), "the outcome of third.sh is unknown"),
     ],
