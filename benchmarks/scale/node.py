@@ -137,7 +137,7 @@ class Node:
         await revocations.read()
         clock, phase, load = asyncio.get_running_loop().time, random.uniform(0, len(_LOADS)), None
         # Real agents did not all start in the same instant.
-        wait = random.uniform(0, REPORT_EVERY)
+        wait, every = random.uniform(0, REPORT_EVERY), REPORT_EVERY
         while True:
             await self.hang_if_dead()
             began, shards, earlier = clock(), dict(self.shards), load
@@ -148,15 +148,17 @@ class Node:
                 **(self._fixed if sent is None else {}),
             )
             await call.write(report.model_dump_json(exclude_none=True).encode())
-            if not isinstance(await call.read(), bytes):
+            if not isinstance(reply := await call.read(), bytes):
                 raise EOFError("the agent API closed the stream")
+            if reply:
+                every = agent_api.DesiredState.model_validate_json(reply).report_every
             sent, self.reported = shards, True
             self._answered.set()
             for id, shard in shards.items():
                 if shard.status.state == "loading" and id in self.shards:
                     self.show(id, shard.model, shard.gpus, "ready")
             await pause(self._changed, began + wait - clock())
-            wait = REPORT_EVERY
+            wait = every
 
     def show(self, id, model, gpus, state):
         status = RunnerStatus(state=state, runner_pid=1, port=self._port)

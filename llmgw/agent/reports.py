@@ -1,4 +1,4 @@
-"""Sends the node's report every two seconds, and at once when something changes."""
+"""Sends the node's report every two seconds, or as often as its server asks, and at once when something changes."""
 
 import asyncio
 import logging
@@ -86,6 +86,7 @@ class Reporter:
 
     context: AgentContext
     _failures: int = 0
+    _every: float = REPORT_EVERY
 
     async def run(self) -> None:
         await off_loop(lambda: self.context.inventory.await_first_look(FIRST_LOOK))
@@ -123,7 +124,7 @@ class Reporter:
             while context.credentials.stamp() == stamp:
                 report = await asyncio.to_thread(observe, context)
                 changes = report.changes_since(sent)
-                if changes.model_fields_set - {"load"} or clock() - sent_at >= REPORT_EVERY - WHILE_LOADING:
+                if changes.model_fields_set - {"load"} or clock() - sent_at >= self._every - WHILE_LOADING:
                     sent_at = clock()
                     async with asyncio.timeout(self._patience()):
                         await self._send(call, changes)
@@ -132,7 +133,7 @@ class Reporter:
                         link_failed.clear()
                     sent, self._failures = report, 0
                 states = {shard.status and shard.status.state for shard in (report.shards or {}).values()}
-                wait = sent_at + REPORT_EVERY - clock()
+                wait = sent_at + self._every - clock()
                 await pause(
                     context.changed, min(wait, WHILE_LOADING) if states & {"loading", "backoff"} else wait
                 )
@@ -145,4 +146,5 @@ class Reporter:
             raise Refused("it closed the stream")
         if reply:
             self.context.storage.desired = desired = agent_api.DesiredState.model_validate_json(reply)
+            self._every = desired.report_every
             await asyncio.to_thread(self.context.servers.learn, desired.servers)

@@ -5,6 +5,7 @@ from pydantic import Field
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
 from llmgw.proto.names import ReplicaId, Sha256
+from llmgw.proto.reports import REPORT_EVERY
 from llmgw.proto.weights import Weights
 
 SERVICE = "llmgw.Door"
@@ -80,6 +81,7 @@ class DesiredState(Message):
     """Those that it may also try. Empty on SQLite."""
     lost: list[Blob] = Field(default_factory=list)
     """Only copies that the servers have lost, and that it is to give back if it has them."""
+    report_every: float = Field(REPORT_EVERY, ge=REPORT_EVERY, le=60)
 
 
 class Revocations(Message):

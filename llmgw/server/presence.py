@@ -11,7 +11,7 @@ from llmgw.control.cluster import Cluster
 from llmgw.security.keys import CLOCK_SKEW
 from llmgw.server.agent_api.attendance import Attendance
 from llmgw.server.probes import RunnerProber
-from llmgw.server.silence import LATE_AFTER, SilenceTracker, steady_clock
+from llmgw.server.silence import SilenceTracker, steady_clock
 from llmgw.store import clock, events, nodes, operations, servers
 from llmgw.store.nodes import Presence
 from llmgw.util.errors import Unavailable
@@ -36,7 +36,7 @@ class PresenceWatch:
 
     def __init__(self, cluster: Cluster, attendance: Attendance, prober: RunnerProber) -> None:
         self._store, self._timings = cluster.store, cluster.config.timings
-        self._prober = prober
+        self._attendance, self._prober = attendance, prober
         self._silence = SilenceTracker(attendance.last_heard)
         self._looked_at = -STALL
         self._signs: dict[str, float] = {}
@@ -47,6 +47,7 @@ class PresenceWatch:
             try:
                 if found := await self._store.read(self.look, steady_clock()):
                     await self._store.write(self.mark, found)
+                self._prober.looked.set()
             except Unavailable as error:
                 log.warning("%s", error)
                 await asyncio.sleep(STALL)
@@ -62,14 +63,14 @@ class PresenceWatch:
         self._looked_at, self._next_look = now, now + TICK
         # With our own beat: while that cannot be written, nor can the reports that any agent API takes.
         self._silence.observe(self._signs, beats, now)
-        found, late = {}, set()
+        found, late = {}, self._attendance.late(now)
         for id in self._silence.unchanged(now):
             silence = self._silence.of(id, now)
             presence: Presence = "here" if silence < self._timings.unreachable_after else "unreachable"
             presence = "lost" if silence >= self._timings.lost_after else presence
             if _RANK[presence] > _RANK[before.get(id, "here")]:
                 found[id] = presence
-            if silence > LATE_AFTER and id not in before:
+            if silence > self._attendance.late_after and id not in before:
                 late.add(id)
             if presence == "here":
                 self._next_look = min(self._next_look, now + self._timings.unreachable_after - silence)

@@ -16,7 +16,6 @@ from llmgw.util.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
-EVERY = 1.0
 TRIES = 2
 AT_ONCE = 128
 MOST_LATE = 100
@@ -49,13 +48,16 @@ class RunnerProber:
         self._cluster = cluster
         self._turns = asyncio.Semaphore(AT_ONCE)
         self.late: Set[str] = frozenset()
+        self.looked = asyncio.Event()
+        """Set when `late` is new."""
         self._asking: set[str] = set()
         self._found: dict[str, bool] = {}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as rounds:
             while True:
-                await asyncio.sleep(EVERY)
+                await self.looked.wait()
+                self.looked.clear()
                 try:
                     doubted = await self._cluster.store.read(self._to_ask)
                 except Unavailable as error:

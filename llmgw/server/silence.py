@@ -5,11 +5,18 @@ from collections.abc import Callable, Mapping
 
 from llmgw.proto.reports import REPORT_EVERY
 
-LATE_AFTER = REPORT_EVERY + 1.0
+LARGE_FLEET = 1000
+"""With more nodes, reports are the largest cost of an idle server, and come less often."""
+LATE_BY = 1.0
 FAILOVER = 15.0
 """What a node may take to find another server."""
 DARK_AFTER = 5.0
 """A server that has not written its beat for this long has lost its nodes."""
+
+
+def longest_pause(unreachable_after: float) -> float:
+    """Between the routine reports of a large fleet's node. At 4 s, its connection would need pings instead."""
+    return min(max(unreachable_after / 3, REPORT_EVERY), 3.5)
 
 
 def steady_clock() -> float:
@@ -48,8 +55,11 @@ class SilenceTracker:
         self._peers.observe(peers, now)
 
     def unchanged(self, now: float) -> list[str]:
-        """The nodes that the look at `now` found no new sign of. No other can be silent for long."""
-        return [node for node, at in self._nodes.at.items() if at < now]
+        """The nodes that have given no new sign by the look at `now`. No other can be silent."""
+        signs, exact = self._nodes.values, self._last_heard
+        return [
+            node for node, at in self._nodes.at.items() if at < now or exact(node, signs[node]) is not None
+        ]
 
     def of(self, node: str, now: float) -> float:
         exact = self._last_heard(node, self._nodes.values[node])

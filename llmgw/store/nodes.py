@@ -70,6 +70,10 @@ def every(db: Connection) -> list[Node]:
     return list(found.values())
 
 
+def count(db: Connection) -> int:
+    return int(db.scalar(select(func.count()).select_from(nodes)) or 0)
+
+
 def machines(db: Connection) -> dict[str, Machine]:
     rows = db.execute(_MACHINES).all()
     return {id: _machines.of(id, machine) for id, machine in rows}

@@ -2,15 +2,17 @@
 
 import asyncio
 import time
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import event
 
 from llmgw.server import presence
+from llmgw.server.agent_api import publisher
 from llmgw.server.agent_api.attendance import Attendance
 from llmgw.server.presence import PresenceWatch
 from llmgw.server.probes import RunnerProber
-from llmgw.server.silence import LATE_AFTER
+from llmgw.server.silence import longest_pause
 from llmgw.store import hearing, nodes, replicas
 from tests.support.stored import add_model, add_node, reconcile, serve_all
 
@@ -19,7 +21,7 @@ class Server:
     now = 0
 
     def __init__(self, state, db):
-        self.db, self.attendance, self.prober = db, Attendance(), RunnerProber(state)
+        self.db, self.attendance, self.prober = db, Attendance(10), RunnerProber(state)
         self.watch = PresenceWatch(state, self.attendance, self.prober)
 
     def second(self, now, reporting=()):
@@ -64,7 +66,7 @@ def test_a_node_is_silent_at_the_very_second_and_another_server_is_never_sooner(
     for now in range(100, 120):
         found[now] = own.second(now, "abc" if now <= 102 else "ab"), other.second(now)
     assert [found[now][0] for now in (111, 112)] == [{}, {"c": "unreachable"}]
-    assert found[112][1] == {} and found[112 + LATE_AFTER + 1][1] == {"c": "unreachable"}
+    assert found[112][1] == {} and found[117][1] == {"c": "unreachable"}
 
 
 def test_a_node_that_moves_to_another_server_is_never_silent_even_if_the_first_thaws_with_an_old_report(
@@ -91,10 +93,10 @@ def test_a_write_that_was_rolled_back_leaves_no_dead_node_vouched_for(db, server
     server = servers[0]
     server.second(100, "ab")
     with db.begin_nested() as attempt:
-        server.second(104, "ac")
+        server.second(105, "ac")
         attempt.rollback()
     server.attendance.in_doubt = True
-    assert [server.second(now, "ac") for now in range(105, 111)][-1] == {"b": "unreachable"}
+    assert [server.second(now, "ac") for now in range(106, 111)][-1] == {"b": "unreachable"}
 
 
 def test_a_late_nodes_runners_are_asked_early_and_count_only_once_it_is_silent(state):
@@ -114,3 +116,13 @@ def test_a_late_nodes_runners_are_asked_early_and_count_only_once_it_is_silent(s
         server.watch.mark(server.db, server.second(110))
         assert [each.answers for each in replicas.every(server.db)] == [False]
         assert nodes.absences(server.db) == {"a": "unreachable"}
+
+
+def test_only_a_large_fleet_is_asked_to_report_less_often(state, db, monkeypatch):
+    monkeypatch.setattr(publisher, "LARGE_FLEET", 1)
+    told, asking = [], publisher.Publisher(Mock(shared=False), longest_pause(10))
+    for name in "ab":
+        add_node(db, name)
+        asking._read_desired(db)
+        told.append(asking.desired_state("a").report_every)
+    assert told == [2, 10 / 3]

@@ -26,7 +26,8 @@ _DIRECT = [("grpc.enable_http_proxy", 0), ("grpc.max_reconnect_backoff_ms", 200)
 class Temporal:
     """The development server. It keeps its workflows in `folder`, across `kill` and `start`."""
 
-    def __init__(self, folder, cache, *, own_session=False):
+    def __init__(self, folder, cache, *, own_session=False, dynamic=None):
+        self._dynamic = dynamic or {}
         self.folder, self._own_session = Path(folder), own_session
         self.folder.mkdir(parents=True, exist_ok=True)
         self._program = process.fetch(Cache(cache), lambda _: None)
@@ -56,6 +57,8 @@ class Temporal:
         # As docs/guides/production.md asks.
         for setting in ('frontend.keepAliveTime="4s"', 'frontend.keepAliveTimeout="5s"'):
             flags += ["--dynamic-config-value", setting]
+        for name, value in self._dynamic.items():
+            flags += ["--dynamic-config-value", f"{name}={value}"]
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
                 [self._program, "server", "start-dev", *flags],

@@ -46,7 +46,7 @@ class Intake:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self.attendance = Attendance()
+        self.attendance = Attendance(cluster.config.timings.unreachable_after)
         self._loads = Loads()
         self._fresh: set[str] = set()
         """The nodes that have reported since the last flush."""

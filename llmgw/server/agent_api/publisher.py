@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from llmgw.proto.agent_api import MAX_MESSAGE, DesiredState
+from llmgw.proto.reports import REPORT_EVERY
 from llmgw.proto.table_text import TableText
 from llmgw.server.agent_api.table_reader import Reading, TableReader
-from llmgw.store import claims, lost_files, models, operations, routes, servers
+from llmgw.server.silence import LARGE_FLEET
+from llmgw.store import claims, lost_files, models, nodes, operations, routes, servers
 from llmgw.store.database import Store
 from llmgw.util.tasks import Throttle, pause
 
@@ -34,7 +36,8 @@ class _Follower:
 class Publisher:
     """Builds the gateways' table and the nodes' desired state from the store, and streams the table's changes."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, longest_pause: float = REPORT_EVERY) -> None:
+        self._longest_pause = longest_pause
         self._store = store
         self._revision = -1
         self._fleet_revision = -1
@@ -61,8 +64,9 @@ class Publisher:
         addresses = servers.addresses(db) if self._store.shared else []
         if (revision := operations.revision(db)) != self._fleet_revision or addresses != self._addresses:
             names, lost = models.names(db), lost_files.every(db)
+            pace = self._longest_pause if nodes.count(db) > LARGE_FLEET else REPORT_EVERY
             self._desired = {
-                away: DesiredState(models=names, away=away, servers=addresses, lost=lost)
+                away: DesiredState(models=names, away=away, servers=addresses, lost=lost, report_every=pace)
                 for away in (False, True)
             }
             self._addresses = addresses

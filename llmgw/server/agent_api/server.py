@@ -24,6 +24,7 @@ from llmgw.server.agent_api.service import AgentService
 from llmgw.server.agent_api.spending import SpendingFeed
 from llmgw.server.agent_api.temporal_link import TemporalLink
 from llmgw.server.agent_api.traffic import TIDY_EVERY, Traffic
+from llmgw.server.silence import longest_pause
 from llmgw.server.upstream import Upstream
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.tasks import first_of, pause
@@ -65,7 +66,7 @@ class AgentApi:
         self._guard = Guard(cluster.store)
         self._intake = Intake(cluster)
         self.attendance = self._intake.attendance
-        self._publisher = Publisher(cluster.store)
+        self._publisher = Publisher(cluster.store, longest_pause(cluster.config.timings.unreachable_after))
         # Kept across restarts, or tasks that are under way could no longer be answered.
         secret = kept_secret(cluster.config.state_dir / "authority" / "task.secret").encode()
         self._link = TemporalLink(cluster, upstream)
