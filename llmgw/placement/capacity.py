@@ -22,7 +22,13 @@ class CapacityIndex:
         facility = fleet.facility
         by_class = {name.lower(): watts for name, watts in facility.estimates.gpu_power.items()}
         estimates = facility.estimates.model_copy(update={"gpu_power": by_class})
-        self.hosts = {node.id: Host(node, estimates) for node in sorted(fleet.nodes, key=lambda n: n.id)}
+        on_node: dict[str, dict[str, Replica]] = defaultdict(dict)
+        for replica in fleet.replicas:
+            for shard in replica.shards:
+                on_node[shard.node][replica.id] = replica
+        self._on_node = on_node
+        in_order = sorted(fleet.nodes, key=lambda node: node.id)
+        self.hosts = {node.id: Host(node, estimates, on_node[node.id].values()) for node in in_order}
         self.usable = {domain: cap * (1 - facility.margin) for domain, cap in facility.budgets.items()}
         self.draw = dict.fromkeys(self.usable, 0.0)
         self.blind: dict[str, set[str]] = {domain: set() for domain in self.usable}
@@ -30,9 +36,10 @@ class CapacityIndex:
         self.members: dict[str, list[Host]] = defaultdict(list)
         self.cells: dict[tuple[str, tuple[str, ...]], list[Host]] = defaultdict(list)
         """Open nodes that share a rack and feeds."""
-        self._load(fleet)
         for host in self.hosts.values():
             self._locate(host, fleet.holds)
+        for domain in self.usable:
+            self._sum_up(domain)
         # Ties go round the cells, so that a search for an unused rack ends after a few nodes.
         turns = sorted((turn, host.id) for cell in self.cells.values() for turn, host in enumerate(cell))
         self.open = [self.hosts[id] for _, id in turns]
@@ -47,22 +54,6 @@ class CapacityIndex:
         self._refused: dict[str, set[Host]] = defaultdict(set)
         self._serial = count()
 
-    def _load(self, fleet: Fleet) -> None:
-        replicas = sorted(fleet.replicas, key=lambda replica: replica.id)
-        loading = [replica for replica in replicas if replica.phase in ("pending", "starting")]
-        self._add(replica for replica in replicas if replica.phase not in ("pending", "starting"))
-        # A measurement cannot include shards that have yet to load, so those count on top of it.
-        for host in self.hosts.values():
-            if (measured := host.node.measured_power) is not None:
-                host.idle = max(host.idle, measured - host.declared - host.derived)
-        self._add(loading)
-
-    def _add(self, replicas: Iterable[Replica]) -> None:
-        for replica in replicas:
-            for shard in replica.shards:
-                if host := self.hosts.get(shard.node):
-                    host.add(replica, shard.gpus)
-
     def _locate(self, host: Host, holds: frozenset[str]) -> None:
         node = host.node
         for domain in host.domains:
@@ -70,9 +61,14 @@ class CapacityIndex:
             if domain in holds and not host.held:
                 host.held = domain
         host.caps = tuple([domain for domain in reversed(host.domains) if domain in self.usable])
-        self._account(host, 0.0)
         if node.serve and not (host.held or node.claims or node.silent or node.lent):
             self.cells[host.rack, host.feeds].append(host)
+
+    def _sum_up(self, domain: str) -> None:
+        hosts, draw = self.members.get(domain, ()), 0.0
+        for host in hosts:
+            draw += host.draw
+        self.draw[domain], self.blind[domain] = draw, {host.id for host in hosts if host.blind}
 
     def _account(self, host: Host, before: float) -> None:
         if host.caps:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llmgw.placement.capacity import CapacityIndex
 from llmgw.placement.explain import as_places
-from llmgw.placement.planner import plan
+from llmgw.placement.plan_series import PlanSeries
 from llmgw.placement.rejections import in_words
 from llmgw.proto.fleet import Fleet, Plan, Replica, Stop
 from llmgw.proto.insight import Move
@@ -56,10 +56,10 @@ def play(fleet: Fleet, now: float) -> Outcome:
     existing = {replica.id for replica in fleet.replicas}
     loading = [replica for replica in fleet.replicas if replica.phase in ("pending", "starting")]
     steps = [_Step(new=replica) for replica in sorted(loading, key=lambda replica: replica.id)]
-    fleet = _without_measurements(fleet)
+    series = PlanSeries(_without_measurements(fleet))
     turn, clock = 0, max([now, *(replica.created_at for replica in fleet.replicas)])
     while True:
-        result = plan(fleet, now)
+        result, fleet = series.plan(now), series.changing
         started = [
             Replica(
                 f" dry run {turn:06}.{n:06}",
@@ -78,13 +78,16 @@ def play(fleet: Fleet, now: float) -> Outcome:
             if result.wake_at is None:
                 break
             now = result.wake_at
-        fleet, turn = after, turn + 1
+        series.changing, turn = after, turn + 1
+    fleet = series.whole
     done = [_as_move(step, existing) for step in steps]
     return Outcome([move for move in done if move] + _left_over(fleet, result, steps), fleet, result)
 
 
 def _without_measurements(fleet: Fleet) -> Fleet:
     """A measurement would not follow the moves, so what it shows beyond the shards becomes base power."""
+    if all(node.measured_power is None for node in fleet.nodes):
+        return fleet
     hosts = CapacityIndex(fleet).hosts
     nodes = (
         node

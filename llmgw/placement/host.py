@@ -1,5 +1,7 @@
 """A node, and what its reservations take of it."""
 
+from collections.abc import Iterable
+from copy import copy
 from typing import NamedTuple
 
 from llmgw.proto.facility import Estimates, domains_of
@@ -35,7 +37,7 @@ class Host:
     Power is in watts. GPUs are counted, not flagged, since room may be promised before it is vacated.
     """
 
-    def __init__(self, node: Node, estimates: Estimates) -> None:
+    def __init__(self, node: Node, estimates: Estimates, replicas: Iterable[Replica] = ()) -> None:
         self.node, self.id = node, node.id
         self.domains = domains_of(node.labels)
         # Nodes with no label share the nameless rack or feed: nothing says that they fail apart.
@@ -54,9 +56,12 @@ class Host:
         self.clear = {gpu.index for gpu in node.gpus if not gpu.foreign_memory or is_clear(gpu)}
         self.unified = {gpu.index for gpu in node.gpus if gpu.unified}
         self.base = estimates.base_power if node.base_power is None else node.base_power
+        self.load(replicas)
+
+    def load(self, replicas: Iterable[Replica]) -> None:
+        """Begins afresh, with these reservations."""
         self.idle = self.base or 0.0
         """The base power, or what of the measured draw its shards do not explain if that is more."""
-
         self.loads: dict[str, tuple[Replica, Gpus]] = {}
         self.memory_used = 0
         self.whole: dict[int, int] = {}
@@ -66,6 +71,31 @@ class Host:
         self._at_limit: dict[int, int] = {}
         self._unrated = 0
         self._emptiness: Emptiness | None = None
+        in_order = sorted(replicas, key=lambda replica: replica.id)
+        self._add_shards(replica for replica in in_order if replica.phase not in ("pending", "starting"))
+        # A measurement cannot include shards that have yet to load, so those count on top of it.
+        if (measured := self.node.measured_power) is not None:
+            self.idle = max(self.idle, measured - self.declared - self.derived)
+        self._add_shards(replica for replica in in_order if replica.phase in ("pending", "starting"))
+
+    def _add_shards(self, replicas: Iterable[Replica]) -> None:
+        for replica in replicas:
+            for shard in replica.shards:
+                if shard.node == self.id:
+                    self.add(replica, shard.gpus)
+
+    def without_caps(self) -> "Host":
+        """A copy on which shards can be tried, whatever they would draw."""
+        trial = copy(self)
+        trial.caps, trial.loads, trial._at_limit = (), dict(self.loads), dict(self._at_limit)
+        trial.whole, trial.sharers, trial.shared = dict(self.whole), dict(self.sharers), dict(self.shared)
+        return trial
+
+    @property
+    def gpu_state(self) -> tuple[object, ...]:
+        """Equal for nodes whose GPUs can take the same shards, and then draw as much more."""
+        used = self.whole, self.sharers, self.shared, self._at_limit, self.node.engine_classes
+        return self.node.gpus, *(frozenset(each.items()) for each in used)
 
     def add(self, replica: Replica, gpus: Gpus) -> None:
         self.loads[replica.id] = replica, gpus

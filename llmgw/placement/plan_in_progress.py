@@ -1,8 +1,9 @@
 """A plan in progress."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from functools import cached_property
 from itertools import islice
+from math import inf
 
 from llmgw.placement.capacity import CapacityIndex
 from llmgw.placement.model_replicas import ModelReplicas
@@ -14,6 +15,9 @@ from llmgw.placement.teams import Shards
 from llmgw.proto.fleet import Cause, Fallback, Fleet, Replica, Start, Stop
 from llmgw.proto.models import Profile
 
+Indexes = Callable[[bool], CapacityIndex]
+"""Gives an index of the fleet as it is: one for `capacity`, and with True another for `later`."""
+
 
 class PlanInProgress:
     """Collects the starts and stops of one plan, and keeps track of the capacity that they leave.
@@ -22,9 +26,10 @@ class PlanInProgress:
     A replica that fits only there is promised its place in both, so that nobody after it takes it.
     """
 
-    def __init__(self, fleet: Fleet, now: float) -> None:
+    def __init__(self, fleet: Fleet, now: float, indexes: Indexes | None = None) -> None:
         self.fleet, self.now = fleet, now
-        self.capacity = CapacityIndex(fleet)
+        self._index: Indexes = indexes or (lambda _: CapacityIndex(fleet))
+        self.capacity = self._index(False)
         self.by_model = {
             m.name: ModelReplicas(m, now) for m in sorted(fleet.models, key=lambda model: model.name)
         }
@@ -34,12 +39,14 @@ class PlanInProgress:
         self.split = len(self.silent) > max(1, len(fleet.nodes) / 5)
         """So many nodes are silent that the network is likelier at fault than they are."""
         self.booked: list[Replica] = []
+        self.preempts_below = -inf
+        """The highest priority for which victims have been looked for."""
         self._freed: dict[str, Replica] = {}
         self._lowest = min((model.priority for model in fleet.models), default=0)
 
     @cached_property
     def later(self) -> CapacityIndex:
-        capacity = CapacityIndex(self.fleet)
+        capacity = self._index(True)
         for replica in self._freed.values():
             capacity.release(replica)
         for replica in self.booked:
@@ -106,6 +113,7 @@ class PlanInProgress:
     def preemption(
         self, replicas: ModelReplicas, version: Fallback, spared: Container[str] = ()
     ) -> Preemption | None:
+        self.preempts_below = max(self.preempts_below, replicas.model.priority)
         if replicas.model.priority == self._lowest:
             return None
         planned = {replica.id for replica in self.booked}

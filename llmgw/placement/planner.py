@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llmgw.placement import drains, surplus, updates
 from llmgw.placement.model_replicas import ModelReplicas
-from llmgw.placement.plan_in_progress import PlanInProgress
+from llmgw.placement.plan_in_progress import Indexes, PlanInProgress
 from llmgw.placement.rejections import Survey
 from llmgw.proto.fleet import Fleet, Plan, Unplaced
 from llmgw.proto.models import Profile
@@ -16,28 +16,31 @@ ATTEMPTS = 6
 
 
 def plan(fleet: Fleet, now: float) -> Plan:
-    decided = decide(fleet, now)
+    return concluded(decide(fleet, now))
+
+
+def concluded(decided: PlanInProgress) -> Plan:
     unplaced = unplaced_in(decided)
     leaving = drains.conclude(decided)
     stops = sorted(decided.stops, key=lambda stop: stop.replica)
     return Plan(tuple(decided.starts), tuple(stops), tuple(unplaced), tuple(leaving), _wake_at(decided))
 
 
-def decide(fleet: Fleet, now: float) -> PlanInProgress:
+def decide(fleet: Fleet, now: float, indexes: Indexes | None = None) -> PlanInProgress:
     """Everything but the stops at the end of a grace.
 
     Where models compete for a small fleet, one bad turn wastes much of it. So those that came short are let go
     earlier a few times, and the attempt that puts most GPUs to use is kept.
     """
     boosts: Counter[str] = Counter()
-    best = plan = _attempt(fleet, now, boosts)
+    best = plan = _attempt(PlanInProgress(fleet, now, indexes), boosts)
     for _ in range(ATTEMPTS - 1 if len(fleet.nodes) <= SMALL_FLEET else 0):
         short = [replicas for replicas in plan.by_model.values() if replicas.unplaced]
         if not short or not best.starts or not _only_starts(best):
             break
         next_up = min(short, key=lambda each: (boosts[each.model.name], _turn(each, boosts)))
         boosts[next_up.model.name] = boosts.total() + 1
-        plan = _attempt(fleet, now, boosts)
+        plan = _attempt(PlanInProgress(fleet, now), boosts)
         if _only_starts(plan) and _use(plan) > _use(best):
             best = plan
     return best
@@ -55,8 +58,7 @@ def _use(plan: PlanInProgress) -> list[int]:
     return list(use.values())
 
 
-def _attempt(fleet: Fleet, now: float, boosts: Counter[str]) -> PlanInProgress:
-    plan = PlanInProgress(fleet, now)
+def _attempt(plan: PlanInProgress, boosts: Counter[str]) -> PlanInProgress:
     surplus.settle(plan)
     in_turn = sorted(plan.by_model.values(), key=lambda replicas: _turn(replicas, boosts))
     for replicas in in_turn:

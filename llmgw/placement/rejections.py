@@ -84,11 +84,15 @@ class Survey:
     def of(self, profiles: Iterable[Profile]) -> tuple[Rejection, ...]:
         return numbered([self._of(profile) for profile in profiles])
 
+    def given(self, profile: Profile, singly: Mapping[Host, Objection | None]) -> list[Rejection]:
+        """For a caller that has each node's verdict, and may change the capacity between calls."""
+        found = tally(self._capacity, profile, singly)
+        return self._underlying(profile, {each.rule for each in found}) or found
+
     def _of(self, profile: Profile) -> list[Rejection]:
         capacity, shape = self._capacity, repr(profile)
         if shape not in self._known:
-            found = tally(capacity, profile, verdicts(capacity, profile, capacity.hosts.values()))
-            self._known[shape] = self._underlying(profile, {each.rule for each in found}) or found
+            self._known[shape] = self.given(profile, verdicts(capacity, profile, capacity.hosts.values()))
         return self._known[shape]
 
     @cached_property

@@ -37,7 +37,7 @@ class _Head(NamedTuple):
     scores: _Scores
     node: _NodeRank
     cell: list[_NodeRank]
-    """A heap of its nodes that have been read, and fit."""
+    """A heap of its nodes that have been read, and may fit."""
 
 
 class _TeamRank(NamedTuple):
@@ -112,11 +112,13 @@ class Search:
 
     def _offer(self, host: Host) -> None:
         if judged := self._judge(host):
-            rank, _ = judged
-            cell = self._cells.setdefault((self._failed.get(host.id, 0), host.rack, host.feeds), [])
-            heappush(cell, rank)
-            if cell[0] is rank:
-                self._announce(cell)
+            self._enter(host, judged[0])
+
+    def _enter(self, host: Host, rank: _NodeRank) -> None:
+        cell = self._cells.setdefault((self._failed.get(host.id, 0), host.rack, host.feeds), [])
+        heappush(cell, rank)
+        if cell[0] is rank:
+            self._announce(cell)
 
     def _announce(self, cell: list[_NodeRank]) -> None:
         if cell:
@@ -146,9 +148,12 @@ class Search:
             self._find_lowest()
         while head or self._next:
             if self._next and (head is None or self._could_be_beaten(head, self._next)):
-                host, self._next = self._capacity.open[self._next.position], next(self._unread, None)
-                if host not in self._early:
-                    self._offer(host)
+                # It enters with the best rank that it could have, and is judged only if that comes first.
+                unread, self._next = self._next, next(self._unread, None)
+                if (host := self._capacity.open[unread.position]) not in self._early:
+                    self._enter(host, _NodeRank(self._lowest_of_node, unread))
+                if not self._heads or self._heads[0] is head:
+                    continue
             elif head:
                 heappop(self._heads)
                 heappop(head.cell)
@@ -158,7 +163,7 @@ class Search:
                     rank, gpus = judged
                     if rank == head.node:
                         return host, gpus
-                    self._offer(host)
+                    self._enter(host, rank)
             head = self._head()
         return None
 
