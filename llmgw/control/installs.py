@@ -40,11 +40,15 @@ def by_id(db: Connection) -> Records:
     return records
 
 
-def _of_node(db: Connection, node: str) -> Records:
-    found = (operations.get(db, install_ref(node, engine).id) for engine in ENGINES)
-    records = Records({operation.id: operation for operation in found if operation})
-    records.choices = engine_builds.every(db, node)
+def _of_nodes(db: Connection, ids: list[str]) -> Records:
+    found = operations.among(db, [install_ref(id, engine).id for id in ids for engine in ENGINES])
+    records = Records({operation.id: operation for operation in found})
+    records.choices = engine_builds.every(db, ids)
     return records
+
+
+def _of_node(db: Connection, node: str) -> Records:
+    return _of_nodes(db, [node])
 
 
 def attempt_of(install: Operation | None) -> Attempt:
@@ -139,27 +143,43 @@ def prepare_retry(db: Connection, config: ServerConfig, after: float = 0.0) -> C
     return retry
 
 
-def choose(db: Connection, config: ServerConfig, author: str, id: str, request: BuildRequest) -> BuildChosen:
+def choose(
+    db: Connection, config: ServerConfig, author: str, ids: list[str], request: BuildRequest
+) -> list[BuildChosen]:
     """Also tries again, at once, an install that has failed."""
-    node, engine, build = nodes.require(db, id), engine_named(request.engine), request.build.lower()
+    found, engine, build = nodes.among(db, ids), engine_named(request.engine), request.build.lower()
+    chosen = [found.get(id) or nodes.require(db, id) for id in ids]
     if engine is None:
         raise BadInput(f"{request.engine!r} is not an engine; the engines are {', '.join(ENGINES)}")
     if build not in BUILDS[engine]:
         raise BadInput(f"{request.build!r} is not a build of {engine}; choose {', '.join(BUILDS[engine])}")
-    if build != "auto" and _wanted(config, node, engine, _of_node(db, id)) is None:
-        why = f"it has a {engine} that the operator supplied"
-        why = f"{engine} is in its `disable_engines`" if engine in node.machine.disabled_engines else why
-        why = why if node.machine.serve else "it has `serve: false`"
-        raise Refused(f"llmgw installs no {engine} on {id}: {why}; change its agent.yaml first")
-    engine_builds.put(db, id, engine, build, author)
-    events.record(db, author, f"chose the build {build} of {engine} for {id}", node=id)
-    if attempt := _next_attempt(config, node, engine, _of_node(db, id), 0.0, chosen=True):
-        operations.request(db, install_ref(id, engine), author, attempt)
-    view = view_of(db, config, node, engine)
+    records = _of_nodes(db, ids)
+    for node in chosen if build != "auto" else ():
+        if _wanted(config, node, engine, records) is None:
+            why = f"it has a {engine} that the operator supplied"
+            why = f"{engine} is in its `disable_engines`" if engine in node.machine.disabled_engines else why
+            why = why if node.machine.serve else "it has `serve: false`"
+            raise Refused(f"llmgw installs no {engine} on {node.id}: {why}; change its agent.yaml first")
+    engine_builds.put(db, ids, engine, build, author)
+    entries = [events.Entry(f"chose the build {build} of {engine} for {id}", [id]) for id in ids]
+    events.record_many(db, author, entries)
+    records.choices = engine_builds.every(db, ids)
+    attempts = {
+        node.id: attempt
+        for node in chosen
+        if (attempt := _next_attempt(config, node, engine, records, 0.0, chosen=True))
+    }
+    refs = [install_ref(id, engine) for id in attempts]
+    operations.request_all(db, refs, author, list(attempts.values()))
+    records.update({each.id: each for each in operations.among(db, [ref.id for ref in refs])})
+    return [_chosen(node, engine, _view(config, node, engine, records)) for node in chosen]
+
+
+def _chosen(node: Node, engine: EngineName, view: EngineView | None) -> BuildChosen:
     installing = view is not None and view.state == "installing"
-    operation = install_ref(id, engine).id if installing else None
+    operation = install_ref(node.id, engine).id if installing else None
     connected = node.presence == "here"
-    return BuildChosen(node=id, engine=engine, view=view, connected=connected, operation=operation)
+    return BuildChosen(node=node.id, engine=engine, view=view, connected=connected, operation=operation)
 
 
 def is_off(db: Connection, config: ServerConfig, node: Node, engine: EngineName) -> bool:

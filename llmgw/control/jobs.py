@@ -2,16 +2,20 @@
 
 from sqlalchemy import Connection
 
-from llmgw.proto.slurm_node import ObservedState
+from llmgw.proto.slurm_node import ObservedState, SlurmReport
 from llmgw.store import nodes, slurm
+
+_UNKNOWN = ObservedState()
 
 
 def observed_state(db: Connection, id: str) -> ObservedState:
     """Nothing is known of a silent node's jobs."""
-    node, report = nodes.get(db, id), slurm.report(db, id)
-    if node and node.presence == "here" and report and report.tenancy:
-        return report.tenancy
-    return ObservedState()
+    node = nodes.get(db, id)
+    return _observed(slurm.report(db, id) if node and node.presence == "here" else None)
+
+
+def _observed(report: SlurmReport | None) -> ObservedState:
+    return report.tenancy if report and report.tenancy else _UNKNOWN
 
 
 def count_jobs(count: int | None) -> str:
@@ -23,9 +27,17 @@ def count_jobs(count: int | None) -> str:
 def jobs_in_the_way(db: Connection, id: str) -> str | None:
     """None only when no job runs on the node and Slurm can start none."""
     member = slurm.member(db, id)
-    if member is None:
-        return None
-    observed, desired = observed_state(db, id), member.posture
+    return _in_the_way(member, observed_state(db, id)) if member else None
+
+
+def with_jobs_in_the_way(db: Connection, ids: list[str]) -> list[str]:
+    members = slurm.members(db, ids)
+    reports = slurm.reports(db, nodes.known(db, members) - nodes.silent(db)) if members else {}
+    return [id for id in ids if id in members and _in_the_way(members[id], _observed(reports.get(id)))]
+
+
+def _in_the_way(member: slurm.Member, observed: ObservedState) -> str | None:
+    desired = member.posture
     if observed.jobs or (observed.jobs is None and member.may_have_jobs):
         return f"Slurm has {count_jobs(observed.jobs)} there"
     if desired is None or not member.may_have_jobs:

@@ -51,10 +51,12 @@ def with_uid(db: Connection, uid: int) -> Account | None:
 
 
 def current_with_uids(db: Connection, uids: Collection[int]) -> list[Account]:
+    if not uids:
+        return []
     query = (
         select(accounts).filter_by(removed_at=None).where(accounts.c.uid.in_(uids)).order_by(accounts.c.uid)
     )
-    return _find(db, query) if uids else []
+    return _find(db, query)
 
 
 def next_uid(db: Connection, first: int, last: int) -> int | None:
@@ -101,14 +103,11 @@ def set_password_hash(db: Connection, login: str, hashed: str | None) -> None:
 
 
 def unix_users(db: Connection) -> list[UnixUser]:
-    return [
-        UnixUser(
-            login=each.login,
-            uid=each.uid,
-            name=each.name,
-            ssh_keys=each.ssh_keys,
-            locked=each.removed_at is not None or (each.sso is not None and each.sso.state == "suspended"),
-        )
-        for each in every(db)
-        if each.sso is None or each.sso.linux_user
-    ]
+    linked, users = identities.by_login(db, None), []
+    query = select(*accounts.c["login", "uid", "name", "ssh_keys", "removed_at"]).order_by(accounts.c.login)
+    for login, uid, name, ssh_keys, removed_at in db.execute(query).all():
+        sso = linked.get(login)
+        if sso is None or sso.linux_user:
+            locked = removed_at is not None or (sso is not None and sso.state == "suspended")
+            users.append(UnixUser(login=login, uid=uid, name=name, ssh_keys=ssh_keys, locked=locked))
+    return users

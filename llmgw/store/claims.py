@@ -1,15 +1,16 @@
 """Why nodes are out of service. Each owner has at most one claim on a node, and lifts only its own."""
 
 from collections import defaultdict
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import Literal
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, bindparam, delete, select
 
 from llmgw.proto.base import Message
 from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import drain_ref
-from llmgw.store import operations, wakeups
-from llmgw.store.database import find, upsert
+from llmgw.store import bulk, operations, wakeups
+from llmgw.store.database import find
 from llmgw.store.tables import claims
 from llmgw.store.wakeups import Changed
 
@@ -30,41 +31,64 @@ class Claim(Message):
     keeps: Keeps = "all"
 
 
-def _find(db: Connection, *conditions: Any) -> list[Claim]:
-    return find(db, Claim, select(claims).where(*conditions).order_by(claims.c.since, claims.c.owner))
+_EVERY = select(claims).order_by(claims.c.since, claims.c.owner)
+_ON_NODES = _EVERY.where(claims.c.node.in_(bulk.SOME))
+_ITS = claims.c.node.in_(bulk.SOME), claims.c.owner == bindparam("whose")
+_OF_OWNER = select(claims).where(*_ITS)
+_LIFT = delete(claims).where(*_ITS).returning(claims.c.node)
 
 
 def by_node(db: Connection) -> defaultdict[str, list[Claim]]:
     found = defaultdict(list)
-    for claim in _find(db):
+    for claim in find(db, Claim, _EVERY):
         found[claim.node].append(claim)
     return found
 
 
 def on_node(db: Connection, node: str) -> list[Claim]:
-    return _find(db, claims.c.node == node)
+    return on_nodes(db, [node])[node]
 
 
 def nodes_of(db: Connection, owner: str) -> list[str]:
     return list(db.scalars(select(claims.c.node).filter_by(owner=owner).order_by(claims.c.node)))
 
 
+def on_nodes(db: Connection, nodes: Collection[str]) -> defaultdict[str, list[Claim]]:
+    found = defaultdict(list)
+    for row in bulk.rows(db, _ON_NODES, nodes):
+        found[row.node].append(Claim.model_validate(row._asdict()))
+    return found
+
+
+def of_owner(db: Connection, nodes: Collection[str], owner: str) -> dict[str, Claim]:
+    """Its claims on these nodes, by node."""
+    rows = bulk.rows(db, _OF_OWNER, nodes, whose=owner)
+    return {row.node: Claim.model_validate(row._asdict()) for row in rows}
+
+
 def get(db: Connection, node: str, owner: str) -> Claim | None:
-    return next(iter(_find(db, claims.c.node == node, claims.c.owner == owner)), None)
+    return of_owner(db, [node], owner).get(node)
 
 
-def put(db: Connection, claim: Claim) -> None:
-    key = {"node": claim.node, "owner": claim.owner}
-    upsert(db, claims, key, **claim.model_dump(exclude=set(key)))
-    if claim.effect == "drain":
-        operations.request(db, drain_ref(claim.node, claim.owner), claim.author)
-    wakeups.notify(db, Changed.CLAIM, f"{claim.node}/{claim.owner}")
+def put(db: Connection, *new: Claim) -> None:
+    bulk.put(db, claims, [claim.model_dump() for claim in new])
+    drains = defaultdict(list)
+    for claim in new:
+        if claim.effect == "drain":
+            drains[claim.author].append(drain_ref(claim.node, claim.owner))
+    for author, refs in drains.items():
+        operations.request_all(db, refs, author)
+    wakeups.notify_all(db, Changed.CLAIM, [f"{claim.node}/{claim.owner}" for claim in new])
 
 
 def lift(db: Connection, node: str, owner: str) -> bool:
-    lifted = bool(db.execute(delete(claims).filter_by(node=node, owner=owner)).rowcount)
-    if lifted:
-        wakeups.notify(db, Changed.CLAIM, f"{node}/{owner}")
+    return bool(lift_all(db, [node], owner))
+
+
+def lift_all(db: Connection, nodes: Collection[str], owner: str) -> set[str]:
+    """Gives the nodes that had such a claim."""
+    lifted = {node for (node,) in bulk.rows(db, _LIFT, nodes, whose=owner)}
+    wakeups.notify_all(db, Changed.CLAIM, [f"{node}/{owner}" for node in lifted])
     return lifted
 
 

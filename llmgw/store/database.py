@@ -8,14 +8,16 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from pydantic import BaseModel
-from sqlalchemy import Connection, Select, Table, insert, inspect, update
+from sqlalchemy import Connection, Select, Table, Update, bindparam, insert, inspect, update
 from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 
 from llmgw.store import schema
+from llmgw.store.parsed import ANSWERS
 from llmgw.store.sqlite import Sqlite
 from llmgw.util.errors import Refused, Unavailable
 
@@ -28,15 +30,22 @@ M = TypeVar("M", bound=BaseModel)
 REQUEST_LOG_FILE = "requests.db"
 
 
+@cache
+def _update_of(table: Table, key: tuple[str, ...]) -> Update:
+    """Kept, since building a statement costs several times what running it does."""
+    return update(table).where(*(table.c[name] == bindparam(f"key_{name}") for name in key))
+
+
 def upsert(db: Connection, table: Table, key: dict[str, Any], /, **values: Any) -> None:
     """Writers take turns, so nothing can come between the two statements."""
-    if not db.execute(update(table).filter_by(**key).values(**values)).rowcount:
-        db.execute(insert(table).values(**key, **values))
+    which = {f"key_{name}": value for name, value in key.items()}
+    if not db.execute(_update_of(table, tuple(key)), which | values).rowcount:
+        db.execute(insert(table), key | values)
 
 
-def find(db: Connection, model: type[M], query: Select[Any]) -> list[M]:
+def find(db: Connection, model: type[M], query: Select[Any], **values: object) -> list[M]:
     """The query's rows, each as a `model`."""
-    return [model.model_validate(dict(row)) for row in db.execute(query).mappings()]
+    return [model.model_validate(dict(row)) for row in db.execute(query, values).mappings()]
 
 
 def find_one(db: Connection, model: type[M], query: Select[Any]) -> M | None:
@@ -128,7 +137,7 @@ class Store:
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         with self._transaction(writing=False) as db:
-            yield db
+            yield db.execution_options(**{ANSWERS: {}})
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select
@@ -30,6 +30,17 @@ class Incident(NamedTuple):
     replica: str
 
 
+class Entry(NamedTuple):
+    """One of many events that are recorded together."""
+
+    what: str
+    nodes: Collection[str] = ()
+    model: str | None = None
+
+
+_ADD = insert(events).returning(events.c.id)
+
+
 def _storable(text: str) -> str:
     text = _UNSTORABLE.sub(lambda match: ascii(match[0])[1:-1], text)
     return text if len(text) <= LONGEST else text[: LONGEST - 1] + "…"
@@ -49,14 +60,23 @@ def record(
     values = {"at": time.time(), "author": author, "what": _storable(what), "model": model}
     if incident:
         values |= {"incident": incident.kind, "replica": incident.replica}
-    id = db.scalar(insert(events).values(values).returning(events.c.id))
+    id = db.scalar(_ADD, values)
     if concerned := {each for each in (node, *nodes) if each}:
         db.execute(insert(event_nodes), [{"event": id, "node": each} for each in concerned])
 
 
-def record_many(db: Connection, author: str, sentences: list[str]) -> None:
-    now = time.time()
-    db.execute(insert(events), [{"at": now, "author": author, "what": _storable(each)} for each in sentences])
+def record_many(db: Connection, author: str, entries: Sequence[Entry]) -> None:
+    if not entries:
+        return
+    now, newest = time.time(), db.scalar(select(func.max(events.c.id))) or 0
+    rows = [{"at": now, "author": author, "what": _storable(e.what), "model": e.model} for e in entries]
+    db.execute(insert(events), rows)
+    if any(entry.nodes for entry in entries):
+        # Writers take turns, so the ids after the newest are these, in their order.
+        ids = db.scalars(select(events.c.id).where(events.c.id > newest).order_by(events.c.id)).all()
+        given = zip(ids, entries, strict=True)
+        links = [{"event": id, "node": node} for id, entry in given for node in set(entry.nodes)]
+        db.execute(insert(event_nodes), links)
 
 
 def find(db: Connection, query: EventQuery) -> list[EventView]:

@@ -1,10 +1,11 @@
 """API keys, of which only digests are stored, and what accounts may give themselves."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, RowMapping, delete, func, insert, select, update
+from sqlalchemy import Connection, RowMapping, bindparam, delete, func, insert, select, update
 
 from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView, Origin
 from llmgw.proto.routes import KeyEntry
@@ -83,8 +84,9 @@ def every(db: Connection, account: str | None = None) -> list[KeyView]:
     return [key.view() for key in _find(db, _LISTED, *whose)]
 
 
-def unrevoked(db: Connection) -> list[Key]:
-    return _find(db, _LISTED, api_keys.c.revoked_at.is_(None))
+def made_by_owners(db: Connection) -> list[Key]:
+    """Those that accounts have made for themselves, and that are not revoked."""
+    return _find(db, _LISTED, api_keys.c.revoked_at.is_(None), api_keys.c.origin == "owner")
 
 
 def named(db: Connection, name: str, account: str | None) -> list[Key]:
@@ -190,6 +192,18 @@ def change(db: Connection, key: Key, **values: Any) -> Key:
     )
     revocations.change_mark(db)
     return with_digest(db, key.sha256)[0]
+
+
+def cut_down(db: Connection, cuts: Sequence[tuple[Key, dict[str, Any]]]) -> None:
+    """Gives each key its new limits."""
+    if not cuts:
+        return
+    revision, by_columns = routes.key_changed(db), defaultdict(list)
+    for key, values in cuts:
+        by_columns[frozenset(values)].append({"which": key.sha256, "revision": revision, **values})
+    for rows in by_columns.values():
+        db.execute(update(api_keys).where(api_keys.c.sha256 == bindparam("which")), rows)
+    revocations.change_mark(db)
 
 
 def send_again(db: Connection, account: str) -> None:

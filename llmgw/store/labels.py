@@ -1,12 +1,14 @@
 """The operator's labels. They need no node to exist, and win over those in `agent.yaml`."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select
 
-from llmgw.store import wakeups
+from llmgw.store import bulk, wakeups
 from llmgw.store.database import upsert
+from llmgw.store.parsed import once_a_reading
 from llmgw.store.tables import labels, nodes
 from llmgw.store.wakeups import Changed
 
@@ -14,15 +16,26 @@ Overrides = dict[str, str | None]
 """None hides the label that the node gives itself."""
 
 
-def by_node(db: Connection) -> defaultdict[str, Overrides]:
+_OF_NODES = select(labels).where(labels.c.node.in_(bulk.SOME))
+
+
+def _by_node(rows: Iterable[Sequence[Any]]) -> defaultdict[str, Overrides]:
     found: defaultdict[str, Overrides] = defaultdict(dict)
-    for row in db.execute(select(labels)):
-        found[row.node][row.key] = row.value
+    for node, key, value in rows:
+        found[node][key] = value
     return found
 
 
+def by_node(db: Connection) -> defaultdict[str, Overrides]:
+    return _by_node(db.execute(select(labels)))
+
+
+def of_nodes(db: Connection, ids: Collection[str]) -> defaultdict[str, Overrides]:
+    return _by_node(bulk.rows(db, _OF_NODES, ids))
+
+
 def of_node(db: Connection, node: str) -> Overrides:
-    return {row.key: row.value for row in db.execute(select(labels).filter_by(node=node))}
+    return of_nodes(db, [node])[node]
 
 
 def merged(own: Mapping[str, str], overrides: Overrides) -> dict[str, str]:
@@ -35,6 +48,7 @@ def given_by_nodes(db: Connection) -> dict[str, dict[str, str]]:
     return {id: own or {} for id, own in rows}
 
 
+@once_a_reading
 def in_force(db: Connection) -> dict[str, dict[str, str]]:
     """For each node that has reported."""
     overrides = by_node(db)
@@ -43,21 +57,15 @@ def in_force(db: Connection) -> dict[str, dict[str, str]]:
 
 def replace(db: Connection, wanted: Mapping[str, Overrides]) -> None:
     """All labels of each of these nodes."""
-    db.execute(delete(labels).filter_by(node=bindparam("id")), [{"id": node} for node in wanted])
+    bulk.run(db, delete(labels).where(labels.c.node.in_(bulk.SOME)), wanted)
     rows = [{"node": node, "key": k, "value": v} for node, each in wanted.items() for k, v in each.items()]
     if rows:
         db.execute(insert(labels), rows)
-    for node in wanted:
-        wakeups.notify(db, Changed.LABELS, node)
+    wakeups.notify_all(db, Changed.LABELS, wanted)
 
 
 def put(db: Connection, node: str, key: str, value: str | None) -> None:
     upsert(db, labels, {"node": node, "key": key}, value=value)
-    wakeups.notify(db, Changed.LABELS, node)
-
-
-def drop(db: Connection, node: str, key: str) -> None:
-    db.execute(delete(labels).filter_by(node=node, key=key))
     wakeups.notify(db, Changed.LABELS, node)
 
 

@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import JSON, Connection, Row, delete, func, insert, select, update
+from sqlalchemy import JSON, Connection, Row, bindparam, delete, func, insert, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Weights
 from llmgw.store import routes, wakeups
 from llmgw.store.database import find, upsert
-from llmgw.store.parsed import ParseCache, unparsed
+from llmgw.store.parsed import ParseCache, once_a_reading, unparsed
 from llmgw.store.tables import model_versions, models, replicas
 from llmgw.store.tables.traffic import scaling
 from llmgw.store.wakeups import Changed
@@ -69,12 +69,24 @@ class Version(Message):
     served: bool
 
 
+# Built once: building a query costs several times what running it does.
+_EVERY = (
+    select(models, scaling.c.replicas.label("scaled_to"))
+    .outerjoin(scaling, scaling.c.model == models.c.name)
+    .order_by(models.c.name)
+)
+_ONE = _EVERY.where(models.c.name == bindparam("which"))
+_CHANGE = update(models).where(models.c.name == bindparam("which"))
+_VERSION = select(model_versions).filter_by(model=bindparam("which"), version=bindparam("number"))
+_LAST_VERSION = select(func.max(model_versions.c.version)).filter_by(model=bindparam("which"))
+_NO_RANGE = delete(scaling).filter_by(model=bindparam("which"))
+
+
 def _find(db: Connection, *conditions: Any) -> list[Model]:
-    query = select(models, scaling.c.replicas.label("scaled_to"))
-    query = query.outerjoin(scaling, scaling.c.model == models.c.name)
-    return find(db, Model, query.where(*conditions).order_by(models.c.name))
+    return find(db, Model, _EVERY.where(*conditions))
 
 
+@once_a_reading
 def every(db: Connection) -> list[Model]:
     """With the deleted ones whose replicas have yet to stop."""
     return _find(db, ~models.c.deleted | models.c.name.in_(select(replicas.c.model)))
@@ -95,7 +107,7 @@ def names(db: Connection) -> frozenset[str]:
 
 def get(db: Connection, name: str) -> Model | None:
     """Deleted or not."""
-    return next(iter(_find(db, models.c.name == name)), None)
+    return next(iter(find(db, Model, _ONE, which=name)), None)
 
 
 def require(db: Connection, name: str) -> Model:
@@ -107,10 +119,11 @@ def require(db: Connection, name: str) -> Model:
 
 
 def version(db: Connection, model: str, number: int) -> Version:
-    row = db.execute(select(model_versions).filter_by(model=model, version=number)).mappings().one()
+    row = db.execute(_VERSION, {"which": model, "number": number}).mappings().one()
     return Version.model_validate(dict(row))
 
 
+@once_a_reading
 def current_versions(db: Connection) -> dict[str, Version]:
     current = (models.c.name == model_versions.c.model) & (models.c.version == model_versions.c.version)
     rows = db.execute(select(model_versions).join(models, current)).mappings()
@@ -142,16 +155,9 @@ def _stored(spec: ModelSpec, *, without: set[str] | None = None) -> dict[str, An
 
 
 def add_version(db: Connection, spec: ModelSpec, weights: Weights | None) -> int:
-    number = (db.scalar(select(func.max(model_versions.c.version)).filter_by(model=spec.name)) or 0) + 1
-    db.execute(
-        insert(model_versions).values(
-            model=spec.name,
-            version=number,
-            spec=_stored(spec, without={"api_key"}),
-            served=False,
-            weights=weights and weights.model_dump(mode="json"),
-        )
-    )
+    number = (db.scalar(_LAST_VERSION, {"which": spec.name}) or 0) + 1
+    row = {"model": spec.name, "version": number, "spec": _stored(spec, without={"api_key"}), "served": False}
+    db.execute(insert(model_versions), row | {"weights": weights and weights.model_dump(mode="json")})
     return number
 
 
@@ -196,7 +202,7 @@ def save(
         # Applying a file must not take a busy model down to its `min`.
         upsert(db, scaling, {"model": spec.name}, replicas=earlier.wanted if earlier else 0, trend=None)
     else:
-        db.execute(delete(scaling).filter_by(model=spec.name))
+        db.execute(_NO_RANGE, {"which": spec.name})
     wakeups.notify(db, Changed.MODEL_DELETED if deleted else Changed.MODEL, spec.name)
     routes.changed(db)
 
@@ -211,11 +217,11 @@ def note_served(db: Connection, name: str, number: int) -> None:
 
 
 def set_placement(db: Connection, name: str, placement: Placement) -> None:
-    db.execute(update(models).filter_by(name=name).values(placement=placement.model_dump(mode="json")))
+    db.execute(_CHANGE, {"which": name, "placement": placement.model_dump(mode="json")})
 
 
 def set_made_room(db: Connection, name: str, made_room: bool) -> None:
-    db.execute(update(models).filter_by(name=name).values(made_room=made_room))
+    db.execute(_CHANGE, {"which": name, "made_room": made_room})
 
 
 def set_failures(db: Connection, name: str, failures: int) -> None:

@@ -9,9 +9,9 @@ from sqlalchemy import Connection, Row, bindparam, case, delete, func, select, u
 
 from llmgw.proto.base import Message
 from llmgw.proto.reports import InstalledEngine, Load, Machine
-from llmgw.store import hearing, wakeups
+from llmgw.store import bulk, hearing, wakeups
 from llmgw.store.database import upsert
-from llmgw.store.parsed import ParseCache, unparsed
+from llmgw.store.parsed import ParseCache, once_a_reading, unparsed
 from llmgw.store.tables import nodes
 from llmgw.store.tables.hearing import listeners, punctual_nodes
 from llmgw.store.wakeups import Changed
@@ -41,6 +41,8 @@ _SEEN_AT = case((listeners.c.heard_at > nodes.c.seen_at, listeners.c.heard_at), 
 _COLUMNS = [_SEEN_AT.label("seen_at") if each.name == "seen_at" else each for each in unparsed(nodes)]
 _EVERY = select(*_COLUMNS).select_from(_VOUCHED).order_by(nodes.c.id)
 _ONE = _EVERY.where(nodes.c.id == bindparam("id"))
+_SOME = _EVERY.where(nodes.c.id.in_(bulk.SOME))
+_KNOWN = select(nodes.c.id).where(nodes.c.id.in_(bulk.SOME))
 _MACHINES = select(nodes.c.id, _EVERY.selected_columns.machine).order_by(nodes.c.id)
 _LAST_SEEN = select(nodes.c.id, nodes.c.presence, _SEEN_AT).select_from(_VOUCHED)
 _SIGNS = select(nodes.c.id, func.coalesce(listeners.c.written_at, nodes.c.seen_at)).select_from(_VOUCHED)
@@ -63,10 +65,11 @@ def _node(row: Row[Any]) -> Node:
     )
 
 
+@once_a_reading
 def every(db: Connection) -> list[Node]:
     found = {row.id: _node(row) for row in db.execute(_EVERY).all()}
-    for known in (_machines, _loads, _engines):
-        known.keep_only(found)
+    for parsed in (_machines, _loads, _engines):
+        parsed.keep_only(found)
     return list(found.values())
 
 
@@ -82,6 +85,21 @@ def machines(db: Connection) -> dict[str, Machine]:
 def get(db: Connection, id: str) -> Node | None:
     row = db.execute(_ONE, {"id": id}).first()
     return _node(row) if row else None
+
+
+def among(db: Connection, ids: Collection[str]) -> dict[str, Node]:
+    return {row.id: _node(row) for row in bulk.rows(db, _SOME, ids)}
+
+
+def known(db: Connection, ids: Collection[str]) -> set[str]:
+    return {id for (id,) in bulk.rows(db, _KNOWN, ids)}
+
+
+def require_all(db: Connection, ids: Collection[str]) -> None:
+    found = known(db, ids)
+    for id in ids:
+        if id not in found:
+            require(db, id)
 
 
 def require(db: Connection, id: str) -> Node:

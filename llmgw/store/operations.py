@@ -5,17 +5,17 @@ that generation with `acknowledge`, so an intent needs no more than its own tran
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.calls import RECONCILE, Outcome, Progress, Ref
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.events import SYSTEM as SYSTEM
 from llmgw.proto.views import OperationState
-from llmgw.store import events, failures, generations, wakeups
+from llmgw.store import bulk, events, failures, generations, wakeups
 from llmgw.store.generations import QUEUED as QUEUED
 from llmgw.store.tables import grants, machines, operations, signals
 from llmgw.store.wakeups import Changed
@@ -51,6 +51,11 @@ class Operation(Ref):
 # Built once, since every change runs them, and building a query costs several times what running it does.
 _ID, _RUNNING = operations.c.id == bindparam("which"), operations.c.state == "running"
 _ONE = select(operations).where(_ID)
+_SOME = (
+    select(operations)
+    .where(operations.c.id.in_(bulk.SOME))
+    .order_by(operations.c.started_at, operations.c.id)
+)
 _SEE = update(operations).where(_ID).values(seen=operations.c.generation).returning(operations.c.generation)
 _SEE_UP_TO = (
     update(operations).where(_ID, operations.c.seen < bindparam("read")).values(seen=bindparam("read"))
@@ -77,7 +82,7 @@ def get(db: Connection, id: str) -> Operation | None:
 
 
 def among(db: Connection, ids: Collection[str]) -> list[Operation]:
-    return _find(db, operations.c.id.in_(ids)) if ids else []
+    return [Operation.model_validate(row._asdict()) for row in bulk.rows(db, _SOME, ids)]
 
 
 def of_kind(db: Connection, kind: str) -> list[Operation]:
@@ -92,8 +97,16 @@ def running_ids(db: Connection) -> set[str]:
     return set(db.scalars(select(operations.c.id).where(_RUNNING)))
 
 
+def running_among(db: Connection, ids: Collection[str]) -> set[str]:
+    return {id for (id,) in bulk.rows(db, _SOME.with_only_columns(operations.c.id).where(_RUNNING), ids)}
+
+
 def unseen(db: Connection) -> list[Operation]:
     return [Operation.model_validate(row._asdict()) for row in db.execute(_UNSEEN).all()]
+
+
+def count_unseen(db: Connection) -> int:
+    return db.scalar(_UNSEEN.with_only_columns(func.count()).order_by(None)) or 0
 
 
 def recent(db: Connection, ended_since: float, but: tuple[str, ...] = ()) -> list[Operation]:
@@ -103,9 +116,16 @@ def recent(db: Connection, ended_since: float, but: tuple[str, ...] = ()) -> lis
 
 def request(db: Connection, ref: Ref, author: str = SYSTEM, intent: Message | None = None) -> None:
     """Starts the operation, or tells it to read the store again."""
-    generations.start(db, ref, author, intent)
-    if ref.kind == "InstallEngine":
-        wakeups.notify(db, Changed.INSTALL_TARGET, ref.subject)
+    request_all(db, [ref], author, () if intent is None else [intent])
+
+
+def request_all(
+    db: Connection, refs: Sequence[Ref], author: str = SYSTEM, intents: Sequence[Message] = ()
+) -> None:
+    generations.start(db, refs, author, intents)
+    wakeups.notify_all(
+        db, Changed.INSTALL_TARGET, [ref.subject for ref in refs if ref.kind == "InstallEngine"]
+    )
 
 
 def acknowledge(db: Connection, id: str) -> int:

@@ -5,16 +5,35 @@ is still read and compared each time, so nothing here can be stale.
 """
 
 from collections.abc import Callable, Collection
+from copy import copy
+from functools import wraps
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import JSON, ColumnElement, Table, Text, cast
+from sqlalchemy import JSON, ColumnElement, Connection, Table, Text, cast
 
 T = TypeVar("T")
+ANSWERS = "llmgw_answers"
+"""An option that only the connection of a read transaction has."""
 
 
 def unparsed(table: Table) -> list[ColumnElement[Any]]:
     """The table's columns, with JSON left as its text."""
     return [cast(each, Text).label(each.name) if isinstance(each.type, JSON) else each for each in table.c]
+
+
+def once_a_reading(query: Callable[[Connection], T]) -> Callable[[Connection], T]:
+    """A read transaction sees one state of the store, so it need not ask twice. Each caller gets a shallow copy."""
+
+    @wraps(query)
+    def ask(db: Connection) -> T:
+        answers: dict[object, T] | None = db.get_execution_options().get(ANSWERS)
+        if answers is None:
+            return query(db)
+        if query not in answers:
+            answers[query] = query(db)
+        return copy(answers[query])
+
+    return ask
 
 
 class ParseCache(Generic[T]):

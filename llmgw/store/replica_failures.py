@@ -9,7 +9,7 @@ from llmgw.proto.runner import FailureKind, RunnerStatus
 from llmgw.store import events, failures, models, operations
 from llmgw.store.events import Incident
 from llmgw.store.operations import SYSTEM
-from llmgw.store.replicas import ACTIVE, Replica, change, forget, get, of_model
+from llmgw.store.replicas import ACTIVE, Replica, change, failed_of, forget, get, of_model
 from llmgw.store.tables import model_versions, replicas
 
 LONGEST_RETRY = 1800.0
@@ -58,7 +58,9 @@ def correct_cause(db: Connection, replica: Replica, status: RunnerStatus) -> Non
 
 def dismiss_failures(db: Connection, model: str) -> None:
     """After the operator's change, earlier failures are neither shown nor waited out."""
-    failed = [replica for replica in of_model(db, model) if replica.phase == "failed"]
+    failed = failed_of(db, model)
+    if not failed:
+        return
     forget(db, [replica.id for replica in failed if not replica.reserved])
     db.execute(
         update(replicas).filter_by(model=model, phase="failed").values(phase="stopping", retry_at=None)

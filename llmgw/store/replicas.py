@@ -9,7 +9,7 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Row, Select, bindparam, delete, insert, select, update
@@ -20,10 +20,10 @@ from llmgw.proto.calls import replica_ref
 from llmgw.proto.models import Profile
 from llmgw.proto.replacing import Mark
 from llmgw.proto.runner import RunnerStatus
-from llmgw.store import events, models, operations, routes, wakeups
+from llmgw.store import bulk, events, models, operations, routes, wakeups
 from llmgw.store.events import Incident
 from llmgw.store.operations import SYSTEM
-from llmgw.store.parsed import ParseCache, unparsed
+from llmgw.store.parsed import ParseCache, once_a_reading, unparsed
 from llmgw.store.tables import replicas, shards
 from llmgw.store.wakeups import Changed
 
@@ -81,11 +81,13 @@ _EVERY = (
     .order_by(replicas.c.model, replicas.c.created_at, shards.c.rank)
 )
 _ONE = _EVERY.where(replicas.c.id == bindparam("id"))
-_OF_MODELS = _EVERY.where(replicas.c.version != STRAY)
-_OF_MODEL = _OF_MODELS.where(replicas.c.model == bindparam("model"))
-_ON_NODE = _EVERY.where(
-    replicas.c.reserved, replicas.c.id.in_(select(_here.c.replica).where(_here.c.node == bindparam("node")))
+_OF_MODEL = _EVERY.where(replicas.c.version != STRAY, replicas.c.model == bindparam("model"))
+_FAILED_OF = _OF_MODEL.where(replicas.c.phase == "failed")
+_ON_NODES = _EVERY.where(
+    replicas.c.reserved, replicas.c.id.in_(select(_here.c.replica).where(_here.c.node.in_(bulk.SOME)))
 )
+_SOME = _EVERY.where(replicas.c.id.in_(bulk.SOME))
+_CHANGE = update(replicas).where(replicas.c.id == bindparam("which"))
 
 
 def _parse(*rows: Row[Any]) -> Replica:
@@ -100,7 +102,7 @@ def _parse(*rows: Row[Any]) -> Replica:
 _parsed = ParseCache(_parse)
 
 
-def _find(db: Connection, query: Select[Any], **values: str) -> list[Replica]:
+def _find(db: Connection, query: Select[Any], **values: object) -> list[Replica]:
     rows = defaultdict(list)
     for row in db.execute(query, values).all():
         rows[row[0]].append(row)
@@ -109,6 +111,7 @@ def _find(db: Connection, query: Select[Any], **values: str) -> list[Replica]:
     return [_parsed.of(id, *own) for id, own in rows.items()]
 
 
+@once_a_reading
 def every(db: Connection) -> list[Replica]:
     return _find(db, _EVERY)
 
@@ -121,17 +124,44 @@ def of_model(db: Connection, model: str) -> list[Replica]:
     return _find(db, _OF_MODEL, model=model)
 
 
+def failed_of(db: Connection, model: str) -> list[Replica]:
+    return _find(db, _FAILED_OF, model=model)
+
+
 def by_model(db: Connection) -> defaultdict[str, list[Replica]]:
     """Without strays, whose model is only their node's word."""
     found = defaultdict(list)
-    for replica in _find(db, _OF_MODELS):
-        found[replica.model].append(replica)
+    for replica in every(db):
+        if replica.version != STRAY:
+            found[replica.model].append(replica)
     return found
 
 
 def on_node(db: Connection, node: str) -> list[Replica]:
     """Those that hold a reservation there."""
-    return _find(db, _ON_NODE, node=node)
+    return _find(db, _ON_NODES, some=[node])
+
+
+def on_nodes(db: Connection, nodes: Collection[str]) -> dict[str, list[Replica]]:
+    """For those of the nodes that have any, in their order."""
+    found: dict[str, dict[str, Replica]] = defaultdict(dict)
+    for part in bulk.parts(nodes):
+        for replica in _find(db, _ON_NODES, some=part):
+            for shard in replica.shards:
+                found[shard.node][replica.id] = replica
+    return {node: list(found[node].values()) for node in nodes if node in found}
+
+
+def any_on(db: Connection, nodes: Collection[str]) -> bool:
+    """Whether one holds a reservation on any of them."""
+    joined = select(shards.c.node).join(replicas, replicas.c.id == shards.c.replica)
+    return bool(
+        bulk.rows(db, joined.where(replicas.c.reserved, shards.c.node.in_(bulk.SOME)).limit(1), nodes)
+    )
+
+
+def among(db: Connection, ids: Collection[str]) -> dict[str, Replica]:
+    return {replica.id: replica for part in bulk.parts(ids) for replica in _find(db, _SOME, some=part)}
 
 
 def reserved_ids(db: Connection) -> set[str]:
@@ -140,7 +170,7 @@ def reserved_ids(db: Connection) -> set[str]:
 
 def change(db: Connection, id: str, **values: Any) -> None:
     """Sets columns that the planner, the gateways and the drains depend on."""
-    db.execute(update(replicas).filter_by(id=id).values(**values))
+    db.execute(_CHANGE, {"which": id, **values})
     routes.changed(db)
     wakeups.notify(db, Changed.REPLICA, id)
 
@@ -149,51 +179,41 @@ def set_answers(db: Connection, id: str, answers: bool) -> None:
     change(db, id, answers=answers)
 
 
-def set_leaving(db: Connection, leaving: Sequence[fleet.Leaving], but: frozenset[str] = frozenset()) -> None:
-    """No other replica is leaving. Those in `but` stay as they are."""
-    wanted = {each.replica: (each.why, each.stops_at, each.blocked) for each in leaving}
-    rows = db.execute(select(replicas).where(replicas.c.leaving.is_not(None)))
-    stored = {row.id: (row.leaving, row.stops_at, bool(row.blocked)) for row in rows}
-    for id in (wanted.keys() | stored.keys()) - but:
-        if wanted.get(id) != stored.get(id):
-            why, stops_at, waits = wanted.get(id, (None, None, False))
-            values = {"leaving": why, "stops_at": stops_at, "blocked": waits}
-            db.execute(update(replicas).filter_by(id=id).values(**values))
-            wakeups.notify(db, Changed.LEAVING, id)
-            if waits and not (id in stored and stored[id][2]) and (replica := get(db, id)):
-                what = f"the {'move' if replica.mark else 'drain'} waits for replica {id}, which keeps serving: {why}"
-                events.record(db, SYSTEM, what, nodes=replica.nodes, model=replica.model)
-
-
 def blocked(db: Connection) -> list[Replica]:
     """Those that hold a drain up until an operator acts."""
     return _find(db, _EVERY.where(replicas.c.blocked, replicas.c.phase == "serving"))
 
 
+def new_id(model: str) -> str:
+    """A node refuses an id that it has stopped before, so ids must not come round again."""
+    stem = re.sub(r"[^a-z0-9]+", "-", model.lower())[-24:].strip("-") or "model"
+    return f"{stem}-{secrets.token_hex(5)}"
+
+
 def reserve(db: Connection, start: fleet.Start, id: str | None = None) -> str:
-    stem = re.sub(r"[^a-z0-9]+", "-", start.model.lower())[-24:].strip("-") or "model"
-    # A node refuses an id that it has stopped before, so ids must not come round again.
-    id = id or f"{stem}-{secrets.token_hex(5)}"
-    db.execute(
-        insert(replicas).values(
-            id=id,
-            model=start.model,
-            version=start.version,
-            profile=start.profile.model_dump(mode="json", exclude_none=True),
-            phase="pending",
-            reserved=True,
-            answers=True,
-            detail="",
-            created_at=time.time(),
-        )
-    )
-    rows = [
-        {"replica": id, "rank": n, "node": s.node, "gpus": list(s.gpus)} for n, s in enumerate(start.shards)
-    ]
-    db.execute(insert(shards), rows)
-    operations.request(db, replica_ref(id))
-    wakeups.notify(db, Changed.RESERVATION, id)
+    id = id or new_id(start.model)
+    reserve_all(db, {id: start})
     return id
+
+
+def reserve_all(db: Connection, starts: Mapping[str, fleet.Start]) -> None:
+    """By their ids."""
+    if not starts:
+        return
+    pending = {"phase": "pending", "reserved": True, "answers": True, "detail": ""}
+    rows, parts = [], []
+    for id, start in starts.items():
+        profile = start.profile.model_dump(mode="json", exclude_none=True)
+        own = {"id": id, "model": start.model, "version": start.version, "profile": profile}
+        rows.append({**own, **pending, "created_at": time.time()})
+        parts += [
+            {"replica": id, "rank": n, "node": s.node, "gpus": list(s.gpus)}
+            for n, s in enumerate(start.shards)
+        ]
+    db.execute(insert(replicas), rows)
+    db.execute(insert(shards), parts)
+    operations.request_all(db, [replica_ref(id) for id in starts])
+    wakeups.notify_all(db, Changed.RESERVATION, starts)
 
 
 def begin(db: Connection, id: str) -> None:
@@ -249,8 +269,9 @@ def lose_node(db: Connection, node: str) -> None:
 
 
 def forget(db: Connection, ids: Sequence[str]) -> None:
-    db.execute(delete(shards).where(shards.c.replica.in_(ids)))
-    db.execute(delete(replicas).where(replicas.c.id.in_(ids)))
+    if ids:
+        db.execute(delete(shards).where(shards.c.replica.in_(ids)))
+        db.execute(delete(replicas).where(replicas.c.id.in_(ids)))
 
 
 def set_status(db: Connection, id: str, node: str, status: RunnerStatus | None) -> None:

@@ -8,8 +8,8 @@ from sqlalchemy import Connection, delete, insert, select, update
 
 from llmgw.proto.base import Message
 from llmgw.proto.reports import NodeReport
+from llmgw.store import bulk, revocations
 from llmgw.store import nodes as node_rows
-from llmgw.store import revocations
 from llmgw.store.database import find, find_one, upsert
 from llmgw.store.tables import certified_keys
 from llmgw.store.tables.restore import restore_nodes, restores
@@ -116,8 +116,14 @@ def nothing_revoked_since(db: Connection) -> bool:
     return set(marks) == {own} and 2 * len(marks) >= len(node_rows.last_seen(db))
 
 
-def confirm_heard(db: Connection) -> None:
-    db.execute(update(restore_nodes).where(restore_nodes.c.key.is_not(None)).values(confirmed=True))
+def heard(db: Connection) -> list[str]:
+    return list(db.scalars(select(restore_nodes.c.node).where(restore_nodes.c.key.is_not(None))))
+
+
+def confirm(db: Connection, nodes: list[str]) -> None:
+    bulk.run(
+        db, update(restore_nodes).where(restore_nodes.c.node.in_(bulk.SOME)).values(confirmed=True), nodes
+    )
     change(db, confirmed=True)
 
 

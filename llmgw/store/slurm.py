@@ -1,17 +1,19 @@
 """Slurm's settings, its members with their phases, its machines' last reports, and schedules."""
 
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pydantic import Field
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, Text, cast, delete, select
 
 from llmgw.proto.base import Message
 from llmgw.proto.calls import SLURM_CLUSTER
 from llmgw.proto.slurm import Phase, SlurmSettings, Window, handover_ref
 from llmgw.proto.slurm_node import DesiredState, SlurmReport
 from llmgw.proto.slurm_node import Member as Line
-from llmgw.store import operations, wakeups
+from llmgw.store import bulk, operations, wakeups
 from llmgw.store.database import upsert
+from llmgw.store.parsed import ParseCache, unparsed
 from llmgw.store.tables import nodes, slurm_members, slurm_reports, slurm_schedules, slurm_settings
 from llmgw.store.wakeups import Changed
 
@@ -68,8 +70,12 @@ class Schedule(Message):
     """The nodes that it could not lend in that window, and why."""
 
 
+_SETTINGS = select(cast(slurm_settings.c.settings, Text))
+_settings = ParseCache(SlurmSettings.model_validate_json)
+
+
 def settings(db: Connection) -> SlurmSettings:
-    return SlurmSettings.model_validate(db.scalar(select(slurm_settings.c.settings)) or {})
+    return _settings.of("", db.scalar(_SETTINGS) or "{}")
 
 
 def configure(db: Connection, /, author: str = operations.SYSTEM, **changes: Any) -> SlurmSettings:
@@ -88,9 +94,21 @@ def configure(db: Connection, /, author: str = operations.SYSTEM, **changes: Any
     return changed
 
 
-def members(db: Connection) -> dict[str, Member]:
-    rows = db.execute(select(slurm_members).order_by(slurm_members.c.node))
-    return {row.node: Member.model_validate(row.state) for row in rows}
+_MEMBERS = select(*unparsed(slurm_members)).order_by(slurm_members.c.node)
+_SOME_MEMBERS = _MEMBERS.where(slurm_members.c.node.in_(bulk.SOME))
+_DROP = delete(slurm_members).where(slurm_members.c.node.in_(bulk.SOME)).returning(slurm_members.c.node)
+_REPORTS = select(*unparsed(slurm_reports))
+_SOME_REPORTS = _REPORTS.where(slurm_reports.c.node.in_(bulk.SOME))
+_members = ParseCache(Member.model_validate_json)
+_reports = ParseCache(SlurmReport.model_validate_json)
+
+
+def members(db: Connection, among: Collection[str] | None = None) -> dict[str, Member]:
+    rows = db.execute(_MEMBERS).all() if among is None else bulk.rows(db, _SOME_MEMBERS, among)
+    found = {node: _members.of(node, text) for node, text in rows}
+    if among is None:
+        _members.keep_only(found)
+    return found
 
 
 def member_ids(db: Connection) -> list[str]:
@@ -104,32 +122,43 @@ def other_node_ids(db: Connection) -> list[str]:
 
 
 def member(db: Connection, node: str) -> Member | None:
-    state = db.scalar(select(slurm_members.c.state).filter_by(node=node))
-    return Member.model_validate(state) if state else None
+    return members(db, [node]).get(node)
 
 
 def save(db: Connection, earlier: Member, author: str = operations.SYSTEM, **changes: Any) -> Member:
     changed = earlier.model_copy(update=changes)
-    upsert(db, slurm_members, {"node": changed.node}, state=changed.model_dump(mode="json"))
-    operations.request(db, handover_ref(changed.node), author)
-    if (changed.posture, changed.confirmed) != (earlier.posture, earlier.confirmed):
-        wakeups.notify(db, Changed.SLURM_ACCESS, changed.node)
+    save_all(db, [(earlier, changed)], author)
     return changed
 
 
-def drop(db: Connection, node: str) -> None:
-    if db.execute(delete(slurm_members).filter_by(node=node)).rowcount:
-        wakeups.notify(db, Changed.SLURM_LEFT, node)
+def save_all(db: Connection, changes: Sequence[tuple[Member, Member]], author: str) -> None:
+    """Each member comes as it was, and as it is to be."""
+    bulk.put(
+        db, slurm_members, [{"node": new.node, "state": new.model_dump(mode="json")} for _, new in changes]
+    )
+    operations.request_all(db, [handover_ref(new.node) for _, new in changes], author)
+    other_access = [
+        new.node for old, new in changes if (new.posture, new.confirmed) != (old.posture, old.confirmed)
+    ]
+    wakeups.notify_all(db, Changed.SLURM_ACCESS, other_access)
+
+
+def drop(db: Connection, *ids: str) -> None:
+    if dropped := [node for (node,) in bulk.rows(db, _DROP, ids)]:
+        wakeups.notify_all(db, Changed.SLURM_LEFT, dropped)
         operations.request(db, SLURM_CLUSTER)
 
 
-def reports(db: Connection) -> dict[str, SlurmReport]:
-    return {row.node: SlurmReport.model_validate(row.report) for row in db.execute(select(slurm_reports))}
+def reports(db: Connection, among: Collection[str] | None = None) -> dict[str, SlurmReport]:
+    rows = db.execute(_REPORTS).all() if among is None else bulk.rows(db, _SOME_REPORTS, among)
+    found = {node: _reports.of(node, text) for node, text in rows}
+    if among is None:
+        _reports.keep_only(found)
+    return found
 
 
 def report(db: Connection, node: str) -> SlurmReport | None:
-    found = db.scalar(select(slurm_reports.c.report).filter_by(node=node))
-    return SlurmReport.model_validate(found) if found else None
+    return reports(db, [node]).get(node)
 
 
 def save_report(db: Connection, node: str, new: SlurmReport) -> None:

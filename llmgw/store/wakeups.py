@@ -5,11 +5,12 @@ writes, and a workflow that comes to read something new needs one more entry her
 change's own transaction, and is rolled back with it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, select
+from sqlalchemy import Connection, Select, select
 
 from llmgw.proto.calls import RECONCILE, SLURM_CLUSTER, Ref, install_ref, replica_ref
 from llmgw.proto.events import SYSTEM
@@ -23,7 +24,7 @@ from llmgw.proto.slurm import handover_ref, schedule_ref
 from llmgw.proto.slurm_auto import AUTO
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.turns import OWNERS, turn_ref
-from llmgw.store import generations
+from llmgw.store import bulk, generations
 from llmgw.store.tables import claims, machines, replicas, shards, slurm_members
 
 
@@ -78,116 +79,122 @@ class _Start(NamedTuple):
     author: str
 
 
-Audience = Callable[[Connection, str], Iterable[Ref | _Start]]
-"""Finds, from a change's subject, the operations that read what has changed."""
+Subjects = Collection[str]
+Audience = Callable[[Connection, Subjects], Iterable[Ref | _Start]]
+"""Finds, from the subjects of a change, the operations that read what has changed."""
 
 # Built once: building a query costs several times what running it does.
-_CLAIMS_ON = select(claims.c.owner, claims.c.effect, claims.c.author).filter_by(node=bindparam("node"))
-_NODES_OF = select(shards.c.node).filter_by(replica=bindparam("replica"))
+_CLAIMS_ON = select(*claims.c["node", "owner", "effect", "author"]).where(claims.c.node.in_(bulk.SOME))
+_NODES_OF = select(shards.c.node).where(shards.c.replica.in_(bulk.SOME))
 _RESERVED_ON = (
     select(shards.c.replica)
     .join_from(shards, replicas, shards.c.replica == replicas.c.id)
-    .where(shards.c.node == bindparam("node"), replicas.c.reserved)
+    .where(shards.c.node.in_(bulk.SOME), replicas.c.reserved)
 )
-_MODEL_OF_MARKED = select(replicas.c.model).where(
-    replicas.c.id == bindparam("replica"), replicas.c.mark.is_not(None)
-)
-_ADDRESS_OF = select(machines.c.address).filter_by(node=bindparam("node"))
+_ADDRESSES_OF = select(machines.c.address).where(machines.c.node.in_(bulk.SOME))
+_MODELS_OF_MARKED = select(replicas.c.model).where(replicas.c.id.in_(bulk.SOME), replicas.c.mark.is_not(None))
 _MEMBERS = select(slurm_members.c.node)
-_MEMBER = _MEMBERS.filter_by(node=bindparam("node"))
+_SOME_MEMBERS = _MEMBERS.where(slurm_members.c.node.in_(bulk.SOME))
 
 
-def _node(subject: str) -> str:
-    return subject.partition("/")[0]
+def _nodes(subjects: Subjects) -> set[str]:
+    return {subject.partition("/")[0] for subject in subjects}
 
 
-def _planner(_: Connection, __: str) -> list[_Start]:
+def _found(db: Connection, query: Select[Any], subjects: Subjects) -> set[str]:
+    return {value for (value,) in bulk.rows(db, query, subjects)}
+
+
+def _planner(_: Connection, __: Subjects) -> list[_Start]:
     """Its generation is the fleet's revision, so a plan from before the change no longer commits whole."""
     return [_Start(RECONCILE, SYSTEM)]
 
 
-def _slurm_cluster(_: Connection, __: str) -> list[Ref]:
+def _slurm_cluster(_: Connection, __: Subjects) -> list[Ref]:
     return [SLURM_CLUSTER]
 
 
-def _slurm_auto(_: Connection, __: str) -> list[Ref]:
+def _slurm_auto(_: Connection, __: Subjects) -> list[Ref]:
     return [AUTO]
 
 
 def _its(ref_of: Callable[[str], Ref]) -> Audience:
-    return lambda _, subject: [ref_of(subject)]
+    return lambda _, subjects: map(ref_of, subjects)
 
 
-def _handover(_: Connection, subject: str) -> list[Ref]:
-    return [handover_ref(_node(subject))]
+def _handover(_: Connection, subjects: Subjects) -> list[Ref]:
+    return [handover_ref(node) for node in _nodes(subjects)]
 
 
-def _every_handover(db: Connection, _: str) -> list[Ref]:
+def _every_handover(db: Connection, _: Subjects) -> list[Ref]:
     return [handover_ref(node) for node in db.scalars(_MEMBERS)]
 
 
-def _roll(_: Connection, __: str) -> list[Ref]:
+def _roll(_: Connection, __: Subjects) -> list[Ref]:
     return [ROLL]
 
 
-def _turns(_: Connection, subject: str) -> list[Ref]:
-    return [turn_ref(_node(subject), owner) for owner in OWNERS]
+def _turns(_: Connection, subjects: Subjects) -> list[Ref]:
+    return [turn_ref(node, owner) for node in _nodes(subjects) for owner in OWNERS]
 
 
-def _onboarding(db: Connection, subject: str) -> list[Ref]:
-    return [onboard_ref(address) for address in db.scalars(_ADDRESS_OF, {"node": _node(subject)})]
+def _onboarding(db: Connection, subjects: Subjects) -> list[Ref]:
+    return [onboard_ref(address) for address in _found(db, _ADDRESSES_OF, _nodes(subjects))]
 
 
-def _removal(_: Connection, subject: str) -> list[Ref]:
-    return [removal_ref(_node(subject))]
+def _removal(_: Connection, subjects: Subjects) -> list[Ref]:
+    return [removal_ref(node) for node in _nodes(subjects)]
 
 
-def _installs(_: Connection, node: str) -> list[Ref]:
-    return [install_ref(node, engine) for engine in ENGINES]
+def _installs(_: Connection, nodes: Subjects) -> list[Ref]:
+    return [install_ref(node, engine) for node in nodes for engine in ENGINES]
 
 
-def _replicas_on_node(db: Connection, subject: str) -> list[Ref]:
-    return [replica_ref(id) for id in db.scalars(_RESERVED_ON, {"node": _node(subject)})]
+def _replicas_on_node(db: Connection, subjects: Subjects) -> list[Ref]:
+    return [replica_ref(id) for id in _found(db, _RESERVED_ON, _nodes(subjects))]
 
 
-def _owners_drain(_: Connection, subject: str) -> list[Ref]:
-    node, _slash, owner = subject.partition("/")
-    return [drain_ref(node, owner)]
+def _owners_drain(_: Connection, subjects: Subjects) -> Iterator[Ref]:
+    for subject in subjects:
+        node, _slash, owner = subject.partition("/")
+        yield drain_ref(node, owner)
 
 
-def _owners_hold(_: Connection, subject: str) -> list[Ref]:
-    owner = subject.partition("/")[2]
-    return [hold_ref(owner.removeprefix(HOLD))] if owner.startswith(HOLD) else []
+def _holds_of(owners: set[str]) -> list[Ref]:
+    return [hold_ref(owner.removeprefix(HOLD)) for owner in owners if owner.startswith(HOLD)]
 
 
-def _holds_on_node(db: Connection, subject: str) -> Iterator[Ref]:
-    node = _node(subject)
-    for claim in db.execute(_CLAIMS_ON, {"node": node}).all():
-        yield from _owners_hold(db, f"{node}/{claim.owner}")
+def _owners_hold(_: Connection, subjects: Subjects) -> list[Ref]:
+    return _holds_of({subject.partition("/")[2] for subject in subjects})
 
 
-def _claimants(db: Connection, node: str) -> Iterator[Ref | _Start]:
-    """The drains, holds and handover that go by what runs on a node which is out of service."""
-    for owner, effect, author in db.execute(_CLAIMS_ON, {"node": node}).all():
+def _holds_on_node(db: Connection, subjects: Subjects) -> list[Ref]:
+    return _holds_of({claim.owner for claim in bulk.rows(db, _CLAIMS_ON, _nodes(subjects))})
+
+
+def _claimants(db: Connection, nodes: Subjects) -> Iterator[Ref | _Start]:
+    """The drains, holds and handovers that go by what runs on nodes which are out of service."""
+    owners = set()
+    for node, owner, effect, author in bulk.rows(db, _CLAIMS_ON, nodes):
         # A drain that has ended must take up a replica that the node brings back.
         yield _Start(drain_ref(node, owner), author) if effect == "drain" else drain_ref(node, owner)
         yield handover_ref(node)
-        yield from _owners_hold(db, f"{node}/{owner}")
+        owners.add(owner)
+    yield from _holds_of(owners)
 
 
-def _claimants_of_its_nodes(db: Connection, replica: str) -> Iterator[Ref | _Start]:
-    for node in db.scalars(_NODES_OF, {"replica": replica}).all():
-        yield from _claimants(db, node)
+def _claimants_of_its_nodes(db: Connection, ids: Subjects) -> Iterator[Ref | _Start]:
+    return _claimants(db, _found(db, _NODES_OF, ids))
 
 
-def _replacers(db: Connection, replica: str) -> list[Ref]:
-    model = db.scalar(_MODEL_OF_MARKED, {"replica": replica})
-    return [] if model is None else [REBALANCE, restart_ref(model)]
+def _replacers(db: Connection, ids: Subjects) -> list[Ref]:
+    marked = _found(db, _MODELS_OF_MARKED, ids)
+    return [REBALANCE, *map(restart_ref, marked)] if marked else []
 
 
-def _claimants_of_a_member(db: Connection, node: str) -> Iterable[Ref | _Start]:
+def _claimants_of_a_member(db: Connection, nodes: Subjects) -> Iterable[Ref | _Start]:
     """No other node has Slurm's jobs."""
-    return _claimants(db, node) if db.scalar(_MEMBER, {"node": node}) else ()
+    return _claimants(db, _found(db, _SOME_MEMBERS, nodes))
 
 
 WAKES: dict[Changed, tuple[Audience, ...]] = {
@@ -230,17 +237,24 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
 
 def notify(db: Connection, change: Changed, subject: str = "") -> None:
     """Only the store's own functions call this, once they have written the change."""
-    woken = set()
-    for audience in WAKES[change]:
-        for each in audience(db, subject):
+    notify_all(db, change, [subject])
+
+
+def notify_all(db: Connection, change: Changed, subjects: Subjects) -> None:
+    """With no more statements for many subjects than for two."""
+    woken, by_author = set(), defaultdict(list)
+    for audience in WAKES[change] if subjects else ():
+        for each in audience(db, subjects):
             if isinstance(each, _Start):
-                generations.start(db, each.ref, each.author)
+                by_author[each.author].append(each.ref)
             else:
                 woken.add(each.id)
+    for author, refs in by_author.items():
+        generations.start(db, refs, author)
     generations.wake(db, woken)
 
 
 def anything_may_have_changed(db: Connection) -> None:
     """After a restore, a jump of the clock, or a server's freeze."""
-    generations.start(db, RECONCILE, SYSTEM)
+    generations.start(db, [RECONCILE], SYSTEM)
     generations.wake_all(db)

@@ -21,6 +21,8 @@ def freeze_imports() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        # Reading a large fleet makes objects by the hundred thousand, and next to no cycles.
+        gc.set_threshold(20_000, 20, 20)
         gc.enable()
 
 

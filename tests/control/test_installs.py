@@ -27,7 +27,7 @@ def views(db, state):
 
 
 def choose(db, state, engine, build):
-    return installs.choose(db, state.config, "ada", "n1", BuildRequest(engine=engine, build=build))
+    return installs.choose(db, state.config, "ada", ["n1"], BuildRequest(engine=engine, build=build))[0]
 
 
 def fail(db):

@@ -33,7 +33,7 @@ from llmgw.store.nodes import set_presence
 from llmgw.util.errors import Refused
 from tests.support.admin import ROOT, Listener
 from tests.support.slurm_steps import advance_handover
-from tests.support.stored import READY, add_model, reconcile, serve_all
+from tests.support.stored import READY, add_model, at_once, reconcile, serve_all
 
 MACHINE = Machine(release="0", address="127.0.0.1", platform="linux-64", glibc="2.36", cpus=1, memory=2**36)
 ENGINES = {"llamacpp": InstalledEngine(version="9222")}
@@ -69,7 +69,7 @@ class Site:
         return restores.held(self.db).everything
 
     def confirm(self):
-        waiting.confirm(self.db, "ann", ConfirmRequest(digest=waiting.view(self.db).digest))
+        at_once(self.db, waiting.prepare_confirm, "ann", ConfirmRequest(digest=waiting.view(self.db).digest))
         assert not self.paused()
 
     def differences(self):
@@ -180,7 +180,7 @@ def test_no_hint_gives_the_command_that_confirms_as_the_way_to_look(site, db):
     site.restore()
     hints = [waiting.view(db).summary, (Path(llmgw.__file__).parents[1] / "deploy/alerts.yml").read_text()]
     with pytest.raises(Refused) as changed:
-        waiting.confirm(db, "ann", ConfirmRequest(digest="another"))
+        at_once(db, waiting.prepare_confirm, "ann", ConfirmRequest(digest="another"))
     site.confirm()
     hints += [str(changed.value), claims.get(db, "n1", "restore").reason]
     assert [re.findall(r"confirm-restore(.*?)`", hint) for hint in hints] == [[" --dry-run"]] * 4
@@ -192,7 +192,7 @@ def test_a_confirmation_covers_only_what_was_seen(site, db):
     seen = waiting.view(db)
     site.report("n1", first=False, shards=site.kept | {"other-newer": shard("other")})
     with pytest.raises(Refused, match="have changed"):
-        waiting.confirm(db, "ann", ConfirmRequest(digest=seen.digest))
+        at_once(db, waiting.prepare_confirm, "ann", ConfirmRequest(digest=seen.digest))
     site.confirm()
     assert [claim.owner for claim in claims.on_node(db, "n2")] == ["restore"]
     assert not waiting.view(db).waiting

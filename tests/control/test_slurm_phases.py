@@ -11,6 +11,7 @@ from llmgw.control.jobs import jobs_in_the_way
 from llmgw.control.maintenance import claims as operator_claims
 from llmgw.control.maintenance import drains
 from llmgw.control.slurm import cluster, convergence, handover, handover_status, handover_steps, lending
+from llmgw.proto.events import EventQuery
 from llmgw.proto.maintenance import DrainRequest
 from llmgw.proto.slurm import LendRequest, Phase, ReclaimRequest
 from llmgw.proto.slurm_calls import Confirmation
@@ -89,25 +90,28 @@ def test_a_node_is_not_returned_before_it_has_confirmed(db, state):
     assert (advance_handover(db, "a").phase, claims.nodes_of(db, "slurm")) == ("reclaiming", ["a"])
 
 
-def test_a_lend_or_reclaim_that_changes_nothing_starts_and_records_nothing(db, state, monkeypatch):
+def events_from_now(db):
+    (last,) = events.find(db, EventQuery(limit=1))
+    return lambda: [each.what for each in events.find(db, EventQuery(after=last.id))]
+
+
+def test_a_lend_or_reclaim_that_changes_nothing_starts_and_records_nothing(db, state):
     lend(db, state, "a", reason="thesis")
     comply(db, "a")
-    recorded = []
-    monkeypatch.setattr(events, "record", lambda db, author, what, **_: recorded.append(what))
+    recorded = events_from_now(db)
     again = lend(db, state, "a", reason="again")
     assert (again.lent, again.refused, again.operations) == ([], {}, [])
-    assert (reclaim(db, "b").operations, recorded, slurm.member(db, "a").reason) == ([], [], "thesis")
+    assert (reclaim(db, "b").operations, recorded(), slurm.member(db, "a").reason) == ([], [], "thesis")
     assert reclaim(db, "a", "b", "a").operations == ["slurm/a"]
-    assert recorded == ["reclaiming a from Slurm"]
+    assert recorded() == ["reclaiming a from Slurm"]
 
 
-def test_a_lend_of_a_node_that_a_window_has_lent_says_that_it_stays(db, state, monkeypatch):
+def test_a_lend_of_a_node_that_a_window_has_lent_says_that_it_stays(db, state):
     at_once(db, lending.prepare, state.config, "schedule n", LendRequest(nodes=["a"]), time.time() + 3600)
     comply(db, "a")
-    recorded = []
-    monkeypatch.setattr(events, "record", lambda db, author, what, **_: recorded.append(what))
+    recorded = events_from_now(db)
     assert (lend(db, state, "a").lent, comply(db, "a").until) == (["a"], None)
-    assert recorded == ["a stays lent to Slurm until it is reclaimed"]
+    assert recorded() == ["a stays lent to Slurm until it is reclaimed"]
 
 
 @pytest.mark.parametrize(

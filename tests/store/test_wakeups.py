@@ -28,6 +28,7 @@ NO_WORKFLOW_WAITS_FOR = {
     *("gpu_time", "usage_spans"),
     *("scripts", "groups", "grants", "replaced_tokens"),
     "offers",
+    "bulk",
     *("write_check", "database", "move", "snapshot", "scratch", "generations", "operations", "signals"),
 }
 """Modules of the store whose tables concern no waiting workflow, or that are the means of waking."""
@@ -57,9 +58,13 @@ QUIET = {
     },
 }
 
+WRITES = {"insert", "update", "delete", "upsert", "bulk.put", "bulk.run", "_CHANGE"}
+
 
 def calls_in(function):
-    return {ast.unparse(node.func) for node in ast.walk(function) if isinstance(node, ast.Call)}
+    """With the names that it uses, since some statements are built once."""
+    found = (node.func if isinstance(node, ast.Call) else node for node in ast.walk(function))
+    return {ast.unparse(node) for node in found if isinstance(node, ast.Name | ast.Attribute)}
 
 
 def test_each_write_to_the_store_says_what_it_changed_or_is_known_to_concern_nobody():
@@ -67,7 +72,11 @@ def test_each_write_to_the_store_says_what_it_changed_or_is_known_to_concern_nob
     for file in (SOURCE / "store").glob("*.py"):
         for function in ast.parse(file.read_text()).body if file.stem not in NO_WORKFLOW_WAITS_FOR else ():
             called = calls_in(function)
-            if called & {"insert", "update", "delete", "upsert"} and "wakeups.notify" not in called:
+            if (
+                isinstance(function, ast.FunctionDef)
+                and called & WRITES
+                and not called & {"wakeups.notify", "wakeups.notify_all"}
+            ):
                 silent.add(f"{file.stem}.{function.name}")
     assert silent == set().union(*QUIET.values()), "call `wakeups.notify`, or say in QUIET why not"
 

@@ -16,7 +16,7 @@ from llmgw.control.models import model_status
 from llmgw.proto.maintenance import DomainView
 from llmgw.proto.traffic import ModelTraffic
 from llmgw.proto.views import GpuView, Holder, ModelView, NodeView, ReplicaView
-from llmgw.store import replicas, slurm
+from llmgw.store import slurm
 from llmgw.store.operations import revision
 from llmgw.util.readable import naturally
 
@@ -49,9 +49,13 @@ class Tile:
         return "lent" if self.phase in ("lent", "reclaiming") else "free"
 
     @cached_property
+    def uses(self) -> list[Use]:
+        return [self.use(gpu) for gpu in self.node.gpus]
+
+    @cached_property
     def summary(self) -> str:
         kinds = Counter(gpu.gpu_class or "GPU" for gpu in self.node.gpus)
-        used = sum(self.use(gpu) == "used" for gpu in self.node.gpus)
+        used = self.uses.count("used")
         gpus = ", ".join(f"{number} {kind}" for kind, number in kinds.items())
         parts = [f"{self.node.id}: {self.node.status}", f"{gpus}, {used} in use" if gpus else "no GPUs"]
         parts += dict.fromkeys(replica.model for replica in self.replicas)
@@ -112,12 +116,11 @@ class Overview:
 
     @property
     def gpus(self) -> Counter[Use]:
-        return Counter(tile.use(gpu) for tile in self.tiles for gpu in tile.node.gpus)
+        return Counter(use for tile in self.tiles for use in tile.uses)
 
 
 def tiles_of(db: Connection, views: list[NodeView]) -> list[Tile]:
-    wanted = {id for node in views for id in node.replicas}
-    hosted = {each.id: model_status.replica_view(each) for each in replicas.every(db) if each.id in wanted}
+    hosted = model_status.replica_views(db)
     phases = {id: member.phase for id, member in slurm.members(db).items()}
     return [Tile(node, [hosted[id] for id in node.replicas], phases.get(node.id)) for node in views]
 

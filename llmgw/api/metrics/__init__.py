@@ -35,6 +35,6 @@ def measure(db: Connection, cluster: Cluster) -> list[Metric]:
     seen = snapshot.read(db, cluster)
     return [
         *traffic.measure(db, seen),
-        *fleet.measure(db, cluster.config, seen),
+        *fleet.measure(db, seen),
         *control.measure(db, seen),
     ]

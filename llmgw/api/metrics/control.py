@@ -38,7 +38,7 @@ def measure(db: Connection, seen: Snapshot) -> Iterator[Metric]:
     yield counter("operation_failures", "Operations that failed.", "kind", failed)
     fetched = "What nodes have fetched of weights, packages and releases. It rises when a transfer ends."
     yield counter("fetched_bytes", fetched, "source", offers.received(db))
-    unseen = len(operations.unseen(db))
+    unseen = operations.count_unseen(db)
     yield single("operations_waiting", "Operations whose latest change no workflow has taken up yet.", unseen)
     yield single("restore_waiting", "1 while a restore waits to be confirmed.", int(seen.restore.waiting))
     yield gauge(
@@ -57,7 +57,11 @@ def _problems(seen: Snapshot) -> Metric:
 
 
 def _slurm(db: Connection) -> Iterator[Metric]:
-    snapshot = ClusterSnapshot.read(db) if slurm.settings(db).controller else None
+    snapshot = None
+    if slurm.settings(db).controller:
+        # Only an error needs the users: it counts if it is about the setup in force.
+        any_error = any(report.error for report in slurm.reports(db).values())
+        snapshot = ClusterSnapshot.read(db, with_users=any_error)
     phases = [(status.phase_of(snapshot, each),) for each in snapshot.members.values()] if snapshot else []
     yield gauge("slurm_nodes", "Slurm's nodes.", "phase", tally(phases, (*get_args(Phase), "unknown")))
     errors = len(snapshot.errors) + len(snapshot.key_waits_for) if snapshot else 0

@@ -7,23 +7,20 @@ from prometheus_client import Metric
 from sqlalchemy import Connection
 
 from llmgw.api.metrics.families import gauge, tally
-from llmgw.config.server import ServerConfig
 from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.models.model_status import replica_state
-from llmgw.control.planning import fleet
 from llmgw.proto import slurm, turns
-from llmgw.proto.fleet import Fleet
 from llmgw.proto.gpu_faults import NEEDS
 from llmgw.proto.maintenance import HOLD, OPERATOR, DomainView
-from llmgw.proto.views import NodeState, NodeView, ReplicaState
-from llmgw.store import models
+from llmgw.proto.views import NodeState, ReplicaState
+from llmgw.store import models, nodes, replicas
 from llmgw.store.claims import HEALTH
 
 GPU_STATES = ("free", "used", "slurm", "out_of_service", "unusable")
 OWNERS = (OPERATOR, HOLD.rstrip(":"), slurm.OWNER, HEALTH, *turns.OWNERS)
 
 
-def measure(db: Connection, config: ServerConfig, seen: Snapshot) -> Iterator[Metric]:
+def measure(db: Connection, seen: Snapshot) -> Iterator[Metric]:
     yield gauge(
         "nodes", "Nodes.", "state", tally(((node.state,) for node in seen.nodes), get_args(NodeState))
     )
@@ -34,7 +31,7 @@ def measure(db: Connection, config: ServerConfig, seen: Snapshot) -> Iterator[Me
         "owner",
         tally(((owner,) for _, owner in owners), OWNERS),
     )
-    gpus = list(_gpus(seen.nodes, fleet.snapshot(db, config, seen.nodes)))
+    gpus = list(_gpus(db, seen))
     yield gauge("gpus", "GPUs.", "class state", tally(gpus, sorted({each[0] for each in gpus}), GPU_STATES))
     faults = ((gpu.fault.remedy,) for node in seen.nodes for gpu in node.gpus if gpu.fault)
     yield gauge("gpu_faults", "GPUs with a fault, by what ends it.", "remedy", tally(faults, tuple(NEEDS)))
@@ -43,23 +40,22 @@ def measure(db: Connection, config: ServerConfig, seen: Snapshot) -> Iterator[Me
     yield from _domains(seen.domains)
 
 
-def _gpus(views: list[NodeView], seen: Fleet) -> Iterator[tuple[str, str]]:
-    used = {(shard.node, gpu) for replica in seen.replicas for shard in replica.shards for gpu in shard.gpus}
-    planned = {node.id: node for node in seen.nodes}
-    for each in views:
-        node = planned[each.id]
-        usable = {gpu.index for gpu in node.gpus}
-        for gpu in each.gpus:
-            if gpu.index not in usable:
+def _gpus(db: Connection, seen: Snapshot) -> Iterator[tuple[str, str]]:
+    shards = (shard for replica in replicas.every(db) if replica.reserved for shard in replica.shards)
+    used = {(shard.node, gpu) for shard in shards for gpu in shard.gpus}
+    for node in nodes.every(db):
+        owners = [claim.owner for claim in seen.claims.get(node.id, ())]
+        for gpu in node.machine.gpus:
+            if gpu.unusable:
                 state = "unusable"
-            elif node.silent:
+            elif node.presence != "here":
                 state = "out_of_service"
             elif (node.id, gpu.index) in used:
                 state = "used"
-            elif node.lent:
+            elif slurm.OWNER in owners:
                 state = "slurm"
             else:
-                state = "out_of_service" if node.claims or not node.serve else "free"
+                state = "out_of_service" if owners or not node.machine.serve else "free"
             yield gpu.gpu_class or "unknown", state
 
 

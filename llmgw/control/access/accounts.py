@@ -34,7 +34,8 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
     if earlier and not request.same_person:
         _pass_on(db, author, login)
     uid = _uid(db, request, earlier)
-    check_machines(ClusterSnapshot.read(db), login, uid)
+    if uid not in UIDS or slurm.settings(db).users == "llmgw":
+        check_machines(ClusterSnapshot.read(db, with_users=False), login, uid)
     account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=fields_of(request))
     what = f"added account {login} with the role {account.role}"
     _save(db, author, account, f"{what} and tokens {account.budget}" if account.budget else what)
@@ -54,7 +55,7 @@ def check_machines(snapshot: ClusterSnapshot, login: str, uid: int) -> None:
             f"the agents of {few(snapshot.old_agents)} are too old for a uid outside {UIDS[0]} to {UIDS[-1]}; "
             "run `llmgw node upgrade`"
         )
-    for id in snapshot.machines if snapshot.settings.users == "llmgw" else ():
+    for id in snapshot.having_id.get(uid, ()) if snapshot.settings.users == "llmgw" else ():
         if other := uids.holder(snapshot.reports.get(id), login, uid):
             raise Refused(
                 f"{other} on {id} has the number {uid}, so the jobs of {login} would run as {other}; "

@@ -115,9 +115,9 @@ def allow(db: Connection, author: str, allowance: Allowance) -> Allowance:
     keys.set_allowance(db, allowance)
     who = "every account" if allowance.account == EVERYONE else allowance.account
     events.record(db, author, f"allowed {who} {allowance.keys} keys: {in_words(allowance)}")
-    for key, cuts in cut:
-        keys.change(db, key, **cuts)
-        events.record(db, author, f"cut key {title(key.name, key.account)} down to the allowance")
+    keys.cut_down(db, cut)
+    titles = (title(key.name, key.account) for key, _ in cut)
+    events.record_many(db, author, [events.Entry(f"cut key {each} down to the allowance") for each in titles])
     return allowance
 
 
@@ -146,7 +146,7 @@ def preview_allowance(db: Connection, allowance: Allowance) -> list[str]:
 def _to_cut(db: Connection, allowance: Allowance) -> list[tuple[keys.Key, dict[str, Any]]]:
     """No later allowance gives a key its models back, so a misspelt one must not take them."""
     if allowance.account == EVERYONE:
-        concerned, in_force = keys.unrevoked(db), {each.account: each for each in keys.allowances(db)}
+        concerned, in_force = keys.made_by_owners(db), {each.account: each for each in keys.allowances(db)}
     else:
         _require_account(db, allowance.account)
         concerned, in_force = keys.of_account(db, allowance.account), {}

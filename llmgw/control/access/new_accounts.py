@@ -51,7 +51,9 @@ def prepare(db: Connection, author: str, requests: list[NewAccount]) -> Change[N
             raise Overtaken from None
         grants.record_new_accounts(db, author, new)
         events.record_many(
-            db, author, [f"added account {each.login} with the role {each.role}" for each in new]
+            db,
+            author,
+            [events.Entry(f"added account {each.login} with the role {each.role}") for each in new],
         )
 
     return add

@@ -11,6 +11,7 @@ from llmgw.proto.actions.cluster import CANCEL_OPERATION, CONFIRM_RESTORE, PRUNE
 from llmgw.proto.cache import Pruned, PruneRequest, RemoveRequest
 from llmgw.proto.restore import ConfirmRequest, RestoreView
 from llmgw.proto.views import Cancelled, CancelRequest
+from llmgw.store import decisions
 from llmgw.util.readable import count, few, format_size
 from llmgw.util.tasks import off_loop
 
@@ -57,7 +58,7 @@ async def confirm(call: Invocation, request: ConfirmRequest) -> Answer[RestoreVi
     """The dry run's scope is the digest that the confirmation must bring."""
     store = call.cluster.store
     if not call.dry:
-        confirmed = await store.write(waiting.confirm, call.author, request)
+        confirmed = await decisions.commit(store, waiting.prepare_confirm, call.author, request)
         return Answer(result=confirmed, summary="The restore is confirmed.")
     seen = await store.read(waiting.view)
     if not seen.waiting:

@@ -54,8 +54,7 @@ async def _write_and_describe(
 @implements(CORDON)
 async def cordon(call: Invocation, request: CordonNodes) -> Answer[list[NodeView]]:
     def change(db: Connection) -> Answer[list[NodeView]]:
-        for id in request.nodes:
-            claims.cordon(db, call.author, id, request.reason)
+        claims.cordon_all(db, call.author, request.nodes, request.reason)
         return Answer(result=[], summary="")
 
     return await _write_and_describe(call, request.nodes, change)
@@ -64,11 +63,9 @@ async def cordon(call: Invocation, request: CordonNodes) -> Answer[list[NodeView
 @implements(UNCORDON)
 async def uncordon(call: Invocation, request: SomeNodes) -> Answer[list[NodeView]]:
     def change(db: Connection) -> Answer[list[NodeView]]:
-        untouched = []
-        for id in request.nodes:
-            uncordoned = claims.uncordon(db, call.author, id)
-            if not turns.let_back(db, call.author, id) and not uncordoned:
-                untouched.append(id)
+        back = claims.uncordon_all(db, call.author, request.nodes)
+        back |= turns.let_all_back(db, call.author, request.nodes)
+        untouched = [id for id in request.nodes if id not in back]
         warnings = [f"No operator had cordoned {few(untouched, 12)}."] if untouched else []
         return Answer(result=[], summary="", warnings=warnings, changes=untouched != request.nodes)
 
@@ -80,7 +77,11 @@ def label(db: Connection, call: Invocation, request: LabelNodes) -> Change[Answe
     label_all = labels.prepare(db, call.author, request.nodes, request)
 
     def owners(db: Connection) -> set[tuple[str, str]]:
-        return {(id, claim.owner) for id in request.nodes for claim in stored_claims.on_node(db, id)}
+        return {
+            (id, claim.owner)
+            for id, own in stored_claims.on_nodes(db, request.nodes).items()
+            for claim in own
+        }
 
     def change(db: Connection) -> Answer[list[Labelled]]:
         before, labelled, after = owners(db), label_all(db), owners(db)
@@ -113,7 +114,7 @@ def _with_moves(call: Invocation, started: Moving, moves: list[Move]) -> Moving:
 @implements(DRAIN)
 async def drain(call: Invocation, request: DrainNodes) -> Answer[list[Moving]]:
     def change(db: Connection) -> Answer[list[Moving]]:
-        started = [drains.drain(db, call.config, call.author, id, request) for id in request.nodes]
+        started = drains.drain_all(db, call.config, call.author, request.nodes, request)
         return Answer(
             result=started,
             summary=f"{'Would drain' if call.dry else 'Draining'} {few(request.nodes, 12)}.",

@@ -70,7 +70,7 @@ def uninstall(db: Connection, call: Invocation, request: SomeNodes) -> Answer[li
 
 @writes(declared.CHOOSE_BUILD, moves_replicas=True)
 def choose_build(db: Connection, call: Invocation, request: ChooseBuild) -> Answer[list[BuildChosen]]:
-    chosen = [installs.choose(db, call.config, call.author, id, request) for id in request.nodes]
+    chosen = installs.choose(db, call.config, call.author, request.nodes, request)
     warnings = []
     for each in chosen:
         if each.view and each.view.state == "unsupported" and each.view.choice not in ("auto", "none"):

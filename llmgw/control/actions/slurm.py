@@ -4,8 +4,7 @@ from sqlalchemy import Connection
 
 from llmgw.control.actions.invocation import Invocation, implements, writes
 from llmgw.control.jobs import observed_state
-from llmgw.control.slurm import cluster, handover, lending, schedules, site
-from llmgw.control.slurm.snapshot import ClusterSnapshot
+from llmgw.control.slurm import cluster, handover, lending, lines, schedules, site
 from llmgw.proto.actions import slurm as declared
 from llmgw.proto.actions.action import Answer
 from llmgw.proto.actions.slurm import DeleteSchedule, SetSchedule
@@ -43,13 +42,12 @@ def _configured(call: Invocation, started: Started) -> Answer[Started]:
 
 def _with_mismatches(db: Connection, answer: Answer[Started]) -> Answer[Started]:
     """Only a machine that has had Slurm before has said which. It may have been upgraded since."""
-    snapshot = ClusterSnapshot.read(db)
-    added = set(snapshot.settings.added)
-    warnings = [
-        f"By its last report, {id} cannot run jobs: {why}"
-        for id, why in snapshot.incompatible.items()
-        if id in added
-    ]
+    settings, warnings = slurm.settings(db), []
+    reports = slurm.reports(db, [*settings.added, settings.controller or ""])
+    for id in sorted(reports.keys() & set(settings.added)):
+        why = lines.mismatch(settings, reports[id], reports.get(settings.controller or ""))
+        if why and slurm.member(db, id):
+            warnings.append(f"By its last report, {id} cannot run jobs: {why}")
     return answer.model_copy(update={"warnings": warnings})
 
 
@@ -141,7 +139,7 @@ async def lend(call: Invocation, request: LendRequest) -> Answer[Lending]:
 
 @writes(declared.RECLAIM, moves_replicas=True)
 def reclaim(db: Connection, call: Invocation, request: ReclaimRequest) -> Answer[Started]:
-    members = [handover.require(db, id) for id in dict.fromkeys(request.nodes)]
+    members = handover.require_all(db, request.nodes).values()
     lent = [member for member in members if member.phase != "llmgw"]
     ours = [member.node for member in members if member.phase == "llmgw"]
     details = [_outlook(db, member) for member in lent]

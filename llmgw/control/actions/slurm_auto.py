@@ -32,7 +32,7 @@ def auto_on(db: Connection, call: Invocation, request: AutoOn) -> Answer[AutoSet
 
 
 def _warnings(db: Connection, settings: AutoSettings) -> list[str]:
-    snapshot = ClusterSnapshot.read(db)
+    snapshot = ClusterSnapshot.read(db, with_users=False)
     seen, why = queue.read(db, snapshot), snapshot.why_not_notice(settings.notice)
     found = [f"For now, {why}."] if why else []
     if seen.error:

@@ -41,12 +41,12 @@ def apply_labels(draft: Draft, wanted: Mapping[str, Overrides]) -> None:
 
     def change(db: Connection) -> None:
         labels.replace(db, changed)
-        held = {each.domain for each in holds.every(db)}
-        for id in changed if held else ():
-            if node := nodes.get(db, id):
-                facility.follow_labels(db, id, labels.merged(node.machine.labels, changed[id]))
-        for words, ids in by_change.items():
-            events.record(db, draft.author, f"labelled {few(ids, 12)}: {words}", nodes=ids)
+        joined = nodes.among(db, changed) if holds.every(db) else {}
+        facility.follow_all_labels(
+            db, {id: labels.merged(n.machine.labels, changed[id]) for id, n in joined.items()}
+        )
+        entries = [events.Entry(f"labelled {few(ids, 12)}: {words}", ids) for words, ids in by_change.items()]
+        events.record_many(db, draft.author, entries)
 
     draft.do(change)
 

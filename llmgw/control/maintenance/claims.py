@@ -21,26 +21,38 @@ def attributed(author: str, reason: str, earlier: Claim | Hold | None) -> tuple[
 
 
 def cordon(db: Connection, author: str, node: str, reason: str) -> None:
+    cordon_all(db, author, [node], reason)
+
+
+def cordon_all(db: Connection, author: str, ids: list[str], reason: str) -> None:
     """Never weakens the operator's own drain."""
-    nodes.require(db, node)
-    new = Claim(node=node, owner=OPERATOR, effect="cordon", reason="", author=author, since=time.time())
-    claim = claims.get(db, node, OPERATOR) or new
-    by, why = attributed(author, reason, claim)
-    claims.put(db, claim.model_copy(update={"author": by, "reason": why}))
-    events.record(db, author, f"cordoned {node}{because(reason)}", node=node)
+    nodes.require_all(db, ids)
+    now, stored, new = time.time(), claims.of_owner(db, ids, OPERATOR), []
+    for id in ids:
+        by, why = attributed(author, reason, stored.get(id))
+        if id in stored:
+            new.append(stored[id].model_copy(update={"author": by, "reason": why}))
+        else:
+            new.append(Claim(node=id, owner=OPERATOR, effect="cordon", reason=why, author=by, since=now))
+    claims.put(db, *new)
+    events.record_many(db, author, [events.Entry(f"cordoned {id}{because(reason)}", [id]) for id in ids])
 
 
 def uncordon(db: Connection, author: str, node: str) -> bool:
     """False if no operator had cordoned or drained it."""
-    nodes.require(db, node)
-    drain = drain_ref(node, OPERATOR)
-    intent_times.stamp(db, drain.id, time.time())
-    if not claims.lift(db, node, OPERATOR):
-        return False
-    if (operation := operations.get(db, drain.id)) and operation.state == "running":
-        signals.send(db, drain, "cancel", author)
-    events.record(db, author, f"uncordoned {node}", node=node)
-    return True
+    return bool(uncordon_all(db, author, [node]))
+
+
+def uncordon_all(db: Connection, author: str, ids: list[str]) -> set[str]:
+    """Gives those that an operator had cordoned or drained."""
+    nodes.require_all(db, ids)
+    drains = {id: drain_ref(id, OPERATOR) for id in ids}
+    intent_times.stamp_all(db, [drain.id for drain in drains.values()], time.time())
+    lifted = claims.lift_all(db, ids, OPERATOR)
+    running = operations.running_among(db, [drains[id].id for id in lifted])
+    signals.send_all(db, [drain for drain in drains.values() if drain.id in running], "cancel", author)
+    events.record_many(db, author, [events.Entry(f"uncordoned {id}", [id]) for id in ids if id in lifted])
+    return lifted
 
 
 def follow_health(db: Connection, node: str, health: Health) -> None:

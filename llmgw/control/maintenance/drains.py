@@ -36,14 +36,37 @@ UNBLOCK = (
 
 
 def drain(db: Connection, config: ServerConfig, author: str, node: str, request: DrainRequest) -> Moving:
+    return drain_all(db, config, author, [node], request)[0]
+
+
+def drain_all(
+    db: Connection, config: ServerConfig, author: str, ids: list[str], request: DrainRequest
+) -> list[Moving]:
+    nodes.require_all(db, ids)
+    now, earlier = time.time(), claims.of_owner(db, ids, OPERATOR)
+    new = [_claim(config, author, id, request, earlier.get(id), now) for id in ids]
+    claims.put(db, *new)
+    drains = {id: drain_ref(id, OPERATOR).id for id in ids}
+    intent_times.stamp_all(db, drains.values(), now)
+    given = terms(grace=request.grace, deadline=request.deadline) + because(request.reason)
+    events.record_many(db, author, [events.Entry(f"draining {id}{given}", [id]) for id in ids])
+    return [
+        Moving(
+            operation=drains[c.node], nodes=[c.node], grace_ends=c.grace_ends, deadline=c.deadline, moves=[]
+        )
+        for c in new
+    ]
+
+
+def _claim(
+    config: ServerConfig, author: str, node: str, request: DrainRequest, earlier: Claim | None, now: float
+) -> Claim:
     """Asking again keeps the first drain's times, but for those that are given."""
-    nodes.require(db, node)
-    now, earlier = time.time(), claims.get(db, node, OPERATOR)
     under_way = earlier if earlier and earlier.effect == "drain" else None
     grace_ends = under_way.grace_ends if under_way else now + config.drain_grace
     deadline = under_way.deadline if under_way else None
     by, why = attributed(author, request.reason, earlier)
-    claim = Claim(
+    return Claim(
         node=node,
         owner=OPERATOR,
         effect="drain",
@@ -53,14 +76,6 @@ def drain(db: Connection, config: ServerConfig, author: str, node: str, request:
         grace_ends=grace_ends if request.grace is None else now + request.grace,
         deadline=deadline if request.deadline is None else now + request.deadline,
         keeps=facility.keeps(config, request.grace, under_way.keeps if under_way else None),
-    )
-    claims.put(db, claim)
-    intent_times.stamp(db, drain_ref(node, OPERATOR).id, now)
-    what = f"draining {node}{terms(grace=request.grace, deadline=request.deadline)}"
-    events.record(db, author, what + because(request.reason), node=node)
-    operation = drain_ref(node, OPERATOR).id
-    return Moving(
-        operation=operation, nodes=[node], grace_ends=claim.grace_ends, deadline=claim.deadline, moves=[]
     )
 
 

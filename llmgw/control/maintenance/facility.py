@@ -7,10 +7,9 @@ from sqlalchemy import Connection
 
 from llmgw.config.server import ServerConfig
 from llmgw.control.events import because, terms
-from llmgw.control.jobs import jobs_in_the_way
-from llmgw.control.maintenance import locations
+from llmgw.control.jobs import jobs_in_the_way, with_jobs_in_the_way
 from llmgw.control.maintenance.claims import attributed
-from llmgw.proto.facility import domains_of
+from llmgw.proto.facility import clashes, domains_of
 from llmgw.proto.fleet import Keeps
 from llmgw.proto.maintenance import (
     FACILITY,
@@ -46,8 +45,12 @@ from llmgw.util.readable import count, few
 
 
 def members(db: Connection, domain: str) -> list[str]:
+    return _members(labels.in_force(db), domain)
+
+
+def _members(in_force: Mapping[str, Mapping[str, str]], domain: str) -> list[str]:
     """Refuses a domain with no nodes: a misspelt rack must not read as an empty one."""
-    domains = {node: domains_of(each) for node, each in labels.in_force(db).items()}
+    domains = {node: domains_of(each) for node, each in in_force.items()}
     if found := [node for node, lies_in in domains.items() if domain in lies_in]:
         return found
     near = did_you_mean(domain, {each for lies_in in domains.values() for each in lies_in})
@@ -75,10 +78,11 @@ def hold(
 ) -> Moving:
     """Holding again never weakens a hold, and keeps its times but for those that are given."""
     now, earlier = now or time.time(), holds.get(db, request.domain)
-    inside, drains = members(db, request.domain), request.drain or bool(earlier and earlier.drain)
+    in_force = labels.in_force(db)
+    inside, drains = _members(in_force, request.domain), request.drain or bool(earlier and earlier.drain)
     if not drains and (request.grace, request.deadline) != (None, None):
         raise BadInput("--grace and --deadline are for a hold that empties the domain; add --drain")
-    for clash in locations.stored_clashes(db) if drains and not (earlier and earlier.drain) else ():
+    for clash in clashes(in_force) if drains and not (earlier and earlier.drain) else ():
         if clash.domain == request.domain:
             raise Refused(f"{clash.what}; {clash.advice}, or drain the nodes one by one")
     deadline, deadline_after = (earlier.deadline, earlier.deadline_after) if earlier else (None, None)
@@ -98,10 +102,9 @@ def hold(
         relabelled=earlier.relabelled if earlier else None,
     )
     holds.put(db, new)
-    placed = [
-        _claim(db, new, node, new_grace=request.grace is not None, new_deadline=request.deadline is not None)
-        for node in inside
-    ]
+    placed = _claim(
+        db, new, inside, new_grace=request.grace is not None, new_deadline=request.deadline is not None
+    )
     what = f"held {new.domain} and drains it" if drains else f"held {new.domain}"
     what += terms(grace=request.grace, deadline=request.deadline)
     events.record(db, author, what + because(request.reason), nodes=inside)
@@ -121,17 +124,19 @@ def release(db: Connection, author: str, domain: str, reason: str = "", now: flo
     if held is None:
         near = did_you_mean(domain, (each.domain for each in holds.every(db)))
         raise Refused(f"{domain} is not held{near}; `llmgw ctl facility` lists what is")
-    end = HoldEnd(cut_short=held.drain and describe(db, held)[0].state in ("draining", "relabelled"))
+    inside = claims.nodes_of(db, held.owner)
+    end = HoldEnd(
+        cut_short=held.drain
+        and (replicas.any_on(db, inside) or _state(db, held)[0] in ("draining", "relabelled"))
+    )
     operations.request(db, hold_ref(domain), author, end)
     holds.remove(db, domain)
     if (booking := bookings.get(db, domain)) and booking.phase == "held":
         bookings.put(db, booking.model_copy(update={"phase": "released", "released_at": time.time()}))
-    inside = claims.nodes_of(db, held.owner)
-    for node in inside:
-        claims.lift(db, node, held.owner)
+    claims.lift_all(db, inside, held.owner)
     events.record(db, author, f"released {domain}{because(reason)}", nodes=inside)
     _signal(db, "release", author, domain, reason, now or time.time())
-    others = {node: claims.on_node(db, node) for node in inside}
+    others = claims.on_nodes(db, inside)
     return Released(
         domain=domain, still_out={n: [claim.owner for claim in others[n]] for n in inside if others[n]}
     )
@@ -154,10 +159,18 @@ def _signal(
 
 
 def _claim(
-    db: Connection, held: Hold, node: str, *, new_grace: bool = False, new_deadline: bool = False
+    db: Connection, held: Hold, ids: list[str], *, new_grace: bool = False, new_deadline: bool = False
+) -> list[Claim]:
+    now, earlier = time.time(), claims.of_owner(db, ids, held.owner)
+    wanted = [_claim_on(id, held, earlier.get(id), now, new_grace, new_deadline) for id in ids]
+    claims.put(db, *(claim for claim in wanted if claim != earlier.get(claim.node)))
+    return wanted
+
+
+def _claim_on(
+    node: str, held: Hold, earlier: Claim | None, now: float, new_grace: bool, new_deadline: bool
 ) -> Claim:
     """A node keeps the times that it has, and one that comes later gets both in full."""
-    now, earlier = time.time(), claims.get(db, node, held.owner)
     grace_ends = earlier.grace_ends if earlier and earlier.grace_ends and not new_grace else now + held.grace
     if new_deadline:
         deadline = held.deadline
@@ -165,7 +178,7 @@ def _claim(
         deadline = earlier.deadline
     else:
         deadline = None if held.deadline_after is None else now + held.deadline_after
-    claim = Claim(
+    return Claim(
         node=node,
         owner=held.owner,
         effect="drain" if held.drain else "cordon",
@@ -176,21 +189,19 @@ def _claim(
         deadline=deadline,
         keeps=held.keeps,
     )
-    if claim != earlier:
-        claims.put(db, claim)
-    return claim
 
 
 def follow_labels(db: Connection, node: str, in_force: Mapping[str, str]) -> None:
     """Gives a node the claims of the holds that it now lies in, and no others. Call it when its labels may differ."""
-    lies_in = domains_of(in_force)
+    follow_all_labels(db, {node: in_force})
+
+
+def follow_all_labels(db: Connection, by_node: Mapping[str, Mapping[str, str]]) -> None:
     for held in holds.every(db):
-        relabelled = set(held.relabelled or ())
-        if held.domain in lies_in:
-            _claim(db, held, node)
-            relabelled.discard(node)
-        elif claims.lift(db, node, held.owner):
-            relabelled.add(node)
+        inside = [id for id, in_force in by_node.items() if held.domain in domains_of(in_force)]
+        _claim(db, held, inside)
+        left = claims.lift_all(db, by_node.keys() - inside, held.owner)
+        relabelled = set(held.relabelled or ()).difference(inside) | left
         if relabelled != set(held.relabelled or ()):
             holds.put(db, held.model_copy(update={"relabelled": sorted(relabelled)}))
 
@@ -232,8 +243,8 @@ def describe(db: Connection, held: Hold) -> tuple[HoldView, str]:
 
 def _state(db: Connection, held: Hold) -> tuple[str, str]:
     inside = claims.nodes_of(db, held.owner)
-    left = {node: found for node in inside if (found := replicas.on_node(db, node))}
-    with_jobs = [node for node in inside if jobs_in_the_way(db, node)]
+    left = replicas.on_nodes(db, inside)
+    with_jobs = with_jobs_in_the_way(db, inside)
     left = {node: [] for node in with_jobs} | left
     running = count(len({replica.id for found in left.values() for replica in found}), "replica")
     if with_jobs:

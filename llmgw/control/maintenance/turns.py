@@ -13,7 +13,7 @@ from llmgw.config.server import ServerConfig
 from llmgw.control.maintenance import facility
 from llmgw.proto.calls import CHANGED, Outcome, Ref
 from llmgw.proto.removal import removal_ref
-from llmgw.proto.turns import FEATURE, OWNERS, Order, Owner, Step, StepEnd, Turn, Work
+from llmgw.proto.turns import FEATURE, OWNERS, Order, Owner, Step, StepEnd, Turn, Work, turn_ref
 from llmgw.store import claims, events, machines, nodes, operations, scripts, signals, turns
 from llmgw.store.claims import Claim
 from llmgw.store.operations import SYSTEM
@@ -189,6 +189,15 @@ def forget_node(db: Connection, node: str) -> None:
     for owner in OWNERS:
         if last := turns.last(db, node, owner):
             turns.save(db, last.model_copy(update={"series": "", "retries": {}, "open_script": None}))
+
+
+def let_all_back(db: Connection, author: str, ids: list[str]) -> set[str]:
+    """Gives those that a failed turn had kept out. Few nodes have a turn's claim or an open script."""
+    concerned = {id for owner in OWNERS for id in claims.of_owner(db, ids, owner)}
+    for each in operations.among(db, [turn_ref(id, owner).id for id in ids for owner in OWNERS]):
+        if (turn := Turn.model_validate(each.intent)).open_script:
+            concerned.add(turn.node)
+    return {id for id in ids if id in concerned and let_back(db, author, id)}
 
 
 def let_back(db: Connection, author: str, node: str) -> bool:

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from llmgw.proto.views import ModelState, ModelView, ReplicaState, ReplicaView, ShardView
 from llmgw.store import endpoints, models, replicas
 from llmgw.store.models import Model
+from llmgw.store.parsed import ParseCache
 from llmgw.store.replicas import Replica
 
 OPERATION_PREFIX = "model/"
@@ -53,6 +54,15 @@ def replica_view(replica: Replica) -> ReplicaView:
         log_tail=worst.log_tail if worst else "",
         created_at=replica.created_at,
     )
+
+
+_views = ParseCache(replica_view)
+
+
+def replica_views(db: Connection) -> dict[str, ReplicaView]:
+    found = {replica.id: _views.of(replica.id, replica) for replica in replicas.every(db)}
+    _views.keep_only(found)
+    return found
 
 
 def serving(own: list[Replica]) -> list[Replica]:

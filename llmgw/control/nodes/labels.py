@@ -11,21 +11,29 @@ from llmgw.util.errors import BadInput, NotFound, did_you_mean
 
 
 def prepare(db: Connection, author: str, ids: list[str], request: LabelRequest) -> Change[list[Labelled]]:
-    wanted = {id: _outcome(db, id, request)[0].labels for id in ids}
+    wanted = {id: each.labels for id, (each, _) in _outcomes(db, ids, nodes.among(db, ids), request).items()}
     if any(key.startswith(LOCATION_PREFIX) for key in (*request.remove, *request.set)):
         locations.check(db, wanted)
-    return lambda db: [_label(db, author, id, request) for id in ids]
+    return lambda db: _label(db, author, ids, request)
 
 
-def _outcome(db: Connection, id: str, request: LabelRequest) -> tuple[Labelled, labels.Overrides]:
+def _outcomes(
+    db: Connection, ids: list[str], joined: dict[str, nodes.Node], request: LabelRequest
+) -> dict[str, tuple[Labelled, labels.Overrides]]:
+    stored = labels.of_nodes(db, ids)
+    return {id: _outcome(db, id, joined.get(id), stored[id], request) for id in ids}
+
+
+def _outcome(
+    db: Connection, id: str, node: nodes.Node | None, overrides: labels.Overrides, request: LabelRequest
+) -> tuple[Labelled, labels.Overrides]:
     try:
         check_node_id(id)
     except ValueError as error:
         raise BadInput(str(error)) from None
     if both := request.set.keys() & set(request.remove):
         raise BadInput(f"{min(both)} is both set and removed; give one of the two")
-    node, overrides, notes = nodes.get(db, id), labels.of_node(db, id), []
-    own = node.machine.labels if node else {}
+    own, notes = node.machine.labels if node else {}, []
     for key in dict.fromkeys(request.remove):
         if overrides.get(key) is not None:
             del overrides[key]
@@ -46,18 +54,14 @@ def _outcome(db: Connection, id: str, request: LabelRequest) -> tuple[Labelled, 
     return Labelled(node=id, labels=labels.merged(own, overrides), notes=notes), overrides
 
 
-def _label(db: Connection, author: str, id: str, request: LabelRequest) -> Labelled:
-    labelled, overrides = _outcome(db, id, request)
-    for key in (*request.remove, *request.set):
-        if key in overrides:
-            labels.put(db, id, key, overrides[key])
-        else:
-            labels.drop(db, id, key)
-    if nodes.get(db, id):
-        facility.follow_labels(db, id, labelled.labels)
+def _label(db: Connection, author: str, ids: list[str], request: LabelRequest) -> list[Labelled]:
+    joined = nodes.among(db, ids)
+    outcomes = _outcomes(db, ids, joined, request)
+    labels.replace(db, {id: overrides for id, (_, overrides) in outcomes.items()})
+    facility.follow_all_labels(db, {id: outcomes[id][0].labels for id in joined})
     changes = [
         *(f"{key}={value}" for key, value in request.set.items()),
         *(f"{key}-" for key in request.remove),
     ]
-    events.record(db, author, f"labelled {id}: {' '.join(changes)}", node=id)
-    return labelled
+    events.record_many(db, author, [events.Entry(f"labelled {id}: {' '.join(changes)}", [id]) for id in ids])
+    return [outcomes[id][0] for id in ids]

@@ -86,7 +86,7 @@ def view(db: Connection, config: ServerConfig, id: str) -> NodeView:
 
 
 def views(db: Connection, config: ServerConfig, domain: str | None = None) -> list[NodeView]:
-    inside = facility.members(db, domain) if domain else None
+    inside = set(facility.members(db, domain)) if domain else None
     every = nodes.every(db)
     _gpu_views.keep_only({node.id for node in every})
     return _views(db, config, [node for node in every if inside is None or node.id in inside])

@@ -1,7 +1,7 @@
 """Reads the store into the planner's terms."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -166,18 +166,18 @@ def snapshot(db: Connection, config: ServerConfig, views: Sequence[NodeView] = (
     )
 
 
-def node_now(db: Connection, id: str) -> fleet.Node | None:
-    """One node, without its engines."""
-    node = nodes.get(db, id)
-    return _node(node, labels.of_node(db, id), {}, claims.on_node(db, id)) if node else None
+def nodes_now(db: Connection, ids: Collection[str]) -> dict[str, fleet.Node]:
+    """Some nodes, without their engines."""
+    overrides, held = labels.of_nodes(db, ids), claims.on_nodes(db, ids)
+    return {id: _node(node, overrides[id], {}, held[id]) for id, node in nodes.among(db, ids).items()}
 
 
-def replica_now(db: Connection, id: str) -> fleet.Replica | None:
-    replica = replicas.get(db, id)
-    if replica is None or not replica.reserved:
-        return None
-    hosts = filter(None, (nodes.get(db, node) for node in replica.nodes))
-    return _replica(replica, BadGpus({node.id: node.machine for node in hosts}).under(replica))
+def replicas_now(db: Connection, ids: Collection[str]) -> dict[str, fleet.Replica]:
+    """Those of them that hold a reservation."""
+    found = [replica for replica in replicas.among(db, ids).values() if replica.reserved]
+    hosts = nodes.among(db, {node for replica in found for node in replica.nodes})
+    bad = BadGpus({id: node.machine for id, node in hosts.items()})
+    return {replica.id: _replicas.of(replica.id, replica, bad.under(replica)) for replica in found}
 
 
 def rehearse(db: Connection, config: ServerConfig, change: Change[T]) -> tuple[T, fleet.Fleet]:

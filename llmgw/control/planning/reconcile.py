@@ -17,7 +17,7 @@ from llmgw.placement import planner
 from llmgw.placement.rejections import in_words
 from llmgw.proto import slurm
 from llmgw.proto.fleet import Fleet, Node, Plan, Replica, Stop, Unplaced
-from llmgw.store import claims, models, operations, power_budgets, replicas, routes
+from llmgw.store import claims, models, operations, power_budgets, replica_plans, replicas, routes
 
 
 @dataclass(frozen=True)
@@ -75,17 +75,18 @@ def commit(db: Connection, proposal: Proposal) -> bool:
 
 def _write(db: Connection, proposal: Proposal) -> None:
     plan = proposal.plan
-    for stop in plan.stop:
-        if stop.cause == "update" and (old := replicas.get(db, stop.replica)):
-            models.set_made_room(db, old.model, True)
-        replicas.stop(db, stop.replica, stop.reason)
-    for start in plan.start:
-        replicas.reserve(db, start)
-        models.set_made_room(db, start.model, False)
-    replicas.set_leaving(db, plan.leaving, proposal.undecided)
+    making_room = replicas.among(db, [stop.replica for stop in plan.stop if stop.cause == "update"])
+    for name in {replica.model for replica in making_room.values()}:
+        models.set_made_room(db, name, True)
+    replica_plans.stop_all(db, {stop.replica: stop.reason for stop in plan.stop})
+    replicas.reserve_all(db, {replicas.new_id(start.model): start for start in plan.start})
+    for name in {start.model for start in plan.start}:
+        models.set_made_room(db, name, False)
+    replica_plans.set_leaving(db, plan.leaving, proposal.undecided)
     for name, placement in proposal.placements.items():
         models.set_placement(db, name, placement)
-        # Whether requests should wait for it depends on this.
+    if proposal.placements:
+        # Whether requests should wait for a model depends on them.
         routes.changed(db)
 
 
@@ -109,9 +110,18 @@ def _still_valid(db: Connection, proposal: Proposal) -> Proposal:
     plan, seen = proposal.plan, proposal.seen
     nodes, by_id = {node.id: node for node in seen.nodes}, {replica.id: replica for replica in seen.replicas}
 
+    going = [by_id[each.replica] for each in plan.stop] + [by_id[each.replica] for each in plan.leaving]
+    named = {shard.node for replica in going for shard in replica.shards}
+    nodes_now = fleet.nodes_now(db, named | {shard.node for start in plan.start for shard in start.shards})
+    replicas_now = fleet.replicas_now(db, [stop.replica for stop in plan.stop])
+    counted_on = defaultdict(set)
+    for old in seen.replicas:
+        if old.phase == "serving" and old.answers and not old.restarting:
+            counted_on[old.model].add(old.id)
+
     @cache
     def same_node(id: str) -> bool:
-        return _outline(nodes.get(id)) == _outline(fleet.node_now(db, id))
+        return _outline(nodes.get(id)) == _outline(nodes_now.get(id))
 
     @cache
     def same_model(name: str) -> bool:
@@ -126,12 +136,11 @@ def _still_valid(db: Connection, proposal: Proposal) -> Proposal:
         """The planner has counted on each replica that took requests."""
         now = replicas.of_model(db, model)
         up = {each.id for each in now if each.phase == "serving" and each.answers and each.loaded}
-        then = (each for each in seen.replicas if each.model == model and each.phase == "serving")
-        return all(each.id in up for each in then if each.answers and not each.restarting)
+        return counted_on[model] <= up
 
     def may_stop(stop: Stop) -> bool:
         replica = by_id[stop.replica]
-        unchanged = same_orders(replica) and fleet.replica_now(db, replica.id) == replica
+        unchanged = same_orders(replica) and replicas_now.get(replica.id) == replica
         return unchanged and none_fell_out(replica.model)
 
     stops = [stop for stop in plan.stop if may_stop(stop)]

@@ -17,6 +17,7 @@ from llmgw.proto.slurm_node import SlurmReport
 from llmgw.security.identity import Role
 from llmgw.security.keys import Holder
 from llmgw.store import accounts, certificates, events, gateways, nodes, restores, routes
+from llmgw.store.decisions import Change
 from llmgw.store.operations import SYSTEM
 from llmgw.store.tables.access import sign_ins
 from llmgw.store.tables.servers import report_streams, servers
@@ -115,16 +116,23 @@ def _nodes(count: int) -> str:
     return "1 node differs" if count == 1 else f"{count} nodes differ"
 
 
-def confirm(db: Connection, author: str, request: ConfirmRequest) -> RestoreView:
+def prepare_confirm(db: Connection, author: str, request: ConfirmRequest) -> Change[RestoreView]:
     """It covers only what was seen. A node that is first heard later, and differs, waits for another."""
     seen = view(db)
     if not seen.waiting:
         raise Refused(seen.summary)
     if request.digest != seen.digest:
         raise Refused(f"the differences have changed, so nothing is confirmed; {LOOK} lists them")
-    restores.confirm_heard(db)
-    routes.changed(db)
-    for each in seen.differences:
-        events.record(db, author, f"accepted for {each.node}: {each.what}; {each.then}", node=each.node)
-    events.record(db, author, "confirmed the restore")
-    return seen
+    heard = restores.heard(db)
+    entries = [
+        events.Entry(f"accepted for {each.node}: {each.what}; {each.then}", [each.node])
+        for each in seen.differences
+    ]
+
+    def confirm(db: Connection) -> RestoreView:
+        restores.confirm(db, heard)
+        routes.changed(db)
+        events.record_many(db, author, [*entries, events.Entry("confirmed the restore")])
+        return seen
+
+    return confirm

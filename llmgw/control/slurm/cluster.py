@@ -1,6 +1,6 @@
 """Turning Slurm on and off, its membership, and its settings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection
 
@@ -62,7 +62,7 @@ def enable(db: Connection, author: str, request: EnableRequest, excluded: Sequen
     site.follow_enable(db, author)
     _add(db, author, request.nodes, request.names)
     if request.all_nodes or earlier.all_nodes:
-        _enrol(db, [nodes.require(db, id) for id in slurm.other_node_ids(db)])
+        _enrol(db, list(nodes.among(db, slurm.other_node_ids(db)).values()))
     slurm.configure(db, author, added=request.nodes or slurm.member_ids(db))
     what = "the existing Slurm" if request.existing else "Slurm"
     what = f"enabled {what}, with the controller on {request.controller}"
@@ -81,29 +81,27 @@ def _add(db: Connection, author: str, ids: list[str], names: dict[str, str]) -> 
     settings = slurm.settings(db)
     if names and not settings.existing:
         raise BadInput("--name is for --existing; a Slurm that llmgw configures uses the nodes' own names")
-    for id in names:
-        if (
-            (known := slurm.member(db, id))
-            and known.phase in ("lending", "lent")
-            and names[id] != settings.names.get(id, id)
-        ):
+    for id, member in slurm.members(db, names).items():
+        if member.phase in ("lending", "lent") and names[id] != settings.names.get(id, id):
             raise Refused(f"{id} may have jobs under its present name; reclaim it first")
     all_names, taken = settings.names | names, set[str]()
     for id in {*slurm.member_ids(db), *ids}:
         _claim_name(taken, all_names.get(id, id))
     slurm.configure(db, author, names=all_names, excluded=sorted(set(settings.excluded) - set(ids)))
-    for id in ids:
-        if known := slurm.member(db, id):
-            slurm.save(db, known, author, leaving=False)
-        else:
-            _join(db, author, id, settings)
+    known = slurm.members(db, ids)
+    slurm.save_all(
+        db, [(each, each.model_copy(update={"leaving": False})) for each in known.values()], author
+    )
+    _join(db, author, [id for id in dict.fromkeys(ids) if id not in known], settings)
 
 
-def _join(db: Connection, author: str, id: str, settings: SlurmSettings) -> None:
-    member = slurm.save(db, slurm.Member(node=id), author)
-    # The site's Slurm may be running jobs there now, so the node starts as Slurm's.
+def _join(db: Connection, author: str, ids: list[str], settings: SlurmSettings) -> None:
+    members = [slurm.Member(node=id) for id in ids]
     if settings.existing:
-        handover.take_from_slurm(db, author, member)
+        # The site's Slurm may be running jobs there now, so the nodes start as Slurm's.
+        handover.take_from_slurm(db, author, members)
+    else:
+        slurm.save_all(db, [(member, member) for member in members], author)
 
 
 def _enrol(db: Connection, newcomers: list[nodes.Node]) -> None:
@@ -111,6 +109,7 @@ def _enrol(db: Connection, newcomers: list[nodes.Node]) -> None:
     settings = slurm.settings(db)
     ids = [node.id for node in newcomers if node.machine.serve and node.id not in settings.excluded]
     taken = {settings.names.get(id, id) for id in slurm.member_ids(db)} if ids else set()
+    joining = []
     for id in ids:
         try:
             _claim_name(taken, settings.names.get(id, id))
@@ -118,7 +117,8 @@ def _enrol(db: Connection, newcomers: list[nodes.Node]) -> None:
             # Raising would refuse the node's report, and so keep it out of llmgw as well.
             events.record(db, SYSTEM, f"{id} is left out of Slurm: {error}", node=id)
         else:
-            _join(db, SYSTEM, id, settings)
+            joining.append(id)
+    _join(db, SYSTEM, joining, settings)
 
 
 def follow_node(db: Connection, node: nodes.Node) -> None:
@@ -169,8 +169,10 @@ def forget_node(db: Connection, id: str) -> None:
 
 def _jobs_on(db: Connection, member: slurm.Member) -> str | None:
     """Says that it has jobs, or may have, and what to do."""
+    if not member.may_have_jobs:
+        return None
     id, jobs = member.node, observed_state(db, member.node).jobs
-    if not member.may_have_jobs or jobs == 0 or slurm.report(db, id) is None:
+    if jobs == 0 or slurm.report(db, id) is None:
         return None
     count = "may have jobs" if jobs is None else f"has {count_jobs(jobs)}"
     return f"{id} {count}; take it back first with `llmgw ctl slurm reclaim {id}`"
@@ -188,11 +190,11 @@ def keep_shared_for_jobs(db: Connection, but: str | None = None) -> None:
 def change_members(db: Connection, author: str, request: MembersRequest) -> Started:
     handover.enabled(db)
     _add(db, author, request.add, request.names)
-    for id in dict.fromkeys(request.remove):
-        member = handover.require(db, id)
+    leaving = handover.require_all(db, request.remove).values()
+    for member in leaving:
         if jobs := _jobs_on(db, member):
             raise Refused(jobs)
-        leave(db, author, member)
+    leave(db, author, *leaving)
     slurm.configure(db, author, added=request.add)
     changes = [*(f"+{id}" for id in request.add), *(f"-{id}" for id in request.remove)]
     events.record(
@@ -201,19 +203,21 @@ def change_members(db: Connection, author: str, request: MembersRequest) -> Star
     return _CLUSTER
 
 
-def leave(db: Connection, author: str, member: slurm.Member) -> None:
-    """For good: --all-nodes does not bring it back."""
-    slurm.configure(db, author, excluded=sorted({*slurm.settings(db).excluded, member.node}))
-    _leave(db, author, member)
+def leave(db: Connection, author: str, *members: slurm.Member) -> None:
+    """For good: --all-nodes does not bring them back."""
+    excluded = {*slurm.settings(db).excluded, *(member.node for member in members)}
+    slurm.configure(db, author, excluded=sorted(excluded))
+    _leave(db, author, members)
 
 
-def _leave(db: Connection, author: str, member: slurm.Member, deadline: float | None = None) -> None:
+def _leave(db: Connection, author: str, members: Collection[slurm.Member]) -> None:
+    joined = nodes.known(db, [member.node for member in members])
     # A name that never became a node has nothing to give back, and would be waited for in vain.
-    if nodes.get(db, member.node) is None:
-        claims.lift(db, member.node, OWNER)
-        slurm.drop(db, member.node)
-    else:
-        handover.reclaim_one(db, author, slurm.save(db, member, author, leaving=True), deadline)
+    absent = [member.node for member in members if member.node not in joined]
+    claims.lift_all(db, absent, OWNER)
+    slurm.drop(db, *absent)
+    leaving = [each.model_copy(update={"leaving": True}) for each in members if each.node in joined]
+    handover.reclaim_all(db, author, leaving)
 
 
 def disable(db: Connection, author: str) -> Started:
@@ -223,8 +227,7 @@ def disable(db: Connection, author: str) -> Started:
     for name in slurm.schedules(db):
         slurm.drop_schedule(db, name)
     members = slurm.members(db)
-    for member in members.values():
-        _leave(db, author, member)
+    _leave(db, author, members.values())
     events.record(db, author, "disabling Slurm", nodes=members)
     return _CLUSTER
 

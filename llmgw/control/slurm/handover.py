@@ -5,6 +5,7 @@ job is gone. `SlurmHandover` takes the steps in between, which are in `handover_
 """
 
 import time
+from collections.abc import Collection
 from typing import Literal
 
 from sqlalchemy import Connection
@@ -16,7 +17,7 @@ from llmgw.proto.facility import domains_of
 from llmgw.proto.slurm import OWNER, Phase, ReclaimRequest, SlurmSettings, Started, handover_ref
 from llmgw.proto.slurm_node import DesiredState, ObservedState, Want
 from llmgw.slurm import phases
-from llmgw.store import bookings, claims, events, intent_times, labels, nodes, signals, slurm
+from llmgw.store import bookings, claims, events, intent_times, labels, nodes, operations, signals, slurm
 from llmgw.store.claims import Claim
 from llmgw.store.operations import SYSTEM
 from llmgw.store.slurm import Member
@@ -40,6 +41,12 @@ def require(db: Connection, id: str) -> Member:
     raise NotFound(f"{id} is not one of Slurm's nodes{near}; `llmgw ctl slurm nodes add` makes it one")
 
 
+def require_all(db: Connection, ids: Collection[str]) -> dict[str, Member]:
+    """In the order of `ids`."""
+    found = slurm.members(db, ids)
+    return {id: found.get(id) or require(db, id) for id in ids}
+
+
 def claim(
     id: str,
     author: str,
@@ -55,35 +62,44 @@ def claim(
     )
 
 
-def enter(db: Connection, author: str, member: Member, phase: Phase, **changes: object) -> Member:
+def entered(member: Member, phase: Phase, **changes: object) -> Member:
     """The only way in which a phase changes."""
     phases.check(member.node, member.phase, phase)
     if phase != "reclaiming":
         changes["spares_jobs"] = False
     if phase == "llmgw":
         changes["by_demand"] = False
-    return slurm.save(db, member, author, phase=phase, **changes)
+    return member.model_copy(update={"phase": phase, **changes})
+
+
+def enter(db: Connection, author: str, member: Member, phase: Phase, **changes: object) -> Member:
+    changed = entered(member, phase, **changes)
+    slurm.save_all(db, [(member, changed)], author)
+    return changed
 
 
 def reclaim(db: Connection, author: str, request: ReclaimRequest, at: float | None = None) -> Started:
     """An operator's. A node that llmgw has already gets no operation."""
-    now, started = time.time(), []
+    now, found = time.time(), require_all(db, request.nodes)
     by_demand_is_on = slurm.settings(db).auto is not None
-    for id in dict.fromkeys(request.nodes):
-        intent_times.stamp(db, handover_ref(id).id, at or now)
-        member = require(db, id)
+    intent_times.stamp_all(db, [handover_ref(id).id for id in found], at or now)
+    members, started, entries = [], [], []
+    for id, member in found.items():
+        changes: dict[str, object] = {}
         if by_demand_is_on and not member.kept:
-            events.record(db, author, f"{id} is no longer lent by demand", node=id)
-            member = slurm.save(db, member, author, kept=True)
+            entries.append(events.Entry(f"{id} is no longer lent by demand", [id]))
+            changes["kept"] = True
         if member.phase != "llmgw":
-            spares_jobs = member.spares_jobs and request.deadline is None
-            member = slurm.save(db, member, author, by_demand=False, spares_jobs=spares_jobs)
-            member = note_command(db, member, "reclaim", author, request.reason)
+            changes |= {"by_demand": False, "spares_jobs": member.spares_jobs and request.deadline is None}
+            changes |= {"asked_by": author, "reason": request.reason}
             what = f"reclaiming {id} from Slurm{terms(deadline=request.deadline)}{because(request.reason)}"
-            events.record(db, author, what, node=id)
-            started.append(handover_ref(id).id)
-        reclaim_one(db, author, member, None if request.deadline is None else now + request.deadline)
-    return Started(operations=started)
+            entries.append(events.Entry(what, [id]))
+            started.append(handover_ref(id))
+        members.append(member.model_copy(update=changes))
+    events.record_many(db, author, entries)
+    reclaim_all(db, author, members, None if request.deadline is None else now + request.deadline)
+    signals.send_all(db, started, "reclaim", author, request.reason)
+    return Started(operations=[ref.id for ref in started])
 
 
 def note_command(db: Connection, member: Member, name: str, author: str, reason: str) -> Member:
@@ -94,28 +110,45 @@ def note_command(db: Connection, member: Member, name: str, author: str, reason:
 
 
 def reclaim_one(db: Connection, author: str, member: Member, deadline: float | None = None) -> Member:
-    if member.phase != "lent" and not member.may_have_jobs:
-        return return_to_llmgw(db, member)
-    # Taking a node back early does not let its jobs run past their window.
-    deadline = deadline or member.deadline or member.until
-    return take_from_slurm(db, author, slurm.save(db, member, author, deadline=deadline))
+    return reclaim_all(db, author, [member], deadline)[0]
 
 
-def take_from_slurm(db: Connection, author: str, member: Member) -> Member:
-    claims.put(db, claim(member.node, author, "cordon"))
-    member = enter(db, author, member, "reclaiming", until=None, refusal="")
-    if member.posture is None or member.posture.want != "ours" or member.confirmed:
-        member = set_desired_state(db, member, "ours")
-    return member
+def reclaim_all(
+    db: Connection, author: str, members: list[Member], deadline: float | None = None
+) -> list[Member]:
+    idle, busy = [], []
+    for member in members:
+        if member.phase != "lent" and not member.may_have_jobs:
+            idle.append(member)
+        else:
+            # Taking a node back early does not let its jobs run past their window.
+            busy.append(member.model_copy(update={"deadline": deadline or member.deadline or member.until}))
+    return return_to_llmgw(db, author, idle) + take_from_slurm(db, author, busy)
 
 
-def return_to_llmgw(db: Connection, member: Member, refusal: str = "") -> Member:
-    claims.lift(db, member.node, OWNER)
-    member = enter(db, SYSTEM, member, "llmgw", until=None, deadline=None, force=False, refusal=refusal)
-    if member.leaving:
-        slurm.drop(db, member.node)
-        munge_key.left(db, member.node)
-    return member
+def take_from_slurm(db: Connection, author: str, members: list[Member]) -> list[Member]:
+    claims.put(db, *(claim(member.node, author, "cordon") for member in members))
+    taken = []
+    for member in members:
+        changes: dict[str, object] = {"until": None, "refusal": ""}
+        if member.posture is None or member.posture.want != "ours" or member.confirmed:
+            changes |= {"posture": DesiredState(want="ours", number=_next_number(member)), "confirmed": False}
+        taken.append(entered(member, "reclaiming", **changes))
+    slurm.save_all(db, list(zip(members, taken, strict=True)), author)
+    return taken
+
+
+def return_to_llmgw(db: Connection, author: str, members: list[Member], refusal: str = "") -> list[Member]:
+    claims.lift_all(db, [member.node for member in members], OWNER)
+    back = [
+        entered(each, "llmgw", until=None, deadline=None, force=False, refusal=refusal) for each in members
+    ]
+    slurm.save_all(db, [pair for pair in zip(members, back, strict=True) if not pair[0].leaving], author)
+    if leaving := [member.node for member in members if member.leaving]:
+        operations.request_all(db, [handover_ref(id) for id in leaving], author)
+        slurm.drop(db, *leaving)
+        munge_key.left(db, *leaving)
+    return back
 
 
 def jobs_end_by(db: Connection, member: Member) -> float | None:
@@ -128,11 +161,15 @@ def jobs_end_by(db: Connection, member: Member) -> float | None:
     return min(ends, default=None)
 
 
+def _next_number(member: Member) -> int:
+    """From the clock, so that it still rises for a node that left Slurm and came back."""
+    return max(int(time.time() * 1000), member.posture.number + 1 if member.posture else 0)
+
+
 def set_desired_state(
     db: Connection, member: Member, want: Want, requeue: bool = False, cancels: bool = True
 ) -> Member:
-    # From the clock, so that it still rises for a node that left Slurm and came back.
-    number = max(int(time.time() * 1000), member.posture.number + 1 if member.posture else 0)
+    number = _next_number(member)
     until = jobs_end_by(db, member) if want == "open" else None
     desired = DesiredState(want=want, number=number, requeue=requeue, cancels=cancels, until=until)
     return slurm.save(db, member, posture=desired, confirmed=False)
@@ -152,7 +189,7 @@ def follow_ledger(db: Connection, id: str, seen: ObservedState, earlier: Observe
         # A report that only repeats it may have been overtaken by the node's confirmation.
         if not seen.slurm_has_it or (earlier and earlier.slurm_has_it and member.posture):
             return
-        member = take_from_slurm(db, SYSTEM, member)
+        (member,) = take_from_slurm(db, SYSTEM, [member])
     if member.posture and seen.number is not None:
         # The node refuses a lower number for ever, and would never hear again of a desired state that it has lost.
         lost = first and member.confirmed and member.may_have_jobs and seen.number < member.posture.number

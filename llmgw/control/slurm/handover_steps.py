@@ -50,5 +50,5 @@ def end_window(db: Connection, id: str) -> None:
 def mark_returned(db: Connection, id: str) -> None:
     member = slurm.member(db, id)
     if member and member.phase == "reclaiming" and not member.may_have_jobs:
-        handover.return_to_llmgw(db, member, member.refusal)
+        handover.return_to_llmgw(db, SYSTEM, [member], member.refusal)
         events.record(db, SYSTEM, f"{id} is back from Slurm", node=id)

@@ -16,7 +16,7 @@ from llmgw.placement.capacity import CapacityIndex
 from llmgw.proto.fleet import Claim, Fleet, Keeps
 from llmgw.proto.slurm import OWNER, Lending, LendRequest, handover_ref
 from llmgw.slurm import lending
-from llmgw.store import claims, events, intent_times, replicas, slurm
+from llmgw.store import claims, events, intent_times, replicas, signals, slurm
 from llmgw.store.decisions import Change, Overtaken
 from llmgw.util.readable import format_moment
 
@@ -109,9 +109,8 @@ def prepare_cap_check(seen: Fleet, ids: list[str], now: float) -> Change[None]:
         reserved = replicas.reserved_ids(db)
         for id in known.keys() - reserved:
             capacity.release(known.pop(id))
-        for id in reserved - known.keys():
-            if replica := fleet.replica_now(db, id):
-                capacity.take(known.setdefault(id, replica))
+        for id, replica in fleet.replicas_now(db, reserved - known.keys()).items():
+            capacity.take(known.setdefault(id, replica))
         if any(capacity.over_cap(capacity.hosts[id]) for id in ids):
             raise Overtaken
 
@@ -127,7 +126,7 @@ def prepare(
     at: float | None = None,
 ) -> Change[Lending]:
     """A schedule gives `until`, and then no model loses its last replica."""
-    members = {id: handover.require(db, id) for id in request.nodes}
+    members = handover.require_all(db, request.nodes)
     judged = [id for id, member in members.items() if _is_new(member) and not member.leaving]
     now, seen = time.time(), fleet.snapshot(db, config)
     refused = refusals(db, seen, judged, request.force, now, keep_last=until is not None) if judged else {}
@@ -135,7 +134,7 @@ def prepare(
     check_caps = prepare_cap_check(seen, chosen, now) if chosen and seen.facility.budgets else None
 
     def lend(db: Connection) -> Lending:
-        members = {id: handover.require(db, id) for id in request.nodes}
+        members = handover.require_all(db, request.nodes)
         if judged != [id for id, member in members.items() if _is_new(member) and not member.leaving]:
             raise Overtaken
         if check_caps:
@@ -172,9 +171,11 @@ def _claim(
     """
     now = time.time()
     deadline = None if request.deadline is None else now + request.deadline
-    lent = []
+    intent_times.stamp_all(
+        db, [handover_ref(id).id if until is None else window_of(id) for id in members], at or now
+    )
+    stored, changed, new_claims, entries = claims.of_owner(db, members, OWNER), {}, [], []
     for id, member in members.items():
-        intent_times.stamp(db, handover_ref(id).id if until is None else window_of(id), at or now)
         if id in refused:
             _note_refusal(db, author, member, refused[id], scheduled=until is not None)
             continue
@@ -183,30 +184,34 @@ def _claim(
         ends = until if first else member.until and until and max(member.until, until)
         if member.phase == "lent" and ends == member.until and not member.by_demand:
             continue
-        lent.append(id)
-        member = slurm.save(db, member, author, by_demand=False, kept=member.kept and until is not None)
-        member = handover.note_command(db, member, "lend", author, request.reason)
+        asked: dict[str, object] = {"by_demand": False, "kept": member.kept and until is not None}
+        asked |= {"asked_by": author, "reason": request.reason, "until": ends}
         if member.phase == "lent":
-            slurm.save(db, member, author, until=ends)
+            changed[id] = member.model_copy(update=asked)
             end = format_moment(ends) if ends else "it is reclaimed"
-            events.record(
-                db, author, f"{id} stays lent to Slurm until {end}{because(request.reason)}", node=id
+            entries.append(
+                events.Entry(f"{id} stays lent to Slurm until {end}{because(request.reason)}", [id])
             )
             continue
-        earlier = None if _is_new(member) else claims.get(db, id, OWNER)
+        earlier = None if _is_new(member) else stored.get(id)
         # A schedule that is set again without --force takes back its own.
         scheduled = ends is not None
         force = request.force or (member.force and not _is_new(member) and not scheduled)
-        handover.enter(db, author, member, "lending", force=force, until=ends, deadline=None, refusal="")
+        changed[id] = handover.entered(member, "lending", force=force, deadline=None, refusal="", **asked)
         kept = earlier.grace_ends if earlier and request.grace is None else None
         grace_ends = kept or now + (config.drain_grace if request.grace is None else request.grace)
         # A schedule's grace is no consent, not even on a node that an operator is lending.
         written = request.grace if until is None else None
         keeps = _keeps(config, written, earlier.keeps if earlier else None, force, scheduled)
         last_moment = deadline or (earlier.deadline if earlier else None)
-        claims.put(db, handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
+        new_claims.append(handover.claim(id, author, "drain", grace_ends, last_moment, keeps))
         given = terms(force=request.force, grace=request.grace, deadline=request.deadline)
-        events.record(db, author, f"lending {id} to Slurm{given}{because(request.reason)}", node=id)
+        entries.append(events.Entry(f"lending {id} to Slurm{given}{because(request.reason)}", [id]))
+    lent = list(changed)
+    slurm.save_all(db, [(members[id], changed[id]) for id in lent], author)
+    signals.send_all(db, map(handover_ref, lent), "lend", author, request.reason)
+    claims.put(db, *new_claims)
+    events.record_many(db, author, entries)
     return Lending(
         operations=[handover_ref(id).id for id in lent], lent=lent, refused=refused, deadline=deadline
     )

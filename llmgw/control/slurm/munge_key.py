@@ -37,11 +37,10 @@ def seconds_left(settings: SlurmSettings, machines: int) -> float:
     return left if 0 < left <= 2 * _notice(machines) else 0
 
 
-def left(db: Connection, id: str) -> None:
-    """Call it when a machine has lost a role in Slurm. One that has another role keeps the key."""
+def left(db: Connection, *ids: str) -> None:
+    """Call it when machines have lost a role in Slurm. One that has another role keeps the key."""
     settings = slurm.settings(db)
-    stays = id in (settings.controller, settings.shared and settings.shared.server) or slurm.member(db, id)
-    if not stays:
+    if set(ids) - {settings.controller, settings.shared and settings.shared.server, *slurm.members(db, ids)}:
         must_change(db)
 
 

@@ -32,7 +32,7 @@ def requeues(db: Connection) -> int:
 
 def read(db: Connection, cluster: ClusterSnapshot | None = None) -> Queue:
     """A caller that has a snapshot already saves reading another."""
-    cluster = cluster or ClusterSnapshot.read(db)
+    cluster = cluster or ClusterSnapshot.read(db, with_users=False)
     if cluster.settings.controller is None:
         return Queue(error="Slurm is not enabled")
     if (reader := cluster.queue_reader) is None:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from sqlalchemy import Connection
 
-from llmgw.control.slurm import lines, munge_key
+from llmgw.control.slurm import lines, munge_key, uids
 from llmgw.proto.slurm import SlurmSettings
 from llmgw.proto.slurm_node import (
     DEFAULT_KILL_WAIT,
@@ -23,6 +23,7 @@ from llmgw.proto.slurm_node import (
 from llmgw.proto.slurm_node import Member as Line
 from llmgw.slurm import versions
 from llmgw.store import accounts, nodes, slurm
+from llmgw.store.parsed import ParseCache
 from llmgw.util.readable import few, format_duration
 
 GONE = ""
@@ -49,12 +50,16 @@ class ClusterSnapshot:
     members: dict[str, slurm.Member]
     nodes: dict[str, nodes.Node]
     reports: dict[str, SlurmReport]
-    users: list[UnixUser]
+    users: list[UnixUser] | None
+    """None where they were not read."""
 
     @classmethod
-    def read(cls, db: Connection) -> "ClusterSnapshot":
+    def read(cls, db: Connection, *, with_users: bool = True) -> "ClusterSnapshot":
+        """Without the users, who cost most, it tells of the machines but not of their setups."""
         settings = slurm.settings(db)
-        users = accounts.unix_users(db) if settings.controller else []
+        users = None
+        if with_users:
+            users = accounts.unix_users(db) if settings.controller else []
         return cls(
             settings, slurm.members(db), {node.id: node for node in nodes.every(db)}, slurm.reports(db), users
         )
@@ -62,6 +67,10 @@ class ClusterSnapshot:
     @cached_property
     def machines(self) -> list[str]:
         return machines_of(self.settings, list(self.members))
+
+    @cached_property
+    def _machine_set(self) -> frozenset[str]:
+        return frozenset(self.machines)
 
     @property
     def waiting(self) -> list[str]:
@@ -149,7 +158,16 @@ class ClusterSnapshot:
     def has_old_agent(self, id: str) -> bool:
         return lines.has_old_agent(self.reports.get(id))
 
-    @property
+    @cached_property
+    def having_id(self) -> dict[int, list[str]]:
+        """By uid or gid, the machines on which a user or group of their own has it."""
+        found: dict[int, list[str]] = {}
+        for id in self.machines:
+            for each in uids.taken(self.reports.get(id)):
+                found.setdefault(each.number, []).append(id)
+        return found
+
+    @cached_property
     def old_agents(self) -> list[str]:
         return [id for id in self.machines if self.has_old_agent(id)]
 
@@ -184,22 +202,32 @@ class ClusterSnapshot:
             return DesiredShare(path=shared.path, role="mount", source=source)
         return DesiredShare(path=shared.path, role="mount" if shared.nfs else "present", source=shared.nfs)
 
+    @cached_property
+    def _all_users(self) -> DesiredUsers:
+        assert self.users is not None, "a setup needs the users"
+        return DesiredUsers(users=self.users, homes="/home", makes_homes=True)
+
+    @cached_property
+    def _users_json(self) -> str:
+        """The same object for as long as the users stay the same, which then costs nothing to compare."""
+        listed = self._all_users.model_dump_json(include={"users"})[1:-1]
+        return _texts.of("users", listed)
+
     def _users(self, id: str) -> DesiredUsers | None:
         shared = self.settings.shared
         if self.settings.users != "llmgw":
             return None
         if shared is None:
-            return DesiredUsers(users=self.users, homes="/home", makes_homes=True)
+            return self._all_users
         homes = shared.path if shared.path.endswith("/home") else f"{shared.path}/home"
-        return DesiredUsers(
-            users=self.users, homes=homes, makes_homes=id == (shared.server or self.settings.controller)
-        )
+        makes_homes = id == (shared.server or self.settings.controller)
+        return self._all_users.model_copy(update={"homes": homes, "makes_homes": makes_homes})
 
     @cached_property
     def _removed_logins(self) -> list[str]:
         if self.settings.users == "llmgw":
             return []
-        return [user.login for user in self.users if user.locked]
+        return [user.login for user in self._all_users.users if user.locked]
 
     @property
     def controller_is_closed(self) -> bool:
@@ -222,7 +250,7 @@ class ClusterSnapshot:
     def desired_setup(self, id: str) -> DesiredSetup | None:
         """Without the key."""
         settings = self.settings
-        if id not in self.machines:
+        if id not in self._machine_set:
             return None
         name = settings.names.get(id, id) if id in self.members else None
         setup = DesiredSetup(
@@ -249,11 +277,16 @@ class ClusterSnapshot:
                     "containers": files and files.model_copy(update={"shared": shared_path}),
                 }
             )
-        own = setup.model_dump_json(exclude={"layout", "key_in"})
+        # Every machine has every user, so they are written out once, and put in only to work a new digest out.
+        bare = setup.model_copy(
+            update={"users": setup.users and setup.users.model_copy(update={"users": []})}
+        )
+        own = bare.model_dump_json(exclude={"layout", "key_in"})
         if settings.key_due:
             # Each machine must answer to this setup, which shows that it can follow a change of the key.
             own += " key due"
-        return setup.model_copy(update={"digest": _digest(own + self._layout_digest)})
+        digest = _digests.of(id, own + self._layout_digest, self._users_json if setup.users else None)
+        return setup.model_copy(update={"digest": digest})
 
     @cached_property
     def _layout_digest(self) -> str:
@@ -263,13 +296,16 @@ class ClusterSnapshot:
     @cached_property
     def behind(self) -> dict[str, str]:
         """Silent machines are left out: they converge when they return."""
-        found = {}
-        for id in sorted({*self.machines, *self.reports}):
-            if id in self.nodes and self.nodes[id].presence == "here":
-                digest = setup.digest if (setup := self.desired_setup(id)) else GONE
-                if id not in self.reports or self.reports[id].applied != digest:
-                    found[id] = digest
-        return found
+        ids = sorted({*self.machines, *self.reports})
+        _digests.keep_only(self._machine_set)
+        return {id: digest for id in ids if (digest := self._lacks(id)) is not None}
+
+    def _lacks(self, id: str) -> str | None:
+        """The digest of the setup that the machine has yet to apply."""
+        if id not in self.nodes or self.nodes[id].presence != "here":
+            return None
+        digest = setup.digest if (setup := self.desired_setup(id)) else GONE
+        return None if id in self.reports and self.reports[id].applied == digest else digest
 
     @cached_property
     def waited_for(self) -> list[str]:
@@ -353,11 +389,11 @@ class ClusterSnapshot:
     @property
     def errors(self) -> list[str]:
         """Only those of the setups that are in force."""
-        failed = [(id, self.reports[id]) for id in self.waited_for if id in self.reports]
         found = [
             f"{id}: {report.error}"
-            for id, report in failed
-            if report.error and report.tried == self.behind[id]
+            for id, report in sorted(self.reports.items())
+            if report.error and report.tried is not None and id not in self.incompatible
+            if report.tried == self._lacks(id)
         ]
         if self.settings.containers_error and self.needs_files:
             found.append(self.settings.containers_error)
@@ -376,3 +412,11 @@ class ClusterSnapshot:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _digest_with(text: str, users: str | None) -> str:
+    return _digest(text.replace('"users":[]', users, 1) if users else text)
+
+
+_digests = ParseCache(_digest_with)
+_texts = ParseCache(str)

@@ -90,7 +90,7 @@ def errors(db: Connection) -> dict[str, str]:
         if why := lines.mismatch(settings, reports.get(id), reports.get(settings.controller or "")):
             found[id] = f"{id} cannot run jobs: {why}"
     if settings.key_due:
-        for id, why in ClusterSnapshot.read(db).key_waits_for.items():
+        for id, why in ClusterSnapshot.read(db, with_users=False).key_waits_for.items():
             found[id] = f"a machine has left with the munge key, whose change waits for {id}: {why}"
     return found
 
