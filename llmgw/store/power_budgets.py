@@ -20,9 +20,14 @@ def in_force(db: Connection, in_file: Mapping[str, float]) -> dict[str, float]:
     return {domain: watts for domain, watts in sorted({**in_file, **stored(db)}.items()) if watts is not None}
 
 
-def last_copied(db: Connection) -> dict[str, float | None]:
-    """What `server.yaml` said of each domain when its budget was last copied from there."""
-    return {row.domain: row.from_file for row in db.execute(select(power_budgets))}
+def last_copied(db: Connection) -> dict[str, float]:
+    """What `server.yaml` said at a server's last start, by domain."""
+    rows = db.execute(select(power_budgets).where(power_budgets.c.from_file.is_not(None)))
+    return {row.domain: row.from_file for row in rows}
+
+
+def forget_copy(db: Connection, domain: str) -> None:
+    upsert(db, power_budgets, {"domain": domain}, from_file=None)
 
 
 def put(db: Connection, domain: str, watts: float | None, *, from_file: bool = False) -> None:

@@ -65,6 +65,7 @@ def test_the_latest_change_wins_whether_a_command_or_an_edit_of_the_file_made_it
     power.put(db, "ada", "rack:a", 10)
     power.put(db, "ada", "rack:b", None)
     assert start(a=1, b=2, c=3) == [10, 3]
-    assert start() == [10, 3]
-    assert start(a=1, b=2, c=3) == [10, 3]
-    assert start(a=5, b=6) == [5, 6, 3]
+    assert start(a=5, b=2, c=3) == [5, 3]
+    power.put(db, "ada", "rack:a", 10)
+    assert start() == [10]
+    assert start(a=5, b=2, c=3) == [5, 2, 3]

@@ -38,6 +38,7 @@ QUIET = {
         *("models.set_weights", "models.forget_deleted", "models.forget_env", "scaling.set_trend"),
         *("replica_failures.correct_cause", "replicas.forget", "clock_shift.redate"),
         *("slurm_queue.note_requeues", "load_history.note", "load_history.forget"),
+        "power_budgets.forget_copy",
     },
     "the only workflow that reads it has written it": {
         *("models.set_placement", "models.set_made_room", "replicas.begin", "upgrades.save"),

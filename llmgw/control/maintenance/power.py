@@ -26,8 +26,15 @@ def put(db: Connection, author: str, domain: str, watts: float | None) -> None:
 
 
 def copy_from_file(db: Connection, config: ServerConfig) -> None:
-    """At a server's start, takes each budget that is new or has been edited in its `server.yaml`."""
+    """At a server's start, follows each budget that has been added, edited or deleted in its `server.yaml`."""
     copied, stored = power_budgets.last_copied(db), power_budgets.stored(db)
+    for domain in sorted(copied.keys() - config.facility.budgets.keys()):
+        power_budgets.forget_copy(db, domain)
+        if stored[domain] == copied[domain]:
+            power_budgets.put(db, domain, None)
+            events.record(
+                db, SYSTEM, f"removed the power budget of {domain}, as server.yaml no longer has it"
+            )
     for domain, watts in config.facility.budgets.items():
         if copied.get(domain) != watts:
             power_budgets.put(db, domain, watts, from_file=True)
