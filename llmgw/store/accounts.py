@@ -1,9 +1,10 @@
 """Accounts. A removed one keeps its row, so that its uid, and with it its files, never passes to another."""
 
+import time
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import Connection, Select, func, insert, select, update
+from sqlalchemy import Connection, Select, bindparam, func, insert, select, update
 
 from llmgw.proto.accounts import Account
 from llmgw.proto.slurm_node import UnixUser
@@ -12,6 +13,8 @@ from llmgw.store.database import upsert
 from llmgw.store.tables.access import accounts
 from llmgw.store.tables.groups import memberships
 from llmgw.store.wakeups import Changed
+
+_KEPT_APART = ("has_password", "groups", "sso")
 
 
 def _find(db: Connection, query: Select[Any]) -> list[Account]:
@@ -45,6 +48,10 @@ def get(db: Connection, login: str) -> Account | None:
     return next(iter(_find(db, select(accounts).filter_by(login=login))), None)
 
 
+def current_with_logins(db: Connection, logins: Collection[str]) -> list[Account]:
+    return _find(db, select(accounts).filter_by(removed_at=None).where(accounts.c.login.in_(logins)))
+
+
 def with_uid(db: Connection, uid: int) -> Account | None:
     """Removed or not."""
     return next(iter(_find(db, select(accounts).filter_by(uid=uid))), None)
@@ -71,10 +78,26 @@ def next_uid(db: Connection, first: int, last: int) -> int | None:
 
 def put(db: Connection, account: Account) -> None:
     """All but its password, its groups and its subject."""
-    values = account.model_dump(exclude={"login", "has_password", "groups", "sso"})
+    values = account.model_dump(exclude={"login", *_KEPT_APART})
     if values["budget"] != db.scalar(select(accounts.c.budget).filter_by(login=account.login)):
         keys.send_again(db, account.login)
     upsert(db, accounts, {"login": account.login}, **values)
+    wakeups.notify(db, Changed.ACCOUNTS)
+
+
+def change_many(db: Connection, changes: list[tuple[Account, Account]]) -> None:
+    """Each is an account as it is stored, and as it is to be. It leaves out what `put` does."""
+    rows = [{"whose": new.login, **new.model_dump(exclude={"login", *_KEPT_APART})} for _, new in changes]
+    db.execute(update(accounts).where(accounts.c.login == bindparam("whose")), rows)
+    if logins := [new.login for old, new in changes if new.budget != old.budget]:
+        keys.send_again(db, *logins)
+    wakeups.notify(db, Changed.ACCOUNTS)
+
+
+def remove(db: Connection, *logins: str) -> None:
+    gone = {"removed_at": time.time(), "ssh_keys": [], "password_hash": None, "budget": None}
+    db.execute(update(accounts).where(accounts.c.login.in_(logins)).values(gone))
+    groups.assign(db, dict.fromkeys(logins, ()))
     wakeups.notify(db, Changed.ACCOUNTS)
 
 

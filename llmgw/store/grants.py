@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from sqlalchemy import Connection, insert, select
@@ -55,18 +55,16 @@ def _gains(before: Account | None, after: Account) -> Iterator[tuple[Kind, str]]
             yield "ssh_key", key
 
 
-def record_account(db: Connection, author: str, before: Account | None, after: Account) -> None:
-    """What the account has gained. `before` is None for a new one."""
-    for kind, detail in _gains(before, after):
-        record(db, author, kind, after.login, detail)
-
-
-def record_new_accounts(db: Connection, author: str, new: list[Account]) -> None:
+def record_accounts(db: Connection, author: str, changes: Iterable[tuple[Account | None, Account]]) -> None:
+    """What each account has gained, from how it was to how it is. A new one was None."""
     now = time.time()
     made = (
-        Grant(now, author, kind, each.login, detail) for each in new for kind, detail in _gains(None, each)
+        Grant(now, author, kind, after.login, detail)
+        for before, after in changes
+        for kind, detail in _gains(before, after)
     )
-    db.execute(insert(access_grants), [{"id": secrets.token_hex(12), **grant._asdict()} for grant in made])
+    if rows := [{"id": secrets.token_hex(12), **grant._asdict()} for grant in made]:
+        db.execute(insert(access_grants), rows)
 
 
 def made_by(db: Connection, author: str, since: float) -> list[Grant]:

@@ -5,7 +5,7 @@ shows, only once its group exists.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from sqlalchemy import ColumnElement, Connection, delete, exists, func, insert, select, update
 
@@ -82,15 +82,32 @@ def remove(db: Connection, name: str) -> None:
     _settle_keys(db, api_keys.c.group == name)
 
 
-def set_memberships(db: Connection, login: str, names: Collection[str]) -> None:
-    if set(names) == set(db.scalars(select(memberships.c.group).filter_by(login=login))):
-        return
-    before = of_account(db, login)
-    db.execute(delete(memberships).filter_by(login=login))
-    if names:
-        db.execute(insert(memberships), [{"login": login, "group": name} for name in set(names)])
-    if of_account(db, login) != before:
-        _settle_keys(db, api_keys.c.account == login)
+def set_memberships(db: Connection, login: str, names: Collection[str]) -> dict[str, list[str]]:
+    return assign(db, {login: names})
+
+
+def assign(db: Connection, wanted: Mapping[str, Collection[str]]) -> dict[str, list[str]]:
+    """By login, for up to some hundred accounts. Gives the groups of those for whom that makes a difference."""
+    named = defaultdict(set)
+    for login, name in db.execute(select(memberships).where(memberships.c.login.in_(list(wanted)))):
+        named[login].add(name)
+    if not (logins := [login for login, names in wanted.items() if set(names) != named[login]]):
+        return {}
+    before = names_by_login(db, logins)
+    db.execute(delete(memberships).where(memberships.c.login.in_(logins)))
+    if rows := [{"login": login, "group": name} for login in logins for name in set(wanted[login])]:
+        db.execute(insert(memberships), rows)
+    after = names_by_login(db, logins)
+    if changed := {login: after.get(login, []) for login in logins if after.get(login) != before.get(login)}:
+        _settle_keys(db, api_keys.c.account.in_(list(changed)))
+    return changed
+
+
+def follow_model_names(db: Connection) -> None:
+    """What a key shares with its group's list depends on the models' aliases, so gateways get those keys again."""
+    limited = groups.c.models.is_not(None)
+    if db.scalar(select(exists().where(limited))):
+        db.execute(update(groups).where(limited).values(revision=routes.key_changed(db)))
 
 
 def _keys_changed(db: Connection) -> int:

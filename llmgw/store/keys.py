@@ -13,6 +13,7 @@ from llmgw.proto.traffic import Batch, KeyUse
 from llmgw.security import tokens
 from llmgw.store import buckets, budgets, clock, revocations, routes
 from llmgw.store.database import upsert
+from llmgw.store.model_names import ModelNames
 from llmgw.store.tables.access import accounts
 from llmgw.store.tables.groups import groups, memberships
 from llmgw.store.tables.sso import identities
@@ -65,18 +66,14 @@ class Key(KeyView):
         return KeyView.model_validate(dict(self))
 
 
-def within(models: list[str] | None, bound: list[str] | None) -> list[str] | None:
-    """The names that both have. None stands for all."""
-    return models if bound is None else [name for name in bound if models is None or name in models]
-
-
-def _allowed_models(row: RowMapping) -> list[str] | None:
-    return [] if row["blocked"] else within(row["models"], row["group_models"])
+def _allowed_models(row: RowMapping, names: ModelNames) -> list[str] | None:
+    return [] if row["blocked"] else names.within(row["models"], row["group_models"])
 
 
 def _find(db: Connection, *conditions: Any) -> list[Key]:
-    rows = db.execute(_KEYS.where(*conditions).order_by(api_keys.c.created_at)).mappings()
-    return [Key.model_validate({**row, "allowed_models": _allowed_models(row)}) for row in rows]
+    rows = db.execute(_KEYS.where(*conditions).order_by(api_keys.c.created_at)).mappings().all()
+    names = ModelNames(db)
+    return [Key.model_validate({**row, "allowed_models": _allowed_models(row, names)}) for row in rows]
 
 
 def every(db: Connection, account: str | None = None) -> list[KeyView]:
@@ -122,8 +119,8 @@ def of_account(db: Connection, account: str | None) -> list[Key]:
     return _find(db, api_keys.c.account == account)
 
 
-def _entry(row: RowMapping) -> KeyEntry:
-    values = {**row, "models": _allowed_models(row), "budgets": budgets.of_key(row)}
+def _entry(row: RowMapping, names: ModelNames) -> KeyEntry:
+    values = {**row, "models": _allowed_models(row, names), "budgets": budgets.of_key(row)}
     if (since := row["suspended_at"]) is not None and (row["expires_at"] or since) >= since:
         values |= {"expires_at": since, "suspended": True}
     return KeyEntry.model_validate(values)
@@ -134,8 +131,9 @@ def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:
     ends, now = api_keys.c.expires_at, time.time()
     wanted = ends.is_(None) | (ends > now) | (_LISTED & (ends > clock.before(db, EXPIRED_ROUTED)))
     query = _ENTRIES.where(api_keys.c.revoked_at.is_(None), wanted, api_keys.c.created_at >= made_since)
-    rows = db.execute(query.order_by(api_keys.c.created_at, api_keys.c.sha256)).mappings()
-    return [_entry(row) for row in rows]
+    rows = db.execute(query.order_by(api_keys.c.created_at, api_keys.c.sha256)).mappings().all()
+    names = ModelNames(db)
+    return [_entry(row, names) for row in rows]
 
 
 def changed_after(db: Connection, revision: int, made_since: float = 0) -> dict[str, KeyEntry | None]:
@@ -144,11 +142,12 @@ def changed_after(db: Connection, revision: int, made_since: float = 0) -> dict[
     changed_groups = select(groups.c.name).where(groups.c.revision > revision).correlate(None)
     by_group = _ENTRIES.where(api_keys.c.group.in_(changed_groups), api_keys.c.revoked_at.is_(None))
     changed: dict[str, KeyEntry | None] = {}
+    names = ModelNames(db)
     for row in (*db.execute(own).mappings(), *db.execute(by_group).mappings()):
         if row["revoked_at"] is not None:
             changed[row["sha256"]] = None
         elif row["created_at"] >= made_since:
-            changed[row["sha256"]] = _entry(row)
+            changed[row["sha256"]] = _entry(row, names)
     return changed
 
 
@@ -206,9 +205,20 @@ def cut_down(db: Connection, cuts: Sequence[tuple[Key, dict[str, Any]]]) -> None
     revocations.change_mark(db)
 
 
-def send_again(db: Connection, account: str) -> None:
-    """For a change to the account that gateways learn through its keys."""
-    unrevoked = update(api_keys).filter_by(account=account, revoked_at=None)
+def revoke_all_of(db: Connection, *logins: str) -> list[Key]:
+    """Gives the keys as they were."""
+    theirs = (api_keys.c.account.in_(logins), api_keys.c.revoked_at.is_(None))
+    if found := _find(db, *theirs):
+        db.execute(
+            update(api_keys).where(*theirs).values(revoked_at=time.time(), revision=routes.key_changed(db))
+        )
+        revocations.change_mark(db)
+    return found
+
+
+def send_again(db: Connection, *logins: str) -> None:
+    """For a change to those accounts that gateways learn through their keys."""
+    unrevoked = update(api_keys).where(api_keys.c.account.in_(logins)).filter_by(revoked_at=None)
     db.execute(unrevoked.values(revision=routes.key_changed(db)))
 
 
@@ -247,5 +257,5 @@ def set_allowance(db: Connection, allowance: Allowance) -> None:
     upsert(db, key_allowances, {"account": allowance.account}, allowance=allowance.model_dump(mode="json"))
 
 
-def drop_allowance(db: Connection, account: str) -> None:
-    db.execute(delete(key_allowances).filter_by(account=account))
+def drop_allowance(db: Connection, *logins: str) -> None:
+    db.execute(delete(key_allowances).where(key_allowances.c.account.in_(logins)))

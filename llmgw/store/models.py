@@ -10,7 +10,7 @@ from sqlalchemy import JSON, Connection, Row, bindparam, delete, func, insert, s
 from llmgw.proto.base import Message
 from llmgw.proto.models import ModelSpec
 from llmgw.proto.weights import Weights
-from llmgw.store import routes, wakeups
+from llmgw.store import groups, routes, wakeups
 from llmgw.store.database import find, upsert
 from llmgw.store.parsed import ParseCache, once_a_reading, unparsed
 from llmgw.store.tables import model_versions, models, replicas
@@ -166,6 +166,10 @@ def set_weights(db: Connection, model: str, number: int, weights: Weights) -> No
     db.execute(this_version.values(weights=weights.model_dump(mode="json")))
 
 
+def _other_names(spec: ModelSpec, deleted: bool) -> tuple[set[str], set[str]]:
+    return (set(), set()) if deleted else (set(spec.aliases), set(spec.adapters))
+
+
 def save(
     db: Connection,
     spec: ModelSpec,
@@ -203,6 +207,9 @@ def save(
         upsert(db, scaling, {"model": spec.name}, replicas=earlier.wanted if earlier else 0, trend=None)
     else:
         db.execute(_NO_RANGE, {"which": spec.name})
+    before = _other_names(earlier.spec, earlier.deleted) if earlier else _other_names(spec, deleted=True)
+    if _other_names(spec, deleted) != before:
+        groups.follow_model_names(db)
     wakeups.notify(db, Changed.MODEL_DELETED if deleted else Changed.MODEL, spec.name)
     routes.changed(db)
 

@@ -37,5 +37,5 @@ def remove(db: Connection, login: str, name: str) -> None:
     db.execute(delete(personal_tokens).filter_by(login=login, name=name))
 
 
-def remove_all(db: Connection, login: str) -> None:
-    db.execute(delete(personal_tokens).filter_by(login=login))
+def remove_all(db: Connection, *logins: str) -> None:
+    db.execute(delete(personal_tokens).where(personal_tokens.c.login.in_(logins)))

@@ -50,5 +50,5 @@ def replace(db: Connection, old: RefreshToken, new: RefreshToken | None) -> bool
     return bool(db.execute(change.filter_by(login=old.login, sealed=old.sealed)).rowcount)
 
 
-def remove(db: Connection, login: str) -> None:
-    db.execute(delete(refresh_tokens).filter_by(login=login))
+def remove(db: Connection, *logins: str) -> None:
+    db.execute(delete(refresh_tokens).where(refresh_tokens.c.login.in_(logins)))

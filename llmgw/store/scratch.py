@@ -30,6 +30,7 @@ _COPIED = (
     tables.slurm_settings,
     hearing.listeners,
     hearing.punctual_nodes,
+    groups.groups,
     peers.offers,
     peers.weight_sets,
     power.power_budgets,
@@ -40,7 +41,6 @@ _EMPTY = (events.events, events.event_nodes, tables.signals)
 """Commands only add to these. Any other table is absent, so that it cannot be taken for an empty one."""
 _OF_ACCESS = (
     access.accounts,
-    groups.groups,
     groups.memberships,
     sso.identities,
     traffic.api_keys,

@@ -54,6 +54,10 @@ def remove(db: Connection, sha256: str) -> None:
     db.execute(delete(sign_ins).filter_by(sha256=sha256))
 
 
+def end_all_of(db: Connection, *logins: str) -> None:
+    db.execute(delete(sign_ins).where(sign_ins.c.login.in_(logins)))
+
+
 def end_all(db: Connection, login: str, but: str | None = None) -> int:
     """Links too. Gives the number of sessions that had not expired."""
     theirs = delete(sign_ins).filter_by(login=login).where(sign_ins.c.sha256 != (but or ""))

@@ -13,9 +13,11 @@ from llmgw.config.sso import SsoSettings
 from llmgw.control.access import accounts, keys, new_accounts
 from llmgw.control.desired import draft
 from llmgw.control.maintenance import facility
+from llmgw.control.models import secrets
 from llmgw.proto.accounts import TOKEN_HOLDER, Caller, NewAccount
 from llmgw.proto.keys import KeyRequest
 from llmgw.proto.maintenance import HoldRequest
+from llmgw.proto.models import ModelSpec
 from llmgw.proto.sso import Identity
 from llmgw.server.state import open_state
 from llmgw.store import claims, grants, identities, models, slurm
@@ -199,6 +201,35 @@ def test_an_edited_model_keeps_its_secrets_and_its_pin_unless_it_is_refreshed(wh
     assert pins == ["chat", "coder"]
 
 
+def test_a_token_in_an_endpoints_path_is_withheld_and_each_endpoint_keeps_its_own(state):
+    tokens = ["9f3aB7c1d2e4f5a6b7c8", "123e4567-e89b-12d3-a456-426614174000", "sk-abcdefghijklmnopq"]
+    plain = "http://127.0.0.1:1/deployments/Meta-Llama-3.1-8B-Instruct/v1"
+    urls = [plain, *(f"http://127.0.0.1:1/{token}/v1" for token in tokens)]
+    apply(state, {"models": [{"name": "far", "endpoints": urls}]})
+    (far,) = get(state)["models"]
+    assert far["endpoints"] == [plain, *["http://127.0.0.1:1/(unchanged)/v1"] * 3]
+    apply(state, {"models": [far | {"slots": 2}]})
+    assert read(state, models.require, "far").spec.endpoints == urls
+    with pytest.raises(Refused, match="write them all out"):
+        apply(state, {"models": [far | {"endpoints": far["endpoints"][:2]}]})
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--header", f"X-Api-Key: {SECRET}"],
+        ["--api-keys", SECRET],
+        ["--auth", SECRET],
+        ["--extra", f'{{"pass": "{SECRET}"}}'],
+        ["--extra", f"ghp_0123456789abcdef{SECRET}"],
+    ],
+)
+def test_a_credential_in_args_is_withheld_and_a_count_of_tokens_is_not(args):
+    counts = ["--max-num-batched-tokens", "8192", "--enable-pass", "fusion"]
+    spec = ModelSpec(name="m", source=WEIGHTS.source, engine="vllm", args=args + counts)
+    assert secrets.withheld(spec).args == [args[0], "(unchanged)", *counts]
+
+
 @pytest.mark.parametrize("route", ["/apply", "/desired-state"])
 def test_a_stored_secret_goes_to_no_new_place(whole, route):
     _, coder, far = get(whole)["models"]
@@ -365,7 +396,7 @@ def test_too_many_changes_are_made_in_turns(state, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [200, pytest.param(5000, marks=pytest.mark.long)])
-def test_new_accounts_and_labels_are_written_in_bulk(state, size):
+def test_accounts_and_labels_are_written_in_bulk(state, size):
     people = [{"login": f"u{n:04}", "uid": 70_000 + n, "groups": ["lab"]} for n in range(size)]
     racks = {f"n{n}": {"llmgw.io/rack": f"r{n // 20}", "team": "cv"} for n in range(size // 5)}
     file, statements = {"labels": racks, "groups": [{"name": "lab"}], "accounts": people}, []
@@ -373,3 +404,18 @@ def test_new_accounts_and_labels_are_written_in_bulk(state, size):
     apply(state, file)
     assert len(statements) < 50 + 3 * len(racks)
     assert {name: get(state)[name] for name in file} == file
+
+    with state.store.writing() as db:
+        keys.create(db, "ada", KeyRequest(name="k", account="u0007"), admin=True)
+    statements.clear()
+    people = [each | {"role": "viewer", "groups": ["new"], "budget": "1M/day"} for each in people]
+    apply(state, {"groups": [{"name": "new"}], "accounts": people})
+    assert len(statements) < 50 + size / 10
+    assert get(state)["accounts"] == people
+    assert [key.group for key in read(state, stored_keys.every)] == ["new"]
+    assert sum(each.kind == "role" for each in read(state, grants.made_by, TOKEN_HOLDER, 0)) == size
+
+    statements.clear()
+    apply(state, {"accounts": people[:1]}, prune=True)
+    assert len(statements) < 50 + size / 10
+    assert (get(state)["accounts"], read(state, stored_keys.valid)) == (people[:1], [])

@@ -9,11 +9,14 @@ from llmgw.control.access import accounts, groups, key_changes, keys, playground
 from llmgw.proto.accounts import AccountChange, Caller, NewAccount
 from llmgw.proto.groups import Budget, Group
 from llmgw.proto.keys import Allowance, KeyChange, KeyRequest
+from llmgw.proto.models import ModelSpec
 from llmgw.proto.traffic import Batch, KeyUse
 from llmgw.security.tokens import digest
 from llmgw.store import accounts as stored_accounts
 from llmgw.store import keys as stored_keys
+from llmgw.store import models as stored_models
 from llmgw.store import routes
+from llmgw.store.model_names import ModelNames
 from llmgw.util.errors import Forbidden, NotFound, Refused
 from tests.control.test_large_fleet import statements
 from tests.support.stored import add_model
@@ -77,6 +80,31 @@ def test_a_groups_models_bound_its_keys_and_follow_it_both_ways(db, lab):
     assert told(db, groups.put, Group(name="lab", models=["a"])) == {"k": ["a"], "narrow": []}
     assert told(db, groups.put, Group(name="lab")) == {"k": None, "narrow": ["b"]}
     assert told(db, groups.put, Group(name="lab")) == {}
+
+
+def test_a_key_and_its_group_may_name_a_model_in_different_ways(db, lab):
+    def set_aliases(db, _, name, *aliases):
+        add_model(db, name, aliases=aliases)
+
+    add_model(db, "a", aliases=["default"])
+    add_model(db, "c")
+    make(db, "by-alias", account="ann", models=["default"])
+    make(db, "by-name", account="ann", models=["a"])
+    heard = told(db, groups.put, Group(name="lab", models=["default"]))
+    assert heard == {"k": ["default"], "by-alias": ["default"], "by-name": ["a"]}
+    assert told(db, groups.put, Group(name="lab", models=["a"]))["by-alias"] == ["default"]
+    assert told(db, set_aliases, "a", "default") == {}
+    assert told(db, set_aliases, "a")["by-alias"] == []
+    assert told(db, set_aliases, "c", "default")["by-alias"] == []
+    with pytest.raises(Forbidden, match="may use only a"):
+        make(db, "escape", account="ann", models=["default"])
+
+
+def test_a_model_covers_its_adapters_and_not_the_reverse(db):
+    spec = ModelSpec(name="m", source="hf:a/b", aliases=["default"], adapters={"sql": "hf:a/c"})
+    stored_models.save(db, spec, stored_models.add_version(db, spec, None), "admin")
+    names = ModelNames(db)
+    assert names.within(["sql"], ["default"]) == names.within(["default"], ["sql"]) == ["sql"]
 
 
 def test_keys_follow_their_account_and_are_blocked_while_it_has_no_group(db, lab):

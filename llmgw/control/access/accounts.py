@@ -1,6 +1,7 @@
 """Accounts."""
 
 import time
+from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
@@ -20,7 +21,6 @@ from llmgw.store import (
     slurm,
     usage,
 )
-from llmgw.store import groups as stored_groups
 from llmgw.store import keys as stored_keys
 from llmgw.util.errors import BadInput, NotFound, Refused, did_you_mean
 from llmgw.util.readable import few
@@ -38,14 +38,16 @@ def add(db: Connection, author: str, request: NewAccount) -> Account:
         check_machines(ClusterSnapshot.read(db, with_users=False), login, uid)
     account = Account(login=login, uid=uid, created_at=time.time()).model_copy(update=fields_of(request))
     what = f"added account {login} with the role {account.role}"
-    _save(db, author, account, f"{what} and tokens {account.budget}" if account.budget else what)
-    return _set_groups(db, author, login, request.groups)
-
-
-def _set_groups(db: Connection, author: str, login: str, names: list[str] | None) -> Account:
-    if names is not None:
-        groups.set_memberships(db, author, login, [groups.existing(db, name).name for name in names])
+    grants.record_accounts(db, author, [(earlier, account)])
+    accounts.put(db, account)
+    events.record(db, author, f"{what} and tokens {account.budget}" if account.budget else what)
+    _set_groups(db, author, {login: request})
     return existing(db, login)
+
+
+def _set_groups(db: Connection, author: str, requests: Mapping[str, AccountChange]) -> None:
+    if wanted := {login: each.groups for login, each in requests.items() if each.groups is not None}:
+        groups.assign(db, author, wanted)
 
 
 def check_machines(snapshot: ClusterSnapshot, login: str, uid: int) -> None:
@@ -117,29 +119,59 @@ def _pass_on(db: Connection, author: str, login: str) -> None:
 
 
 def change(db: Connection, author: str, login: str, request: AccountChange) -> Account:
-    account, fields = existing(db, login), fields_of(request)
-    if not fields and request.groups is None:
+    existing(db, login)
+    if not fields_of(request) and request.groups is None:
         raise BadInput("nothing to change; give --name, --email, --role, --group, --tokens or --ssh-key")
-    if request.role not in (None, account.role):
-        sign_ins.end_all(db, login)
-    if fields:
-        words = {"role": f"role to {request.role}", "budget": f"tokens to {request.budget or 'none'}"}
-        what = ", ".join(words.get(key, key.replace("_", " ")) for key in fields)
-        _save(db, author, account.model_copy(update=fields), f"changed account {login}: {what}")
-    return _set_groups(db, author, login, request.groups)
+    _change_some(db, author, {login: request})
+    return existing(db, login)
+
+
+def change_many(db: Connection, author: str, requests: Mapping[str, AccountChange]) -> None:
+    """By login, with a few statements for each few hundred."""
+    for some in _batches(list(requests)):
+        _change_some(db, author, {login: requests[login] for login in some})
+
+
+def _change_some(db: Connection, author: str, requests: Mapping[str, AccountChange]) -> None:
+    found = {each.login: each for each in accounts.current_with_logins(db, list(requests))}
+    changes, sentences = [], []
+    for login, request in requests.items():
+        account = found.get(login) or existing(db, login)
+        if fields := fields_of(request):
+            changes.append((account, account.model_copy(update=fields)))
+            words = {"role": f"role to {request.role}", "budget": f"tokens to {request.budget or 'none'}"}
+            what = ", ".join(words.get(key, key.replace("_", " ")) for key in fields)
+            sentences.append(events.Entry(f"changed account {login}: {what}"))
+    if changes:
+        sign_ins.end_all_of(db, *(new.login for old, new in changes if new.role != old.role))
+        grants.record_accounts(db, author, changes)
+        accounts.change_many(db, changes)
+        events.record_many(db, author, sentences)
+    _set_groups(db, author, requests)
 
 
 def remove(db: Connection, author: str, login: str) -> Account:
+    existing(db, login)
+    remove_many(db, author, [login])
+    removed = accounts.get(db, login)
+    assert removed
+    return removed
+
+
+def remove_many(db: Connection, author: str, logins: list[str]) -> None:
     """Every way in goes too, or it would open again for whoever is next given the login."""
-    gone = {"removed_at": time.time(), "ssh_keys": [], "has_password": False, "groups": [], "budget": None}
-    account = existing(db, login).model_copy(update=gone)
-    accounts.set_password_hash(db, login, None)
-    sign_ins.end_all(db, login)
-    personal_tokens.remove_all(db, login)
-    refresh_tokens.remove(db, login)
-    keys.revoke_account(db, author, login)
-    stored_groups.set_memberships(db, login, ())
-    return _save(db, author, account, f"removed account {login}")
+    for some in _batches(logins):
+        sign_ins.end_all_of(db, *some)
+        personal_tokens.remove_all(db, *some)
+        refresh_tokens.remove(db, *some)
+        keys.revoke_accounts(db, author, some)
+        accounts.remove(db, *some)
+        events.record_many(db, author, [events.Entry(f"removed account {login}") for login in some])
+
+
+def _batches(logins: list[str]) -> list[list[str]]:
+    """A statement takes only so many parameters."""
+    return [logins[start : start + 400] for start in range(0, len(logins), 400)]
 
 
 def fields_of(request: AccountChange) -> dict[str, object]:
@@ -169,11 +201,4 @@ def existing(db: Connection, login: str) -> Account:
     if account is None or account.removed_at is not None:
         near = did_you_mean(login, (each.login for each in accounts.current(db)))
         raise NotFound(f"there is no account {login[:80]!r}{near}; `llmgw ctl accounts list` lists them")
-    return account
-
-
-def _save(db: Connection, author: str, account: Account, what: str) -> Account:
-    grants.record_account(db, author, accounts.get(db, account.login), account)
-    accounts.put(db, account)
-    events.record(db, author, what)
     return account

@@ -4,13 +4,14 @@ A key never falls back to having no group, which would free it from its budget a
 is removed or left, it moves to another of its account's, or is blocked until there is one.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 
 from sqlalchemy import Connection
 
 from llmgw.proto.groups import Group, check_group_name
 from llmgw.store import events, groups
+from llmgw.store.model_names import ModelNames
 from llmgw.util.errors import Forbidden, NotFound, did_you_mean
 
 
@@ -48,13 +49,20 @@ def set_memberships(db: Connection, author: str, login: str, names: Iterable[str
     for name in names:
         with suppress(ValueError):
             wanted.add(check_group_name(name))
-    before = groups.of_account(db, login)
-    groups.set_memberships(db, login, wanted)
-    after = groups.of_account(db, login)
-    if after != before:
-        listed = ", ".join(group.name for group in after) or "none"
-        events.record(db, author, f"set the groups of {login}: {listed}")
-    return after != before
+    return _record(db, author, groups.set_memberships(db, login, wanted))
+
+
+def assign(db: Connection, author: str, wanted: Mapping[str, Collection[str]]) -> None:
+    """Replaces the groups of those accounts, by login."""
+    for name in sorted(set().union(*wanted.values())):
+        existing(db, name)
+    _record(db, author, groups.assign(db, wanted))
+
+
+def _record(db: Connection, author: str, changed: dict[str, list[str]]) -> bool:
+    sentences = [f"set the groups of {login}: {', '.join(own) or 'none'}" for login, own in changed.items()]
+    events.record_many(db, author, [events.Entry(each) for each in sentences])
+    return bool(changed)
 
 
 def to_charge(db: Connection, login: str | None, name: str | None, models: list[str] | None) -> str | None:
@@ -67,8 +75,9 @@ def to_charge(db: Connection, login: str | None, name: str | None, models: list[
         if name and not choices:
             listed = ", ".join(group.name for group in own) or "none"
             raise Forbidden(f"{login} is not in a group {name!r}; the groups of {login} are: {listed}")
+    names = ModelNames(db)
     for group in choices:
-        if group.models is None or set(models or ()) <= set(group.models):
+        if all(names.covers(group.models, model) for model in models or ()):
             return group.name
     if choices:
         bounds = "; ".join(

@@ -1,6 +1,7 @@
 """API keys. An admin makes any; everyone else only their own, within an allowance."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Connection
@@ -99,14 +100,15 @@ def _by_secret(db: Connection, text: str, owner: str | None) -> keys.Key | None:
     return found[0] if found else None
 
 
-def revoke_account(db: Connection, author: str, login: str) -> None:
-    """For an account that is removed. Should the login come back, it starts with nothing."""
-    keys.drop_allowance(db, login)
-    for key in keys.of_account(db, login):
-        if key.revoked_at is None:
-            keys.change(db, key, revoked_at=time.time())
-            if key.origin != "playground":
-                events.record(db, author, f"revoked key {title(key.name, login)} with its account")
+def revoke_accounts(db: Connection, author: str, logins: Sequence[str]) -> None:
+    """For accounts that are removed. Should a login come back, it starts with nothing."""
+    keys.drop_allowance(db, *logins)
+    listed = [key for key in keys.revoke_all_of(db, *logins) if key.origin != "playground"]
+    events.record_many(
+        db,
+        author,
+        [events.Entry(f"revoked key {title(key.name, key.account)} with its account") for key in listed],
+    )
 
 
 def allow(db: Connection, author: str, allowance: Allowance) -> Allowance:

@@ -49,7 +49,7 @@ def prepare(db: Connection, author: str, requests: list[NewAccount]) -> Change[N
         except IntegrityError:
             # One of the logins or uids has been given out since.
             raise Overtaken from None
-        grants.record_new_accounts(db, author, new)
+        grants.record_accounts(db, author, [(None, each) for each in new])
         events.record_many(
             db,
             author,

@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 
 from llmgw.proto.keys import RATES, Allowance, KeyLimits, KeyRequest
 from llmgw.store import groups, keys
+from llmgw.store.model_names import ModelNames
 from llmgw.util.errors import Forbidden
 from llmgw.util.readable import format_duration
 
@@ -31,7 +32,7 @@ def offers(db: Connection, login: str) -> list[KeyRequest]:
     for name, bound in (own or {None: None}).items():
         allowance = allowance_in(db, login, name)
         if allowance and allowance.keys:
-            models = keys.within(allowance.models, bound)
+            models = ModelNames(db).within(allowance.models, bound)
             widest = KeyRequest(
                 name=login, account=login, group=name, **allowance.model_dump(include={*RATES})
             )
@@ -91,5 +92,5 @@ def cuts(key: keys.Key, allowance: Allowance) -> dict[str, Any]:
         if limit is not None and (getattr(key, field) is None or getattr(key, field) > limit)
     }
     if allowance.models is not None and (key.models is None or set(key.models) - set(allowance.models)):
-        found["models"] = keys.within(key.models, allowance.models)
+        found["models"] = [name for name in allowance.models if key.models is None or name in key.models]
     return found

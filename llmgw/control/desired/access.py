@@ -96,31 +96,38 @@ def _put_accounts(draft: Draft, entries: list[AccountEntry]) -> None:
     names = {group.name for group in stored_groups.every(draft.db)}
     if draft.request.prune and draft.request.groups is not None:
         names = {group.name for group in draft.request.groups}
-    new = []
+    new, changed = [], {}
     for given in entries:
         what, earlier = f"account {given.login}", known.get(given.login)
         if given.sso or (earlier and earlier.sso):
-            issuer.put(draft, given, earlier)
+            if change := issuer.change_of(draft, given, earlier):
+                _check_groups(draft, what, change.groups or [], names)
+                changed[given.login] = change
             continue
         entry = _completed(given, earlier)
-        if missing := sorted(set(entry.groups) - names):
-            draft.caller.require("admin", f"changing {what}")
-            near = did_you_mean(missing[0], names)
-            raise BadInput(f"{what} is in the group {missing[0]!r}{near}, which `groups` lacks; add it there")
+        _check_groups(draft, what, entry.groups, names)
         if earlier is None:
             draft.add(edit_of(what, None, _shown(entry)), "admin")
             new.append(_request(given))
         elif earlier.removed_at is not None:
             _bring_back(draft, given, earlier)
-        elif entry != _entry(earlier) and draft.has_room():
-            with draft.editing(edit_of(what, _shown(_entry(earlier)), _shown(entry)), "admin"):
-                if entry.uid != earlier.uid:
-                    raise Refused(
-                        f"its uid is {earlier.uid}, and cannot change; write that, or leave `uid` out"
-                    )
-                draft.run(accounts.change, entry.login, entry.change_from(_entry(earlier)))
+        elif entry != (before := _entry(earlier)):
+            draft.add(edit_of(what, _shown(before), _shown(entry)), "admin")
+            if entry.uid != earlier.uid:
+                raise Refused(
+                    f"{what}: its uid is {earlier.uid}, and cannot change; write that, or leave `uid` out"
+                )
+            changed[entry.login] = entry.change_from(before)
+    draft.run(accounts.change_many, changed)
     if new:
         draft.do(new_accounts.prepare(draft.db, draft.author, new))
+
+
+def _check_groups(draft: Draft, what: str, given: list[str], names: set[str]) -> None:
+    if missing := sorted(set(given) - names):
+        draft.caller.require("admin", f"changing {what}")
+        near = did_you_mean(missing[0], names)
+        raise BadInput(f"{what} is in the group {missing[0]!r}{near}, which `groups` lacks; add it there")
 
 
 def _request(entry: AccountEntry, *, same_person: bool = False) -> NewAccount:
@@ -153,11 +160,15 @@ def _put_allowances(draft: Draft, entries: list[Allowance]) -> None:
                 draft.run(keys.allow, entry)
 
 
-def _remove(draft: Draft, kind: str, names: set[str], remove: Callable[[str], object]) -> None:
+def _to_remove(draft: Draft, names: set[str]) -> list[str]:
     if names:
         # Before any is named, since only an admin may know of them.
         draft.caller.require("admin", "removing the groups, accounts or allowances that the file lacks")
-    for name in sorted(names):
+    return sorted(names)
+
+
+def _remove(draft: Draft, kind: str, names: set[str], remove: Callable[[str], object]) -> None:
+    for name in _to_remove(draft, names):
         if draft.has_room():
             with draft.editing(Edit(what=f"{kind} {name}", action="deleted"), "admin"):
                 remove(name)
@@ -168,11 +179,18 @@ def _prune_accounts(draft: Draft, named: set[str]) -> None:
     others = [each for each in stored_accounts.current(draft.db) if each.login not in named]
     edited = {each.login: each for each in others if each.sso and issuer.entry_of(each, draft.config)}
     edited.pop(draft.author, None)
-    _remove(draft, "settings of account", set(edited), lambda login: issuer.reset(draft, edited[login]))
+    for login in _to_remove(draft, set(edited)):
+        draft.add(Edit(what=f"settings of account {login}", action="deleted"), "admin")
+    draft.run(
+        accounts.change_many, {login: issuer.reset(each, draft.config) for login, each in edited.items()}
+    )
     local = {each.login for each in others if not each.sso}
     if draft.author in local:
         draft.warnings.append(f"The file lacks your own account, {draft.author}, which stays.")
-    _remove(draft, "account", local - {draft.author}, partial(draft.run, accounts.remove))
+    gone = _to_remove(draft, local - {draft.author})
+    for login in gone:
+        draft.add(Edit(what=f"account {login}", action="deleted"), "admin")
+    draft.run(accounts.remove_many, gone)
 
 
 def _prune(draft: Draft) -> None:

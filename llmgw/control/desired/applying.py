@@ -90,7 +90,9 @@ def _decide(draft: Draft, selection: models.Selection, checked: checking.Checked
         slurm.apply_settings(draft, request.slurm)
     if request.schedules is not None:
         slurm.apply_schedules(draft, request.schedules)
+    edits_before = len(draft.edits)
     access.apply(draft)
+    changes_access = len(draft.edits) > edits_before
     _check_whole(draft)
     moves = None
     if concerns_power or (draft.request.dry_run and draft.edits):
@@ -98,7 +100,7 @@ def _decide(draft: Draft, selection: models.Selection, checked: checking.Checked
         draft.warnings += power.warnings(after, after.facility.budgets) if concerns_power else []
         moves = dry_run.moves(after, time.time()) if draft.request.dry_run else None
     made.sort(key=lambda each: each.model)
-    return Outcome(draft.edits, made, draft.warnings, list(draft.operations), draft.one_by_one > 0, moves)
+    return Outcome(draft.edits, made, draft.warnings, list(draft.operations), changes_access, moves)
 
 
 def _check_whole(draft: Draft) -> None:
@@ -106,7 +108,7 @@ def _check_whole(draft: Draft) -> None:
     if draft.is_full:
         waiting.insert(
             0,
-            f"the file has over {MOST_ONE_BY_ONE:,} changes to groups, allowances and present accounts, "
+            f"the file has over {MOST_ONE_BY_ONE:,} changes to groups, allowances and returning accounts, "
             "which is the most at a time",
         )
     if waiting and not request.partial:

@@ -1,9 +1,8 @@
 """The accounts of single sign-on. The issuer makes them, and a file sets only what the issuer does not."""
 
 from llmgw.config.server import ServerConfig
-from llmgw.control.access import accounts
 from llmgw.control.desired.draft import Draft, edit_of, fields_of
-from llmgw.proto.accounts import Account
+from llmgw.proto.accounts import Account, AccountChange
 from llmgw.proto.desired import AccountEntry
 
 
@@ -24,7 +23,7 @@ def entry_of(account: Account, config: ServerConfig) -> AccountEntry | None:
     return None if is_bare else entry.model_copy(update={"sso": account.sso.subject})
 
 
-def put(draft: Draft, entry: AccountEntry, account: Account | None) -> None:
+def change_of(draft: Draft, entry: AccountEntry, account: Account | None) -> AccountChange | None:
     """Anyone may have got the login, so a role and groups go only to the subject that the entry names."""
     what = f"account {entry.login}"
     if not (
@@ -32,19 +31,19 @@ def put(draft: Draft, entry: AccountEntry, account: Account | None) -> None:
     ):
         draft.caller.require("admin", f"changing {what}")
         draft.waiting.append(f"{what}: the subject {entry.sso} has not signed in under that login")
-        return
+        return None
     keys = _set_by_admins(draft.config) if entry.sso else {"budget"}
     if ignored := [key for key in fields_of(entry) if key not in {"login", "sso", *keys}]:
         draft.warnings.append(
             f"{entry.login} signs in through the issuer, so these are ignored: {', '.join(ignored)}."
         )
     before, after = _values(account, keys), _values(entry, keys)
-    if before != after and draft.has_room():
-        with draft.editing(edit_of(what, fields_of(before), fields_of(after)), "admin"):
-            draft.run(accounts.change, entry.login, after.change_from(before))
+    if before == after:
+        return None
+    draft.add(edit_of(what, fields_of(before), fields_of(after)), "admin")
+    return after.change_from(before)
 
 
-def reset(draft: Draft, account: Account) -> None:
+def reset(account: Account, config: ServerConfig) -> AccountChange:
     """Takes away what admins have set."""
-    earlier = _values(account, _set_by_admins(draft.config))
-    draft.run(accounts.change, account.login, AccountEntry(login=account.login).change_from(earlier))
+    return AccountEntry(login=account.login).change_from(_values(account, _set_by_admins(config)))

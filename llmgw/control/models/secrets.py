@@ -7,16 +7,22 @@ from llmgw.engines import checks
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.views import ModelChange
 from llmgw.util.errors import BadInput
+from llmgw.util.readable import count
 
 KEPT = "(unchanged)"
 """Stands for a secret."""
 
-_NAME = r"(?:token|key|secret|password|passwd|credentials?|authorization)"
+_NAME = r"(?:token|key|api[_-]?keys|secrets?|password|passwd|passphrase|pwd|credentials?|auth|authorization)"
+_KNOWN_TOKEN = r"\b(?:hf_|sk-|gh[opsu]_|github_pat_|glpat-|nvapi-)[\w-]{16}"
 _SECRET_FLAG = re.compile(rf"-hft|--[\w.-]*{_NAME}", re.IGNORECASE)
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
-# A URL with a user or a query, a secret's name in JSON or before `=`, or a token of a well-known form.
+# A URL with a user or a query, a secret's name before `:` or `=`, or a token of a well-known form.
 _HOLDS_SECRET = re.compile(
-    rf"""://[^/\s]*@|://[^\s?]*\?|{_NAME}(?:["']\s*:|=)|\bbearer\s|\b(?:hf_|sk-)[\w-]{{16}}""", re.IGNORECASE
+    rf"""://[^/\s]*@|://[^\s?]*\?|(?:{_NAME}|\bpass)["']?\s*[:=]|\bbearer\s|{_KNOWN_TOKEN}""", re.IGNORECASE
+)
+# A long run of letters with digits in it, a UUID, or a token of a well-known form.
+_TOKEN_IN_PATH = re.compile(
+    rf"(?=[a-z]*[0-9])[a-z0-9]{{16}}|(?:[0-9a-f]{{4}}-){{4}}[0-9a-f]{{12}}|{_KNOWN_TOKEN}", re.IGNORECASE
 )
 _URL_PASSWORD = re.compile(r"(?<=://)[^/]*(?=@)")
 
@@ -48,7 +54,24 @@ def _withheld_profile(profile: Profile) -> Profile:
 
 
 def _withheld_url(url: str) -> str:
-    return _URL_PASSWORD.sub(f":{KEPT}", url, count=1)
+    scheme, _, host, *path = _URL_PASSWORD.sub(f":{KEPT}", url, count=1).split("/")
+    return "/".join([scheme, "", host, *(KEPT if _TOKEN_IN_PATH.search(part) else part for part in path)])
+
+
+def _restored_urls(spec: ModelSpec, stored: list[str]) -> list[str]:
+    """URLs that differ only in their secrets are told apart by their order."""
+    found = list(spec.endpoints)
+    for shown in dict.fromkeys(url for url in spec.endpoints if KEPT in url):
+        places = [at for at, url in enumerate(spec.endpoints) if url == shown]
+        urls = [url for url in stored if _withheld_url(url) == shown]
+        if len(urls) != len(places):
+            raise NotStored(
+                f"model {spec.name} has {count(len(urls), 'endpoint')} like {shown}, and the file has "
+                f"{len(places)}; write them all out, with their secrets in place of {KEPT}"
+            )
+        for at, url in zip(places, urls, strict=True):
+            found[at] = url
+    return found
 
 
 def withheld(spec: ModelSpec) -> ModelSpec:
@@ -118,8 +141,7 @@ def restored(spec: ModelSpec, earlier: ModelSpec | None) -> ModelSpec:
         before = next((each.args for each in alike + in_place), [])
         return given.model_copy(update={"args": words(given.args, before)})
 
-    urls = {_withheld_url(url): url for url in stored.endpoints}
-    endpoints = [kept(urls.get(url), f"password for {url}") if KEPT in url else url for url in spec.endpoints]
+    endpoints = _restored_urls(spec, stored.endpoints)
     api_key = kept(stored.api_key, "`api_key`") if spec.api_key == KEPT else spec.api_key
     if spec.api_key == KEPT and (new := [url for url in endpoints if url not in stored.endpoints]):
         raise BadInput(
