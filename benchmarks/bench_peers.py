@@ -24,7 +24,7 @@ from tests.support.namespaces import Network
 from tests.support.waiting import until
 
 SIZE = 10**9
-RATE = "64mbit"
+RATE = "32mbit"
 """Low enough that two cores can drive all 17 links."""
 NODES = [f"n{number:02}" for number in range(1, 17)]
 RACKS = 4
@@ -49,6 +49,10 @@ def sent_by(process):
     """What has left its machine, with the packets' headers and all other traffic."""
     lines = Path(f"/proc/{process.pid}/net/dev").read_text().splitlines()
     return next(int(line.split()[9]) for line in lines if line.split()[0] == "eth0:")
+
+
+def cpu_of(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
 def main():
@@ -92,17 +96,19 @@ def stage(cluster, path, nodes, selector):
         assert view["state"] == "running", view
         time.sleep(0.05)
     began, growth, heard = time.monotonic(), 0, {name: set() for name in nodes}
+    cpu = cpu_of(agents)
     while (view := operation())["state"] == "running":
         for node in cluster.get("/nodes"):
             heard.get(node["id"], set()).add(node["seen_at"])
         growth = max(growth, *(a.memory_info().rss - was for a, was in zip(agents, memory, strict=True)))
-        time.sleep(0.5)
+        time.sleep(1)
     seconds = time.monotonic() - began
     assert view["step"] == f"the weights are on {len(nodes)} nodes", view
     gaps = [b - a for times in heard.values() for a, b in itertools.pairwise(sorted(times))]
     print(f"  to {len(nodes)} of the nodes, at {RATE}")
     report("  time", [seconds], "s")
     report("  sent by the server", [(sent_by(server) - sent) / SIZE], "copies", 2)
+    report("  CPU of the agents together", [(cpu_of(agents) - cpu) / seconds], "cores")
     report("  most growth of an agent's memory", [growth / 1e6], "MB")
     report("  longest time between two reports", [max(gaps)], "s", 2.5)
     return seconds

@@ -80,7 +80,8 @@ class Download:
     def read(self, blob: Blob, offset: int) -> Iterator[bytes]:
         self._position = self._starts[blob.sha256] + offset
         if again := blob.sha256 in self._begun:
-            # Every piece was as the server has it, and the whole was wrong. Asked again, it repairs its copy.
+            # The whole file was wrong, so the server's copy may be, and the digests that peers were judged by.
+            # A server that is asked again repairs its copy.
             for node in self._blamed:
                 self._experience.shunned.pop(node, None)
         elif not self._begun:
@@ -129,9 +130,8 @@ class Download:
         with closing(self._adviser):
             while not self._closed.wait(wait):
                 self._consult()
-                wait = (
-                    ASK_EVERY_WHEN_CUT_OFF if self._experience.cut_off else next_ask(time.monotonic() - began)
-                )
+                cut_off = self._experience.cut_off
+                wait = ASK_EVERY_WHEN_CUT_OFF if cut_off else next_ask(time.monotonic() - began)
             with self._turn, suppress(LlmgwError):
                 self._use(None)
                 if self._position == self._size:
@@ -158,15 +158,14 @@ class Download:
 
     def _ask(self) -> Peer | None:
         now, until = time.monotonic(), self._avoided | self._experience.shunned
+        avoid = [node for node in sorted(until, key=until.__getitem__) if until[node] > now]
         progress = Progress(
             files=self.files,
             size=self._size,
             position=self._position,
             received=self.received["peer"] + self.received["server"],
             port=self._port,
-            avoid=[node for node in sorted(until, key=until.__getitem__) if until[node] > now][
-                -MOST_AVOIDED:
-            ],
+            avoid=avoid[-MOST_AVOIDED:],
         )
         return Source.model_validate_json(self._adviser.ask(agent_api.SOURCE, progress)).peer
 
