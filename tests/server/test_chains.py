@@ -133,6 +133,17 @@ def test_a_slow_peer_does_not_hold_up_those_behind_it(slow, place, since):
     assert room.copies() < 2.1
 
 
+def test_nodes_that_are_ahead_and_pass_on_little_do_not_take_half_the_link_from_the_rest():
+    room = Room(nodes := {f"n{n}": Node(site()) for n in range(10)}, 400)
+    for name, share in (("n0", 0.3), ("n1", 0.2), ("n2", 0.1)):
+        nodes[name].position = share * room.size
+    nodes["n1"].up = nodes["n2"].up = RATE / 50
+    room.run(until=130)
+    before = nodes["n9"].position
+    room.run(until=150)
+    assert nodes["n9"].position - before > 0.9 * 20 * RATE
+
+
 def test_a_holder_that_sends_nothing_is_left():
     room = Room({"stuck": Node(site(), up=0), "new": Node(site())}, 20, holders=["stuck"])
     assert room.run() < 35

@@ -189,7 +189,9 @@ class Chains:
 
     def _rank(self, source: str, member: _Member, holders: Mapping[str, Site]) -> _Rank | None:
         site, giver, taker = self._site_of(source, holders), self._members.get(source), self._fed.get(source)
-        if giver and not giver.finished and member.is_ahead_of(giver):
+        slow = self._is_slow(member.id)
+        # A slow node goes to the chain's end even if it must wait there. Anywhere else, it would take half a link.
+        if giver and not giver.finished and member.is_ahead_of(giver) and not slow:
             return None
         if taker and taker is not member and not self._goes_before(member, taker, site):
             return None
@@ -199,7 +201,7 @@ class Chains:
     def _goes_before(self, member: _Member, taker: _Member, source: Site | None) -> bool:
         """Whether `member` may have the source that feeds `taker`, which then moves down the chain."""
         if self._is_slow(member.id):
-            return False
+            return self._is_slow(taker.id)
         if self._is_slow(taker.id) or taker.id in member.progress.avoid or member.is_ahead_of(taker):
             return True
         if not member.site.port or taker.lead_over(member) > LEVEL * member.progress.size:
@@ -216,6 +218,7 @@ class Chains:
             each
             for each in self._members.values()
             if each.source
+            and not self._is_slow(each.id)
             and each.asked_at - each.measured_since >= FIRST_TRIAL
             and each.rate * FASTER < each.tried_at_rate
         ]
