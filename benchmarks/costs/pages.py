@@ -38,7 +38,6 @@ AFTER = {
     "/api/v1/upgrade": "upgrade_nodes all",
 }
 """The cases whose outcomes these show."""
-_asked_before = set()
 
 
 def paths():
@@ -66,7 +65,5 @@ async def prepared(site, path):
         # With no Temporal, the server counts as starting.
         assert answer.status_code < 400 or path == "/health", (path, answer.text)
 
-    if path not in _asked_before:
-        _asked_before.add(path)
-        await get()
+    await get()
     return get()

@@ -6,10 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select
 
-from llmgw.store import bulk, wakeups
+from llmgw.store import bulk, nodes, wakeups
 from llmgw.store.database import upsert
 from llmgw.store.parsed import once_a_reading
-from llmgw.store.tables import labels, nodes
+from llmgw.store.tables import labels
 from llmgw.store.wakeups import Changed
 
 Overrides = dict[str, str | None]
@@ -44,8 +44,7 @@ def merged(own: Mapping[str, str], overrides: Overrides) -> dict[str, str]:
 
 def given_by_nodes(db: Connection) -> dict[str, dict[str, str]]:
     """Those in the `agent.yaml` of each node that has reported."""
-    rows = db.execute(select(nodes.c.id, nodes.c.machine["labels"]).order_by(nodes.c.id))
-    return {id: own or {} for id, own in rows}
+    return {id: dict(machine.labels) for id, machine in nodes.machines(db).items()}
 
 
 @once_a_reading

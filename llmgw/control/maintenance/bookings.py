@@ -132,8 +132,8 @@ def begins_at(db: Connection, config: ServerConfig, booking: Booking) -> float:
     """Early enough for the model with most replicas there to move them all, and for their requests to end."""
     if (deadline := _deadline(db, booking)) is None:
         return booking.at or booking.booked_at
-    inside = set(_nodes_in(db, booking.domain))
-    there = Counter(r.model for r in replicas.every(db) if r.reserved and inside.intersection(r.nodes))
+    on_nodes = replicas.on_nodes(db, _nodes_in(db, booking.domain))
+    there = Counter({each.id: each.model for own in on_nodes.values() for each in own}.values())
     return deadline - config.timings.finish_streams - MOVE_TAKES * max(there.values(), default=1)
 
 

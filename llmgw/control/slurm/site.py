@@ -48,7 +48,7 @@ def _propose(db: Connection, author: str, file: SiteFile | None, checkers: list[
 
 def put(db: Connection, author: str, text: str) -> SiteView:
     """Gives the settings as they will be."""
-    snapshot = ClusterSnapshot.read(db)
+    snapshot = ClusterSnapshot.read(db, with_users=False)
     settings, checkers = snapshot.settings, _checkers(snapshot)
     if old := snapshot.old_agents:
         raise Refused(
@@ -61,7 +61,7 @@ def put(db: Connection, author: str, text: str) -> SiteView:
 
 
 def remove(db: Connection, author: str) -> SiteView:
-    snapshot = ClusterSnapshot.read(db)
+    snapshot = ClusterSnapshot.read(db, with_users=False)
     if snapshot.settings.site is None or snapshot.settings.controller is None:
         slurm.configure(db, author, site=None, site_proposal=None)
     else:
@@ -165,5 +165,5 @@ def _view(snapshot: ClusterSnapshot, file: SiteFile | None) -> SiteView:
 
 
 def view(db: Connection) -> SiteView:
-    snapshot = ClusterSnapshot.read(db)
+    snapshot = ClusterSnapshot.read(db, with_users=False)
     return _view(snapshot, snapshot.settings.site)
