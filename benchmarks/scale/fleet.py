@@ -26,6 +26,8 @@ from llmgw.store.database import Store
 from tests.support.cluster import QUICK_CHAT
 from tests.support.places import cache_folder
 
+WAVE = 50
+
 
 def model(number, replicas):
     profile = {"gpus": 2, "gpu_class": "h100"}
@@ -80,15 +82,15 @@ class Fleet:
         return Node(name, labels, credentials, self.cluster.agent_api, self._port)
 
     def grow(self, size):
-        """The new nodes all connect at once."""
-        with ThreadPoolExecutor(8) as pool:
-            new = list(pool.map(self._issue, range(len(self.nodes), size)))
-        for node in new:
-            self.nodes.append(node)
-            self._runners.add(node)
-            self._running.append(self._start(node.run()))
-        # Each question to the admin API costs the server a reading of the whole fleet, so the nodes are asked first.
-        self.until(lambda: all(node.reported for node in new), "the nodes' reports")
+        """In waves, since this one process makes every node's handshakes, and must keep the others reporting."""
+        while (have := len(self.nodes)) < size:
+            with ThreadPoolExecutor(4) as pool:
+                new = list(pool.map(self._issue, range(have, min(have + WAVE, size))))
+            for node in new:
+                self.nodes.append(node)
+                self._runners.add(node)
+                self._running.append(self._start(node.run()))
+            self.until(lambda new=new: all(node.reported for node in new), "the nodes' reports", 0.05)
         self.until(lambda: [n["state"] for n in self.admin.get("/nodes")] == ["ready"] * size, "the nodes", 1)
 
     def apply(self, specs):
