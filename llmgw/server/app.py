@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -146,6 +147,8 @@ def serve(
 ) -> None:
     """The sockets and `running` are the embedded Temporal's."""
     allow_many_sockets()
+    # A query gives up the interpreter at each row. Beside a thread that plans, it would wait 5 ms to get it back.
+    sys.setswitchinterval(0.0005)
     # A large fleet is millions of objects that last. By default, each listing of it would search them for garbage.
     gc.set_threshold(20_000, 10, 20)
     # Not `uvloop.run`, whose clean-up would wait for threads that are downloading.

@@ -1,5 +1,6 @@
 """Turns nodes' reports into the store's rows."""
 
+import asyncio
 import secrets
 import time
 
@@ -38,6 +39,8 @@ from llmgw.store.operations import SYSTEM
 from llmgw.util.errors import BadInput, LlmgwError, Refused
 
 MOST_STRAYS = 64
+WRITERS = 2
+"""After a restart every node sends a whole report. Commands and workflows must not queue behind all of them."""
 _STORED = ("machine", "load", "engines")
 
 
@@ -50,6 +53,9 @@ class Intake:
         self._loads = Loads()
         self._fresh: set[str] = set()
         """The nodes that have reported since the last flush."""
+        self._turns = asyncio.Semaphore(WRITERS)
+        self._waiting: dict[object, str] = {}
+        """The node of each report that has yet to be written."""
 
     async def open_stream(self, holder: Holder) -> str | None:
         """Makes the node's earlier streams void. A server that thaws still holds reports from before it froze."""
@@ -69,13 +75,23 @@ class Intake:
         if report.load is not None:
             self._loads.take(node, report.load)
         if first or any(getattr(report, name) is not None for name in report.model_fields_set - {"load"}):
-            # An engine that has ended changes the memory in use, and the next plan must know both.
-            load = report.load if first else self._loads.latest.get(node)
-            report = report.model_copy(update={"load": load})
-            await self._cluster.store.write(self._store, holder, report, first, stream)
-            self._loads.written({node: load} if load else {})
-            # The node has waited for this, and the store has the later time.
-            self.attendance.hear(node, steady_clock())
+            self._waiting[ticket := object()] = node
+            try:
+                async with self._turns:
+                    await self._write(holder, report, first, stream)
+            finally:
+                del self._waiting[ticket]
+
+    async def _write(self, holder: Holder, report: NodeReport, first: bool, stream: str | None) -> None:
+        node = holder.identity.name
+        # An engine that has ended changes the memory in use, and the next plan must know both.
+        load = report.load if first else self._loads.latest.get(node)
+        await self._cluster.store.write(
+            self._store, holder, report.model_copy(update={"load": load}), first, stream
+        )
+        self._loads.written({node: load} if load else {})
+        # The node has waited for this, and the store has the later time.
+        self.attendance.hear(node, steady_clock())
 
     async def take_log(self, node: str, log: FailedLog) -> None:
         def store(db: Connection) -> None:
@@ -89,20 +105,26 @@ class Intake:
     async def flush(self) -> None:
         """Once a second. What it writes does not grow with the fleet."""
         fresh, self._fresh = self._fresh, set()
-        if self.attendance.has_news(fresh):
+        # A node sends nothing while it waits for its answer, and that is not its silence.
+        waiting = set(self._waiting.values())
+        for node in waiting:
+            self.attendance.hear(node, steady_clock())
+        if self.attendance.has_news(fresh | waiting):
             loads = self._loads.due(fresh)
             try:
-                await self._cluster.store.write(self._store_routine, fresh, loads)
+                await self._cluster.store.write(self._store_routine, fresh, waiting, loads)
             except LlmgwError:
                 self._fresh |= fresh
                 self.attendance.in_doubt = True
                 raise
             self._loads.written(loads)
 
-    def _store_routine(self, db: Connection, fresh: set[str], loads: dict[str, Load]) -> None:
-        self.attendance.write(db, fresh, steady_clock())
+    def _store_routine(
+        self, db: Connection, fresh: set[str], waiting: set[str], loads: dict[str, Load]
+    ) -> None:
+        self.attendance.write(db, fresh | waiting, steady_clock())
         nodes.heard(db, {}, loads)
-        for id in sorted(nodes.silent(db) & fresh):
+        for id in sorted(nodes.silent(db) & (fresh - waiting)):
             _mark_present(db, id)
 
     def _store(
