@@ -7,9 +7,12 @@ from unittest.mock import Mock
 import pytest
 from sqlalchemy import event
 
+from llmgw.proto.reports import NodeReport
+from llmgw.security.identity import Identity, Role
 from llmgw.server import presence
 from llmgw.server.agent_api import publisher
 from llmgw.server.agent_api.attendance import Attendance
+from llmgw.server.agent_api.intake import Intake
 from llmgw.server.presence import PresenceWatch
 from llmgw.server.probes import RunnerProber
 from llmgw.server.silence import longest_pause
@@ -126,3 +129,17 @@ def test_only_a_large_fleet_is_asked_to_report_less_often(state, db, monkeypatch
         asking._read_desired(db)
         told.append(asking.desired_state("a").report_every)
     assert told == [2, 10 / 3]
+
+
+async def test_a_burst_of_whole_reports_holds_up_no_command_and_its_nodes_count_as_heard(state):
+    intake, names = Intake(state), [f"n{number}" for number in range(12)]
+    await state.store.write(add_node, "like")
+    like = await state.store.read(nodes.get, "like")
+    report = NodeReport(machine=like.machine, load=like.load, engines=like.engines)
+    holders = [Mock(identity=Identity(Role.NODE, name), fingerprint=name) for name in names]
+    burst = asyncio.gather(*(intake.take(holder, report, first=True) for holder in holders))
+    await asyncio.sleep(0)
+    _, joined = await asyncio.gather(intake.flush(), state.store.write(nodes.count))
+    assert joined < 6
+    await burst
+    assert await state.store.read(hearing.nodes_of, intake.attendance._id) == set(names)
