@@ -43,7 +43,8 @@ async def test_an_old_revoke_dialog_reaches_no_other_key_of_that_name(room):
     assert "revoked meanwhile" in (await post(browser, "/revoke-key", **old)).text
     await create()
     assert STALE in (await post(browser, "/revoke-key", **old)).text
-    active = [key.account for key in await store.read(keys.unrevoked) if key.name == "twin"]
+    twins = [key for key in await store.read(keys.every) if key.name == "twin"]
+    active = [key.account for key in twins if key.revoked_at is None]
     assert set(active) == {None, "otto"}
 
 

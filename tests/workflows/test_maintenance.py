@@ -219,7 +219,7 @@ async def test_work_that_is_stuck_can_be_cancelled_and_started_again(world):
 
     world.stuck.clear()
     await world.write(
-        installs.choose, world.config, "ann", "bare", BuildRequest(engine="llamacpp", build="auto")
+        installs.choose, world.config, "ann", ["bare"], BuildRequest(engine="llamacpp", build="auto")
     )
     assert (await world.ended("install/bare/llamacpp")).state == "done"
     await world.write(onboarding.add, "ann", AddRequest(addresses=["127.0.0.9"]))

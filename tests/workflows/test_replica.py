@@ -55,7 +55,7 @@ async def test_a_replica_that_waits_for_an_engine_fails_only_if_the_install_does
             await world.write(cancelling.cancel, "ann", "install/bare/llamacpp")
         elif end == "turn off":
             off = BuildRequest(engine="llamacpp", build="none")
-            await world.write(installs.choose, world.config, "ann", "bare", off)
+            await world.write(installs.choose, world.config, "ann", ["bare"], off)
         else:
             world.stuck.clear()
         assert (await world.ended(f"replica/{replica.id}")).state == state
