@@ -268,6 +268,7 @@ async def test_a_models_page_says_why_it_is_unplaced_and_draws_its_traffic(room)
         if g.get("role") == "img"
     ]
     titles = ["Requests a minute", "Tokens a second", "Time to first token", "Whole request"]
+    titles += ["Mean time of a request", "Tokens a second for one request", "The engine's cache"]
     assert [label.partition(".")[0] for label in drawn] == titles
 
 

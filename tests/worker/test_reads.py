@@ -64,7 +64,8 @@ def begin_one_of_each(db, state):
     roll = drafts.draft(db, RollRequest(nodes=["n1"])).roll
     at_once(db, requests.prepare_start, "ann", UpgradeRequest(all=True))
     operations.request(db, ROLL, "ann", roll)
-    turns.begin(db, state.config, "ann", "n1", "repair", "a test", Work())
+    add_node(db, "n2", own_unit=True, features=FEATURES)
+    turns.begin(db, state.config, "ann", "n2", "repair", "a test", Work())
 
 
 @pytest.fixture
