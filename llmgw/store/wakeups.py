@@ -199,16 +199,25 @@ def _claimants_of_a_member(db: Connection, nodes: Subjects) -> Iterable[Ref | _S
 
 WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.MACHINE: (_planner, _installs, _replicas_on_node, _slurm_cluster, _handover, _turns, _onboarding),
-    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto, _turns, _onboarding),
+    Changed.PRESENCE: (_planner, _claimants, _slurm_cluster, _slurm_auto, _turns, _onboarding, _removal),
     Changed.LABELS: (_planner, _handover),
     Changed.BUILD_CHOICE: (_planner, _replicas_on_node, _onboarding),
     Changed.GPUS_FREED: (_claimants,),
-    Changed.SLURM_REPORT: (_handover, _claimants_of_a_member),
+    Changed.SLURM_REPORT: (_handover, _claimants_of_a_member, _removal),
     Changed.SLURM_ACCESS: (_claimants, _turns),
     Changed.SLURM_LEFT: (_handover, _removal),
     Changed.SLURM_QUEUE: (_slurm_auto,),
     # A replica that is already stopping must learn of a deadline.
-    Changed.CLAIM: (_planner, _owners_drain, _owners_hold, _handover, _replicas_on_node, _slurm_auto, _turns),
+    Changed.CLAIM: (
+        _planner,
+        _owners_drain,
+        _owners_hold,
+        _handover,
+        _replicas_on_node,
+        _slurm_auto,
+        _turns,
+        _removal,
+    ),
     Changed.DRAIN_ENDED: (_owners_hold, _turns, _removal),
     Changed.TURN_ENDED: (_roll, _holds_on_node),
     Changed.INSTALL_TARGET: (_planner,),

@@ -117,3 +117,31 @@ def test_an_uninstall_that_cannot_end_drains_nothing(db, state, id, words):
     with pytest.raises(Refused, match=words):
         removal.uninstall(db, state.config, "ann", id)
     assert membership.view(db, state.config, id).claims == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda db: stored_nodes.set_presence(db, "n1", "here"),
+        lambda db: slurm.save_report(db, "n1", SlurmReport(applied="")),
+        lambda db: claims.uncordon(db, "ann", "n1"),
+        lambda db: membership.remove(db, "ann", "n1"),
+    ],
+    ids=["it is back", "Slurm is gone", "it is called off", "it is removed as lost"],
+)
+def test_an_uninstall_is_woken_by_whatever_it_waits_for(db, state, change):
+    add_node(db, "n1", features=FEATURES)
+    removal.uninstall(db, state.config, "ann", "n1")
+    drain = "drain/n1/operator"
+    operations.finish(db, Outcome(id=drain, generation=operations.generation(db, drain), step="drained"))
+    stored_nodes.set_presence(db, "n1", "lost")
+    assert removal.status(db, "n1").state == "in use"
+    change(db)
+    assert "remove/n1" in {each.id for each in operations.unseen(db)}
+
+
+def test_an_uninstall_ends_although_forgetting_the_node_wakes_it(db, state):
+    enable_slurm(db)
+    removal.uninstall(db, state.config, "ann", "n1")
+    removal.forget(db, Outcome(id="remove/n1", generation=0, step="removed"))
+    assert operations.get(db, "remove/n1").state == "done"

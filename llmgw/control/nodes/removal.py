@@ -161,5 +161,7 @@ def forget(db: Connection, outcome: Outcome) -> bool:
         membership.forget(db, operation.author, id)
         if id in (excluded := slurm.settings(db).excluded):
             slurm.configure(db, excluded=[each for each in excluded if each != id])
-        operations.finish(db, outcome.model_copy(update={"generation": operation.generation}))
+        # Forgetting the node has woken this operation.
+        generation = operations.generation(db, outcome.id)
+        operations.finish(db, outcome.model_copy(update={"generation": generation}))
     return True
