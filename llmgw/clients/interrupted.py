@@ -37,8 +37,10 @@ class _Noting(ActivityInboundInterceptor):
         try:
             return await super().execute_activity(input)
         finally:
-            with suppress(OSError):
-                file.unlink()
+            # Word of an activity that a shutdown ends may not reach Temporal, so the next worker sends it too.
+            if not activity.is_worker_shutdown():
+                with suppress(OSError):
+                    file.unlink()
 
 
 class Interrupted(Interceptor):

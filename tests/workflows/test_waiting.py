@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from temporalio.api.enums.v1 import EventType
+from temporalio.testing import ActivityEnvironment
 from temporalio.worker import Worker
 
 from llmgw.activities import support
@@ -215,3 +216,22 @@ async def test_an_activity_that_died_with_its_process_is_tried_again_with_no_tim
             await successor.fail(world.client, successor.left())
             assert (await world.ended("accept-gpus/n1")).state == "done"
             assert successor.left() == {}
+
+
+@pytest.mark.parametrize("shuts_down", [False, True])
+async def test_an_activity_that_a_shutdown_ends_is_left_for_the_next_worker(tmp_path, shuts_down):
+    """Its server may have stopped first, and then Temporal hears nothing of its end."""
+    running, notes, environment = asyncio.Event(), Interrupted(tmp_path / "notes"), ActivityEnvironment()
+
+    async def work(_):
+        running.set()
+        await asyncio.Event().wait()
+
+    noting = notes.intercept_activity(SimpleNamespace(execute_activity=work))
+    task = asyncio.create_task(environment.run(noting.execute_activity, None))
+    await running.wait()
+    if shuts_down:
+        environment.worker_shutdown()
+    environment.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+    assert list(notes.left().values()) == ([environment.info.task_token] if shuts_down else [])
