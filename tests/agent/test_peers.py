@@ -126,6 +126,23 @@ def test_a_peer_that_lies_costs_one_piece_and_is_not_asked_again(site, state, bl
     assert node.has([blob, other])
 
 
+def test_with_more_bad_peers_than_it_can_name_a_node_ends_at_the_server(site, blob, holder, monkeypatch):
+    monkeypatch.setattr(download, "MOST_AVOIDED", 1)
+    (other := site.node("n2")).fetch([blob])
+    for each in (holder, other):
+        rot(each.cache.path(blob.sha256), 7)
+    dialled, dial = [], links.PeerLink
+
+    def once_each(peer, credentials):
+        assert peer.node not in dialled, "it goes round in circles"
+        dialled.append(peer.node)
+        return dial(peer, credentials)
+
+    monkeypatch.setattr(download, "PeerLink", once_each)
+    assert site.node("n3").fetch([blob]) == {"server": blob.size}
+    assert dialled == ["n1", "n2"]
+
+
 def test_a_peer_that_dies_is_replaced_by_another_from_the_same_byte(site, blob):
     far, near = site.node("n1", rack="r1"), site.node("n2", rack="r2")
     far.fetch([blob]), near.fetch([blob])
@@ -143,7 +160,8 @@ def test_a_peer_that_dies_is_replaced_by_another_from_the_same_byte(site, blob):
 def test_a_peer_that_stalls_is_left(state, tmp_path, blob, monkeypatch):
     monkeypatch.setattr("llmgw.server.agent_api.peers.REREAD_AFTER", 0)
     monkeypatch.setattr(links, "DIAL_WITHIN", 60)
-    monkeypatch.setattr(chains, "FIRST_TRIAL", 0.5)
+    for name in ("FIRST_TRIAL", "RATE_OVER", "LONGEST_BETWEEN_TRIALS"):
+        monkeypatch.setattr(chains, name, 0.5)
 
     def stall():
         while True:
@@ -155,6 +173,23 @@ def test_a_peer_that_stalls_is_left(state, tmp_path, blob, monkeypatch):
         node = site.node("n2")
         assert node.fetch([blob]) == {"server": blob.size}
         assert "weights from n1" in node.told and node.has([blob])
+
+
+def test_a_node_leaves_a_stalled_peer_also_when_it_cannot_reach_the_next(site, blob, holder, monkeypatch):
+    stalled, left = threading.Event(), threading.Event()
+    gone = Peer(node="n3", address=f"127.0.0.1:{free_port()}")
+    first = Peer(node="n1", address=str(holder.files.uploads.address))
+    monkeypatch.setattr(chains.Chains, "answer", lambda *_: gone if stalled.is_set() else first)
+
+    def stall():
+        stalled.set()
+        left.wait(20)
+
+    after_pieces(holder, 0, stall)
+    try:
+        assert site.node("n2").fetch([blob]) == {"server": blob.size}
+    finally:
+        left.set()
 
 
 def test_behind_a_firewall_only_the_first_download_waits_for_peers(site, state, blob, monkeypatch):

@@ -144,6 +144,17 @@ def test_nodes_that_are_ahead_and_pass_on_little_do_not_take_half_the_link_from_
     assert nodes["n9"].position - before > 0.9 * 20 * RATE
 
 
+@pytest.mark.parametrize("stuck", [["n0"], ["n3"], ["n2", "n7"]])
+@pytest.mark.parametrize("since", [0, 50])
+def test_nodes_whose_disks_hang_while_they_keep_asking_do_not_hold_up_the_rest(stuck, since):
+    room = Room(nodes := {f"n{n}": Node(site()) for n in range(8)}, 100)
+    room.run(until=since)
+    for name in stuck:
+        nodes[name].down = 0
+    room.run(until=300)
+    assert [name for name, node in nodes.items() if node.ended is None] == stuck
+
+
 def test_a_holder_that_sends_nothing_is_left():
     room = Room({"stuck": Node(site(), up=0), "new": Node(site())}, 20, holders=["stuck"])
     assert room.run() < 35

@@ -148,6 +148,8 @@ class Download:
                     self._note_unreachable(failure)
                     if not self._experience.cut_off:
                         continue
+                    # The peer that it was told to leave may have stalled.
+                    self._use(None)
                 return
 
     def _note_unreachable(self, failure: PeerFailed) -> None:
@@ -167,7 +169,9 @@ class Download:
             port=self._port,
             avoid=avoid[-MOST_AVOIDED:],
         )
-        return Source.model_validate_json(self._adviser.ask(agent_api.SOURCE, progress)).peer
+        peer = Source.model_validate_json(self._adviser.ask(agent_api.SOURCE, progress)).peer
+        # With more to avoid than it can name, it would otherwise go round them for ever.
+        return None if peer and peer.node in avoid else peer
 
     def _use(self, link: PeerLink | None) -> None:
         earlier, self._link = self._link, link

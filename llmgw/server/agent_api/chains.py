@@ -73,6 +73,7 @@ class _Member:
     rate: float = 0.0
     tried_at_rate: float = inf
     """Its rate when the server last proved no faster than its peer."""
+    no_trial_before: float = -inf
 
     @property
     def finished(self) -> bool:
@@ -221,6 +222,7 @@ class Chains:
             and not self._is_slow(each.id)
             and each.asked_at - each.measured_since >= FIRST_TRIAL
             and each.rate * FASTER < each.tried_at_rate
+            and each.no_trial_before <= now
         ]
         least = min((each.rate for each in untried), default=0.0)
         slowest = {each.id: each for each in untried if each.rate <= least * FASTER}
@@ -233,6 +235,10 @@ class Chains:
             self._slow_until[member.source] = now + SLOW_FOR
             self._between_trials = RATE_OVER
             member.rate = rate
+        elif not rate:
+            # It may be stuck itself, as on a disk that hangs. Only a trial of the node behind it can show that.
+            member.no_trial_before = now + LONGEST_BETWEEN_TRIALS
+            self._between_trials = RATE_OVER
         else:
-            member.tried_at_rate = max(member.rate, 1.0)
+            member.tried_at_rate = member.rate
             self._between_trials = min(2 * self._between_trials, LONGEST_BETWEEN_TRIALS)
