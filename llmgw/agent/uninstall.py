@@ -22,7 +22,7 @@ from llmgw.util import spares
 
 _FOLDERS = ("activities", "cache", "engines", "failed", "homes", "replicas", "scripts", "slurm", "turns")
 _FILES = (
-    *(f"{name}.json" for name in ("clock", "gpus", "ledger", "servers", "weights")),
+    *(f"{name}.json" for name in ("clock", "gpus", "ledger", "servers", "sets", "weights")),
     *(f"{name}.lock" for name in ("agent", "gpus", "ledger", "proof", "release")),
     "agent.lock.turn",
 )
