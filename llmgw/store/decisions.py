@@ -15,10 +15,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
-from llmgw.store.database import Store, upsert
-from llmgw.store.tables import counters
+from llmgw.store import counters
+from llmgw.store.database import Store
 from llmgw.util.errors import Unavailable
 
 P = ParamSpec("P")
@@ -42,10 +42,7 @@ class _State(NamedTuple):
 
 
 def _read(db: Connection) -> _State:
-    values = (
-        db.scalar(select(counters.c.value).filter_by(name=f"decisions/{name}")) for name in _State._fields
-    )
-    return _State(*(value or 0 for value in values))
+    return _State(*(counters.get(db, f"decisions/{name}") for name in _State._fields))
 
 
 def _advance(db: Connection, expected: _State, turn: int = 0) -> _State | None:
@@ -54,7 +51,7 @@ def _advance(db: Connection, expected: _State, turn: int = 0) -> _State | None:
         return None
     new = _State(expected.revision + 1, turn)
     for name, value in new._asdict().items():
-        upsert(db, counters, {"name": f"decisions/{name}"}, value=value)
+        counters.put(db, f"decisions/{name}", value)
     return new
 
 

@@ -3,9 +3,7 @@
 from sqlalchemy import Connection, delete, insert, select
 
 from llmgw.proto.slurm_auto import GpuSample
-from llmgw.store import buckets, clock
-from llmgw.store.database import upsert
-from llmgw.store.tables import counters
+from llmgw.store import buckets, clock, counters
 from llmgw.store.tables.lending import gpu_history
 
 STEP = 60
@@ -21,12 +19,12 @@ def add(db: Connection, sample: GpuSample) -> None:
     """Only a minute's first sample counts, whichever server took it."""
     if not has(db, sample.at):
         db.execute(insert(gpu_history).values(at=buckets.floor(sample.at, STEP), sample=sample.model_dump()))
-        upsert(db, counters, {"name": _LENT}, value=lent_gpu_seconds(db) + round(sample.lent * STEP))
+        counters.add(db, _LENT, round(sample.lent * STEP))
 
 
 def lent_gpu_seconds(db: Connection) -> int:
     """Over all samples, also the forgotten ones."""
-    return db.scalar(select(counters.c.value).filter_by(name=_LENT)) or 0
+    return counters.get(db, _LENT)
 
 
 def between(db: Connection, since: float, until: float, every: int = STEP) -> list[GpuSample]:

@@ -9,9 +9,8 @@ from sqlalchemy import Connection, delete, insert, select
 
 from llmgw.proto.peers import Origin, set_id
 from llmgw.proto.weights import ServedWeights, Weights
-from llmgw.store import operations
+from llmgw.store import counters, operations
 from llmgw.store.database import upsert
-from llmgw.store.tables import counters
 from llmgw.store.tables.peers import offers, weight_sets
 
 _RECEIVED = "received/"
@@ -72,13 +71,10 @@ class Holders:
 
 def received(db: Connection) -> dict[str, int]:
     """The bytes that nodes have ever fetched, by where from."""
-    return {
-        origin: db.scalar(select(counters.c.value).filter_by(name=_RECEIVED + origin)) or 0
-        for origin in get_args(Origin)
-    }
+    return {origin: counters.get(db, _RECEIVED + origin) for origin in get_args(Origin)}
 
 
 def add_received(db: Connection, more: Mapping[Origin, int]) -> None:
     earlier = received(db)
     for origin, count in more.items():
-        upsert(db, counters, {"name": _RECEIVED + origin}, value=(earlier[origin] + count) % _MOST_RECEIVED)
+        counters.put(db, _RECEIVED + origin, (earlier[origin] + count) % _MOST_RECEIVED)

@@ -6,22 +6,19 @@ know of. It is not a count, since the counts of a lost store and of a restored o
 
 import secrets
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
-from llmgw.store.database import upsert
-from llmgw.store.tables import counters
+from llmgw.store import counters
 
 _NOW, _IN_BACKUP = "revocation mark", "revocation mark of the backup"
-_READ = {name: select(counters.c.value).filter_by(name=name) for name in (_NOW, _IN_BACKUP)}
 
 
 def mark(db: Connection) -> int | None:
-    found: int | None = db.scalar(_READ[_NOW])
-    return found
+    return counters.get(db, _NOW) or None
 
 
 def change_mark(db: Connection) -> None:
-    upsert(db, counters, {"name": _NOW}, value=1 + secrets.randbits(62))
+    counters.put(db, _NOW, 1 + secrets.randbits(62))
 
 
 def ensure_mark(db: Connection) -> None:
@@ -30,9 +27,9 @@ def ensure_mark(db: Connection) -> None:
 
 
 def keep_mark_of_backup(db: Connection) -> None:
-    upsert(db, counters, {"name": _IN_BACKUP}, value=mark(db) or 0)
+    counters.put(db, _IN_BACKUP, counters.get(db, _NOW))
 
 
 def mark_of_backup(db: Connection) -> int | None:
     """None for a backup of release 0.1.0."""
-    return db.scalar(_READ[_IN_BACKUP]) or None
+    return counters.get(db, _IN_BACKUP) or None

@@ -13,9 +13,8 @@ from sqlalchemy import ColumnElement, Connection, delete, func, select
 
 from llmgw.proto.budgets import PERIODS, GatewayCounts, Payers, period_name
 from llmgw.proto.traffic import MOST, Batch
-from llmgw.store import buckets, clock, keys
+from llmgw.store import buckets, clock, counters, keys
 from llmgw.store.database import upsert
-from llmgw.store.tables import counters
 from llmgw.store.tables.spending import spending, spending_sources
 
 KEPT = 3600.0
@@ -24,7 +23,7 @@ KEPT = 3600.0
 _Place = tuple[str, str, str]
 """A period, a payer and a source."""
 _NOTHING = {"summed": 0, "told": 0, "held": 0, "told_at": 0.0}
-_REVISION = select(counters.c.value).filter_by(name="spending")
+_REVISION = "spending"
 
 
 class Part(NamedTuple):
@@ -39,12 +38,7 @@ class Part(NamedTuple):
 
 
 def revision(db: Connection) -> int:
-    return db.scalar(_REVISION) or 0
-
-
-def _raise_revision(db: Connection) -> int:
-    upsert(db, counters, {"name": "spending"}, value=(raised := revision(db) + 1))
-    return raised
+    return counters.get(db, _REVISION)
 
 
 def _stored(db: Connection, places: Collection[_Place]) -> dict[_Place, dict[str, Any]]:
@@ -72,7 +66,7 @@ def add(db: Connection, batches: Sequence[Batch]) -> None:
                     added[period, payer, batch.source] += use.prompt_tokens + use.completion_tokens
     if not added:
         return
-    stored, raised, rows = _stored(db, added), _raise_revision(db), {}
+    stored, raised, rows = _stored(db, added), counters.add(db, _REVISION), {}
     for place, tokens in added.items():
         summed = stored.get(place, _NOTHING)["summed"] + tokens
         rows[place] = stored.get(place, _NOTHING) | {"summed": min(summed, MOST), "revision": raised}
@@ -85,7 +79,7 @@ def hear(db: Connection, told: GatewayCounts, now: float) -> None:
     if not (told.counts or is_new):
         return
     counts = {(count.period, count.payer, told.source): count for count in told.counts}
-    stored, raised, rows = _stored(db, counts), _raise_revision(db), {}
+    stored, raised, rows = _stored(db, counts), counters.add(db, _REVISION), {}
     for place, count in counts.items():
         row = stored.get(place, _NOTHING)
         highest = max(row["told"], count.spent)
@@ -123,4 +117,4 @@ def forget(db: Connection, now: float) -> None:
     for over in _over_at(long_ago):
         db.execute(delete(spending).where(over))
     if db.execute(delete(spending_sources).where(spending_sources.c.heard_at < long_ago)).rowcount:
-        _raise_revision(db)
+        counters.add(db, _REVISION)

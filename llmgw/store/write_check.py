@@ -6,8 +6,8 @@ import time
 
 from sqlalchemy import Connection
 
-from llmgw.store.database import Store, upsert
-from llmgw.store.tables import counters
+from llmgw.store import counters
+from llmgw.store.database import Store
 from llmgw.util.errors import Unavailable
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ FAILURE_COUNTS_FOR = 5.0
 
 def _touch(db: Connection) -> None:
     # A new value each time, since SQLite leaves out a write that changes nothing.
-    upsert(db, counters, {"name": "write_check"}, value=time.time_ns())
+    counters.put(db, "write_check", time.time_ns())
 
 
 class WriteCheck:
