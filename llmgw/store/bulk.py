@@ -1,11 +1,13 @@
 """Reading and writing many rows with a few statements. One statement costs as much as ten more rows in it."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import BindParameter, Connection, Executable, Insert, Table, bindparam
 from sqlalchemy.dialects import postgresql, sqlite
+
+T = TypeVar("T")
 
 SOME: BindParameter[Any] = bindparam("some", expanding=True)
 """Stands for the values that `rows` and `run` are given, as in `column.in_(SOME)`."""
@@ -13,9 +15,9 @@ AT_ONCE = 10_000
 """A statement takes only so many parameters."""
 
 
-def parts(values: Collection[object]) -> Iterator[list[object]]:
+def parts(values: Iterable[T], size: int = AT_ONCE) -> Iterator[list[T]]:
     listed = list(values)
-    return (listed[start : start + AT_ONCE] for start in range(0, len(listed), AT_ONCE))
+    return (listed[start : start + size] for start in range(0, len(listed), size))
 
 
 def rows(db: Connection, query: Executable, some: Collection[object], **more: object) -> list[Any]:
@@ -27,9 +29,14 @@ def run(db: Connection, statement: Executable, some: Collection[object], **more:
         db.execute(statement, {"some": part, **more})
 
 
+def insert_into(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """An insert that can be told what to do with a row that is there already."""
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+
+
 @cache
 def _upsert(dialect: str, table: Table, columns: tuple[str, ...]) -> Insert:
-    new = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    new = insert_into(dialect, table)
     values = {name: new.excluded[name] for name in columns if not table.c[name].primary_key}
     return new.on_conflict_do_update(index_elements=list(table.primary_key), set_=values)
 

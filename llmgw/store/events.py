@@ -10,6 +10,7 @@ from sqlalchemy import Connection, delete, func, insert, select
 
 from llmgw.host.clock import LEAST_JUMP
 from llmgw.proto.events import SYSTEM, EventQuery, EventView
+from llmgw.store import bulk
 from llmgw.store.tables.events import event_nodes, events
 
 LONGEST = 2000
@@ -137,8 +138,6 @@ def expired(db: Connection, before: float) -> list[int]:
 
 
 def forget(db: Connection, ids: list[int]) -> None:
-    # A statement takes only so many parameters.
-    for start in range(0, len(ids), FORGOTTEN_AT_ONCE):
-        some = ids[start : start + FORGOTTEN_AT_ONCE]
+    for some in bulk.parts(ids, FORGOTTEN_AT_ONCE):
         db.execute(delete(event_nodes).where(event_nodes.c.event.in_(some)))
         db.execute(delete(events).where(events.c.id.in_(some)))

@@ -166,7 +166,7 @@ def rename_account(db: Connection, account: str, new_name: str) -> None:
     at = db.scalar(select(minute).order_by(minute).limit(1))
     # By the primary key, a few hundred minutes at a time.
     while at is not None:
-        some = range(at, at + buckets.PARAMETERS * MINUTE, MINUTE)
+        some = range(at, at + buckets.TIMES_AT_ONCE * MINUTE, MINUTE)
         db.execute(
             update(gpu_shares).where(minute.in_(some)).filter_by(account=account).values(account=new_name)
         )

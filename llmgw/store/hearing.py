@@ -3,8 +3,9 @@
 import time
 from collections.abc import Collection
 
-from sqlalchemy import Connection, bindparam, delete, func, insert, select
+from sqlalchemy import Connection, bindparam, delete, func, select
 
+from llmgw.store import bulk
 from llmgw.store.database import upsert
 from llmgw.store.tables.hearing import listeners, punctual_nodes
 
@@ -20,9 +21,7 @@ def vouch(db: Connection, listener: str, heard_at: float) -> None:
 
 def add(db: Connection, listener: str, nodes: Collection[str]) -> None:
     """Takes them over from any other listener."""
-    if nodes:
-        db.execute(delete(punctual_nodes).where(_OF_NODE), [{"id": node} for node in nodes])
-        db.execute(insert(punctual_nodes), [{"node": node, "listener": listener} for node in nodes])
+    bulk.put(db, punctual_nodes, [{"node": node, "listener": listener} for node in nodes])
 
 
 def drop(db: Connection, listener: str, nodes: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from llmgw.proto.keys import EVERYONE, Allowance, KeyRequest, KeyView, Origin
 from llmgw.proto.routes import KeyEntry
 from llmgw.proto.traffic import Batch, KeyUse
 from llmgw.security import tokens
-from llmgw.store import buckets, budgets, clock, revocations, routes
+from llmgw.store import budgets, bulk, clock, revocations, routes
 from llmgw.store.database import upsert
 from llmgw.store.model_names import ModelNames
 from llmgw.store.tables.access import accounts
@@ -163,7 +163,7 @@ def owners(db: Connection, digests: Collection[str]) -> dict[str, Owner]:
     query = query.outerjoin(accounts, accounts.c.login == key.account)
     return {
         digest: Owner(*owner)
-        for some in buckets.parts(digests)
+        for some in bulk.parts(digests)
         for digest, *owner in db.execute(query.where(key.sha256.in_(some)))
     }
 
@@ -226,7 +226,7 @@ def note_use(db: Connection, batches: Sequence[Batch]) -> None:
     """A key's row is written once a minute at most, and with no new revision, so gateways hear nothing of it."""
     for batch in batches:
         due = func.coalesce(api_keys.c.used_at, 0) < batch.at - USE_NOTED_EVERY
-        for some in buckets.parts({use.key for use in batch.usage}):
+        for some in bulk.parts({use.key for use in batch.usage}):
             db.execute(update(api_keys).where(api_keys.c.sha256.in_(some), due).values(used_at=batch.at))
 
 

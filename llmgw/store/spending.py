@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, select
 
 from llmgw.proto.budgets import PERIODS, GatewayCounts, Payers, period_name
 from llmgw.proto.traffic import MOST, Batch
-from llmgw.store import buckets, clock, counters, keys
+from llmgw.store import bulk, clock, counters, keys
 from llmgw.store.database import upsert
 from llmgw.store.tables.spending import spending, spending_sources
 
@@ -45,10 +45,18 @@ def _stored(db: Connection, places: Collection[_Place]) -> dict[_Place, dict[str
     found = {}
     query = select(spending.c.period, spending.c.payer, spending.c.source, *spending.c[tuple(_NOTHING)])
     query = query.where(spending.c.period.in_({period for period, _, _ in places}))
-    for payers in buckets.parts({payer for _, payer, _ in places}):
+    for payers in bulk.parts({payer for _, payer, _ in places}):
         for period, payer, source, *values in db.execute(query.where(spending.c.payer.in_(payers))):
             found[period, payer, source] = dict(zip(_NOTHING, values, strict=True))
     return found
+
+
+def _save(db: Connection, rows: dict[_Place, dict[str, Any]]) -> None:
+    whole = [
+        {"period": period, "payer": payer, "source": source, **values}
+        for (period, payer, source), values in rows.items()
+    ]
+    bulk.put(db, spending, whole)
 
 
 def add(db: Connection, batches: Sequence[Batch]) -> None:
@@ -70,7 +78,7 @@ def add(db: Connection, batches: Sequence[Batch]) -> None:
     for place, tokens in added.items():
         summed = stored.get(place, _NOTHING)["summed"] + tokens
         rows[place] = stored.get(place, _NOTHING) | {"summed": min(summed, MOST), "revision": raised}
-    buckets.write(db, spending, rows, stored)
+    _save(db, rows)
 
 
 def hear(db: Connection, told: GatewayCounts, now: float) -> None:
@@ -84,7 +92,7 @@ def hear(db: Connection, told: GatewayCounts, now: float) -> None:
         row = stored.get(place, _NOTHING)
         highest = max(row["told"], count.spent)
         rows[place] = row | {"told": highest, "held": count.held, "told_at": now, "revision": raised}
-    buckets.write(db, spending, rows, stored)
+    _save(db, rows)
 
 
 def gateways(db: Connection) -> int:
@@ -100,7 +108,7 @@ def totals(db: Connection, period: str, payers: Collection[str]) -> dict[str, in
     """Over all gateways. A payer that has spent nothing is at zero."""
     found: dict[str, int] = defaultdict(int)
     query = select(spending.c.payer, spending.c.summed, spending.c.told).filter_by(period=period)
-    for some in buckets.parts(payers):
+    for some in bulk.parts(payers):
         for payer, summed, told in db.execute(query.where(spending.c.payer.in_(some))):
             found[payer] += max(summed, told)
     return found

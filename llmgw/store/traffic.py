@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, delete, select
 
 from llmgw.proto.traffic import NO_MODEL, Batch, ModelTraffic, TrafficPoint
-from llmgw.store import buckets, clock, models
+from llmgw.store import buckets, bulk, clock, models
 from llmgw.store.database import upsert
 from llmgw.store.tables import models as model_rows
 from llmgw.store.tables.traffic import model_traffic, senders
@@ -54,11 +54,11 @@ def add(db: Connection, batches: Sequence[Batch], now: float) -> None:
             query.where(row.model.in_(names), row.at.between(min(times), max(times)))
         ):
             stored[span, model, at] = sums
-    totalled = {
-        place: {"traffic": ModelTraffic.model_validate(stored.get(place, {})).plus(*added).model_dump()}
-        for place, added in parts.items()
-    }
-    buckets.write(db, model_traffic, totalled, stored)
+    rows = []
+    for (span, model, at), added in parts.items():
+        total = ModelTraffic.model_validate(stored.get((span, model, at), {})).plus(*added)
+        rows.append({"span": span, "model": model, "at": at, "traffic": total.model_dump()})
+    bulk.put(db, model_traffic, rows)
 
 
 def totals(db: Connection) -> dict[str, ModelTraffic]:

@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Double, cast, func, or_, selec
 
 from llmgw.proto.chargeback import SHOWN_FOR_NONE, UNKNOWN, Only, Payer
 from llmgw.proto.traffic import MOST, Batch, UsagePoint, UsageView
-from llmgw.store import buckets, gpu_time, keys, usage_spans
+from llmgw.store import buckets, bulk, gpu_time, keys, usage_spans
 from llmgw.store.tables.traffic import usage
 from llmgw.store.usage_spans import COUNTS, DAY, KEPT, MINUTE, NEW, SUMS, Piece
 
@@ -35,7 +35,7 @@ def add(db: Connection, batches: Sequence[Batch]) -> None:
 def rename_account(db: Connection, account: str, new_name: str) -> None:
     for span, times in usage_spans.times_of(db, account):
         rows = update(usage).filter_by(span=span, account=account).values(account=new_name)
-        for some in buckets.parts(times):
+        for some in bulk.parts(times, buckets.TIMES_AT_ONCE):
             db.execute(rows.where(usage.c.at.in_(some)))
     gpu_time.rename_account(db, account, new_name)
 

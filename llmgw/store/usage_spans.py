@@ -13,7 +13,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, Double, cast, delete, func, literal, select
 
 from llmgw.proto.chargeback import UNOBSERVED, Payer
-from llmgw.store import buckets, clock
+from llmgw.store import buckets, bulk, clock
 from llmgw.store.tables.traffic import usage
 
 NEW, MINUTE, QUARTER, HOUR, DAY = 1, 60, 900, 3600, 86400
@@ -143,9 +143,8 @@ def times_of(db: Connection, account: str) -> Iterator[tuple[int, list[int]]]:
             found = list(db.scalars(query))
         else:
             inside = [at for start in found for at in range(start, start + wider, span)]
-            found = [
-                at for some in buckets.parts(inside) for at in db.scalars(query.where(usage.c.at.in_(some)))
-            ]
+            parts = bulk.parts(inside, buckets.TIMES_AT_ONCE)
+            found = [at for some in parts for at in db.scalars(query.where(usage.c.at.in_(some)))]
         yield span, found
 
 
