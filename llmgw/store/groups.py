@@ -27,11 +27,6 @@ def get(db: Connection, name: str) -> Group | None:
     return find_one(db, Group, select(groups).filter_by(name=name))
 
 
-def members(db: Connection, name: str) -> list[str]:
-    """Their logins."""
-    return sorted(db.scalars(select(memberships.c.login).filter_by(group=name)))
-
-
 def of_account(db: Connection, login: str) -> list[Group]:
     """In the order in which keys take them: those with a budget first."""
     query = select(groups).select_from(_IN_FORCE).where(memberships.c.login == login)

@@ -24,6 +24,7 @@ EXPIRED_ROUTED = 7 * 86400.0
 USE_NOTED_EVERY = 60.0
 
 _LISTED = api_keys.c.origin != "playground"
+_UNREVOKED = api_keys.c.revoked_at.is_(None)
 _HAS_LEFT = api_keys.c.account.is_not(None) & memberships.c.login.is_(None)
 _BLOCKED = api_keys.c.group.is_not(None) & (groups.c.name.is_(None) | _HAS_LEFT)
 _SUSPENDED = (
@@ -83,17 +84,16 @@ def every(db: Connection, account: str | None = None) -> list[KeyView]:
 
 def made_by_owners(db: Connection) -> list[Key]:
     """Those that accounts have made for themselves, and that are not revoked."""
-    return _find(db, _LISTED, api_keys.c.revoked_at.is_(None), api_keys.c.origin == "owner")
+    return _find(db, _LISTED, _UNREVOKED, api_keys.c.origin == "owner")
 
 
 def named(db: Connection, name: str, account: str | None) -> list[Key]:
     """Those that are not revoked. None gives those that have no account."""
-    found = _find(db, api_keys.c.name == name, api_keys.c.account == account)
-    return [key for key in found if key.revoked_at is None and key.origin != "playground"]
+    return _find(db, api_keys.c.name == name, api_keys.c.account == account, _LISTED, _UNREVOKED)
 
 
 def named_by_anyone(db: Connection, name: str) -> list[Key]:
-    return _find(db, api_keys.c.name == name, _LISTED, api_keys.c.revoked_at.is_(None))
+    return _find(db, api_keys.c.name == name, _LISTED, _UNREVOKED)
 
 
 def with_digest(db: Connection, sha256: str) -> list[Key]:
@@ -107,7 +107,7 @@ def with_prefix(db: Connection, prefix: str) -> list[Key]:
 def names_near(db: Connection, name: str, account: str | None) -> set[str]:
     """Some names that sort beside `name`, to suggest in its place. None looks in every account."""
     column = api_keys.c.name
-    query = select(column).where(_LISTED, api_keys.c.revoked_at.is_(None)).limit(100)
+    query = select(column).where(_LISTED, _UNREVOKED).limit(100)
     if account is not None:
         query = query.filter_by(account=account)
     before = db.scalars(query.where(column < name).order_by(column.desc())).all()
@@ -130,7 +130,7 @@ def valid(db: Connection, made_since: float = 0) -> list[KeyEntry]:
     """Oldest first."""
     ends, now = api_keys.c.expires_at, time.time()
     wanted = ends.is_(None) | (ends > now) | (_LISTED & (ends > clock.before(db, EXPIRED_ROUTED)))
-    query = _ENTRIES.where(api_keys.c.revoked_at.is_(None), wanted, api_keys.c.created_at >= made_since)
+    query = _ENTRIES.where(_UNREVOKED, wanted, api_keys.c.created_at >= made_since)
     rows = db.execute(query.order_by(api_keys.c.created_at, api_keys.c.sha256)).mappings().all()
     names = ModelNames(db)
     return [_entry(row, names) for row in rows]
@@ -140,7 +140,7 @@ def changed_after(db: Connection, revision: int, made_since: float = 0) -> dict[
     """By digest. None for a key that is revoked."""
     own = _ENTRIES.where(api_keys.c.revision > revision).order_by(api_keys.c.revision)
     changed_groups = select(groups.c.name).where(groups.c.revision > revision).correlate(None)
-    by_group = _ENTRIES.where(api_keys.c.group.in_(changed_groups), api_keys.c.revoked_at.is_(None))
+    by_group = _ENTRIES.where(api_keys.c.group.in_(changed_groups), _UNREVOKED)
     changed: dict[str, KeyEntry | None] = {}
     names = ModelNames(db)
     for row in (*db.execute(own).mappings(), *db.execute(by_group).mappings()):
@@ -207,7 +207,7 @@ def cut_down(db: Connection, cuts: Sequence[tuple[Key, dict[str, Any]]]) -> None
 
 def revoke_all_of(db: Connection, *logins: str) -> list[Key]:
     """Gives the keys as they were."""
-    theirs = (api_keys.c.account.in_(logins), api_keys.c.revoked_at.is_(None))
+    theirs = (api_keys.c.account.in_(logins), _UNREVOKED)
     if found := _find(db, *theirs):
         db.execute(
             update(api_keys).where(*theirs).values(revoked_at=time.time(), revision=routes.key_changed(db))

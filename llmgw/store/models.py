@@ -232,7 +232,7 @@ def set_made_room(db: Connection, name: str, made_room: bool) -> None:
 
 
 def set_failures(db: Connection, name: str, failures: int) -> None:
-    db.execute(update(models).filter_by(name=name).values(failures=failures))
+    db.execute(_CHANGE, {"which": name, "failures": failures})
 
 
 def forget_deleted(db: Connection, before: float) -> None:

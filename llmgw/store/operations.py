@@ -16,6 +16,7 @@ from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.events import SYSTEM as SYSTEM
 from llmgw.proto.views import OperationState
 from llmgw.store import bulk, events, failures, generations, wakeups
+from llmgw.store.database import find
 from llmgw.store.generations import QUEUED as QUEUED
 from llmgw.store.tables import grants, machines, operations, signals
 from llmgw.store.wakeups import Changed
@@ -51,29 +52,19 @@ class Operation(Ref):
 # Built once, since every change runs them, and building a query costs several times what running it does.
 _ID, _RUNNING = operations.c.id == bindparam("which"), operations.c.state == "running"
 _ONE = select(operations).where(_ID)
-_SOME = (
-    select(operations)
-    .where(operations.c.id.in_(bulk.SOME))
-    .order_by(operations.c.started_at, operations.c.id)
-)
+_EVERY = select(operations).order_by(operations.c.started_at, operations.c.id)
+_SOME = _EVERY.where(operations.c.id.in_(bulk.SOME))
 _SEE = update(operations).where(_ID).values(seen=operations.c.generation).returning(operations.c.generation)
 _SEE_UP_TO = (
     update(operations).where(_ID, operations.c.seen < bindparam("read")).values(seen=bindparam("read"))
 )
 _NOTE = update(operations).where(_ID, _RUNNING)
 _GENERATION = select(operations.c.generation, operations.c.seen).where(_ID)
-_UNSEEN = (
-    select(operations)
-    .where(_RUNNING, operations.c.seen < operations.c.generation)
-    .order_by(operations.c.started_at, operations.c.id)
-)
+_UNSEEN = _EVERY.where(_RUNNING, operations.c.seen < operations.c.generation)
 
 
 def _find(db: Connection, *conditions: Any) -> list[Operation]:
-    rows = db.execute(
-        select(operations).where(*conditions).order_by(operations.c.started_at, operations.c.id)
-    )
-    return [Operation.model_validate(dict(row)) for row in rows.mappings()]
+    return find(db, Operation, _EVERY.where(*conditions))
 
 
 def get(db: Connection, id: str) -> Operation | None:
@@ -90,7 +81,7 @@ def of_kind(db: Connection, kind: str) -> list[Operation]:
 
 
 def running(db: Connection) -> list[Operation]:
-    return _find(db, operations.c.state == "running")
+    return _find(db, _RUNNING)
 
 
 def running_ids(db: Connection) -> set[str]:
@@ -102,7 +93,7 @@ def running_among(db: Connection, ids: Collection[str]) -> set[str]:
 
 
 def unseen(db: Connection) -> list[Operation]:
-    return [Operation.model_validate(row._asdict()) for row in db.execute(_UNSEEN).all()]
+    return find(db, Operation, _UNSEEN)
 
 
 def count_unseen(db: Connection) -> int:
@@ -126,6 +117,11 @@ def request_all(
     wakeups.notify_all(
         db, Changed.INSTALL_TARGET, [ref.subject for ref in refs if ref.kind == "InstallEngine"]
     )
+
+
+def save_intent(db: Connection, id: str, intent: Message) -> None:
+    """For a workflow's own progress, which needs no signal."""
+    db.execute(update(operations).filter_by(id=id).values(intent=intent.model_dump(mode="json")))
 
 
 def acknowledge(db: Connection, id: str) -> int:

@@ -113,7 +113,7 @@ def nothing_revoked_since(db: Connection) -> bool:
     """
     column, own = restore_nodes.c.revocation_mark, revocations.mark_of_backup(db)
     marks = db.scalars(select(column).where(column.is_not(None))).all()
-    return set(marks) == {own} and 2 * len(marks) >= len(node_rows.last_seen(db))
+    return set(marks) == {own} and 2 * len(marks) >= node_rows.count(db)
 
 
 def heard(db: Connection) -> list[str]:

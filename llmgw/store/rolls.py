@@ -1,10 +1,9 @@
 """The roll of a script or a reboot over the fleet, which is the intent of the operation `roll`."""
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection
 
 from llmgw.proto.rolls import ROLL, Roll
 from llmgw.store import operations
-from llmgw.store.tables import operations as table
 
 
 def last(db: Connection) -> Roll | None:
@@ -19,5 +18,4 @@ def under_way(db: Connection) -> Roll | None:
 
 
 def save(db: Connection, roll: Roll) -> None:
-    """For the workflow's own progress, which needs no signal."""
-    db.execute(update(table).filter_by(id=ROLL.id).values(intent=roll.model_dump(mode="json")))
+    operations.save_intent(db, ROLL.id, roll)

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 from llmgw.proto.base import Message
 from llmgw.proto.calls import STORED, Ref
 from llmgw.store import bulk
+from llmgw.store.database import find
 from llmgw.store.tables import operations, signals
 
 
@@ -47,7 +48,7 @@ def send_all(
 
 def waiting(db: Connection) -> list[Signal]:
     """Each operation's are in the order of their commands."""
-    return [Signal.model_validate(row._asdict()) for row in db.execute(_WAITING).all()]
+    return find(db, Signal, _WAITING)
 
 
 def delivered(db: Connection, sent: list[Signal]) -> None:

@@ -3,11 +3,10 @@
 import time
 from collections.abc import Collection
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection
 
 from llmgw.proto.turns import OWNERS, OpenScript, Turn, turn_ref
 from llmgw.store import nodes, operations
-from llmgw.store.tables import operations as table
 
 
 def last(db: Connection, node: str, owner: str) -> Turn | None:
@@ -58,5 +57,4 @@ def at_work(db: Connection, ids: Collection[str]) -> list[str]:
 
 
 def save(db: Connection, turn: Turn) -> None:
-    """For the workflow's own progress, which needs no signal."""
-    db.execute(update(table).filter_by(id=turn.ref.id).values(intent=turn.model_dump(mode="json")))
+    operations.save_intent(db, turn.ref.id, turn)

@@ -1,10 +1,9 @@
 """The roll of a release over the fleet, which is the intent of the operation `upgrade`."""
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection
 
 from llmgw.proto.upgrades import UPGRADE, Roll
 from llmgw.store import operations
-from llmgw.store.tables import operations as table
 
 
 def under_way(db: Connection) -> Roll | None:
@@ -19,5 +18,4 @@ def of_run(db: Connection, run: str) -> Roll | None:
 
 
 def save(db: Connection, roll: Roll) -> None:
-    """For the workflow's own progress, which needs no signal."""
-    db.execute(update(table).filter_by(id=UPGRADE.id).values(intent=roll.model_dump(mode="json")))
+    operations.save_intent(db, UPGRADE.id, roll)

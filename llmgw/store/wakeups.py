@@ -239,7 +239,7 @@ WAKES: dict[Changed, tuple[Audience, ...]] = {
     Changed.ACCOUNTS: (_slurm_cluster,),
     Changed.LENDING_TERMS: (_slurm_auto,),
     Changed.CONTAINERS: (_every_handover,),
-    # Nodes get the list with their orders, which are read again when the fleet's revision changes.
+    # Nodes get the list with their desired state, which is read again when the fleet's revision changes.
     Changed.LOST_FILES: (_planner,),
 }
 
