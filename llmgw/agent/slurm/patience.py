@@ -1,38 +1,27 @@
 """Time limits for work that may touch a dead NFS server, where a system call never returns."""
 
-import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from llmgw.host import programs
-from llmgw.util.errors import LlmgwError, Unavailable
+from llmgw.util.errors import Unavailable
+from llmgw.util.tasks import in_background
 
 T = TypeVar("T")
 
-_overdue: dict[str, list[threading.Thread]] = {}
+_overdue: dict[str, list[Future[Any]]] = {}
 
 
 def within(seconds: float, what: str, work: Callable[[], T]) -> T:
     """Raises `TimeoutError`, and at once while earlier work on `what` is stuck, so that threads do not pile up."""
-    _overdue[what] = [thread for thread in _overdue.get(what, []) if thread.is_alive()]
+    _overdue[what] = [earlier for earlier in _overdue.get(what, []) if not earlier.done()]
     if _overdue[what]:
         raise TimeoutError
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except (OSError, LlmgwError) as error:
-            outcome.set_exception(error)
-
-    # Not a pool's thread, which the process would wait for at its exit.
-    thread = threading.Thread(target=run, name=what, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not outcome.done():
-        _overdue[what].append(thread)
+    outcome = in_background(work)
+    if not wait([outcome], seconds).done:
+        _overdue[what].append(outcome)
         raise TimeoutError
     return outcome.result()
 

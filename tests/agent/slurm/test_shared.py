@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from llmgw.agent.slurm import mounts, shared
+from llmgw.agent.slurm import mounts, patience, shared
 from llmgw.proto.slurm_node import DesiredShare
 from llmgw.util.errors import BadInput
 from tests.support.waiting import until
@@ -56,3 +56,8 @@ def test_stray_files_in_a_mount_point_do_not_pass_for_the_mount(folder, tmp_path
 def test_a_path_that_would_not_stay_text_is_refused(path):
     with pytest.raises(BadInput, match="cannot be used"):
         mounts.checked(path)
+
+
+def test_an_unexpected_error_is_not_taken_for_a_dead_server():
+    with pytest.raises(KeyError):
+        patience.within(5, "a look that fails", lambda: {}["absent"])
