@@ -13,10 +13,15 @@ from llmgw.util import spares
 from llmgw.util.errors import Refused, Unavailable
 from llmgw.util.files import locked, write_atomic
 
+LEDGER_FILE = "ledger.json"
 REMEMBERED = 5000
 """Stopped replicas. A late start is at most minutes behind its stop, never thousands of stops."""
 REMEMBERED_WHEN_FULL = 200
 """Once the ledger has outgrown the space that was set aside for it on a full disk."""
+
+
+def already_stopped(replica: str) -> Refused:
+    return Refused(f"replica {replica} was stopped here, so it is not started again")
 
 
 class Entry(Part):
@@ -66,7 +71,7 @@ class Ledger:
     """Gives out this node's GPUs to replicas or to Slurm, and records each change in one locked file."""
 
     def __init__(self, folder: Path) -> None:
-        self._file = folder / "ledger.json"
+        self._file = folder / LEDGER_FILE
         self._lock = folder / "ledger.lock"
 
     def reserve_space(self) -> None:
@@ -111,7 +116,7 @@ class Ledger:
         """Gives `replica` its GPUs, or refuses. `memory_of` has each GPU's size, by UUID."""
         with self._editing() as state:
             if replica in state.stopped:
-                raise Refused(f"replica {replica} was stopped here, so it is not started again")
+                raise already_stopped(replica)
             if replica in state.replicas:
                 return
             if state.slurm.has_node:
@@ -127,7 +132,7 @@ class Ledger:
         """The same one every time. `choose` is given those of the other replicas."""
         with self._editing() as state:
             if (entry := state.replicas.get(replica)) is None:
-                raise Refused(f"replica {replica} was stopped here, so it is not started again")
+                raise already_stopped(replica)
             port = entry.port or choose({other.port for other in state.replicas.values()})
             state.replicas[replica] = entry.model_copy(update={"port": port})
             return port

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from pydantic import ValidationError
 
-from llmgw.agent.ledger import Entry, Ledger
+from llmgw.agent.ledger import Entry, Ledger, already_stopped
 from llmgw.host.machine import is_alive
 from llmgw.proto.ports import RUNNER_PORTS, PortRange
 from llmgw.proto.reports import ShardReport
@@ -82,7 +82,7 @@ class Runners:
                 # Again: a stop may have passed while this start waited for its turn.
                 self.ledger.claim(replica, entry, memory_of)
                 if replica in self._stopping:
-                    raise Refused(f"replica {replica} was stopped here, so it is not started again")
+                    raise already_stopped(replica)
                 if not self.alive(replica):
                     folder = self.folder(replica)
                     spec = spec_for(folder)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from llmgw.agent.slurm import gate, units
+from llmgw.agent.slurm import gate, public_files, units
 from llmgw.agent.slurm.postponed import ControllerBehind
 from llmgw.host import systemd
 from llmgw.host.programs import attempt, run
@@ -110,8 +110,8 @@ def _wait_for_controller(layout: Layout, *, slurmd_works: bool) -> None:
 
 
 def _has_fetched(files: dict[str, str], seconds: float) -> bool:
-    deadline, path = time.monotonic() + seconds, FETCHED / "slurm.conf"
-    while not (path.exists() and path.read_text() == files["slurm.conf"]):
+    deadline = time.monotonic() + seconds
+    while not public_files.holds(FETCHED / "slurm.conf", files["slurm.conf"]):
         if time.monotonic() >= deadline:
             return False
         time.sleep(0.1)

@@ -3,6 +3,8 @@
 import shlex
 from pathlib import Path
 
+from llmgw.agent.ledger import LEDGER_FILE
+from llmgw.agent.slurm import public_files
 from llmgw.host.upgrade.releases import HOOKS
 from llmgw.util.files import explain, private_dir, write_atomic
 
@@ -65,7 +67,7 @@ def slurmd_is_off(data_dir: Path) -> bool:
 def scripts(data_dir: Path) -> dict[Path, str]:
     data_dir = data_dir.absolute()
     places = {
-        "ledger": data_dir / "ledger.json",
+        "ledger": data_dir / LEDGER_FILE,
         "turned_away": turned_away(data_dir),
         "last_ended": last_ended(data_dir),
     }
@@ -78,7 +80,7 @@ def install(data_dir: Path) -> None:
         private_dir(private_dir(data_dir / "slurm") / turned_away(data_dir).name)
         for path, text in scripts(data_dir).items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            if not path.exists() or path.read_bytes() != text.encode():
+            if not public_files.holds(path, text):
                 write_atomic(path, text, 0o755)
     except OSError as error:
         raise explain(error) from None

@@ -17,7 +17,7 @@ from llmgw.agent.slurm.controller import Controller
 from llmgw.agent.slurm.requeues import Requeues
 from llmgw.slurm.states import Job, Node
 from llmgw.util.errors import LlmgwError, Refused, Unavailable
-from llmgw.util.readable import few
+from llmgw.util.readable import count, few
 
 TURNED_AWAY_FOR = 15.0
 """Seconds in which Slurm has drained the node and held the job, after the gate has turned one away."""
@@ -29,10 +29,6 @@ class Outcome:
 
     holds: bool
     waiting: str = ""
-
-
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'' if number == 1 else 's'}"
 
 
 def _refusal(request: Callable[[], None]) -> str:
@@ -83,7 +79,7 @@ class Round:
         desired = self.lease.posture
         if desired.want != "ours":
             if replicas := self._ledger.give_to_slurm(desired):
-                return Outcome(False, f"{_count(replicas, 'replica')} still to stop")
+                return Outcome(False, f"{count(replicas, 'replica')} still to stop")
             if desired.want == "open":
                 switch.on(self.data_dir)
         elif not self.lease.cleared and self.working() != []:
@@ -211,7 +207,7 @@ class Round:
     def _running(self) -> str:
         if self.jobs is None:
             return "slurmstepd runs, and Slurm's spool directory cannot be read to tell for which job"
-        running = f"{_count(self.jobs, 'job')} still running"
+        running = f"{count(self.jobs, 'job')} still running"
         if self.left_to_end:
             return f"{running}; left to end, since Slurm cannot requeue it: job {few(self.left_to_end)}"
         return running

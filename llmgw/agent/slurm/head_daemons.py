@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmgw.agent.slurm import accounting, job_accounts, owned, queued_jobs, units
+from llmgw.agent.slurm import accounting, job_accounts, owned, public_files, queued_jobs, units
 from llmgw.agent.slurm.postponed import JobsInTheWay
 from llmgw.host.programs import attempt, failure, run
 from llmgw.proto.slurm_node import Layout
@@ -158,7 +158,7 @@ def _run_controller(layout: Layout, hooks: conf.Hooks, state: Path) -> None:
         pushed.forget()
     units.start("slurmctld", again=restart, ready=_answers)
     write(final)
-    if not (saved / _LAST_RUN).exists() or (saved / _LAST_RUN).read_text() != final["slurm.conf"]:
+    if not public_files.holds(saved / _LAST_RUN, final["slurm.conf"]):
         write_atomic(saved / _LAST_RUN, final["slurm.conf"])
     if not pushed.holds():
         # It also saves the nodes' state, and sends the files to each slurmd.

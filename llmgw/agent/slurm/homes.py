@@ -3,12 +3,12 @@
 import os
 import shutil
 import stat
-from contextlib import suppress
 from pathlib import Path
 
 from llmgw.agent.slurm import owned, patience, shared
 from llmgw.proto.slurm_node import UnixUser
 from llmgw.util.errors import Refused, Unavailable
+from llmgw.util.files import remove
 
 SKELETON = Path("/etc/skel")
 SECONDS = 60
@@ -69,9 +69,8 @@ def _secure(folder: Path) -> None:
 def _make(user: UnixUser, folder: Path) -> None:
     """Under another name until it is whole, so that a crash leaves no home that root owns."""
     draft = folder / f".llmgw-{user.login}"
-    with suppress(FileNotFoundError):
-        # rmtree follows no link.
-        shutil.rmtree(draft) if stat.S_ISDIR(draft.lstat().st_mode) else draft.unlink()
+    # It follows no link.
+    remove(draft)
     draft.mkdir(mode=0o700)
     home = draft / "home"
     if SKELETON.is_dir():

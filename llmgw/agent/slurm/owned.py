@@ -16,6 +16,12 @@ def is_ours(path: Path) -> bool:
     return path.is_file() and path.read_bytes().startswith(HEADER.encode())
 
 
+def _set_access(path: Path, mode: int, owner: str) -> None:
+    user = pwd.getpwnam(owner)
+    path.chmod(mode)
+    os.chown(path, user.pw_uid, user.pw_gid)
+
+
 def folder(path: Path, mode: int = 0o755, owner: str = "root") -> None:
     """Whatever the agent's umask."""
     if not path.is_dir():
@@ -23,9 +29,7 @@ def folder(path: Path, mode: int = 0o755, owner: str = "root") -> None:
         path.mkdir()
     elif owner == "root":
         return
-    user = pwd.getpwnam(owner)
-    path.chmod(mode)
-    os.chown(path, user.pw_uid, user.pw_gid)
+    _set_access(path, mode, owner)
 
 
 def set_aside(path: Path) -> None:
@@ -39,9 +43,7 @@ def write(path: Path, content: bytes, mode: int, owner: str) -> bool:
     changed = not path.exists() or path.read_bytes() != content
     if changed:
         write_atomic(path, content, mode)
-    user = pwd.getpwnam(owner)
-    path.chmod(mode)
-    os.chown(path, user.pw_uid, user.pw_gid)
+    _set_access(path, mode, owner)
     return changed
 
 

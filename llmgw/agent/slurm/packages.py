@@ -47,16 +47,10 @@ def manager() -> str:
 def _missing(*groups: str) -> list[str]:
     kind = manager()
     names = list(dict.fromkeys(name for group in groups for name in GROUPS[group][kind]))
-    if not names:
-        return []
     if kind == "dnf":
         return [name for name in names if attempt("rpm", "--query", "--whatprovides", name).returncode]
     listed = attempt("dpkg-query", "--show", "--showformat=${Package} ${db:Status-Status}\n", *names)
     return [name for name in names if f"{name} installed" not in listed.stdout.splitlines()]
-
-
-def has(group: str) -> bool:
-    return not _missing(group)
 
 
 def as_shipped(path: Path) -> bool:

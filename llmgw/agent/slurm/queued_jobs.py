@@ -20,8 +20,12 @@ def _values(key: str, text: str) -> list[str]:
     return re.findall(rf"^{key}=(\S+)", text, re.MULTILINE)
 
 
+def _present_text() -> str:
+    return _PRESENT.read_text() if owned.is_ours(_PRESENT) else ""
+
+
 def _present(key: str) -> list[str]:
-    return _values(key, _PRESENT.read_text()) if owned.is_ours(_PRESENT) else []
+    return _values(key, _present_text())
 
 
 def _most_jobs(value: str | None) -> int:
@@ -44,8 +48,7 @@ def _minutes(time: str) -> float:
 
 
 def _present_max_times() -> dict[str, float]:
-    text = _PRESENT.read_text() if owned.is_ours(_PRESENT) else ""
-    found = re.findall(r"^PartitionName=(\S+) .*\bMaxTime=(\S+)", text, re.MULTILINE)
+    found = re.findall(r"^PartitionName=(\S+) .*\bMaxTime=(\S+)", _present_text(), re.MULTILINE)
     return {name: _minutes(time) for name, time in found}
 
 

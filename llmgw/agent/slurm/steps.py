@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from llmgw.host.machine import is_alive
+
 BATCH, EXTERN = 0xFFFFFFFB, 0xFFFFFFFC
 STARTING = 30.0
 """Seconds for which a step with no process may be one that has yet to start them."""
@@ -124,8 +126,7 @@ def _signal_daemons(steps: list[Step], number: signal.Signals) -> None:
 def _is_work(process: psutil.Process) -> bool:
     """Not so `srun`, which would answer a SIGTERM by killing its tasks."""
     with suppress(psutil.NoSuchProcess):
-        alive = process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        return alive and process.name() not in ("slurmstepd", "srun")
+        return is_alive(process) and process.name() not in ("slurmstepd", "srun")
     return False
 
 

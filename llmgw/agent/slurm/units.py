@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from llmgw.agent.slurm import owned
+from llmgw.agent.slurm import owned, public_files
 from llmgw.host import systemd
 from llmgw.host.programs import attempt, run
 from llmgw.slurm.conf import HEADER
@@ -70,7 +70,7 @@ class Applied:
         self._digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
 
     def holds(self) -> bool:
-        return self._path.exists() and self._path.read_text() == self._digest
+        return public_files.holds(self._path, self._digest)
 
     def forget(self) -> None:
         self._path.unlink(missing_ok=True)
