@@ -140,11 +140,11 @@ class Reconciler:
 
     def _try(self, at_once: bool) -> None:
         try:
-            book = self._ledger.read()
+            state = self._ledger.read()
         except (LlmgwError, OSError):
             self._drain_blindly()
             raise
-        lease, desired = book.slurm, book.slurm.posture
+        lease, desired = state.slurm, state.slurm.posture
         if not (known := self._membership(lease)):
             free = not lease.has_node
             if lease.cleared or (lease.has_node and steps.find(None) == []):
@@ -159,14 +159,14 @@ class Reconciler:
         # What can be seen here costs the controller nothing, and says when to ask it.
         here = None if desired.want == "open" or not known.spool else steps.find(known.spool)
         ended = None if desired.want == "open" else gate.last_end(self._data_dir)
-        replicas = 0 if desired.want == "ours" else len(book.replicas)
+        replicas = 0 if desired.want == "ours" else len(state.replicas)
         signs = (desired, known.name, replicas, here, ended, set(gate.jobs_turned_away(self._data_dir)))
         if signs != self._signs:
             self._signs, self._changed_at = signs, time.monotonic()
         elif not at_once and time.monotonic() < self._due:
             return
         self._held = None
-        outcome = self._play(known, lease)
+        outcome = self._run_round(known, lease)
         self._held = desired if outcome.holds else None
         self._due = time.monotonic() + self._pause(outcome, any(step.working for step in here or []))
 
@@ -178,7 +178,9 @@ class Reconciler:
         if outcome.holds or (working and recent > 2 * GIVE_UP_AFTER):
             # Uneven, so that nodes that started together do not ask together.
             return random.uniform(*IDLE_PACE)
-        return 0.2 if recent < 5 and not working else 1.0 if recent < 60 else 3.0
+        if recent < 5 and not working:
+            return 0.2
+        return 1.0 if recent < 60 else 3.0
 
     def _membership(self, lease: Lease) -> _Known | None:
         setup = self._setup_of()
@@ -203,7 +205,7 @@ class Reconciler:
             write_atomic(self._file, known.model_dump_json())
             self._known = known
 
-    def _round(self, known: _Known, lease: Lease) -> Round:
+    def _new_round(self, known: _Known, lease: Lease) -> Round:
         # A slow controller gets its time, except while a take-back waits for it.
         hurried = lease.posture.want != "open" and not lease.cleared
         controller = Controller(known.name, known.address, patience=3 if hurried else 8)
@@ -213,52 +215,52 @@ class Reconciler:
             gpu_memory_free=self._gpu_memory_free,
         )
 
-    def _play(self, known: _Known, lease: Lease) -> Outcome:
-        play, desired = self._round(known, lease), lease.posture
-        early = play.prepare()
-        if desired.want == "ours" and play.never_started():
+    def _run_round(self, known: _Known, lease: Lease) -> Outcome:
+        round_, desired = self._new_round(known, lease), lease.posture
+        early = round_.prepare()
+        if desired.want == "ours" and round_.never_started():
             self._ledger.take_from_slurm(desired, cleared=False)
-            play.lease = Lease(posture=desired)
+            round_.lease = Lease(posture=desired)
             # At once. The next round asks the controller, so that the node is drained before slurmd starts.
             if self._spared != desired:
                 self._spared, self._observed = desired, ObservedState(jobs=0)
                 return Outcome(True)
         began = time.monotonic()
         try:
-            self._read_config(play, known)
-            outcome = play.with_controller(lambda start: self._reserve(play, start))
+            self._read_config(round_, known)
+            outcome = round_.with_controller(lambda start: self._reserve(round_, start))
             self._failing_since = None
         except LlmgwError as error:
             self._failing_since = self._failing_since or began
             self._config_read, self._listed, self._reserved = None, None, None
             given_up = time.monotonic() - self._failing_since >= GIVE_UP_AFTER
-            outcome = play.without_controller(error, given_up)
-            if not given_up and play.jobs is None:
+            outcome = round_.without_controller(error, given_up)
+            if not given_up and round_.jobs is None:
                 # The controller restarts whenever a node is added, which is not worth a report.
                 return early or outcome
         outcome = early or outcome
-        self._show(play, outcome)
+        self._show(round_, outcome)
         return outcome
 
-    def _read_config(self, play: Round, known: _Known) -> None:
+    def _read_config(self, round_: Round, known: _Known) -> None:
         """Ahead of need, since a take-back may find the controller silent."""
-        desired, now = play.lease.posture, time.monotonic()
+        desired, now = round_.lease.posture, time.monotonic()
         read_for, at = self._config_read or (None, 0.0)
-        if known.spool and read_for == desired and (not play.lease.has_node or now - at < RECHECK):
+        if known.spool and read_for == desired and (not round_.lease.has_node or now - at < RECHECK):
             return
-        play.spool, play.kill_wait = play.controller.spool(), play.controller.kill_wait()
-        self._remember(known.model_copy(update={"spool": play.spool, "kill_wait": play.kill_wait}))
+        round_.spool, round_.kill_wait = round_.controller.spool(), round_.controller.kill_wait()
+        self._remember(known.model_copy(update={"spool": round_.spool, "kill_wait": round_.kill_wait}))
         self._config_read = (desired, now)
 
-    def _show(self, play: Round, outcome: Outcome) -> None:
-        node, now = play.node, time.monotonic()
+    def _show(self, round_: Round, outcome: Outcome) -> None:
+        node, now = round_.node, time.monotonic()
         if node and node.responds:
             self._responded_at = now
         lately = self._responded_at is not None and now - self._responded_at < SILENT_AFTER
         self._observed = ObservedState(
             connected=node is not None and lately,
             state=node.shown(silent=not lately and "NOT_RESPONDING" in node.flags) if node else "",
-            jobs=play.jobs,
+            jobs=round_.jobs,
             waiting=outcome.waiting[:2000],
         )
 
@@ -274,18 +276,18 @@ class Reconciler:
             self._listed = (signs, now, controller.jobs())
         return self._listed[2]
 
-    def _reserve(self, play: Round, start: float | None) -> None:
-        desired, now = play.lease.posture, time.monotonic()
+    def _reserve(self, round_: Round, start: float | None) -> None:
+        desired, now = round_.lease.posture, time.monotonic()
         made_for, at = self._reserved or (None, 0.0)
         if made_for == desired and (start is None or now - at < RECHECK):
             return
-        play.controller.reserve(start)
+        round_.controller.reserve(start)
         self._reserved = (desired, now)
 
     def _drain_blindly(self) -> None:
         """With no ledger to say that jobs are welcome, they are not."""
         if time.monotonic() >= self._due and (known := self._membership(Lease())):
             with suppress(LlmgwError):
-                play = self._round(known, Lease())
-                play.node = play.controller.node()
-                play.keep_drained()
+                round_ = self._new_round(known, Lease())
+                round_.node = round_.controller.node()
+                round_.keep_drained()
