@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.util.files import read_system_file
+from llmgw.util.readable import naturally
 
 IB_ROOT = Path("/sys/class/infiniband")
 _NO_PREFIX = ("fe80:0000:0000:0000", "0000:0000:0000:0000")
@@ -24,6 +25,10 @@ class Port:
     prefix: str | None
     """The InfiniBand subnet's, where its manager was given one of its own."""
     sm_lid: str
+
+    @property
+    def usable(self) -> bool:
+        return self.active and self.link_layer in ("InfiniBand", "Ethernet")
 
 
 def read_ports(root: Path | None) -> list[Port]:
@@ -44,14 +49,14 @@ def read_ports(root: Path | None) -> list[Port]:
                 sm_lid=read_system_file(folder / "sm_lid") if layer == "InfiniBand" else "",
             )
         )
-    return sorted(ports, key=lambda port: re.sub(r"[0-9]+", lambda number: number[0].zfill(8), port.adapter))
+    return sorted(ports, key=lambda port: naturally(port.adapter))
 
 
 def suggest_fabrics(ports: list[Port]) -> list[FabricSuggestion]:
     """Only a subnet prefix of its own identifies a fabric: separate ones often share the default and `sm_lid`."""
     groups: dict[tuple[str, str], list[Port]] = defaultdict(list)
     for port in ports:
-        if port.active and port.link_layer in ("InfiniBand", "Ethernet"):
+        if port.usable:
             groups[port.link_layer, port.prefix or port.sm_lid].append(port)
     suggestions: list[FabricSuggestion] = []
     for members in list(groups.values())[:64]:

@@ -56,7 +56,7 @@ def stop_listening(listening: Listening) -> None:
 
 def how_to_open(config: AgentConfig, server: str) -> str:
     """`server` is the address that the server's connections come from."""
-    own = _resolved(management_address(config, config.servers[0]))
+    own = _management_ip(config)
     ports = PortRange.parse(config.runner_ports)
     rule = firewall.rule_for(Opening(ipaddress.ip_network(server), rendezvous.interface_of(own), ports))
     if rule is None:
@@ -72,7 +72,7 @@ def how_to_open_for_peers(config: AgentConfig) -> list[str]:
     warnings = [] if config.fabrics else _how_to_open_for_files(config)
     for name, adapters in config.fabrics.items():
         own = rendezvous.fabric_address(adapters, config.ib_root)
-        own = own or _resolved(management_address(config, config.servers[0]))
+        own = own or _management_ip(config)
         network = _network_of(own)
         rule = network and firewall.rule_for(Opening(network, rendezvous.interface_of(own), _UNPRIVILEGED))
         if rule:
@@ -102,7 +102,8 @@ def _instruction(rule: Rule) -> str:
     return f"The machine runs {rule.firewall}. Run this there{keep}:\n  {rule.shell_line}"
 
 
-def _resolved(host: str) -> str:
+def _management_ip(config: AgentConfig) -> str:
+    host = management_address(config, config.servers[0])
     return str(socket.getaddrinfo(*Address(host, 0), type=socket.SOCK_STREAM)[0][4][0])
 
 

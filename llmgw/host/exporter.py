@@ -65,7 +65,7 @@ def _set_up(program: Path | None, listen: Address) -> str:
 
 
 def _other_listener() -> str | None:
-    ours = int(systemd.systemctl("show", "--property=MainPID", "--value", UNIT))
+    ours = systemd.main_pid(UNIT)
     for socket in psutil.net_connections("tcp"):
         if socket.status == psutil.CONN_LISTEN and socket.laddr[1:] == (PORT,) and socket.pid != ours:
             with suppress(psutil.Error):
@@ -88,7 +88,7 @@ def _answers(listen: Address) -> bool:
 def _wait_for(listen: Address, unit: str) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while not _answers(listen):
-        state = systemd.systemctl("show", "--property=SubState", "--value", unit).strip()
+        state = systemd.properties(unit, "SubState")["SubState"]
         if state in ("auto-restart", "failed", "dead") or time.monotonic() > deadline:
             raise Refused(f"the node exporter does not answer on {listen}; `journalctl -u {unit}` says why")
         time.sleep(0.05)
@@ -136,7 +136,7 @@ def _start(listen: Address) -> None:
 
 
 def _runs_current() -> bool:
-    pid = systemd.systemctl("show", "--property=MainPID", "--value", UNIT).strip()
+    pid = systemd.main_pid(UNIT)
     with suppress(OSError):
         return PROGRAM.samefile(f"/proc/{pid}/exe")
     return False

@@ -10,6 +10,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from llmgw.util.linux import checked, libc, prctl
@@ -116,8 +117,8 @@ def _serve(listener: int, make: Callable[[int], socket.socket]) -> None:
                 _hand_over(listener, call, made, kind)
         except OSError as error:
             # This fails too if the caller has been killed meanwhile.
-            refusal = struct.pack("QqiI", call, 0, -(error.errno or errno.EIO), 0)
-            libc.ioctl(listener, ctypes.c_ulong(_ANSWER), refusal)
+            with suppress(OSError):
+                _answer(listener, call, error=error.errno or errno.EIO)
     os.close(listener)
 
 

@@ -79,6 +79,11 @@ def properties(name: str, *keys: str) -> dict[str, str]:
     return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
 
+def main_pid(name: str) -> int:
+    """Zero for a unit that does not run."""
+    return int(properties(name, "MainPID").get("MainPID") or 0)
+
+
 def journal_tail(name: str, lines: int = 6) -> str:
     command = ["journalctl", "--unit", name, "--lines", str(lines), "--output", "cat", "--no-pager"]
     return subprocess.run(command, capture_output=True, errors="replace", check=False).stdout.strip()

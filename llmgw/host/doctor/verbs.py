@@ -31,8 +31,7 @@ _HARM = "so a replica on several nodes would silently use TCP"
 
 def libibverbs(ports: list[Port]) -> Check:
     """It is never a problem, because a replica on one node does without."""
-    usable = [port for port in ports if port.active and port.link_layer in ("InfiniBand", "Ethernet")]
-    adapters = list(dict.fromkeys(port.adapter for port in usable))
+    adapters = list(dict.fromkeys(port.adapter for port in ports if port.usable))
     if not adapters:
         return ok(NAME, "no active InfiniBand or RoCE port, so libibverbs is not needed")
     by_hand = "See what `ibv_devices` prints"

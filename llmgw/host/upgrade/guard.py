@@ -28,7 +28,7 @@ POLL = 0.25
 
 
 def _agent() -> psutil.Process | None:
-    pid = int(systemd.properties(AGENT_UNIT, "MainPID").get("MainPID") or 0)
+    pid = systemd.main_pid(AGENT_UNIT)
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid) if pid else None
     return None
