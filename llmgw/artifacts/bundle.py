@@ -61,6 +61,14 @@ class _Built(Message):
     """The newest first."""
 
 
+def release_of(sha256: str) -> str:
+    return f"{__version__}-{sha256[:12]}"
+
+
+def archive_name(release: str, platform: str) -> str:
+    return f"llmgw-{release}-{platform}.tar.gz"
+
+
 def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
     conda.check_platform(platform)
     beat = Meter(f"building the bundle for {platform}", None, on_transfer).beat
@@ -99,9 +107,9 @@ def build(cache: Cache, platform: str, on_transfer: OnTransfer) -> Bundle:
             made = child.run(_CHILD, request | {"do": "whole", "base": base.blob.sha256}, what, on_transfer)
         finally:
             shutil.rmtree(work, ignore_errors=True)
-        release = f"{__version__}-{made['blob']['sha256'][:12]}"
+        release = release_of(made["blob"]["sha256"])
         bundle = Bundle(
-            blob=Blob(**made["blob"] | {"name": f"llmgw-{release}-{platform}.tar.gz"}),
+            blob=Blob(**made["blob"] | {"name": archive_name(release, platform)}),
             release=release,
             unpacked_size=base.unpacked_size + made["unpacked_size"],
         )

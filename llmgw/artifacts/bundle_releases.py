@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from llmgw import __version__
 from llmgw.artifacts import conda, web
-from llmgw.artifacts.bundle import Bundle, build
+from llmgw.artifacts.bundle import Bundle, archive_name, build, release_of
 from llmgw.artifacts.cache import Cache, key_of
 from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.artifacts.transfer import EndedEarly, WrongDigest
@@ -70,8 +70,8 @@ def _parse(content: bytes, platform: str) -> Bundle:
         bundle = Bundle.model_validate_json(content)
     except ValidationError:
         raise _Damaged(f"{_description(platform)} does not describe a bundle") from None
-    name = f"llmgw-{bundle.release}-{platform}.tar.gz"
-    if bundle.blob.name != name or bundle.release != f"{__version__}-{bundle.blob.sha256[:12]}":
+    name = archive_name(bundle.release, platform)
+    if bundle.blob.name != name or bundle.release != release_of(bundle.blob.sha256):
         raise _Damaged(f"{_description(platform)} describes another version or platform")
     return bundle
 

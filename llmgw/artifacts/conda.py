@@ -18,6 +18,8 @@ CHANNEL = "conda-forge"
 
 MACHINES = {"linux-64": "x86_64", "linux-aarch64": "aarch64"}
 """Each platform, and the name that `uname` and wheels have for it."""
+DEBIAN_ARCHITECTURES = {"linux-64": "amd64", "linux-aarch64": "arm64"}
+"""Go has the same names."""
 _PLATFORMS = {machine: platform for platform, machine in MACHINES.items()}
 _CHILD = "llmgw.artifacts.conda_child"
 _MARK = ".llmgw-installed"
@@ -38,8 +40,8 @@ def host_platform() -> str:
 
 
 def check_platform(platform: str) -> None:
-    if platform not in _PLATFORMS.values():
-        raise BadInput(f"{platform!r} is not a platform; use {' or '.join(_PLATFORMS.values())}")
+    if platform not in MACHINES:
+        raise BadInput(f"{platform!r} is not a platform; use {' or '.join(MACHINES)}")
 
 
 def _version(text: str) -> tuple[int, ...]:

@@ -25,7 +25,6 @@ PYXIS_PATH = f"NVIDIA/pyxis/archive/refs/tags/v{PYXIS_VERSION}.tar.gz"
 Family = Literal["deb", "rpm"]
 
 _FAMILIES: tuple[Family, ...] = ("deb", "rpm")
-_ARCHITECTURES = {"linux-64": ("amd64", "x86_64"), "linux-aarch64": ("arm64", "aarch64")}
 _SOURCE_LIMIT = 32 * 2**20
 _CAPS = "enroot+caps"
 
@@ -33,15 +32,14 @@ _CAPS = "enroot+caps"
 def package(platform: str, family: Family, name: str = "enroot") -> str:
     """Its file's name in the release."""
     conda.check_platform(platform)
-    debian, red_hat = _ARCHITECTURES[platform]
     if family == "deb":
-        return f"{name}_{ENROOT_VERSION}-1_{debian}.deb"
-    return f"{name}-{ENROOT_VERSION}-1.el8.{red_hat}.rpm"
+        return f"{name}_{ENROOT_VERSION}-1_{conda.DEBIAN_ARCHITECTURES[platform]}.deb"
+    return f"{name}-{ENROOT_VERSION}-1.el8.{conda.MACHINES[platform]}.rpm"
 
 
 def _digests(given: Mapping[str, str]) -> dict[str, str]:
     known = [PYXIS]
-    known += [package(p, f, name) for p in _ARCHITECTURES for f in _FAMILIES for name in ("enroot", _CAPS)]
+    known += [package(p, f, name) for p in conda.MACHINES for f in _FAMILIES for name in ("enroot", _CAPS)]
     digests = {}
     for name, digest in given.items():
         if name not in known:
@@ -131,14 +129,14 @@ def fetch(
 def kinds(given: Mapping[str, str]) -> list[tuple[str, Family]]:
     """The platforms and families that `given` has an enroot for."""
     digests = _digests(given)
-    found = [(p, f) for p in _ARCHITECTURES for f in _FAMILIES if package(p, f) in digests]
+    found = [(p, f) for p in conda.MACHINES for f in _FAMILIES if package(p, f) in digests]
     check_digests(digests, [] if found else [conda.host_platform()])
     return found
 
 
 def _source(github: str, sha256: str) -> bytes:
     """GitHub packs a tag's archive as it sends it, so its size is not known ahead as a release file's is."""
-    web.shown(github, "`github` in the server's configuration")
+    releases.check_base(github)
     content = bytearray()
     with web.new_client() as client, web.get(client, f"{github.rstrip('/')}/{PYXIS_PATH}", PYXIS) as response:
         for chunk in response.iter_bytes():

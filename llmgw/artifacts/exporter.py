@@ -16,7 +16,6 @@ VERSION = "1.12.1"
 REPOSITORY = "prometheus/node_exporter"
 
 _PROGRAM = "node_exporter"
-_ARCHITECTURES = {"linux-64": "amd64", "linux-aarch64": "arm64"}
 _SIZE_LIMIT = 128 * 2**20
 
 
@@ -25,7 +24,7 @@ def fetch(
 ) -> Blob:
     """The program itself."""
     conda.check_platform(platform)
-    folder = f"{_PROGRAM}-{VERSION}.linux-{_ARCHITECTURES[platform]}"
+    folder = f"{_PROGRAM}-{VERSION}.linux-{conda.DEBIAN_ARCHITECTURES[platform]}"
     release = releases.Release(github, REPOSITORY, f"v{VERSION}")
     archive = releases.fetch(cache, release, f"{folder}.tar.gz", on_transfer, retry_now=retry_now)
     program = cache.recall("exporter", archive.sha256, Blob)

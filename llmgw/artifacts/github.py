@@ -65,10 +65,14 @@ class _Listing(Message):
     assets: list[Asset]
 
 
+def check_base(address: str) -> None:
+    web.shown(address, "`github` in the server's configuration")
+
+
 def assets(cache: Cache, release: Release, on_transfer: OnTransfer) -> list[Asset]:
     """The release's files. The list is kept, since GitHub answers an address only 60 times an hour."""
     key, title = key_of(release.api_url), f"the release {release.tag} of {release.repository}"
-    web.shown(release.base, "`github` in the server's configuration")
+    check_base(release.base)
     beat = Meter(title, None, on_transfer).beat
 
     def raise_for_status(response: httpx.Response) -> None:
@@ -129,7 +133,7 @@ def fetch(
 
     if blob := known():
         return blob
-    web.shown(release.base, "`github` in the server's configuration")
+    check_base(release.base)
     beat = Meter(name, None, on_transfer).beat
     with cache.lock(key, beat):
         if blob := known():
@@ -192,10 +196,6 @@ def _describe(client: httpx.Client, release: Release, name: str, sha256: str | N
                 f"{_SUMS} of {title} has no checksum for {name}; check the mirror or proxy that sent it"
             )
         sha256 = line[1].decode()
-    with web.get(client, release.url(name), name, raise_for_status) as response:
-        size = response.headers.get("Content-Length", "")
-    if not size.isdecimal():
-        raise Refused(
-            f"{name} of {title} came with no Content-Length; check the mirror or proxy that sent it"
-        )
-    return Blob(name=name, size=int(size), sha256=sha256)
+    return Blob(
+        name=name, size=web.length_of(client, release.url(name), name, raise_for_status), sha256=sha256
+    )

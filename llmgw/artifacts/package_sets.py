@@ -183,11 +183,7 @@ def describe(cache: Cache, client: httpx.Client, file: ListedWheel, on_transfer:
     key, meter = key_of(file.url, file.sha256), Meter(file.name, file.size, on_transfer)
 
     def size() -> int:
-        with web.get(client, file.url, file.name) as response:
-            length = response.headers.get("Content-Length", "")
-        if not length.isdecimal():
-            raise Refused(f"{file.name} came with no Content-Length; check the mirror or proxy that sent it")
-        return int(length)
+        return web.length_of(client, file.url, file.name)
 
     with cache.lock(key, meter.beat):
         if (blob := cache.recall("pins", key, Blob)) is None:

@@ -42,7 +42,6 @@ class Tree(ABC):
     def __init__(self, label: str, names: Collection[str]) -> None:
         self.label = label
         self.names = names
-        self.used: set[str] = set()
 
     @abstractmethod
     def size(self, name: str) -> int: ...
@@ -61,7 +60,6 @@ class Tree(ABC):
         """Gives fewer bytes only at the file's end."""
         if name not in self.names:
             raise NotFound(f"{self.label} has no {name}")
-        self.used.add(name)
         count = min(count, self.size(name) - start)
         return self._read(name, start, count) if count > 0 else b""
 

@@ -80,6 +80,17 @@ def get(
         ) from error
 
 
+def length_of(
+    client: httpx.Client, url: str, what: str, raise_for_status: RaiseForStatus | None = None
+) -> int:
+    """A file's size, from the headers of its download."""
+    with get(client, url, what, raise_for_status) as response:
+        length = response.headers.get("Content-Length", "")
+    if not length.isdecimal():
+        raise Refused(f"{what} came with no Content-Length; check the mirror or proxy that sent it")
+    return int(length)
+
+
 def read_range(
     client: httpx.Client,
     url: str,

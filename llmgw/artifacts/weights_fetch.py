@@ -178,7 +178,7 @@ def _copy_again(cache: Cache, wanted: FileSet, served: ServedFiles, on_transfer:
         try:
             cache.write(blob, partial(_read_original, path), on_transfer)
         except (WrongDigest, EndedEarly):
-            cache.root.joinpath("partial", blob.sha256).unlink(missing_ok=True)
+            cache.partial_path(blob.sha256).unlink(missing_ok=True)
             cause = f"{path} is no longer the same (to serve it as it is, `touch` it and apply again)"
             raise _lost(cache, wanted, served, cause) from None
         except (NotFound, BadInput) as error:
