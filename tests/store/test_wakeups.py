@@ -28,7 +28,7 @@ NO_WORKFLOW_WAITS_FOR = {
     *("gpu_time", "usage_spans"),
     *("scripts", "groups", "grants", "replaced_tokens"),
     "offers",
-    "bulk",
+    *("bulk", "counters"),
     *("write_check", "database", "move", "snapshot", "scratch", "generations", "operations", "signals"),
 }
 """Modules of the store whose tables concern no waiting workflow, or that are the means of waking."""
@@ -59,7 +59,10 @@ QUIET = {
     },
 }
 
-WRITES = {"insert", "update", "delete", "upsert", "bulk.put", "bulk.run", "_CHANGE"}
+WRITES = {
+    *("insert", "update", "delete", "upsert", "bulk.put", "bulk.run", "_CHANGE"),
+    *("counters.put", "counters.add", "operations.save_intent"),
+}
 
 
 def calls_in(function):
