@@ -5,16 +5,15 @@ import sqlite3
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
 
+from llmgw.gateway.local_database import LocalDatabase
 from llmgw.proto.traffic import Batch
-from llmgw.util.files import locked
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class Pending(Generic[B]):
 
 
 class BaseSpool(ABC, Generic[B]):
-    """Keeps batches on the disk until a server has stored it.
+    """Keeps batches on the disk until a server has stored them.
 
     One file for all workers. Each sends what was written under its number, so a successor inherits it.
     """
@@ -60,17 +59,15 @@ class BaseSpool(ABC, Generic[B]):
     """Batches, while the disk takes none."""
 
     def __init__(self, folder: Path, worker: int = 0, workers: int = 1, most: int = MOST_ON_DISK) -> None:
-        self._file = folder / self.FILE
+        self._db = LocalDatabase(folder / self.FILE, self.WHAT, lambda db: db.executescript(_SCHEMA))
         self._worker = worker
         # The first also takes the rows of workers that a smaller `workers` has done away with.
         self._own = (worker, workers if worker == 0 else 2**31)
         self._most = most
-        self._db: sqlite3.Connection | None = None
-        self._inode = 0
         self._unwritten: deque[B] = deque()
         self._on_disk = False
         self._lock = threading.Lock()
-        self._failing = self._overflowing = False
+        self._overflowing = False
 
     @abstractmethod
     def _encode(self, batch: B) -> bytes: ...
@@ -85,7 +82,7 @@ class BaseSpool(ABC, Generic[B]):
         try:
             return self._decode(body)
         except (ValueError, TypeError, msgspec.DecodeError):
-            log.error("dropping a batch of %s in %s that cannot be read", self.WHAT, self._file)
+            log.error("dropping a batch of %s in %s that cannot be read", self.WHAT, self._db.file)
             return None
 
     def add(self, batch: B) -> None:
@@ -93,20 +90,20 @@ class BaseSpool(ABC, Generic[B]):
             self._unwritten.append(batch)
             if len(self._unwritten) > self.MOST_IN_MEMORY:
                 self._dropped(self._unwritten.popleft())
-            with self._tolerating_disk_errors():
-                with self._open() as db:
+            with self._db.tolerating_errors():
+                with self._db.open() as db:
                     rows = [(self._worker, self._encode(each)) for each in self._unwritten]
                     db.executemany("INSERT INTO batches (worker, body) VALUES (?, ?)", rows)
                     self._trim(db)
                 self._unwritten.clear()
                 self._on_disk = True
-                self._failing = False
+                self._db.failing = False
 
     def oldest(self) -> Pending[B]:
         with self._lock:
             pending, size, whole = Pending[B](), 0, False
-            with self._tolerating_disk_errors(), closing(self._open().execute(_OLDEST, self._own)) as rows:
-                pending.inode = self._inode
+            with self._db.tolerating_errors(), closing(self._db.open().execute(_OLDEST, self._own)) as rows:
+                pending.inode = self._db.inode
                 for row, body in rows:
                     if size >= REPORT_BYTES:
                         pending.more = True
@@ -131,8 +128,8 @@ class BaseSpool(ABC, Generic[B]):
             while self._unwritten and any(self._unwritten[0] is batch for batch in pending.batches):
                 self._unwritten.popleft()
             if pending.last_row:
-                with self._tolerating_disk_errors(), self._open() as db:
-                    if pending.inode == self._inode:
+                with self._db.tolerating_errors(), self._db.open() as db:
+                    if pending.inode == self._db.inode:
                         db.execute(
                             f"DELETE FROM batches WHERE {_OWN} AND id <= ?",
                             (*self._own, pending.last_row),
@@ -145,23 +142,13 @@ class BaseSpool(ABC, Generic[B]):
                 log.error(
                     "losing %d s of %s that no server and no disk took", len(self._unwritten), self.WHAT
                 )
-            self._disconnect()
-
-    def _open(self) -> sqlite3.Connection:
-        if self._db is None:
-            # Changing the journal's mode does not wait for a worker that is doing the same.
-            with locked(self._file.with_suffix(".lock")):
-                self._file.touch(0o600)
-                self._inode = self._file.stat().st_ino
-                self._db = sqlite3.connect(self._file, timeout=2, check_same_thread=False)
-                self._db.executescript(_SCHEMA)
-        return self._db
+            self._db.close()
 
     def _trim(self, db: sqlite3.Connection) -> None:
         while db.execute(_SIZE).fetchone()[0] > self._most:
             if not self._overflowing:
                 log.error(
-                    "%s is full; dropping the oldest %s until a server takes some", self._file, self.WHAT
+                    "%s is full; dropping the oldest %s until a server takes some", self._db.file, self.WHAT
                 )
             self._overflowing = True
             if not (oldest := db.execute("SELECT id, body FROM batches ORDER BY id LIMIT 1").fetchone()):
@@ -169,38 +156,6 @@ class BaseSpool(ABC, Generic[B]):
             db.execute("DELETE FROM batches WHERE id = ?", oldest[:1])
             if (batch := self._read(oldest[1])) is not None:
                 self._dropped(batch)
-
-    @contextmanager
-    def _tolerating_disk_errors(self) -> Iterator[None]:
-        """A bad disk must stop neither requests nor reports."""
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            if not self._failing:
-                log.warning("keeping %s in memory; cannot use %s: %s", self.WHAT, self._file, error)
-            self._failing = True
-            self._disconnect()
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (
-                sqlite3.SQLITE_CORRUPT,
-                sqlite3.SQLITE_NOTADB,
-            ):
-                self._set_aside()
-
-    def _set_aside(self) -> None:
-        with suppress(OSError), locked(self._file.with_suffix(".lock")):
-            # Another worker may have done it already.
-            if self._file.stat().st_ino == self._inode:
-                log.error(
-                    "moved the damaged file to %s", self._file.replace(self._file.with_suffix(".damaged"))
-                )
-                for suffix in (".db-wal", ".db-shm"):
-                    self._file.with_suffix(suffix).unlink(missing_ok=True)
-
-    def _disconnect(self) -> None:
-        if self._db is not None:
-            with suppress(sqlite3.Error):
-                self._db.close()
-            self._db = None
 
 
 class Spool(BaseSpool[Batch]):

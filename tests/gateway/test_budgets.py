@@ -258,3 +258,16 @@ async def test_counts_that_are_lost_are_not_taken_for_zero(tmp_path):
     budgets, sync, _ = started(tmp_path)
     assert drain(budgets, with_budgets(budget(100))) == 100
     await sync.finish()
+
+
+def test_a_worker_that_meets_the_damage_later_keeps_the_file_that_another_has_begun(tmp_path):
+    first, second = LedgerFile(tmp_path, "service"), LedgerFile(tmp_path, "service")
+    file, page = tmp_path / "service.spending", 4096
+    file.write_bytes(file.read_bytes()[:-page] + b"\xff" * page)
+    second._db.open()
+    assert first.read() == (0, [])
+    assert first.save([], 2)
+    assert second.read() == (0, [])
+    assert second.read() == (2, [])
+    first.close()
+    second.close()
