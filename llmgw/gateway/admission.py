@@ -14,6 +14,7 @@ from llmgw.gateway.balancer import Balancer, Loads
 from llmgw.gateway.body import Body
 from llmgw.gateway.budgets import Budgets, Hold
 from llmgw.gateway.estimate import held_tokens
+from llmgw.gateway.limits import Limits
 from llmgw.gateway.meter import Meter
 from llmgw.gateway.prefixes import Chain, chain_of
 from llmgw.gateway.queue import Queue, Reason, Waiter
@@ -38,7 +39,7 @@ class Admission:
         table: Table,
         settings: GatewaySettings | None = None,
         shared: Shared | None = None,
-        any_backend: float = 5.0,
+        any_backend: float = Limits.any_backend,
     ) -> None:
         """`any_backend` is how long a request waits while no backend that it may use is up."""
         self.table = table

@@ -48,11 +48,17 @@ TOKENIZE = Api(b"/tokenize", None, {"prompt": "Hi"}, b'"tokens"', generates=Fals
 
 APIS = {b"/v1" + api.path: api for api in (CHAT, COMPLETIONS, EMBEDDINGS, RERANK, RESPONSES, MESSAGES)}
 COUNTERS = {b"/v1/messages/count_tokens": COUNT_TOKENS, b"/tokenize": TOKENIZE, b"/v1/tokenize": TOKENIZE}
+MODELS = b"/v1/models"
+
+
+def is_about_models(path: bytes) -> bool:
+    """Whether it asks for the list of models, or for one of them."""
+    return path == MODELS or path.startswith(MODELS + b"/")
 
 
 def speaks_anthropic(exchange: Exchange) -> bool:
     """A route of one API settles it. Elsewhere, such as in the list of models, the client's header does."""
-    path = exchange.target.partition(b"?")[0]
+    path = exchange.path
     if path in APIS:
         return APIS[path] is MESSAGES
     return path.startswith(b"/v1/messages") or b"anthropic-version" in exchange.headers

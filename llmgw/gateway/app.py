@@ -10,7 +10,7 @@ import msgspec
 
 from llmgw.gateway import catalog
 from llmgw.gateway.admission import Admission
-from llmgw.gateway.apis import APIS, COUNTERS, refuse, speaks_anthropic
+from llmgw.gateway.apis import APIS, COUNTERS, MODELS, is_about_models, refuse, speaks_anthropic
 from llmgw.gateway.auth import await_key
 from llmgw.gateway.cors import Cors
 from llmgw.gateway.counting import Counting
@@ -26,7 +26,6 @@ from llmgw.gateway.uploads import Uploads
 from llmgw.relay.errors import JSON, ApiError
 from llmgw.relay.exchange import Exchange
 
-MODELS = b"/v1/models"
 _ID = struct.Struct(">QI")
 
 
@@ -71,7 +70,7 @@ class App:
             self._cors.preflight(exchange)
         elif api is not None or path in COUNTERS:
             raise _wrong_method(b"POST")
-        elif path != b"/health" and path != MODELS and not path.startswith(MODELS + b"/"):
+        elif path != b"/health" and not is_about_models(path):
             known = b", ".join(sorted([MODELS, *APIS, *COUNTERS])).decode()
             shown = path[:200].decode(errors="replace")
             raise ApiError(404, "unknown_url", f"there is no {shown!r}; the routes are {known}")
@@ -86,7 +85,7 @@ class App:
 
     def refuse(self, exchange: Exchange, error: ApiError) -> None:
         """Answers an exchange that has no job, such as one whose head is over the limit."""
-        path = exchange.target.partition(b"?")[0]
+        path = exchange.path
         if not exchange.extra_fields:
             self._add_headers(exchange, path)
         api = APIS.get(path)

@@ -17,7 +17,7 @@ from llmgw.gateway.usage import WINDOW, Usage, usage_within
 from llmgw.gateway.validity import Brackets, NoAnswer, check_start, read_answer
 from llmgw.proto.traffic import Outcome
 from llmgw.relay.connection import Call
-from llmgw.relay.errors import JSON, ApiError, Broken, Unreachable, UpstreamError
+from llmgw.relay.errors import JSON, ApiError, Broken, UpstreamError
 
 HELD_WHOLE = 2**20
 """An answer up to this size is sent only once it is whole, so that a cut one can be asked for again."""
@@ -143,10 +143,7 @@ class Attempt:
             self._owner.on_failure(self, failures.silent(self.backend, why))
 
     def on_failure(self, error: UpstreamError) -> None:
-        if isinstance(error, Unreachable):
-            self._owner.on_failure(self, failures.unreachable(self.backend, str(error)))
-        else:
-            self._owner.on_failure(self, failures.died(self.backend, str(error)))
+        self._owner.on_failure(self, failures.of_connection(self.backend, error))
 
     def on_answer(self, call: Call, data: bytes, ended: bool) -> None:
         try:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from llmgw.gateway.dialects import Dialect
-from llmgw.gateway.scan import contains
+from llmgw.gateway.scan import NOT_STRUCTURE, contains
 from llmgw.relay.errors import ApiError
 
 MAX_DEPTH = 128
@@ -28,7 +28,6 @@ _MARKS = rb'"cache_control"\s*:\s*\{[^{}]*\}'
 _NOT_IN_THE_PROMPT = re.compile(rb',\s*%b|%b\s*,\s*|x-anthropic-billing-header:[^"\\]*' % (_MARKS, _MARKS))
 """Claude Code changes the billing block on each request, and moves its marks for Anthropic's cache."""
 _BEFORE_NO_VALUE = bytes(byte for byte in range(256) if byte not in b'[{,"')
-_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 
 
 class _StreamOptions(msgspec.Struct, gc=False):
@@ -224,7 +223,7 @@ def deeper_than(content: bytes, limit: int) -> bool:
     # `replace` finds rare bytes five times as fast as `count`.
     if len(content) - len(content.replace(b"[", b"", limit + 1).replace(b"{", b"", limit + 1)) <= limit:
         return False
-    marks = _without_escapes(content).translate(_STEPS, _NOT_STRUCTURE)
+    marks = _without_escapes(content).translate(_STEPS, NOT_STRUCTURE)
     depth = in_string = 0
     for start in range(0, len(marks), SLICE):
         parts = marks[start : start + SLICE].split(b'"')

@@ -17,7 +17,7 @@ from llmgw.gateway.request import Request
 from llmgw.gateway.table import Model
 from llmgw.gateway.translating import as_chat
 from llmgw.gateway.usage import UNREADABLE, usage_within
-from llmgw.relay.errors import JSON, ApiError, Broken, Unreachable
+from llmgw.relay.errors import JSON, ApiError, UpstreamError
 
 _LONGEST_ANSWER = 64 * 2**20
 _OF_THE_PROMPT = ("model", "messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort")
@@ -76,15 +76,14 @@ class Counting(Request):
                 try:
                     return await self._count(backend, body)
                 except _Refusal as refusal:
-                    if (rewritten := rewrites.after_refusal(CHAT, body, refusal.text)) is None:
+                    rewritten = rewrites.after_refusal(CHAT, body, refusal.status, refusal.text)
+                    if rewritten is None:
                         raise
                     return await self._count(backend, rewritten)
         except _Refusal as refusal:
             return refusal.failure
-        except Unreachable as error:
-            return failures.unreachable(backend, str(error))
-        except Broken as error:
-            return failures.died(backend, str(error))
+        except UpstreamError as error:
+            return failures.of_connection(backend, error)
         except TimeoutError:
             return failures.silent(backend, "it did not count in time")
         except (LookupError, TypeError, *UNREADABLE):

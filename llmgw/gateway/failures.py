@@ -10,10 +10,8 @@ from llmgw.gateway.backends import Backend
 from llmgw.gateway.usage import UNREADABLE
 from llmgw.proto.runner import RETRY_HEADER
 from llmgw.relay.connection import Call
-from llmgw.relay.errors import ApiError
+from llmgw.relay.errors import ApiError, Unreachable, UpstreamError
 
-BACKENDS_OWN = frozenset({*range(300, 400), 401, 403, 407})
-"""Statuses that tell of the backend's setup, and nothing of the client's request."""
 _TRY_ELSEWHERE = RETRY_HEADER.encode()
 _MAY_BE_THE_CALLERS = frozenset({400, 413, 422, 500, 501})
 _PROMPT_FIELD = {
@@ -51,12 +49,9 @@ class Failure:
     """For the client."""
 
 
-def unreachable(backend: Backend, why: str) -> Failure:
-    return Failure(Cause.UNREACHABLE, why, _incomplete(backend, 502, "backend_failed", why))
-
-
-def died(backend: Backend, why: str) -> Failure:
-    return Failure(Cause.DIED, why, _incomplete(backend, 502, "backend_failed", why))
+def of_connection(backend: Backend, error: UpstreamError) -> Failure:
+    cause = Cause.UNREACHABLE if isinstance(error, Unreachable) else Cause.DIED
+    return Failure(cause, str(error), _incomplete(backend, 502, "backend_failed", str(error)))
 
 
 def silent(backend: Backend, why: str) -> Failure:
@@ -76,11 +71,11 @@ def of_status(backend: Backend, call: Call, body: bytes, path: bytes = b"") -> F
     """For a status of 300 or more. `path` is that of the client's API, after `/v1`."""
     status = call.status
     if status == 503 and _TRY_ELSEWHERE in call.headers:
-        return unreachable(backend, "it is starting or stopping")
+        return of_connection(backend, Unreachable("it is starting or stopping"))
     if mistake := _callers_mistake(backend, status, body, path):
         mistake.headers.append(backend.header)
         return Failure(Cause.BAD_REQUEST, f"it answered {status}", mistake)
-    if status == 500 or status in BACKENDS_OWN:
+    if status == 500 or status in refusals.BACKENDS_OWN:
         cause = Cause.UNCLEAR
     elif status == 502 and backend.is_replica:
         # Its runner is about to start another engine.
@@ -144,7 +139,7 @@ def _backend_error(backend: Backend, call: Call, body: bytes) -> ApiError:
             f"backend {backend.name} answered with a redirect ({status}); put its new URL in `endpoints`"
         )
         return ApiError(502, "backend_failed", message, headers=headers)
-    if status in BACKENDS_OWN:
+    if status in refusals.BACKENDS_OWN:
         # The client's key was good, so it must not be blamed. The body may quote the endpoint's key.
         what = "certificate" if backend.is_replica else "credentials; check the model's `api_key`"
         message = f"backend {backend.name} answered {status} to the gateway's {what}"

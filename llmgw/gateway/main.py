@@ -123,7 +123,7 @@ class Worker:
         except OSError as error:
             raise explain(error, credentials.folder) from None
         table = Table(context, limits)
-        self._feed = Feed(table, servers, credentials, folder, saves=shared.worker == 0)
+        self._feed = Feed(table, servers, credentials, folder, saves=self._keeps_files)
         self._admission = admission = Admission(table, settings, shared, limits.any_backend)
         self._reporter = Reporter(
             admission, Spool(folder, shared.worker, shared.workers), servers, credentials

@@ -8,7 +8,7 @@ import msgspec
 from llmgw.gateway import endpoints
 from llmgw.gateway.apis import Api
 from llmgw.gateway.backends import Backend
-from llmgw.gateway.failures import BACKENDS_OWN
+from llmgw.gateway.refusals import BACKENDS_OWN
 from llmgw.gateway.table import Table
 from llmgw.gateway.validity import NoAnswer, read_answer
 from llmgw.proto.runner import HEALTH_PATH

@@ -13,6 +13,11 @@ import msgspec
 from llmgw.gateway.usage import UNREADABLE
 from llmgw.relay.errors import ApiError
 
+BACKENDS_OWN = frozenset({*range(300, 400), 401, 403, 407})
+"""Statuses that tell of the backend's setup, and nothing of the client's request."""
+ABOUT_THE_REQUEST = (400, 422, 500)
+"""Statuses after which a request may succeed in another form. llama.cpp gives 500 when a template refuses it."""
+
 _LONGEST = 2000
 """Of a backend's sentence, as it is read and passed on."""
 _OVERFLOW = "context_length_exceeded"

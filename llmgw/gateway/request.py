@@ -169,7 +169,7 @@ class Request(Receiving):
             attempt.close()
             self._ask(attempt.backend)
         else:
-            path = self._exchange.target.partition(b"?")[0].removeprefix(b"/v1")
+            path = self._exchange.path.removeprefix(b"/v1")
             self.on_failure(attempt, failures.of_status(attempt.backend, attempt.call, text, path))
 
     def _reshape(self, attempt: Attempt, refusal: bytes) -> bool:
@@ -183,7 +183,7 @@ class Request(Receiving):
             return True
         if self._rewrites >= rewrites.MOST:
             return False
-        if (rewritten := shaping.after_refusal(self._api, self._body, status, refusal)) is None:
+        if (rewritten := rewrites.after_refusal(self._api, self._body, status, refusal)) is None:
             return False
         self._body = rewritten
         self._rewrites += 1

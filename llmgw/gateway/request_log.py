@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from llmgw.gateway import auth
-from llmgw.gateway.apis import APIS, COUNTERS
+from llmgw.gateway.apis import APIS, COUNTERS, is_about_models
 from llmgw.gateway.table import Table
 from llmgw.proto.log_batch import CLIENT_LEFT, MOST_ENTRIES, Entry, Gap, LogBatch, arrival_of
 from llmgw.proto.traffic import NO_MODEL, Outcome
@@ -41,7 +41,7 @@ def _api_of(path: bytes) -> bytes:
     """Never the client's own text."""
     if api := APIS.get(path) or COUNTERS.get(path):
         return api.path
-    return b"/models" if path == b"/v1/models" or path.startswith(b"/v1/models/") else b""
+    return b"/models" if is_about_models(path) else b""
 
 
 class RequestLog:
@@ -59,7 +59,7 @@ class RequestLog:
         self, exchange: Exchange, outcome: Outcome, error: ApiError | None = None, model: str = NO_MODEL
     ) -> None:
         """For a request that got no `Ticket`. `model` must be one that exists."""
-        path = exchange.target.partition(b"?")[0]
+        path = exchange.path
         if path == b"/health":
             return
         key, arrival = auth.find_key(self._table, exchange), arrival_of(exchange.id)

@@ -3,7 +3,7 @@
 from llmgw.gateway import system_messages
 from llmgw.gateway.apis import CHAT, COMPLETIONS, MESSAGES, Api
 from llmgw.gateway.body import Body
-from llmgw.gateway.refusals import lowered_limit
+from llmgw.gateway.refusals import ABOUT_THE_REQUEST, lowered_limit
 
 MOST = 3
 """For one request."""
@@ -11,7 +11,10 @@ _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _BUDGET = "thinking_budget_tokens"
 
 
-def after_refusal(api: Api, body: Body, refusal: bytes) -> Body | None:
+def after_refusal(api: Api, body: Body, status: int, refusal: bytes) -> Body | None:
+    """The request in a form that the backend may take, if there is one."""
+    if status not in ABOUT_THE_REQUEST:
+        return None
     if api.generates and (room := lowered_limit(refusal, api in (COMPLETIONS, MESSAGES))) is not None:
         return _with_limit(body, room)
     if b"reasoning_config is not configured" in refusal and _BUDGET in body.fields():

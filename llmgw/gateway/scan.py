@@ -10,6 +10,9 @@ find: Callable[[bytes, bytes, int], int] = stringzilla.find
 checksum: Callable[[bytes, int], int] = stringzilla.hash
 """Of some bytes and a seed, which may be the checksum of what came before. Both have 64 bits."""
 
+NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
+"""Deleting these from JSON leaves only its brackets and quotes."""
+
 
 def weigh(text: bytes, weights: bytes) -> int:
     """The sum of its bytes' weights. `weights` has one for each of the 256."""

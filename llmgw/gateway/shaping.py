@@ -1,6 +1,6 @@
-"""Shapes a request's body for its model, then for one backend, and again if that backend refuses it."""
+"""Shapes a request's body for its model, and then for one backend."""
 
-from llmgw.gateway import checks, rewrites, system_messages
+from llmgw.gateway import checks, system_messages
 from llmgw.gateway.apis import CHAT, Api
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
@@ -56,9 +56,3 @@ def for_backend(
 def refuses_usage(backend: Backend, status: int, refusal: bytes) -> bool:
     """Whether it is an endpoint that does not know the field that asks for a stream's usage."""
     return not backend.is_replica and status in (400, 422) and b"stream_options" in refusal
-
-
-def after_refusal(api: Api, body: Body, status: int, refusal: bytes) -> Body | None:
-    """The request in a form that the backend may take, if there is one."""
-    # llama.cpp answers 500 when a template refuses the messages.
-    return rewrites.after_refusal(api, body, refusal) if status in (400, 422, 500) else None

@@ -85,7 +85,7 @@ def reported(error: Any) -> ApiError:
     if mistake := refusals.explain(fields):
         return mistake
     code, message = fields.get("code"), str(fields.get("message"))[:2000]
-    if isinstance(code, int) and 400 <= code < 500 and code not in (401, 403, 407):
+    if isinstance(code, int) and 400 <= code < 500 and code not in refusals.BACKENDS_OWN:
         return ApiError(code, "backend_error", message)
     if fields.get("type") == "invalid_request_error":
         return ApiError(400, "backend_error", message)

@@ -14,14 +14,13 @@ from llmgw.gateway import system_messages
 from llmgw.gateway.apis import CHAT
 from llmgw.gateway.backends import Backend
 from llmgw.gateway.body import Body
+from llmgw.gateway.refusals import ABOUT_THE_REQUEST
 from llmgw.gateway.usage import usage_within
 from llmgw.relay.errors import UpstreamError
 
 _SHORT, _LONG = "Hi", "Hi to you, and to all who read this."
 _LONGEST = 300.0
 """It may have to wait in a busy engine's queue."""
-_ABOUT_THE_REQUEST = (400, 422, 500)
-"""llama.cpp answers 500 when a template refuses the messages."""
 
 
 async def fitted(backend: Backend, model: str, body: Body, timeout: float) -> Body:
@@ -70,7 +69,7 @@ async def _keeps_all(backend: Backend, model: str) -> bool | None:
         content = msgspec.json.encode(asked | {"messages": messages})
         with await backend.pool.request(b"POST", backend.base + CHAT.path, content) as response:
             answer = await response.read_up_to(2**20)
-        if response.status in _ABOUT_THE_REQUEST and system_messages.is_about_roles(answer):
+        if response.status in ABOUT_THE_REQUEST and system_messages.is_about_roles(answer):
             return False
         if response.status >= 300 and (backend.is_replica or response.status not in (400, 422)):
             return None

@@ -5,9 +5,8 @@ from typing import Any
 
 import msgspec
 
+from llmgw.gateway.scan import NOT_STRUCTURE
 from llmgw.gateway.usage import UNREADABLE, Usage
-
-_NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 
 GIVEN_UP = ("abort", "error")
 """vLLM and SGLang give these as `finish_reason` when they shut down, and a client would see no fault."""
@@ -93,7 +92,7 @@ class Brackets:
             data = (self._escape + data).replace(b"\\\\", b"")
             self._escape = b"\\" if data.endswith(b"\\") else b""
             data = data.replace(b'\\"', b"")
-        parts = data.translate(None, _NOT_STRUCTURE).split(b'"')
+        parts = data.translate(None, NOT_STRUCTURE).split(b'"')
         outside = b"".join(parts[self._in_string :: 2])
         if outside:
             self._opened = True

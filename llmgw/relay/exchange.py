@@ -76,6 +76,11 @@ class Exchange(msgspec.Struct, eq=False):
     started: bool = False
     finished: bool = False
 
+    @property
+    def path(self) -> bytes:
+        """Its target, without the query."""
+        return self.target.partition(b"?")[0]
+
     def accept(self) -> None:
         """Asks for the body, which goes to `job`. Until then little of it is read."""
         self.accepted = True

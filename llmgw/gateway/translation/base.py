@@ -9,6 +9,14 @@ import msgspec
 
 from llmgw.relay.errors import ApiError
 
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+"""llama.cpp and SGLang read the first name, and vLLM the second."""
+
+
+def thinking_switches(thinks: bool) -> dict[str, Any]:
+    """For `chat_template_kwargs`. DeepSeek's and Kimi's templates call the switch `thinking`."""
+    return {"enable_thinking": thinks, "thinking": thinks}
+
 
 @dataclass(frozen=True, slots=True)
 class Ending:

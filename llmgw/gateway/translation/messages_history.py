@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from llmgw.gateway.translation import messages_schema as schema
+from llmgw.gateway.translation.base import REASONING_FIELDS
 from llmgw.gateway.translation.messages_schema import invalid
 
 ChatMessage = dict[str, Any]
@@ -85,8 +86,7 @@ def _assistant(blocks: list[Placed]) -> ChatMessage:
             calls.append({"id": block.id, "type": "function", "function": function})
     message: ChatMessage = {"role": "assistant", "content": _joined(texts)}
     if thought := _joined(thoughts):
-        # vLLM reads the second name, and llama.cpp and SGLang the first.
-        message["reasoning_content"] = message["reasoning"] = thought
+        message.update(dict.fromkeys(REASONING_FIELDS, thought))
     if calls:
         message["tool_calls"] = calls
     return message

@@ -3,6 +3,7 @@
 from typing import Any
 
 from llmgw.gateway.translation import messages_schema as schema
+from llmgw.gateway.translation.base import thinking_switches
 from llmgw.gateway.translation.messages_edits import apply_edits
 from llmgw.gateway.translation.messages_history import ChatMessage, chat_messages
 from llmgw.gateway.translation.messages_schema import invalid
@@ -55,8 +56,7 @@ def thinking_fields(request: schema.Request, *, prefilled: bool) -> dict[str, An
     if request.thinking is None and not prefilled:
         return {}
     thinks = wants_thinking(request) and not prefilled
-    # DeepSeek's and Kimi's templates call the switch `thinking`.
-    switches = {"enable_thinking": thinks, "thinking": thinks} | (request.chat_template_kwargs or {})
+    switches = thinking_switches(thinks) | (request.chat_template_kwargs or {})
     fields: dict[str, Any] = {"chat_template_kwargs": switches}
     if thinks and request.thinking and request.thinking.budget_tokens:
         fields["thinking_budget_tokens"] = request.thinking.budget_tokens

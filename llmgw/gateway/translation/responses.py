@@ -28,6 +28,7 @@ from llmgw.gateway.translation.responses_request import (
     settings,
 )
 from llmgw.gateway.translation.responses_tools import Tools
+from llmgw.gateway.validity import GIVEN_UP
 from llmgw.relay.errors import ApiError
 
 _CALLS: dict[str, type[CallItem]] = {
@@ -36,8 +37,6 @@ _CALLS: dict[str, type[CallItem]] = {
     "tool_search": SearchCallItem,
 }
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
-_GAVE_UP = ("abort", "error")
-"""The `finish_reason` of an answer that vLLM or SGLang could not finish."""
 
 
 class ResponsesTranslation(Translation):
@@ -107,7 +106,7 @@ class ResponsesTranslation(Translation):
             self._open.add(text)
 
     def end(self, ending: Ending) -> None:
-        if ending.reason in _GAVE_UP:
+        if ending.reason in GIVEN_UP:
             raise ApiError(502, "backend_failed", "the backend gave up before the end of its answer")
         cut_by = _CUT_BY.get(ending.reason)
         if cut_by is None and not self._has(CallItem, RefusalItem):

@@ -5,15 +5,13 @@ from typing import Literal
 
 import msgspec
 
+from llmgw.gateway.translation.base import REASONING_FIELDS
 from llmgw.gateway.translation.responses_content import chat_parts, is_text, text_of, text_part
 from llmgw.gateway.translation.responses_fields import Json, invalid, read, type_of, unsupported
 from llmgw.gateway.translation.responses_references import is_reference
 from llmgw.gateway.translation.responses_tools import SEARCH, Tools
 from llmgw.gateway.usage import UNREADABLE
 from llmgw.relay.errors import ApiError
-
-_REASONING = ("reasoning_content", "reasoning")
-"""llama.cpp and SGLang read the first name, and vLLM the second."""
 
 
 class _Message(msgspec.Struct):
@@ -138,7 +136,7 @@ class Conversation:
 
     def forget_earlier_reasoning(self) -> None:
         for message in self._messages[: self._turn_start]:
-            for name in _REASONING:
+            for name in REASONING_FIELDS:
                 message.pop(name, None)
 
     def _add_message(self, message: _Message, path: str) -> None:
@@ -214,7 +212,7 @@ class Conversation:
         self._end_tool_outputs()
         message: Json = {"role": "assistant", "content": "\n\n".join(filter(None, turn.texts))}
         if reasoning := "\n\n".join(filter(None, turn.reasoning)):
-            message.update(dict.fromkeys(_REASONING, reasoning))
+            message.update(dict.fromkeys(REASONING_FIELDS, reasoning))
         if turn.calls:
             message["tool_calls"] = turn.calls
         self._messages.append(message)

@@ -1,6 +1,7 @@
 """Turns a Responses request into a chat's, and into the settings that its response repeats."""
 
 from llmgw.gateway import verbosity
+from llmgw.gateway.translation.base import thinking_switches
 from llmgw.gateway.translation.responses_choice import Choice
 from llmgw.gateway.translation.responses_fields import (
     Format,
@@ -81,8 +82,7 @@ def engine_fields(request: Request) -> Json:
     if effort is None:
         return {}
     thinks = effort != "none"
-    # DeepSeek's and Kimi's templates call the switch `thinking`.
-    switches: Json = {"enable_thinking": thinks, "thinking": thinks}
+    switches = thinking_switches(thinks)
     if thinks:
         switches["reasoning_effort"] = effort
     return {"chat_template_kwargs": switches | (request.chat_template_kwargs or {})}
