@@ -15,6 +15,7 @@ PATHS = "the gateway expects the usual paths"
 RANKS = "llmgw sets the ranks and their rendezvous; use `nodes`"
 DEVICES = "llmgw chooses the GPUs; use `gpus`"
 SHARE = "`gpu_memory` sets the engine's share of the GPU; remove one of the two"
+ADAPTERS = "list every adapter under `adapters`"
 CONFIG = "a file could override what llmgw sets; list its settings in `args`"
 _VARIABLES = {
     **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "GGML_VK_VISIBLE_DEVICES"), DEVICES),

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from llmgw.engines import loadable
 from llmgw.engines.node_kinds import Hardware
+from llmgw.engines.parsers import with_model_args
 from llmgw.engines.profiles import check_context, check_fit, profiles_of
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.models import ModelSpec, Profile
@@ -64,7 +65,7 @@ def check_settings(spec: ModelSpec, versions: Versions) -> None:
         ENGINES[engine].command.FLAGS.check(spec.args, versions.of(engine))
     for profile in spec.profiles:
         command = ENGINES[profile.engine].command
-        command.check(spec, profile.model_copy(update={"args": spec.args + profile.args}))
+        command.check(spec, with_model_args(spec, profile.engine, profile))
         command.FLAGS.check(profile.args, versions.for_profile(profile))
 
 

@@ -1,8 +1,9 @@
 """What `apply --dry-run` says of how a model would run."""
 
+from llmgw.engines.fitting import Option
 from llmgw.engines.launch import MOST_OF_WHAT_IS_FREE, Setting, fraction
 from llmgw.engines.node_kinds import Hardware
-from llmgw.engines.profiles import Option, notes_of, options_of
+from llmgw.engines.profiles import notes_of, options_of
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.calls import Rendezvous, ShardSpec
 from llmgw.proto.estimate import Estimate, ProfileEstimate

@@ -140,6 +140,7 @@ def _values(command: Sequence[str]) -> Iterator[tuple[str, str]]:
 # Fixes that several engines share.
 CORRECT_ARGS = "correct or remove it in `args`"
 NEWER_ENGINE = "choose a newer version under `engines` in server.yaml, or another `engine`"
+SHORTER_CONTEXT = "lower `context` to the model's limit, or remove it"
 MORE_MEMORY = "lower `context` or `slots`, or give the profile more `gpus` or a larger `gpu_memory`"
 MORE_HOST_MEMORY = (
     "free memory on the node, or raise the profile's `memory` so that it gets a node with enough"

@@ -7,7 +7,6 @@ from pathlib import PurePath
 
 from llmgw.proto.calls import ShardSpec
 
-GIB = 2**30
 MOST_OF_WHAT_IS_FREE = 0.92
 
 NO_MEDIA_URLS = ["--allowed-media-domains", "none.invalid"]
@@ -87,17 +86,6 @@ def torch_env(shard: ShardSpec, setting: Setting) -> dict[str, str]:
     if shard.rendezvous:
         env["NCCL_IB_HCA"] = "=" + ",".join(setting.rdma_adapters)
     return env
-
-
-def is_large(gpu_size: int | None) -> bool:
-    """From 70 GiB on, the engines take more requests in a step. An unknown GPU counts as a large one."""
-    return gpu_size is None or gpu_size >= 70 * GIB
-
-
-def cuda_memory(large: bool, causal: bool) -> int:
-    """What a share leaves SGLang to work in: CUDA itself, its libraries, its graphs and a batch."""
-    runtime, graphs = (2 * GIB, 3 * GIB) if large else (GIB // 2, GIB)
-    return runtime + (graphs if causal else GIB)
 
 
 def fraction(part: int, whole: int, at_most: float) -> str:

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from llmgw.proto.estimate import Need
+from llmgw.proto.models import Profile
 from llmgw.proto.weights import Shape, Task, Weights
 
 MIB, GIB = 2**20, 2**30
@@ -37,6 +38,11 @@ class Workload(NamedTuple):
     pool: int = 0
     """Tokens that a KV cache which all requests share must hold. It always holds one whole request."""
 
+    @property
+    def context_limit(self) -> int:
+        """The most tokens that the checkpoint's own settings allow."""
+        return self.shape.accepted_context or self.shape.max_context
+
     @classmethod
     def of(cls, weights: Weights) -> "Workload | None":
         if weights.shape is None:
@@ -52,6 +58,16 @@ class Workload(NamedTuple):
             adapter_rank=max((adapter.rank for adapter in adapters), default=0),
             adapter_size=sum(file.size for adapter in adapters for file in adapter.files),
         )
+
+
+def is_split(profile: Profile) -> bool:
+    """Whether a replica has more than one GPU."""
+    return profile.gpu_count * profile.nodes > 1
+
+
+def is_large(gpu_size: int | None) -> bool:
+    """From 70 GiB on, the engines take more requests in a step. An unknown GPU counts as a large one."""
+    return gpu_size is None or gpu_size >= 70 * GIB
 
 
 def need_from(weights: float, kv_cache: float, overhead: float) -> Need:

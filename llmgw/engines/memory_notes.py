@@ -14,7 +14,7 @@ from llmgw.util.readable import format_size
 def notes(work: Workload, wishes: Sequence[Profile], options: Sequence[Option]) -> list[str]:
     """`wishes` has, for each option, what the operator asked for."""
     found, first = [], options[0].profile
-    if not wishes[0].context and (first.context or 0) < _limit(work):
+    if not wishes[0].context and (first.context or 0) < work.context_limit:
         found.append(_short_context(work, wishes[0], options[0]))
     shorter = [
         str(number)
@@ -31,15 +31,9 @@ def notes(work: Workload, wishes: Sequence[Profile], options: Sequence[Option]) 
     return found
 
 
-def _limit(work: Workload) -> int:
-    return work.shape.accepted_context or work.shape.max_context
-
-
 def _short_context(work: Workload, wish: Profile, option: Option) -> str:
     reason, fix = _reason_and_fix(work, wish, option)
-    return (
-        f"its context is {option.profile.context:,} of the model's {_limit(work):,} tokens, {reason}; {fix}"
-    )
+    return f"its context is {option.profile.context:,} of the model's {work.context_limit:,} tokens, {reason}; {fix}"
 
 
 def _reason_and_fix(work: Workload, wish: Profile, option: Option) -> tuple[str, str]:

@@ -16,8 +16,6 @@ from llmgw.proto.weights import Source, Weights
 from llmgw.util.errors import BadInput, Refused
 from llmgw.util.readable import format_size
 
-__all__ = ["Option", "check_context", "check_fit", "engines_for", "notes_of", "options_of", "profiles_of"]
-
 _CHANGES_THE_RULES = ("GGML_CUDA_", "LLAMA_ARG_")
 """Variables with which llama.cpp may keep tensors off the GPU."""
 

@@ -4,7 +4,7 @@ import math
 
 from llmgw.engines import fitting
 from llmgw.engines.fitting import GOOD_CONTEXT, SHORT_CONTEXT, Option, changed, need_of
-from llmgw.engines.memory import GIB, Workload
+from llmgw.engines.memory import GIB, Workload, is_split
 from llmgw.engines.node_kinds import NodeKind
 from llmgw.engines.registry import ENGINES
 from llmgw.proto.models import Profile
@@ -28,7 +28,7 @@ def as_shares(work: Workload, wish: Profile, whole: Option) -> list[Option]:
     most = fitting.nearly_all(kind) if kind.unified else kind.memory // 2
     context = wish.context or min(whole.profile.context or 0, GOOD_CONTEXT)
     lean = _share(work, profile, kind, context, fitting.pool_for(wish, GOOD_CONTEXT))
-    if not kind.unified and (profile.nodes * profile.gpu_count > 1 or _size(lean) > most):
+    if not kind.unified and (is_split(profile) or _size(lean) > most):
         return []
     if not wish.context:
         three_quarters = kind.memory * 3 // 4

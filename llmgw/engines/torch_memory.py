@@ -16,7 +16,7 @@ _LESS_MEMORY = re.compile(
 
 
 def longest_context(work: Workload) -> int:
-    return work.shape.accepted_context or work.shape.max_context
+    return work.context_limit
 
 
 def stage_share(shape: Shape, layout: Layout) -> float:

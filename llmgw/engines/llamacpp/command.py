@@ -52,9 +52,7 @@ def check(spec: ModelSpec, profile: Profile) -> None:
     arguments.refuse_variables(spec, _OUR_VARIABLES)
     arguments.refuse(profile, _OURS)
     if spec.adapters:
-        arguments.refuse(
-            profile, dict.fromkeys(("--lora", "--lora-scaled"), "list every adapter under `adapters`")
-        )
+        arguments.refuse(profile, dict.fromkeys(("--lora", "--lora-scaled"), arguments.ADAPTERS))
     slots(profile)
 
 

@@ -61,7 +61,7 @@ def can_split(shape: Shape, profile: Profile) -> bool:
 
 def longest_context(work: Workload) -> int:
     if work.task == "generate":
-        return work.shape.accepted_context or work.shape.max_context
+        return work.context_limit
     # It does not read the limit that sentence-transformers puts on an input.
     return min(work.shape.max_context, _LONGEST_INPUT)
 

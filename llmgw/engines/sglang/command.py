@@ -3,13 +3,14 @@
 from llmgw.engines import arguments
 from llmgw.engines.arguments import Layout
 from llmgw.engines.flags import Flags
-from llmgw.engines.launch import NO_MEDIA_URLS, Launch, Setting, cuda_memory, is_large, torch_env
+from llmgw.engines.launch import NO_MEDIA_URLS, Launch, Setting, torch_env
+from llmgw.engines.memory import GIB, is_large
 from llmgw.engines.sglang import kernels, parsers
 from llmgw.proto.address import Address
 from llmgw.proto.calls import ShardSpec
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
-from llmgw.proto.weights import Weights
+from llmgw.proto.weights import Task, Weights
 from llmgw.util.errors import BadInput
 
 FLAGS = Flags("sglang", argparse=True)
@@ -24,7 +25,7 @@ ON_A_SOCKET = (
 )
 """SGLang has no flag for a unix socket, but uvicorn, which serves its HTTP, can listen on one."""
 
-_FRACTION = "--mem-fraction-static"
+FRACTION = "--mem-fraction-static"
 _SLOTS = "--max-running-requests"
 _DP_ATTENTION = "--enable-dp-attention"
 _ATTENTION_SIZE = ("--attn-dp-size", "--attention-data-parallel-size")
@@ -53,9 +54,9 @@ def check(spec: ModelSpec, profile: Profile) -> None:
             "SGLang reads a colon as the start of an adapter's name; make this name one of its `aliases`"
         )
     if profile.gpu_memory:
-        arguments.refuse(profile, {_FRACTION: arguments.SHARE})
+        arguments.refuse(profile, {FRACTION: arguments.SHARE})
     if spec.adapters:
-        arguments.refuse(profile, {"--lora-paths": "list every adapter under `adapters`"})
+        arguments.refuse(profile, {"--lora-paths": arguments.ADAPTERS})
     layout(profile)
     slots(profile)
 
@@ -118,9 +119,15 @@ def model_args(spec: ModelSpec, weights: Weights, profile: Profile, capability: 
     return line + kernels.offline_args(weights, profile, capability)
 
 
+def working_memory(gpu_size: int | None, task: Task) -> int:
+    """What a share leaves SGLang to work in: CUDA itself, its libraries, its graphs and a batch."""
+    runtime, graphs = (2 * GIB, 3 * GIB) if is_large(gpu_size) else (GIB // 2, GIB)
+    return runtime + (graphs if task == "generate" else GIB)
+
+
 def _static(share: int, shard: ShardSpec, setting: Setting) -> int:
     """SGLang's fraction covers the weights and the KV cache. The rest of the share is for it to work in."""
-    working = cuda_memory(is_large(setting.gpu_size), shard.task == "generate")
+    working = working_memory(setting.gpu_size, shard.task)
     return max(share - max(working, share // 10), share // 2)
 
 
@@ -160,8 +167,6 @@ def launch(shard: ShardSpec, setting: Setting) -> Launch:
         counters=("sglang:realtime_tokens_total", "sglang:prompt_tokens_total"),
         probe_idle=True,
         by_index=True,
-        share_of_free=(_FRACTION, _static(profile.gpu_memory, shard, setting))
-        if profile.gpu_memory
-        else None,
+        share_of_free=(FRACTION, _static(profile.gpu_memory, shard, setting)) if profile.gpu_memory else None,
         alias=name if name != shard.model else None,
     )

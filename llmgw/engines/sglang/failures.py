@@ -31,7 +31,7 @@ KNOWN: tuple[KnownFailure, ...] = (
     ),
     KnownFailure(
         r"context_length \(\d+\) is greater than the derived context_length \(\d+\)",
-        "lower `context` to the model's limit, or remove it",
+        failures.SHORTER_CONTEXT,
         "model",
     ),
     KnownFailure(

@@ -1,8 +1,7 @@
 """How much memory a model takes in SGLang."""
 
 from llmgw.engines import arguments, torch_memory
-from llmgw.engines.launch import cuda_memory, is_large
-from llmgw.engines.memory import GIB, MIB, Workload, kv_bytes, need_from
+from llmgw.engines.memory import GIB, MIB, Workload, is_large, is_split, kv_bytes, need_from
 from llmgw.engines.sglang import command
 from llmgw.engines.torch_memory import cache_scale, longest_context, stage_share, weight_bytes
 from llmgw.proto.estimate import Need
@@ -11,7 +10,6 @@ from llmgw.proto.weights import Shape
 
 __all__ = ["can_share", "can_split", "least", "longest_context", "need", "usable"]
 
-_FRACTION = "--mem-fraction-static"
 _STATES_TO_CACHE = 0.9
 """It divides what the weights leave between recurrent states and the KV cache in this ratio."""
 
@@ -30,7 +28,7 @@ def need(work: Workload, profile: Profile, gpu_size: int | None) -> Need | None:
         cache = max(cache * (1 + _STATES_TO_CACHE), cache + states)
     cache *= stage_share(shape, layout)
     if profile.gpu_memory:
-        overhead = max(cuda_memory(is_large(gpu_size), work.task == "generate"), (weights + cache) / 9)
+        overhead = max(command.working_memory(gpu_size, work.task), (weights + cache) / 9)
     else:
         overhead = _set_aside(shape, profile, gpu_size)
     return need_from(weights, cache, overhead)
@@ -43,11 +41,11 @@ def least(work: Workload, profile: Profile) -> int:
 
 def usable(profile: Profile) -> float:
     """What it sets aside is part of the need, so only the driver's own memory is left out."""
-    return min(arguments.decimal_in(profile, _FRACTION) or 1.0, 0.98)
+    return min(arguments.decimal_in(profile, command.FRACTION) or 1.0, 0.98)
 
 
 def can_share(profile: Profile) -> bool:
-    return not arguments.has(profile, _FRACTION)
+    return not arguments.has(profile, command.FRACTION)
 
 
 def can_split(shape: Shape, profile: Profile) -> bool:
@@ -69,8 +67,8 @@ def _batch(profile: Profile, gpu_size: int | None) -> int:
 
 def _set_aside(shape: Shape, profile: Profile, gpu_size: int | None) -> float:
     """What it keeps out of its static fraction of a whole GPU, for a batch, its graphs and an encoder."""
-    context = 2 * GIB if profile.gpu_count * profile.nodes > 1 else GIB
-    if arguments.has(profile, _FRACTION):
+    context = 2 * GIB if is_split(profile) else GIB
+    if arguments.has(profile, command.FRACTION):
         return context
     graphs = 2 * GIB if is_large(gpu_size) else GIB // 2
     encoder = (gpu_size or 80 * GIB) / 20 if shape.encoder else 0

@@ -6,8 +6,9 @@ import math
 from llmgw.engines import arguments
 from llmgw.engines.arguments import Layout
 from llmgw.engines.flags import Flags
-from llmgw.engines.launch import GIB, NO_MEDIA_URLS, Launch, Setting, fraction, is_large, torch_env
-from llmgw.engines.vllm import kernels, parsers
+from llmgw.engines.launch import NO_MEDIA_URLS, Launch, Setting, fraction, torch_env
+from llmgw.engines.memory import GIB, is_split
+from llmgw.engines.vllm import free_memory, kernels, parsers
 from llmgw.proto.calls import ShardSpec
 from llmgw.proto.models import ModelSpec, Profile
 from llmgw.proto.runner import ENGINE_SOCKET
@@ -56,7 +57,7 @@ def check(spec: ModelSpec, profile: Profile) -> None:
     if profile.gpu_memory:
         arguments.refuse(profile, _OF_A_SHARE)
     if spec.adapters:
-        arguments.refuse(profile, {"--lora-modules": "list every adapter under `adapters`"})
+        arguments.refuse(profile, {"--lora-modules": arguments.ADAPTERS})
     slots(profile)
 
 
@@ -107,8 +108,8 @@ def _budget(profile: Profile, gpu_size: int) -> int:
 
     Given the whole share, each engine would overrun it by those, and the last on a full GPU would not start.
     """
-    share, before = profile.gpu_memory or 0, GIB if is_large(gpu_size) else GIB // 2
-    before += GIB if profile.gpu_count * profile.nodes > 1 else 0
+    share, before = profile.gpu_memory or 0, free_memory.cuda_context(gpu_size)
+    before += GIB if is_split(profile) else 0
     return max(share - before, share // 2)
 
 

@@ -51,7 +51,7 @@ KNOWN: tuple[KnownFailure, ...] = (
     ),
     KnownFailure(
         r"max_model_len \(\d+\) is greater than the derived max_model_len \([^)]*\)",
-        "lower `context` to the model's limit, or remove it",
+        failures.SHORTER_CONTEXT,
         "model",
     ),
     KnownFailure(

@@ -1,11 +1,10 @@
 """How much of a GPU vLLM must find free. The planner and the memory estimate both go by it."""
 
 from llmgw.engines import arguments
+from llmgw.engines.memory import GIB, is_large, is_split
 from llmgw.proto.models import Profile
 
-_GIB = 2**30
-
-DRIVER_MEMORY = _GIB // 2
+DRIVER_MEMORY = GIB // 2
 """About what the driver keeps of a GPU. nvidia-smi counts it in the GPU's size, and CUDA does not."""
 
 
@@ -14,11 +13,16 @@ def utilization(profile: Profile) -> float:
     return min(arguments.decimal_in(profile, "--gpu-memory-utilization") or 0.92, 1.0)
 
 
+def cuda_context(gpu_size: int | None) -> int:
+    """What CUDA itself takes, before vLLM begins to count."""
+    return GIB if is_large(gpu_size) else GIB // 2
+
+
 def tolerated(profile: Profile, size: int) -> int:
     # vLLM refuses to start unless its part is free once it has its CUDA context and NCCL's buffers.
-    taken_first = _GIB if size >= 70 * _GIB else _GIB // 2
-    if profile.gpu_count * profile.nodes > 1:
-        taken_first += _GIB // 2
+    taken_first = cuda_context(size)
+    if is_split(profile):
+        taken_first += GIB // 2
     return max(int((size - DRIVER_MEMORY) * (1 - utilization(profile))) - taken_first, 0)
 
 

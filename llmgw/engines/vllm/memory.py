@@ -5,8 +5,7 @@ import re
 
 from llmgw.engines import arguments, torch_memory
 from llmgw.engines.arguments import Layout
-from llmgw.engines.launch import is_large
-from llmgw.engines.memory import GIB, Workload, full_layers, need_from, token_bytes
+from llmgw.engines.memory import GIB, Workload, full_layers, is_large, is_split, need_from, token_bytes
 from llmgw.engines.torch_memory import cache_scale, longest_context, stage_share, weight_bytes
 from llmgw.engines.vllm import command, free_memory
 from llmgw.proto.estimate import Need
@@ -124,12 +123,11 @@ def _working_space(work: Workload, profile: Profile, layout: Layout, batch: int,
 
 def _runtime(work: Workload, profile: Profile, gpu_size: int | None) -> int:
     """CUDA itself, its libraries and graphs, and NCCL's buffers."""
-    size = GIB if is_large(gpu_size) else GIB // 2
-    is_split = profile.gpu_count * profile.nodes > 1
-    if is_split:
+    size = free_memory.cuda_context(gpu_size)
+    if is_split(profile):
         size += 2 * GIB
     if not arguments.has(profile, "--enforce-eager"):
         size += GIB
         if work.shape.expert_parameters:
-            size += 3 * GIB // 2 if is_split else GIB // 2
+            size += 3 * GIB // 2 if is_split(profile) else GIB // 2
     return size
