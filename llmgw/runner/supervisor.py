@@ -5,8 +5,10 @@ import logging
 import os
 import signal
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from llmgw.engines.failures import Diagnosis, diagnose
 from llmgw.engines.registry import ENGINES
@@ -39,6 +41,18 @@ def describe_exit(code: int) -> str:
     with suppress(ValueError):
         return f"was killed by {signal.Signals(-code).name}"
     return f"was killed by signal {-code}"
+
+
+async def _ends_first(work: Coroutine[Any, Any, None], engine: Engine) -> bool:
+    """Runs `work` for as long as the engine runs, and says whether it came to its end."""
+    task = asyncio.create_task(work)
+    try:
+        done, _ = await asyncio.wait([task, engine.exited], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+    if task in done:
+        task.result()
+    return task in done
 
 
 class Supervisor:
@@ -162,14 +176,7 @@ class Supervisor:
             await asyncio.wait([engine.exited])
             return False
         watchdog = Watchdog(self._spec.watch, self._pool, self._traffic, engine.pid)
-        stalled = asyncio.create_task(watchdog.until_stalled())
-        try:
-            done, _ = await asyncio.wait([stalled, engine.exited], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            stalled.cancel()
-        if stalled in done:
-            stalled.result()
-        return stalled in done
+        return await _ends_first(watchdog.until_stalled(), engine)
 
     async def _start(self, restarts: int) -> Engine:
         if not self._spec.command:
@@ -194,16 +201,12 @@ class Supervisor:
 
     async def _load(self, engine: Engine) -> bool:
         """Whether the engine became healthy, or ended, within the time limit."""
-        polling = asyncio.create_task(self._until_healthy())
         try:
-            done, _ = await asyncio.wait(
-                [polling, engine.exited], timeout=self._spec.load_timeout, return_when=asyncio.FIRST_COMPLETED
-            )
-        finally:
-            polling.cancel()
-        if polling in done:
-            polling.result()
-        return bool(done)
+            async with asyncio.timeout(self._spec.load_timeout):
+                await _ends_first(self._until_healthy(), engine)
+        except TimeoutError:
+            return False
+        return True
 
     async def _until_healthy(self) -> None:
         began = time.monotonic()
