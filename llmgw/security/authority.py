@@ -112,7 +112,7 @@ class Authority:
         self, identity: Identity, key: CertificatePublicKeyTypes, life: float, valid_from: float = 0.0
     ) -> Certificates:
         return Certificates(
-            authority=_pem(self._certificate),
+            authority=self.certificate,
             certificate=self._sign(identity, key, life, valid_from),
             renewal=self._sign(Identity(Role.RENEWAL, identity.name), key, _long_life()),
         )

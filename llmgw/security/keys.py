@@ -57,6 +57,14 @@ def issued_at(certificate: x509.Certificate) -> float:
     return not_before + CLOCK_SKEW if not_before else float(certificate.serial_number >> RANDOM_BITS)
 
 
+def is_due(issued: float, not_after: float, now: float) -> bool:
+    """Whether to renew. Half way through its life leaves the other half for a server to be reachable in.
+
+    Also if it was issued by a clock that was ahead, and so lasts too long.
+    """
+    return not issued - CLOCK_SKEW <= now < (issued + not_after) / 2
+
+
 class Holder(NamedTuple):
     """What a certificate says of its holder: who it is, its key, and when it must renew."""
 
@@ -78,11 +86,5 @@ class Holder(NamedTuple):
             certificate.not_valid_after_utc.timestamp(),
         )
 
-    @property
-    def renew_at(self) -> float:
-        """Half way through its life, which leaves the other half for a server to be reachable in."""
-        return (self.issued_at + self.not_after) / 2
-
     def is_due(self, now: float) -> bool:
-        """Also if it was issued by a clock that was ahead, and so lasts too long."""
-        return not self.issued_at - CLOCK_SKEW <= now < self.renew_at
+        return is_due(self.issued_at, self.not_after, now)

@@ -30,6 +30,4 @@ def names_in(certificate: x509.Certificate) -> list[x509.GeneralName]:
 
 
 def is_due(certificate: x509.Certificate, now: float) -> bool:
-    """Half way through its life, or issued by a clock that was ahead."""
-    start, end = keys.issued_at(certificate), certificate.not_valid_after_utc.timestamp()
-    return not start - keys.CLOCK_SKEW <= now < (start + end) / 2
+    return keys.is_due(keys.issued_at(certificate), certificate.not_valid_after_utc.timestamp(), now)

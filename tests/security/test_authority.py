@@ -19,6 +19,6 @@ def test_the_renewal_certificate_is_for_the_same_key_and_outlives_the_other(tmp_
     )
     assert (working.identity, renewal.identity.role) == (Identity(Role.NODE, "gpu01"), Role.RENEWAL)
     assert working.fingerprint == renewal.fingerprint
-    assert working.renew_at == pytest.approx(working.not_after - 50, abs=1)
+    assert [working.is_due(working.not_after - left) for left in (51, 49)] == [False, True]
     assert renewal.not_after > working.not_after + 86400 * 365
     assert credentials.key.stat().st_mode & 0o777 == 0o600
