@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from llmgw.config.gateway import TLS_FILES, GatewaySettings, Tls
 from llmgw.config.health import HealthSettings
 from llmgw.config.request_log import RequestLogSettings
-from llmgw.config.services import StoreUrl, TemporalSettings, passwords_in
+from llmgw.config.services import HTTP_URL, StoreUrl, TemporalSettings, passwords_in
 from llmgw.config.sso import SsoSettings
 from llmgw.proto.address import AGENT_API_PORT, Address
 from llmgw.proto.base import Settings
@@ -143,13 +143,13 @@ class ServerConfig(Settings):
     temporal_on_loopback: bool = False
     """Lets the server start where the kernel cannot keep the embedded Temporal private. Every local user can then
     run commands on every node."""
-    github: str = Field("https://github.com", pattern=r"^https?://[!-~]+$")
+    github: str = Field("https://github.com", pattern=HTTP_URL)
     """Where GitHub's release files are downloaded from. A mirror must keep GitHub's paths, and list vLLM's files at
     `api/v3/repos/vllm-project/vllm/releases/tags/TAG`."""
-    package_index: str | None = Field(None, pattern=r"^https?://[!-~]+$")
+    package_index: str | None = Field(None, pattern=HTTP_URL)
     """The index for vLLM's and SGLang's wheels. It may hold a user and a password. Default: `UV_DEFAULT_INDEX`,
     else `PIP_INDEX_URL`, else PyPI."""
-    pytorch_index: str = Field("https://download.pytorch.org/whl", pattern=r"^https?://[!-~]+$")
+    pytorch_index: str = Field("https://download.pytorch.org/whl", pattern=HTTP_URL)
     """The index whose `cu129/` has torch, torchvision, torchaudio and torchcodec for vLLM's `cu129` build."""
     drain_grace: Duration = 600.0
     """The `--grace` of drains, holds and lends that give none. Default: not set, so a drain waits for a replica

@@ -11,6 +11,9 @@ from llmgw.proto.base import Settings
 from llmgw.proto.paths import FilePath
 
 TEMPORAL_PORT = 7233
+HTTP_URL = r"^https?://[!-~]+$"
+HIDDEN = PlainSerializer(lambda _: "***", when_used="json")
+"""For a secret, which no dump of the settings may show."""
 
 # Stricter than libpq, which would take the rest of a password with a bare @ or / for a host, and print it.
 _HOST = r"(?:\[[0-9A-Fa-f:.]+\]|[\w.%-]*)(?::[0-9]{1,5})?"
@@ -102,12 +105,12 @@ class TemporalSettings(Settings):
             str,
             BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value),
             Field(pattern=r"^[!-~]+$", max_length=8000),
-            PlainSerializer(lambda _: "***", when_used="json"),
+            HIDDEN,
         ]
         | None
     ) = Field(None, repr=False)
     """A key that is sent as a bearer token."""
-    ui: str | None = Field(None, pattern=r"^https?://[!-~]+$")
+    ui: str | None = Field(None, pattern=HTTP_URL)
     """The URL of Temporal's web UI, to which `/temporal` and the dashboard's links lead."""
 
     @model_validator(mode="after")

@@ -4,8 +4,9 @@ import re
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, PlainSerializer, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, StringConstraints, model_validator
 
+from llmgw.config.services import HIDDEN
 from llmgw.proto.accounts import Role
 from llmgw.proto.address import Address
 from llmgw.proto.base import Settings
@@ -55,7 +56,6 @@ Issuer = Annotated[str, AfterValidator(_check_issuer)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=2000)]
 IssuersGroup = Annotated[Text, AfterValidator(lambda name: name.removeprefix("/"))]
 """Keycloak writes `/physics` or `physics`, as it is set up. Both are the same group."""
-_HIDDEN = PlainSerializer(lambda _: "***", when_used="json")
 
 
 class SsoSettings(Settings):
@@ -65,7 +65,7 @@ class SsoSettings(Settings):
     """The issuer's URL. It must be `https`, unless it is on loopback."""
     client_id: Text
     """The name under which llmgw is registered there."""
-    client_secret: Annotated[Text, _HIDDEN] = Field(repr=False)
+    client_secret: Annotated[Text, HIDDEN] = Field(repr=False)
     """That client's secret."""
     groups_claim: Text | None = "groups"
     """The claim that lists a person's groups. Dots lead into a nested one, as in `realm_access.roles`. With `null`,
@@ -92,7 +92,7 @@ class SsoSettings(Settings):
     """How long a person's API keys and Linux user last once the issuer has refused them. At least `check_every`."""
     max_age: Duration = MAX_AGE
     """How long access lasts after the issuer last vouched for a person, if it cannot be asked. At least `grace`."""
-    remind: Annotated[Text, AfterValidator(_check_reminder), _HIDDEN] | None = Field(None, repr=False)
+    remind: Annotated[Text, AfterValidator(_check_reminder), HIDDEN] | None = Field(None, repr=False)
     """An Apprise URL through which people are told that they must sign in again. `{email}` in it stands for their
     address."""
     former_issuers: list[Issuer] = Field(default_factory=list)

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from llmgw.util import spares
@@ -157,17 +157,13 @@ def exclusive(path: Path, beat: Callable[[], None]) -> Iterator[None]:
 @contextmanager
 def daemon_lock(path: Path, otherwise: str) -> Iterator[None]:
     """Holds `path`'s lock for the life of a daemon, or refuses with `otherwise`."""
-    with locked(path.with_name(path.name + ".turn")):
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            raise Refused(otherwise) from None
-    try:
+    with ExitStack() as held:
+        with locked(_turn_of(path)):
+            try:
+                held.enter_context(locked(path, wait=False))
+            except BlockingIOError:
+                raise Refused(otherwise) from None
         yield
-    finally:
-        os.close(descriptor)
 
 
 def in_use(path: Path) -> bool:
@@ -175,9 +171,13 @@ def in_use(path: Path) -> bool:
     if not path.exists():
         return False
     # Looking means taking the lock for a moment. The turn keeps a starting daemon from meeting that moment.
-    with locked(path.with_name(path.name + ".turn")):
+    with locked(_turn_of(path)):
         try:
             with locked(path, wait=False):
                 return False
         except BlockingIOError:
             return True
+
+
+def _turn_of(path: Path) -> Path:
+    return path.with_name(path.name + ".turn")
