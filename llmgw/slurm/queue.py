@@ -1,5 +1,6 @@
 """Sums up one look at Slurm as a `Queue`."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -8,7 +9,7 @@ from functools import cached_property
 from itertools import islice
 
 from llmgw.proto.slurm_queue import MOST_KINDS, MOST_NODES, MOST_RUNNING, Queue, Running, SlurmNode, Waiting
-from llmgw.slurm import listings, syntax
+from llmgw.slurm import listings, site_lines, syntax
 from llmgw.slurm.listings import Asks, Config, JobRow, NodeRow, Reservation
 
 MOST_BYTES = 8 * 2**20
@@ -207,7 +208,8 @@ class Look:
         if not least_memory or not self.config.counts_memory:
             memory = 0
         named = syntax.words(asks.reservations)
-        ends = self.now + syntax.seconds(asks.time_limit)
+        limit = site_lines.seconds(asks.time_limit)
+        ends = math.inf if limit is None else self.now + limit
         return Waiting(
             count=1,
             first="",

@@ -1,9 +1,9 @@
 """The small notations in what Slurm's commands print. Each function raises `ValueError` for anything else."""
 
-import math
 import re
 
-from llmgw.proto.slurm_queue import MOST_NODES
+from llmgw.util import host_lists
+from llmgw.util.errors import BadInput
 
 NOTHING = ("", "(null)", "N/A", "n/a", "None", "NONE", "*")
 MOST_ALTERNATIVES = 64
@@ -22,27 +22,10 @@ def number(text: str) -> int:
 
 def hosts(text: str) -> list[str]:
     """From `a1,r[1-2]n[08-10,12]`."""
-    found: list[str] = []
-    for item in [] if text in NOTHING else re.findall(r"(?:[^,\[]|\[[^\]]*\])+", text):
-        names = [""]
-        for index, piece in enumerate(re.split(r"\[([^\]]*)\]", item)):
-            endings = _numbered(piece) if index % 2 else [piece]
-            if len(found) + len(names) * len(endings) > MOST_NODES:
-                raise ValueError("too many nodes")
-            names = [name + ending for name in names for ending in endings]
-        found += names
-    return found
-
-
-def _numbered(ranges: str) -> list[str]:
-    found: list[str] = []
-    for each in ranges.split(","):
-        first, _, last = each.partition("-")
-        numbers = range(int(first), int(last or first) + 1)
-        if len(found) + numbers.stop - numbers.start > MOST_NODES:
-            raise ValueError("too many nodes")
-        found += [str(value).zfill(len(first)) for value in numbers]
-    return found
+    try:
+        return [] if text in NOTHING else host_lists.expand(text)
+    except BadInput as error:
+        raise ValueError(str(error)) from None
 
 
 def array(text: str) -> tuple[int, int | None]:
@@ -72,15 +55,6 @@ def mib(text: str) -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([KMGTP]?)", text)):
         raise ValueError("no size")
     return int(float(match[1]) * _MIB[match[2]])
-
-
-def seconds(limit: str) -> float:
-    """From `[[days-]hours:]minutes:seconds`. A word such as UNLIMITED means no limit."""
-    if not limit[:1].isdecimal():
-        return math.inf
-    days, _, clock = limit.rpartition("-")
-    parts = reversed(clock.split(":"))
-    return float(int(days or 0) * 86400 + sum(int(part) * 60**place for place, part in enumerate(parts)))
 
 
 def features(text: str) -> list[list[str]]:

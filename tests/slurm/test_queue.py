@@ -51,10 +51,21 @@ def test_gpus_are_read_in_every_spelling(text, expected):
 def test_the_other_notations():
     assert syntax.hosts("a,r[1-2]n[09-10],b[3,5]") == ["a", "r1n09", "r1n10", "r2n09", "r2n10", "b3", "b5"]
     assert [syntax.array(text) for text in ("N/A", "7", "1,5-20:3%2")] == [(1, None), (1, None), (7, 2)]
-    assert [syntax.seconds(text) for text in ("10:00", "1-02:00:01")] == [600, 93601]
     assert syntax.features("a&(b|c)") == [["a", "b"], ["a", "c"]]
     assert syntax.features("a|b&c") == [["a", "c"], ["b", "c"]]
     assert syntax.features("[a*2&b*1]") == syntax.features("[a|b]") == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    ("limit", "kept_out_of"),
+    [("10:00", []), ("1-02:00:01", ["soon"]), ("UNLIMITED", ["soon", "late"]), ("NOT_SET", ["soon", "late"])],
+)
+def test_a_job_is_kept_out_of_the_reservations_that_its_time_limit_reaches(limit, kept_out_of):
+    starts = {"soon": 93600, "late": 93601}
+    booked = [listings.Reservation(name, at, frozenset({"a"}), True) for name, at in starts.items()]
+    jobs = [job(1, ASKS._replace(time_limit=limit))]
+    queue = Look(0, jobs, [node("a")], Config(30, True, False), booked, {}, {"1": 3.0}, None).queue()
+    assert queue.waiting[0].kept_out_of == kept_out_of
 
 
 def test_a_jobs_own_text_spoils_no_other_row():
