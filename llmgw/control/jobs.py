@@ -4,6 +4,7 @@ from sqlalchemy import Connection
 
 from llmgw.proto.slurm_node import ObservedState, SlurmReport
 from llmgw.store import nodes, slurm
+from llmgw.util.readable import count
 
 _UNKNOWN = ObservedState()
 
@@ -18,10 +19,8 @@ def _observed(report: SlurmReport | None) -> ObservedState:
     return report.tenancy if report and report.tenancy else _UNKNOWN
 
 
-def count_jobs(count: int | None) -> str:
-    if count is None:
-        return "an unknown number of jobs"
-    return "1 job" if count == 1 else f"{count} jobs"
+def count_jobs(jobs: int | None) -> str:
+    return "an unknown number of jobs" if jobs is None else count(jobs, "job")
 
 
 def jobs_in_the_way(db: Connection, id: str) -> str | None:

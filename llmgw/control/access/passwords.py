@@ -13,6 +13,7 @@ from llmgw.store.database import Store
 from llmgw.store.decisions import Change
 from llmgw.store.operations import SYSTEM
 from llmgw.util.errors import Forbidden, Refused, Unavailable
+from llmgw.util.readable import count
 
 WINDOW = 15 * 60.0
 PER_LOGIN = 10
@@ -27,7 +28,7 @@ class TooManyAttempts(Refused):
     def __init__(self, wait: float) -> None:
         minutes = math.ceil(wait / 60)
         super().__init__(
-            f"too many wrong passwords; try again in {minutes} minute{'' if minutes == 1 else 's'}, "
+            f"too many wrong passwords; try again in {count(minutes, 'minute')}, "
             "or use a link from `llmgw ctl dashboard`"
         )
         self.retry_after = math.ceil(wait)

@@ -66,8 +66,7 @@ async def change_key(call: Invocation, request: KeyChange) -> Answer[KeyView]:
 def _revoke_key(db: Connection, call: Invocation, which: str, account: str | None) -> Answer[KeyView]:
     began = time.time()
     key = keys.revoke(db, call.author, which, account, admin=call.caller.may("admin"))
-    whose = f" of {key.account}" if key.account else ""
-    summary = f"The key {key.name}{whose} {call.be()} revoked."
+    summary = f"The key {keys.title(key.name, key.account)} {call.be()} revoked."
     return Answer(result=key, summary=summary, changes=(key.revoked_at or 0) >= began)
 
 

@@ -85,8 +85,8 @@ def label(db: Connection, call: Invocation, request: LabelNodes) -> Change[Answe
 
     def change(db: Connection) -> Answer[list[Labelled]]:
         before, labelled, after = owners(db), label_all(db), owners(db)
-        holds = [f"{id} comes under {owner}." for id, owner in sorted(after - before)]
-        holds += [f"{id} leaves {owner}." for id, owner in sorted(before - after)]
+        crossings = [f"{id} comes under {owner}." for id, owner in sorted(after - before)]
+        crossings += [f"{id} leaves {owner}." for id, owner in sorted(before - after)]
         return Answer(
             result=labelled,
             summary=f"{few(request.nodes, 12)} {call.be(len(labelled))} labelled.",
@@ -94,8 +94,8 @@ def label(db: Connection, call: Invocation, request: LabelNodes) -> Change[Answe
                 f"{each.node}: {' '.join(map('='.join, each.labels.items())) or 'no labels'}"
                 for each in labelled
             ],
-            warnings=holds + [note for each in labelled for note in each.notes],
-            scope=" ".join(["holds:", *holds]),
+            warnings=crossings + [note for each in labelled for note in each.notes],
+            scope=" ".join(["holds:", *crossings]),
         )
 
     return change
@@ -131,6 +131,10 @@ async def drain(call: Invocation, request: DrainNodes) -> Answer[list[Moving]]:
     return answer.model_copy(update={"result": result, "warnings": await _warnings(call, result)})
 
 
+def _nodes_of(held: Moving) -> str:
+    return f"{count(len(held.nodes), 'node')}: {few(held.nodes, 12)}"
+
+
 @implements(HOLD)
 async def hold(call: Invocation, request: HoldRequest) -> Answer[Moving]:
     if request.at is not None or request.until is not None:
@@ -140,13 +144,12 @@ async def hold(call: Invocation, request: HoldRequest) -> Answer[Moving]:
         booking = stored_bookings.get(db, request.domain)
         ends = booking.until if booking and booking.phase == "held" else None
         held = bookings.hold(db, call.config, call.author, request)
-        inside = f"{count(len(held.nodes), 'node')}: {few(held.nodes, 12)}"
         return Answer(
             result=held,
             details=[f"It is no longer released at {format_moment(ends)}; --until sets an end."]
             if ends
             else [],
-            summary=f"{request.domain} {call.be()} held, with {inside}.",
+            summary=f"{request.domain} {call.be()} held, with {_nodes_of(held)}.",
             operations=[held.operation] if held.operation else [],
             scope=" ".join(held.nodes),
         )
@@ -164,7 +167,6 @@ async def _book(call: Invocation, request: HoldRequest) -> Answer[Moving]:
         held = bookings.hold(db, call.config, call.author, request)
         booking = stored_bookings.get(db, request.domain)
         assert booking is not None
-        inside = f"{count(len(held.nodes), 'node')}: {few(held.nodes, 12)}"
         warnings = []
         if earlier and earlier.phase in ("booked", "held"):
             warnings.append(f"This replaces the booking by {earlier.author}{bookings.times(earlier)}.")
@@ -174,7 +176,7 @@ async def _book(call: Invocation, request: HoldRequest) -> Answer[Moving]:
             )
         return Answer(
             result=held,
-            summary=f"{request.domain} {call.be()} booked{bookings.times(booking)}, with {inside}.",
+            summary=f"{request.domain} {call.be()} booked{bookings.times(booking)}, with {_nodes_of(held)}.",
             warnings=warnings,
             operations=[held.operation] if held.operation else [],
             scope=" ".join(held.nodes),

@@ -3,7 +3,7 @@
 from sqlalchemy import Connection
 
 from llmgw.control.actions.invocation import Invocation, implements, writes
-from llmgw.control.jobs import observed_state
+from llmgw.control.jobs import count_jobs, observed_state
 from llmgw.control.slurm import cluster, handover, lending, lines, schedules, site
 from llmgw.proto.actions import slurm as declared
 from llmgw.proto.actions.action import Answer
@@ -165,8 +165,7 @@ def _outlook(db: Connection, member: slurm.Member) -> str:
     jobs = observed_state(db, member.node).jobs if member.may_have_jobs else 0
     if jobs == 0:
         return f"{member.node} has no Slurm job to wait for."
-    running = "an unknown number of jobs" if jobs is None else count(jobs, "job")
-    return f"{member.node} runs {running}, and comes back after the last."
+    return f"{member.node} runs {count_jobs(jobs)}, and comes back after the last."
 
 
 @implements(declared.SET_SCHEDULE)

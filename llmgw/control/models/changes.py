@@ -9,7 +9,7 @@ from llmgw.config.server import ServerConfig
 from llmgw.control import installs
 from llmgw.control.cluster import Cluster
 from llmgw.control.models.checking import Checked, check_all
-from llmgw.control.models.model_status import BELOW_KEEP_SERVING, NEEDS_CONSENT, operation_id, serving
+from llmgw.control.models.model_status import operation_id, serving, why_consent_is_needed
 from llmgw.control.planning import fleet, insight
 from llmgw.engines import checks
 from llmgw.engines.estimate import as_launched
@@ -136,7 +136,7 @@ def _check_consent(
     tight &= {each.model for each in changes if each.action in ("updated", "rolled back")}
     for move in dry_run.moves(after, time.time()) if tight else ():
         if move.action == "blocked" and move.model in tight:
-            why = NEEDS_CONSENT if up[move.model] == 1 else BELOW_KEEP_SERVING
+            why = why_consent_is_needed(up[move.model])
             raise NeedsConsent(f"model {move.model}: {why}. Nothing was changed")
 
 

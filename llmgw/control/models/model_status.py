@@ -13,12 +13,6 @@ from llmgw.store.parsed import ParseCache
 from llmgw.store.replicas import Replica
 
 OPERATION_PREFIX = "model/"
-BELOW_KEEP_SERVING = (
-    "the new version fits only in place of a replica that serves, which would take it below its keep_serving"
-)
-NEEDS_CONSENT = (
-    "the new version fits only in place of the one replica that serves, so requests would fail while it loads"
-)
 
 
 def operation_id(model: str) -> str:
@@ -74,6 +68,15 @@ def sleeps(model: Model) -> bool:
     return bool(model.spec.range and model.spec.range.max and not model.spec.wanted)
 
 
+def why_consent_is_needed(up: int) -> str:
+    """For an update of a model that has `up` replicas serving."""
+    if up == 1:
+        which = "the one replica that serves, so requests would fail while it loads"
+    else:
+        which = "a replica that serves, which would take it below its keep_serving"
+    return f"the new version fits only in place of {which}"
+
+
 class Condition(NamedTuple):
     """A model's state, and the words that explain it."""
 
@@ -114,16 +117,11 @@ def model_state(model: Model, own: list[Replica]) -> Condition:
         settled = up == model.wanted and not (leaving or outdated) and not (coming and placement is None)
         if outdated and model.wanted:
             return Condition("updating", count, False)
+        if not model.wanted and not settled:
+            return Condition("stopping", count, False)
         if not model.wanted:
-            return (
-                Condition(
-                    "stopped",
-                    "scaled to zero; a request wakes it" if sleeps(model) else "scaled to zero",
-                    True,
-                )
-                if settled
-                else Condition("stopping", count, False)
-            )
+            detail = "scaled to zero; a request wakes it" if sleeps(model) else "scaled to zero"
+            return Condition("stopped", detail, True)
         return Condition("serving", f"{count}; {len(leaving)} stopping" if leaving else count, settled)
     if coming or placement is None:
         return Condition(under_way, count, False)
@@ -132,7 +130,7 @@ def model_state(model: Model, own: list[Replica]) -> Condition:
     if placement.waits:
         return Condition(under_way, f"{count}; waiting for room", False)
     if placement.needs_consent:
-        why = NEEDS_CONSENT if len(serving(own)) == 1 else BELOW_KEEP_SERVING
+        why = why_consent_is_needed(len(serving(own)))
         return Condition("unplaced", f"{count}; {why}; apply it again with --yes", True)
     if placement.unplaced:
         return Condition(

@@ -13,7 +13,7 @@ from llmgw.proto.slurm_calls import HandoverStatus
 from llmgw.slurm.lending import claim_in_the_way
 from llmgw.store import claims, models, nodes, replicas, slurm
 from llmgw.store.slurm import Member
-from llmgw.util.readable import format_moment
+from llmgw.util.readable import count, format_moment
 
 
 def read(db: Connection, id: str, generation: int = 0) -> HandoverStatus:
@@ -146,7 +146,7 @@ def describe(db: Connection, member: Member) -> str:
 
 
 def _replicas_left(left: list[replicas.Replica]) -> list[str]:
-    parts = ["being lent: 1 replica left" if len(left) == 1 else f"being lent: {len(left)} replicas left"]
+    parts = [f"being lent: {count(len(left), 'replica')} left"]
     if blocked := [replica for replica in left if replica.blocked]:
         parts.append(f"it waits for {blocked[0].id}: {blocked[0].leaving}")
     if stops := [replica.stops_at for replica in left if replica.stops_at]:

@@ -8,7 +8,7 @@ from llmgw.control.jobs import observed_state
 from llmgw.control.slurm import handover_status, lines, queue
 from llmgw.control.slurm.auto import settings as auto
 from llmgw.control.slurm.snapshot import ClusterSnapshot, machines_of
-from llmgw.control.slurm.summary import describe
+from llmgw.control.slurm.summary import describe, describe_key_wait
 from llmgw.proto.slurm import MachineStatus, NodeStatus, Phase, SlurmStatus
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.views import OperationState
@@ -91,7 +91,7 @@ def errors(db: Connection) -> dict[str, str]:
             found[id] = f"{id} cannot run jobs: {why}"
     if settings.key_due:
         for id, why in ClusterSnapshot.read(db, with_users=False).key_waits_for.items():
-            found[id] = f"a machine has left with the munge key, whose change waits for {id}: {why}"
+            found[id] = describe_key_wait(id, why)
     return found
 
 

@@ -1,7 +1,7 @@
 """How far Slurm is set up, in words."""
 
 from llmgw.control.slurm.snapshot import ClusterSnapshot
-from llmgw.util.readable import few
+from llmgw.util.readable import count, few
 
 
 def describe(cluster: ClusterSnapshot) -> str:
@@ -35,9 +35,12 @@ def _progress(cluster: ClusterSnapshot) -> str:
             "models; `llmgw ctl slurm users llmgw --controller-logins` lets them in at all times"
         )
     for id, why in list(cluster.key_waits_for.items())[:5]:
-        waiting += f"\na machine has left with the munge key, whose change waits for {id}: {why}"
-    size = "1 node" if len(cluster.members) == 1 else f"{len(cluster.members)} nodes"
-    return f"Slurm is on, with {size}{waiting}"
+        waiting += f"\n{describe_key_wait(id, why)}"
+    return f"Slurm is on, with {count(len(cluster.members), 'node')}{waiting}"
+
+
+def describe_key_wait(id: str, why: str) -> str:
+    return f"a machine has left with the munge key, whose change waits for {id}: {why}"
 
 
 def describe_unconfined(ids: list[str]) -> str:

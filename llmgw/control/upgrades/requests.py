@@ -1,6 +1,5 @@
 """Asking for an upgrade, calling it off, and seeing how it stands."""
 
-import re
 import secrets
 from collections.abc import Mapping
 
@@ -10,13 +9,11 @@ from llmgw.artifacts import bundle_releases, web
 from llmgw.artifacts.cache import Cache
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.names import LOCATION_PREFIX
-from llmgw.proto.onboarding import onboard_ref
 from llmgw.proto.upgrades import UPGRADE, NodeUpgrade, Release, Roll, Stop, UpgradeRequest, UpgradeView
 from llmgw.store import events, labels, machines, nodes, operations, rolls, servers, turns, upgrades
 from llmgw.store.decisions import Change
 from llmgw.util.errors import BadInput, NotFound, Refused
-
-MOST_NAMED = 10
+from llmgw.util.readable import few, naturally
 
 
 def obtain(cache: Cache, platform: str, source: str | None, on_transfer: OnTransfer) -> Release:
@@ -36,20 +33,9 @@ def obstacle(db: Connection, node: nodes.Node | None) -> str | None:
         return "it is still ending an earlier upgrade; try again in a few minutes"
     if turn := turns.under_way(db, node.id):
         return f"{turn.ref.id} is under way; upgrade it afterwards"
-    for machine in machines.named(db, node.id):
-        if (adding := operations.get(db, onboard_ref(machine.address).id)) and adding.state == "running":
-            return "it is being added, which gives it this release"
+    if machines.onboarding_of(db, node.id):
+        return "it is being added, which gives it this release"
     return None
-
-
-def _counting(text: str) -> list[str | int]:
-    """r2 comes before r10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", text))]
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def draft(db: Connection, request: UpgradeRequest) -> Roll:
@@ -75,7 +61,7 @@ def draft(db: Connection, request: UpgradeRequest) -> Roll:
         )
         for node in chosen
     ]
-    stops.sort(key=lambda s: (s.rack is None, _counting(s.rack or ""), s.rack or "", _counting(s.node)))
+    stops.sort(key=lambda s: (s.rack is None, naturally(s.rack or ""), s.rack or "", naturally(s.node)))
     return Roll(run=secrets.token_hex(8), named=bool(request.nodes), source=source, stops=stops)
 
 
@@ -96,7 +82,7 @@ def prepare_start(db: Connection, author: str, request: UpgradeRequest) -> Chang
 def _start(db: Connection, author: str, roll: Roll) -> UpgradeView:
     operations.request(db, UPGRADE, author, roll)
     names = [stop.node for stop in roll.stops]
-    what = f"began upgrading {_listed(names) if roll.named else 'all nodes'}"
+    what = f"began upgrading {few(names, 10) if roll.named else 'all nodes'}"
     if source := roll.source:
         what += f" from {web.shown(source, '--releases') if '://' in source else source}"
     events.record(db, author, what, nodes=names)
