@@ -177,13 +177,9 @@ def _cuts_in_words(cuts: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
-def _has_account(db: Connection, login: str) -> bool:
-    account = accounts.get(db, login)
-    return account is not None and account.removed_at is None
-
-
 def _require_account(db: Connection, login: str) -> None:
-    if not _has_account(db, login):
+    account = accounts.get(db, login)
+    if account is None or account.removed_at is not None:
         near = did_you_mean(login, (each.login for each in accounts.current(db)))
         raise NotFound(f"there is no account {login[:80]!r}{near}; add it with `llmgw ctl accounts add`")
 
@@ -191,10 +187,7 @@ def _require_account(db: Connection, login: str) -> None:
 def unknown_models(db: Connection, names: list[str] | None) -> list[str]:
     """Not an error: a key is often made before its model."""
     known = {
-        name
-        for m in models.every(db)
-        if not m.deleted
-        for name in (m.name, *m.spec.aliases, *m.spec.adapters)
+        name for spec in models.specs(db).values() for name in (spec.name, *spec.aliases, *spec.adapters)
     }
     return [
         f"There is no model {name!r} yet{did_you_mean(name, known)}."

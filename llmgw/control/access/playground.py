@@ -32,7 +32,7 @@ def covering(allowed: list[str] | None, names: Collection[str]) -> list[str]:
 
 def key_request(db: Connection, caller: Caller, model: str, group: str | None = None) -> KeyRequest:
     """The key for a chat with `model`, which may also be an alias or an adapter."""
-    specs = (each.spec for each in models.every(db) if not each.deleted)
+    specs = models.specs(db).values()
     spec = next((each for each in specs if model in (each.name, *each.aliases, *each.adapters)), None)
     if spec is None:
         raise NotFound(f"there is no model {model[:200]!r}")

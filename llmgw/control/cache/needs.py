@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import ValidationError
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from llmgw.artifacts import contents, weights, weights_fetch
 from llmgw.artifacts.cache import Cache, key_of
@@ -19,7 +19,6 @@ from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
 from llmgw.proto.weights import Weights
 from llmgw.store import models, replicas, servers
-from llmgw.store.tables import model_versions
 from llmgw.util.errors import Refused
 from llmgw.util.files import explained, write_atomic
 
@@ -56,15 +55,8 @@ def pins(db: Connection) -> list[Pin]:
             if model.previous is not None:
                 needed[model.name, model.previous] = f"{model.name} (rollback)"
             needed[model.name, model.version] = model.name
-    columns = model_versions.c
-    rows = db.execute(
-        select(columns.model, columns.version, columns.weights).order_by(columns.version.desc())
-    )
-    return [
-        Pin(Weights.model_validate(row.weights), needed.get((row.model, row.version)))
-        for row in rows
-        if row.weights
-    ]
+    versions = sorted(models.all_versions(db).values(), key=lambda each: -each.version)
+    return [Pin(each.weights, needed.get((each.model, each.version))) for each in versions if each.weights]
 
 
 def applied(cluster: Cluster) -> list[Weights]:

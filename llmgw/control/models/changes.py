@@ -116,8 +116,7 @@ def _stored_code(db: Connection, name: str) -> list[SourceFile]:
 
 def _check_names(db: Connection, specs: list[ModelSpec]) -> None:
     """As they will be once all of `specs` are stored, so that one file can move an alias from a model to another."""
-    after = {model.name: model.spec for model in models.every(db) if not model.deleted}
-    after |= {spec.name: spec for spec in specs}
+    after = models.specs(db) | {spec.name: spec for spec in specs}
     try:
         check_unique([after[name] for name in sorted(after)])
     except ValueError as error:

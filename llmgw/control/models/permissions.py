@@ -50,11 +50,10 @@ def _reserved(spec: ModelSpec, earlier: ModelSpec | None) -> str | None:
 
 
 def check(db: Connection, caller: Caller, request: ApplyRequest) -> None:
+    known = stored.specs(db)
     for spec in request.models:
-        earlier = stored.get(db, spec.name)
-        if what := _reserved(
-            checks.tidied(spec), checks.tidied(earlier.spec) if earlier and not earlier.deleted else None
-        ):
+        earlier = known.get(spec.name)
+        if what := _reserved(checks.tidied(spec), checks.tidied(earlier) if earlier else None):
             caller.require("admin", f"model {spec.name}: {what}")
 
 

@@ -15,14 +15,13 @@ from llmgw.util.readable import count, format_size
 
 def edits(db: Connection, specs: list[ModelSpec]) -> list[str]:
     """Against what is stored now, so that a file or a form from long ago undoes nothing unseen."""
-    found = []
+    found, stored = [], models.specs(db)
     for spec in specs:
-        if (earlier := models.get(db, spec.name)) is None or earlier.deleted:
+        if (earlier := stored.get(spec.name)) is None:
             continue
-        was, new = (each.model_dump(mode="json", exclude_defaults=True) for each in (earlier.spec, spec))
+        was, new = (each.model_dump(mode="json", exclude_defaults=True) for each in (earlier, spec))
         shown = [
-            secrets.withheld(each).model_dump(mode="json", exclude_defaults=True)
-            for each in (earlier.spec, spec)
+            secrets.withheld(each).model_dump(mode="json", exclude_defaults=True) for each in (earlier, spec)
         ]
         for key in (key for key in was | new if was.get(key) != new.get(key)):
             old, then = (

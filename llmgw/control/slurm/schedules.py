@@ -79,15 +79,14 @@ def prepare_put(
 ) -> Change[ScheduleView]:
     """`was` is the schedule's old name, if this renames it."""
     window = windows.parse(request.days, request.opens, request.closes, request.zone)
-    ids = [handover.require(db, id).node for id in dict.fromkeys(request.nodes)]
+    ids = list(handover.require_all(db, request.nodes))
     handover.enabled(db)
     forecast = _forecast(db, config, ids, request.force)
 
     def put(db: Connection) -> ScheduleView:
         # Slurm may have been disabled, or a node taken out, during the forecast.
         handover.enabled(db)
-        for id in ids:
-            handover.require(db, id)
+        handover.require_all(db, ids)
         schedule = Schedule(
             name=request.name,
             nodes=ids,

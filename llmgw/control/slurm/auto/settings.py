@@ -10,8 +10,7 @@ from llmgw.store import operations, slurm, slurm_auto
 def turn_on(db: Connection, author: str, settings: AutoSettings) -> list[str]:
     """Returns the nodes that an operator's reclaim had kept from it until now."""
     handover.enabled(db)
-    for id in settings.nodes or ():
-        handover.require(db, id)
+    handover.require_all(db, settings.nodes or ())
     slurm.configure(db, author, auto=settings)
     operations.request(db, AUTO, author)
     freed = []
