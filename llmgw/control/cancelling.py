@@ -55,12 +55,9 @@ def _cancel(db: Connection, author: str, operation: Operation) -> str:
     subject = operation.subject
     node, _, rest = subject.partition("/")
     match operation.kind:
-        case "HoldDomain":
-            facility.release(db, author, subject, "cancelled")
-            return f"{subject} is released"
         case "BookedHold" if bookings.cancel(db, author, subject):
             return f"the booked hold of {subject} is cancelled"
-        case "BookedHold":
+        case "BookedHold" | "HoldDomain":
             facility.release(db, author, subject, "cancelled")
             return f"{subject} is released"
         case "RestartReplicas" | "Rebalance":

@@ -1,6 +1,7 @@
 """Operations as the operator sees them."""
 
 import time
+from collections.abc import Iterable
 
 from sqlalchemy import Connection
 
@@ -27,10 +28,15 @@ from llmgw.util.errors import NotFound, did_you_mean
 LISTED_FOR = 86400.0
 MOST_PARTS = 20
 LOG_LINES = 12
+_LONG_LIVED = (RECONCILE.kind, FACILITY.kind, "SlurmSchedule", "SlurmAuto", "BookedHold")
 
 
 def _view(operation: Operation) -> OperationView:
     return OperationView.model_validate(operation.model_dump() | {"cancelled": bool(operation.cancelled)})
+
+
+def _running(found: Iterable[Operation | None]) -> list[OperationView]:
+    return [_view(each) for each in found if each and each.state == "running"]
 
 
 def listing(db: Connection, but: tuple[str, ...] = ()) -> list[OperationView]:
@@ -50,8 +56,7 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
     view = _view(operation)
     if operation.kind == "OnboardNode" and (machine := machines.get(db, operation.subject)) and machine.node:
         installs = [operations.get(db, install_ref(machine.node, engine).id) for engine in ENGINES]
-        parts = [_view(install) for install in installs if install and install.state == "running"]
-        return view.model_copy(update={"node": machine.node, "parts": parts})
+        return view.model_copy(update={"node": machine.node, "parts": _running(installs)})
     if operation.kind == "HoldDomain" and (held := holds.get(db, operation.subject)):
         return _of_hold(db, view, held)
     if operation.kind == "MaintainNode" and operation.state == "running":
@@ -62,18 +67,11 @@ def one(db: Connection, id: str, *, logs: bool = True) -> OperationView:
     if operation.kind in ("SlurmCluster", "SlurmHandover"):
         state, step = slurm.of_handover(db, operation.subject) if operation.subject else slurm.of_cluster(db)
         drain = operations.get(db, drain_ref(operation.subject, SLURM_OWNER).id)
-        parts = [_view(drain)] if drain and drain.state == "running" else []
-        return view.model_copy(update={"state": state, "step": step, "parts": parts})
-    # These workflows last as long as their subject does. Whoever follows them wants the next rest.
+        return view.model_copy(update={"state": state, "step": step, "parts": _running([drain])})
+    # These workflows last as long as their subject does. Whoever follows them waits only until they are idle.
     replica = replicas.get(db, operation.subject) if operation.kind == "Replica" else None
-    resting = operation.kind in (
-        RECONCILE.kind,
-        FACILITY.kind,
-        "SlurmSchedule",
-        "SlurmAuto",
-        "BookedHold",
-    ) or (replica is not None and replica_state(replica) == "serving")
-    if resting and operation.state == "running" and operation.seen == operation.generation:
+    lasts = operation.kind in _LONG_LIVED or (replica is not None and replica_state(replica) == "serving")
+    if lasts and operation.state == "running" and operation.seen == operation.generation:
         return view.model_copy(update={"state": "done"})
     return view
 
@@ -82,15 +80,14 @@ def _of_turn(db: Connection, operation: Operation) -> OperationView:
     """The drain also runs while the node reboots, but then says nothing of use."""
     turn = Turn.model_validate(operation.intent)
     drain = operations.get(db, drain_ref(turn.node, turn.owner).id) if turn.step == "drain" else None
-    parts = [_view(drain)] if drain and drain.state == "running" else []
-    return _view(operation).model_copy(update={"parts": parts})
+    return _view(operation).model_copy(update={"parts": _running([drain])})
 
 
 def _of_hold(db: Connection, view: OperationView, held: holds.Hold) -> OperationView:
     """The workflow waits for the release. Whoever follows it waits only for the domain to be empty."""
     hold, words = facility.describe(db, held)
     drains = facility.drains_of(db, held).values() if hold.state == "draining" else ()
-    parts = [_view(drain) for drain in drains if drain.state == "running"]
+    parts = _running(drains)
     state = "running" if hold.state == "draining" else "done"
     if hold.drain and hold.state == "relabelled":
         state = "failed"
@@ -114,13 +111,13 @@ def _of_model(db: Connection, model: models.Model, logs: bool) -> OperationView:
     busy = [replica for replica in own if replica.reserved and replica_state(replica) != "serving"]
     refs = [install_ref(node, r.profile.engine) for r in busy if r.phase != "stopping" for node in r.nodes]
     ids = list(dict.fromkeys(ref.id for ref in [*refs, *(replica_ref(replica.id) for replica in busy)]))
-    parts = [part for id in ids if (part := operations.get(db, id)) and part.state == "running"]
+    parts = _running(operations.get(db, id) for id in ids)
     return OperationView(
         id=operation_id(model.name),
         kind="Model",
         state=state,
         step=step,
-        parts=[_view(part) for part in parts[:MOST_PARTS]],
+        parts=parts[:MOST_PARTS],
         author=model.author,
         started_at=model.updated_at,
         updated_at=max([model.updated_at, *(part.updated_at for part in parts)]),

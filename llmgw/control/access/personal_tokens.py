@@ -5,7 +5,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.control.access.accounts import existing
-from llmgw.control.access.named_secrets import lookup, quoted
+from llmgw.control.access.named_secrets import LISTED, lookup, quoted
 from llmgw.proto.accounts import Caller, NewToken, TokenRequest, TokenView
 from llmgw.security import tokens
 from llmgw.store import events, grants, personal_tokens
@@ -39,7 +39,7 @@ def create(db: Connection, caller: Caller, request: TokenRequest) -> NewToken:
     view = TokenView(
         login=login,
         name=name,
-        prefix=token[: len(PREFIX) + 4],
+        prefix=token[: len(PREFIX) + LISTED],
         created_by=caller.login,
         created_at=now,
         expires_at=now + request.expires,

@@ -12,7 +12,7 @@ from llmgw.control.restore import waiting
 from llmgw.control.rolls.drafts import duties_of
 from llmgw.placement.planner import plan
 from llmgw.proto.fleet import Claim, Fleet
-from llmgw.proto.gpu_faults import NEEDS
+from llmgw.proto.gpu_faults import NEEDS, Remedy
 from llmgw.proto.slurm import OWNER as SLURM
 from llmgw.proto.turns import Order, Owner, Work
 from llmgw.store import claims, fault_history, nodes, operations, slurm
@@ -106,15 +106,18 @@ def reconsider(db: Connection, config: ServerConfig, id: str, order: Order) -> N
         return
     if (operation := operations.get(db, turn.ref.id)) is None or operation.author != SYSTEM:
         return
-    remedies = [gpu.fault.remedy for gpu in node.machine.gpus if gpu.fault]
     why = (
         (None if config.health.repair else "`health.repair` is off")
-        or limits.futility(id, remedies, fault_history.every(db), config.health)
+        or limits.futility(id, _remedies(node), fault_history.every(db), config.health)
         or _needed_as(db, node)
         or _in_other_hands(db, id)
     )
     if why:
         turns.cancel(db, SYSTEM, id, f"its repair was called off ({why})")
+
+
+def _remedies(node: nodes.Node) -> list[Remedy]:
+    return [gpu.fault.remedy for gpu in node.machine.gpus if gpu.fault]
 
 
 def _out_for_repair(db: Connection) -> set[str]:
@@ -126,8 +129,7 @@ def _objection(
     db: Connection, config: ServerConfig, id: str, histories: dict[str, History], out: set[str], now: float
 ) -> str | None:
     node = nodes.require(db, id)
-    remedies = [gpu.fault.remedy for gpu in node.machine.gpus if gpu.fault]
-    limit = limits.objection(id, remedies, histories, out, config.health, now)
+    limit = limits.objection(id, _remedies(node), histories, out, config.health, now)
     return limit or _needed_as(db, node) or _in_other_hands(db, id) or turns.obstacle(db, node)
 
 
@@ -149,12 +151,10 @@ def _cannot_be_emptied(seen: Fleet, id: str, now: float) -> str | None:
 
     Nor may it preempt: that would cost another model its replica, with nobody's consent.
     """
-    drain = Claim(OWNER, "drain", keeps="all")
-    changed = (replace(node, claims=(*node.claims, drain)) if node.id == id else node for node in seen.nodes)
     own = {each.id: each.model for each in seen.replicas if any(shard.node == id for shard in each.shards)}
     if not own:
         return None
-    drained = replace(seen, nodes=tuple(changed))
+    drained = fleet.with_claim(seen, id, Claim(OWNER, "drain", keeps="all"))
     # A plan shows only the preemptions of each model's first move. Among equals, a later one is blocked instead.
     equals = replace(drained, models=tuple(replace(model, priority=0) for model in seen.models))
     real = plan(drained, now)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -178,6 +179,12 @@ def replicas_now(db: Connection, ids: Collection[str]) -> dict[str, fleet.Replic
     hosts = nodes.among(db, {node for replica in found for node in replica.nodes})
     bad = BadGpus({id: node.machine for id, node in hosts.items()})
     return {replica.id: _replicas.of(replica.id, replica, bad.under(replica)) for replica in found}
+
+
+def with_claim(seen: fleet.Fleet, id: str, claim: fleet.Claim) -> fleet.Fleet:
+    """As it would be with one more claim on that node."""
+    changed = (replace(node, claims=(*node.claims, claim)) if node.id == id else node for node in seen.nodes)
+    return replace(seen, nodes=tuple(changed))
 
 
 def rehearse(db: Connection, config: ServerConfig, change: Change[T]) -> tuple[T, fleet.Fleet]:

@@ -1,7 +1,6 @@
 """Whose turn is next in a roll, and the records of the turns that begin and end."""
 
 import time
-from dataclasses import replace
 
 from sqlalchemy import Connection
 
@@ -104,12 +103,11 @@ def blocked_by(seen: Fleet, config: ServerConfig, work: Work, id: str) -> str | 
     now = time.time()
     grace = config.drain_grace if work.grace is None else work.grace
     claim = Claim(OWNER, "drain", now + grace, None, facility.keeps(config, work.grace, None))
-    drained = (replace(node, claims=(*node.claims, claim)) if node.id == id else node for node in seen.nodes)
     in_roll = {id, *(node.id for node in seen.nodes if any(each.owner == OWNER for each in node.claims))}
     there = {
         replica.id for replica in seen.replicas if any(shard.node in in_roll for shard in replica.shards)
     }
-    for leaving in plan(replace(seen, nodes=tuple(drained)), now).leaving:
+    for leaving in plan(fleet.with_claim(seen, id, claim), now).leaving:
         if leaving.blocked and leaving.replica in there:
             return f"{leaving.replica}: {leaving.why}"
     return None

@@ -98,12 +98,14 @@ def _is_new(member: slurm.Member) -> bool:
     return member.phase not in ("lending", "lent")
 
 
+def _to_judge(members: Mapping[str, slurm.Member]) -> list[str]:
+    return [id for id, member in members.items() if _is_new(member) and not member.leaving]
+
+
 def prepare_cap_check(seen: Fleet, ids: list[str], now: float) -> Change[None]:
     """The planner goes on while a lend decides, and may give replicas the power that the lend has counted on."""
-    capacity, known = (
-        CapacityIndex(lent_out(seen, ids, now)),
-        {replica.id: replica for replica in seen.replicas},
-    )
+    capacity = CapacityIndex(lent_out(seen, ids, now))
+    known = {replica.id: replica for replica in seen.replicas}
 
     def check(db: Connection) -> None:
         reserved = replicas.reserved_ids(db)
@@ -127,7 +129,7 @@ def prepare(
 ) -> Change[Lending]:
     """A schedule gives `until`, and then no model loses its last replica."""
     members = handover.require_all(db, request.nodes)
-    judged = [id for id, member in members.items() if _is_new(member) and not member.leaving]
+    judged = _to_judge(members)
     now, seen = time.time(), fleet.snapshot(db, config)
     refused = refusals(db, seen, judged, request.force, now, keep_last=until is not None) if judged else {}
     chosen = [id for id in judged if id not in refused]
@@ -135,7 +137,7 @@ def prepare(
 
     def lend(db: Connection) -> Lending:
         members = handover.require_all(db, request.nodes)
-        if judged != [id for id, member in members.items() if _is_new(member) and not member.leaving]:
+        if judged != _to_judge(members):
             raise Overtaken
         if check_caps:
             check_caps(db)

@@ -31,8 +31,7 @@ def _checkers(snapshot: ClusterSnapshot) -> list[str]:
         raise Refused("Slurm must check the settings, and has no node yet; see `llmgw ctl slurm status`")
     by_release: dict[versions.Release | None, str] = {}
     for id in (settings.controller, *snapshot.in_files):
-        here = id in snapshot.nodes and snapshot.nodes[id].presence == "here"
-        if here and id in snapshot.versions and id not in snapshot.incompatible:
+        if snapshot.is_here(id) and id in snapshot.versions and id not in snapshot.incompatible:
             by_release.setdefault(versions.release(snapshot.versions[id]), id)
     if settings.controller not in by_release.values():
         raise Refused(

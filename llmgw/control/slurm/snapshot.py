@@ -85,6 +85,9 @@ class ClusterSnapshot:
         node, report = self.nodes.get(id), self.reports.get(id)
         return f"{node.machine.platform}/{report.packaging}" if node and report and report.packaging else None
 
+    def is_here(self, id: str) -> bool:
+        return id in self.nodes and self.nodes[id].presence == "here"
+
     def _address(self, id: str | None) -> str | None:
         return self.nodes[id].machine.address if id in self.nodes and id else None
 
@@ -242,7 +245,7 @@ class ClusterSnapshot:
     def queue_reader(self) -> str | None:
         """The controller if it is one of the machines, and otherwise the first of them that can."""
         for id in sorted(self.machines, key=lambda id: id != self.settings.controller):
-            able = id in self.nodes and self.nodes[id].presence == "here" and id not in self.mismatches
+            able = self.is_here(id) and id not in self.mismatches
             if able and id in self.reports and self.reports[id].key_number is not None:
                 return id
         return None
@@ -302,7 +305,7 @@ class ClusterSnapshot:
 
     def _lacks(self, id: str) -> str | None:
         """The digest of the setup that the machine has yet to apply."""
-        if id not in self.nodes or self.nodes[id].presence != "here":
+        if not self.is_here(id):
             return None
         digest = setup.digest if (setup := self.desired_setup(id)) else GONE
         return None if id in self.reports and self.reports[id].applied == digest else digest
@@ -342,7 +345,7 @@ class ClusterSnapshot:
         """The machines that hold up a change of the key until somebody acts, and why."""
         found = {}
         for id in self._needed_for_key if self.settings.key_due else ():
-            if id not in self.nodes or self.nodes[id].presence != "here":
+            if not self.is_here(id):
                 found[id] = "it is not being heard from; bring it back, or remove it if it is gone for good"
             elif self.has_old_agent(id):
                 found[id] = f"its agent is too old; run `llmgw node upgrade {id}`"
