@@ -18,7 +18,7 @@ class BadGpu(NamedTuple):
     """None if only a setting is in the way, and from an agent of release 0.1.0."""
 
     @property
-    def order(self) -> MustLeave:
+    def must_leave(self) -> MustLeave:
         if self.fault is None:
             return MustLeave(f"GPU {self.gpu} of {self.node} is unusable")
         # It gets no request while another replica serves, and stopping it may make the room for its successor.
@@ -43,6 +43,6 @@ class BadGpus:
         found = [self._bad[place] for place in places if place in self._bad]
         return max(found, key=lambda each: each.fault is not None, default=None)
 
-    def harm(self, replica: Replica) -> bool:
+    def has_fault_under(self, replica: Replica) -> bool:
         found = self.under(replica)
         return found is not None and found.fault is not None

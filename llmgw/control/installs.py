@@ -156,9 +156,7 @@ def choose(
     records = _of_nodes(db, ids)
     for node in chosen if build != "auto" else ():
         if _wanted(config, node, engine, records) is None:
-            why = f"it has a {engine} that the operator supplied"
-            why = f"{engine} is in its `disable_engines`" if engine in node.machine.disabled_engines else why
-            why = why if node.machine.serve else "it has `serve: false`"
+            why = _why_left_alone(node, engine)
             raise Refused(f"llmgw installs no {engine} on {node.id}: {why}; change its agent.yaml first")
     engine_builds.put(db, ids, engine, build, author)
     entries = [events.Entry(f"chose the build {build} of {engine} for {id}", [id]) for id in ids]
@@ -173,6 +171,14 @@ def choose(
     operations.request_all(db, refs, author, list(attempts.values()))
     records.update({each.id: each for each in operations.among(db, [ref.id for ref in refs])})
     return [_chosen(node, engine, _view(config, node, engine, records)) for node in chosen]
+
+
+def _why_left_alone(node: Node, engine: EngineName) -> str:
+    if not node.machine.serve:
+        return "it has `serve: false`"
+    if engine in node.machine.disabled_engines:
+        return f"{engine} is in its `disable_engines`"
+    return f"it has a {engine} that the operator supplied"
 
 
 def _chosen(node: Node, engine: EngineName, view: EngineView | None) -> BuildChosen:

@@ -1,5 +1,6 @@
 """Which more nodes Slurm's waiting jobs could use."""
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -78,7 +79,7 @@ class Demand:
         self._gpus_of_jobs: dict[str, int] = {}
         for job in queue.running:
             for name in job.nodes:
-                share = -(-job.gpus // len(job.nodes))
+                share = math.ceil(job.gpus / len(job.nodes))
                 self._gpus_of_jobs[name] = self._gpus_of_jobs.get(name, 0) + share
         self._capacities: dict[str, Capacity] = {}
         self._kinds = [] if queue.error else [_Kind(job) for job in queue.waiting]

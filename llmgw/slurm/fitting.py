@@ -128,9 +128,8 @@ class Request:
                 break
         else:
             return None
-        for index in reversed(
-            range(len(named), len(chosen))
-        ):  # A later node may make an earlier one needless
+        # A later node may make an earlier one needless.
+        for index in reversed(range(len(named), len(chosen))):
             without = [left - size for left, size in zip(surplus, self._size(chosen[index]), strict=True)]
             if min(without) >= 0:
                 surplus = without

@@ -5,7 +5,7 @@ users or admins word come last, so that such text can spoil no row but its own.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -80,31 +80,20 @@ class NodeRow(NamedTuple):
     reason: str
 
 
-_JOB_FIELDS = (
-    *(
-        "JobID",
-        "State",
-        "JobArrayID",
-        "ArrayJobID",
-        "ArrayTaskID",
-        "HetJobID",
-        "PriorityLong",
-        "EligibleTime",
-    ),
-    *("StartTime", "EndTime", "BatchFlag", "Requeue", "NodeList", "UserName", "Dependency", "Reason"),
-    *("NumNodes", "MaxNodes", "NumTasks", "MinCpus", "MinMemory", "Sockets", "OverSubscribe", "TimeLimit"),
-    *("tres-alloc", "tres-per-node", "tres-per-job", "tres-per-task", "tres-per-socket", "cpus-per-tres"),
-    *("mem-per-tres", "Partition", "ReqNodes", "Reservation", "Feature"),
-)
-_NODE_FIELDS = (
-    *("NodeList", "PartitionName", "Available", "StateComplete", "CPUsState", "Memory", "AllocMem"),
-    *("Gres", "GresUsed", "Features", "Reason"),
-)
+_JOB_FIELDS = """
+    JobID State JobArrayID ArrayJobID ArrayTaskID HetJobID PriorityLong EligibleTime StartTime EndTime BatchFlag
+    Requeue NodeList UserName Dependency Reason
+    NumNodes MaxNodes NumTasks MinCpus MinMemory Sockets OverSubscribe TimeLimit tres-alloc tres-per-node
+    tres-per-job tres-per-task tres-per-socket cpus-per-tres mem-per-tres Partition ReqNodes Reservation Feature
+"""
+_NODE_FIELDS = """
+    NodeList PartitionName Available StateComplete CPUsState Memory AllocMem Gres GresUsed Features Reason
+"""
 
 
-def _format(fields: Sequence[str], end: str) -> str:
+def _format(fields: str, end: str) -> str:
     """A width of 0 cuts nothing off."""
-    return "--Format=" + f":0{SEPARATOR},".join(fields) + f":0{SEPARATOR}{end}"
+    return "--Format=" + f":0{SEPARATOR},".join(fields.split()) + f":0{SEPARATOR}{end}"
 
 
 def _rows(text: str, end: str, fields: int) -> Iterator[list[str]]:

@@ -98,9 +98,9 @@ async def with_link(store: Store, secret: str) -> str | None:
     """Trades a link for a session's secret."""
 
     def redeem(db: Connection) -> str | None:
-        if (standing := _still_valid(db, "link", secret)) is None:
+        if (valid := _still_valid(db, "link", secret)) is None:
             return None
-        link = standing[0]
+        link = valid[0]
         sign_ins.remove(db, link.sha256)
         return begin_session(db, link.login, "signed in with a one-time link", link.token)
 
@@ -127,9 +127,9 @@ async def session_holder(store: Store, secret: str, *, active: bool) -> Caller |
     """`active` is false for a page that refreshes itself, which does not keep a session from going idle."""
 
     def look(db: Connection) -> tuple[Caller | None, float]:
-        if (standing := _still_valid(db, "session", secret)) is None:
+        if (valid := _still_valid(db, "session", secret)) is None:
             return None, 0
-        session, role = standing
+        session, role = valid
         identity = identities.get(db, session.login)
         sign_in_by = identity.ends_at if identity else None
         return Caller(session.login, role, session.sha256, session.token, sign_in_by), session.used_at

@@ -17,6 +17,7 @@ from llmgw.engines.fitting import SHORT_CONTEXT
 from llmgw.engines.node_kinds import Hardware
 from llmgw.engines.profiles import profiles_of
 from llmgw.placement import dry_run
+from llmgw.proto.insight import Move
 from llmgw.proto.models import ModelSpec, check_unique
 from llmgw.proto.staging import stage_ref
 from llmgw.proto.views import ApplyRequest, ModelChange, RollbackRequest
@@ -92,16 +93,11 @@ async def apply(
     if not request.dry_run:
         return await decisions.commit(cluster.store, prepare)
     changes, moves = await insight.prepared_with_moves(cluster, prepare, dry=True)
-    # What happens to other models, such as being preempted, is shown with the first.
-    named = {change.model for change in changes}
-    return [
-        change.model_copy(
-            update={
-                "moves": [m for m in moves if m.model == change.model or (m.model not in named and not place)]
-            }
-        )
-        for place, change in enumerate(changes)
-    ]
+    by_model: dict[str, list[Move]] = {change.model: [] for change in changes}
+    for move in moves if changes else ():
+        # What happens to other models, such as being preempted, is shown with the first.
+        by_model.get(move.model, by_model[changes[0].model]).append(move)
+    return [change.model_copy(update={"moves": by_model[change.model]}) for change in changes]
 
 
 def _code_of(weights: Weights | None) -> list[SourceFile]:

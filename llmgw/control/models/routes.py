@@ -76,7 +76,7 @@ def _replicas(
 
 def _off_sick_gpus(serving: list[replicas.Replica], bad: BadGpus) -> list[replicas.Replica]:
     """A replica on a GPU with a fault gets requests only while no other can take them."""
-    healthy = [replica for replica in serving if not bad.harm(replica)]
+    healthy = [replica for replica in serving if not bad.has_fault_under(replica)]
     return healthy if any(replica.loaded and replica.answers for replica in healthy) else serving
 
 

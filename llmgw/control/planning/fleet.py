@@ -124,7 +124,7 @@ def _models(db: Connection, stored: list[replicas.Replica], hardware: Hardware) 
 
 def _must_leave(replica: replicas.Replica, bad: BadGpu | None) -> fleet.MustLeave | None:
     if bad:
-        return bad.order
+        return bad.must_leave
     return fleet.MustLeave(replica.mark.reason, replica.mark.keeps) if replica.mark else None
 
 

@@ -128,7 +128,7 @@ def _still_valid(db: Connection, proposal: Proposal) -> Proposal:
         then, now = proposal.stored.get(name), models.get(db, name)
         return (then and (then.updated_at, then.wanted)) == (now and (now.updated_at, now.wanted))
 
-    def same_orders(replica: Replica) -> bool:
+    def same_intent(replica: Replica) -> bool:
         return same_model(replica.model) and all(same_node(shard.node) for shard in replica.shards)
 
     @cache
@@ -140,11 +140,11 @@ def _still_valid(db: Connection, proposal: Proposal) -> Proposal:
 
     def may_stop(stop: Stop) -> bool:
         replica = by_id[stop.replica]
-        unchanged = same_orders(replica) and replicas_now.get(replica.id) == replica
+        unchanged = same_intent(replica) and replicas_now.get(replica.id) == replica
         return unchanged and none_fell_out(replica.model)
 
     stops = [stop for stop in plan.stop if may_stop(stop)]
-    leaving = [each for each in plan.leaving if same_orders(by_id[each.replica])]
+    leaving = [each for each in plan.leaving if same_intent(by_id[each.replica])]
     starts = [
         start
         for start in plan.start

@@ -30,7 +30,7 @@ def _of_model(replica: Replica, node: Node) -> Payer:
 def _reserved(node: Node, gpu: Gpu, holders: Sequence[Replica]) -> Shares:
     """Replicas that share a GPU have as much of its time as they reserve of its memory."""
     size = gpu.memory or (node.machine.memory if gpu.unified_memory else 0)
-    parts = [(size and (each.profile.gpu_memory or 0) / size) or 1.0 for each in holders]
+    parts = [each.profile.gpu_memory / size if size and each.profile.gpu_memory else 1.0 for each in holders]
     shares: dict[Payer, float] = defaultdict(float)
     for replica, part in zip(holders, parts, strict=True):
         shares[_of_model(replica, node)] += part / max(sum(parts), 1.0)
@@ -90,11 +90,8 @@ def _of_node(
         yield from ((payer, Holding(gpus=part)) for payer, part in shares.items())
     by_gpus = sum(watts for _, watts, _ in drawn)
     if load.power:
-        scale, rest, estimated = (
-            min(load.power / by_gpus, 1.0) if by_gpus else 1.0,
-            load.power - by_gpus,
-            False,
-        )
+        scale = min(load.power / by_gpus, 1.0) if by_gpus else 1.0
+        rest, estimated = load.power - by_gpus, False
     else:
         base = estimates.base_power if node.machine.base_power is None else node.machine.base_power
         # A silent node that does no known work may be switched off.
