@@ -24,6 +24,7 @@ from llmgw.util.tasks import freeze_imports
 SIZES = (100, 1000)
 LONGEST_WRITE = 0.1
 GOALS = {"GET /api/v1/headroom": 2, "apply dry": 2, "GET /admin": 0.3, "GET /metrics": 0.3}
+GOALS |= {f"GET {path}": 2 for path in pages.HEADROOMS}
 NOISE = 0.03
 """Seconds. What costs less is not flagged for its growth."""
 

@@ -18,16 +18,19 @@ from llmgw.control.maintenance import facility
 from llmgw.control.models import changes
 from llmgw.control.planning import reconcile
 from llmgw.control.restore import waiting
+from llmgw.engines.vllm import builds as vllm
 from llmgw.proto.accounts import Caller
 from llmgw.proto.actions.catalog import ACTIONS
 from llmgw.proto.calls import Progress
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.gpu_faults import GpuFault
 from llmgw.proto.maintenance import HoldRequest
+from llmgw.proto.models import ModelSpec
 from llmgw.proto.onboarding import onboard_ref
-from llmgw.proto.reports import NodeReport
+from llmgw.proto.reports import InstalledEngine, NodeReport
+from llmgw.proto.weights import Weights
 from llmgw.security import keys
-from llmgw.store import nodes, operations, restores, tables
+from llmgw.store import nodes, operations, power_budgets, restores, tables
 from llmgw.store.tables.groups import groups
 from llmgw.store.tables.traffic import api_keys
 from tests.support import stored
@@ -235,6 +238,50 @@ PLANS = {
     "plan drains all": site_held,
 }
 """The changes after which the planner's turn is measured."""
+
+
+def capped(db, site):
+    """Every rack and every feed reaches its cap before its GPUs run out."""
+    for kind, size, watts in (("rack:r", 10, 50_000), ("pdu:p", 20, 95_000)):
+        for number in range(site.size // size):
+            power_budgets.put(db, f"{kind}{number}", watts)
+
+
+def _replace_models(db, site, weights, replicas, profile):
+    """No two have the same profile, so `headroom` cannot use one's answer for another."""
+    no_models(db, site)
+    for number in range(site.size // 10):
+        profiles = [profile(number) | {"memory": f"{16384 + number}MiB"}]
+        model = ModelSpec(name=f"x{number}", source=weights.source, replicas=replicas, profiles=profiles)
+        stored.at_once(db, changes.prepare_model, "test", model, weights)
+    assert not stored.reconcile(db, site.cluster).unplaced
+    stored.serve_all(db)
+
+
+def unlike_models(db, site):
+    _replace_models(db, site, stored.WEIGHTS, 20, lambda number: spec(number, 0)["profiles"][0])
+
+
+def spanning_models(db, site):
+    """Each takes 2, 4 or 8 GPUs on each of 2 or 4 nodes, and half of them keep within a rack."""
+    for node in nodes.every(db):
+        machine = node.machine.model_copy(update={"fabrics": ["ib"]})
+        engines = {"vllm": InstalledEngine(version=vllm.DEFAULT_VERSION, supplied=True)}
+        nodes.save(db, node.model_copy(update={"machine": machine, "engines": engines}))
+
+    def profile(number):
+        shape = {"gpus": (2, 4, 8)[number % 3], "nodes": (2, 4)[number % 2]}
+        return shape | {"engine": "vllm", "keep_within": (None, "rack")[number // 2 % 2]}
+
+    _replace_models(db, site, Weights(source="shared:/m", format="safetensors"), 2, profile)
+
+
+HEADROOMS = {
+    "capped": (capped, unlike_models),
+    "spanning": (spanning_models,),
+    "both": (capped, spanning_models),
+}
+"""The changes after which `headroom` is measured again."""
 
 
 def missing(site):

@@ -38,11 +38,13 @@ AFTER = {
     "/api/v1/upgrade": "upgrade_nodes all",
 }
 """The cases whose outcomes these show."""
+HEADROOMS = {f"/api/v1/headroom {name}": steps for name, steps in cases.HEADROOMS.items()}
 
 
 def paths():
     routes = iter_route_contexts(with_routes().routes)
     found = {route.path_format for route in routes if "GET" in (route.methods or ())}
+    found.update(HEADROOMS)
     return sorted(path for path in found if not path.startswith(LEFT_OUT))
 
 
@@ -51,6 +53,9 @@ async def prepared(site, path):
     site.reset()
     if path in AFTER:
         await (await cases.prepared(site, AFTER[path]))
+    for step in HEADROOMS.get(path, ()):
+        await site.cluster.store.write(step, site)
+    path = path.partition(" ")[0]
     listener = Listener(site.cluster)
     query = OWN_SUBJECTS.get(path, SUBJECTS) if path.startswith("/admin/") else {}
     url = path.format(model="m0", id="model/m0" if "operations" in path else "n0010")

@@ -1,14 +1,16 @@
 """How many more replicas of one model the planner would place, and what then stops it.
 
 Replicas that take one node each compete only for their node, as long as no power cap is reached. The order in which
-the planner takes the nodes then changes nothing, and one node can be filled for all that are like it.
+the planner takes the nodes then changes nothing, and one node can be filled for all that are like it. Otherwise
+each replica is placed, or on a large fleet they are counted.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llmgw.placement.capacity import CapacityIndex
+from llmgw.placement.counting import Counting, is_limited, takes_room
 from llmgw.placement.filters import fit, fixed_objection
 from llmgw.placement.filters.objection import Objection
 from llmgw.placement.host import Host
@@ -17,6 +19,9 @@ from llmgw.placement.search import places
 from llmgw.placement.spread import Spread
 from llmgw.proto.fleet import Fleet, Rejection, Replica
 from llmgw.proto.models import MAX_REPLICAS, Profile
+
+LARGE = 2_000
+"""Nodes times models. Up to here, placing every replica takes about a second at most."""
 
 
 class Room(NamedTuple):
@@ -36,11 +41,6 @@ class _Filled(NamedTuple):
     """To one more of each profile."""
 
 
-def _takes_room(host: Host, profile: Profile) -> bool:
-    takes_gpus = profile.gpu_count and profile.gpu_memory != 0
-    return bool(takes_gpus or (profile.memory and host.node.memory is not None))
-
-
 def _memory_that_counts(host: Host, profiles: Sequence[Profile]) -> int | None:
     """What is free, or None if the GPUs run out first in any case."""
     if host.node.memory is None:
@@ -58,6 +58,7 @@ class Filling:
     def __init__(self, capacity: CapacityIndex, fleet: Fleet) -> None:
         self._capacity, self._survey = capacity, Survey(capacity, fleet)
         self._known: dict[str, Room | None] = {}
+        self._is_large = len(fleet.nodes) * len(fleet.models) > LARGE
         alike = defaultdict(list)
         for host in capacity.hosts.values():
             alike[host.gpu_state].append(host)
@@ -65,16 +66,33 @@ class Filling:
 
     def of(self, profiles: Sequence[Profile], running: list[Replica]) -> Room:
         if (shape := repr(profiles)) not in self._known:
-            self._known[shape] = self._node_by_node(profiles)
+            kinds = self._kinds(profiles)
+            room = self._node_by_node(profiles, kinds)
+            if room is None and self._is_large:
+                room = self._counted(profiles, kinds)
+            self._known[shape] = room
         return self._known[shape] or self._replica_by_replica(profiles, running)
+
+    def _kinds(self, profiles: Sequence[Profile]) -> list[list[Host]]:
+        """Groups the nodes that would take the same shards, but for their caps."""
+        kinds = defaultdict(list)
+        for number, hosts in enumerate(self._alike):
+            for host in hosts:
+                objections = [fixed_objection(host, profile) for profile in profiles]
+                kinds[number, _memory_that_counts(host, profiles), *objections].append(host)
+        return list(kinds.values())
+
+    def _counted(self, profiles: Sequence[Profile], kinds: list[list[Host]]) -> Room:
+        counting = Counting(self._capacity, kinds)
+        if (more := counting.fill(profiles)) is None:
+            return Room(None)
+        return Room(more, numbered([self._survey.given(each, counting.verdicts(each)) for each in profiles]))
 
     def _replica_by_replica(self, profiles: Sequence[Profile], running: list[Replica]) -> Room:
         capacity, spread = self._capacity, Spread(self._capacity, running)
         added: list[Replica] = []
         for profile, shards in places(capacity, profiles, spread, {}):
-            hosts = capacity.hosts_of(shards)
-            limited = any(_takes_room(host, profile) or (profile.power and host.caps) for host in hosts)
-            if not limited or len(added) == MAX_REPLICAS:
+            if not is_limited(capacity.hosts_of(shards), profile) or len(added) == MAX_REPLICAS:
                 room = Room(None)
                 break
             added.append(capacity.reserve(profile, shards))
@@ -87,20 +105,15 @@ class Filling:
             capacity.release(replica)
         return room
 
-    def _node_by_node(self, profiles: Sequence[Profile]) -> Room | None:
+    def _node_by_node(self, profiles: Sequence[Profile], kinds: list[list[Host]]) -> Room | None:
         """None where the order of the nodes may matter."""
         if not profiles or any(profile.nodes > 1 for profile in profiles):
             return None
         filled: dict[Host, _Filled] = {}
-        for hosts in self._alike:
-            known: dict[Hashable, _Filled | None] = {}
-            for host in hosts:
-                key = _memory_that_counts(host, profiles), *[fixed_objection(host, p) for p in profiles]
-                if key not in known:
-                    known[key] = self._fill(host, profiles)
-                if (found := known[key]) is None:
-                    return None
-                filled[host] = found
+        for hosts in kinds:
+            if (found := self._fill(hosts[0], profiles)) is None:
+                return None
+            filled.update(dict.fromkeys(hosts, found))
         if any(self._may_stop(domain, filled) for domain in self._capacity.usable):
             return None
         if (more := sum(each.shards for each in filled.values())) > MAX_REPLICAS:
@@ -116,7 +129,7 @@ class Filling:
         trial, shards = host.without_caps(), 0
         for profile in profiles:
             while not isinstance(gpus := fit(self._capacity, trial, profile), Objection):
-                if not _takes_room(host, profile) or shards > MAX_REPLICAS:
+                if not takes_room(host, profile) or shards > MAX_REPLICAS:
                     return None
                 trial.add(Replica(f" trial {shards}", "", 0, profile, ()), gpus)
                 shards += 1

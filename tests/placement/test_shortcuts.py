@@ -8,6 +8,7 @@ from llmgw.placement.headroom import headroom
 from llmgw.placement.host import Host
 from llmgw.placement.plan_series import PlanSeries
 from llmgw.proto.fleet import Claim, Fallback, Model
+from llmgw.proto.models import Profile
 from tests.placement.fleets import fleet, model, node, random_fleet, random_node, random_profile
 
 
@@ -76,6 +77,37 @@ def test_headroom_is_what_placing_each_replica_gives(monkeypatch):
     assert sum(bool(room and room.more) for room in rooms) > 40 and None in rooms
     monkeypatch.setattr(filling.Filling, "_node_by_node", lambda *_: None)
     assert quick == [headroom(seen, 10) for seen in fleets]
+
+
+def counted_and_placed(monkeypatch, seen):
+    placed = headroom(seen, 10)
+    with monkeypatch.context() as patch:
+        patch.setattr(filling, "LARGE", 0)
+        patch.setattr(filling.Filling, "_replica_by_replica", None)
+        return list(zip(headroom(seen, 10), placed, strict=True))
+
+
+def test_counted_headroom_is_nearly_always_what_placing_each_replica_gives(monkeypatch):
+    pairs = [pair for seed in range(60) for pair in counted_and_placed(monkeypatch, disturbed(seed))]
+    assert sum(counted.more == placed.more for counted, placed in pairs) > 0.99 * len(pairs)
+    assert sum(counted == placed for counted, placed in pairs) > 0.9 * len(pairs)
+
+
+def test_counted_headroom_is_exact_under_nested_caps_and_across_whole_nodes(monkeypatch):
+    nodes = [node(f"n{n:02}", 8, f"r{n // 5}", f"p{n // 10}", fabrics=frozenset("a")) for n in range(40)]
+    caps = {f"rack:r{n}": 17_000 + 1500 * n for n in range(8)} | {f"pdu:p{n}": 41_000 for n in range(4)}
+    shapes = [(1, 1, None), (4, 1, None), (8, 2, None), (8, 3, "rack"), (8, 4, "pdu")]
+    models = [model(f"m{g}x{n}", 1, Profile(gpus=g, nodes=n, keep_within=kind)) for g, n, kind in shapes]
+    for budgets in (caps, None):
+        seen = dry_run.filled(fleet(nodes, models, caps=budgets), 0)
+        for counted, placed in counted_and_placed(monkeypatch, seen):
+            assert counted.more == placed.more > 0
+            assert {each.rule for each in counted.limited_by} >= ({"power"} if budgets else {"gpus"})
+
+
+def test_counted_headroom_has_no_end_for_replicas_that_take_nothing(monkeypatch):
+    seen = fleet([node("n1", rack="r1")], [model(profile=Profile())], caps={"rack:r1": 5000})
+    assert [(a.more, b.more) for a, b in counted_and_placed(monkeypatch, seen)] == [(None, None)]
 
 
 def racks(size, *models):

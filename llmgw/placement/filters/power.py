@@ -20,8 +20,14 @@ def check(
     """`others` is what the replica's other shards add to each domain."""
     if not host.caps:
         return None
-    added = host.power_for(profile, gpus)
-    for domain in host.caps:
+    return under_caps(capacity, host.caps, host.power_for(profile, gpus), others)
+
+
+def under_caps(
+    capacity: CapacityIndex, caps: tuple[str, ...], added: float | None, others: Mapping[str, float] | None
+) -> Objection | None:
+    """The first of these domains that cannot draw `added` watts more. None stands for an unknown draw."""
+    for domain in caps:
         if added is None:
             return Objection("power", f"{domain} has a cap and the GPUs' draw is unknown; {_FIX}", domain)
         if blind := capacity.blind[domain]:
