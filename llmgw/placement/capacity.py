@@ -116,6 +116,11 @@ class CapacityIndex:
     def hosts_of(self, shards: Iterable[Shard]) -> list[Host]:
         return [self.hosts[shard.node] for shard in shards if shard.node in self.hosts]
 
+    def affected_by(self, replica: Replica) -> set[Host]:
+        """The nodes that would gain room if it stopped: its own, and those under the same caps."""
+        hosts = self.hosts_of(replica.shards)
+        return {*hosts, *(other for host in hosts for cap in host.caps for other in self.members[cap])}
+
     def is_open(self, host: Host) -> bool:
         return host in self._indexed
 

@@ -37,8 +37,7 @@ def explain(fleet: Fleet, model: str, now: float) -> Explanation:
         for profile in tried:
             if repr(profile) not in known:
                 known[repr(profile)] = verdicts(capacity, profile, capacity.hosts.values())
-        hosts = capacity.hosts_of(replica.shards)
-        touched = {*hosts, *(other for host in hosts for cap in host.caps for other in capacity.members[cap])}
+        touched = capacity.affected_by(replica)
         with capacity.without([replica]):
             found = [tally(capacity, p, known[repr(p)] | verdicts(capacity, p, touched)) for p in tried]
         placed.append(

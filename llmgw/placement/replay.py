@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import count
 from math import ceil
 
-from llmgw.engines.slots import default_target
 from llmgw.placement import dry_run, planner, scaling
 from llmgw.placement.lending import need, policy
 from llmgw.placement.lending.situation import Member, Scaled, Situation
@@ -84,9 +83,9 @@ class _Cluster:
         for model in fleet.models:
             spec, size = specs[model.name], model.replicas
             if limits := spec.range:
-                target = limits.target or default_target(spec, list(model.profiles[:1]))
+                target = need.target_of(model, spec, limits)
                 self._scalers[model.name] = _Scaler(limits, spec.wanted, target, [])
-                size = min(max(ceil(requests.get(model.name, 0) / target), spec.wanted), limits.max)
+                size = need.replicas_needed(model, spec, limits, requests.get(model.name, 0))
             self._models[model.name] = replace(model, replicas=size, failures=(), fallback=None)
         # It starts as a cluster that has settled on the first row's load, with nothing lent.
         self._nodes = {node.id: _unlent(node) for node in fleet.nodes}

@@ -120,10 +120,8 @@ def _trim_loading(plan: PlanInProgress, replicas: ModelReplicas) -> None:
     if extra > 0:
         old = [each for each in replicas.loading if each.version != version]
         new = [each for each in replicas.loading if each.version == version]
-        capacity, staying = (
-            plan.capacity,
-            [each for each in replicas.staying(version) if each.phase == "serving"],
-        )
+        capacity = plan.capacity
+        staying = [each for each in replicas.staying(version) if each.phase == "serving"]
         order = chain(most_crowded(capacity, old, replicas.serving), most_crowded(capacity, new, staying))
         for replica in list(islice(order, extra)):
             plan.stop(replica, "no longer needed")

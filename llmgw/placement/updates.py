@@ -60,7 +60,7 @@ def _in_place_of_old(
         if not plan.can_free(old) or any(capacity.over_cap(host) for host in hosts):
             continue
         # Nothing fitted before, so only nodes that gain from this stop need a look.
-        gain = {*hosts, *(other for host in hosts for cap in host.caps for other in capacity.members[cap])}
+        gain = capacity.affected_by(old)
         with capacity.without([old]):
             if preemption:
                 eviction = preemption.find(latest.profiles)

@@ -8,6 +8,10 @@ from llmgw.proto.fleet import Claim, Fleet, Node
 from llmgw.util.errors import BadInput, did_you_mean
 
 
+def _domains(fleet: Fleet) -> set[str]:
+    return {domain for node in fleet.nodes for domain in domains_of(node.labels)}
+
+
 def emptied(fleet: Fleet, nodes: Sequence[str], domains: Sequence[str], grace_ends: float | None) -> Fleet:
     """With these nodes draining, and these domains held and draining. With no grace, nothing is stopped."""
     try:
@@ -15,10 +19,10 @@ def emptied(fleet: Fleet, nodes: Sequence[str], domains: Sequence[str], grace_en
     except ValueError as error:
         raise BadInput(str(error)) from None
     ids = {node.id for node in fleet.nodes}
-    known = {domain for node in fleet.nodes for domain in domains_of(node.labels)}
-    for id in sorted(set(nodes) - ids):
+    known = _domains(fleet)
+    if (id := min(set(nodes) - ids, default=None)) is not None:
         raise BadInput(f"the file has no node {id!r}{did_you_mean(id, ids)}")
-    for domain in sorted(held - known):
+    if domain := min(held - known, default=None):
         raise BadInput(f"no node of the file is in {domain}{did_you_mean(domain, known)}")
 
     def claimed(node: Node) -> Node:
@@ -32,7 +36,7 @@ def emptied(fleet: Fleet, nodes: Sequence[str], domains: Sequence[str], grace_en
 
 def unmatched(fleet: Fleet) -> list[str]:
     """A warning for each budget or hold that covers no node: a misspelt cap would otherwise pass for a kept one."""
-    known = {domain for node in fleet.nodes for domain in domains_of(node.labels)}
+    known = _domains(fleet)
     return [
         f"{domain} has a {what} but no nodes{did_you_mean(domain, known)}"
         for what, domains in (("budget", fleet.facility.budgets), ("hold", fleet.holds))

@@ -93,18 +93,14 @@ class Lender:
     def _offer(self, nodes: set[str]) -> list[str]:
         """Leaves out those for which simple sums show that the spare would not last."""
         capacity = self._present.capacity
-        hosts, may_move, beyond_spare = (
-            capacity.hosts,
-            len(self._emptying) < MOST_EMPTYING,
-            self._beyond_spare,
-        )
+        may_move, beyond_spare = len(self._emptying) < MOST_EMPTYING, self._beyond_spare
         open_in_rack = Counter(host.rack for host in capacity.open)
         ranks = [
             _Use(
                 self._gpus[node],
                 self._replicas[node],
                 self._gpus_lost(node) > 0,
-                -open_in_rack[hosts[node].rack],
+                -open_in_rack[capacity.hosts[node].rack],
                 node,
             )
             for node in nodes

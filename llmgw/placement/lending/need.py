@@ -19,6 +19,15 @@ def gpus_of(model: Model) -> int:
     return model.profiles[0].gpu_count * model.profiles[0].nodes if model.profiles else 0
 
 
+def target_of(model: Model, spec: ModelSpec, limits: ReplicaRange) -> int:
+    """Requests at a time for each replica, in the profile that the planner tries first."""
+    return limits.target or default_target(spec, list(model.profiles[:1]))
+
+
+def replicas_needed(model: Model, spec: ModelSpec, limits: ReplicaRange, load: float) -> int:
+    return min(max(ceil(load / target_of(model, spec, limits)), spec.wanted), limits.max)
+
+
 def gpus_needed(fleet: Fleet, specs: Mapping[str, ModelSpec], load: Mapping[str, float]) -> int:
     """With every replica at its target. A share of a GPU counts as that part of the fleet's largest."""
     largest = max((gpu.memory or 0 for node in fleet.nodes for gpu in node.gpus), default=0)
@@ -26,8 +35,7 @@ def gpus_needed(fleet: Fleet, specs: Mapping[str, ModelSpec], load: Mapping[str,
     for model in fleet.models:
         spec, replicas = specs[model.name], model.replicas
         if limits := spec.range:
-            target = limits.target or default_target(spec, list(model.profiles[:1]))
-            replicas = min(max(ceil(load.get(model.name, 0) / target), spec.wanted), limits.max)
+            replicas = replicas_needed(model, spec, limits, load.get(model.name, 0))
         share = model.profiles[0].gpu_memory if model.profiles else None
         total += replicas * gpus_of(model) * (min(share / largest, 1) if share and largest else 1)
     return ceil(total)

@@ -191,7 +191,6 @@ def _in_words(seen: Situation, kinds: int, demand: Demand, lender: Lender) -> st
     unlent = [node for node, member in seen.members.items() if member.phase == "llmgw"]
     if match := next(iter(demand.matches(unlent)), None):
         why = [f"{node}: {off}" for node in match.nodes if (off := seen.members[node].off_limits)]
-        return f"job {match.job.first} fits only nodes that cannot be lent now" + "".join(
-            f" ({w})" for w in why[:1]
-        )
+        example = f" ({why[0]})" if why else ""
+        return f"job {match.job.first} fits only nodes that cannot be lent now{example}"
     return "every node that a waiting job fits is lent"
