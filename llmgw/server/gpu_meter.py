@@ -1,7 +1,6 @@
 """Records who has the GPUs and what they draw, every few seconds, and shares the models' part out by tokens."""
 
 import asyncio
-import logging
 import time
 
 from sqlalchemy import Connection
@@ -9,10 +8,8 @@ from sqlalchemy import Connection
 from llmgw.control.cluster import Cluster
 from llmgw.control.usage import holdings
 from llmgw.proto.chargeback import Holding, Payer
+from llmgw.server.repeating import repeat
 from llmgw.store import gpu_time
-from llmgw.util.errors import Unavailable
-
-log = logging.getLogger(__name__)
 
 EVERY = 10.0
 
@@ -34,12 +31,4 @@ async def record_gpu_time(cluster: Cluster) -> None:
 
 
 async def meter_gpus(cluster: Cluster) -> None:
-    while True:
-        try:
-            await record_gpu_time(cluster)
-        except Unavailable as error:
-            log.warning("cannot record GPU time: %s", error)
-        except Exception:
-            # The gap is reported as unobserved, and is no reason to end the server.
-            log.exception("cannot record GPU time")
-        await asyncio.sleep(EVERY)
+    await repeat("recording GPU time", lambda: record_gpu_time(cluster), EVERY)

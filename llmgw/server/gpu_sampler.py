@@ -1,7 +1,6 @@
 """Notes once a minute who has the GPUs."""
 
 import asyncio
-import logging
 import time
 
 from sqlalchemy import Connection
@@ -9,10 +8,8 @@ from sqlalchemy import Connection
 from llmgw.control.cluster import Cluster
 from llmgw.control.slurm import gpu_use
 from llmgw.proto.slurm_auto import GpuSample
+from llmgw.server.repeating import repeat
 from llmgw.store import gpu_history, slurm
-from llmgw.util.errors import Unavailable
-
-log = logging.getLogger(__name__)
 
 LOOK_EVERY = 15.0
 """Several times a minute, so that a slow read or write costs no minute its sample."""
@@ -31,12 +28,6 @@ async def take_sample(cluster: Cluster, now: float) -> None:
 
 
 async def sample_gpus(cluster: Cluster) -> None:
-    while True:
-        await asyncio.sleep(LOOK_EVERY)
-        try:
-            await take_sample(cluster, time.time())
-        except Unavailable as error:
-            log.warning("cannot note who has the GPUs: %s", error)
-        except Exception:
-            # A gap in a chart is no reason to end the server.
-            log.exception("cannot note who has the GPUs")
+    # Not at once, since the nodes have yet to report.
+    await asyncio.sleep(LOOK_EVERY)
+    await repeat("noting who has the GPUs", lambda: take_sample(cluster, time.time()), LOOK_EVERY)
