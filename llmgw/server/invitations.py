@@ -18,7 +18,7 @@ from llmgw.proto.address import Address
 from llmgw.proto.base import Message
 from llmgw.security import tokens
 from llmgw.server import state
-from llmgw.server.backup import FileName, authority_files, settings_of
+from llmgw.server.backup import NAMED_FILES, FileName, authority_files, settings_of
 from llmgw.server.listeners import fixed_listeners
 from llmgw.store import events, schema, servers, sign_ins
 from llmgw.store.database import Store
@@ -27,7 +27,6 @@ from llmgw.util.errors import BadInput, Refused, Unavailable
 from llmgw.util.files import private_dir, write_atomic
 
 LIFE = 3600.0
-_TLS_FILES = ("ca", "cert", "key")
 _NOT_WHOLE = "{} is not a whole invitation; `llmgw server invite FILE` writes one"
 
 
@@ -94,7 +93,9 @@ def _contents(config: ServerConfig) -> Contents:
         widened=[key for key in widened if key in settings],
         admin_token=config.admin_token_file.read_text(),
         authority=authority_files(config),
-        temporal_tls={name: path.read_text() for name in _TLS_FILES if (path := getattr(tls, name, None))},
+        temporal_tls={
+            name: path.read_text() for name in NAMED_FILES["temporal"] if (path := getattr(tls, name, None))
+        },
     )
 
 

@@ -88,7 +88,7 @@ def _stage(file: Path, manifest: Manifest, staged: ServerConfig) -> None:
         waiting.begin(db, manifest.taken_at)
     write_atomic(staged.admin_token_file, manifest.admin_token)
     for name, content in manifest.authority.items():
-        write_atomic(private_dir(staged.state_dir / "authority") / name, content)
+        write_atomic(private_dir(state.authority_file(staged).parent) / name, content)
 
 
 def _write_settings(path: Path, text: bytes, manifest: Manifest, undo: ExitStack) -> None:

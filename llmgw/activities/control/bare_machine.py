@@ -14,6 +14,7 @@ from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.files import Blob, OnTransfer, Transfer
 from llmgw.proto.onboarding import AGENT_CONFIG, INSTALL_ROOT
 from llmgw.util.errors import Refused
+from llmgw.util.files import CHUNK
 from llmgw.util.readable import format_size
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ async def survey(shell: "Shell") -> Survey:
 
 async def _chunks(file: Path, blob: Blob, on_transfer: OnTransfer) -> AsyncIterator[bytes]:
     with file.open("rb") as source:
-        while chunk := await asyncio.to_thread(source.read, 2**20):
+        while chunk := await asyncio.to_thread(source.read, CHUNK):
             on_transfer(Transfer(what=blob.name, done=source.tell(), total=blob.size))
             yield chunk
 

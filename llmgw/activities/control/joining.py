@@ -6,6 +6,7 @@ import time
 from sqlalchemy import Connection
 
 from llmgw.activities.control.operations import read_intent
+from llmgw.activities.control.signals import AUTHOR
 from llmgw.activities.support import Waiting, implements
 from llmgw.control import installs
 from llmgw.control.cluster import Cluster
@@ -50,7 +51,7 @@ class Joining:
 
     @implements(calls.NAME_FABRICS)
     async def name_fabrics(self, answer: FabricAnswer) -> None:
-        await self._store.write(onboarding.name_fabrics, "temporal", answer)
+        await self._store.write(onboarding.name_fabrics, AUTHOR, answer)
 
     @implements(calls.AWAIT_JOIN)
     async def await_join(self, session: Session) -> None:

@@ -49,10 +49,10 @@ async def _shell(intent: Onboarding) -> AsyncIterator["Shell"]:
         yield shell
 
 
-async def _on_node(shell: "Shell", verb: str, given: Message, *more: object) -> str:
+async def _on_node(shell: "Shell", verb: str, given: Message, argument: object = "") -> str:
     script = 'exec "$(readlink -f "$1/current")/bin/python" -I -m llmgw.activities.node.setup "$2" "$3"'
     stdin = given.model_dump_json().encode()
-    return await shell.as_root(script, INSTALL_ROOT, verb, *(more or [""]), stdin=stdin, timeout=300)
+    return await shell.as_root(script, INSTALL_ROOT, verb, argument, stdin=stdin, timeout=300)
 
 
 class Onboard:

@@ -152,10 +152,8 @@ class Slurm:
 
     @implements(calls.RUN_SCHEDULE)
     async def run_schedule(self, ref: Ref) -> Status:
-        standing = await decisions.commit(
-            self._store, schedules.prepare_run, self._cluster.config, ref.subject
-        )
-        return standing.model_copy(update={"read_at": time.time()})
+        status = await decisions.commit(self._store, schedules.prepare_run, self._cluster.config, ref.subject)
+        return status.model_copy(update={"read_at": time.time()})
 
     @implements(calls.HANDLE_HANDOVER_SIGNAL)
     async def handle_handover_signal(self, signal: Signalled) -> str:

@@ -32,6 +32,11 @@ _holder = lru_cache(maxsize=8192)(Holder.of)
 M = TypeVar("M", bound=Message)
 
 
+def caller(context: Context) -> Holder:
+    """Whose certificate the call came with. `Guard` says whether it may still be used."""
+    return _holder(next(iter(context.auth_context()["x509_pem_cert"])))
+
+
 @asynccontextmanager
 async def abort_on_error(
     context: Context, if_refused: grpc.StatusCode = grpc.StatusCode.FAILED_PRECONDITION
@@ -82,8 +87,7 @@ class Guard:
         return self._revoked is not None and holder.fingerprint in self._revoked
 
     async def admit(self, context: Context, *roles: Role) -> Holder:
-        holder = _holder(next(iter(context.auth_context()["x509_pem_cert"])))
-        return await self.admit_again(holder, context, *roles)
+        return await self.admit_again(caller(context), context, *roles)
 
     async def admit_again(self, holder: Holder, context: Context, *roles: Role) -> Holder:
         """TLS has checked the chain, but only once: a connection can outlast its certificate."""

@@ -42,6 +42,7 @@ MOST_STRAYS = 64
 WRITERS = 2
 """After a restart every node sends a whole report. Commands and workflows must not queue behind all of them."""
 _STORED = ("machine", "load", "engines")
+_INCOMPLETE = "the first report on a stream must have every section"
 
 
 class Intake:
@@ -137,7 +138,7 @@ class Intake:
         if stream and not servers.is_latest_stream(db, id, stream):
             raise Refused("the node has opened a later stream")
         if first and any(getattr(report, name) is None for name in _STORED):
-            raise BadInput("the first report on a stream must have every section")
+            raise BadInput(_INCOMPLETE)
         if not waiting.hold_report(db, holder, report, first=first):
             self.apply(db, holder.identity, holder.fingerprint, report, first=first)
 
@@ -145,7 +146,7 @@ class Intake:
         id, earlier = identity.name, nodes.get(db, identity.name)
         sections = {name: value for name, value in report if value is not None and name in _STORED}
         if earlier is None and len(sections) < len(_STORED):
-            raise BadInput("the first report on a stream must have every section")
+            raise BadInput(_INCOMPLETE)
         known = dict(earlier or {}) | sections
         node = nodes.Node(**known | {"id": id, "presence": "here", "key": key, "seen_at": time.time()})
         if earlier and earlier.machine != node.machine:

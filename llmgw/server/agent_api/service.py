@@ -1,4 +1,4 @@
-"""The agent API's own methods: reports, routes, logs, Slurm's orders, engines' variables and renewals."""
+"""The agent API's own methods: reports, routes, logs, Slurm's setup, engines' variables and renewals."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ from llmgw.proto.turns import PermitRequest, ScriptOutput
 from llmgw.security.identity import Role
 from llmgw.security.keys import UNDATED, Holder
 from llmgw.security.tokens import kept_secret
-from llmgw.server.agent_api.guard import Context, Guard, abort_if_invalid, abort_on_error
+from llmgw.server.agent_api.guard import Context, Guard, abort_if_invalid, abort_on_error, caller
 from llmgw.server.agent_api.intake import Intake
 from llmgw.server.agent_api.publisher import Publisher
 from llmgw.store import certificates, models, replicas, restores
@@ -76,7 +76,7 @@ class AgentService:
 
     async def routes(self, request: bytes, context: Context) -> AsyncIterator[bytes]:
         in_pieces = request == IN_PIECES
-        holder = Holder.of(next(iter(context.auth_context()["x509_pem_cert"])))
+        holder = caller(context)
         messages = self._publisher.follow() if in_pieces else self._publisher.follow_whole()
         async with aclosing(messages):
             message = None
@@ -100,10 +100,10 @@ class AgentService:
         if self._guard.held.covers(node):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "a restore waits to be confirmed")
         async with abort_on_error(context):
-            orders = await self._cluster.store.read(lambda db: ClusterSnapshot.read(db).desired_setup(node))
-        if orders is None:
+            setup = await self._cluster.store.read(lambda db: ClusterSnapshot.read(db).desired_setup(node))
+        if setup is None:
             return NOT_IN_SLURM
-        return munge_key.add_to(orders, self._secret).model_dump_json().encode()
+        return munge_key.add_to(setup, self._secret).model_dump_json().encode()
 
     async def keep_log(self, body: bytes, context: Context) -> bytes:
         node = (await self._guard.admit(context, Role.NODE)).identity.name
