@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from llmgw.activities.node.gpu_reader import GpuReader
 from llmgw.activities.support import implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.installs import Install
@@ -12,7 +13,7 @@ from llmgw.artifacts.progress import Meter, with_heartbeats
 from llmgw.engines import toolchain
 from llmgw.engines.packages import CPU
 from llmgw.engines.registry import ENGINES
-from llmgw.host.nvidia import Fault, Smi
+from llmgw.host.nvidia import Fault
 from llmgw.proto import installs as calls
 from llmgw.proto.files import OnTransfer
 from llmgw.proto.installs import EnginePackages, Trial, Unpacked
@@ -96,7 +97,7 @@ class Engines:
             raise Unavailable(
                 f"waiting for {context.config.node} to come back from Slurm, whose jobs have its GPUs"
             )
-        reading = Smi(context.config.nvidia_smi).read(30)
+        reading = GpuReader(context.config).read()
         if isinstance(reading, Fault):
             raise Unavailable(str(reading))
         used = {card.gpu.uuid: card.used_memory for card in reading.cards}

@@ -1,8 +1,8 @@
 """The node's half of a replica's life, up to its word that none is left."""
 
-import threading
 import time
 
+from llmgw.activities.node.gpu_reader import GpuReader
 from llmgw.activities.support import Patience, Waiting, implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.failed_logs import FailedLogs
@@ -12,7 +12,7 @@ from llmgw.agent.runner_spec import adapters_of, runner_spec
 from llmgw.clients.logs import send_log
 from llmgw.host import machine, rendezvous
 from llmgw.host.network import address_towards, interface_addresses
-from llmgw.host.nvidia import Fault, Smi
+from llmgw.host.nvidia import Fault
 from llmgw.proto import calls, maintenance
 from llmgw.proto.address import Address
 from llmgw.proto.calls import RankOffer, Ref, ShardLaunch, ShardSpec, ShardStop
@@ -21,7 +21,6 @@ from llmgw.proto.maintenance import Leftovers
 from llmgw.util.errors import Refused
 
 MOST_ADDRESSES = 32
-SMI_PATIENCE = 30.0
 RELEASE_PATIENCE = 10.0
 """After this, the workflow shows what the stop waits for, and asks again."""
 
@@ -31,7 +30,7 @@ class Shards:
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
-        self._smi, self._smi_turn = Smi(context.config.nvidia_smi), threading.Lock()
+        self._gpus = GpuReader(context.config)
 
     @implements(calls.FETCH_WEIGHTS)
     async def fetch_weights(self, launch: ShardLaunch) -> None:
@@ -126,8 +125,7 @@ class Shards:
                 return
             tell(Transfer(what="waiting for the GPUs' memory to be free"))
             # Not the inventory's last poll, which may be from before the engine took its memory.
-            with self._smi_turn:
-                reading = self._smi.read(SMI_PATIENCE)
+            reading = self._gpus.read()
             if (held := still_held(replica, book, reading, written_off)) is None:
                 return
             if time.monotonic() > deadline:
@@ -145,8 +143,7 @@ class Shards:
             found.append(f"{jobs} of Slurm's jobs")
         if found or not context.gpus:
             return found
-        with self._smi_turn:
-            reading = self._smi.read(SMI_PATIENCE)
+        reading = self._gpus.read()
         if isinstance(reading, Fault):
             raise Refused(str(reading))
         return in_use(reading, out_of_use(context.gpus))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from llmgw.activities.node.gpu_reader import GpuReader
 from llmgw.agent.context import AgentContext
 from llmgw.agent.slurm import containers, daemons, munge, shared, site_check, taken_ids, users
 from llmgw.agent.slurm.access import Access
@@ -19,7 +20,7 @@ from llmgw.agent.slurm.postponed import Postponed
 from llmgw.agent.slurm.queue_reader import QueueReader
 from llmgw.agent.slurm.reconciler import Reconciler
 from llmgw.host.gpu_memory import SLACK
-from llmgw.host.nvidia import Fault, Smi
+from llmgw.host.nvidia import Fault
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob, OnTransfer
 from llmgw.proto.slurm_node import DesiredSetup, DesiredState, SlurmReport, UnixLogin
@@ -28,7 +29,6 @@ from llmgw.util.files import explain, private_dir, write_atomic
 from llmgw.util.readable import format_size
 
 DRIFT_EVERY = 5.0
-SMI_PATIENCE = 30.0
 Ask = Callable[[], DesiredSetup | None]
 
 
@@ -47,8 +47,8 @@ class SlurmMachine:
         self._state = private_dir(context.config.data_dir / "slurm")
         self._file = self._state / "orders.json"
         self._baseline = self._state / "gpu-memory.json"
-        self._smi = Smi(context.config.nvidia_smi)
-        self._converging, self._smi_turn = threading.Lock(), threading.Lock()
+        self._gpus = GpuReader(context.config)
+        self._converging = threading.Lock()
         try:
             self._kept = _Kept.model_validate_json(self._file.read_bytes())
         except (FileNotFoundError, ValidationError):
@@ -163,8 +163,7 @@ class SlurmMachine:
     def _gpu_memory(self) -> dict[str, int]:
         if not self._context.gpus:
             return {}
-        with self._smi_turn:
-            reading = self._smi.read(SMI_PATIENCE)
+        reading = self._gpus.read()
         if isinstance(reading, Fault):
             raise Unavailable(f"nvidia-smi must say how much GPU memory is in use, but {reading}")
         return {card.gpu.uuid: card.used_memory or 0 for card in reading.cards if card.gpu.uuid}
