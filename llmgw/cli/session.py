@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from llmgw.cli import completion
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import AdminOption, ConfigOption, JsonOption, NoWaitOption, PlainOption, TokenFileOption
 from llmgw.cli.follow import wait_for
-from llmgw.cli.output import one_line, say, show, show_json
+from llmgw.cli.output import one_line, say, show, show_json, show_table
 from llmgw.cli.placement_text import announce, show_moves
 from llmgw.util.errors import NeedsConsent, Refused
 
@@ -47,6 +47,20 @@ class Session:
 
     def show(self, found: Any, as_text: Callable[[Any], None]) -> None:
         (show_json if self.as_json else as_text)(found)
+
+    def show_table(
+        self,
+        found: list[dict[str, Any]],
+        headers: Sequence[str],
+        row: Callable[[dict[str, Any]], Sequence[object]],
+        *,
+        empty: str,
+    ) -> None:
+        """Prints a listing: as it is with `--json`, and otherwise with a `row` for each entry."""
+        if self.as_json:
+            show_json(found)
+        else:
+            show_table(headers, map(row, found), empty=empty)
 
     def run(self, action: "Action[Any, T]", **typed: object) -> "Answer[T]":
         """Sends what was typed, prints the answer, and follows the operations that it has started."""

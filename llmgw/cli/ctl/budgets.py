@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 import typer
 
-from llmgw.cli.output import show_json, show_table
 from llmgw.cli.session import Session, command
 from llmgw.util.readable import format_moment
 
@@ -17,6 +16,18 @@ def spending_cells(status: dict[str, Any] | None) -> list[str | None]:
     return [f"{status['spent']:,}", f"{status['left']:,}", format_moment(status["renews_at"])]
 
 
+def _row(budget: dict[str, Any]) -> list[object]:
+    tokens = f"{budget['tokens']:,}/{budget['period']}"
+    return [
+        budget["kind"],
+        budget["name"],
+        budget["account"],
+        budget["state"],
+        tokens,
+        *spending_cells(budget),
+    ]
+
+
 @command()
 def budgets(
     session: Session,
@@ -26,11 +37,5 @@ def budgets(
 ) -> None:
     """Show each token budget, what is spent of it, and when it renews."""
     found = session.client.get("/budgets", account=account)
-    if session.as_json:
-        show_json(found)
-        return
-    rows = (
-        [b["kind"], b["name"], b["account"], b["state"], f"{b['tokens']:,}/{b['period']}", *spending_cells(b)]
-        for b in found
-    )
-    show_table(["KIND", "NAME", "ACCOUNT", "STATE", "TOKENS", *SPENDING], rows, empty="No budget applies.")
+    headers = ["KIND", "NAME", "ACCOUNT", "STATE", "TOKENS", *SPENDING]
+    session.show_table(found, headers, _row, empty="No budget applies.")

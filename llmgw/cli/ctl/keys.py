@@ -11,7 +11,7 @@ from llmgw.cli import revoking
 from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import limits
 from llmgw.cli.ctl.limits import ModelsOption, TokensOption, model_names
-from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.output import ago, show_table
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_duration
@@ -141,18 +141,16 @@ def list_keys(
 ) -> None:
     """List the keys."""
     found = session.client.get("/keys", account=account)
-    if session.as_json:
-        show_json(found)
-        return
 
     def row(key: dict[str, Any]) -> list[object]:
         whose = [key["name"], key["account"], key["group"], key["prefix"]]
         used = ago(key["used_at"]) if key["used_at"] else "never"
         return [*whose, *_limits(key), key["budget"], ago(key["created_at"]), used, _state(key)]
 
-    show_table(
+    session.show_table(
+        found,
         ["NAME", "ACCOUNT", "GROUP", "PREFIX", *_LIMITS, "TOKENS", "CREATED", "USED", "STATE"],
-        map(row, found),
+        row,
         empty="No keys; make one with `llmgw ctl keys create NAME`.",
     )
 

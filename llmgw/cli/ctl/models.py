@@ -4,7 +4,6 @@ from typing import Annotated, Any
 
 import typer
 
-from llmgw.cli.output import show_json, show_table
 from llmgw.cli.session import Session, command
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="The model's name.")]
@@ -21,12 +20,9 @@ def _row(model: dict[str, Any]) -> list[object]:
 @command()
 def models(session: Session) -> None:
     """List the models."""
-    found = session.client.get("/models")
-    if session.as_json:
-        show_json(found)
-        return
-    show_table(
+    session.show_table(
+        session.client.get("/models"),
         ["MODEL", "STATE", "SERVING", "VERSION", "SOURCE", "DETAIL"],
-        map(_row, found),
+        _row,
         empty="No models; add some with `llmgw ctl apply -f models.yaml`.",
     )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli.backup import mention_restore
-from llmgw.cli.output import ago, one_line, show, show_json, show_table
+from llmgw.cli.output import ago, one_line, show
 from llmgw.cli.session import Session, command
 from llmgw.util import host_lists
 from llmgw.util.errors import NotFound, did_you_mean
@@ -104,13 +104,10 @@ def nodes(
     mention_restore(server)
     if names:
         found = _named(found, names)
-    if session.as_json:
-        show_json(found)
+        session.show(found, lambda nodes: show("\n\n".join(map(_in_detail, nodes))))
         return
-    if names:
-        show("\n\n".join(map(_in_detail, found)))
-        return
-    show_table(
+    session.show_table(
+        found,
         [
             "NODE",
             "STATE",
@@ -125,6 +122,6 @@ def nodes(
             "SEEN",
             "NOTES",
         ],
-        map(_row, found),
+        _row,
         empty="No node has joined; add one with `llmgw node add USER@ADDRESS`.",
     )

@@ -1,5 +1,6 @@
 """Long work, under way or ended."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -27,11 +28,7 @@ def operations(
     client = session.client
     headers = ["OPERATION", "STATE", "STARTED", "BY", "STEP"]
     if operation is None:
-        found = client.get("/operations")
-        if session.as_json:
-            show_json(found)
-        else:
-            show_table(headers, (_row(0, view) for view in found), empty="No operations.")
+        session.show_table(client.get("/operations"), headers, partial(_row, 0), empty="No operations.")
         return
     # Asked once first, so that a server that was never there is an error and not a wait.
     view = client.get(f"/operations/{segment(operation)}")

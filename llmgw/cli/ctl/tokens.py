@@ -1,14 +1,14 @@
 """Personal tokens."""
 
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from llmgw.cli import revoking
 from llmgw.cli.config import pass_down
 from llmgw.cli.ctl.declared import group
-from llmgw.cli.output import ago, show_json, show_table
+from llmgw.cli.output import ago
 from llmgw.cli.session import Session, command
 from llmgw.util.readable import format_duration
 
@@ -24,9 +24,11 @@ AccountOption = Annotated[
 ]
 
 
-def _expiry(moment: float) -> str:
-    left = round(moment - time.time())
-    return f"in {format_duration(left)}" if left > 0 else "expired"
+def _row(token: dict[str, Any]) -> list[object]:
+    used = ago(token["used_at"]) if token["used_at"] else "never"
+    left = round(token["expires_at"] - time.time())
+    expires = f"in {format_duration(left)}" if left > 0 else "expired"
+    return [token["login"], token["name"], f"{token['prefix']}…", token["created_by"], used, expires]
 
 
 @app.command("list")
@@ -36,23 +38,10 @@ def list_tokens(
     account: AccountOption = None,
 ) -> None:
     """List your tokens. An admin sees everyone's."""
-    found = session.client.get("/tokens", account=account)
-    if session.as_json:
-        show_json(found)
-        return
-    show_table(
+    session.show_table(
+        session.client.get("/tokens", account=account),
         ["ACCOUNT", "NAME", "TOKEN", "MADE BY", "USED", "EXPIRES"],
-        (
-            [
-                t["login"],
-                t["name"],
-                f"{t['prefix']}…",
-                t["created_by"],
-                ago(t["used_at"]) if t["used_at"] else "never",
-                _expiry(t["expires_at"]),
-            ]
-            for t in found
-        ),
+        _row,
         empty="No tokens; make one with `llmgw ctl tokens create NAME --account LOGIN`.",
     )
 

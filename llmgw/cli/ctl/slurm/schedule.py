@@ -4,7 +4,6 @@ import typer
 
 from llmgw.cli.config import pass_down
 from llmgw.cli.ctl.declared import group
-from llmgw.cli.output import show_json, show_table
 from llmgw.cli.session import Session, command
 
 app = typer.Typer(
@@ -19,12 +18,17 @@ app = typer.Typer(
 @command()
 def list_schedules(session: Session) -> None:
     """List the schedules."""
-    found = session.client.get("/slurm/schedules")
-    if session.as_json:
-        show_json(found)
-        return
-    rows = (
-        [s["name"], ",".join(s["nodes"]), s["days"], s["opens"], s["closes"], s["zone"], s["detail"]]
-        for s in found
+    session.show_table(
+        session.client.get("/slurm/schedules"),
+        ["SCHEDULE", "NODES", "DAYS", "FROM", "TO", "ZONE", "DETAIL"],
+        lambda s: [
+            s["name"],
+            ",".join(s["nodes"]),
+            s["days"],
+            s["opens"],
+            s["closes"],
+            s["zone"],
+            s["detail"],
+        ],
+        empty="No schedules.",
     )
-    show_table(["SCHEDULE", "NODES", "DAYS", "FROM", "TO", "ZONE", "DETAIL"], rows, empty="No schedules.")
