@@ -1,8 +1,5 @@
 """`llmgw ctl`: one file per subject, each a client of the admin API."""
 
-import typer
-
-from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import (
     accounts,
     budgets,
@@ -28,11 +25,9 @@ from llmgw.cli.ctl import (
     tokens,
     usage,
 )
-from llmgw.cli.ctl.declared import group
+from llmgw.cli.ctl.declared import group_app
 
-app = typer.Typer(
-    cls=group(), help="See and change a running cluster.", no_args_is_help=True, callback=pass_down
-)
+app = group_app(help="See and change a running cluster.")
 app.command()(status.status)
 app.command()(nodes.nodes)
 app.command()(labels.label)
@@ -54,10 +49,7 @@ app.command()(budgets.budgets)
 app.command()(dashboard.dashboard)
 app.command()(ca.ca)
 app.add_typer(cache.app, name="cache")
-app.add_typer(
-    typer.Typer(cls=group("notify"), help="Try the notifications.", no_args_is_help=True, callback=pass_down),
-    name="notify",
-)
+app.add_typer(group_app("notify", help="Try the notifications."), name="notify")
 app.add_typer(slurm.app, name="slurm")
 app.add_typer(keys.app, name="keys")
 app.add_typer(accounts.app, name="accounts")

@@ -7,21 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import limits
-from llmgw.cli.ctl.declared import group
+from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.output import one_line, show, show_json, show_table
 from llmgw.cli.passwords import ask_secret
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_duration
 
-app = typer.Typer(
-    cls=group("accounts"),
-    help="Accounts, their passwords and ssh keys.",
-    no_args_is_help=True,
-    callback=pass_down,
-)
+app = group_app("accounts", help="Accounts, their passwords and ssh keys.")
 
 LoginArgument = Annotated[str, typer.Argument(metavar="LOGIN", help="Also the name of the Linux user.")]
 NameOption = Annotated[str | None, typer.Option("--name", help="The person's full name.")]

@@ -1,16 +1,11 @@
 """The server's cache."""
 
-import typer
-
-from llmgw.cli.config import pass_down
-from llmgw.cli.ctl.declared import group
+from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.output import say, show_json, show_table
 from llmgw.cli.session import Session, command
 from llmgw.util.readable import format_size
 
-app = typer.Typer(
-    cls=group("cache"), help="See and free the server's cache.", no_args_is_help=True, callback=pass_down
-)
+app = group_app("cache", help="See and free the server's cache.")
 
 
 @app.command("list")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer.core import TyperGroup
 
+from llmgw.cli.config import pass_down
 from llmgw.cli.session import Command, Session, option, with_session
 from llmgw.util.errors import Refused
 
@@ -37,6 +38,11 @@ def group(*path: str) -> type[TyperGroup]:
             return sorted(self.commands)
 
     return Group
+
+
+def group_app(*path: str, help: str) -> typer.Typer:
+    """A group that has the declared commands at `path`, and takes the connection's options before them."""
+    return typer.Typer(cls=group(*path), help=help, no_args_is_help=True, callback=pass_down)
 
 
 def command_of(action: "Action[Any, Any]") -> Command:

@@ -14,9 +14,7 @@ from llmgw.cli.ctl.declared import group
 from llmgw.cli.output import show_json
 from llmgw.cli.placement_text import show_draws
 
-app = typer.Typer(
-    cls=group("facility"),
-)
+app = typer.Typer(cls=group("facility"))
 
 
 @app.callback(invoke_without_command=True)

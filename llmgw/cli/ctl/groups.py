@@ -5,19 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from llmgw.cli.config import pass_down
 from llmgw.cli.ctl import limits
 from llmgw.cli.ctl.budgets import SPENDING, spending_cells
-from llmgw.cli.ctl.declared import group
+from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.output import show_table
 from llmgw.cli.session import Session, command
 
-app = typer.Typer(
-    cls=group("groups"),
-    help="Groups of accounts, with their models and token budgets.",
-    no_args_is_help=True,
-    callback=pass_down,
-)
+app = group_app("groups", help="Groups of accounts, with their models and token budgets.")
 
 
 @app.command("set")

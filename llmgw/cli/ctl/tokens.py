@@ -6,18 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli import revoking
-from llmgw.cli.config import pass_down
-from llmgw.cli.ctl.declared import group
+from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.output import ago
 from llmgw.cli.session import Session, command
 from llmgw.util.readable import format_duration
 
-app = typer.Typer(
-    cls=group("tokens"),
-    help="Personal tokens, with which commands run under an account's name and role.",
-    no_args_is_help=True,
-    callback=pass_down,
-)
+app = group_app("tokens", help="Personal tokens, with which commands run under an account's name and role.")
 
 AccountOption = Annotated[
     str | None, typer.Option("--account", metavar="LOGIN", help="Another account than yours, for admins.")

@@ -6,18 +6,12 @@ from typing import Annotated
 
 import typer
 
-from llmgw.cli.config import pass_down
-from llmgw.cli.ctl.declared import group
+from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.output import say, show, show_json
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 
-app = typer.Typer(
-    cls=group("slurm", "config"),
-    help="Add your own partitions, limits and priorities to slurm.conf.",
-    no_args_is_help=True,
-    callback=pass_down,
-)
+app = group_app("slurm", "config", help="Add your own partitions, limits and priorities to slurm.conf.")
 
 
 def _read(path: Path) -> str:

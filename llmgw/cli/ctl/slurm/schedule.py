@@ -1,17 +1,9 @@
 """Weekly windows."""
 
-import typer
-
-from llmgw.cli.config import pass_down
-from llmgw.cli.ctl.declared import group
+from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.session import Session, command
 
-app = typer.Typer(
-    cls=group("slurm", "schedule"),
-    help="Lend nodes in a weekly window.",
-    no_args_is_help=True,
-    callback=pass_down,
-)
+app = group_app("slurm", "schedule", help="Lend nodes in a weekly window.")
 
 
 @app.command("list")
