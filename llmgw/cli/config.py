@@ -88,13 +88,21 @@ def read_file(path: Path, model: type[M]) -> M:
     return parse(read_bytes(path), model, name=str(path), folder=path.absolute().parent)
 
 
-def read_source(path: Path) -> tuple[bytes, str]:
+def expand_home(path: Path) -> Path:
+    """For a `~` that the shell has left, as it does after `--flag=`."""
+    try:
+        return path.expanduser()
+    except RuntimeError:
+        raise BadInput(f"{path.parts[0]!r} names no home directory; write the whole path") from None
+
+
+def read_source(path: Path, limit: int | None = None) -> tuple[bytes, str]:
     """A file's content, or that of stdin for `-`, and what errors call it."""
     from llmgw.config.yamltree import MAX_BYTES
 
     if str(path) == "-":
-        return sys.stdin.buffer.read(MAX_BYTES + 1), "standard input"
-    return read_bytes(path), str(path)
+        return sys.stdin.buffer.read((limit or MAX_BYTES) + 1), "standard input"
+    return read_bytes(path, limit), str(path)
 
 
 def read_file_or_stdin(path: Path, model: type[M]) -> M:

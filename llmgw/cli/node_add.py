@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from llmgw.cli.client import Admin
+from llmgw.cli.config import expand_home
 from llmgw.cli.follow import follow, how_to_attach, refuse_failed
 from llmgw.cli.output import one_line, say, show, show_json, show_table
 from llmgw.cli.progress import View
@@ -110,7 +111,7 @@ def add(
         "settings": {
             key: None if value == "" else value for key, value in settings.items() if value is not None
         },
-        "releases": releases if releases is None or "://" in releases else _here(Path(releases)),
+        "releases": releases_place(releases),
         "ignore_checks": ignore_checks,
         "wait_for_all": wait,
         "interactive": interactive,
@@ -158,7 +159,12 @@ def _checked(request: dict[str, Any]) -> "AddRequest":
 
 
 def _here(path: Path | None) -> str | None:
-    return str(path.expanduser().absolute()) if path else None
+    return str(expand_home(path).absolute()) if path else None
+
+
+def releases_place(given: str | None) -> str | None:
+    """`--releases` for the server: a URL as it is, and a folder by its absolute path."""
+    return _here(Path(given)) if given and "://" not in given else given
 
 
 def _caller() -> str | None:

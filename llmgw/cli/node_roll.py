@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli.client import Admin, segment
+from llmgw.cli.config import expand_home
 from llmgw.cli.follow import follow, how_to_attach, refuse_failed
 from llmgw.cli.output import one_line, say, show, show_table
 from llmgw.cli.session import Session, command
@@ -101,7 +102,7 @@ def read_script(file: Path, flag: str) -> dict[str, str]:
 
     most = 4 * LARGEST_SCRIPT
     try:
-        with file.expanduser().open("rb") as opened:
+        with expand_home(file).open("rb") as opened:
             content = opened.read(most + 1)
     except OSError as error:
         raise BadInput(

@@ -1,11 +1,11 @@
 """`llmgw node upgrade`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from llmgw.cli.follow import follow, how_to_attach, refuse_failed
+from llmgw.cli.node_add import releases_place
 from llmgw.cli.output import say, show_json, show_table
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
@@ -28,17 +28,12 @@ def upgrade(
 
     if cancel and (names or every or releases is not None or session.dry_run):
         raise BadInput("--cancel ends the whole upgrade, and takes no nodes, --all, --releases or --dry-run")
-    if not cancel and bool(names) == every:
-        raise BadInput("name the nodes or give --all, and not both")
-    if releases and "://" not in releases:
-        releases = str(Path(releases).expanduser().absolute())
-    client = session.client
     if cancel:
         answer = session.send(CANCEL_UPGRADE, CANCEL_UPGRADE.parse({}))
     else:
-        typed = {"nodes": names or None, "all": every, "releases": releases}
+        typed = {"nodes": names or None, "all": every, "releases": releases_place(releases)}
         answer = session.send(UPGRADE_NODES, UPGRADE_NODES.parse(typed, as_flags=True))
-    roll = answer.result.model_dump(mode="json")
+    client, roll = session.client, answer.result.model_dump(mode="json")
     ended = []
     if session.no_wait and not session.dry_run:
         say(f"Follow it with {how_to_attach(client, [roll['operation']])}")

@@ -1,11 +1,10 @@
 """`llmgw plan --replay`: what lending by demand would have done with a recorded load."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llmgw.cli import replay_chart, svg
-from llmgw.cli.config import read_bytes
+from llmgw.cli.config import read_source
 from llmgw.cli.output import say, show, show_json
 from llmgw.config import load_file
 from llmgw.config.fleet_file import FleetFile
@@ -46,10 +45,7 @@ def run(
 
 
 def _read(path: Path, specs: Mapping[str, ModelSpec], routed: Sequence[str]) -> RecordedLoad:
-    if str(path) == "-":
-        name, content = "standard input", sys.stdin.buffer.read(load_file.MAX_BYTES + 1)
-    else:
-        name, content = str(path), read_bytes(path, load_file.MAX_BYTES)
+    content, name = read_source(path, load_file.MAX_BYTES)
     load, warnings = load_file.parse(content, specs, name=name, ignored=routed)
     for warning in warnings:
         say(f"warning: {name}: {warning}")

@@ -59,3 +59,11 @@ def test_a_dry_run_a_start_and_a_nodes_details(llmgw, served, state, tmp_path):
         assert scripts.text_of(db, rolls.under_way(db).work.script.sha256) == TEXT
     shown = " ".join(llmgw("ctl", "nodes", "n1", env=served).stdout.split())
     assert "Kernel 6.1.0-40 Driver 580.65" in shown and "GPU 0 H100, GPU-1" in shown
+
+
+@pytest.mark.parametrize(
+    "words", [("roll", "--all", "--run"), ("upgrade", "--all", "--releases"), ("add", "n1", "--identity")]
+)
+def test_a_path_under_an_unknown_users_home_is_refused(llmgw, words):
+    result = llmgw("node", *words, "~nobody-here/file")
+    assert (result.returncode, "names no home directory" in result.stderr) == (2, True)

@@ -1,12 +1,12 @@
 """The people who use the cluster."""
 
-import sys
 import time
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from llmgw.cli.config import expand_home, read_source
 from llmgw.cli.ctl import limits
 from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.output import one_line, show, show_json, show_table
@@ -50,16 +50,8 @@ def _read_keys(files: list[Path] | None) -> list[str] | None:
 
     keys = []
     for path in files:
-        name = "standard input" if str(path) == "-" else str(path)
-        try:
-            with sys.stdin.buffer if str(path) == "-" else path.expanduser().open("rb") as file:
-                # Enough to be over the limit in any encoding, so that no file is cut short in silence.
-                content = file.read(4 * ssh_keys.MAX_BYTES + 8)
-        except (OSError, RuntimeError, ValueError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise BadInput(
-                f"cannot read {name[:200]}: {cause}; --ssh-key takes a file, such as ~/.ssh/id_ed25519.pub"
-            ) from None
+        # Enough to be over the limit in any encoding, so that no file is cut short in silence.
+        content, name = read_source(expand_home(path), 4 * ssh_keys.MAX_BYTES + 8)
         keys += ssh_keys.parse(decode(content), name)
     return ssh_keys.distinct(keys)
 

@@ -1,11 +1,11 @@
 """The site's own settings."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from llmgw.cli.config import expand_home, read_source
 from llmgw.cli.ctl.declared import group_app
 from llmgw.cli.output import say, show, show_json
 from llmgw.cli.session import Session, command
@@ -18,12 +18,7 @@ def _read(path: Path) -> str:
     from llmgw.proto.slurm_site import LONGEST_FILE
     from llmgw.util.text import decode
 
-    try:
-        with sys.stdin.buffer if str(path) == "-" else path.expanduser().open("rb") as file:
-            content = file.read(LONGEST_FILE + 1)
-    except (OSError, RuntimeError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise BadInput(f"cannot read {str(path)[:200]}: {cause}") from None
+    content, _ = read_source(expand_home(path), LONGEST_FILE)
     if len(content) > LONGEST_FILE:
         raise BadInput(f"{path} has over {LONGEST_FILE // 1024} KiB; give only your own lines of slurm.conf")
     return decode(content)
