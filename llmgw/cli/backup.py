@@ -1,6 +1,5 @@
 """`llmgw server backup`, `restore` and `confirm-restore`."""
 
-import shlex
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -12,11 +11,11 @@ import typer
 from llmgw.cli.asking import confirm
 from llmgw.cli.client import Admin, connect
 from llmgw.cli.config import (
-    SYSTEM_CONFIG,
     AdminOption,
     ConfigOption,
     JsonOption,
     TokenFileOption,
+    config_flag,
     find_config,
     load_config,
     settings_at,
@@ -61,7 +60,7 @@ def restore(
 
     path, own = settings_at(config)
     manifest, settings = restore(file, path, own)
-    flag = "" if path == SYSTEM_CONFIG else f" --config {shlex.quote(str(path))}"
+    flag = config_flag(path)
     say(
         f"Restored the backup of {format_moment(manifest.taken_at)} ({ago(manifest.taken_at)}) "
         f"to {settings.state_dir}\nwarning: {VALID_AGAIN}\n"

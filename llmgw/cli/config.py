@@ -1,6 +1,7 @@
 """Finding and reading files of settings, and the options that many commands share."""
 
 import os
+import shlex
 import stat
 import sys
 from contextlib import suppress
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound="BaseModel")
 
 SYSTEM_CONFIG = Path("/etc/llmgw/server.yaml")
+AGENT_CONFIG = Path("/etc/llmgw/agent.yaml")
+
 
 # These read no variables themselves: Typer would rank a variable above a flag before the subcommand.
 ConfigOption = Annotated[
@@ -163,6 +166,11 @@ def settings_at(config: Path | None) -> tuple[Path, "ServerConfig"]:
     if path.exists():
         return path, load_config(path)
     return path, ServerConfig() if path == SYSTEM_CONFIG else ServerConfig(state_dir=path.parent / "state")
+
+
+def config_flag(path: Path) -> str:
+    """What a suggested command must end with in order to find this `server.yaml`."""
+    return "" if path == SYSTEM_CONFIG else f" --config {shlex.quote(str(path))}"
 
 
 def warn_if_exposed(settings: "ServerConfig", path: Path | None) -> None:

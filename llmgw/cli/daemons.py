@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from llmgw.cli.config import ConfigOption, load_config, read_file
+from llmgw.cli.config import AGENT_CONFIG, ConfigOption, load_config, read_file
 
 gateway_app = typer.Typer(help="The process that clients send requests to.", no_args_is_help=True)
 agent_app = typer.Typer(help="The process that makes a machine a node.", no_args_is_help=True)
@@ -61,7 +61,7 @@ def prepare_gateway(config: ConfigOption = None) -> None:
 
 @agent_app.command("run")
 def run_agent(
-    config: Annotated[Path, typer.Option(help="The node's agent.yaml.")] = Path("/etc/llmgw/agent.yaml"),
+    config: Annotated[Path, typer.Option(help="The node's agent.yaml.")] = AGENT_CONFIG,
 ) -> None:
     """Run the agent in the foreground. Engines keep serving when it stops."""
     from llmgw.proto.agent_config import AgentConfig

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from llmgw.cli.config import JsonOption, read_file
+from llmgw.cli.config import AGENT_CONFIG, JsonOption, read_file
 from llmgw.cli.output import one_line, say, show, show_json, show_table
+from llmgw.util.readable import count
 
 if TYPE_CHECKING:
     from llmgw.proto.doctor import Findings
-
-AGENT_CONFIG = Path("/etc/llmgw/agent.yaml")
 
 
 def doctor(
@@ -52,8 +51,8 @@ def doctor(
                 "run it on the node with sudo, or give its agent.yaml with --config"
             )
         reading = Smi(settings.nvidia_smi).read(60)
-        count = len(BaselineFile(node.data_dir).accept(reading, Ledger(node.data_dir).read().held_gpus()))
-        say(f"Accepted {count} {'GPU' if count == 1 else 'GPUs'}. A running agent notices at its next poll.")
+        accepted = BaselineFile(node.data_dir).accept(reading, Ledger(node.data_dir).read().held_gpus())
+        say(f"Accepted {count(len(accepted), 'GPU')}. A running agent notices at its next poll.")
     findings = examine(Expectations(config=node, needs_systemd=False), settings)
     if as_json:
         show_json(findings.model_dump(mode="json"))

@@ -5,8 +5,8 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import TYPE_CHECKING, Any
 
 from llmgw.cli.backup import mention_restore
 from llmgw.cli.client import Admin, segment
@@ -69,6 +69,21 @@ def how_to_attach(admin: Admin, operation_ids: Iterable[str]) -> str:
     return " and ".join(f"`{command}`" for command in commands)
 
 
+def _say_server_is_away(admin: Admin) -> None:
+    say(f"waiting for the server at {admin.base_url} to come back")
+
+
+def until_answered(admin: Admin, ask: Callable[[], Any], every: float) -> Any:
+    """For `--follow`, which outlasts a server's restart."""
+    with suppress(Unavailable):
+        return ask()
+    _say_server_is_away(admin)
+    while True:
+        time.sleep(every)
+        with suppress(Unavailable):
+            return ask()
+
+
 def _say_notes(views: Iterable[View], seen: set[tuple[str, str]]) -> None:
     for view in views:
         for note in view.get("notes", []):
@@ -109,7 +124,7 @@ def follow(
                 except Unavailable as error:
                     if away_since is None:
                         away_since = time.monotonic()
-                        say(f"waiting for the server at {admin.base_url} to come back")
+                        _say_server_is_away(admin)
                     if time.monotonic() - away_since > PATIENCE:
                         raise Unavailable(
                             f"gave up after {format_duration(PATIENCE)}: {error}. "

@@ -1,6 +1,5 @@
 """`llmgw node`."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,14 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli.client import Admin
-from llmgw.cli.config import (
-    pass_down,
-)
+from llmgw.cli.config import pass_down, read_file
 from llmgw.cli.follow import wait_for
 from llmgw.cli.node_add import ServerOption, add, split_commas
 from llmgw.cli.node_roll import roll
 from llmgw.cli.node_upgrade import upgrade
-from llmgw.cli.output import one_line, show, show_json
+from llmgw.cli.output import one_line, say, show, show_json
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import BadInput
 
@@ -32,7 +29,6 @@ app.command()(roll)
 
 def issue_into(admin: Admin, name: str, folder: Path, servers: list[str], **extra: Any) -> Path:
     """Writes a node's certificate and `agent.yaml` into `folder`, keeping the settings that it has."""
-    from llmgw.cli.config import read_file
     from llmgw.config import yamlfile
     from llmgw.proto.actions.nodes import ISSUE_CERTIFICATE
     from llmgw.proto.agent_config import AgentConfig
@@ -58,7 +54,7 @@ def issue_into(admin: Admin, name: str, folder: Path, servers: list[str], **extr
     if not earlier:
         write_atomic(file, yamlfile.dump({"node": name, "servers": issued.servers, "data_dir": ".", **extra}))
     elif servers and issued.servers != earlier.servers:
-        typer.echo(f"Keeping {file}, which names other servers; edit `servers` there.", err=True)
+        say(f"Keeping {file}, which names other servers; edit `servers` there.")
     return file
 
 
@@ -73,11 +69,9 @@ def issue(
     """Write a node's agent.yaml and certificate, for Ansible or an image."""
     file = issue_into(session.client, name, out.absolute(), split_commas(server))
     if session.as_json:
-        typer.echo(json.dumps({"node": name, "config": str(file)}))
+        show_json({"node": name, "config": str(file)}, indent=None)
     else:
-        typer.echo(
-            f"Issued {name}. Start it with: llmgw agent run --config {shlex.quote(str(file))}", err=True
-        )
+        say(f"Issued {name}. Start it with: llmgw agent run --config {shlex.quote(str(file))}")
 
 
 @app.command()

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from llmgw.cli.output import ago, one_line, say, show, show_table
-from llmgw.util.readable import count, format_duration, format_moment, format_power
+from llmgw.util.readable import count, few, format_duration, format_moment, format_power
 
 Row = Mapping[str, Any]
 _NAMED = 4
@@ -16,7 +16,15 @@ def where(shards: Iterable[Row]) -> str:
     return " ".join(s["node"] + (f"[{','.join(map(str, s['gpus']))}]" if s["gpus"] else "") for s in shards)
 
 
-def _few(names: Sequence[str], joint: str = ", ") -> str:
+def serving(model: Row) -> str | None:
+    """`2/3 (1-8)`: the replicas that serve, those that are wanted, and the range of one that scales."""
+    if model["endpoints"]:
+        return None
+    words = f"{model['serving']}/{model['replicas']}"
+    return "{} ({}-{})".format(words, *model["range"]) if model["range"] else words
+
+
+def _few(names: Sequence[str], joint: str) -> str:
     rest = len(names) - _NAMED
     return joint.join(names[:_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
@@ -64,9 +72,13 @@ def announce(moves: Iterable[Row]) -> None:
             say(one_line(f"{who} stays, and the drain waits: {reason}"))
 
 
+def rejection(reason: Row) -> str:
+    return one_line(f"{reason['rule']} rejects {count(reason['count'], 'node')}: {reason['detail']}")
+
+
 def _show_rejections(rejections: Iterable[Row]) -> None:
     for each in rejections:
-        show("  " + one_line(f"{each['rule']} rejects {count(each['count'], 'node')}: {each['detail']}"))
+        show("  " + rejection(each))
 
 
 def show_unplaced(unplaced: Sequence[Row]) -> None:
@@ -163,6 +175,6 @@ def show_draws(rows: Sequence[Row]) -> None:
     if unknown := sorted({node for row in rows for node in row.get("unknown", ())}):
         show(
             one_line(
-                f"+ The draw of {_few(unknown)} is known only in part; set `base_power` or facility.estimates."
+                f"+ The draw of {few(unknown)} is known only in part; set `base_power` or facility.estimates."
             )
         )

@@ -9,8 +9,8 @@ import typer
 
 from llmgw.cli import admin_token, backup, servers
 from llmgw.cli.config import (
-    SYSTEM_CONFIG,
     ConfigOption,
+    config_flag,
     find_config,
     load_config,
     pass_down,
@@ -68,7 +68,6 @@ def _check_tls(settings: "ServerConfig") -> None:
 def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> None:
     """Make the configuration and the cluster's state, and start the server and the gateway. Keeps what exists."""
     import json
-    import shlex
 
     from llmgw.config.gateway import GatewaySettings
     from llmgw.server import units
@@ -96,7 +95,7 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
     with suppress(EarlierServerRuns):
         open_beside_server(settings).store.close()
     say(f"The cluster's state is in {settings.state_dir}")
-    flag = "" if path == SYSTEM_CONFIG else f" --config {shlex.quote(str(path))}"
+    flag = config_flag(path)
     trust = ""
     if settings.gateway.tls == "cluster":
         trust = f"llmgw ctl ca{flag} > llmgw-ca.pem   (the certificate that the gateway's clients must trust)"

@@ -17,9 +17,10 @@ from llmgw.cli.console import text
 from llmgw.cli.console.fleet import Row
 from llmgw.cli.console.link import Json, Link
 from llmgw.cli.output import one_line, sanitize
+from llmgw.cli.placement_text import rejection
 from llmgw.cli.progress import amount, flatten, status
 from llmgw.util.errors import LlmgwError, NotFound
-from llmgw.util.readable import count, format_moment
+from llmgw.util.readable import format_moment
 
 KEPT_LINES = 5000
 LONGEST_LINE = 4000
@@ -105,6 +106,7 @@ class Details(Page):
                 lines += ["", *_placement(await self.link.get(f"/placement/{segment(row.name)}"))]
         model = row.item.get("model", row.name) if row.kind in ("model", "replica") else None
         node = row.name if row.kind in ("node", "member", "machine") else None
+        # Asked for any row, so that the page notices when the server is away.
         events = await self.link.get("/events", model=model, node=node, limit=20 if model or node else 1)
         if events and (model or node):
             lines += ["", "Events, newest first:"]
@@ -135,7 +137,7 @@ def _placement(explanation: Json) -> Iterator[str]:
             else "No place for the next:"
         )
         for each in first["rejections"]:
-            yield "  " + one_line(f"{each['rule']} rejects {count(each['count'], 'node')}: {each['detail']}")
+            yield "  " + rejection(each)
         if not first["rejections"]:
             yield "  there are no nodes"
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from llmgw.cli.console.fleet import Fleet, Row, Tone
 from llmgw.cli.console.link import Json
 from llmgw.cli.output import ago
-from llmgw.cli.placement_text import where
+from llmgw.cli.placement_text import serving, where
 from llmgw.cli.progress import shown_state
 from llmgw.util.readable import count, few, format_moment, format_power, format_size, naturally
 
@@ -86,15 +86,13 @@ def _replica(replica: Json) -> Row:
 
 def _models(fleet: Fleet) -> Iterator[Row]:
     for model in fleet.models:
-        serving = None if model["endpoints"] else f"{model['serving']}/{model['replicas']}"
-        serving = "{} ({}-{})".format(serving, *model["range"]) if model["range"] else serving
         source = model["source"] or " ".join(model["endpoints"])
         aliases = f"also called {', '.join(model['aliases'])}" if model["aliases"] else ""
         about = [
             _joined(f"{model['name']} is {model['state']}", model["detail"]),
             _joined(f"Version {model['version']}", source, aliases),
         ]
-        cells = [model["name"], model["state"], serving, model["detail"] or source]
+        cells = [model["name"], model["state"], serving(model), model["detail"] or source]
         yield Row("model", model["name"], cells, about, model)
         yield from (_replica(each) for each in fleet.replicas if each["model"] == model["name"])
 

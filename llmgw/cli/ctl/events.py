@@ -3,15 +3,17 @@
 import time
 from collections.abc import Iterator
 from enum import StrEnum
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from llmgw.cli.client import Admin
+from llmgw.cli.follow import until_answered
 from llmgw.cli.moments import moment
 from llmgw.cli.output import one_line, say, show, show_json
 from llmgw.cli.session import Session, command
-from llmgw.util.errors import BadInput, Unavailable
+from llmgw.util.errors import BadInput
 
 POLL = 1.0
 PAGE = 1000
@@ -40,15 +42,8 @@ def _newest(client: Admin, query: dict[str, Any], count: int) -> list[Event]:
 
 
 def _later(client: Admin, query: dict[str, Any], after: int) -> Iterator[Event]:
-    away = False
     while True:
-        try:
-            page = client.get("/events", **query, after=after, limit=PAGE)
-            away = False
-        except Unavailable:
-            if not away:
-                say(f"waiting for the server at {client.base_url} to come back")
-            page, away = [], True
+        page = until_answered(client, partial(client.get, "/events", **query, after=after, limit=PAGE), POLL)
         for event in page:
             after = event["id"]
             yield event

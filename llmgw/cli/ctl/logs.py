@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from llmgw.cli.client import Admin
+from llmgw.cli.follow import until_answered
 from llmgw.cli.output import one_line, sanitize, say, show, show_json
 from llmgw.cli.session import Session, command
 from llmgw.util.errors import Unavailable
@@ -55,19 +56,10 @@ def _keep_reading(client: Admin, target: str, chunks: list[dict[str, Any]], line
                 lines.add(replica, chunk["text"])
             elif chunk["text"]:
                 show_json(chunk, indent=None)
-        chunks = _next(client, target, offsets)
-
-
-def _next(client: Admin, target: str, offsets: dict[str, int]) -> Any:
-    told = False
-    while True:
         time.sleep(POLL)
-        try:
-            return client.post("/logs", {"target": target, "offsets": offsets})
-        except Unavailable:
-            if not told:
-                say(f"waiting for the server at {client.base_url} to come back")
-            told = True
+        chunks = until_answered(
+            client, lambda: client.post("/logs", {"target": target, "offsets": offsets}), POLL
+        )
 
 
 @command()

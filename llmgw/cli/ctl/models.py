@@ -4,17 +4,23 @@ from typing import Annotated, Any
 
 import typer
 
+from llmgw.cli.placement_text import serving
 from llmgw.cli.session import Session, command
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="The model's name.")]
 
 
 def _row(model: dict[str, Any]) -> list[object]:
-    serving = None if model["endpoints"] else f"{model['serving']}/{model['replicas']}"
-    serving = "{} ({}-{})".format(serving, *model["range"]) if model["range"] else serving
     aliases = f"; also called {', '.join(model['aliases'])}" if model["aliases"] else ""
     source = model["source"] or " ".join(model["endpoints"])
-    return [model["name"], model["state"], serving, model["version"], source, model["detail"] + aliases]
+    return [
+        model["name"],
+        model["state"],
+        serving(model),
+        model["version"],
+        source,
+        model["detail"] + aliases,
+    ]
 
 
 @command()
