@@ -88,10 +88,8 @@ def _show(seen: dict[str, Any]) -> None:
     alike = defaultdict(list)
     for each in seen["differences"]:
         alike[each["what"], each["then"]].append(each["node"])
-    if seen["unheard"]:
-        alike["not heard from, so it may differ in any way", "it is compared once it reports"] = seen[
-            "unheard"
-        ]
+    if unheard := seen["unheard"]:
+        alike["not heard from, so it may differ in any way", "it is compared once it reports"] = unheard
     rows = [[",".join(nodes), *words] for words, nodes in alike.items()]
     show_table(["NODES", "DIFFERENCE", "ONCE CONFIRMED"], rows, empty="No node differs from the backup")
 

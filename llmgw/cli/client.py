@@ -33,6 +33,7 @@ WRITE_TIMEOUT = 300.0
 # `ServerConfig`'s defaults. Loading that model would double the time that a listing takes.
 DEFAULTS = {"admin_listen": "127.0.0.1:9090", "state_dir": "/var/lib/llmgw"}
 
+_REFUSALS = {kind.http_status: kind for kind in (BadInput, NotFound, NeedsConsent)}
 _TOKEN_WAYS = (
     "give it with --token-file FILE or LLMGW_ADMIN_TOKEN, or run as a user who can read admin.token "
     "in the state directory of the server that --config names"
@@ -225,11 +226,8 @@ class Admin:
             raise Refused(f"{self.base_url} refused the admin token{source}; {_TOKEN_WAYS}")
         text = answer.get("error") if isinstance(answer, dict) else None
         if isinstance(text, str):
-            raise (
-                Unavailable
-                if status >= 500
-                else {400: BadInput, 404: NotFound, 428: NeedsConsent}.get(status, Refused)
-            )(text)
+            kind = Unavailable if status >= 500 else _REFUSALS.get(status, Refused)
+            raise kind(text)
         if status >= 500:
             raise Unavailable(f"{self.base_url} failed with status {status}; see the server's log")
         self._blame_config()

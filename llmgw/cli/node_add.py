@@ -95,7 +95,7 @@ def add(
         if path and not path.startswith("/"):
             raise BadInput(f"--{key.replace('_', '-')} is a path on the node, so it must start with /")
     settings: dict[str, Any] = paths | {"mgmt_addr": mgmt_addr, "mgmt_if": mgmt_if, "serve": serve}
-    settings |= {"node_exporter": node_exporter, "labels": label and dict(map(parse_label, label))}
+    settings |= {"node_exporter": node_exporter, "labels": label and dict(map(_parse_label, label))}
     settings |= {"fabrics": fabric and [each for each in fabric if each]}
     settings |= {"disable_engines": disable_engine and split_commas(disable_engine)}
     settings |= {"runner_ports": str(RUNNER_PORTS) if runner_ports == "" else runner_ports}
@@ -130,12 +130,10 @@ def add(
         )
 
 
-def parse_label(text: str) -> tuple[str, str]:
+def _parse_label(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
-        raise BadInput(
-            f"{text!r} is not a label; write key=value, such as llmgw.io/rack=r1; `ctl label` also takes key-"
-        )
+        raise BadInput(f"{text!r} is not a label; write key=value, such as llmgw.io/rack=r1")
     return key, value
 
 

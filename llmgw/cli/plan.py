@@ -96,8 +96,8 @@ def plan(
         raise BadInput(
             f"{file} has no `nodes` and no `models`; `llmgw ctl export` writes a file to start from"
         )
-    for clash in clashes({node.id: node.labels for node in fleet.nodes}):
-        raise BadInput(f"{file}: {clash.what}; {clash.advice}")
+    if found := clashes({node.id: node.labels for node in fleet.nodes}):
+        raise BadInput(f"{file}: {found[0].what}; {found[0].advice}")
     for warning in what_if.unmatched(fleet):
         say(f"warning: {warning}")
 

@@ -52,7 +52,7 @@ def _check_receivers(settings: "ServerConfig") -> None:
         receiver.check()
 
 
-def _check_tls(settings: "ServerConfig") -> None:
+def _check_settings(settings: "ServerConfig") -> None:
     from llmgw.config.gateway import GatewayTls
     from llmgw.gateway.certificate import Certificate
 
@@ -80,7 +80,7 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
         warn_if_exposed(settings, path)
     else:
         settings = settings.model_copy(update={"gateway": GatewaySettings(tls="cluster")})
-    _check_tls(settings)
+    _check_settings(settings)
     files = [
         (path, _TEMPLATE.format(state_dir=json.dumps(str(settings.state_dir), ensure_ascii=False)), 0o644)
     ]

@@ -44,10 +44,8 @@ def engine_build(
         show_json(session.json_of(CHOOSE_BUILD, answer.model_copy(update={"result": chosen})))
     unusable = []
     for each in chosen:
-        view, words = (
-            each.view,
-            f"{each.engine} on {each.node} is {each.view.state if each.view else 'not wanted'}",
-        )
+        view = each.view
+        words = f"{each.engine} on {each.node} is {view.state if view else 'not wanted'}"
         if view and view.detail:
             words += f": {view.detail}"
         if view and view.version:

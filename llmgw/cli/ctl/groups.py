@@ -36,10 +36,8 @@ def _show(session: Session, found: list[dict[str, Any]]) -> None:
     statuses = {each["name"]: each for each in session.client.get("/budgets") if each["kind"] == "group"}
 
     def row(group: dict[str, Any]) -> list[object]:
-        spending, models = (
-            spending_cells(statuses.get(group["name"])),
-            limits.models_in_words(group["models"]),
-        )
+        spending = spending_cells(statuses.get(group["name"]))
+        models = limits.models_in_words(group["models"])
         return [group["name"], group["members"], group["budget"], *spending, models]
 
     show_table(
