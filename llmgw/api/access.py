@@ -20,8 +20,7 @@ from llmgw.util.errors import Forbidden, LlmgwError
 MAX_BODY = 4 * 2**20
 MAX_OPEN_BODY = 16 * 2**10
 SAFE_METHODS = ("GET", "HEAD")
-LIVE = "x-llmgw-live"
-"""Marks a page's own refreshes."""
+
 
 _NO_TOKEN = (
     "the token is missing or wrong; send `Authorization: Bearer` with a personal token, or with the content "
@@ -115,7 +114,7 @@ class Access:
 
     async def _signed_in(self, request: Request, body: "_Body") -> bool:
         secret = cookies.read(request, "session")
-        caller = await sign_in.session_holder(self._store, secret, active=LIVE not in request.headers)
+        caller = await sign_in.session_holder(self._store, secret, active=not origins.is_refresh(request))
         if caller is None:
             return False
         request.state.caller, request.state.csrf = caller, cookies.csrf_token(secret)
@@ -135,10 +134,9 @@ class Access:
 
 
 def _to_sign_in(request: Request) -> Response:
-    if request.method not in SAFE_METHODS or LIVE in request.headers:
+    if request.method not in SAFE_METHODS or origins.is_refresh(request):
         raise Unauthenticated("you are not signed in, or your session has ended; sign in and try again")
-    query = request.scope["query_string"]
-    wanted = request.scope["raw_path"] + (b"?" + query if query else b"")
+    wanted = origins.path_and_query(request)
     return RedirectResponse(f"{sign_in.PATH}?{urlencode({'next': wanted})}", 303)
 
 

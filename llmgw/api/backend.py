@@ -46,11 +46,5 @@ async def _cluster(request: Request) -> Cluster:
     return (await _backend(request)).cluster
 
 
-async def _author(request: Request) -> str:
-    author: str = request.state.caller.login
-    return author
-
-
 TheBackend = Annotated[Backend, Depends(_backend)]
 TheCluster = Annotated[Cluster, Depends(_cluster)]
-Author = Annotated[str, Depends(_author)]

@@ -8,7 +8,7 @@ from starlette.responses import RedirectResponse, Response
 from llmgw.api import cookies, origins
 from llmgw.api.access import ANOTHER_SITE, STALE_FORM
 from llmgw.api.backend import TheCluster
-from llmgw.api.dashboard.pages import sign_in_page
+from llmgw.api.dashboard.pages import render
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.access import sign_in
 from llmgw.control.access.passwords import TooManyAttempts
@@ -28,13 +28,15 @@ def destination(wanted: str) -> str:
 
 def form(request: Request, status: int = 200, error: str = "", login: str = "", next: str = "") -> Response:
     visit = cookies.visit(request)
-    response = sign_in_page(
+    response = render(
         request,
+        "sign_in.html",
+        status,
         error=error and f"{error[0].upper()}{error[1:]}.",
         login=login[:64],
         next=destination(next),
         csrf=cookies.csrf_token(visit),
-        status=status,
+        sso=request.app.state.backend.cluster.config.sso is not None,
     )
     cookies.give(request, response, "visit", visit, None)
     return response

@@ -39,6 +39,18 @@ def same_origin(request: Request) -> bool | None:
         return False
 
 
+def is_refresh(request: Request) -> bool:
+    """Whether a page has sent it by itself, to stay current."""
+    return "x-llmgw-live" in request.headers
+
+
+def path_and_query(request: Request) -> bytes:
+    """As the client wrote them."""
+    path: bytes = request.scope["raw_path"]
+    query: bytes = request.scope["query_string"]
+    return path + b"?" + query if query else path
+
+
 def over_https(request: Request) -> bool:
     """A false claim only makes the claimant's own cookie stricter, so any proxy is believed."""
     return request.headers.get("x-forwarded-proto", request.url.scheme).startswith("https")

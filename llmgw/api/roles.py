@@ -7,8 +7,7 @@ from fastapi import Depends, Request
 from fastapi.routing import RouteContext
 
 from llmgw.control.access import sign_in
-from llmgw.proto.accounts import Caller as Caller
-from llmgw.proto.accounts import Role, highest
+from llmgw.proto.accounts import Caller, Role, highest
 
 MONITORING = {"/health", "/metrics"}
 _OPEN = {"/", sign_in.PATH, sign_in.SSO_PATH, sign_in.CALLBACK_PATH, *MONITORING}

@@ -5,10 +5,10 @@ from fastapi import APIRouter, Request
 from starlette.background import BackgroundTask
 from starlette.responses import RedirectResponse, Response, StreamingResponse
 
-from llmgw.api import cookies
+from llmgw.api import cookies, origins
 from llmgw.api.access import SAFE_METHODS, TEMPORAL_FRAME
-from llmgw.api.backend import Author, TheBackend
-from llmgw.api.roles import needs
+from llmgw.api.backend import TheBackend
+from llmgw.api.roles import TheCaller, needs
 from llmgw.control import events
 from llmgw.util.errors import NotFound, Unavailable
 
@@ -34,14 +34,14 @@ async def temporal_home() -> Response:
 
 
 @router.api_route("/temporal/{rest:path}", methods=_METHODS)
-async def temporal_ui(request: Request, backend: TheBackend, author: Author) -> Response:
+async def temporal_ui(request: Request, backend: TheBackend, caller: TheCaller) -> Response:
     if (config := backend.cluster.config).temporal:
         if link := config.temporal_link():
             return RedirectResponse(link, 303)
         raise NotFound(
             "this cluster uses your own Temporal; set `temporal.ui` in server.yaml to link to its UI"
         )
-    target = request.scope["raw_path"] + (b"?" + query if (query := request.scope["query_string"]) else b"")
+    target = origins.path_and_query(request)
     if request.scope["path"] == TEMPORAL_FRAME:
         # The UI's server strips its public path from each request, yet expects it on this one route.
         target = b"/temporal" + target
@@ -53,7 +53,7 @@ async def temporal_ui(request: Request, backend: TheBackend, author: Author) -> 
     )
     if request.method not in SAFE_METHODS:
         await backend.cluster.store.write(
-            events.through_temporal_ui, author, request.method, request.url.path
+            events.through_temporal_ui, caller.login, request.method, request.url.path
         )
     transport = httpx.AsyncHTTPTransport(uds=backend.temporal_ui_socket, verify=False)
     try:

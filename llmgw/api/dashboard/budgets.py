@@ -4,8 +4,7 @@ from fastapi import Request
 from starlette.responses import Response
 
 from llmgw.api.backend import TheCluster
-from llmgw.api.dashboard.keys import ROWS
-from llmgw.api.dashboard.pages import page_router, render
+from llmgw.api.dashboard.pages import ROWS, page_router, render
 from llmgw.api.keys import visible
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.usage import budgets

@@ -38,6 +38,10 @@ class Chart:
     """Each point's left edge, width and values."""
 
 
+def _empty(title: str) -> Chart:
+    return Chart(title, False, "", [], "", [], [], [])
+
+
 def _moments(start: float, end: float) -> list[tuple[float, str]]:
     return plotting.moments(start, end, time.localtime(end).tm_gmtoff)
 
@@ -55,7 +59,7 @@ def draw(
 ) -> Chart:
     peaks = {name: max((value or 0 for value in values), default=0) for name, values in series.items()}
     if not any(peaks.values()):
-        return Chart(title, False, "", [], "", [], [], [])
+        return _empty(title)
     top, width = plotting.ceiling(max(peaks.values())), 100 / len(points)
     first = next(iter(series.values()))
     slices = []
@@ -122,7 +126,7 @@ def of_usage(points: Sequence[UsagePoint]) -> list[Chart]:
 def of_gpus(samples: Sequence[GpuSample], steps: range) -> Chart:
     title, points = "Who had the GPUs", gpu_chart.thinned(samples, steps)
     if not any(point and point.total for point in points):
-        return Chart(title, False, "", [], "", [], [], [])
+        return _empty(title)
     shapes, levels = gpu_chart.lay_out(points)
     return Chart(
         title=title,

@@ -7,6 +7,7 @@ from fastapi import Request
 from sqlalchemy import Connection
 from starlette.responses import RedirectResponse, Response
 
+from llmgw.api import origins
 from llmgw.api.backend import TheBackend, TheCluster
 from llmgw.api.dashboard import attention, overview
 from llmgw.api.dashboard.history import latest
@@ -33,7 +34,7 @@ async def cluster_page(
         return RedirectResponse(url("/home"), 303)
     if not hasattr(state := request.app.state, "overview"):
         state.overview = overview.Shared()
-    refreshing = "x-llmgw-live" in request.headers
+    refreshing = origins.is_refresh(request)
     seen = await (state.overview.read(cluster) if refreshing else cluster.store.read(overview.read, cluster))
     return await asyncio.to_thread(
         render,

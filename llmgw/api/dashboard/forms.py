@@ -16,11 +16,11 @@ from starlette.responses import Response
 
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.pages import render
-from llmgw.api.roles import Caller, TheCaller, needs
+from llmgw.api.roles import TheCaller, needs
 from llmgw.control.actions.catalog import perform
 from llmgw.control.actions.invocation import Invocation
 from llmgw.control.cluster import Cluster
-from llmgw.proto.accounts import Role
+from llmgw.proto.accounts import Caller, Role
 from llmgw.proto.actions.action import Action, Answer, Dialog
 from llmgw.proto.actions.inputs import Input
 from llmgw.util.errors import BadInput, LlmgwError, NeedsConsent, Refused
@@ -188,11 +188,10 @@ def add_routes(router: APIRouter, offer: Offer) -> None:
         form = Form(offer, cluster, caller, request, _values(offer, given), given.get("revision", ""))
         try:
             answer, done = await _outcome(form, given.get("confirm", ""))
-        except (LlmgwError, OSError) as error:
-            refusal = explain(error) if isinstance(error, OSError) else error
-            if not isinstance(refusal, LlmgwError):
-                raise
-            return _page(form, refusal=refusal)
+        except LlmgwError as error:
+            return _page(form, refusal=error)
+        except OSError as error:
+            return _page(form, refusal=explain(error))
         return _page(form, answer, done=done)
 
     role = needs(offer.other_role or offer.action.role)

@@ -7,8 +7,7 @@ from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheCluster
-from llmgw.api.dashboard.keys import ROWS
-from llmgw.api.dashboard.pages import page_router, render
+from llmgw.api.dashboard.pages import ROWS, page_router, render
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.usage import budgets
 from llmgw.store import groups

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheBackend, TheCluster
-from llmgw.api.dashboard.pages import page_router, render
+from llmgw.api.dashboard.pages import filled_in, page_router, render
 from llmgw.api.operations import get_operation, with_activity
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control import cancelling, events, operations
@@ -110,7 +110,6 @@ async def operation_page(id: str, request: Request, backend: TheBackend, caller:
 
 @router.get("/events", dependencies=needs("viewer"))
 async def events_page(request: Request, cluster: TheCluster) -> Response:
-    names = ("node", "model", "author", "kind", "before")
-    given = {name: value for name in names if (value := request.query_params.get(name, "").strip())}
+    given = filled_in(request, ("node", "model", "author", "kind", "before"))
     found = await cluster.store.read(events.listing, checked(EventQuery, {**given, "limit": ROWS + 1}))
     return render(request, "events.html", events=found[::-1][:ROWS], more=len(found) > ROWS, given=given)

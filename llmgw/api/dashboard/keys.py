@@ -7,15 +7,13 @@ from sqlalchemy import Connection
 from starlette.responses import Response
 
 from llmgw.api.backend import TheCluster
-from llmgw.api.dashboard.pages import page_router, render
-from llmgw.api.keys import visible
+from llmgw.api.dashboard.pages import ROWS, page_router, render
+from llmgw.api.keys import visible, visible_allowances
 from llmgw.api.roles import TheCaller, needs
 from llmgw.control.access import self_service
 from llmgw.store import keys as stored
 
 router = page_router()
-
-ROWS = 500
 
 
 @router.get("/keys", dependencies=needs("user"))
@@ -28,11 +26,10 @@ async def keys_page(request: Request, cluster: TheCluster, caller: TheCaller, q:
             if q.lower() in f"{key.name} {key.account or ''} {key.group or ''} {key.prefix}".lower()
         ]
         found.sort(key=lambda key: (key.state != "active", -key.created_at))
-        own = stored.allowance_of(db, caller.login)
         return {
             "keys": found[:ROWS],
             "left": len(found[ROWS:]),
-            "allowances": stored.allowances(db) if caller.may("admin") else [own] if own else [],
+            "allowances": visible_allowances(db, caller),
             "may_create": caller.may("admin") or bool(self_service.offers(db, caller.login)),
         }
 

@@ -1,7 +1,7 @@
 """Rendering: the templates, the headers of every page, and errors as pages."""
 
 import hashlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,10 @@ EDITION = hashlib.sha256(b"".join(content for content, _ in STATIC.values())).he
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    # Not `no-referrer`, under which a form's Origin is `null`.
-    "Referrer-Policy": "same-origin",
-    "Cache-Control": "no-store",
 }
+"""`Access` adds those that every answer has."""
+ROWS = 500
+"""The most that a page lists, unless it has further pages."""
 
 _templates = Environment(
     loader=FileSystemLoader(_HERE / "templates"),
@@ -66,11 +65,9 @@ def error_page(request: Request, message: str, status: int) -> Response:
     return render(request, "error.html", status, heading=heading, message=message)
 
 
-def sign_in_page(
-    request: Request, *, error: str = "", login: str = "", next: str = "", csrf: str = "", status: int = 200
-) -> Response:
-    sso = request.app.state.backend.cluster.config.sso is not None
-    return render(request, "sign_in.html", status, error=error, login=login, next=next, csrf=csrf, sso=sso)
+def filled_in(request: Request, names: Iterable[str]) -> dict[str, str]:
+    """Those of a page's filters that are not empty."""
+    return {name: value for name in names if (value := request.query_params.get(name, "").strip())}
 
 
 class _Page(APIRoute):

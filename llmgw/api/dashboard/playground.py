@@ -17,11 +17,12 @@ from starlette.responses import Response, StreamingResponse
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard.forms import posted
 from llmgw.api.dashboard.pages import HEADERS, page_router
-from llmgw.api.roles import Caller, TheCaller, needs
+from llmgw.api.roles import TheCaller, needs
 from llmgw.config.gateway import GatewayTls
 from llmgw.config.server import ServerConfig
 from llmgw.control.access import playground
 from llmgw.control.cluster import Cluster
+from llmgw.proto.accounts import Caller
 from llmgw.proto.actions.inputs import checked
 from llmgw.proto.address import Address
 from llmgw.proto.base import Settings

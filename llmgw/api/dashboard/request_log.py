@@ -8,7 +8,7 @@ from fastapi import Request
 from starlette.responses import Response
 
 from llmgw.api.backend import TheCluster
-from llmgw.api.dashboard.pages import page_router, render
+from llmgw.api.dashboard.pages import filled_in, page_router, render
 from llmgw.api.request_log import list_requests, show_coverage
 from llmgw.api.roles import TheCaller, needs
 from llmgw.proto.actions.inputs import checked
@@ -34,7 +34,7 @@ def _query(given: dict[str, str]) -> RequestQuery:
 
 @router.get("/requests", dependencies=needs("user"))
 async def requests_page(request: Request, cluster: TheCluster, caller: TheCaller) -> Response:
-    given = {name: value for name in _FILTERS if (value := request.query_params.get(name, "").strip())}
+    given = filled_in(request, _FILTERS)
     page = partial(render, request, "requests.html", given=given, zone=time.strftime("%Z"))
     try:
         query = _query(given)

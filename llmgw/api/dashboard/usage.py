@@ -13,7 +13,7 @@ from starlette.responses import Response
 from llmgw.api.backend import TheCluster
 from llmgw.api.dashboard import charts
 from llmgw.api.dashboard.charts import PERIODS, POINTS, Period
-from llmgw.api.dashboard.pages import page_router, render
+from llmgw.api.dashboard.pages import ROWS, page_router, render
 from llmgw.api.keys import visible
 from llmgw.api.roles import TheCaller, needs
 from llmgw.api.usage import csv_of
@@ -26,7 +26,6 @@ from llmgw.util.errors import BadInput
 
 router = page_router()
 
-ROWS = 500
 LONG_PERIOD, POINTS_IF_LONG = 92 * 86400, 24
 _FILTERS = ("group", "account", "key", "model")
 _Day = Annotated[

@@ -80,14 +80,18 @@ def _allowance_as_it_is(db: Connection, form: Form) -> dict[str, str]:
     }
 
 
+def _login(form: Form) -> str:
+    return form.caller.acting_for(form["login"] or None)
+
+
 def _account(db: Connection, form: Form, *shown: str) -> list[object]:
     """A login that is removed and added again is another person's."""
-    account = accounts.existing(db, form.caller.acting_for(form["login"] or None))
+    account = accounts.existing(db, _login(form))
     return [account.model_dump(include={"created_at", *shown})]
 
 
 def _account_as_it_is(db: Connection, form: Form) -> dict[str, str]:
-    found = accounts.existing(db, form.caller.acting_for(form["login"] or None))
+    found = accounts.existing(db, _login(form))
     return {
         "name": found.name,
         "email": found.email,
@@ -109,11 +113,8 @@ async def _edit_account(form: Form, dry: bool) -> Answer[Any]:
 
 
 async def _set_ssh_keys(form: Form, dry: bool) -> Answer[Any]:
-    login, texts = (
-        form.caller.acting_for(form["login"] or None),
-        [form["ssh_keys"]] if form["ssh_keys"] else [],
-    )
-    if login != form.caller.login:
+    texts = [form["ssh_keys"]] if form["ssh_keys"] else []
+    if _login(form) != form.caller.login:
         return await form.perform(form.body(ssh_keys=texts), dry=dry)
     call = Invocation(form.cluster, form.caller, dry, form.refuse_if_stale)
     return await perform(declared.SET_OWN_SSH_KEYS, call, OwnSshKeys(ssh_keys=texts))
