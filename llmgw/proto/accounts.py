@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from llmgw.proto.base import Message
 from llmgw.proto.groups import Budget, GroupName, LimitChange
-from llmgw.proto.names import Name
+from llmgw.proto.names import Name, is_one_line
 from llmgw.proto.sso import Identity
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
@@ -63,8 +63,7 @@ def check_login(value: str) -> str:
 
 
 def _check_full_name(value: str) -> str:
-    # Not `isprintable`, which refuses the joiners and wide spaces that some languages' names hold.
-    if len(value) > 200 or re.search(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", value):
+    if len(value) > 200 or not is_one_line(value):
         raise ValueError(f"{value[:80]!r} is not a name: use up to 200 printable characters on one line")
     return value.strip()
 

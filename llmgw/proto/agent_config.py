@@ -12,7 +12,7 @@ from llmgw.proto.ports import PEER_PORT, RUNNER_PORTS, RunnerPorts
 from llmgw.proto.units import Power
 
 
-def parse_fabric(text: str) -> tuple[str, list[str]]:
+def _parse_fabric(text: str) -> tuple[str, list[str]]:
     name, _, listed = text.partition(":")
     adapters = [adapter.strip() for adapter in listed.split(",") if adapter.strip()]
     if not adapters:
@@ -23,11 +23,10 @@ def parse_fabric(text: str) -> tuple[str, list[str]]:
 
 
 def _fabrics_as_flags(value: object) -> object:
-    listed = isinstance(value, list) and all(isinstance(each, str) for each in value)
-    if not (listed and isinstance(value, list)):
+    if not isinstance(value, list) or not all(isinstance(each, str) for each in value):
         return value
     fabrics: dict[str, list[str]] = {}
-    for name, adapters in map(parse_fabric, value):
+    for name, adapters in map(_parse_fabric, value):
         fabrics.setdefault(name, []).extend(adapters)
     return fabrics
 

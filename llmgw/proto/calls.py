@@ -23,9 +23,9 @@ CHANGED = "changed"
 STORED = "stored"
 """Set in the input of a signal whose command is in the store already, so that it is not run twice."""
 REFUSED = "Refused"
+"""The type of an activity's error that trying again will not cure."""
 WAITING = "Waiting"
 """The type of the error with which an activity leaves its waiting to the workflow."""
-"""The type of an activity's error that trying again will not cure."""
 
 In = TypeVar("In")
 Out = TypeVar("Out")

@@ -6,8 +6,7 @@ from pydantic import Field
 
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.base import Message
-from llmgw.proto.names import Device, FabricName
-from llmgw.proto.reports import Sentence, Word
+from llmgw.proto.names import Device, FabricName, Sentence, Word
 
 
 class Expectations(Message):

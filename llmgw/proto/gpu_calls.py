@@ -1,11 +1,10 @@
 """The activities that end a GPU's fault."""
 
-from typing import Annotated
-
-from pydantic import Field, StringConstraints
+from pydantic import Field
 
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Ref, Seen
+from llmgw.proto.names import Sentence
 
 FEATURE = "gpu faults"
 
@@ -18,7 +17,7 @@ class GpusFound(Message):
     """What a node has after it has accepted its GPUs."""
 
     gpus: int = Field(ge=0, le=64)
-    faults: list[Annotated[str, StringConstraints(max_length=2000)]] = Field(max_length=64)
+    faults: list[Sentence] = Field(max_length=64)
 
 
 READ_ACCEPTANCE: Call[Ref, Seen] = Call("read_acceptance", "Read the request", Seen)

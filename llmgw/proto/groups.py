@@ -11,7 +11,7 @@ from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema
 
 from llmgw.proto.base import Message, Settings
-from llmgw.proto.names import Name
+from llmgw.proto.names import Name, is_one_line
 from llmgw.proto.views import Body
 
 Period = Literal["day", "month"]
@@ -74,10 +74,7 @@ class Budget(Settings):
 def check_group_name(value: str) -> str:
     """Gives the name in the one form in which it is stored. Raises ValueError if no group can have it."""
     name = unicodedata.normalize("NFC", value).strip()
-    # Not `isprintable`, which refuses the joiners and wide spaces that some languages' names hold.
-    if not 0 < len(name) <= 200 or re.search(
-        r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", name
-    ):
+    if not 0 < len(name) <= 200 or not is_one_line(name):
         raise ValueError(
             f"{value[:80]!r} is not a group's name: use 1 to 200 printable characters on one line"
         )

@@ -37,6 +37,11 @@ class Move(Message):
     """For a replica with nowhere to go: when it is stopped."""
     reason: str
 
+    @property
+    def is_shortfall(self) -> bool:
+        """Whether a replica is lost, finds no place or cannot leave. Previews show such steps first."""
+        return self.action in ("stop", "unplaced", "blocked")
+
 
 class Placed(Message):
     """Explains why one replica is where it is."""

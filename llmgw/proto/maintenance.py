@@ -8,8 +8,7 @@ from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Outcome, Ref, Seen
 from llmgw.proto.facility import Domain
 from llmgw.proto.insight import DomainDraw, Move
-from llmgw.proto.names import Labels, check_label_key
-from llmgw.proto.reports import Sentence
+from llmgw.proto.names import Labels, Sentence, check_label_key
 from llmgw.proto.units import Duration
 from llmgw.proto.views import Body
 
@@ -137,6 +136,9 @@ class Leftovers(Message):
     found: list[Sentence] = Field(default_factory=list, max_length=256)
 
 
+HoldState = Literal["held", "draining", "relabelled", "empty"]
+
+
 class HoldView(Message):
     """A hold, and how far its domain is from being empty."""
 
@@ -144,7 +146,7 @@ class HoldView(Message):
     author: str
     since: float
     drain: bool
-    state: Literal["held", "draining", "relabelled", "empty"]
+    state: HoldState
     """Only `empty` is safe to power off. `relabelled`: nodes have left it by their labels alone, and may serve."""
 
 

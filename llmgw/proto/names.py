@@ -27,6 +27,11 @@ def check_name(value: str) -> str:
     return value
 
 
+def is_one_line(text: str) -> bool:
+    """Unlike `isprintable`, it takes the joiners and wide spaces that some languages' names hold."""
+    return not re.search(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", text)
+
+
 BUILDS = {
     "llamacpp": ("auto", "cuda130", "cuda129", "cpu", "none"),
     "vllm": ("auto", "cu13", "cu129", "none"),
@@ -82,6 +87,9 @@ EngineName = Annotated[Engine, BeforeValidator(_engine_spelling)]
 Labels = dict[
     Annotated[str, AfterValidator(check_label_key)], Annotated[str, AfterValidator(check_label_value)]
 ]
+Word = Annotated[str, StringConstraints(max_length=256)]
+Sentence = Annotated[str, StringConstraints(max_length=2000)]
+"""These two bound the free text that a node sends."""
 Device = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.:@-]{0,63}$")]
 """A network interface or an RDMA adapter."""
 FABRIC_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$"

@@ -1,11 +1,12 @@
 """`node remove --uninstall`: what its workflow's activities exchange."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, StringConstraints
+from pydantic import Field
 
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Outcome, Ref, Seen
+from llmgw.proto.names import Sentence
 
 FEATURE = "uninstall"
 
@@ -25,7 +26,7 @@ class Removal(Seen):
 class Uninstalled(Message):
     """A node's answer once it has begun to remove llmgw."""
 
-    notes: list[Annotated[str, StringConstraints(max_length=2000)]] = Field(max_length=20)
+    notes: list[Sentence] = Field(max_length=20)
     """What stays on the machine."""
 
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, StringConstraints
 
 from llmgw.proto.base import Message
 from llmgw.proto.gpu_faults import MOST_XIDS, GpuFault
-from llmgw.proto.names import EngineName, FabricName, Host, ReplicaId, engine_named
+from llmgw.proto.names import EngineName, FabricName, Host, ReplicaId, Sentence, Word, engine_named
 from llmgw.proto.runner import RunnerStatus
 from llmgw.proto.slurm_node import SlurmReport
 from llmgw.proto.slurm_queue import Count, Queue
@@ -24,8 +24,6 @@ FEATURES = (
 )
 """What an agent of an earlier release would refuse, or pass over in silence."""
 
-Word = Annotated[str, StringConstraints(max_length=256)]
-Sentence = Annotated[str, StringConstraints(max_length=2000)]
 Bytes = Annotated[int, Field(ge=0, lt=2**60)]
 Watts = Annotated[float, Field(ge=0, lt=10**6)]
 Version = Annotated[str, StringConstraints(pattern=r"^[0-9]{1,5}(\.[0-9]{1,5}){1,3}$")]

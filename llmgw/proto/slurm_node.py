@@ -6,10 +6,9 @@ from pydantic import Field, StringConstraints
 
 from llmgw.proto.base import Message
 from llmgw.proto.files import Blob
-from llmgw.proto.names import Host, NodeId
+from llmgw.proto.names import Host, NodeId, Sentence
 from llmgw.proto.slurm_site import Site, Verdict
 
-Text = Annotated[str, StringConstraints(max_length=2000)]
 Token = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.+-]{1,64}$")]
 Amount = Annotated[int, Field(ge=1, lt=2**31)]
 KeyNumber = Annotated[int, Field(ge=0, lt=2**62)]
@@ -203,11 +202,11 @@ class ObservedState(Message):
     """The number of the desired state that held at its last look, if one did."""
     connected: bool = False
     """The controller answers, and has heard from this node's slurmd."""
-    state: Text = ""
+    state: Sentence = ""
     """Slurm's, such as IDLE+DRAIN."""
     jobs: int | None = Field(None, ge=0, lt=2**31)
     """None when it cannot be told."""
-    waiting: Text = ""
+    waiting: Sentence = ""
     """What keeps it from its desired state."""
 
     @property
@@ -227,7 +226,7 @@ class SlurmReport(Message):
     """The digest of the setup that it last met in full. Empty once it has left; None while it is half way."""
     tried: Annotated[str, StringConstraints(max_length=64)] | None = None
     """The digest of the setup that `error` is about."""
-    error: Text = ""
+    error: Sentence = ""
     key_number: KeyNumber | None = None
     """Of the munge key in its setup. An agent of 0.1.0 reports none."""
     packaging: Literal["deb", "rpm"] | None = None
@@ -244,7 +243,7 @@ class SlurmReport(Message):
     """The lowest in its own files that an account could be given."""
     postponed: bool = False
     """All that `error` says is that Slurm still runs on its earlier files, with which jobs can start here."""
-    notes: list[Text] = Field(default_factory=list, max_length=20)
+    notes: list[Sentence] = Field(default_factory=list, max_length=20)
     """What was left alone and why, such as an account whose login a system user has."""
     containers: bool = False
     """It has enroot, and pyxis built for the Slurm that it has now."""

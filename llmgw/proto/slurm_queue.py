@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, StringConstraints
 
 from llmgw.proto.base import Message
+from llmgw.proto.names import Sentence
 
 MOST_KINDS = 1000
 """Of waiting jobs. Later kinds are left out until these have started."""
@@ -109,7 +110,7 @@ class SlurmNode(Message):
 class Queue(Message):
     """What Slurm's jobs want, and what they have."""
 
-    error: Annotated[str, StringConstraints(max_length=2000)] = ""
+    error: Sentence = ""
     """Why the queue could not be read. The rest then says nothing."""
     pending: Count = 0
     """All pending jobs, also those that no node would help."""

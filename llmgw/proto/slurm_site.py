@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, StringConstraints
 
 from llmgw.proto.base import Message
-from llmgw.proto.names import NodeId
+from llmgw.proto.names import NodeId, Sentence
 
 PARTITION_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 VALUE = r"^[A-Za-z0-9_.,:=/+@-]+$"
@@ -62,7 +62,7 @@ class Verdict(Message):
     """What one machine's Slurm has made of a proposal."""
 
     id: Annotated[str, StringConstraints(max_length=64)]
-    refusal: Annotated[str, StringConstraints(max_length=2000)] = ""
+    refusal: Sentence = ""
     by_slurm: bool = False
     """The refusal is in Slurm's own words, and is about something that the file says."""
 

@@ -11,8 +11,7 @@ from pydantic import Field, StringConstraints
 from llmgw.proto.base import Message
 from llmgw.proto.calls import Call, Ref
 from llmgw.proto.maintenance import Status
-from llmgw.proto.names import Sha256
-from llmgw.proto.reports import Sentence
+from llmgw.proto.names import Sentence, Sha256
 
 Owner = Literal["roll", "repair"]
 """The features that give nodes turns. Each is the owner of its claims."""

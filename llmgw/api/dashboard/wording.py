@@ -103,7 +103,7 @@ def where(shards: Iterable[Place | ShardView]) -> str:
 
 def harm_first(moves: Iterable[Move]) -> list[Move]:
     """What costs a model a replica must not be scrolled out of sight."""
-    return sorted(moves, key=lambda move: (not move.at, move.action not in ("stop", "unplaced", "blocked")))
+    return sorted(moves, key=lambda move: (not move.at, not move.is_shortfall))
 
 
 def short_source(source: str) -> str:

@@ -11,7 +11,7 @@ from llmgw.control.attention.snapshot import Snapshot
 from llmgw.control.models.model_status import replica_state
 from llmgw.proto import slurm, turns
 from llmgw.proto.gpu_faults import NEEDS
-from llmgw.proto.maintenance import HOLD, OPERATOR, DomainView
+from llmgw.proto.maintenance import HOLD, OPERATOR, DomainView, HoldState
 from llmgw.proto.views import NodeState, ReplicaState
 from llmgw.store import models, nodes, replicas
 from llmgw.store.claims import HEALTH
@@ -99,6 +99,6 @@ def _domains(draws: list[DomainView]) -> Iterator[Metric]:
     ):
         yield gauge(f"domain_power_{name}", meaning, "domain", values)
     held = {each.domain: each.hold.state for each in draws if each.hold}
-    states = tally(((state,) for state in held.values()), ("held", "draining", "relabelled", "empty"))
+    states = tally(((state,) for state in held.values()), get_args(HoldState))
     yield gauge("holds", "Held domains.", "state", states)
     yield gauge("domain_held", "1 while it is held.", "domain", {d.domain: d.domain in held for d in draws})

@@ -100,7 +100,7 @@ def _move(move: Move) -> tuple[Tone, str]:
         words += f" {'to' if move.leaves else 'on'} {where(map(dict, move.goes_to))}"
     if move.at:
         words += f", stopped at {format_moment(move.at)}"
-    harms = move.at or move.action in ("stop", "unplaced", "blocked")
+    harms = move.at or move.is_shortfall
     return "warn" if harms else "", f"{words}: {move.reason}"
 
 
