@@ -59,6 +59,13 @@ def dial_blocking(server: str, credentials: Credentials) -> grpc.Channel:
     return grpc.secure_channel(server, _tls(credentials, False), _OPTIONS)
 
 
+def call_once(server: str, credentials: Credentials, method: str, request: bytes, timeout: float) -> bytes:
+    """One call, on a channel of its own. Raises `grpc.RpcError`."""
+    with dial_blocking(server, credentials) as channel:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
+        return call(request, timeout=timeout)
+
+
 def dial_peer(peer: Peer, credentials: Credentials) -> grpc.Channel:
     options = dict(_OPTIONS) | {
         "grpc.ssl_target_name_override": node_tls_name(peer.node),

@@ -3,18 +3,16 @@
 import grpc
 from pydantic import TypeAdapter
 
-from llmgw.clients.channel import dial_blocking
+from llmgw.clients.channel import call_once
 from llmgw.proto import agent_api
 from llmgw.security.credentials import Credentials
 from llmgw.util.errors import Refused, Unavailable
 
 
 def fetch_env(server: str, credentials: Credentials, replica: str) -> dict[str, str]:
-    with dial_blocking(server, credentials) as channel:
-        ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.ENV)
-        try:
-            reply = ask(replica.encode(), timeout=30)
-        except grpc.RpcError as error:
-            kind = Refused if error.code() == grpc.StatusCode.PERMISSION_DENIED else Unavailable
-            raise kind(f"cannot get the model's `env` from {server}: {error.details()}") from None
+    try:
+        reply = call_once(server, credentials, agent_api.ENV, replica.encode(), timeout=30)
+    except grpc.RpcError as error:
+        kind = Refused if error.code() == grpc.StatusCode.PERMISSION_DENIED else Unavailable
+        raise kind(f"cannot get the model's `env` from {server}: {error.details()}") from None
     return TypeAdapter(dict[str, str]).validate_json(reply)

@@ -4,7 +4,7 @@ import logging
 
 import grpc
 
-from llmgw.clients.channel import dial_blocking
+from llmgw.clients.channel import call_once
 from llmgw.proto import agent_api
 from llmgw.security.credentials import Credentials
 
@@ -18,8 +18,6 @@ def send_log(server: str, credentials: Credentials, replica: str, content: bytes
     text = content[-agent_api.LONGEST_LOG :].decode(errors="replace")
     request = agent_api.FailedLog(replica=replica, text=text).model_dump_json().encode()
     try:
-        with dial_blocking(server, credentials) as channel:
-            keep: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.KEEP_LOG)
-            keep(request, timeout=TIMEOUT)
+        call_once(server, credentials, agent_api.KEEP_LOG, request, TIMEOUT)
     except grpc.RpcError as error:
         log.warning("cannot send the log of %s to %s: %s", replica, server, error.details())

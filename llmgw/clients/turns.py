@@ -2,7 +2,7 @@
 
 import grpc
 
-from llmgw.clients.channel import dial_blocking
+from llmgw.clients.channel import call_once
 from llmgw.proto import agent_api
 from llmgw.proto.base import Message
 from llmgw.proto.turns import Permit, PermitRequest, ScriptOutput
@@ -13,13 +13,11 @@ TIMEOUT = 15.0
 
 
 def _call(server: str, credentials: Credentials, method: str, request: Message) -> bytes:
-    with dial_blocking(server, credentials) as channel:
-        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
-        try:
-            return call(request.model_dump_json().encode(), timeout=TIMEOUT)
-        except grpc.RpcError as error:
-            kind = Refused if error.code() == grpc.StatusCode.FAILED_PRECONDITION else Unavailable
-            raise kind(f"{server}: {error.details()}") from None
+    try:
+        return call_once(server, credentials, method, request.model_dump_json().encode(), TIMEOUT)
+    except grpc.RpcError as error:
+        kind = Refused if error.code() == grpc.StatusCode.FAILED_PRECONDITION else Unavailable
+        raise kind(f"{server}: {error.details()}") from None
 
 
 def ask_permit(server: str, credentials: Credentials, request: PermitRequest) -> Permit:
