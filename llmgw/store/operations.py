@@ -124,6 +124,11 @@ def save_intent(db: Connection, id: str, intent: Message) -> None:
     db.execute(update(operations).filter_by(id=id).values(intent=intent.model_dump(mode="json")))
 
 
+def wake(db: Connection, ids: Collection[str]) -> None:
+    """For news that is not in the store. Operations that have ended stay so."""
+    generations.wake(db, ids)
+
+
 def acknowledge(db: Connection, id: str) -> int:
     """Records that the workflow has seen the present generation, and returns it."""
     return db.scalar(_SEE, {"which": id}) or 0

@@ -109,7 +109,6 @@ def control_worker(cluster: Cluster, client: Client, notes: Interceptor) -> Work
         workflow_runner=UnsandboxedWorkflowRunner(),
         # They take turns at the store. With more of them, each would wait until Temporal timed it out.
         max_concurrent_workflow_tasks=16,
-        # Most of them only wait, for a download that another is doing.
         max_concurrent_activities=1000,
         max_heartbeat_throttle_interval=timedelta(seconds=1),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),

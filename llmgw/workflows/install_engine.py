@@ -9,6 +9,7 @@ from llmgw.proto import installs as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.installs import InstallIntent, Target, Trial
 from llmgw.workflows.operation import Operation, cancellable, reason
+from llmgw.workflows.waiting import CHECK_DOWNLOAD_EVERY
 
 
 @workflow.defn
@@ -50,7 +51,7 @@ class InstallEngine(Operation):
         node = intent.node
         try:
             await self.step(f"fetching {target}")
-            packages = await self.on_server(calls.FETCH_ENGINE, intent)
+            packages = await self.ask_server_until_done(calls.FETCH_ENGINE, intent, CHECK_DOWNLOAD_EVERY)
             title = f"{target.engine} {packages.version} ({target.build}) on {node}"
             await self.step(f"installing {title}")
             prefix = (await self.on_node(node, calls.INSTALL_ENGINE, packages)).prefix

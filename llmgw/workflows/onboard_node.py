@@ -12,7 +12,7 @@ from llmgw.proto.calls import Call, In, Out, Ref, server_queue
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.onboarding import FabricAnswer, FabricCase, Onboarding, Session
 from llmgw.workflows.operation import Operation, cancellable, reason
-from llmgw.workflows.waiting import LONGEST_PAUSE, ask_until_done
+from llmgw.workflows.waiting import LONGEST_PAUSE
 
 ANSWER_WITHIN = 600.0
 """The terminal that was to answer may have been closed."""
@@ -27,7 +27,6 @@ class OnboardNode(Operation):
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)
-        self._generation = 0
         self._server: str | None = None
         self._outcome: tuple[str, str, bool] | None = None
         """The run, its last words, and whether it failed."""
@@ -46,7 +45,6 @@ class OnboardNode(Operation):
     async def run(self, ref: Ref) -> None:
         while True:
             intent = await self.read(calls.READ_ONBOARDING)
-            self._generation = intent.generation
             if intent.onboarding is None:
                 return
             await self.run_task(intent.onboarding.run, self._attempt(intent.onboarding))
@@ -112,22 +110,12 @@ class OnboardNode(Operation):
         await self.step("waiting for the agent to join")
         await self.on_server(calls.AWAIT_JOIN, session)
         await self.step("waiting for the engines")
-        return await self._engines(session), False
-
-    async def _engines(self, session: Session) -> str:
-        asked_at = self._generation
-
-        async def ask() -> str:
-            nonlocal asked_at
-            asked_at = self._generation
-            return await self.on_server(calls.AWAIT_ENGINES, session)
-
-        return await ask_until_done(ask, lambda: self._generation != asked_at, LONGEST_PAUSE)
+        return await self.ask_server_until_done(calls.AWAIT_ENGINES, session, LONGEST_PAUSE), False
 
     async def _with_fabrics(self, session: Session, suggestions: list[FabricSuggestion]) -> Session:
         asked_until = workflow.time() + (ANSWER_WITHIN if session.onboarding.options.interactive else 0)
         while True:
-            seen = self._generation
+            seen = self.generation
             choice = await self.local_activity(
                 calls.CHOOSE_FABRICS, FabricCase(session=session, suggestions=suggestions)
             )
@@ -147,7 +135,7 @@ class OnboardNode(Operation):
         with suppress(TimeoutError):
             wait = max(until - workflow.time(), 0.001)
             await workflow.wait_condition(
-                lambda: self._generation != generation,
+                lambda: self.generation != generation,
                 timeout=wait,
                 timeout_summary="Stop waiting for an answer",
             )

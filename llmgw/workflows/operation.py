@@ -20,6 +20,7 @@ from llmgw.proto.calls import Call, In, Out, Outcome, Progress, Receipt, Ref, Se
 from llmgw.proto.doctor import FabricSuggestion
 from llmgw.proto.maintenance import Signalled
 from llmgw.proto.workflows import KINDS, REVISION, as_markdown
+from llmgw.workflows.waiting import ask_until_done
 
 _RETRY = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=timedelta(seconds=15))
 SERVER_HEARTBEAT = timedelta(seconds=20)
@@ -117,6 +118,8 @@ class Operation:
         self.ref = ref
         self.earlier = workflow.memo_value(_UNFINISHED, Unfinished(), type_hint=Unfinished)
         self.signals = 0
+        self.generation = 0
+        """That of the intent which it last read."""
         self.most_busy_events = _MOST_BUSY_EVENTS
         self.stale = True
         """The store may hold something that this workflow has not read."""
@@ -159,8 +162,11 @@ class Operation:
     async def read(self, call: Call[Ref, Out]) -> Out:
         self.stale = False
         found = await self.local_activity(call, self.ref)
-        if isinstance(found, Seen) and found.unacknowledged:
-            await self.local_activity(calls.ACKNOWLEDGE, Receipt(id=self.ref.id, generation=found.generation))
+        if isinstance(found, Seen):
+            if found.unacknowledged:
+                receipt = Receipt(id=self.ref.id, generation=found.generation)
+                await self.local_activity(calls.ACKNOWLEDGE, receipt)
+            self.generation = found.generation
         return found
 
     async def finish(
@@ -202,6 +208,17 @@ class Operation:
 
     async def on_server(self, call: Call[In, Out], argument: In) -> Out:
         return await self._on(calls.CONTROL_QUEUE, call, argument)
+
+    async def ask_server_until_done(self, call: Call[In, Out], argument: In, at_most: float) -> Out:
+        """For an activity that may end with `Waiting`. It runs again whenever this operation is woken."""
+        asked_at = self.generation
+
+        async def ask() -> Out:
+            nonlocal asked_at
+            asked_at = self.generation
+            return await self.on_server(call, argument)
+
+        return await ask_until_done(ask, lambda: self.generation != asked_at, at_most)
 
     async def on_node(
         self, node: str, call: Call[In, Out], argument: In, taken_within: float | None = None

@@ -30,7 +30,6 @@ class RemoveNode(Operation):
     @workflow.init
     def __init__(self, ref: Ref) -> None:
         super().__init__(ref)
-        self._generation = 0
 
     @workflow.run
     @cancellable
@@ -55,7 +54,7 @@ class RemoveNode(Operation):
                 words, cancelled = f"{reason(error)}; {ref.subject} stays drained", False
             except _CalledOff as off:
                 words, cancelled = off.removal.words, off.removal.cancelled
-            if await self.finish(self._generation, words, failed=True, cancelled=cancelled):
+            if await self.finish(self.generation, words, failed=True, cancelled=cancelled):
                 return
 
     async def _uninstall(self) -> None:
@@ -65,13 +64,12 @@ class RemoveNode(Operation):
         self.notes += uninstalled.notes
         await self.step("revoking its certificate")
         # The agent is needed up to here. It removes itself when it finds its certificate revoked.
-        await self.finish(self._generation, f"{node} is removed", call=calls.FORGET_NODE)
+        await self.finish(self.generation, f"{node} is removed", call=calls.FORGET_NODE)
 
     async def _wait_while(self, *states: str) -> None:
         began = workflow.time()
         while True:
             removal = await self.read(calls.TRACK_REMOVAL)
-            self._generation = removal.generation
             if removal.state == "called off":
                 raise _CalledOff(removal)
             if removal.state not in states:

@@ -19,7 +19,7 @@ from llmgw.proto.calls import (
     ShardStop,
 )
 from llmgw.workflows.operation import Operation, cancellable, reason
-from llmgw.workflows.waiting import ask_until_done, growing_pause
+from llmgw.workflows.waiting import CHECK_DOWNLOAD_EVERY, ask_until_done, growing_pause
 
 CHECK_STOP_EVERY = 60.0
 """A runner that hangs is killed only while its node is being asked."""
@@ -77,7 +77,7 @@ class Replica(Operation):
         where = ", ".join(self._intent.nodes)
         try:
             await self.step("fetching the weights")
-            staged = await self.on_server(calls.PREPARE_WEIGHTS, self.ref)
+            staged = await self.ask_server_until_done(calls.PREPARE_WEIGHTS, self.ref, CHECK_DOWNLOAD_EVERY)
             launches = [ShardLaunch(shard=shard, weights=staged.weights) for shard in staged.shards]
             await self.step(f"copying the weights to {where}")
             await self._on_each(calls.FETCH_WEIGHTS, launches)

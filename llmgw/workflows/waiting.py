@@ -12,6 +12,8 @@ from llmgw.proto.calls import WAITING
 T = TypeVar("T")
 
 LONGEST_PAUSE = 300.0
+CHECK_DOWNLOAD_EVERY = 60.0
+"""A server that restarts forgets who waited for its downloads."""
 
 
 async def ask_until_done(ask: Callable[[], Awaitable[T]], has_news: Callable[[], bool], at_most: float) -> T:

@@ -1,15 +1,19 @@
 """What waiting costs in Temporal's actions, which Temporal Cloud bills: activities, heartbeats, timers and signals."""
 
 import asyncio
+import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from temporalio.api.enums.v1 import EventType
+from temporalio.exceptions import ApplicationError
 from temporalio.testing import ActivityEnvironment
 from temporalio.worker import Worker
 
 from llmgw.activities import support
+from llmgw.activities.control.downloads import Downloads
 from llmgw.activities.node.slurm import Slurm
 from llmgw.activities.support import Waiting, heartbeat_pause, implements
 from llmgw.clients.interrupted import Interrupted
@@ -17,7 +21,7 @@ from llmgw.control.maintenance import drains
 from llmgw.control.nodes import onboarding
 from llmgw.control.rolls import requests as rolls
 from llmgw.control.slurm import cluster as slurm
-from llmgw.proto import calls, gpu_calls, turns
+from llmgw.proto import calls, gpu_calls, installs, turns
 from llmgw.proto.maintenance import DrainRequest
 from llmgw.proto.onboarding import AWAIT_ENGINES, AddRequest
 from llmgw.proto.rolls import RollRequest, ScriptFile
@@ -180,6 +184,57 @@ async def test_an_idle_fleet_costs_nothing_and_whatever_waits_holds_no_activity(
         slow.remove("engines")
         await world.add_node("new")
         assert (await world.ended("onboard/127.0.0.9")).step == "new is ready"
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("call", [calls.PREPARE_WEIGHTS, installs.FETCH_ENGINE], ids=lambda call: call.name)
+async def test_of_those_that_need_one_download_only_one_holds_an_activity(
+    temporal, tmp_path, monkeypatch, call
+):
+    arrived, stand_in = threading.Event(), getattr(Elsewhere, call.name)
+
+    async def fetch(self, argument):
+        ref = calls.Ref(**argument) if "id" in argument else calls.install_ref(argument["node"], "llamacpp")
+
+        async def download(*_):
+            await downloads.run("the file", ref, lambda _: arrived.wait(90))
+
+        await implements(call)(download)(None, None)
+        return await stand_in(self, argument)
+
+    monkeypatch.setattr(support, "PATIENCE", 0.05)
+    monkeypatch.setattr(Elsewhere, call.name, fetch)
+    for workflow in ("replica", "install_engine"):
+        monkeypatch.setattr(f"llmgw.workflows.{workflow}.CHECK_DOWNLOAD_EVERY", 3600)
+    async with world_on(temporal, tmp_path / "state") as world:
+        downloads = Downloads(world.cluster.store)
+        for name in ("n1", "n2", "n3"):
+            await world.add_node(name, engines={})
+        await world.write(add_model, "chat", replicas=3)
+        await settles_at(world, 3600 / heartbeat_pause(3600, NODE_HEARTBEAT.seconds) + 2 * 2)
+        arrived.set()
+        await world.serving("chat", 3)
+
+
+async def test_a_download_that_is_tried_again_keeps_its_count_of_attempts(state, monkeypatch):
+    monkeypatch.setattr(support, "PATIENCE", 0)
+    downloads, began, arrived = Downloads(state.store), threading.Event(), threading.Event()
+
+    async def attempt(number, fetch):
+        async def download(*_):
+            return await downloads.run("the file", calls.replica_ref("r"), fetch)
+
+        environment = ActivityEnvironment()
+        environment.info = replace(environment.info, attempt=number)
+        return await environment.run(implements(calls.PREPARE_WEIGHTS)(download), None, None)
+
+    first = asyncio.create_task(attempt(1, lambda _: began.set() or arrived.wait(90)))
+    await asyncio.to_thread(began.wait)
+    with pytest.raises(ApplicationError, match="waiting for another operation's download"):
+        await attempt(1, lambda _: "fetched")
+    assert await attempt(2, lambda _: "fetched") == "fetched"
+    arrived.set()
+    assert await first
 
 
 async def has_no_activity(world, id, after):

@@ -2,7 +2,8 @@
 
 from sqlalchemy import Connection
 
-from llmgw.activities.support import implements, in_thread
+from llmgw.activities.control.downloads import DOWNLOAD_ATTEMPTS, Downloads
+from llmgw.activities.support import implements
 from llmgw.artifacts import contents, engine_packages
 from llmgw.control import installs
 from llmgw.control.cluster import Cluster
@@ -12,8 +13,6 @@ from llmgw.proto.installs import EnginePackages, InstallIntent, Target, Unsuppor
 from llmgw.proto.names import engine_named
 from llmgw.store import nodes, operations
 from llmgw.util.tasks import off_loop
-
-DOWNLOAD_ATTEMPTS = 8
 
 
 def _give_up(db: Connection, ref: Ref, target: Target, why: str) -> None:
@@ -27,6 +26,7 @@ class Engines:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        self._downloads = Downloads(cluster.store)
 
     @implements(calls.DECIDE_INSTALL)
     async def decide_install(self, ref: Ref) -> InstallIntent:
@@ -60,8 +60,10 @@ class Engines:
         assert target is not None
         ref = install_ref(intent.node, target.engine)
         try:
-            packages = await in_thread(
-                lambda tell: engine_packages.fetch(cluster.cache, cluster.config, target, tell)
+            packages = await self._downloads.run(
+                target.model_dump_json(),
+                ref,
+                lambda tell: engine_packages.fetch(cluster.cache, cluster.config, target, tell),
             )
         except Unsupported as error:
             await cluster.store.write(_give_up, ref, target, str(error))

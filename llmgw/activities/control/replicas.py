@@ -4,9 +4,9 @@ import time
 
 from sqlalchemy import Connection
 
-from llmgw.activities.control.engines import DOWNLOAD_ATTEMPTS
+from llmgw.activities.control.downloads import DOWNLOAD_ATTEMPTS, Downloads
 from llmgw.activities.control.operations import read_intent
-from llmgw.activities.support import implements, in_thread
+from llmgw.activities.support import implements
 from llmgw.clients.runners import RunnerClient
 from llmgw.control.cache.peers import prepare_weights
 from llmgw.control.cluster import Cluster
@@ -125,6 +125,7 @@ class Replicas:
         self._cluster = cluster
         self._store = cluster.store
         self._timings = cluster.config.timings
+        self._downloads = Downloads(cluster.store)
 
     @implements(calls.READ_REPLICA)
     async def read_replica(self, ref: Ref) -> ReplicaIntent:
@@ -152,8 +153,10 @@ class Replicas:
     async def prepare_weights(self, ref: Ref) -> Staged:
         replica, spec, weights = await self._store.read(_with_weights, ref.subject)
         profile, context = await self._store.read(_to_launch, replica, spec, weights)
-        served = await in_thread(
-            lambda tell: prepare_weights(self._cluster.cache, weights, tell, replica.profile.engine)
+        served = await self._downloads.run(
+            f"{replica.model}/{replica.version}/{profile.engine}",
+            ref,
+            lambda tell: prepare_weights(self._cluster.cache, weights, tell, profile.engine),
         )
         await self._store.write(offers.grant_weights, ref.id, replica.nodes, weights, served)
         fabric = await self._store.read(_shared_fabric, replica)

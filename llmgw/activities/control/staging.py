@@ -4,6 +4,7 @@ import asyncio
 
 from sqlalchemy import Connection
 
+from llmgw.activities.control.downloads import DOWNLOAD_ATTEMPTS
 from llmgw.activities.control.operations import read_intent
 from llmgw.activities.support import implements, in_thread
 from llmgw.control.cache.peers import prepare_weights
@@ -55,7 +56,7 @@ class Staging:
             for engine, ids in found.items()
         ]
 
-    @implements(calls.PREPARE_STAGE, give_up_after=8)
+    @implements(calls.PREPARE_STAGE, give_up_after=DOWNLOAD_ATTEMPTS)
     async def prepare_stage(self, targets: StageTargets) -> Delivery:
         weights = (await self._store.read(models.version, targets.model, targets.version)).weights
         assert weights is not None, "only a model with weights is in the planner's fleet"
