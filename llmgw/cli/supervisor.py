@@ -1,6 +1,5 @@
 """Keeps `up`'s processes running. They are the same commands that systemd would run."""
 
-import ctypes
 import signal
 import subprocess
 import sys
@@ -11,11 +10,11 @@ from pathlib import Path
 from llmgw.cli.output import say
 from llmgw.util.errors import Refused
 from llmgw.util.files import private_dir
+from llmgw.util.linux import die_with_parent
 
 QUICK_DEATH = 15.0
 STOP_PATIENCE = 10.0
 LOG_LIMIT = 16 * 2**20
-_PR_SET_PDEATHSIG = 1
 
 
 @dataclass
@@ -35,7 +34,6 @@ class Supervisor:
     def __init__(self, logs: Path) -> None:
         self._logs = private_dir(logs)
         self._children: list[_Child] = []
-        self._prctl = ctypes.CDLL(None).prctl
 
     def start(self, name: str, *arguments: str | Path) -> None:
         child = _Child(name, [str(argument) for argument in arguments], self._logs / f"{name}.log")
@@ -53,7 +51,7 @@ class Supervisor:
                 stderr=log,
                 # Ctrl-C reaches only `up`, which stops them in order. If `up` is killed, they stop too.
                 start_new_session=True,
-                preexec_fn=lambda: self._prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+                preexec_fn=lambda: die_with_parent(signal.SIGTERM),
             )
         child.started = time.monotonic()
 
