@@ -112,12 +112,14 @@ def _of_model(db: Connection, model: models.Model, logs: bool) -> OperationView:
     refs = [install_ref(node, r.profile.engine) for r in busy if r.phase != "stopping" for node in r.nodes]
     ids = list(dict.fromkeys(ref.id for ref in [*refs, *(replica_ref(replica.id) for replica in busy)]))
     parts = _running(operations.get(db, id) for id in ids)
+    # Of those that need one download, it is the first to ask that has its progress.
+    shown = {part.id for part in sorted(parts, key=lambda part: part.updated_at)[:MOST_PARTS]}
     return OperationView(
         id=operation_id(model.name),
         kind="Model",
         state=state,
         step=step,
-        parts=parts[:MOST_PARTS],
+        parts=[part for part in parts if part.id in shown],
         author=model.author,
         started_at=model.updated_at,
         updated_at=max([model.updated_at, *(part.updated_at for part in parts)]),
