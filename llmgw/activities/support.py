@@ -84,7 +84,7 @@ def implements(
                     f"waiting for {waiting}", type=WAITING, non_retryable=True, category=_EXPECTED
                 ) from None
             except (LlmgwError, OSError) as raised:
-                error = explain(raised) if isinstance(raised, OSError) else raised
+                error = explain(raised)
                 limit = give_up_after or (DAMAGED_ATTEMPTS if isinstance(error, WrongDigest) else None)
                 if isinstance(error, Unavailable) and (limit is None or info.attempt < limit):
                     raise ApplicationError(str(error), type="Unavailable", category=_EXPECTED) from None

@@ -44,7 +44,7 @@ class AgentContext:
         self.cache.make_private()
         if not config.cache_dir:
             self.cache.space.evict = self.storage.free_up
-        self.servers = KnownServers(config.servers, config.data_dir / "servers.json")
+        self.servers = KnownServers(config.servers, config.servers_file)
         self.server = config.servers[0]
         """The one that last took a report."""
         self.files = NodeFiles(config, self.cache, lambda: self.servers.starting_with(self.server))

@@ -19,7 +19,7 @@ from llmgw.proto.names import Name
 from llmgw.proto.traffic import Load, TrafficPoint, UsagePoint, UsageView
 from llmgw.store import demand, traffic, usage
 from llmgw.store.buckets import MOST_POINTS
-from llmgw.util.errors import BadInput
+from llmgw.util.times import check_period
 
 router = APIRouter(tags=["usage"])
 
@@ -35,8 +35,7 @@ class CsvResponse(Response):
 
 
 async def _period(since: Moment = None, until: Moment = None) -> tuple[float | None, float | None]:
-    if since is not None and until is not None and since > until:
-        raise BadInput("--since is later than --until; swap them")
+    check_period(since, until)
     return since, until
 
 

@@ -142,6 +142,6 @@ def serve(handle: Callable[[dict[str, Any], OnTransfer], object]) -> None:
     try:
         send({"result": handle(json.load(sys.stdin), lambda transfer: send(transfer.model_dump()))})
     except (LlmgwError, OSError) as raised:
-        error = explain(raised) if isinstance(raised, OSError) else raised
+        error = explain(raised)
         kind = next(each.__name__ for each in type(error).__mro__ if each.__name__ in _ERRORS)
         send({"error": str(error), "kind": kind})

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmgw.agent import engine_user
+from llmgw.agent.ledger import LEDGER_FILE
 from llmgw.agent.runners import Runners
 from llmgw.artifacts.cache import Cache, default_root
 from llmgw.cli.client import Admin, connect
@@ -120,7 +121,7 @@ class _Local:
         self.supervisor.stop()
         # Runners outlive their agents by design, so they are stopped here. Those of an earlier, larger
         # `up` that was killed are too.
-        for ledger in self._folder.glob("nodes/*/ledger.json"):
+        for ledger in self._folder.glob(f"nodes/*/{LEDGER_FILE}"):
             if not in_use(ledger.parent / "agent.lock"):
                 Runners(ledger.parent).halt_all()
 

@@ -147,7 +147,7 @@ def _expanded(address: str) -> list[str]:
 def _checked(request: dict[str, Any]) -> "AddRequest":
     from pydantic import ValidationError
 
-    from llmgw.config.yamlfile import explain
+    from llmgw.config.problems import explain
     from llmgw.proto.onboarding import AddRequest
 
     try:

@@ -230,6 +230,10 @@ class ServerConfig(Settings):
         return self.state_dir / "server.lock"
 
     @property
+    def setup_lock(self) -> Path:
+        return self.state_dir / "setup.lock"
+
+    @property
     def admin_token_file(self) -> Path:
         return self.state_dir / "admin.token"
 

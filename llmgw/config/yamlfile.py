@@ -8,12 +8,10 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from llmgw.config.problems import Place, branches, explain, fields_of, first_few, inside, problems
+from llmgw.config.problems import Place, branches, fields_of, first_few, inside, problems
 from llmgw.config.yamltree import Node, located, read_tree
 from llmgw.util.errors import BadInput
 from llmgw.util.text import decode
-
-__all__ = ["dump", "explain", "parse", "with_keys"]
 
 M = TypeVar("M", bound=BaseModel)
 

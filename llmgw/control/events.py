@@ -6,15 +6,14 @@ from sqlalchemy import Connection
 
 from llmgw.proto.events import EventQuery, EventView
 from llmgw.store import events
-from llmgw.util.errors import BadInput
 from llmgw.util.readable import format_duration
+from llmgw.util.times import check_period
 
 _ON_A_WORKFLOW = re.compile(r"/workflows/(.+)/(signal|update|query|cancel|terminate|reset)(?:/([^/]+))?$")
 
 
 def listing(db: Connection, query: EventQuery) -> list[EventView]:
-    if query.since is not None and query.until is not None and query.since > query.until:
-        raise BadInput("--since is later than --until; swap them")
+    check_period(query.since, query.until)
     return events.find(db, query)
 
 

@@ -108,5 +108,13 @@ class AgentConfig(MachineSettings):
     """Whom engines run as when the agent is root. Default: `LLMGW_ENGINE_USER`, else `llmgw-engine`."""
 
     @property
+    def servers_file(self) -> Path:
+        return self.data_dir / "servers.json"
+
+    @property
+    def proof_lock(self) -> Path:
+        return self.data_dir / "proof.lock"
+
+    @property
     def pki_dir(self) -> Path:
         return self.pki or self.data_dir / "pki"

@@ -36,7 +36,7 @@ def move_store(config: ServerConfig) -> tuple[dict[str, int], Path]:
     running = (
         "the store is in use; stop the server first (`systemctl stop llmgw-server`). Engines keep serving"
     )
-    with daemon_lock(config.server_lock, running), locked(config.state_dir / "setup.lock"):
+    with daemon_lock(config.server_lock, running), locked(config.setup_lock):
         with closing(Store(file, migrate=False)) as old, closing(Store(config.store, migrate=False)) as new:
             migrate_safely(old, file.parent)
             counts = move.move(old, new)

@@ -31,7 +31,7 @@ def restore(file: Path, path: Path, own: ServerConfig) -> tuple[Manifest, Server
     config = yamlfile.parse(text, ServerConfig, name=name, folder=path.parent)
     root = private_dir(config.state_dir)
     running = f"a server runs on {root}, and nothing was restored; stop it and move that folder away"
-    with daemon_lock(config.server_lock, running), locked(root / "setup.lock"):
+    with daemon_lock(config.server_lock, running), locked(config.setup_lock):
         _refuse_if_in_use(config)
         with tempfile.TemporaryDirectory(dir=root, prefix=".restoring.") as scratch, ExitStack() as undo:
             staged = config.model_copy(update={"state_dir": Path(scratch)})

@@ -51,7 +51,7 @@ def fingerprint_of(authority: bytes) -> str:
 def open_state(config: ServerConfig, *, may_migrate: bool = True) -> Cluster:
     """Makes whatever is missing, and keeps the rest."""
     root = private_dir(config.state_dir)
-    with locked(root / "setup.lock"):
+    with locked(config.setup_lock):
         private_dir(root / "store")
         store = _open_postgres(config, config.store) if config.store else _open_sqlite(config)
         try:

@@ -28,8 +28,10 @@ _PASSING = (
 )
 
 
-def explain(error: OSError, path: Path | None = None) -> LlmgwError:
-    """Turns a file system error into words for the operator."""
+def explain(error: OSError | LlmgwError, path: Path | None = None) -> LlmgwError:
+    """Turns a file system error into words for the operator. One of llmgw's own has them already."""
+    if isinstance(error, LlmgwError):
+        return error
     where = path or error.filename or "a file"
     if spares.is_full(error):
         return Refused(f"the disk that holds {where} is full; free some space and try again")

@@ -1,4 +1,4 @@
-"""A future time as an operator writes it, with its zone."""
+"""Times as an operator writes them."""
 
 import re
 from datetime import datetime
@@ -8,6 +8,11 @@ from llmgw.util.errors import BadInput, did_you_mean
 
 _FORM = "2027-03-01T14:00+01:00, '2027-03-01 14:00 Europe/Berlin' or +2h"
 _WRITTEN = re.compile(r"(\d{4}-\d\d-\d\d[T ]\d\d:\d\d[\d:.+Z-]*)(?: +(\S+))?", re.ASCII)
+
+
+def check_period(since: float | None, until: float | None) -> None:
+    if since is not None and until is not None and since > until:
+        raise BadInput("--since is later than --until; swap them")
 
 
 def time_zone(name: str) -> ZoneInfo:

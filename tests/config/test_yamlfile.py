@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from llmgw.config import problems
+from llmgw.config.problems import explain
 from llmgw.config.server import ServerConfig
-from llmgw.config.yamlfile import dump, explain, parse, with_keys
+from llmgw.config.yamlfile import dump, parse, with_keys
 from llmgw.proto.agent_config import AgentConfig
 from llmgw.proto.models import ModelsFile, ModelSpec, Profile
 from llmgw.proto.views import ApplyRequest

@@ -144,7 +144,7 @@ async def test_a_dry_run_changes_nothing_where_its_command_does(state, room, pat
     with state.store.writing() as db:
         enable_slurm(db, "gpu2")
         at_once(db, lending.prepare, state.config, "ada", LendRequest(nodes=["gpu2"]))
-        claims.cordon(db, "ada", "gpu1", "")
+        claims.cordon_all(db, "ada", ["gpu1"], "")
         facility.hold(db, state.config, "ada", HoldRequest(domain="rack:r2"))
 
     async def everything():

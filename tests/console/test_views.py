@@ -135,7 +135,7 @@ async def test_a_restart_shows_as_stale_data_and_is_ridden_out_even_with_a_new_t
         server.stop()
         await user.sees("STALE", "no server answers", "gpu2 is ready", without="Nothing is wrong")
         with state.store.writing() as db:
-            claims.cordon(db, "ada", "gpu2", "")
+            claims.cordon_all(db, "ada", ["gpu2"], "")
         server.start()
         await user.sees("gpu2 is cordoned", without="STALE")
 

@@ -168,7 +168,7 @@ def test_a_lent_node_is_told_from_a_sick_a_cordoned_and_a_held_one(db, state):
     assert membership.view(db, state.config, "lent").status == "lending"
     slurm.save(db, slurm.member(db, "lent"), phase="lent")
     claims.follow_health(db, "sick", Health(problems=["Xid 79"]))
-    claims.cordon(db, "ann", "cordoned", "")
+    claims.cordon_all(db, "ann", ["cordoned"], "")
     hold(db, state, "rack:held")
     lose(db, "lost")
     assert {node.id: (node.status, node.holder) for node in membership.views(db, state.config)} == {

@@ -47,7 +47,7 @@ def test_a_hold_whose_replacements_fail_stops_nothing_and_says_why_once(db, stat
         replica_failures.fail(db, new.id, "out of memory", 10)
         replicas.release(db, new.id)
         replica_failures.forget_old_failures(db, now + hours * HOUR)
-    claims.cordon(db, "test", "n2", "")
+    claims.cordon_all(db, "test", ["n2"], "")
     reconcile(db, state, now + 24 * HOUR)
     assert serving(db) == before == [each.id for each in replicas.blocked(db)]
     operation = operations.one(db, "hold/rack:r1")
@@ -200,11 +200,11 @@ def test_a_reason_stays_under_its_own_authors_name(db, state):
         facility.hold(db, state.config, author, HoldRequest(domain="rack:r1", reason=reason))
 
     add_node(db, "n1", labels={RACK: "r1"})
-    claims.cordon(db, "ann", "n1", "fan")
+    claims.cordon_all(db, "ann", ["n1"], "fan")
     hold_as("ann", "fan")
     drains.drain(db, state.config, "bob", "n1", DrainRequest())
     hold_as("bob", "")
     assert shown() == {("ann", "fan")}
-    claims.cordon(db, "cy", "n1", "disk")
+    claims.cordon_all(db, "cy", ["n1"], "disk")
     hold_as("cy", "disk")
     assert shown() == {("cy", "disk")}

@@ -74,7 +74,7 @@ def test_asking_again_neither_weakens_a_drain_nor_moves_its_times(db, state):
     drains.drain(db, state.config, "test", "n1", DrainRequest(grace=7))
     before = stored_claims.on_node(db, "n1")
     hold(db, state, "rack:r1")
-    claims.cordon(db, "test", "n1", "")
+    claims.cordon_all(db, "test", ["n1"], "")
     drains.drain(db, state.config, "test", "n1", DrainRequest())
     assert stored_claims.on_node(db, "n1") == before
 

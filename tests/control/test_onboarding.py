@@ -95,7 +95,7 @@ def test_a_name_is_never_reused_for_a_fabric_that_cannot_be_identified(db):
 def test_each_owner_lifts_only_its_own_claim(db, state):
     add_node(db, "n1")
     add_model(db)
-    claims.cordon(db, "test", "n1", "")
+    claims.cordon_all(db, "test", ["n1"], "")
     claims.follow_health(db, "n1", Health(problems=["GPU 0 is gone"]))
     claims.uncordon(db, "test", "n1")
     assert [claim.owner for claim in membership.view(db, state.config, "n1").claims] == ["health"]

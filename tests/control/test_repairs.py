@@ -114,7 +114,7 @@ def test_faults_are_together_if_one_period_holds_them_all(others, together):
     ("machine", "prepare", "why"),
     [
         ({}, lambda db, state: sicken(db, state, "n1", 1, "replace"), "must be replaced"),
-        ({}, lambda db, _: commands.cordon(db, "ann", "n1", "fan"), "out of service"),
+        ({}, lambda db, _: commands.cordon_all(db, "ann", ["n1"], "fan"), "out of service"),
         (
             {},
             lambda db, _: slurm.enable(db, "ann", EnableRequest(controller="n1", nodes=["n1"])),
@@ -169,7 +169,7 @@ def spread(db, state):
 
 
 def cordon(db, _):
-    commands.cordon(db, "ann", "n1", "fan")
+    commands.cordon_all(db, "ann", ["n1"], "fan")
 
 
 def hold(db, _):

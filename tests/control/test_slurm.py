@@ -109,7 +109,7 @@ def test_an_unconfirmed_lend_is_taken_back_in_full_and_its_late_confirmation_cha
 
 
 def test_a_cordon_survives_the_round_trip_and_releasing_a_rack_leaves_a_lent_node_with_slurm(db, state):
-    claims.cordon(db, "test", "a", "")
+    claims.cordon_all(db, "test", ["a"], "")
     lend(db, state, "a")
     comply(db, "a")
     report(db, "a", jobs=2, state="MIXED")
@@ -157,7 +157,7 @@ def test_no_lend_takes_a_model_below_keep_serving_without_force(db, state):
 def test_a_lend_is_called_off_when_the_room_that_it_counted_on_vanishes(db, state):
     node = serving(db, state, keep_serving=1).nodes[0]
     lend(db, state, node)
-    claims.cordon(db, "test", "b" if node == "a" else "a", "")
+    claims.cordon_all(db, "test", ["b" if node == "a" else "a"], "")
     reconcile(db, state)
     advance_handover(db, node)
     assert status.of_handover(db, node)[0] == "failed"

@@ -94,7 +94,7 @@ def test_an_update_leaves_a_choice_that_is_not_yet_sent(page, room):
     build.select_option("cpu")
     build.focus()
     with room.cluster.store.writing() as db:
-        claims.cordon(db, "otto", "gpu001", "a new fan")
+        claims.cordon_all(db, "otto", ["gpu001"], "a new fan")
     expect(page.locator("#claims")).to_contain_text("a new fan")
     expect(build).to_have_value("cpu")
     expect(build).to_be_focused()

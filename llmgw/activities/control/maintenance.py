@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from llmgw.activities.control.operations import read_intent
 from llmgw.activities.control.signals import AUTHOR, fresh, run_command
 from llmgw.activities.support import implements
-from llmgw.config.yamlfile import explain
+from llmgw.config.problems import explain
 from llmgw.control.cluster import Cluster
 from llmgw.control.maintenance import bookings, claims, drains, facility
 from llmgw.proto import maintenance as calls

@@ -11,7 +11,7 @@ from temporalio import activity
 from temporalio.common import RawValue
 
 from llmgw.activities.support import activities_of, final
-from llmgw.config.yamlfile import explain
+from llmgw.config.problems import explain
 from llmgw.util.errors import Refused
 
 

@@ -71,7 +71,7 @@ class Engines:
         prefix = context.installs.prefix(target.engine, trial.prefix)
         meter = Meter("waiting for another engine's proof", None, on_transfer)
         # One at a time: together they could take the room that each had counted on.
-        with exclusive(context.config.data_dir / "proof.lock", meter.beat):
+        with exclusive(context.config.proof_lock, meter.beat):
             os.utime(prefix)
             if target.build == CPU:
                 proof.starts(prefix / ENGINES[target.engine].builds.PROGRAM)

@@ -13,7 +13,7 @@ import grpc
 
 from llmgw.activities.support import implements
 from llmgw.agent.context import AgentContext
-from llmgw.clients.channel import dial_blocking
+from llmgw.clients.channel import call_once
 from llmgw.clients.servers import KnownServers
 from llmgw.config import yamlfile
 from llmgw.proto import agent_api
@@ -64,11 +64,9 @@ class Removal:
 
 
 def _wait_until_revoked(config: AgentConfig) -> None:
-    for server in cycle(KnownServers(config.servers, config.data_dir / "servers.json").all):
+    for server in cycle(KnownServers(config.servers, config.servers_file).all):
         try:
-            with dial_blocking(server, Credentials(config.pki_dir)) as channel:
-                ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SLURM)
-                ask(b"", timeout=5)
+            call_once(server, Credentials(config.pki_dir), agent_api.SLURM, b"", 5)
         except grpc.RpcError as error:
             if any(each.key == agent_api.REVOKED for each in error.trailing_metadata() or ()):
                 return

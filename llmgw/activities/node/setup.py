@@ -118,7 +118,7 @@ def main() -> None:
             with Releases(INSTALL_ROOT).turn():
                 print(_VERBS[verb](Setup.model_validate_json(given), argument))
     except (LlmgwError, OSError) as error:
-        sys.exit(str(explain(error) if isinstance(error, OSError) else error))
+        sys.exit(str(explain(error)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from temporalio import activity
 from llmgw.activities.support import Patience, Waiting, implements, in_thread
 from llmgw.agent.context import AgentContext
 from llmgw.agent.slurm.requeues import Requeues
-from llmgw.clients.channel import dial_blocking
+from llmgw.clients.channel import call_once
 from llmgw.proto import agent_api
 from llmgw.proto import slurm_calls as calls
 from llmgw.proto.calls import Ref
@@ -57,13 +57,11 @@ class Slurm:
         return self._loaded
 
     def _fetch_setup(self) -> DesiredSetup | None:
-        with dial_blocking(self._context.server, self._context.credentials) as channel:
-            ask: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(agent_api.SLURM)
-            try:
-                reply = ask(b"", timeout=30)
-            except grpc.RpcError as error:
-                # Not "not in Slurm": that would stop the daemons and lock the users.
-                raise Unavailable(f"cannot get Slurm's settings from the server: {error.details()}") from None
+        try:
+            reply = call_once(self._context.server, self._context.credentials, agent_api.SLURM, b"", 30)
+        except grpc.RpcError as error:
+            # Not "not in Slurm": that would stop the daemons and lock the users.
+            raise Unavailable(f"cannot get Slurm's settings from the server: {error.details()}") from None
         return None if reply == agent_api.NOT_IN_SLURM else DesiredSetup.model_validate_json(reply)
 
     @implements(calls.CONVERGE_SLURM, give_up_after=ATTEMPTS)

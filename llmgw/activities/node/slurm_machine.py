@@ -85,7 +85,7 @@ class SlurmMachine:
                     self._keep(setup, applied=None)
                     notes = [] if setup.existing else self._meet(setup, on_transfer)
             except (LlmgwError, OSError) as raised:
-                error = explain(raised) if isinstance(raised, OSError) else raised
+                error = explain(raised)
                 if last_attempt or not isinstance(error, Unavailable):
                     self._keep(setup or earlier, applied=None, tried=digest, error=str(error)[-2000:])
                 raise error from None

@@ -48,7 +48,7 @@ def _compute(context: AgentContext, gpus: list[Gpu], tell: OnTransfer) -> Checke
 
     waiting = Transfer(what="waiting for an engine's proof")
     with (
-        exclusive(context.config.data_dir / "proof.lock", lambda: tell(waiting)),
+        exclusive(context.config.proof_lock, lambda: tell(waiting)),
         ThreadPoolExecutor(AT_ONCE) as pool,
     ):
         return Checked(problems=[fault for fault in pool.map(fault_of, gpus) if fault])

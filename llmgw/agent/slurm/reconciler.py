@@ -119,7 +119,7 @@ class Reconciler:
             self._try(at_once)
             self._stay_awake()
         except (LlmgwError, OSError) as error:
-            said = explain(error) if isinstance(error, OSError) else error
+            said = explain(error)
             self._observed = self._observed.model_copy(update={"waiting": str(said)[:2000], "jobs": None})
             self._held = None
             if time.monotonic() >= self._due:

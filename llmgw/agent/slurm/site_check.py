@@ -183,6 +183,6 @@ def verdict(trial: Trial, is_controller: bool) -> Verdict:
     except Refused as error:
         return Verdict(id=trial.id, refusal=str(error)[:2000])
     except (LlmgwError, OSError) as error:
-        why = explain(error) if isinstance(error, OSError) else error
+        why = explain(error)
         return Verdict(id=trial.id, refusal=f"they cannot be checked: {why}"[:2000])
     return Verdict(id=trial.id)

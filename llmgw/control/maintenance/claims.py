@@ -20,10 +20,6 @@ def attributed(author: str, reason: str, earlier: Claim | Hold | None) -> tuple[
     return author, reason
 
 
-def cordon(db: Connection, author: str, node: str, reason: str) -> None:
-    cordon_all(db, author, [node], reason)
-
-
 def cordon_all(db: Connection, author: str, ids: list[str], reason: str) -> None:
     """Never weakens the operator's own drain."""
     nodes.require_all(db, ids)

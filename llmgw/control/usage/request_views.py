@@ -10,8 +10,8 @@ from llmgw.proto.log_batch import arrival_of
 from llmgw.proto.request_log import Coverage, GapView, RequestQuery, RequestView
 from llmgw.store import holders
 from llmgw.store.request_log import rows, search
-from llmgw.util.errors import BadInput
 from llmgw.util.readable import count, format_moment
+from llmgw.util.times import check_period
 
 MEANINGS = {
     "backend_error": "the engine refused it, and told the client why",
@@ -74,8 +74,7 @@ def _view(row: Row[Any], account: str | None) -> RequestView:
 
 async def listing(cluster: Cluster, query: RequestQuery) -> list[RequestView]:
     """The newest that match, newest first."""
-    if query.since is not None and query.until is not None and query.since > query.until:
-        raise BadInput("--since is later than --until; swap them")
+    check_period(query.since, query.until)
     store, holder = cluster.store, None
     if query.account is not None:
         holder = (await store.read(holders.of_accounts, [query.account]))[query.account]

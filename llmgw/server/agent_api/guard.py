@@ -10,7 +10,7 @@ import grpc
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from llmgw.config.yamlfile import explain
+from llmgw.config.problems import explain
 from llmgw.proto import agent_api
 from llmgw.proto.base import Message
 from llmgw.security.identity import Role
