@@ -102,7 +102,7 @@ def test_a_node_that_comes_back_while_a_lend_decides_is_judged_before_it_goes_ag
 @pytest.fixture
 def capped(state, store):
     """There is power for one of the two GPUs. A model waits for its place, which can only be b."""
-    write(store, claims.cordon, "test", "a", "")
+    write(store, claims.cordon_all, "test", ["a"], "")
     write(store, add_model, profiles=ONE_GPU)
     return state.config.model_copy(update={"facility": FacilitySettings(margin=0, budgets={"rack:r1": 1000})})
 
@@ -170,7 +170,7 @@ async def test_a_plan_that_is_always_overtaken_still_starts_what_has_not_changed
     def overtaken(*arguments):
         result = plan(*arguments)
         planned.update({start.model: start.shards[0].node for start in result.start})
-        write(store, claims.cordon, "test", planned["n"], "")
+        write(store, claims.cordon_all, "test", [planned["n"]], "")
         write(store, changes.delete, "test", "o")
         return result
 

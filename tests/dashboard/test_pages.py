@@ -253,7 +253,7 @@ async def test_a_refresh_that_shares_a_reading_still_shows_the_latest_command(ro
     browser = await room.browser("vera")
     browser.headers["X-Llmgw-Live"] = "1"
     assert (await get(browser, "")).by_id("node-gpu001")["class"] == "node llmgw"
-    await room.cluster.store.write(claims.cordon, "otto", "gpu001", "")
+    await room.cluster.store.write(claims.cordon_all, "otto", ["gpu001"], "")
     assert (await get(browser, "")).by_id("node-gpu001")["class"] == "node held"
 
 

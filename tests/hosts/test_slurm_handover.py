@@ -168,7 +168,8 @@ def test_a_take_back_waits_for_the_last_job_and_the_gpus_memory_and_can_be_rever
     gated.host.run("rm /run/agent/gpu-memory")
     assert gated.result(second) == "holds"
     gated.job_is(job, "COMPLETED")
-    until(lambda: gated.view() == ObservedState(connected=True, state="IDLE+DRAIN", jobs=0), "the report")
+    settled = ObservedState(connected=True, state="IDLE+DRAIN", jobs=0, met=int(second.rpartition("-")[2]))
+    until(lambda: gated.view() == settled, "the report")
 
 
 def test_a_reservation_keeps_long_jobs_out_and_a_deadline_requeues_or_cancels_the_rest(site):
