@@ -11,6 +11,7 @@ from tests.support.places import CHECKOUT
 def test_a_skip_is_a_failure_only_in_ci(tmp_path, ci, summary):
     (tmp_path / "test_one.py").write_text("import pytest\ndef test_it(): pytest.skip('no such tool')\n")
     (tmp_path / "test_all.py").write_text("import pytest\npytest.importorskip('no_such_module')\n")
+    (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers =\n real\n long\n")
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "tests.conftest", "--continue-on-collection-errors", tmp_path],
         cwd=CHECKOUT,

@@ -130,7 +130,7 @@ def test_reports_wake_only_what_is_on_their_node_and_routine_ones_nothing(db, wo
 
 
 def test_commands_wake_those_that_read_what_they_change(db, state, woken_by):
-    assert woken_by(claim_commands.cordon, "ann", "n1", "") == {"reconcile", "replica on n1"}
+    assert woken_by(claim_commands.cordon_all, "ann", ["n1"], "") == {"reconcile", "replica on n1"}
     assert woken_by(cancelling.cancel, "ann", "install/n1/vllm") == {"reconcile", "replica on n1"}
     (replica,) = replicas.on_node(db, "n0")
     assert woken_by(replicas.stop, replica.id, "a test") == {"reconcile", "replica on n0", HOLD, DRAIN}

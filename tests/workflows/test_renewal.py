@@ -90,7 +90,9 @@ async def test_lends_and_reclaims_are_handled_across_runs_also_while_the_node_do
     await world.step("slurm/n1", "lent, running")
 
 
-async def test_work_that_never_ends_does_not_keep_a_workflow_from_renewing_and_is_taken_up_again(world):
+async def test_work_that_never_ends_does_not_keep_a_workflow_from_renewing_and_is_taken_up_again(
+    world, monkeypatch
+):
     await world.write(add_model, "old")
     (old,) = await world.serving("old")
     world.stuck |= {
@@ -111,6 +113,8 @@ async def test_work_that_never_ends_does_not_keep_a_workflow_from_renewing_and_i
     ending = ["install/bare/llamacpp", "stage/old", f"replica/{old.id}", "onboard/127.0.0.9"]
     await asyncio.gather(*(renew(world, id) for id in [*ending, f"replica/{new.id}", "slurm"]))
     await world.handle("install/bare/llamacpp").signal("choose", "anything")
+    # An onboarding begins again in each run, so one run must have room for all its steps.
+    monkeypatch.setattr(operation, "_MOST_BUSY_EVENTS", 1000)
     world.stuck.clear()
     assert [(await world.ended(id)).state for id in ending] == ["done"] * 4
     assert [each.id for each in await world.serving("old")] == [new.id]
