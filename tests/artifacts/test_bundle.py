@@ -118,6 +118,7 @@ def test_edits_rebuild_from_a_copied_cache_with_no_network_and_old_bundles_go(sh
 
 
 @pytest.mark.real
+@pytest.mark.long
 def test_prefetch_writes_releases_and_only_warns_of_a_missing_exporter(shared_cache, cache, tmp_path):
     releases = tmp_path / "releases"
     (tmp_path / "models.yaml").write_text("models: []")

@@ -62,6 +62,7 @@ def picture(colour):
     return "data:image/bmp;base64," + base64.b64encode(header + pixels).decode()
 
 
+@pytest.mark.long
 def test_a_cluster_serves_a_projector_and_an_embedding_model_under_any_name(cache, shared_cache, tmp_path):
     folder = save_llama(tmp_path / "checkpoint", max_position_embeddings=1024)
     (blob,) = weights.prepare(cache, weights.pin(cache, f"file:{folder}"), ignore).blobs

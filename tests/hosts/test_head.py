@@ -133,6 +133,7 @@ def test_red_hats_sudo_finds_the_command_and_nobody_elses_is_replaced(lab, insta
     assert head.ssh("sudo llmgw --version").returncode == 0
 
 
+@pytest.mark.long
 def test_no_restart_and_no_renewal_refuses_a_request(lab, install, tmp_path):
     head = install.boot(lab)
     head.run("llmgw server init")

@@ -122,6 +122,7 @@ def test_a_stop_keeps_every_rank_until_the_open_requests_have_ended_and_then_lea
         assert not json.loads(host.read(f"{DATA}/ledger.json"))["replicas"]
 
 
+@pytest.mark.long
 def test_a_machine_that_stays_off_keeps_no_gpu_of_the_other_reserved(room):
     room.run("ctl", "scale", "chat", 1)
     _, ((leader, _), (follower, _)) = serving(room)

@@ -89,6 +89,7 @@ def test_doctors_problem_stops_it_unless_it_is_ignored_and_no_join_points_to_the
     assert "journalctl -u llmgw-agent" in refusal(room, host, *nowhere, "--ignore-checks")
 
 
+@pytest.mark.long
 def test_a_supplied_llamacpp_that_cannot_run_fails_the_command(room):
     host, agent_api = room.lab.hosts[2], f"{room.lab.address}:{room.agent_api.rpartition(':')[2]}"
     flags = ("--server", agent_api, "--serve", "--llamacpp-bin", "/no/llama-server", "--ignore-checks")
@@ -128,6 +129,7 @@ def _at_a_terminal(room, arguments, prompt, answer):
     return screen
 
 
+@pytest.mark.long
 def test_a_terminal_is_asked_once_for_a_fabrics_name_and_a_script_never(room):
     a, b, spare = room.lab.hosts
     for host in (a, b, spare):

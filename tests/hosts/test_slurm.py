@@ -274,6 +274,7 @@ def test_a_requeued_job_keeps_the_output_of_its_first_run(room, head):
     slurm(room, "reclaim", node)
 
 
+@pytest.mark.long
 def test_a_schedules_window_lends_keeps_a_long_job_out_and_takes_the_node_back(room, head):
     _, node = busy_and_idle(room)
     opens = datetime.now(UTC) + timedelta(seconds=5)

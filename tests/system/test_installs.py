@@ -49,6 +49,7 @@ def reaches(cluster, state, name="vllm"):
     return until(there, f"{name} to be {state}", 200)
 
 
+@pytest.mark.long
 def test_an_install_outlives_its_server_and_its_agent_and_then_follows_the_operator_and_the_driver(
     new_cluster, indexes, tmp_path
 ):

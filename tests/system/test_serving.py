@@ -217,6 +217,7 @@ def test_temporals_web_ui_opens_behind_a_link_that_works_once(cluster):
     assert httpx.get(link, trust_env=False).status_code == 401
 
 
+@pytest.mark.long
 def test_temporals_web_ui_tells_who_holds_a_rack_and_cancelling_there_releases_it(cluster):
     cluster.run("ctl", "label", "n2", "llmgw.io/rack=r2")
     held = cluster.run("ctl", "facility", "hold", "rack:r2", "--drain", "--reason", "new <b>PDU</b>")

@@ -59,6 +59,7 @@ def test_up_serves_a_model_stops_everything_on_ctrl_c_and_keeps_the_state(new_cl
     assert [each["id"] for each in cluster.replicas()] == [replica["id"]]
 
 
+@pytest.mark.long
 def test_up_starts_a_node_again_that_was_removed(new_cluster):
     cluster = new_cluster()
     cluster.up("--no-model")
