@@ -46,8 +46,8 @@ def main():
                 fresh.append(to_first_token(cluster))
                 cluster.kill("up", signal.SIGINT)
                 again.append(to_first_token(cluster))
-        report("up to first token, warm cache, new directory", fresh, "s", 10)
-        report("up to first token, warm cache, kept state", again, "s", 10)
+        report("up to first token, warm cache, new directory", fresh, "s", 8)
+        report("up to first token, warm cache, kept state", again, "s", 8)
         with quiet_cluster(root / "idle", root / "cache") as cluster:
             cluster.up()
             idle(cluster)
