@@ -7,7 +7,7 @@ import pytest
 
 from llmgw import __version__
 from tests.support import first_release
-from tests.support.cluster import LLMGW, QUICK_CHAT, chat_model
+from tests.support.cluster import LLMGW, QUICK_CHAT, chat_model, free_port
 from tests.support.load import steady_load
 from tests.support.room import Room, prefetch, use_red_hats_sudo_path
 from tests.support.site_slurm import job_state
@@ -24,7 +24,8 @@ def room(lab, tmp_path, shared_cache):
     cache, old = shared_cache / "first-release", first_release.check_out(tmp_path / "old")
     (models := tmp_path / "models.yaml").write_text(f"models: [{{name: chat, source: '{QUICK_CHAT}'}}]")
     environment = os.environ | old | {"LLMGW_CACHE": str(cache)}
-    subprocess.run([*LLMGW, "prefetch", "-f", models], env=environment, check=True)
+    (config := tmp_path / "prefetch.yaml").write_text(f"github: http://127.0.0.1:{free_port()}")
+    subprocess.run([*LLMGW, "prefetch", "-f", models, "--config", config], env=environment, check=True)
     prefetch(cache)
     hosts = boot_with_gpus(lab, tmp_path, "g1", "g2", "g3")
     with lab.inside(), Room(lab, cache) as room:
@@ -84,7 +85,8 @@ def test_a_hold_a_drain_a_lend_and_an_install_carry_on_and_then_the_nodes_upgrad
 
     use_red_hats_sudo_path(g1)
     assert "command not found" in g1.ssh("sudo llmgw --version").stderr
-    assert "4 upgraded" in room.run("node", "upgrade", "--all").stderr
+    # The onboarding of g3 began again on the new server, which installed its own release.
+    assert "3 upgraded, 1 had the release already" in room.run("node", "upgrade", "--all").stderr
     assert releases(room) == {__version__}
     assert __version__ in g1.ssh("sudo llmgw --version").stdout
     assert [each["shards"] for each in room.replicas()] == [each["shards"] for each in serving]
