@@ -14,6 +14,7 @@ from llmgw.cli.config import (
     AdminOption,
     ConfigOption,
     JsonOption,
+    SetupConfigOption,
     TokenFileOption,
     config_flag,
     find_config,
@@ -50,7 +51,7 @@ def backup(
 
 def restore(
     file: Annotated[Path, typer.Argument(help="What `server backup` wrote.")],
-    config: ConfigOption = None,
+    config: SetupConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Make this machine the cluster's server, from a backup. Keeps the settings it has, and starts nothing."""

@@ -33,6 +33,16 @@ ConfigOption = Annotated[
         help=f"server.yaml. Default: $LLMGW_CONFIG, {SYSTEM_CONFIG}, or the one that `up` last wrote.",
     ),
 ]
+# For `settings_at`, which never takes the cluster of `up`.
+SetupConfigOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--config",
+        metavar="FILE",
+        readable=False,
+        help=f"server.yaml, which is made if it is missing. Default: $LLMGW_CONFIG, or {SYSTEM_CONFIG}.",
+    ),
+]
 AdminOption = Annotated[
     str | None,
     typer.Option(

@@ -10,6 +10,7 @@ import typer
 from llmgw.cli import admin_token, backup, servers
 from llmgw.cli.config import (
     ConfigOption,
+    SetupConfigOption,
     config_flag,
     find_config,
     load_config,
@@ -65,7 +66,7 @@ def _check_settings(settings: "ServerConfig") -> None:
 
 
 @app.command()
-def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> None:
+def init(config: SetupConfigOption = None, no_systemd: NoSystemdOption = False) -> None:
     """Make the configuration and the cluster's state, and start the server and the gateway. Keeps what exists."""
     import json
 
@@ -120,7 +121,7 @@ def init(config: ConfigOption = None, no_systemd: NoSystemdOption = False) -> No
 @app.command()
 def join(
     file: Annotated[Path, typer.Argument(help="What `server invite` wrote.")],
-    config: ConfigOption = None,
+    config: SetupConfigOption = None,
     advertise: Annotated[
         str | None, typer.Option(metavar="HOST[:PORT]", help="Where other servers and nodes reach this one.")
     ] = None,

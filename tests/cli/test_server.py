@@ -113,3 +113,8 @@ def test_root_follows_no_link_in_the_gateways_own_folder(tmp_path, monkeypatch):
     os.chown(config.gateway_dir, 12345, 12345)
     open_state(config).store.close()
     assert not list(elsewhere.iterdir())
+
+
+@pytest.mark.parametrize(("command", "follows_up"), [("init", 0), ("join", 0), ("restore", 0), ("backup", 1)])
+def test_help_offers_the_file_of_up_only_where_it_is_taken(llmgw, command, follows_up):
+    assert llmgw("server", command, "--help").stdout.count("`up`") == follows_up
