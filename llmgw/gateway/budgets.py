@@ -148,13 +148,16 @@ class Budgets:
             balance.waiting -= 1
 
     def _spent(self, key: Key, balances: list[Balance], now: float) -> ApiError:
-        """Names the spent budget that renews last, since the key is of no use before that."""
+        """Names a paused budget, or else the spent one that renews last, since the key is of no use before that."""
         ledger = self.ledger
         pairs = zip(key.budgets, balances, strict=True)
         spent = [budget for budget, each in pairs if each.others + ledger.counts(each)[0] >= budget.tokens]
-        budget = max(spent, key=lambda each: ledger.renewals[each.period])
+        budget = max(spent, key=lambda each: (not each.tokens, ledger.renewals[each.period]))
         renews_at = ledger.renewals[budget.period]
-        message = f"{_in_words(budget)} is spent; it renews at {format_renewal(renews_at)}"
+        if budget.tokens:
+            message = f"{_in_words(budget)} is spent; it renews at {format_renewal(renews_at)}"
+        else:
+            message = f"the budget of {budget.title} is 0 tokens, so this key is paused until that is raised"
         return _no_quota(message, math.ceil(renews_at - now))
 
     def _require_shares(self, key: Key, balances: list[Balance], now: float) -> None:

@@ -89,6 +89,13 @@ def test_all_of_a_keys_budgets_hold_and_the_refusal_names_the_one_that_renews_la
     assert dict(error.headers) == {b"x-should-retry": b"false", b"retry-after": b"90000"}
 
 
+def test_a_paused_key_is_promised_no_renewal():
+    budgets = gateway()
+    budgets.ledger.hear(ClusterCount(MONTH, "ana", own=0, others=30, others_held=0))
+    error = refusal(budgets, with_budgets(budget(0), budget(30, "month", "ana")))
+    assert str(error).endswith("'lab' is 0 tokens, so this key is paused until that is raised")
+
+
 def test_a_budget_that_is_set_lowered_or_raised_counts_the_use_so_far():
     budgets = gateway()
     budgets.ledger.hear(ClusterCount(DAY, "lab", own=30, others=40, others_held=0))
