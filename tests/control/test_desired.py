@@ -187,6 +187,11 @@ def test_get_prints_what_was_asked_for_without_defaults_or_secrets(whole):
     assert not apply(whole, seen, OPERATOR, prune=True).changes
 
 
+def test_a_dry_run_does_not_call_a_new_secret_unchanged(whole):
+    tried = apply(whole, {"models": [FAR | {"name": "new"}]}, dry_run=True)
+    assert "    api_key: (secret)" in tried.details and SECRET not in tried.model_dump_json()
+
+
 def test_an_edited_model_keeps_its_secrets_and_its_pin_unless_it_is_refreshed(whole, pins):
     file = get(whole)
     file["models"][1]["replicas"], file["models"][2]["slots"] = 2, 9

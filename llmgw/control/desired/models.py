@@ -68,7 +68,8 @@ def _edit(spec: ModelSpec, earlier: ModelSpec | None, change: ModelChange, was: 
     if before is None:
         del after["name"]
     edit = edit_of(f"model {spec.name}", before, after)
-    lines = list(edit.fields)
+    # A secret in these lines may be new, which the file's word for it would deny.
+    lines = [line.replace(secrets.KEPT, "(secret)") for line in edit.fields]
     if earlier and before:
         old, new = fields_of(checks.tidied(earlier)), fields_of(spec)
         lines += [
