@@ -39,6 +39,13 @@ def test_a_second_node_waits_if_a_model_needs_it(fleet, db, state):
     assert status.running == ["n1"] and "n2 waits, since it would be held up by m-" in status.words
 
 
+def test_nobody_is_told_to_name_a_head_that_cannot_be_rolled(fleet):
+    fleet.add("r1", "head", services=["server"], own_unit=False)
+    fleet.add("r1", "n1")
+    said = " ".join(fleet.roll(domain="rack:r1").warnings)
+    assert "head is left out: its agent does not run as root" in said and "name it" not in said
+
+
 def test_the_head_the_controller_and_the_nfs_server_go_only_by_name_last_and_alone(fleet, db):
     fleet.add("r1", "a-head", services=["server"])
     fleet.add("r1", "b-slurm", "c-nfs", "n1")

@@ -119,7 +119,7 @@ def _why_not(node: nodes.Node, duties: list[str], *, named: bool, kept_out: bool
         raise Refused(f"{node.id} cannot be rolled: {why}")
     if named:
         return None
-    if duties:
+    if duties and not turns.unfit(node):
         return f"it is {' and '.join(duties)}; name it to roll it"
     return why or (None if kept_out else gpu_fault(node))
 
