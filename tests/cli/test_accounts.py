@@ -45,3 +45,8 @@ async def test_a_person_gets_a_password_and_a_token_and_acts_under_their_own_nam
     assert llmgw("ctl", "accounts", "sign-out", "uma", env=served).stdout == "1 session of uma is ended.\n"
     llmgw("ctl", "tokens", "revoke", "my/laptop", "--account", "uma", env=served)
     assert "was revoked" in llmgw("ctl", "whoami", env=own).stderr
+
+
+def test_a_bad_name_for_a_group_is_not_blamed_on_a_flag(api, llmgw):
+    result = llmgw("ctl", "groups", "set", "(idle)")
+    assert result.returncode == 2 and result.stderr.startswith("llmgw: GROUP: '(idle)' is in brackets")

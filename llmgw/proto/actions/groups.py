@@ -13,7 +13,13 @@ SET_GROUP = Action(
     "Add a group, or change one.",
     about="The members of a group with a budget may make their own keys.",
     inputs=[
-        Input("name", "Name", "With single sign-on, exactly as the identity provider writes it."),
+        Input(
+            "name",
+            "Name",
+            "With single sign-on, exactly as the identity provider writes it.",
+            argument=True,
+            metavar="GROUP",
+        ),
         Input(
             "budget", "Token budget", "Such as 500M/month or 2M/day.", "none", half=True, option="--tokens"
         ),
