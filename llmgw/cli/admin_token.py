@@ -72,7 +72,9 @@ def replace_token(
     say(
         f"The new admin token is in {settings.admin_token_file}. Take a new backup: earlier ones hold the old token"
     )
-    if not keep:
+    if keep:
+        say("Nothing that was made with the old token is revoked")
+    else:
         say(
             f"Revoked {count(len(found), 'thing')}, and ended the sessions of {few(list(suspected))}.\n"
             "Accounts stay, as do changes to nodes, models, groups, budgets, limits and Slurm, and an admin is "

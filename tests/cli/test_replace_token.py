@@ -111,7 +111,7 @@ async def test_nothing_changes_in_a_dry_run_or_without_a_yes(listener, state, re
 
 async def test_a_routine_replacement_revokes_nothing_and_begins_the_next_list(listener, state, replace):
     await post(listener.api(), "/keys", name="app")
-    replace("--keep")
+    assert "Nothing that was made with the old token is revoked" in replace("--keep").stderr
     assert (await status(listener.api()), active_keys(state)) == (401, {"app"})
     assert json.loads(replace("--dry-run", "--json").stdout)["made"] == []
     assert "API key app" in replace("--dry-run", "--since", "1h").stdout
