@@ -59,7 +59,7 @@ def test_the_official_clients_neither_sleep_nor_try_again(site):
             client.chat.completions.create(**request)
         assert (caught.value.code, caught.value.type) == ("insufficient_quota", "insufficient_quota")
         assert 0 < int(caught.value.response.headers["retry-after"]) <= 86400
-        with pytest.raises(openai.RateLimitError, match="is spent"):
+        with pytest.raises(openai.RateLimitError, match="is paused"):
             client.responses.create(model="chat", input="Hi", stream=True)
         assert [model.id for model in client.models.list()] == ["chat"]
     http = anthropic.DefaultHttpxClient(**options)
