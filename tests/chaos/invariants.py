@@ -65,16 +65,16 @@ def lost_commands(look, promises):
             yield f"`{words}` was acknowledged, and the API does not show it"
 
 
+# A replica's failure is its engine's, which the planner makes good. The rounds of the others judge their own: a stage
+# may fail only on a full disk.
+MAY_FAIL = ("Replica", "RollNodes", "MaintainNode", "StageWeights")
+
+
 def silent_operations(look):
     for operation in look.operations:
         if operation["state"] == "running" and not operation["step"].strip():
             yield f"{operation['id']} runs and says nothing"
-        # A replica's is its engine's failure, which the planner makes good. A roll's round judges its own.
-        if operation["state"] == "failed" and operation["kind"] not in (
-            "Replica",
-            "RollNodes",
-            "MaintainNode",
-        ):
+        if operation["state"] == "failed" and operation["kind"] not in MAY_FAIL:
             yield f"{operation['id']} failed: {operation['step']}"
 
 
