@@ -19,6 +19,7 @@ from benchmarks.bench_up import quiet_cluster
 from benchmarks.figures import report
 from llmgw.artifacts.cache import Cache
 from llmgw.server.embedded import process as temporal
+from llmgw.util.readable import count
 from tests.artifacts.models import save_gguf
 from tests.support.namespaces import Network
 from tests.support.waiting import until
@@ -103,7 +104,7 @@ def stage(cluster, path, nodes, selector):
         growth = max(growth, *(a.memory_info().rss - was for a, was in zip(agents, memory, strict=True)))
         time.sleep(1)
     seconds = time.monotonic() - began
-    assert view["step"] == f"the weights are on {len(nodes)} nodes", view
+    assert view["step"] == f"the weights are on {count(len(nodes), 'node')}", view
     gaps = [b - a for times in heard.values() for a, b in itertools.pairwise(sorted(times))]
     print(f"  to {len(nodes)} of the nodes, at {RATE}")
     report("  time", [seconds], "s")

@@ -9,6 +9,7 @@ from temporalio.exceptions import ActivityError
 from llmgw.proto import staging as calls
 from llmgw.proto.calls import Ref
 from llmgw.proto.staging import Delivery, StageIntent
+from llmgw.util.readable import count
 from llmgw.workflows.operation import Operation, cancellable, reason
 
 AT_ONCE = 64
@@ -41,7 +42,7 @@ class StageWeights(Operation):
                 await self.renew_if_long()
                 await self.wait()
                 continue
-            words = "\n".join([f"the weights are on {self._done} nodes", *self._failures[:10]])
+            words = "\n".join([f"the weights are on {count(self._done, 'node')}", *self._failures[:10]])
             if await self.finish(intent.generation, words, failed=bool(self._failures)):
                 return
 
@@ -51,7 +52,7 @@ class StageWeights(Operation):
             for targets in await self.on_server(calls.CHOOSE_TARGETS, intent):
                 await self.step("fetching the weights")
                 delivery, nodes = await self.on_server(calls.PREPARE_STAGE, targets), iter(targets.nodes)
-                await self.step(f"copying the weights to {len(targets.nodes)} nodes")
+                await self.step(f"copying the weights to {count(len(targets.nodes), 'node')}")
                 await asyncio.gather(*(self._deliver(delivery, nodes) for _ in range(AT_ONCE)))
         except ActivityError as error:
             self._failures.append(reason(error))

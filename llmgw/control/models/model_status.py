@@ -11,6 +11,7 @@ from llmgw.store import endpoints, models, replicas
 from llmgw.store.models import Model
 from llmgw.store.parsed import ParseCache
 from llmgw.store.replicas import Replica
+from llmgw.util.readable import count
 
 OPERATION_PREFIX = "model/"
 
@@ -100,7 +101,7 @@ def model_state(model: Model, own: list[Replica]) -> Condition:
     asides += [
         f"{replica.id} waits for {', '.join(replica.nodes)} to be heard from" for replica in cut_off[:3]
     ]
-    count = "; ".join([f"{up} of {model.wanted} replicas serve", *asides])
+    tally = "; ".join([f"{up} of {model.wanted} replicas serve", *asides])
     under_way: ModelState = "updating" if serving(outdated) else "starting"
     way_back = (
         f"; `{shlex.join(['llmgw', 'ctl', 'rollback', model.name])}` ends the update"
@@ -109,36 +110,36 @@ def model_state(model: Model, own: list[Replica]) -> Condition:
     )
 
     if model.deleted:
-        left = [f"{len(own)} replicas have yet to stop" if own else "deleted", *asides]
+        left = [f"waiting for {count(len(own), 'replica')} to stop" if own else "deleted", *asides]
         return Condition("deleting", "; ".join(left), not own)
     if model.spec.endpoints:
-        return Condition("serving", f"routed to {len(model.spec.endpoints)} endpoints", True)
+        return Condition("serving", f"routed to {count(len(model.spec.endpoints), 'endpoint')}", True)
     if up >= model.wanted:
         settled = up == model.wanted and not (leaving or outdated) and not (coming and placement is None)
         if outdated and model.wanted:
-            return Condition("updating", count, False)
+            return Condition("updating", tally, False)
         if not model.wanted and not settled:
-            return Condition("stopping", count, False)
+            return Condition("stopping", tally, False)
         if not model.wanted:
             detail = "scaled to zero; a request wakes it" if sleeps(model) else "scaled to zero"
             return Condition("stopped", detail, True)
-        return Condition("serving", f"{count}; {len(leaving)} stopping" if leaving else count, settled)
+        return Condition("serving", f"{tally}; {len(leaving)} stopping" if leaving else tally, settled)
     if coming or placement is None:
-        return Condition(under_way, count, False)
+        return Condition(under_way, tally, False)
     if failed and failed[-1].retry_at and failed[-1].retry_at > time.time():
-        return Condition("failed", f"{count}; {failed[-1].id} failed: {failed[-1].detail}{way_back}", True)
+        return Condition("failed", f"{tally}; {failed[-1].id} failed: {failed[-1].detail}{way_back}", True)
     if placement.waits:
-        return Condition(under_way, f"{count}; waiting for room", False)
+        return Condition(under_way, f"{tally}; waiting for room", False)
     if placement.needs_consent:
         why = why_consent_is_needed(len(serving(own)))
-        return Condition("unplaced", f"{count}; {why}; apply it again with --yes", True)
+        return Condition("unplaced", f"{tally}; {why}; apply it again with --yes", True)
     if placement.unplaced:
         return Condition(
-            "unplaced", f"{count}; no place for {placement.unplaced}: {placement.why}{way_back}", True
+            "unplaced", f"{tally}; no place for {placement.unplaced}: {placement.why}{way_back}", True
         )
     if failed and not leaving:
-        return Condition("failed", f"{count}; {failed[-1].id} failed: {failed[-1].detail}{way_back}", True)
-    return Condition(under_way, count, False)
+        return Condition("failed", f"{tally}; {failed[-1].id} failed: {failed[-1].detail}{way_back}", True)
+    return Condition(under_way, tally, False)
 
 
 def endpoints_down(model: Model, reported: dict[str, dict[str, str]]) -> dict[str, str]:
