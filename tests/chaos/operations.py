@@ -91,6 +91,8 @@ class Hold(Operation):
 class Lend(Operation):
     """A job waits for the node from before the command, so it starts as soon as anything lets it."""
 
+    prelude = ""
+
     def begin(self, node):
         self.node = node
         self._lay_bait([node])
@@ -100,7 +102,7 @@ class Lend(Operation):
         self._close(f"lend {node}", "slurm")
 
     def _submit(self):
-        script = f"#!/bin/sh\n{census.JOB}\n"
+        script = f"#!/bin/sh\n{self.prelude}\n{census.JOB}\n"
         command = f"runuser -u admin -- sbatch --chdir=/tmp -o /dev/null --gres=gpu:1 -w {self.node}"
         self.site.hosts[CONTROLLER].run(command, input=script, check=False)
 
@@ -146,6 +148,8 @@ class LendByDemand(Lend):
     """No command names the node: a job waits for it, and the policy moves its replicas away."""
 
     id = "slurm"
+    # The job uses all of its notice. Otherwise most take-backs would be over before a fault could meet them.
+    prelude = "trap '' TERM"
 
     def begin(self, node):
         self.node = node
