@@ -18,7 +18,7 @@ from llmgw.config.server import ServerConfig
 from llmgw.server import backup
 from llmgw.server.restore import restore
 from llmgw.server.state import open_state
-from llmgw.store import events, restores, routes, schema, snapshot
+from llmgw.store import events, refresh_tokens, restores, routes, schema, snapshot
 from llmgw.store.tables import metadata
 from llmgw.util.errors import BadInput, Refused
 from llmgw.util.files import daemon_lock
@@ -34,6 +34,7 @@ RENEWED = {
     "events",
     "certified_keys",
     "gateway_workers",
+    "refresh_tokens",
 }
 
 
@@ -89,6 +90,7 @@ def test_a_restore_on_either_database_has_every_row_and_secret(state, tmp_path, 
         assert (store.shared, rows(store)) == (target == "postgresql", rows(state.store))
         with store.writing() as db:
             assert restores.held(db).everything
+            assert refresh_tokens.holders(db) == set()
             events.record(db, "ann", "the numbers of events go on")
     assert files_in(config.state_dir / "authority") == files_in(state.config.state_dir / "authority")
     assert config.admin_token_file.read_text() == state.config.admin_token_file.read_text()

@@ -151,7 +151,6 @@ def test_a_silent_nodes_replica_is_kept_while_it_answers_and_replaced_once_it_do
     assert cluster.node(node)["state"] == "ready"
 
 
-@pytest.mark.long
 def test_a_replica_with_nowhere_to_go_is_stopped_when_the_grace_ends_also_across_a_restart(cluster):
     node = nodes_of(cluster)[0]
     for other in {"local-1", "local-2", "local-3"} - {node}:
