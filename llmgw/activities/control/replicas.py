@@ -6,6 +6,7 @@ from sqlalchemy import Connection
 
 from llmgw.activities.control.downloads import DOWNLOAD_ATTEMPTS, Downloads
 from llmgw.activities.control.operations import read_intent
+from llmgw.activities.control.signals import AUTHOR
 from llmgw.activities.support import implements
 from llmgw.clients.runners import RunnerClient
 from llmgw.control.cache.peers import prepare_weights
@@ -194,7 +195,7 @@ class Replicas:
 
     @implements(calls.ASK_TO_STOP)
     async def ask_to_stop(self, note: ReplicaNote) -> None:
-        await self._store.write(replicas.stop, note.replica, note.detail, "temporal")
+        await self._store.write(replicas.stop, note.replica, note.detail, AUTHOR)
 
     @implements(calls.FAIL_REPLICA)
     async def fail_replica(self, note: ReplicaNote) -> None:
